@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from shardpipes.arrays import Bytes
+from shardpipes._util.arrays import Bytes
 from shardpipes.codecs import CenterCrop, ImageDecoder, Jpeg, RandomResizedCrop, Resize, is_image
 
 MEDIAN_FLOOR, FIFTH_PERCENTILE_FLOOR = 38, 33

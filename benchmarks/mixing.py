@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import shardpipes as sp
-from shardpipes.formats.detect import find_shards
 from shardpipes.formats.paged import open_paged
+from shardpipes.formats.registry import find_shards
 
 from . import command, machine, page_cache, synthetic
 from .isolated import isolated

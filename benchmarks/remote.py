@@ -82,7 +82,7 @@ def _rounded(rates: list[float]) -> str:
 def serve(workload: Workload, stack: ExitStack) -> None:
     """Offer the workload's folders as a bucket, and point every S3 client at it."""
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-    from servers import file_server
+    from support.servers import file_server
 
     root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     (root / "data").symlink_to(workload.folder)

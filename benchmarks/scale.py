@@ -16,8 +16,8 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.formats.detect import find_shards
 from shardpipes.formats.paged import open_paged
+from shardpipes.formats.registry import find_shards
 
 from . import command, confined, machine, synthetic
 from .contenders import ours

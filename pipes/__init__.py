@@ -1,12 +1,12 @@
 """A fast and exact data loader for PyTorch, built from small chained stages."""
 
 from .codecs import Array, CenterCrop, FullImage, Jpeg, RandomResizedCrop, Resize
-from .collate import Pad
+from .core.collate import Pad
+from .core.window import Window
+from .device.gds import gds_status
 from .errors import DataError, PipeError, UsageError
-from .formats.gds import gds_status
 from .formats.npy import write_npy
 from .formats.tar import index_tar, write_tar
-from .formats.views import Window
 from .map_style import open_dataset
 from .pipe import Pipe
 from .sources import concat, from_iterable, image_folder, list_shards, mix, zip

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .background import ahead
-from .checks import whole
+from ._util.background import ahead
+from ._util.validate import check_int
+from .device.mover import Mover, as_device
 from .epochs.iteration import NEEDS_WORKER_SPLIT
 from .epochs.runner import Runner
 from .errors import UsageError
-from .stages.transfer import Mover, ToDevice
+from .stages.transfer import ToDevice
 
 
 def make_loader(
     pipe: Runner, num_workers: int, device: str | torch.device | None, options: dict[str, Any]
 ) -> DataLoader[Any]:
-    if whole("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
+    if check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(num_workers))
     if num_workers and pipe._chain.find(ToDevice):
         raise UsageError(Mover.IN_WORKER)
@@ -36,15 +37,6 @@ def make_loader(
     loader = _Loader(pipe, num_workers=num_workers, **settings)
     loader.device = None if device is None else as_device(device)
     return loader
-
-
-def as_device(device: str | torch.device) -> torch.device:
-    try:
-        return torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(
-            f"device must be like 'cuda', 'cuda:1' or 'cpu', not {device!r}"
-        ) from error
 
 
 def _unchanged(item: Any) -> Any:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ._util.arrays import Ints
+from ._util.randomness import scramble
+from .core.dataset import Dataset, Streamed
+from .core.window import Window, view
 from .errors import UsageError
-from .formats.dataset import Dataset, Streamed
-from .formats.detect import find_shards, open_any
-from .formats.views import Window, view
-from .randomness import Ints, scramble
+from .formats.registry import find_shards, open_any
 
 Sample = dict[str, Any]
 

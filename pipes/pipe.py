@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from .checks import function, one_of, seed_or_none, whole
+from ._util.validate import check_callable, check_choice, check_int, check_seed
 from .codecs import ImageDecoder
-from .collate import Collate
+from .codecs.samples import Decoder
+from .core.collate import Collate
+from .core.plan import Context
+from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
 from .errors import UsageError
-from .loader import as_device, make_loader
+from .loader import make_loader
 from .readers import Readers
-from .stages import batch, decode, functions, length, shuffle, split, transfer
-from .stages.decoding import Decoder
+from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.files import whole_files
 from .stages.node import Node
-from .stages.plan import Context
 from .stages.sources import ShardList
 
 
@@ -46,8 +47,8 @@ class Pipe(Readers):
 
         Before an indexed reader, blocks of `block` samples are shuffled, about 1 MiB by default.
         """
-        block = None if block is None else whole("block", block)
-        return self._then(shuffle.ShuffleShards(self._chain, block, seed_or_none(seed)))
+        block = None if block is None else check_int("block", block)
+        return self._then(shuffle.ShuffleShards(self._chain, block, check_seed(seed)))
 
     def split_by_rank(
         self,
@@ -67,13 +68,13 @@ class Pipe(Readers):
             rank: With `world_size`, or else `group`, this process's place. By default it comes
                 from torch.distributed, or else from RANK and WORLD_SIZE, when iteration starts.
         """
-        one_of("remainder", remainder, "pad", "drop", "keep")
+        check_choice("remainder", remainder, "pad", "drop", "keep")
         if mask is not None and not isinstance(mask, str):
             raise UsageError(f"mask must be the name of a field, such as 'valid', not {mask!r}")
         if rank is not None or world_size is not None:
             if rank is None or world_size is None or group is not None:
                 raise UsageError("pass both rank and world_size, or else group, or none of them")
-            rank, world_size = whole("rank", rank, 0), whole("world_size", world_size)
+            rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
             if rank >= world_size:
                 raise UsageError(f"rank must be below world_size={world_size}, not {rank}")
         return self._then(split.SplitByRank(self._chain, remainder, mask, rank, world_size, group))
@@ -87,8 +88,8 @@ class Pipe(Readers):
 
         In an indexed chain the buffer holds only positions, so a large one costs little.
         """
-        size = whole("buffer_size", buffer_size)
-        return self._then(shuffle.Shuffle(self._chain, size, seed_or_none(seed)))
+        size = check_int("buffer_size", buffer_size)
+        return self._then(shuffle.Shuffle(self._chain, size, check_seed(seed)))
 
     def decode(
         self,
@@ -112,29 +113,29 @@ class Pipe(Readers):
                 a tenth of those that it has seen.
             allow_pickle: Also load pickled fields. Only for data that you trust.
         """
-        one_of("on_error", on_error, "raise", "skip", "replace")
+        check_choice("on_error", on_error, "raise", "skip", "replace")
         if not isinstance(fields, Mapping | None):
             raise UsageError("decode() takes a dict of decoders, such as {'image': Resize(224)}")
         for name, decoder in (fields or {}).items():
             if isinstance(decoder, type) and issubclass(decoder, ImageDecoder):
                 raise UsageError(f"give {name!r} an instance, such as {decoder.__name__}(224)")
             if not isinstance(decoder, ImageDecoder | None):
-                function(f"field {name!r} of decode()", decoder)
+                check_callable(f"field {name!r} of decode()", decoder)
         stage = decode.Decode(
             self._chain,
             dict(fields) if fields else None,
-            None if threads is None else whole("threads", threads, 0),
+            None if threads is None else check_int("threads", threads, 0),
             on_error,
-            seed_or_none(seed),
-            None if max_errors is None else whole("max_errors", max_errors, 0),
+            check_seed(seed),
+            None if max_errors is None else check_int("max_errors", max_errors, 0),
             allow_pickle,
         )
         return self._then(stage)
 
     def batch(self, size: int, *, drop_last: bool = False, collate: Collate | None = None) -> Self:
         """Dicts of tensors, with strings, bytes and ragged fields as lists; or `collate(items)`."""
-        collate = collate and function("collate", collate)
-        return self._then(batch.Batch(self._chain, whole("size", size), drop_last, collate))
+        collate = collate and check_callable("collate", collate)
+        return self._then(batch.Batch(self._chain, check_int("size", size), drop_last, collate))
 
     def batch_by_length(
         self,
@@ -156,12 +157,12 @@ class Pipe(Readers):
         """
         stage = batch.BatchByLength(
             self._chain,
-            whole("max_tokens", max_tokens),
-            length if isinstance(length, str) else function("length", length),
-            None if max_size is None else whole("max_size", max_size),
-            whole("buffer_size", buffer_size),
-            collate and function("collate", collate),
-            seed_or_none(seed),
+            check_int("max_tokens", max_tokens),
+            length if isinstance(length, str) else check_callable("length", length),
+            None if max_size is None else check_int("max_size", max_size),
+            check_int("buffer_size", buffer_size),
+            collate and check_callable("collate", collate),
+            check_seed(seed),
         )
         return self._then(stage)
 
@@ -175,24 +176,24 @@ class Pipe(Readers):
         In an indexed chain each epoch goes on where the last one stopped, so nothing repeats
         before everything has been seen.
         """
-        return self._then(length.LimitEpoch(self._chain, whole("n", n)))
+        return self._then(limit.LimitEpoch(self._chain, check_int("n", n)))
 
     def take(self, n: int) -> Self:
         """The first `n` items of each epoch. Right after `list_shards`, the first `n` files."""
-        stage = length.Take(self._chain, whole("n", n, 0))
+        stage = limit.Take(self._chain, check_int("n", n, 0))
         if isinstance(self._chain, ShardList):
             return self._choose_files(self._chain, self._chain.items[:n], stage)
         return self._then(stage)
 
     def repeat(self, times: int | None = None) -> Self:
         """Several passes as one epoch, each shuffled anew; by default without end."""
-        times = None if times is None else whole("times", times)
-        return self._then(length.Repeat(self._chain, times))
+        times = None if times is None else check_int("times", times)
+        return self._then(limit.Repeat(self._chain, times))
 
     def map(self, fn: Callable[[Any], Any], *, field: str | None = None, threads: int = 0) -> Self:
         """`fn(item)` for each item, or for one field of it, in order even on `threads` threads."""
-        threads = whole("threads", threads, 0)
-        return self._then(functions.Map(self._chain, function("map()", fn), field, threads))
+        threads = check_int("threads", threads, 0)
+        return self._then(functions.Map(self._chain, check_callable("map()", fn), field, threads))
 
     def random_map(
         self,
@@ -203,27 +204,29 @@ class Pipe(Readers):
         threads: int = 0,
     ) -> Self:
         """`fn(item, rng)`, with a numpy generator that belongs to the item and the pass."""
-        fn, threads = function("random_map()", fn), whole("threads", threads, 0)
-        return self._then(functions.RandomMap(self._chain, fn, field, threads, seed_or_none(seed)))
+        fn, threads = check_callable("random_map()", fn), check_int("threads", threads, 0)
+        return self._then(functions.RandomMap(self._chain, fn, field, threads, check_seed(seed)))
 
     def filter(self, fn: Callable[[Any], Any]) -> Self:
         """The items for which `fn` is true. Right after `list_shards`, it chooses files at once."""
-        stage = functions.Filter(self._chain, function("filter()", fn))
+        stage = functions.Filter(self._chain, check_callable("filter()", fn))
         if isinstance(self._chain, ShardList):
             return self._choose_files(self._chain, [s for s in self._chain.items if fn(s)], stage)
         return self._then(stage)
 
     def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Self:
         """The items of `fn(item)` for each item. After `list_shards`, this is your own reader."""
-        return self._then(functions.FlatMap(whole_files(self._chain), function("flat_map()", fn)))
+        return self._then(
+            functions.FlatMap(whole_files(self._chain), check_callable("flat_map()", fn))
+        )
 
     def apply(self, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> Self:
         """Any function from an iterator to an iterator, as a stage."""
-        return self._then(functions.Apply(whole_files(self._chain), function("apply()", fn)))
+        return self._then(functions.Apply(whole_files(self._chain), check_callable("apply()", fn)))
 
     def prefetch(self, n: int) -> Self:
         """Compute up to `n` items ahead on a thread."""
-        return self._then(transfer.Prefetch(self._chain, whole("n", n)))
+        return self._then(transfer.Prefetch(self._chain, check_int("n", n)))
 
     def to_device(self, device: str | torch.device) -> Self:
         """Copy tensors to `device` while the model computes. With workers, use `loader`."""
@@ -231,7 +234,7 @@ class Pipe(Readers):
 
     def with_seed(self, seed: int) -> Self:
         """The seed of every random stage, before or after this, that has none of its own."""
-        return self._then(functions.WithSeed(self._chain, whole("seed", seed, None)))
+        return self._then(functions.WithSeed(self._chain, check_int("seed", seed, None)))
 
     def loader(
         self, num_workers: int = 0, *, device: str | torch.device | None = None, **kwargs: Any
@@ -245,13 +248,16 @@ class Pipe(Readers):
 
     def profile(self, items: int = 50) -> Profile:
         """Time each stage over the first `items` items, here. This counts as no iteration."""
-        epoch = self._clock.upcoming().epoch
-        return profile(self._chain, self._chain.seeded(Context()), epoch, whole("items", items))
+        epoch = self._counter.upcoming().epoch
+        return profile(self._chain, self._chain.seeded(Context()), epoch, check_int("items", items))
 
     def check(self, *, world_size: int = 1, num_workers: int = 0) -> Check:
         """Plan the coming epoch for every rank, without reading, and report what it would hold."""
-        world, workers = whole("world_size", world_size), whole("num_workers", num_workers, 0)
-        epoch = self._clock.upcoming().epoch
+        world, workers = (
+            check_int("world_size", world_size),
+            check_int("num_workers", num_workers, 0),
+        )
+        epoch = self._counter.upcoming().epoch
         return check(self._chain, self._chain.seeded(Context()), epoch, world, workers)
 
     def _choose_files(self, files: ShardList, chosen: Any, stage: Node) -> Self:

@@ -7,20 +7,20 @@ from typing import Any, Literal, Self
 
 import torch
 
-from .checks import seed_or_none
+from ._util.validate import check_seed
+from .core.dataset import Dataset, Streamed
+from .core.window import Window, view
+from .device.gds import on_device
 from .epochs.runner import Runner
 from .errors import UsageError
 from .formats.beton import open_beton
-from .formats.dataset import Dataset, Streamed
-from .formats.detect import expect
-from .formats.gds import on_device
 from .formats.mds import open_mds
 from .formats.npy import open_npy
 from .formats.paged import open_paged
+from .formats.registry import expect
 from .formats.tar import open_tar
-from .formats.views import Window, view
 from .stages.files import ReadStreamed, shard_stages, whole_files
-from .stages.node import graft, typed_call
+from .stages.node import rebase, typed_call
 from .stages.sources import Read, ShardList
 from .storage import Shard
 
@@ -175,8 +175,8 @@ class Readers(Runner):
         if "device" in arguments:
             options = {n: value for n, value in arguments.items() if n in _DEVICE_OPTIONS}
             data = on_device(data.only(_needed(arguments)), **options)
-        source = Read(view(data, fields, index_field, window), seed_or_none(arguments.get("seed")))
-        return type(self)(graft(source, stages), calls)
+        source = Read(view(data, fields, index_field, window), check_seed(arguments.get("seed")))
+        return type(self)(rebase(source, stages), calls)
 
 
 def _of(files: ShardList, format: str) -> list[Shard]:

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from .checks import one_of, seed_or_none
+from ._util.validate import check_choice, check_seed
 from .errors import UsageError
-from .formats.detect import find_shards
 from .formats.image_folder import open_image_folder
+from .formats.registry import find_shards
 from .pipe import Pipe
 from .stages import combine
 from .stages.node import Node
@@ -100,7 +100,7 @@ def mix(
         until: "first" ends when an input runs out; "all" cycles the shorter ones until every
             input has been seen whole.
     """
-    one_of("until", until, "first", "all")
+    check_choice("until", until, "first", "all")
     chains, shares = _chains("mix", pipes), None
     if weights is not None:
         valid = all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in weights)
@@ -110,7 +110,7 @@ def mix(
                 f"all zero; not {weights!r}"
             )
         shares = tuple(map(float, weights))
-    return _combined(combine.Mix(chains, shares, until, seed_or_none(seed)), pipes)
+    return _combined(combine.Mix(chains, shares, until, check_seed(seed)), pipes)
 
 
 def concat(pipes: Sequence[Pipe]) -> Pipe:

@@ -20,13 +20,13 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
+from .._util.threads import fair_share
 from ..codecs import FullImage, Jpeg
 from ..errors import DataError, UsageError
 from ..formats.paged import MANIFEST
 from ..formats.tar import write_tar
 from ..pipe import Pipe
 from ..storage.folder import Folder, open_folder
-from ..threads import fair_share
 from ..writing import write_paged
 from ..writing.values import pack_image
 from . import inputs, options

@@ -18,12 +18,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from .._util.threads import cores, ordered_map
 from ..codecs import CenterCrop, Jpeg, RandomResizedCrop
+from ..core.dataset import Dataset
 from ..errors import DataError, UsageError
-from ..formats.dataset import Dataset
 from ..pipe import Pipe
 from ..sources import from_iterable, list_shards
-from ..threads import cores, ordered_map
 from ..writing import write_paged
 from . import loose, options
 from .labels import Classes

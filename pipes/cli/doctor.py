@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from .._util.threads import cores
 from ..codecs import Jpeg, RandomResizedCrop
-from ..formats.gds import gds_status
-from ..threads import cores
+from ..device.gds import gds_status
 from . import options
 from .report import in_bytes, print_table, version_of
 

@@ -8,11 +8,11 @@ import argparse
 
 from tqdm import tqdm
 
+from .._util.threads import ordered_map
 from ..errors import PipeError, UsageError
-from ..formats.detect import find_shards, format_of
+from ..formats.registry import find_shards, format_of
 from ..formats.tar import index_tar
 from ..storage import Shard
-from ..threads import ordered_map
 from . import options
 from .report import as_flags, counted, note
 

@@ -13,8 +13,8 @@ import numpy as np
 from .. import writing
 from ..errors import DataError
 from ..formats import mds
-from ..formats.detect import find_shards
 from ..formats.paged import MANIFEST, UNFINISHED
+from ..formats.registry import find_shards
 from ..storage import list_files
 from ..storage.names import is_url
 from ..storage.shard import name_of

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..codecs import is_image
+from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
-from ..formats.dataset import Dataset, Streamed
-from ..formats.detect import find_shards, format_of, open_any
+from ..formats.registry import find_shards, format_of, open_any
 from ..pipe import Pipe
 from ..sources import list_shards
 from ..stages.sources import Read

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..core.dataset import Column
 from ..errors import DataError, UsageError
-from ..formats.dataset import Column
 from . import labels
 from .labels import Classes
 from .loose import Labelled, NumberColumn, ValueColumn, of_files

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from .._util.arrays import Ints, Keys
 from ..codecs import is_image
+from ..core.dataset import Column, Dataset
+from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import DataError, UsageError
-from ..formats.dataset import Column, Dataset
 from ..formats.image_folder import EXTENSIONS, open_image_folder
-from ..lazy import Computed, Lazy, Numbers
-from ..randomness import Ints, Keys
 from ..storage.patterns import natural
 from . import labels
 from .labels import Classes

@@ -16,8 +16,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..codecs import FullImage, RandomResizedCrop
+from ..core.dataset import Dataset
 from ..errors import DataError, UsageError
-from ..formats.dataset import Dataset
 from . import inputs, options
 from .report import counted, note
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import checks
+from .._util import validate
 from ..errors import DataError, PipeError, UsageError
 from .images import FullImage
 
@@ -114,11 +114,11 @@ def _npz(data: bytes) -> dict[str, NDArray[Any]]:
 
 
 def _msgpack(data: bytes) -> Any:
-    return checks.extra("msgpack", "webdataset", "Decoding MessagePack").unpackb(data)
+    return validate.import_optional("msgpack", "webdataset", "Decoding MessagePack").unpackb(data)
 
 
 def _tenbin(data: bytes) -> Any:
-    tenbin = checks.extra("webdataset.tenbin", "webdataset", "Decoding .ten fields")
+    tenbin = validate.import_optional("webdataset.tenbin", "webdataset", "Decoding .ten fields")
     return tenbin.decode_buffer(bytearray(data))
 
 
@@ -155,7 +155,7 @@ class Array:
 
     def __init__(self, dtype: Any, shape: int | Sequence[int] = (-1,)) -> None:
         sides = shape if isinstance(shape, Sequence) else [shape]
-        sides = tuple(checks.whole("shape", side, least=-1) for side in sides)
+        sides = tuple(validate.check_int("shape", side, least=-1) for side in sides)
         if sides.count(-1) > 1 or (-1 in sides and 0 in sides):
             raise UsageError(f"shape may have one -1, and then no 0, not {shape!r}")
         object.__setattr__(self, "dtype", _dtype(dtype))

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 import xxhash
 
-from .. import checks
-from ..arrays import Bytes
+from .._util import validate
+from .._util.arrays import Bytes
 from ..errors import DataError, UsageError
 from . import resize
 from .jpeg_crop import Box, excerpt
@@ -41,7 +41,7 @@ class ImageDecoder(ABC):
     exif_transpose: bool = False
 
     def __post_init__(self) -> None:
-        checks.one_of("exif_transpose", self.exif_transpose, False, True)
+        validate.check_choice("exif_transpose", self.exif_transpose, False, True)
 
     @property
     def shape(self) -> Shape | None:
@@ -179,7 +179,7 @@ class RandomResizedCrop(_BoxDecoder):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.one_of("flip", self.flip, False, True)
+        validate.check_choice("flip", self.flip, False, True)
         scale, ratio = _range("scale", self.scale), _range("ratio", self.ratio)
         self._set(size=_size("size", self.size), scale=scale, ratio=ratio, flip=bool(self.flip))
 
@@ -287,7 +287,7 @@ def _size(name: str, value: Any) -> Size:
     sides = list(value) if isinstance(value, tuple | list) else [value]
     if len(sides) not in (1, 2):
         raise UsageError(f"{name} must be an int or (height, width), not {value!r}")
-    sides = [checks.whole(name, side) for side in sides]
+    sides = [validate.check_int(name, side) for side in sides]
     if sides[0] * sides[-1] > MAX_PIXELS:
         raise UsageError(f"{name} must be at most {MAX_PIXELS:,} pixels in all, not {value!r}")
     return sides[0] if len(sides) == 1 else tuple(sides)

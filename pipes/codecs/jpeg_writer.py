@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .. import checks
+from .._util import validate
 from ..errors import UsageError
 from . import resize
 from .jpeg_layout import with_index
@@ -34,12 +34,12 @@ class Jpeg:
     exif_transpose: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "quality", checks.whole("quality", self.quality))
+        object.__setattr__(self, "quality", validate.check_int("quality", self.quality))
         if self.quality > 100:
             raise UsageError(f"quality must be at most 100, not {self.quality}")
         if self.max_side is not None:
-            object.__setattr__(self, "max_side", checks.whole("max_side", self.max_side))
-        checks.one_of("exif_transpose", self.exif_transpose, False, True)
+            object.__setattr__(self, "max_side", validate.check_int("max_side", self.max_side))
+        validate.check_choice("exif_transpose", self.exif_transpose, False, True)
 
     def __call__(self, image: Any) -> bytes:
         """Encode a file's bytes, a PIL image, a uint8 (H, W, C) array or a (C, H, W) tensor."""

@@ -9,7 +9,7 @@ import simplejpeg
 import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 from ..errors import DataError
 from .jpeg_layout import START
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 
 # OpenCV hands larger outputs to a thread pool, which only a process-wide setting turns off.
 LINEAR_PIXELS = 3 << 15

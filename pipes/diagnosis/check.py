@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Ints
+from ..core.lazy import Numbers
+from ..core.plan import Context, Plan, Rows
 from ..epochs.iteration import NEEDS_WORKER_SPLIT
 from ..epochs.lengths import promised_length
 from ..errors import UsageError
-from ..lazy import Numbers
-from ..randomness import Ints
 from ..stages.batch import Batches
 from ..stages.combine import Combined, Zip
 from ..stages.files import WholeFiles
 from ..stages.node import Node, Stage, node
-from ..stages.plan import Context, Plan, Rows
 
 _CHUNK = 1 << 17
 _MIXING_BATCHES = 256
@@ -52,7 +52,7 @@ class Check:
         return "\n".join([*lines, *(self.problems or ["no problems found"])])
 
 
-def check(chain: Node, ctx: Context, lap: int, world: int, workers: int) -> Check:
+def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) -> Check:
     contexts = [replace(ctx, rank=(r, world), workers=max(1, workers)) for r in range(world)]
     problems = list(_layout_problems(chain, contexts[0], world))
     steps = [promised_length(chain, rank) for rank in contexts]
@@ -69,7 +69,7 @@ def check(chain: Node, ctx: Context, lap: int, world: int, workers: int) -> Chec
     delivered = 0
     spreads: list[float] = []
     for rank in contexts:
-        for ids, bounds in _epoch(numbered, rank, lap):
+        for ids, bounds in _epoch(numbered, rank, pass_index):
             seen[ids] = True
             delivered += len(ids)
             for start, stop in pairwise(bounds[: max(0, _MIXING_BATCHES + 1 - len(spreads))]):
@@ -105,12 +105,12 @@ def _spread(ids: Ints, total: int) -> float:
     return len(np.unique(ids * stretches // total)) / (stretches * (1 - float(missed)))
 
 
-def _epoch(chain: Node, ctx: Context, lap: int) -> Iterator[tuple[Ints, list[int]]]:
+def _epoch(chain: Node, ctx: Context, pass_index: int) -> Iterator[tuple[Ints, list[int]]]:
     """The numbers of the samples of an epoch, a chunk at a time, and the bounds of its batches."""
     plan = chain.plan(ctx)
     step = max(1, _CHUNK // plan.ranges)
     for start in range(0, plan.length, step):
-        positions = lap * plan.length + np.arange(start, min(start + step, plan.length))
+        positions = pass_index * plan.length + np.arange(start, min(start + step, plan.length))
         items = plan.select(positions).items
         if isinstance(items, Batches) and isinstance(items.samples.items, Numbers):
             yield items.samples.items.values, items.bounds

@@ -9,12 +9,12 @@ from itertools import islice
 from threading import get_ident
 from typing import Any, TypeVar
 
+from .._util.arrays import Ints
+from ..core.lazy import Lazy, Record
+from ..core.plan import Context, Plan, Rows, Step
 from ..errors import DataError
-from ..lazy import Lazy, Record
-from ..randomness import Ints
 from ..stages.combine import Combined
 from ..stages.node import Node, Stage, node
-from ..stages.plan import Context, Plan, Rows, Step
 
 T = TypeVar("T")
 
@@ -58,9 +58,9 @@ class Profile:
         return "\n".join([*lines, f"Bottleneck: {self.bottleneck}. {self.advice}"])
 
 
-def profile(chain: Node, ctx: Context, lap: int, items: int) -> Profile:
+def profile(chain: Node, ctx: Context, pass_index: int, items: int) -> Profile:
     watch = _Watch()
-    steps = _probed(chain, watch).stream(ctx, lap)
+    steps = _probed(chain, watch).stream(ctx, pass_index)
     count = sum(1 for _ in islice(steps, items))
     if not count:
         raise DataError("there is nothing to profile: the pipe is empty")
@@ -121,7 +121,7 @@ class _Probe(Stage):
 
         def select(positions: Ints) -> Rows:
             rows = self.watch.run(self.stage, plan.select, positions)
-            return rows.holding(self._timed(rows.items))
+            return rows.with_items(self._timed(rows.items))
 
         return replace(plan, select=select, prefetch=0)
 
@@ -131,10 +131,10 @@ class _Probe(Stage):
             return replace(values, fields={n: self._timed(v) for n, v in values.fields.items()})
         return values if isinstance(values, _Timed) else _Timed(values, self.stage, self.watch)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         # A thread would hide the stages before it.
         source = self.upstream.inputs[0] if self.stage.name == "prefetch" else self.upstream
-        return self.watch.each(self.stage, source.stream(ctx, lap, state))
+        return self.watch.each(self.stage, source.stream(ctx, pass_index, state))
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,8 @@ class _Timed(Lazy):
     def __len__(self) -> int:
         return len(self.values)
 
-    def cut(self, start: int, stop: int) -> Lazy:
-        return replace(self, values=self.values.cut(start, stop))
+    def slice(self, start: int, stop: int) -> Lazy:
+        return replace(self, values=self.values.slice(start, stop))
 
     def __iter__(self) -> Iterator[Any]:
         return self.watch.each(self.stage, iter(self.values))

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
+from .._util.randomness import derive
+from ..core.plan import Context
 from ..errors import DataError, UsageError
-from ..randomness import derive
 from ..stages.batch import Batch
-from ..stages.length import LimitEpoch
+from ..stages.limit import LimitEpoch
 from ..stages.node import Node
-from ..stages.plan import Context
 from ..stages.split import SplitByWorker, world_size
 from ..stages.transfer import Prefetch, ToDevice
 from .elastic import Course, Detour, Progress

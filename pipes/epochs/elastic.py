@@ -14,19 +14,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import place, starts_of
-from ..randomness import Ints
+from .._util.arrays import Ints, place, starts_of
+from ..core.plan import Context, Plan, Rows, gather
 from ..stages.batch import Batch
-from ..stages.length import LimitEpoch, Repeat
-from ..stages.node import Node, Stage, graft, node, trunk
-from ..stages.plan import Context, Plan, Rows, gather
+from ..stages.limit import LimitEpoch, Repeat
+from ..stages.node import Node, Stage, linearize, node, rebase
 from ..stages.split import SplitByRank, world_size
 
 
 class Progress(NamedTuple):
     """How much of the stock is used, in terms that outlast a change of layout."""
 
-    lap: int
+    pass_index: int
     used: list[Any]
     """A world size and a count of items for each rank, for each layout that had this pass."""
 
@@ -44,7 +43,7 @@ class Course:
 
     def __init__(self, chain: Node, ctx: Context) -> None:
         self._ctx = ctx
-        source, stages = trunk(chain)
+        source, stages = linearize(chain)
         self._limit: LimitEpoch | None = None
         self._top: list[Stage] = []
         self._middle: list[Stage] = []
@@ -66,21 +65,23 @@ class Course:
         return [world_size(self.stock, self._ctx), limit, *(f for f in factors if f > 1)]
 
     def progress(self, epoch: int, step: int, detour: Detour | None) -> Progress:
-        lap, index = epoch, step
+        pass_index, index = epoch, step
         used: list[Any] = []
         position = self._position(epoch, step)
         length = max(1, self._passes.plan(self._ctx).length)
         if self._limit:
-            lap, index = divmod(position, length)
+            pass_index, index = divmod(position, length)
         if detour and self.is_on(detour, epoch, step):
-            lap, used = detour.progress
+            pass_index, used = detour.progress
             index = position - self._position(detour.epoch, detour.step)
             rest = self._rest(detour.progress).plan(self._ctx).length
             if self._limit and index >= rest:
-                lap, index = divmod((lap + 1) * length + index - rest, length)
+                pass_index, index = divmod((pass_index + 1) * length + index - rest, length)
                 used = []
         count = index * math.prod(map(self._factor, self._middle))
-        return Progress(lap, [*used, [world_size(self.stock, self._ctx), count]] if count else used)
+        return Progress(
+            pass_index, [*used, [world_size(self.stock, self._ctx), count]] if count else used
+        )
 
     def is_on(self, detour: Detour, epoch: int, step: int) -> bool:
         """Whether a position lies where the detour has changed the chain."""
@@ -93,8 +94,8 @@ class Course:
         rest = self._rest(detour.progress)
         if self._limit is None:
             return _Detoured(self._passes, rest, start, detour.epoch, alone=True)
-        passes = _Detoured(self._passes, rest, start, detour.progress.lap, alone=False)
-        return graft(passes, [self._limit, *self._top])
+        passes = _Detoured(self._passes, rest, start, detour.progress.pass_index, alone=False)
+        return rebase(passes, [self._limit, *self._top])
 
     def _position(self, epoch: int, step: int) -> int:
         """Where a step lies in what `middle` puts out."""
@@ -107,10 +108,10 @@ class Course:
         stock, split = self.stock, self.stock.find(SplitByRank)
         for world, count in progress.used or [[1, 0]]:
             if split is None or not count:
-                stock = _Leftover(stock, progress.lap, None, count)
+                stock = _Leftover(stock, progress.pass_index, None, count)
             else:
-                stock = _Resplit(_Leftover(stock, progress.lap, world, count), split)
-        return graft(stock, self._middle)
+                stock = _Resplit(_Leftover(stock, progress.pass_index, world, count), split)
+        return rebase(stock, self._middle)
 
     def _factor(self, stage: Stage) -> int:
         """How many items of its input each item of a stage uses up, or 0 if it reorders them."""
@@ -123,10 +124,10 @@ class Course:
 
 @node
 class _Leftover(Stage):
-    """What is left of pass `lap` when each of `world` ranks has used `count` items."""
+    """What is left of pass `pass_index` when each of `world` ranks has used `count` items."""
 
     name = "leftover"
-    lap: int
+    pass_index: int
     world: int | None
     count: int
 
@@ -139,7 +140,7 @@ class _Leftover(Stage):
         # Shares of several passes are dealt in turn, so that the earlier pass ends first.
         rounds = int(left.min()) if self.find(Repeat) else 0
         starts = rounds * len(left) + starts_of(left - rounds)
-        firsts = np.array([self.lap * plan.length + self.count for plan in plans])
+        firsts = np.array([self.pass_index * plan.length + self.count for plan in plans])
 
         def select(positions: Ints) -> Rows:
             positions = positions % starts[-1]
@@ -165,12 +166,12 @@ class _Resplit(Stage):
 
 @node
 class _Detoured(Stage):
-    """From position `start`, `rest` takes the place of what remained of pass `lap`."""
+    """From position `start`, `rest` takes the place of what remained of pass `pass_index`."""
 
     name = "detour"
     rest: Node
     start: int
-    lap: int
+    pass_index: int
     alone: bool
     """Whether the detour ends the epoch. Else the next passes follow it."""
 
@@ -178,14 +179,14 @@ class _Detoured(Stage):
         plan, rest = self.upstream.plan(ctx), self.rest.plan(ctx)
         end = self.start + rest.length
         if self.alone:
-            first = self.lap * end + self.start
+            first = self.pass_index * end + self.start
             return replace(
                 rest, length=end, select=lambda positions: rest.select(positions - first)
             )
 
         def select(positions: Ints) -> Rows:
             after = positions >= end
-            shift = np.where(after, (self.lap + 1) * plan.length - end, -self.start)
+            shift = np.where(after, (self.pass_index + 1) * plan.length - end, -self.start)
             sources = (rest.select, plan.select)
             return gather(after.astype(np.int64), positions + shift, lambda n, p: sources[n](p))
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from ..background import Hints
+from .._util.background import Hints
+from ..core.plan import Context, Step
+from ..core.walk import walk
 from ..errors import UsageError
 from ..stages.node import Node
-from ..stages.plan import Context, Step
-from ..stages.walk import walk
 from .checkpoint import detour_of
-from .clock import Start
+from .counter import Start
 from .elastic import Course
 
 NEEDS_WORKER_SPLIT = (

@@ -1,9 +1,9 @@
 """The length that a chain can promise."""
 
+from ..core.plan import Context
 from ..stages.batch import Batch
-from ..stages.length import LimitEpoch, Repeat, Take
+from ..stages.limit import LimitEpoch, Repeat, Take
 from ..stages.node import Node, Stage
-from ..stages.plan import Context
 from ..stages.shuffle import Shuffle
 from ..stages.split import SplitByRank
 

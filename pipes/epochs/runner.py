@@ -10,15 +10,15 @@ from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ..checks import whole
+from .._util import ranks
+from .._util.validate import check_int
+from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..memory import handover
-from ..stages import ranks
 from ..stages.node import Node
-from ..stages.plan import Context
 from ..stages.split import world_size
 from . import checkpoint
-from .clock import Clock, Start
+from .counter import EpochCounter, Start
 from .iteration import Cursor, iterate
 from .lengths import promised_length
 
@@ -29,7 +29,7 @@ class Runner(IterableDataset[Any]):
     def __init__(self, chain: Node, calls: tuple[str, ...]) -> None:
         self._chain, self._calls = chain, calls
         self._traits = chain.traits  # raises if the chain is impossible
-        self._clock = Clock()
+        self._counter = EpochCounter()
         self._cursor: Cursor | None = None
         self._loaded: Cursor | None = None
         self._known: dict[str, Any] | None = None
@@ -38,7 +38,7 @@ class Runner(IterableDataset[Any]):
         if get_worker_info() is not None:
             handover.install()
         self._known = None
-        self._cursor, self._loaded = self._loaded or Cursor(self._clock.begin()), None
+        self._cursor, self._loaded = self._loaded or Cursor(self._counter.begin()), None
         return self._items(self._cursor)
 
     def _items(self, cursor: Cursor) -> Iterator[Any]:
@@ -70,23 +70,27 @@ class Runner(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make every iteration epoch `epoch`, until the next call. Call it before `iter()`."""
-        self._clock.pin(_epoch(epoch))
+        self._counter.pin(_epoch(epoch))
 
     def peek(self) -> Any:
         """The first item of the coming epoch. This counts as no iteration."""
         ctx = self._chain.seeded(Context())
-        for step in self._chain.stream(ctx, self._clock.upcoming().epoch):
+        for step in self._chain.stream(ctx, self._counter.upcoming().epoch):
             return step.item
         raise DataError(f"there is nothing to peek at: {self!r} is empty")
 
     def resume(self, epoch: int, step: int) -> None:
         """Make the next iteration epoch `epoch` without its first `step` items."""
-        self._clock.resume(_epoch(epoch), whole("step", step, 0))
+        self._counter.resume(_epoch(epoch), check_int("step", step, 0))
         self._loaded = None
 
     def checkpoint(self, epoch: int, step: int) -> dict[str, Any]:
         """The position after `step` items of `epoch`, as a small dict for `restore` and JSON."""
-        epoch, step, restored = _epoch(epoch), whole("step", step, 0), self._clock.upcoming()[2]
+        epoch, step, restored = (
+            _epoch(epoch),
+            check_int("step", step, 0),
+            self._counter.upcoming()[2],
+        )
         return checkpoint.save(self._chain, self._context(), epoch, step, restored)
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -95,22 +99,22 @@ class Runner(IterableDataset[Any]):
         Go on counting from `state["epoch"]` and `state["step"]`.
         """
         restored = checkpoint.load(self._chain, self._context(), state)
-        self._clock.resume(restored["epoch"], restored["step"], restored)
+        self._counter.resume(restored["epoch"], restored["step"], restored)
         self._loaded = None
 
     def bad_samples(self) -> int:
         """How many samples this rank has skipped or replaced since its latest iteration began."""
-        return self._clock.count_bad(0)
+        return self._counter.count_bad(0)
 
     def state_dict(self) -> dict[str, Any]:
         """How far this process has come, for torchdata. With other loaders, use `checkpoint`."""
         cursor = self._loaded or self._cursor
-        if get_worker_info() is None and not self._loaded and self._clock.last_ran_in_workers():
+        if get_worker_info() is None and not self._loaded and self._counter.last_ran_in_workers():
             raise UsageError(
                 "this pipe runs in workers, whose progress it cannot see. Use "
                 "pipe.checkpoint(epoch, step), or a StatefulDataLoader's own state_dict()."
             )
-        cursor = cursor or Cursor(self._clock.upcoming())
+        cursor = cursor or Cursor(self._counter.upcoming())
         state = {**self._identity, "start": list(cursor.start), "state": cursor.state}
         return checkpoint.seal(state, _STATE)
 
@@ -124,7 +128,7 @@ class Runner(IterableDataset[Any]):
                 "save with pipe.checkpoint() and load with pipe.restore()."
             )
         self._loaded = Cursor(Start(*state["start"]), state["state"], get_worker_info() is None)
-        self._clock.skip_past(self._loaded.start)
+        self._counter.skip_past(self._loaded.start)
 
     @property
     def _identity(self) -> dict[str, Any]:
@@ -140,7 +144,7 @@ class Runner(IterableDataset[Any]):
     def _context(self) -> Context:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        ctx = Context(worker=worker, workers=workers, count_bad=self._clock.count_bad)
+        ctx = Context(worker=worker, workers=workers, count_bad=self._counter.count_bad)
         return self._chain.seeded(ctx)
 
     def _warn_of_ranks(self) -> None:
@@ -168,7 +172,7 @@ class Runner(IterableDataset[Any]):
 
     def __copy__(self) -> Self:
         twin = type(self)(self._chain, self._calls)
-        twin._clock = copy.copy(self._clock)
+        twin._counter = copy.copy(self._counter)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -176,6 +180,6 @@ class Runner(IterableDataset[Any]):
 
 
 def _epoch(epoch: int) -> int:
-    if (epoch := whole("epoch", epoch, 0)) > checkpoint.MAX_EPOCH:
+    if (epoch := check_int("epoch", epoch, 0)) > checkpoint.MAX_EPOCH:
         raise UsageError(f"epoch must be at most {checkpoint.MAX_EPOCH}, not {epoch}")
     return epoch

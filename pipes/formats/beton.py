@@ -15,16 +15,16 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..arrays import Bytes, groups, place, starts_of
-from ..collate import as_list
+from .._util.arrays import Bytes, Ints, Keys, groups, place, starts_of
+from .._util.randomness import derive
+from ..core.collate import as_list
+from ..core.columns import ArrayColumn, BlobColumn
+from ..core.dataset import Column, Dataset
+from ..core.lazy import Lazy
+from ..core.tables import read_rows, scan_rows, spans_of
 from ..errors import DataError
-from ..lazy import Lazy
-from ..randomness import Ints, Keys, derive
 from ..storage import File, Files, Shard, Spans
 from ..storage.shard import open_file
-from .columns import ArrayColumn, BlobColumn
-from .dataset import Column, Dataset
-from .rows import read_rows, scan_rows, spans_of
 
 _HEADER = struct.Struct("<HHIQQ")
 _FIELD = struct.Struct("<B16s1024s")
@@ -286,8 +286,8 @@ class _Pictures(Lazy):
     def __len__(self) -> int:
         return len(self.entries)
 
-    def cut(self, start: int, stop: int) -> Lazy:
-        return _Pictures(self.stored.cut(start, stop), self.entries[start:stop])
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Pictures(self.stored.slice(start, stop), self.entries[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
         return (view.tobytes() if view.ndim == 1 else view.copy() for view in self.borrow())

@@ -7,7 +7,7 @@ import lzma
 import zlib
 from typing import Any, BinaryIO
 
-from ..checks import extra
+from .._util.validate import import_optional
 from ..errors import DataError
 
 MAGIC = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -27,7 +27,7 @@ class Inflated:
         self._errors = _ERRORS
         self._inner: Any
         if codec == "zstd":
-            zstandard = extra("zstandard", "mds", f"{path}, compressed with zstd,")
+            zstandard = import_optional("zstandard", "mds", f"{path}, compressed with zstd,")
             self._errors += (zstandard.ZstdError,)
             self._inner = zstandard.ZstdDecompressor().stream_reader(
                 stream, read_across_frames=True, closefd=False

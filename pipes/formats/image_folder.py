@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from .._util.arrays import Ints, Keys
+from ..core.dataset import Column, Dataset
+from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import DataError, UsageError
-from ..lazy import Computed, Lazy, Numbers
-from ..randomness import Ints, Keys
-from .dataset import Column, Dataset
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 

@@ -9,7 +9,7 @@ import select
 import threading
 import weakref
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 
 _live: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
 _held: dict[int, list[Bytes]] = {}

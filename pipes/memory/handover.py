@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 from . import forks, pool
 from .mapping import Mapping
 

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

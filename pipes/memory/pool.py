@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 
 SMALL = 32 << 10  # malloc serves these well
 _SPARE_SLOTS = 32

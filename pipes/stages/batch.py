@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import divide, starts_of
-from ..collate import Collate, collate, uncollate
+from .._util.arrays import Ints, divide, starts_of
+from .._util.randomness import scramble
+from ..core.collate import Collate, collate, uncollate
+from ..core.lazy import Lazy, Record
+from ..core.plan import Context, Origin, Plan, Rows, Step
 from ..errors import DataError
-from ..lazy import Lazy, Record
-from ..randomness import Ints, scramble
 from .buffered import buffered
 from .functions import expand
-from .node import Node, Stage, Traits, node, trunk
-from .plan import Context, Origin, Plan, Rows, Step
+from .node import Node, Stage, Traits, linearize, node
 from .shuffle import shuffled
 
 
@@ -52,10 +52,10 @@ class Batch(Stage):
         length = self.length_of(plan.length)
 
         def select(positions: Ints) -> Rows:
-            laps, indexes = divide(positions, length)
+            passes, indexes = divide(positions, length)
             sizes = np.minimum(size, plan.length - indexes * size)
             bounds = starts_of(sizes)
-            firsts = laps * plan.length + indexes * size
+            firsts = passes * plan.length + indexes * size
             rows = plan.select(np.repeat(firsts - bounds[:-1], sizes) + np.arange(bounds[-1]))
             return Rows.of(
                 Batches(rows, bounds.tolist(), self._stacks),
@@ -79,12 +79,12 @@ class Batch(Stage):
         if self.collate is None and isinstance(items, Record):
             return items.stacks(bounds)
         # One iterator for all, so that threads upstream keep working between batches.
-        source, traits = iter(items.cut(bounds[0], bounds[-1])), self.upstream.traits
+        source, traits = iter(items.slice(bounds[0], bounds[-1])), self.upstream.traits
         sizes = (stop - start for start, stop in pairwise(bounds))
         return (_collated(list(islice(source, size)), self.collate, traits) for size in sizes)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        source = self.upstream.stream(ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        source = self.upstream.stream(ctx, pass_index, state)
         while len(steps := list(islice(source, self.size))) >= (self.size if self.drop_last else 1):
             yield _joined(steps, self.collate, self.upstream.traits)
 
@@ -100,14 +100,14 @@ class Batches(Lazy):
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def cut(self, start: int, stop: int) -> Lazy:
+    def slice(self, start: int, stop: int) -> Lazy:
         return replace(self, bounds=self.bounds[start : stop + 1])
 
     def __iter__(self) -> Iterator[Any]:
         return self.stack_all(self.samples.items, self.bounds)
 
     def prefetch(self) -> bool:
-        return self.samples.items.cut(self.bounds[0], self.bounds[-1]).prefetch()
+        return self.samples.items.slice(self.bounds[0], self.bounds[-1]).prefetch()
 
 
 @node
@@ -123,10 +123,10 @@ class BatchByLength(Stage):
     def _traits(self) -> Traits:
         return replace(_batch_traits(self.upstream.traits), indexed=False)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         key = self.key(ctx, self.seed)
         for group in buffered(
-            lambda start: self.upstream.stream(ctx, lap, start),
+            lambda start: self.upstream.stream(ctx, pass_index, start),
             self.buffer_size,
             lambda steps: shuffled([g[0]._replace(item=g) for g in self._groups(steps)], key),
             state,
@@ -173,9 +173,9 @@ class Unbatch(Stage):
         length = plan.length * size if maker.drop_last else maker.upstream.plan(ctx).length
 
         def select(positions: Ints) -> Rows:
-            laps, indexes = divide(positions, length)
+            passes, indexes = divide(positions, length)
             numbers, within = divide(indexes, size)
-            wanted, which = np.unique(laps * plan.length + numbers, return_inverse=True)
+            wanted, which = np.unique(passes * plan.length + numbers, return_inverse=True)
             batches = plan.select(wanted)
             sizes = np.minimum(size, length - wanted % plan.length * size)
             return Rows.of(
@@ -187,13 +187,13 @@ class Unbatch(Stage):
 
         return replace(plan, length=length, select=select, padding=0, prefetch=plan.prefetch * size)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        return expand(self.upstream, uncollate, ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return expand(self.upstream, uncollate, ctx, pass_index, state)
 
 
 def _maker(chain: Node) -> Batch | None:
     in_order = True
-    for stage in reversed(trunk(chain)[1]):
+    for stage in reversed(linearize(chain)[1]):
         if isinstance(stage, Batch):
             return stage if in_order or stage.drop_last else None
         if isinstance(stage, Unbatch):
@@ -214,7 +214,7 @@ class _Samples(Lazy):
     def __len__(self) -> int:
         return len(self.which)
 
-    def cut(self, start: int, stop: int) -> Lazy:
+    def slice(self, start: int, stop: int) -> Lazy:
         return replace(self, which=self.which[start:stop], within=self.within[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
@@ -228,7 +228,7 @@ class _Samples(Lazy):
         return self.batches.items.prefetch()
 
     def _open(self, number: int) -> list[Any]:
-        (batch,) = self.batches.items.cut(number, number + 1)
+        (batch,) = self.batches.items.slice(number, number + 1)
         if len(samples := uncollate(batch)) != self.sizes[number]:
             origin: Origin = self.batches.origin(number)
             raise DataError(

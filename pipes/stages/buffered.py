@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from .plan import Step
+from ..core.plan import Step
 
 
 def buffered(

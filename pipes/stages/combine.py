@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import divide, groups, place, starts_of
-from ..collate import Form
+from .._util.arrays import Ints, divide, groups, place, starts_of
+from .._util.randomness import derive, permutation, scramble
+from ..core.collate import Form
+from ..core.lazy import Computed, Lazy, Record
+from ..core.plan import Context, Plan, Rows, Step, gather
 from ..errors import DataError, UsageError
-from ..lazy import Computed, Lazy, Record
-from ..randomness import Ints, derive, permutation, scramble
-from .length import ENDLESS, cycle, not_empty
+from .limit import ENDLESS, cycle, not_empty
 from .node import Node, Traits, node
-from .plan import Context, Plan, Rows, Step, gather
 from .sources import Read
 
 _ROUND = 1024  # a mix meets its weights to within an item at the end of every round
@@ -109,16 +109,18 @@ class Concat(Combined):
         starts = starts_of(lengths)
 
         def select(positions: Ints) -> Rows:
-            laps, indexes = divide(positions, int(starts[-1]))
+            passes, indexes = divide(positions, int(starts[-1]))
             which, within = place(starts, indexes)
-            return _from_inputs(plans, which, laps * lengths[which] + within)
+            return _from_inputs(plans, which, passes * lengths[which] + within)
 
         return _joint(plans, int(starts[-1]), select)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         first, inner = state or (0, None)
         for number in range(first, len(self.sources)):
-            for step in self.sources[number].stream(self.context_of(ctx, number), lap, inner):
+            for step in self.sources[number].stream(
+                self.context_of(ctx, number), pass_index, inner
+            ):
                 yield step._replace(key=derive(number, step.key), state=(number, step.state))
             inner = None
 
@@ -139,11 +141,13 @@ class _Schedule:
             total, weight_left = total - counts[-1], weight_left - weight
         return counts
 
-    def round(self, lap: int, start: int, stop: int) -> tuple[Ints, Ints]:
+    def round(self, pass_index: int, start: int, stop: int) -> tuple[Ints, Ints]:
         """For the items from `start` to `stop`, the input and the index in it."""
         before = np.array(self.counts(start))
         which = np.repeat(np.arange(len(before)), self.counts(stop) - before)
-        which = which[permutation(len(which), derive(self._key, lap, start))(np.arange(len(which)))]
+        which = which[
+            permutation(len(which), derive(self._key, pass_index, start))(np.arange(len(which)))
+        ]
         indexes = np.empty_like(which)
         for number, where in groups(which):
             indexes[where] = before[number] + np.arange(len(where))
@@ -188,28 +192,30 @@ class Mix(Combined):
         round_of = functools.lru_cache(256)(schedule.round)
 
         def select(positions: Ints) -> Rows:
-            laps, indexes = divide(positions, length)
+            passes, indexes = divide(positions, length)
             which, within = np.empty_like(indexes), indexes % _ROUND
             for first, where in groups(positions - within):
-                lap, start = divmod(first, length)
-                inputs, offsets = round_of(lap, start, min(start + _ROUND, length))
+                pass_index, start = divmod(first, length)
+                inputs, offsets = round_of(pass_index, start, min(start + _ROUND, length))
                 which[where], indexes[where] = inputs[within[where]], offsets[within[where]]
-            return _from_inputs(plans, which, laps * strides[which] + indexes)
+            return _from_inputs(plans, which, passes * strides[which] + indexes)
 
         return _joint(plans, length, select)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         assert self.weights is not None
         done, saved = state or (0, [None] * len(self.sources))
         states = list(saved)
         schedule = _Schedule(self.weights, derive(self.key(ctx, self.seed), self.share(ctx)[0]))
         streams = [
-            cycle(source, self.context_of(ctx, n), lap, states[n], self)
+            cycle(source, self.context_of(ctx, n), pass_index, states[n], self)
             for n, source in enumerate(self.sources)
         ]
         unfinished = {n for n, w in enumerate(self.weights) if w and not (states[n] or [0])[0]}
         for start in count(done - done % _ROUND, _ROUND):
-            for number in schedule.round(lap, start, start + _ROUND)[0][done - start :].tolist():
+            for number in schedule.round(pass_index, start, start + _ROUND)[0][
+                done - start :
+            ].tolist():
                 step = next(streams[number])
                 if step.state[0]:  # the input has begun its second pass
                     unfinished.discard(number)
@@ -240,21 +246,21 @@ class Zip(Combined):
         length = min(plan.length for plan in plans)
 
         def select(positions: Ints) -> Rows:
-            laps, indexes = divide(positions, length)
-            parts = [plan.select(laps * plan.length + indexes) for plan in plans]
+            passes, indexes = divide(positions, length)
+            parts = [plan.select(passes * plan.length + indexes) for plan in plans]
             records = [rows.items.fields for rows in parts if isinstance(rows.items, Record)]
             if len(records) == len(parts):
-                return parts[0].holding(Record(_side_by_side(records), len(positions)))
+                return parts[0].with_items(Record(_side_by_side(records), len(positions)))
             columns = Record({str(n): rows.items for n, rows in enumerate(parts)}, len(positions))
             items: Lazy = Computed(columns, lambda row: _side_by_side(list(row.values())))
-            return parts[0].holding(items)
+            return parts[0].with_items(items)
 
         return replace(_joint(plans, length, select), padding=min(p.padding for p in plans))
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         states = state or [None] * len(self.sources)
         streams = [
-            source.stream(self.context_of(ctx, n), lap, states[n])
+            source.stream(self.context_of(ctx, n), pass_index, states[n])
             for n, source in enumerate(self.sources)
         ]
         for steps in zip_longest(*streams):

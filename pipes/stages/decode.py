@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Ints
+from .._util.randomness import derive
+from .._util.threads import fair_share, ordered_map
+from ..codecs.samples import Decoder, SampleDecoder
+from ..core.lazy import Lazy
+from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
-from ..lazy import Lazy
-from ..randomness import Ints, derive
-from ..threads import fair_share, ordered_map
-from .decoding import Decoder, SampleDecoder
 from .node import Stage, Traits, node
-from .plan import Applied, Context, Origin, Plan, Rows, Step
 from .split import SplitByRank
 
 _log = logging.getLogger("shardpipes")
@@ -65,19 +66,19 @@ class Decode(Stage):
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
             if self.on_error == "raise":
-                return rows.holding(decoder.of_rows(rows, threads, self.traits.forms))
+                return rows.with_items(decoder.of_rows(rows, threads, self.traits.forms))
             attempts = Applied(rows, _attempting(decoder), threads)
-            return rows.holding(_Replaced(attempts, positions, replacer))
+            return rows.with_items(_Replaced(attempts, positions, replacer))
 
         return replace(plan, select=select)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         decoder, tally = self._decoder(ctx), _Tally(self, ctx)
         decode = decoder if self.on_error == "raise" else _attempting(decoder)
         start, done = (state or (None, 0)) if self.on_error == "replace" else (state, 0)
         results = ordered_map(
             lambda step: (step, decode(step.item, step.key, step.origin)),
-            self.upstream.stream(ctx, lap, start),
+            self.upstream.stream(ctx, pass_index, start),
             self._threads(),
         )
         if self.on_error == "replace":
@@ -180,11 +181,11 @@ class _Replacer:
 
     def __call__(self, position: int) -> Any:
         """A good sample in place of the one at `position`, the same in whichever worker."""
-        lap, index = divmod(position, self.plan.length)
+        pass_index, index = divmod(position, self.plan.length)
         reach = min(_NEAR, self.plan.length)
         for attempt in range(min(_TRIES, reach) if reach > 4 * _TRIES else reach):
             other = (index + (derive(position) + attempt) % reach) % self.plan.length
-            rows = self.plan.select(np.array([lap * self.plan.length + other]))
+            rows = self.plan.select(np.array([pass_index * self.plan.length + other]))
             (item,) = rows.items
             result = _attempting(self.decoder)(item, derive(int(rows.keys[0])), rows.origin(0))
             if not isinstance(result, DataError):
@@ -201,8 +202,10 @@ class _Replaced(Lazy):
     def __len__(self) -> int:
         return len(self.positions)
 
-    def cut(self, start: int, stop: int) -> Lazy:
-        return _Replaced(self.attempts.cut(start, stop), self.positions[start:stop], self.replacer)
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Replaced(
+            self.attempts.slice(start, stop), self.positions[start:stop], self.replacer
+        )
 
     def __iter__(self) -> Iterator[Any]:
         for result, position in zip(self.attempts, self.positions.tolist(), strict=True):

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any
 
+from ..core.dataset import Streamed
+from ..core.plan import Context, Plan, Step
 from ..errors import UsageError
-from ..formats.dataset import Streamed
 from .functions import WithSeed, expand
-from .length import Repeat
-from .node import Node, Stage, Traits, graft, node, trunk
-from .plan import Context, Plan, Step
+from .limit import Repeat
+from .node import Node, Stage, Traits, linearize, node, rebase
 from .shuffle import ShuffleShards
 from .sources import ShardList
 from .split import SplitByRank, SplitByWorker, world_size
@@ -21,7 +21,7 @@ _ON_SAMPLES_TOO = (ShuffleShards, SplitByRank, SplitByWorker, WithSeed, Repeat)
 
 def shard_stages(chain: Node, reader: str) -> tuple[ShardList, list[Stage]]:
     """A chain's files, and the stages that an indexed reader applies to their samples instead."""
-    source, stages = trunk(chain)
+    source, stages = linearize(chain)
     if not isinstance(source, ShardList):
         raise UsageError(f"{reader}() reads shards: start with list_shards(...), and read once")
     for stage in stages:
@@ -36,7 +36,7 @@ def shard_stages(chain: Node, reader: str) -> tuple[ShardList, list[Stage]]:
 
 def whole_files(chain: Node) -> Node:
     """Prepare a chain of files for a stage that streams each of them."""
-    source, stages = trunk(chain)
+    source, stages = linearize(chain)
     if not isinstance(source, ShardList) or chain.find(WholeFiles):
         return chain
     # Padding with a file would repeat all its samples, and still not keep ranks in step.
@@ -48,7 +48,7 @@ def whole_files(chain: Node) -> Node:
             )
         if isinstance(stage, SplitByRank) and stage.remainder == "pad":
             stages[index] = replace(stage, remainder="keep")
-    return graft(WholeFiles(source, chain.traits.by_worker, chain.find(SplitByRank)), stages)
+    return rebase(WholeFiles(source, chain.traits.by_worker, chain.find(SplitByRank)), stages)
 
 
 @node
@@ -61,8 +61,8 @@ class ReadStreamed(Stage):
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, indexed=False)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        return expand(self.upstream, self.files.read, ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return expand(self.upstream, self.files.read, ctx, pass_index, state)
 
 
 @node

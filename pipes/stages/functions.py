@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Ints
+from .._util.randomness import derive
+from .._util.threads import ordered_map
+from ..core.lazy import MISSING, Record
+from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
-from ..lazy import MISSING, Record
-from ..randomness import Ints, derive
-from ..threads import ordered_map
 from .node import Node, Stage, Traits, node
-from .plan import Applied, Context, Origin, Plan, Rows, Step
 
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
 
@@ -48,20 +49,22 @@ class Map(Stage):
             rows = plan.select(positions)
             items = rows.items
             if not (isinstance(items, Record) and self.field in items.fields):
-                return rows.holding(Applied(rows, partial(self._on_item, on_value), self.threads))
+                return rows.with_items(
+                    Applied(rows, partial(self._on_item, on_value), self.threads)
+                )
             # The other fields can still be gathered a batch at a time.
-            values = Applied(rows.holding(items.fields[self.field]), on_value, self.threads)
-            return rows.holding(Record({**items.fields, self.field: values}, len(items)))
+            values = Applied(rows.with_items(items.fields[self.field]), on_value, self.threads)
+            return rows.with_items(Record({**items.fields, self.field: values}, len(items)))
 
         return replace(plan, select=select)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         on_value = self._on_value(ctx)
 
         def on_step(step: Step) -> Step:
             return step._replace(item=self._on_item(on_value, step.item, step.key, step.origin))
 
-        return ordered_map(on_step, self.upstream.stream(ctx, lap, state), self.threads)
+        return ordered_map(on_step, self.upstream.stream(ctx, pass_index, state), self.threads)
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         return lambda value, key: self.fn(value)
@@ -109,12 +112,12 @@ class Filter(Stage):
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, indexed=False)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        return _fruitful(
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return _guard_empty_endless(
             self.upstream,
             (
                 [step] if self.fn(step.item) else []
-                for step in self.upstream.stream(ctx, lap, state)
+                for step in self.upstream.stream(ctx, pass_index, state)
             ),
         )
 
@@ -127,12 +130,12 @@ class FlatMap(Stage):
     def _traits(self) -> Traits:
         return replace(_unknown_fields(self.upstream.traits), indexed=False, batched=False)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        return expand(self.upstream, self.fn, ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return expand(self.upstream, self.fn, ctx, pass_index, state)
 
 
 def expand(
-    source: Node, fn: Callable[[Any], Iterable[Any]], ctx: Context, lap: int, state: Any
+    source: Node, fn: Callable[[Any], Iterable[Any]], ctx: Context, pass_index: int, state: Any
 ) -> Iterator[Step]:
     """The items of `fn(item)` for each item. Resuming runs only the current one again."""
     before, done = state or (None, 0)
@@ -144,10 +147,10 @@ def expand(
             yield Step(item, derive(step.key, index), Origin(describe, index), (before, index + 1))
         before, done = step.state, 0
 
-    return _fruitful(source, map(parts, source.stream(ctx, lap, before)))
+    return _guard_empty_endless(source, map(parts, source.stream(ctx, pass_index, before)))
 
 
-def _fruitful(source: Node, results: Iterator[Iterable[Step]]) -> Iterator[Step]:
+def _guard_empty_endless(source: Node, results: Iterator[Iterable[Step]]) -> Iterator[Step]:
     """What each item of `source` gave, but never an endless wait for the first."""
     waiting = source.traits.endless
     for dropped, steps in enumerate(results, 1):
@@ -171,18 +174,20 @@ class Apply(Stage):
     def _traits(self) -> Traits:
         return replace(_unknown_fields(self.upstream.traits), indexed=False, batched=False)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'
 
         def items() -> Iterator[Any]:
-            for step in self.upstream.stream(ctx, lap):
+            for step in self.upstream.stream(ctx, pass_index):
                 if not first_key:
                     first_key.append(step.key)
                 yield step.item
 
         describe = partial("item {1} of {0}".format, self.call())
         for index, item in islice(enumerate(self.fn(items())), state or 0, None):
-            yield Step(item, derive(lap, index, *first_key), Origin(describe, index), index + 1)
+            yield Step(
+                item, derive(pass_index, index, *first_key), Origin(describe, index), index + 1
+            )
 
 
 @node

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from ..collate import Form
-from ..portable import portable
-from ..randomness import derive
-from .plan import Context, Plan, Step
-from .walk import walk
+from .._util.pickling import portable
+from .._util.randomness import derive
+from ..core.collate import Form
+from ..core.plan import Context, Plan, Step
+from ..core.walk import walk
 
 N = TypeVar("N", bound="Node")
 
@@ -68,17 +68,19 @@ class Node:
         """The output of an indexed stage. Planning reads no samples."""
         raise NotImplementedError
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         """The output of a stage that is not indexed."""
         raise NotImplementedError
 
-    def stream(self, ctx: Context, lap: int, state: Any = None) -> Iterator[Step]:
-        """This worker's items of pass `lap`, from the start or from a step's `state`."""
+    def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Step]:
+        """This worker's items of pass `pass_index`, from the start or from a step's `state`."""
         if not self.traits.indexed:
-            return self._stream(ctx, lap, state)
+            return self._stream(ctx, pass_index, state)
         worker, workers = self.share(ctx)
         plan = self.plan(ctx)
-        return walk(plan, ctx, lap, range(worker if state is None else state, plan.length, workers))
+        return walk(
+            plan, ctx, pass_index, range(worker if state is None else state, plan.length, workers)
+        )
 
     def share(self, ctx: Context) -> tuple[int, int]:
         """Which share of how many this worker produces at this place in the chain."""
@@ -135,11 +137,11 @@ class Stage(Node):
     def plan(self, ctx: Context) -> Plan:
         return self.upstream.plan(ctx)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        return self.upstream.stream(ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return self.upstream.stream(ctx, pass_index, state)
 
 
-def trunk(end: Node) -> tuple[Node, list[Stage]]:
+def linearize(end: Node) -> tuple[Node, list[Stage]]:
     """The source of a chain, and the stages that follow it up to `end`."""
     stages: list[Stage] = []
     while isinstance(end, Stage):
@@ -148,7 +150,7 @@ def trunk(end: Node) -> tuple[Node, list[Stage]]:
     return end, stages
 
 
-def graft(source: Node, stages: list[Stage]) -> Node:
+def rebase(source: Node, stages: list[Stage]) -> Node:
     """The same stages on another source."""
     for stage in stages:
         source = replace(stage, upstream=source)

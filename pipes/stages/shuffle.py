@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import divide, groups
+from .._util.arrays import Ints, divide, groups
+from .._util.randomness import derive, permutation
+from ..core.plan import Context, Plan, Rows, Step
 from ..errors import UsageError
-from ..randomness import Ints, derive, permutation
 from .buffered import buffered
 from .node import Stage, Traits, node
-from .plan import Context, Plan, Rows, Step
 
 _LONGEST_HINT = 1 << 20
 _PROBES = 8  # samples that tell whether a window is already in memory
@@ -35,15 +35,15 @@ def _within_runs(positions: Ints, length: int, order: Callable[[int, Ints], Ints
 
 
 def _reordered(plan: Plan, order: Callable[[int, Ints], Ints]) -> Plan:
-    """`order(lap, indexes)` permutes each pass. Padding stays last, where a restore can drop it."""
+    """`order` permutes each pass. Padding stays last, where a restore can drop it."""
 
-    def of_pass(lap: int, indexes: Ints) -> Ints:
+    def of_pass(pass_index: int, indexes: Ints) -> Ints:
         if not plan.padding:
-            return order(lap, indexes)
+            return order(pass_index, indexes)
         last = plan.length - plan.padding - 1
         if last < 0:
             return indexes
-        return np.where(indexes > last, indexes, order(lap, np.minimum(indexes, last)))
+        return np.where(indexes > last, indexes, order(pass_index, np.minimum(indexes, last)))
 
     def select(positions: Ints) -> Rows:
         return plan.select(_within_runs(positions, plan.length, of_pass))
@@ -70,13 +70,17 @@ class ShuffleShards(Stage):
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
         block = self.block or ctx.block or plan.block
         blocks, rest = divmod(plan.length - plan.padding, block)
-        order_of = functools.lru_cache(2)(lambda lap: permutation(blocks, derive(key, lap)))
+        order_of = functools.lru_cache(2)(
+            lambda pass_index: permutation(blocks, derive(key, pass_index))
+        )
 
-        def order(lap: int, indexes: Ints) -> Ints:
+        def order(pass_index: int, indexes: Ints) -> Ints:
             # The last, short block is slipped in between two of the whole ones.
-            gap = derive(key, lap, "rest") % (blocks + 1) * block
+            gap = derive(key, pass_index, "rest") % (blocks + 1) * block
             number, within = divide(indexes - rest * (indexes >= gap), block)
-            result = order_of(lap)(np.maximum(number, 0)) * block + within if blocks else indexes
+            result = (
+                order_of(pass_index)(np.maximum(number, 0)) * block + within if blocks else indexes
+            )
             short = (indexes >= gap) & (indexes < gap + rest)
             return (
                 np.where(short, blocks * block - gap + indexes, result) if short.any() else result
@@ -100,40 +104,40 @@ class Shuffle(Stage):
         size = max(1, -(-count // max(1, -(-count // self.buffer_size))))
 
         @functools.lru_cache(4)
-        def order_of(lap: int, window: int) -> Callable[[Ints], Ints]:
+        def order_of(pass_index: int, window: int) -> Callable[[Ints], Ints]:
             length = min(size, count - window * size)
-            return permutation(length, derive(key, plan.rank, lap, window))
+            return permutation(length, derive(key, plan.rank, pass_index, window))
 
-        def unread(lap: int, window: int, start: int) -> Iterator[None]:
-            first, stop = lap * plan.length + window * size, min(size, count - window * size)
-            last_due = order_of(lap, window)(np.arange(max(start, stop - _PROBES), stop))
+        def unread(pass_index: int, window: int, start: int) -> Iterator[None]:
+            first, stop = pass_index * plan.length + window * size, min(size, count - window * size)
+            last_due = order_of(pass_index, window)(np.arange(max(start, stop - _PROBES), stop))
             if not plan.select(first + last_due).items.prefetch():
-                indexes = order_of(lap, window)(np.arange(start, stop))
+                indexes = order_of(pass_index, window)(np.arange(start, stop))
                 yield from _hint(plan, first + np.sort(indexes))
 
         hint = ctx.hint if _worth_hinting(plan, size) else None
         hinted = [(-1, -1)]
 
-        def enter(lap: int, window: int, start: int) -> None:
-            if hint and window * size < count and (lap, window) > hinted[0]:
-                hinted[0] = (lap, window)
-                hint(unread(lap, window, start))
+        def enter(pass_index: int, window: int, start: int) -> None:
+            if hint and window * size < count and (pass_index, window) > hinted[0]:
+                hinted[0] = (pass_index, window)
+                hint(unread(pass_index, window, start))
 
-        def of_window(lap: int, window: int, slots: Ints) -> Ints:
-            enter(lap, window, int(slots.min()))
+        def of_window(pass_index: int, window: int, slots: Ints) -> Ints:
+            enter(pass_index, window, int(slots.min()))
             if slots.max() >= size // 2:
-                enter(lap, window + 1, 0)
-            return order_of(lap, window)(slots)
+                enter(pass_index, window + 1, 0)
+            return order_of(pass_index, window)(slots)
 
-        def order(lap: int, indexes: Ints) -> Ints:
-            return _within_runs(indexes, size, functools.partial(of_window, lap))
+        def order(pass_index: int, indexes: Ints) -> Ints:
+            return _within_runs(indexes, size, functools.partial(of_window, pass_index))
 
         return replace(_reordered(plan, order), block=1, reads_ahead=plan.reads_ahead or bool(hint))
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         key = self.key(ctx, self.seed)
         return buffered(
-            lambda start: self.upstream.stream(ctx, lap, start),
+            lambda start: self.upstream.stream(ctx, pass_index, start),
             self.buffer_size,
             lambda window: shuffled(window, key),
             state,

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays import divide
-from ..formats.dataset import Dataset
-from ..lazy import Computed, Numbers
-from ..randomness import Ints, derive, scramble
+from .._util.arrays import Ints, divide
+from .._util.randomness import derive, scramble
+from ..core.dataset import Dataset
+from ..core.lazy import Computed, Numbers
+from ..core.plan import Context, Origin, Plan, Rows, Step
 from ..storage import Shard
 from ..storage.shard import name_of
 from .node import Node, Traits, node
-from .plan import Context, Origin, Plan, Rows, Step
 
 
 @node
@@ -89,10 +89,10 @@ class Iterated(Node):
     def _traits(self) -> Traits:
         return Traits(indexed=False)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         describe = "item {}".format
         for index, item in islice(enumerate(self.items), state or 0, None):
-            yield Step(_own(item), (lap << 40) + index, Origin(describe, index), index + 1)
+            yield Step(_own(item), (pass_index << 40) + index, Origin(describe, index), index + 1)
 
 
 @node

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..arrays import divide
-from ..collate import uncollate
+from .._util import ranks
+from .._util.arrays import Ints, divide
+from ..core.collate import uncollate
+from ..core.lazy import Lazy, Numbers, Record
+from ..core.plan import Applied, Context, Plan, Rows, Step
 from ..errors import UsageError
-from ..lazy import Lazy, Numbers, Record
-from ..randomness import Ints
-from . import ranks
 from .node import Node, Stage, Traits, node
-from .plan import Applied, Context, Plan, Rows, Step
 
 
 @node
@@ -76,16 +75,16 @@ class SplitByRank(Stage):
         repeated = first if own else rank % max(plan.length, 1)
 
         def select(positions: Ints) -> Rows:
-            laps, indexes = divide(positions, length)
+            passes, indexes = divide(positions, length)
             valid = indexes < own
             indexes = np.where(valid, first + indexes * stride, repeated)
-            rows = plan.select(laps * plan.length + indexes)
-            return rows if self.mask is None else rows.holding(self._masked(rows, valid))
+            rows = plan.select(passes * plan.length + indexes)
+            return rows if self.mask is None else rows.with_items(self._masked(rows, valid))
 
         return replace(plan, length=length, select=select, padding=length - own, rank=rank)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        steps = self.upstream.stream(ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        steps = self.upstream.stream(ctx, pass_index, state)
         for step, valid in _turns(steps, *self.place(ctx), self.remainder):
             yield step if self.mask is None else step._replace(item=self._mark(step.item, valid))
 
@@ -127,8 +126,8 @@ class SplitByWorker(Stage):
             raise UsageError("this chain is already split by worker; remove one split_by_worker()")
         return replace(self.upstream.traits, by_worker=True)
 
-    def _stream(self, ctx: Context, lap: int, state: Any) -> Iterator[Step]:
-        steps = self.upstream.stream(ctx, lap, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        steps = self.upstream.stream(ctx, pass_index, state)
         return (step for step, _ in _turns(steps, ctx.worker, ctx.workers, "keep"))
 
 

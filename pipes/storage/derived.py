@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import BinaryIO
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes
 from ..memory.mapping import Mapping
 from .cache import key_of, locked
 from .file import File

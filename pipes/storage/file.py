@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes, Ints
 from ..errors import DataError
-from ..randomness import Ints
 
 
 class File(ABC):

@@ -7,8 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ..arrays import Bytes
-from ..randomness import Ints
+from .._util.arrays import Bytes, Ints
 
 Copy = Callable[[int, int, Bytes], None]
 """Fills the rows of a contiguous array with the ranges from a start up to a stop."""

@@ -8,10 +8,10 @@ import resource
 import sys
 import weakref
 
-from ..arrays import Bytes
+from .._util.arrays import Bytes, Ints
+from .._util.randomness import derive
 from ..errors import DataError
 from ..memory.mapping import Mapping
-from ..randomness import Ints, derive
 from .file import File
 
 _ADVICE_BYTES = 512 << 10  # the kernel cuts longer advice down to the device's read-ahead size

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..checks import one_of, whole
+from .._util.validate import check_choice, check_int
 from ..errors import UsageError
 from .cache import Cache, open_cache
 from .names import local_path
@@ -33,18 +33,18 @@ class Settings:
 def settings_from(keywords: Mapping[str, Any] | None) -> Settings:
     given = {name: value for name, value in (keywords or {}).items() if value is not None}
     for name in given:
-        one_of("a storage keyword", name, *KEYWORDS)
+        check_choice("a storage keyword", name, *KEYWORDS)
     directory = given.get("cache_dir", os.environ.get("SHARDPIPES_CACHE_DIR") or None)
     if not isinstance(directory, str | os.PathLike | None):
         raise UsageError(f"cache_dir must be a path, not {directory!r}")
     limit = given.get("cache_bytes", os.environ.get("SHARDPIPES_CACHE_BYTES") or None)
     if isinstance(limit, str) and limit.isdecimal():
         limit = int(limit)
-    one_of("allow_commands", given.get("allow_commands", False), True, False)
+    check_choice("allow_commands", given.get("allow_commands", False), True, False)
     return Settings(
         _pickled(given.get("storage_options", {})),
         None if directory is None else local_path(directory),
-        None if limit is None else whole("cache_bytes", limit, least=0),
+        None if limit is None else check_int("cache_bytes", limit, least=0),
         given.get("allow_commands", False),
         uuid.uuid4().hex,
     )

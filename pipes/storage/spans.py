@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Bytes, distinct, groups, place
-from ..randomness import Ints
+from .._util.arrays import Bytes, Ints, distinct, groups, place
 from .file import File
 from .gather import Copy, copier
 from .shard import Shard, open_file

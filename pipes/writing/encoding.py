@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values
 from ..formats.paged.schema import DTYPES, Field, Schema
-from ..lazy import MISSING
 from .sources import Columns, Piece
 from .values import Misfit, packer
 
@@ -68,7 +68,7 @@ class Encoder:
     """The fields that samples may lack."""
 
     def __call__(self, piece: Piece, cursor: Cursor | None = None) -> Block:
-        with blaming(piece, cursor) as cursor:
+        with with_origin(piece, cursor) as cursor:
             columns, samples = piece.source.read(piece.start, piece.stop)
             whole = {
                 field.name: Values(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
@@ -117,7 +117,7 @@ def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> It
 
 
 @contextmanager
-def blaming(piece: Piece, cursor: Cursor | None = None) -> Iterator[Cursor]:
+def with_origin(piece: Piece, cursor: Cursor | None = None) -> Iterator[Cursor]:
     """Turn any error into a DataError that names the sample at which the cursor then stands."""
     cursor = Cursor() if cursor is None else cursor
     cursor.value = piece.start

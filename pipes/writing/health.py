@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import place, starts_of
+from .._util.arrays import Ints, place, starts_of
+from ..core.dataset import Dataset
+from ..core.lazy import Lazy
 from ..errors import DataError, UsageError
-from ..formats.dataset import Dataset
 from ..formats.paged.damage import Damage, Range, merged
 from ..formats.paged.manifest import MANIFEST, Manifest
 from ..formats.paged.pages import PagedFiles
 from ..formats.paged.reader import assemble
-from ..lazy import Lazy
-from ..randomness import Ints
 from .job import Output
 from .paged import write_paged
 from .sources import Indexed

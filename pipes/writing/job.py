@@ -20,6 +20,7 @@ from typing import Any
 
 import xxhash
 
+from .._util.threads import ordered_map
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.document import Damaged, natural, require, seal, text, unsealed
 from ..formats.paged.manifest import MANIFEST, MAX_MANIFEST, UNFINISHED, Manifest
@@ -27,7 +28,6 @@ from ..formats.paged.shard import Footer, read_footer
 from ..storage import Shard, list_files
 from ..storage.folder import Folder, open_folder
 from ..storage.shard import open_file, sibling
-from ..threads import ordered_map
 
 OUR_SHARD = re.compile(r"(\d{5,15})-([0-9a-f]{12})\.pages")
 _STAGED = re.compile(r"\.[0-9a-f]{32}\.tmp")  # what a killed `Folder.put` leaves

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import xxhash
 from tqdm import tqdm
 
-from ..checks import function, whole
+from .._util.validate import check_callable, check_int
 from ..errors import DataError, PipeError, UsageError
 from .encoding import Preparer
 from .job import Output, claim
@@ -74,7 +74,7 @@ def write_paged(
         executor: Runs one task for each shard, on machines that all reach input and output.
         storage_options: For the storage library, when `out_dir` is a URL.
     """
-    workers, shard_bytes = whole("workers", workers, 0), whole("shard_bytes", shard_bytes)
+    workers, shard_bytes = check_int("workers", workers, 0), check_int("shard_bytes", shard_bytes)
     prepare, declared, mine = _preparer(fields, encode), parse_types(types), _share(part)
     if overwrite and append:
         raise UsageError("overwrite=True replaces a dataset and append=True adds to it; pass one")
@@ -158,7 +158,9 @@ def _preparer(fields: Sequence[str] | None, encode: Mapping[str, Any] | None) ->
         raise UsageError(f"fields needs a different name for each part of a sample, not {fields}")
     if not isinstance(encode, Mapping | None):
         raise UsageError('encode maps field names to functions, as in {"image": Jpeg()}')
-    return Preparer(names, {n: function(f"encode[{n!r}]", fn) for n, fn in (encode or {}).items()})
+    return Preparer(
+        names, {n: check_callable(f"encode[{n!r}]", fn) for n, fn in (encode or {}).items()}
+    )
 
 
 def _share(part: Any) -> range:
@@ -170,7 +172,7 @@ def _share(part: Any) -> range:
     part = (0, 1) if part is None else part
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise UsageError(f'part must be (index, count) or "rank", not {part!r}')
-    index, count = whole("part's index", part[0], 0), whole("part's count", part[1])
+    index, count = check_int("part's index", part[0], 0), check_int("part's count", part[1])
     if index >= count:
         raise UsageError(f"parts are numbered from 0 to {count - 1}, so there is no part {index}")
     return range(index, sys.maxsize, count)

@@ -19,7 +19,7 @@ from PIL import Image
 from ..errors import UsageError
 from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
-from .encoding import Cursor, Encoder, Preparer, blaming, misfit, rows_of
+from .encoding import Cursor, Encoder, Preparer, misfit, rows_of, with_origin
 from .sources import Items, Piece, Source, Stream, snapshot, weight
 from .values import Misfit, as_array, describe, field_for, looks_like_image, packer
 from .workers import mapping
@@ -99,7 +99,7 @@ def probe(
 
 def _examine(prepare: Preparer, piece: Piece, cursor: Cursor) -> tuple[int, dict[str, Any], int]:
     """A sample's number, its values and its weight."""
-    with blaming(piece, cursor):
+    with with_origin(piece, cursor):
         (raw,) = rows_of(piece, *piece.source.read(piece.start, piece.stop))
         sample = snapshot(prepare(raw))
         for name, value in sample.items():
@@ -172,7 +172,7 @@ def _common(name: str, values: dict[int, Any], *, numeric: bool = False) -> Fiel
     field = None
     # An empty list has no dtype of its own, so it must not come first.
     for index, value in sorted(values.items(), key=lambda item: numeric and _is_empty(item[1])):
-        with blaming(Piece(Items([]), index, index + 1)):
+        with with_origin(Piece(Items([]), index, index + 1)):
             try:
                 new = field_for(name, as_array(value) if numeric else value)
             except Misfit as error:

@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import IterableDataset
 
-from ..access import RandomAccess
-from ..collate import to_array
+from ..core.collate import to_array
+from ..core.columns import Arrays
+from ..core.lazy import Lazy, Numbers, Record
 from ..epochs.runner import Runner
 from ..errors import DataError, UsageError
-from ..formats.columns import Arrays
 from ..formats.paged.schema import Schema
-from ..lazy import Lazy, Numbers, Record
+from .access import RandomAccess
 
 Columns = dict[str, NDArray[Any]]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .._util.threads import ordered_map
 from ..errors import DataError, UsageError
 from ..formats.paged.damage import Damage, examine
 from ..formats.paged.document import Damaged
@@ -15,7 +16,6 @@ from ..formats.paged.schema import Schema
 from ..formats.paged.shard import Entry
 from ..storage import Shard, list_files
 from ..storage.shard import name_of, open_file, sibling
-from ..threads import ordered_map
 from .job import OUR_SHARD, Plan, footer_of
 
 Options = Mapping[str, Any]

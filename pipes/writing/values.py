@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..collate import BFLOAT16, to_array
+from ..core.collate import BFLOAT16, to_array
 from ..formats.paged.schema import DTYPES, MAX_AXES, Field, pack_mixed, pack_ragged
 
 MAX_JSON_DEPTH = 100

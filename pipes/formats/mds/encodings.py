@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import Bytes, starts_of
+from ..._util.arrays import Bytes, starts_of
 
 # An array names its dtype by one byte: the width in bits, plus 1 if signed, or 2 if float.
 _DTYPES = {

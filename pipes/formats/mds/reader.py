@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from ...arrays import place, starts_of
+from ..._util.arrays import Ints, Keys, place, starts_of
+from ..._util.randomness import derive
+from ...core.columns import ArrayColumn, BlobColumn
+from ...core.dataset import Column, Dataset
+from ...core.tables import read_rows
 from ...errors import DataError, UsageError
-from ...randomness import Ints, Keys, derive
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from ..columns import ArrayColumn, BlobColumn
-from ..dataset import Column, Dataset
-from ..rows import read_rows
 from .encodings import Fixed, encoding_named
 from .index import INDEX, Entry, Stored, entries_of
 from .unpack import check_packing, unpacked

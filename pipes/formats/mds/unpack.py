@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from ...checks import extra
+from ..._util.validate import import_optional
 from ...errors import DataError
 from ...storage import File, Shard
 from ...storage.derived import derived_file
@@ -66,7 +66,7 @@ def _pieces(stream: BinaryIO, path: str, entry: Entry) -> Iterator[Any]:
         yield from iter(partial(Inflated(stream, codec, path).read, _PIECE), b"")
         return
     # These cannot be read in pieces, but they stop at the end of the buffer that they are given.
-    cramjam = extra("cramjam", "mds", f"{path}, compressed with {codec},")
+    cramjam = import_optional("cramjam", "mds", f"{path}, compressed with {codec},")
     into = cramjam.brotli.decompress_into if codec == "br" else cramjam.snappy.decompress_raw_into
     try:
         whole = np.empty(entry.plain.size, np.uint8)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import starts_of
+from ..._util.arrays import Ints, Keys, starts_of
+from ..._util.randomness import derive, scramble
 from ...errors import DataError
-from ...randomness import Ints, Keys, derive, scramble
 from ...storage import Files, Spans
 from .header import Stored
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...collate import as_list, has_tensor_type, to_tensor
-from ...lazy import Lazy, all_near
+from ..._util.arrays import Ints, Keys
+from ...core.collate import as_list, has_tensor_type, to_tensor
+from ...core.columns import ArrayColumn, Arrays
+from ...core.dataset import Column
+from ...core.lazy import Lazy, all_near
 from ...memory import pool
-from ...randomness import Ints, Keys
 from ...storage import File, Spans
-from ..columns import ArrayColumn, Arrays
-from ..dataset import Column
 from .chunks import Chunks, Runs
 
 _PLANNED_RANGES = 1 << 18  # how many ranges a patch column lists at once, outside a batch
@@ -52,7 +52,7 @@ class Patches(Lazy):
     def __len__(self) -> int:
         return len(self.ids)
 
-    def cut(self, start: int, stop: int) -> Lazy:
+    def slice(self, start: int, stop: int) -> Lazy:
         return Patches(self.column, self.ids[start:stop], self.keys[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
@@ -95,7 +95,7 @@ class Strided(Lazy):
     def __len__(self) -> int:
         return len(self.chunk)
 
-    def cut(self, start: int, stop: int) -> Lazy:
+    def slice(self, start: int, stop: int) -> Lazy:
         return Strided(self.column, self.chunk[start:stop], self.offset[start:stop])
 
     def __iter__(self) -> Iterator[Any]:

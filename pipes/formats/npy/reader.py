@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ...checks import one_of, whole
+from ..._util.randomness import derive
+from ..._util.threads import for_each
+from ..._util.validate import check_choice, check_int
+from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
-from ...randomness import derive
 from ...storage import File, Files, Shard
 from ...storage.shard import is_local, name_of, open_file
-from ...threads import for_each
-from ..dataset import Dataset
 from . import header
 from .chunks import Chunks
 from .columns import column_of
@@ -41,7 +41,7 @@ def open_npy(
 
     Arrays that `fields` leaves out need not be readable, nor agree with the others.
     """
-    one_of("stacked", stacked, True, False)
+    check_choice("stacked", stacked, True, False)
     sizes = () if patch is None else _sizes("patch", patch)
     survey = _Survey(shards, fields, _bare_dtype(dtype, shape), _sizes("shape", shape))
     files = Files(survey.shards)
@@ -159,7 +159,7 @@ def _probe(file: File) -> bytes:
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
     sizes = sizes if isinstance(sizes, Sequence) or np.ndim(sizes) else [sizes]
-    return tuple(whole(f"each size in {name}", size) for size in sizes)
+    return tuple(check_int(f"each size in {name}", size) for size in sizes)
 
 
 def _bare_dtype(dtype: Any, shape: Sequence[int]) -> np.dtype[Any] | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...collate import to_array
+from ...core.collate import to_array
 from ...errors import UsageError
 from .header import MAGIC, MAX_HEADER
 

@@ -13,8 +13,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from ...arrays import Bytes, starts_of
-from ...randomness import Ints
+from ..._util.arrays import Bytes, Ints, starts_of
 from .schema import Field, Schema
 from .shard import ABSENT, ALIGN, HEADER, Regions, pack_footer
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from ..._util.arrays import Ints
 from ...errors import DataError
-from ...randomness import Ints
 from ...storage import File
 from ...storage.shard import Shard, open_file
 from .pages import damaged_pages

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ...arrays import distinct, groups
+from ..._util.arrays import Ints, distinct, groups
 from ...errors import DataError
-from ...randomness import Ints
 from ...storage import File, Files, Shard, Spans
 from .shard import ALIGN, RESTORE, Entry, read_trailer
 

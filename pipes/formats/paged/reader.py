@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from ...arrays import place, starts_of
+from ..._util.arrays import Ints, Keys, place, starts_of
+from ..._util.threads import ordered_map
+from ...core.columns import ArrayColumn, BlobColumn
+from ...core.dataset import Column, Dataset
 from ...errors import DataError
-from ...randomness import Ints, Keys
 from ...storage import Spans
 from ...storage.shard import Shard, name_of, open_file, sibling
-from ...threads import ordered_map
-from ..columns import ArrayColumn, BlobColumn
-from ..dataset import Column, Dataset
 from .manifest import MANIFEST, UNFINISHED, Manifest, read_manifest, unfinished
 from .pages import PagedFiles
 from .schema import DTYPES, Field, Schema

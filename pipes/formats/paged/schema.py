@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays import Bytes
-from ...collate import BFLOAT16
+from ..._util.arrays import Bytes
+from ...core.collate import BFLOAT16
 from .document import natural, require, text
 
 PAGE = 32 << 10

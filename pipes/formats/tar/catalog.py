@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from ...arrays import Bytes
+from ..._util.arrays import Bytes
+from ..._util.threads import ordered_map
 from ...errors import DataError, UsageError
 from ...storage import File, Shard, list_files
 from ...storage.derived import derived_file
 from ...storage.folder import open_folder
 from ...storage.names import is_url, split_url
 from ...storage.shard import is_command, name_of, open_file, sibling
-from ...threads import ordered_map
 from . import dali
 from .index import SUFFIX, Summary, scan, summary_of, unusable
 from .members import BLOCK, reader_of

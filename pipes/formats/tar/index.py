@@ -12,9 +12,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ...arrays import starts_of
+from ..._util.arrays import Ints, starts_of
+from ..._util.randomness import scramble
 from ...errors import DataError
-from ...randomness import Ints, scramble
 from ...storage import File
 from .members import Member, members, padded, reader_of, seal
 from .names import KEY, MAX_FIELDS, check_new_field, split_name, too_many_fields

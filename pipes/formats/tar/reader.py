@@ -10,16 +10,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import checks
-from ...arrays import Bytes, place, starts_of
+from ..._util import validate
+from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
+from ..._util.randomness import derive
+from ...core.columns import BlobColumn, Blobs
+from ...core.dataset import Column, Dataset, Streamed
+from ...core.lazy import MISSING, Lazy
+from ...core.tables import read_rows
 from ...errors import DataError, UsageError
-from ...lazy import MISSING, Lazy
-from ...randomness import Ints, Keys, derive
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from ..columns import BlobColumn, Blobs
-from ..dataset import Column, Dataset, Streamed
-from ..rows import read_rows
 from .catalog import Index, NoIndex, indexes_of
 from .index import CELL, Summary, checks_of, unusable
 from .members import BLOCK, MAX_NAME, has_seal, members, reader_of, seal
@@ -38,7 +38,7 @@ def open_tar(
 
     `index=True` scans every file that has no index, however long that takes; False streams.
     """
-    checks.one_of("index", index, "auto", True, False)
+    validate.check_choice("index", index, "auto", True, False)
     stream = partial(stream_samples, fields=fields, dotted_keys=dotted_keys)
     if not index:
         why = "index=False was passed. Leave it out, and run `shardpipes index` on large files."
@@ -164,7 +164,7 @@ class _Sealed(Lazy):
     def __len__(self) -> int:
         return len(self.spans)
 
-    def cut(self, start: int, stop: int) -> Lazy:
+    def slice(self, start: int, stop: int) -> Lazy:
         return replace(self, spans=self.spans[start:stop], seals=self.seals[start:stop])
 
     def stack(self) -> Any:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import checks
-from ...collate import to_array
+from ..._util import validate
+from ...core.collate import to_array
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from ...storage.folder import open_folder
@@ -45,8 +45,8 @@ def write_tar(
     name is no extension gets one by its type: `label` becomes `label.cls`. A sample without a
     `__key__` is keyed by its number.
     """
-    shard_bytes = checks.whole("shard_bytes", shard_bytes)
-    webdataset = checks.extra("webdataset.writer", "webdataset", "Writing tar files")
+    shard_bytes = validate.check_int("shard_bytes", shard_bytes)
+    webdataset = validate.import_optional("webdataset.writer", "webdataset", "Writing tar files")
     folder = open_folder(out_dir, storage_options)
     old = {name for name in folder.list() if _OURS(name)}
     if old and not overwrite:

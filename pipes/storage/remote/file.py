@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Bytes
+from ..._util.arrays import Bytes, Ints
 from ...errors import PipeError
-from ...randomness import Ints
 from ..file import File
 from ..names import redact
 from . import link

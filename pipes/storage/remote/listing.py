@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from ..._util.threads import ordered_map
 from ...errors import UsageError
-from ...threads import ordered_map
 from ..names import is_web, join_url, redact
 from ..patterns import is_ignored, matches, natural
 from ..shard import Shard, distant_shard

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ...checks import extra
+from ..._util.validate import import_optional
 from ...errors import DataError, PipeError, UsageError
 from ..cache import key_of
 from ..names import is_web, redact
@@ -127,7 +127,7 @@ def _reaching(url: str, options: bytes) -> Iterator[tuple[Any, str]]:
 
 
 def _obstore() -> Any:
-    return extra("obstore", "remote", "Remote storage")
+    return import_optional("obstore", "remote", "Remote storage")
 
 
 @functools.lru_cache(8)
@@ -181,7 +181,7 @@ def _with_aws_credentials(root: str, options: dict[str, Any]) -> dict[str, Any]:
         os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
     )
     if any(os.path.exists(os.path.expanduser(file)) for file in files):
-        session = extra("boto3", "remote", "Reading an AWS profile").Session()
+        session = import_optional("boto3", "remote", "Reading an AWS profile").Session()
         if session.get_credentials():
             provider = importlib.import_module("obstore.auth.boto3").Boto3CredentialProvider
             return {**options, "credential_provider": provider(session, ttl=timedelta(minutes=10))}

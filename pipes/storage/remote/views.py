@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections import OrderedDict
 
-from ...arrays import Bytes
+from ..._util.arrays import Bytes
 from ...memory.mapping import Mapping
 from .segments import ABSENT, GRAIN, SEGMENT, TABLE, Segments
 

@@ -1,0 +1,53 @@
+"""Small array helpers that every layer uses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+Keys = NDArray[np.uint64]
+
+
+def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct label, in rising order, with the indexes at which it stands."""
+    if not len(labels):
+        return
+    low, high = int(labels.min()), int(labels.max())
+    if low == high:
+        yield low, np.arange(len(labels))
+        return
+    # numpy sorts 16-bit integers by radix, several times faster.
+    narrow = (labels - low).astype(np.uint16) if high - low < 1 << 16 else labels
+    order = np.argsort(narrow, kind="stable")
+    for where in np.split(order, np.flatnonzero(np.diff(narrow[order])) + 1):
+        yield int(labels[where[0]]), where
+
+
+def distinct(labels: Ints) -> list[int]:
+    """The distinct labels in rising order, for labels that are small and not negative."""
+    return np.bincount(labels).nonzero()[0].tolist()
+
+
+def starts_of(counts: Any) -> Ints:
+    """Where each of the runs of these lengths starts, followed by their total."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    """The run that each position falls in, and its offset there. Empty runs are passed over."""
+    if 1 < len(starts) <= len(positions) >> 6 and starts[0] == 0 and starts[1] > 0:
+        # Shards mostly have one length but for the last, and division is ten times as quick.
+        even = np.arange(len(starts)) * starts[1]
+        if np.array_equal(starts[:-1], even[:-1]) and positions.max() < min(starts[-1], even[-1]):
+            return divide(positions, int(starts[1]))
+    run = np.searchsorted(starts, positions, side="right") - 1
+    return run, positions - starts[run]
+
+
+def divide(values: Ints, divisor: int) -> tuple[Ints, Ints]:
+    """`np.divmod`, several times as quick: numpy vectorises only the floor division."""
+    quotient = values // divisor
+    return quotient, values - quotient * divisor

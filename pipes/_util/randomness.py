@@ -1,0 +1,64 @@
+"""Randomness as pure functions of 64-bit keys.
+
+Checkpoints store positions, not orders, so these functions must never change. They avoid numpy's
+generators, whose streams may differ between releases.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from .arrays import Ints, Keys
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
+_LARGEST_TABLE = 1 << 20
+_FEISTEL_ROUNDS = 6
+
+
+def derive(*parts: int | str) -> int:
+    """A key for a tuple of names and numbers. Neighbouring tuples give unrelated keys."""
+    return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode(errors="replace"))
+
+
+def scramble(values: NDArray[Any], key: int) -> Keys:
+    """Hash each integer under `key` with SplitMix64. Distinct values stay distinct."""
+    x: Keys = values.astype(np.uint64)
+    x *= _GOLDEN
+    x += np.uint64(key)
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def permutation(size: int, key: int) -> Callable[[Ints], Ints]:
+    """A random permutation of `range(size)`, as a function of positions, in bounded memory."""
+    if size <= _LARGEST_TABLE:
+        # Sorting hashes with the index in their low bits is much quicker than argsort.
+        low, indexes = np.uint64(_LARGEST_TABLE - 1), np.arange(size, dtype=np.uint64)
+        table: Ints = (np.sort(scramble(indexes, key) & ~low | indexes) & low).view(np.int64)
+        return table.take
+
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
+    mask = np.uint64((1 << int(half)) - 1)
+    round_keys = [derive(key, number) for number in range(_FEISTEL_ROUNDS)]
+
+    def feistel(values: Ints) -> Ints:
+        left, right = values.astype(np.uint64) >> half, values.astype(np.uint64) & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (scramble(right, round_key) & mask)
+        return np.asarray((left << half) | right, np.int64)
+
+    def permute(positions: Ints) -> Ints:
+        # The network permutes a power of four; applying it again walks back into range.
+        result = feistel(positions)
+        while len(outside := np.flatnonzero(result >= size)):
+            result[outside] = feistel(result[outside])
+        return result
+
+    return permute

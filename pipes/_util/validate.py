@@ -1,0 +1,47 @@
+"""Checks on arguments and optional packages, with errors that name the fix."""
+
+import importlib
+import operator
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+from ..errors import PipeError, UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def check_int(name: str, value: Any, least: int | None = 1) -> int:
+    """Return `value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageError(f"{name} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise UsageError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def check_seed(seed: Any) -> int | None:
+    return None if seed is None else check_int("seed", seed, None)
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_callable(name: str, value: F) -> F:
+    if not callable(value):
+        raise UsageError(f"{name} takes a function, not {value!r}")
+    return value
+
+
+def import_optional(module: str, name: str, purpose: str) -> ModuleType:
+    """Import `module`, which the extra `name` installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise PipeError(
+            f"{purpose} needs the package {module.partition('.')[0]} ({error}). Install it with: "
+            f"pip install 'shardpipes[{name}]' (in a clone: pip install '.[{name}]')"
+        ) from error

@@ -1,0 +1,181 @@
+"""The two shapes that stored fields take: arrays of one size, and runs of bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.arrays import Bytes, Ints, Keys
+from ..errors import DataError
+from ..memory import pool
+from ..storage import Spans
+from .collate import Form, as_list, as_sample, has_tensor_type, to_tensor
+from .dataset import Column
+from .lazy import MISSING, Lazy
+
+_READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
+_READ_BLOBS = 64
+_GROUP_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class ArrayColumn(Column):
+    """Arrays of one dtype and shape, in C order. With shape (), Python scalars."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    locate: Callable[[Ints, Keys], Spans]
+    """The same number of ranges for each sample, all of one size, that make up its array."""
+    kind: str = ""
+    in_order: bool = False
+    """Whether a file holds its samples in the order of their numbers."""
+
+    @property
+    def form(self) -> Form | None:
+        dtype = self.dtype if self.dtype.isnative else self.dtype.newbyteorder()
+        return dtype if not self.shape and has_tensor_type(dtype) else None
+
+    def take(self, ids: Ints, keys: Keys) -> Arrays:
+        return Arrays(self.locate(ids, keys), len(ids), self.dtype, self.shape)
+
+    def take_runs(self, firsts: Ints, size: int, keys: Keys) -> Arrays | None:
+        """`size` samples from each of `firsts` on, if each such run is a single range of bytes."""
+        if not (self.in_order and has_tensor_type(self.dtype)):
+            return None
+        start, end = self.locate(firsts, keys), self.locate(firsts + size - 1, keys)
+        whole = (start.file == end.file) & (end.offset - start.offset == (size - 1) * start.size)
+        if len(start) != len(firsts) or not whole.all():
+            return None
+        runs = replace(start, size=start.size * size)
+        return Arrays(runs, len(firsts), self.dtype, (size, *self.shape))
+
+
+@dataclass(frozen=True)
+class Arrays(Lazy):
+    spans: Spans
+    count: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def slice(self, start: int, stop: int) -> Arrays:
+        each = len(self.spans) // max(self.count, 1)
+        return type(self)(
+            self.spans[start * each : stop * each], stop - start, self.dtype, self.shape
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        step = max(1, _READ_BYTES // max(1, math.prod(self.shape) * self.dtype.itemsize))
+        for start in range(0, self.count, step):
+            rows = self.slice(start, min(start + step, self.count)).read()
+            if not self.shape:
+                yield from rows.tolist()
+            else:
+                yield from (as_sample(row if step == 1 else row.copy()) for row in rows)
+
+    def stack(self) -> Any:
+        return to_tensor(self.read()) if has_tensor_type(self.dtype) else list(self)
+
+    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        sample_bytes = math.prod(self.shape) * self.dtype.itemsize
+        if len(bounds) == 2 or not sample_bytes or not has_tensor_type(self.dtype):
+            yield from super().stacks(bounds)
+            return
+        first, each = bounds[0], len(self.spans) // self.count
+        copy = self.slice(first, bounds[-1]).spans.copier(sample_bytes // each)
+        # Small batches are read several at a time, since a read has a cost of its own.
+        batch_bytes = (bounds[1] - first) * sample_bytes
+        step = max(1, _GROUP_BYTES // batch_bytes)
+        for at in range(0, len(bounds) - 1, step):
+            group = bounds[at : at + step + 1]
+            low, high = group[0] - first, group[-1] - first
+            rows = self._filled(high - low, partial(copy, low * each, high * each))
+            for start, stop in pairwise(group):
+                batch = rows[start - group[0] : stop - group[0]]
+                # A kept label must not keep the whole group.
+                yield to_tensor(batch.copy() if batch_bytes < pool.SMALL else batch)
+
+    def read(self) -> NDArray[Any]:
+        """All the values as one array, in native byte order."""
+        return self._filled(self.count, self.spans.gather)
+
+    def _filled(self, count: int, fill: Callable[[Bytes], None]) -> NDArray[Any]:
+        out = pool.empty((count, *self.shape), self.dtype)
+        if out.size:
+            fill(out.reshape(count * len(self.spans) // self.count, -1).view(np.uint8))
+        if self.dtype.isnative:
+            return out
+        return out.byteswap(inplace=True).view(self.dtype.newbyteorder("="))
+
+    def prefetch(self) -> bool:
+        return self.spans.prefetch()
+
+
+@dataclass(frozen=True)
+class BlobColumn(Column):
+    """Values of any size, each parsed from one run of bytes. Batches hold them in lists."""
+
+    name: str
+    locate: Callable[[Ints], Spans]
+    """One range for each sample. A negative size means that the sample lacks this field."""
+    parse: Callable[[Bytes], Any] | None = None
+    """From read-only bytes to a value that shares no memory with them. None gives `bytes`."""
+    kind: str = ""
+
+    @property
+    def listed(self) -> bool:
+        return True
+
+    def take(self, ids: Ints, keys: Keys) -> Blobs:
+        return Blobs(self, self.locate(ids))
+
+
+@dataclass(frozen=True)
+class Blobs(Lazy):
+    column: BlobColumn
+    spans: Spans
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def slice(self, start: int, stop: int) -> Blobs:
+        return replace(self, spans=self.spans[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._values(self.column.parse or np.ndarray.tobytes)
+
+    def borrow(self) -> Iterator[Any]:
+        return self._values(self.column.parse or (lambda view: view))
+
+    def stack(self) -> Any:
+        return as_list([None if value is MISSING else value for value in self])
+
+    def prefetch(self) -> bool:
+        return self.spans[np.flatnonzero(self.spans.size > 0)].prefetch()
+
+    def _values(self, parse: Callable[[Bytes], Any]) -> Iterator[Any]:
+        for start in range(0, len(self), _READ_BLOBS):
+            spans = self.spans[start : start + _READ_BLOBS]
+            present = spans.size >= 0
+            views = (spans if present.all() else spans[np.flatnonzero(present)]).views()
+            for index, there in enumerate(present.tolist()):
+                yield self._parse(parse, next(views), start + index) if there else MISSING
+
+    def _parse(self, parse: Callable[[Bytes], Any], view: Bytes, index: int) -> Any:
+        try:
+            value = parse(view)
+        except (DataError, ValueError, RecursionError) as error:
+            path = self.spans.files.shards[self.spans.file[index]].path
+            raise DataError(
+                f"{path}, field {self.column.name!r} at offset {self.spans.offset[index]}: {error}"
+            ) from error
+        return as_sample(value) if isinstance(value, np.ndarray) else value

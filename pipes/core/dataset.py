@@ -1,0 +1,121 @@
+"""What a format gives to the stages."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .._util.arrays import Ints, Keys, place
+from ..errors import UsageError
+from ..storage import Shard
+from ..storage.shard import room_for
+from .collate import Form
+from .lazy import Lazy, Record
+
+_BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enough to mix well
+_MAX_BLOCK = 1024
+_MIN_BLOCKS = 64
+_SCAN = 1 << 18
+
+
+class Column(ABC):
+    """One field of every sample. It is pickled to workers, so it holds no closure or open file."""
+
+    kind: str = ""
+    """What `decode` should take the values for, as a file extension or "image"."""
+
+    @property
+    def listed(self) -> bool:
+        """Whether batches hold this field as a list, since its values differ in size."""
+        return False
+
+    @property
+    def form(self) -> Form | None:
+        return list if self.listed else None
+
+    @abstractmethod
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        """Plan to read the samples `ids`, in any order and with repeats.
+
+        `keys` holds a random number for each, the same for all fields of a sample.
+        """
+
+    def changes(self, count: int) -> Ints:
+        """The samples whose value differs from the one before, among the first `count`."""
+        found = [np.empty(0, np.int64)]
+        for start in range(0, count - 1, _SCAN):
+            ids = np.arange(start, min(start + _SCAN + 1, count))
+            values = np.asarray(self.take(ids, ids.astype(np.uint64)).stack())
+            differs = (values[1:] != values[:-1]).reshape(len(ids) - 1, -1).any(axis=1)
+            found.append(ids[1:][differs])
+        return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Samples that can be counted and read by number. It is pickled to workers."""
+
+    shards: Sequence[Shard]
+    starts: Ints
+    """The number of each shard's first sample, followed by the count of all."""
+    columns: dict[str, Column]
+    size: int
+    """Stored bytes."""
+    identity: int
+    """A key for the content, the same wherever the files are copied. Checkpoints store it."""
+    block: int = 0
+    """How many neighbouring samples should be read together, if the format must insist."""
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def take(self, ids: Ints, keys: Keys) -> Record:
+        return Record({name: c.take(ids, keys) for name, c in self.columns.items()}, len(ids))
+
+    def describe(self, sample: int) -> str:
+        """Where a sample is stored, for an error message."""
+        shard, row = place(self.starts, np.array([sample]))
+        return f"{self.shards[shard[0]].path}, sample {row[0]} (number {sample} of the dataset)"
+
+    def cost(self) -> tuple[int, int]:
+        """Roughly how many byte ranges a field of one sample takes, and the sample's bytes."""
+        size = max(1, self.size // max(len(self), 1))
+        # A large sample may be read as a patch, row by row.
+        return 1 + size // (64 << 10), size
+
+    @functools.cached_property
+    def room(self) -> float:
+        """How many bytes fit into the cache through which the shards are read."""
+        return min(map(room_for, self.shards), default=math.inf)
+
+    def block_size(self) -> int:
+        """How many neighbouring samples `shuffle_shards` keeps together by default."""
+        by_bytes = _BLOCK_BYTES * len(self) // max(self.size, 1)
+        return self.block or max(1, min(by_bytes, _MAX_BLOCK, len(self) // _MIN_BLOCKS))
+
+    def only(self, fields: Sequence[str] | None) -> Dataset:
+        """The same samples with just these fields."""
+        if fields is None:
+            return self
+        if unknown := [name for name in fields if name not in self.columns]:
+            raise UsageError(
+                f"{self.shards[0].path} has no field {unknown[0]!r}; "
+                f"choose from {', '.join(map(repr, self.columns))}"
+            )
+        return replace(self, columns={name: self.columns[name] for name in fields})
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Shards whose samples can only be read from front to back. It is pickled to workers."""
+
+    shards: Sequence[Shard]
+    read: Callable[[Shard], Iterator[dict[str, Any]]]
+    why: str
+    """Why they have no index and how to make one, for messages."""

@@ -1,0 +1,204 @@
+"""Sequences that are planned but not yet read.
+
+An indexed chain passes these along in place of samples. Slicing one is cheap. The work is done at
+the end, either for one value at a time or for a whole batch at once.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._util.arrays import Ints, groups
+from .collate import alike, collate, empty_like_rows, to_tensor, uncollate
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Any = _Missing()
+"""Stands for a field that a sample lacks. Its dict is then without that key."""
+
+
+class Lazy(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> Lazy:
+        """The values from `start` up to `stop`, both within bounds."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]:
+        """The values as user code sees them: plain, writable and their own."""
+
+    def borrow(self) -> Iterator[Any]:
+        """The values for a decoder: bytes may come as read-only uint8 arrays, without a copy."""
+        return iter(self)
+
+    def stack(self) -> Any:
+        """The values as a batch. Overrides are faster ways to this same result."""
+        return collate([None if value is MISSING else value for value in self])
+
+    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        """The batches between each two `bounds`."""
+        return (self.slice(start, stop).stack() for start, stop in pairwise(bounds))
+
+    def prefetch(self) -> bool:
+        """Start to bring the stored bytes near, on any thread. True if they were near already."""
+        return True
+
+
+def all_near(parts: Iterable[Lazy]) -> bool:
+    """Prefetch every one of `parts`."""
+    return sum(not part.prefetch() for part in parts) == 0
+
+
+@dataclass(frozen=True)
+class Numbers(Lazy):
+    """Scalars that are at hand, as an array."""
+
+    values: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return Numbers(self.values[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        values: list[Any] = self.values.tolist()
+        return iter(values)
+
+    def stack(self) -> Any:
+        return to_tensor(self.values.copy())
+
+
+@dataclass(frozen=True)
+class Computed(Lazy):
+    """`fn(value)` for each value of `source`."""
+
+    source: Lazy
+    fn: Callable[[Any], Any]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return Computed(self.source.slice(start, stop), self.fn)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.fn(value) for value in self.source)
+
+    def prefetch(self) -> bool:
+        return self.source.prefetch()
+
+
+@dataclass(frozen=True)
+class Record(Lazy):
+    """Dicts, held field by field so that a batch needs no object for each sample."""
+
+    fields: dict[str, Lazy]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return Record({name: v.slice(start, stop) for name, v in self.fields.items()}, stop - start)
+
+    def __iter__(self) -> Iterator[Any]:
+        columns = [(name, iter(values)) for name, values in self.fields.items()]
+        for _ in range(self.count):
+            yield {name: v for name, values in columns if (v := next(values)) is not MISSING}
+
+    def stack(self) -> Any:
+        return next(self.stacks([0, self.count]))
+
+    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        columns = [(name, values.stacks(bounds)) for name, values in self.fields.items()]
+        for span in pairwise(bounds):
+            yield {
+                name: batch
+                for name, batches in columns
+                if type(batch := next(batches)) is not list or self._has(name, batch, span)
+            }
+
+    def _has(self, name: str, batch: list[Any], span: tuple[int, int]) -> bool:
+        """Whether any sample has this field, be it only to hold None."""
+        if not batch or any(value is not None for value in batch):
+            return True
+        return any(value is not MISSING for value in self.fields[name].slice(*span))
+
+    def prefetch(self) -> bool:
+        return all_near(self.fields.values())
+
+
+def merge(parts: dict[int, Lazy], which: Ints) -> Lazy:
+    """Interleave `parts`: value `i` is the next one of `parts[which[i]]`."""
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    rank = np.empty_like(which)
+    for _, where in groups(which):
+        rank[where] = np.arange(len(where))
+    records = {number: part.fields for number, part in parts.items() if isinstance(part, Record)}
+    if len(records) < len(parts) or len({frozenset(fields) for fields in records.values()}) > 1:
+        return _Merged(parts, which, rank)
+    names = records[min(records)]
+    columns = {name: {n: fields[name] for n, fields in records.items()} for name in names}
+    return Record({name: _Merged(c, which, rank) for name, c in columns.items()}, len(which))
+
+
+@dataclass(frozen=True)
+class _Merged(Lazy):
+    parts: dict[int, Lazy]
+    which: Ints
+    rank: Ints
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        which, rank = self.which[start:stop], self.rank[start:stop].copy()
+        parts = {}
+        for number, where in groups(which):
+            first = int(rank[where[0]])
+            parts[number] = self.parts[number].slice(first, first + len(where))
+            rank[where] -= first
+        return _Merged(parts, which, rank)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._interleave({number: iter(part) for number, part in self.parts.items()})
+
+    def borrow(self) -> Iterator[Any]:
+        return self._interleave({number: part.borrow() for number, part in self.parts.items()})
+
+    def stack(self) -> Any:
+        # Each part stacks itself, so a field has one type whether or not a batch spans parts.
+        stacks = {number: part.stack() for number, part in self.parts.items()}
+        batches = list(stacks.values())
+        if len(batches) == 1:
+            return batches[0]
+        if all(isinstance(batch, list) for batch in batches):
+            return list(self._interleave({n: iter(batch) for n, batch in stacks.items()}))
+        if not (all(isinstance(batch, torch.Tensor) for batch in batches) and alike(batches, 1)):
+            rows = {number: iter(uncollate(batch)) for number, batch in stacks.items()}
+            return collate(list(self._interleave(rows)))
+        rows = {number: iter(batch) for number, batch in stacks.items()}
+        out = empty_like_rows(batches[0][0], len(self))
+        return torch.stack(list(self._interleave(rows)), out=out)
+
+    def prefetch(self) -> bool:
+        return all_near(self.parts.values())
+
+    def _interleave(self, values: dict[int, Iterator[Any]]) -> Iterator[Any]:
+        return (next(values[number]) for number in self.which.tolist())

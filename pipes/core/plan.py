@@ -1,0 +1,148 @@
+"""What stages hand to each other: plans and rows when indexed, steps when streamed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._util.arrays import Ints, Keys, groups
+from .._util.randomness import derive
+from .._util.threads import ordered_map
+from .lazy import Computed, Lazy, Numbers, merge
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a chain's output depends on besides the chain, passed from its end to its source."""
+
+    seed: int = 0
+    """For stages that have none of their own."""
+    branch: int = 0
+    """Sets apart the inputs of a mix, and the passes of a stream that cycles."""
+    rank: tuple[int, int] | None = None
+    """A rank and a world size to use in place of the real ones."""
+    block: int | None = None
+    """For `shuffle_shards`, in place of the size that suits its own input."""
+    worker: int = 0
+    workers: int = 1
+    hint: Callable[[Iterator[None]], None] | None = None
+    """Runs a job that reads ahead. None where what is planned may never be read."""
+    count_bad: Callable[[], object] = lambda: None
+
+    def forked(self, *parts: int | str) -> Context:
+        return replace(self, branch=derive(self.branch, *parts))
+
+
+class Origin(NamedTuple):
+    """Where an item came from, put into words only if an error needs it."""
+
+    describe: Callable[[int], str]
+    number: int
+
+    def __str__(self) -> str:
+        return self.describe(self.number)
+
+
+class Step(NamedTuple):
+    """One item of a stream."""
+
+    item: Any
+    key: int
+    """Identifies the item and its pass. Its randomness is derived from this."""
+    origin: Origin
+    state: Any
+    """Nested tuples of ints, from which the stream goes on after this item."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some items of an indexed chain, not yet read, with their keys and origins."""
+
+    items: Lazy
+    keys: Keys
+    origins: Lazy
+
+    @staticmethod
+    def of(items: Lazy, keys: Ints | Keys, describe: Callable[[int], str], ids: Ints) -> Rows:
+        origins = Computed(Numbers(ids), partial(Origin, describe))
+        return Rows(items, keys.astype(np.uint64), origins)
+
+    def with_items(self, items: Lazy) -> Rows:
+        return Rows(items, self.keys, self.origins)
+
+    def slice(self, start: int, stop: int) -> Rows:
+        return Rows(
+            self.items.slice(start, stop), self.keys[start:stop], self.origins.slice(start, stop)
+        )
+
+    def origin(self, index: int) -> Origin:
+        origin: Origin = next(iter(self.origins.slice(index, index + 1)))
+        return origin
+
+
+@dataclass(frozen=True)
+class Applied(Lazy):
+    """`fn(item, key, origin)` for each of some rows."""
+
+    rows: Rows
+    fn: Callable[[Any, int, Origin], Any]
+    threads: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rows.keys)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return replace(self, rows=self.rows.slice(start, stop))
+
+    def __iter__(self) -> Iterator[Any]:
+        calls = zip(self._inputs(), self.rows.keys.tolist(), self.rows.origins, strict=True)
+        return ordered_map(lambda call: self.fn(*call), calls, self.threads)
+
+    def prefetch(self) -> bool:
+        return self.rows.items.prefetch()
+
+    def _inputs(self) -> Iterator[Any]:
+        return iter(self.rows.items)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An indexed stage's output: passes of equal length, laid end to end.
+
+    Item `i` of pass `p` has position `p * length + i`. Reordering, splitting, limiting and
+    resuming are all arithmetic on positions.
+    """
+
+    length: int
+    select: Callable[[Ints], Rows]
+    padding: int = 0
+    """How many items at the end of a pass are repeats that keep ranks in step."""
+    rank: int = 0
+    """Whose share this is."""
+    block: int = 1
+    """How many neighbouring items are best read together."""
+    ranges: int = 1
+    size: int = 1
+    """Roughly how many byte ranges an item takes to plan, and how many bytes to read."""
+    room: float = math.inf
+    """The bytes of the cache that must hold what is read ahead."""
+    reads_ahead: bool = False
+    """Whether a stage already hints at what will be read."""
+    prefetch: float = 0
+    """How many items to compute ahead on a thread."""
+
+
+def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) -> Rows:
+    """Rows from several sources: row `i` is at `positions[i]` of source `which[i]`."""
+    keys = np.empty(len(which), np.uint64)
+    parts = {}
+    for source, where in groups(which):
+        parts[source] = select(source, positions[where])
+        keys[where] = parts[source].keys
+    items = merge({source: rows.items for source, rows in parts.items()}, which)
+    return Rows(items, keys, merge({n: rows.origins for n, rows in parts.items()}, which))

@@ -1,0 +1,1 @@
+"""Getting batches onto a GPU: by a copy, or straight from storage."""

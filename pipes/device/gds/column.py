@@ -1,0 +1,175 @@
+"""Columns whose batches land on a device, each read while the one before it is in use."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..._util.arrays import Ints, Keys
+from ..._util.validate import check_choice
+from ...core.collate import has_tensor_type
+from ...core.columns import ArrayColumn
+from ...core.dataset import Column, Dataset
+from ...core.lazy import Lazy
+from ...errors import PipeError, UsageError
+from ...formats.npy.columns import PatchColumn, StridedColumn
+from ...storage.names import is_url
+from .device import choose, import_cupy
+from .reader import REMOTE, STRIDED, Reader
+
+_READ_BYTES = 16 << 20  # how much is read at once when samples are taken one by one
+_MAX_ROWS = 1024
+_SMALL_BYTES = 16 << 10  # scattered values under this size are read by the host
+
+
+def on_device(
+    dataset: Dataset,
+    *,
+    device: Any = "cuda",
+    output: str = "torch",
+    fallback: bool = True,
+    verify: bool = False,
+) -> Dataset:
+    """The same samples, with numeric array fields read into the memory of `device`.
+
+    Args:
+        output: "torch" for tensors, or "cupy".
+        fallback: False refuses every route but a direct one.
+        verify: Check the format's checksums too, which reads each page once through the host.
+    """
+    check_choice("output", output, "torch", "cupy")
+    check_choice("fallback", fallback, True, False)
+    target, path = choose(device), dataset.shards[0].path
+    if output == "cupy":
+        if target.type != "cuda":
+            raise UsageError("output='cupy' needs a CUDA device")
+        import_cupy()
+    reader = Reader(target, output, fallback, verify)
+    moved: dict[str, Column] = {}
+    for name, column in dataset.columns.items():
+        if size := _sample_bytes(column):
+            moved[name] = DeviceColumn(column, reader, size)
+            if isinstance(column, StridedColumn):
+                reader.admit(STRIDED, f"{path}, field {name!r},")
+    if not moved:
+        raise UsageError(
+            f"{path} has no field of fixed-size numeric arrays among {list(dataset.columns)}. "
+            "Use the plain reader, and to_device after decode and batch."
+        )
+    if is_url(path):
+        reader.admit(REMOTE, path)
+    reader.announce(path)
+    return replace(dataset, columns=dataset.columns | moved)
+
+
+def _sample_bytes(column: Column) -> int | None:
+    """About how large a value is (at least 1), or None if it cannot be a tensor."""
+    if isinstance(column, PatchColumn):
+        column = column.arrays
+    if isinstance(column, ArrayColumn):
+        dtype, shape = column.dtype, column.shape
+    elif isinstance(column, StridedColumn):
+        dtype, shape = column.chunks.dtype, column.chunks.shapes().max(axis=0).tolist()
+    else:
+        return None
+    return max(1, math.prod(shape) * dtype.itemsize) if has_tensor_type(dtype) else None
+
+
+class DeviceColumn(Column):
+    """Guesses that batches are stacked in order and in one size, and starts the next one early.
+
+    That happens on the caller's thread and not on one of our own, because each direct read waits
+    for the default stream, which a model that runs meanwhile would keep busy. A wrong guess costs
+    only its reads.
+    """
+
+    def __init__(self, source: Column, reader: Reader, sample_bytes: int) -> None:
+        self.source, self.reader, self.sample_bytes = source, reader, sample_bytes
+        self._latest = _Latest()
+        self._batch: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceColumn, (self.source, self.reader, self.sample_bytes)
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        self.reader.check_process()
+        take = _Take(self.source, ids, keys)
+        if latest := self._latest.take():
+            latest.following = weakref.ref(take)
+        self._latest.take = weakref.ref(take)
+        return OnDevice(self, take, 0, len(ids))
+
+    @property
+    def listed(self) -> bool:
+        return self.source.listed
+
+    def changes(self, count: int) -> Ints:
+        return self.source.changes(count)
+
+    def stack(self, take: _Take, start: int, stop: int, size: int) -> Any:
+        """The samples from `start` to `stop`, of a caller that takes `size` at a time."""
+        self.reader.check_process()
+        finish = take.early.pop((start, stop), None) or self.reader.start(take.plan(start, stop))
+        take.early.clear()
+        steady, self._batch = self._batch in (None, size), size
+        following, start = (take, stop) if stop < len(take.ids) else (take.following(), 0)
+        if steady and size and following:
+            stop = min(start + size, len(following.ids))
+            with suppress(PipeError):  # it is raised again when that batch is asked for
+                following.early[start, stop] = self.reader.start(following.plan(start, stop))
+        return finish()
+
+
+class _Latest(threading.local):
+    """For each thread, since the one that reads ahead also plans, in an order of its own."""
+
+    def __init__(self) -> None:
+        self.take: Callable[[], _Take | None] = lambda: None
+
+
+class _Take:
+    """The samples of many batches. Reads that were started early end with it."""
+
+    def __init__(self, source: Column, ids: Ints, keys: Keys) -> None:
+        self.source, self.ids, self.keys = source, ids, keys
+        self.early: dict[tuple[int, int], Callable[[], Any]] = {}
+        self.following: Callable[[], _Take | None] = lambda: None
+
+    def plan(self, start: int, stop: int) -> Lazy:
+        column = self.source.arrays if isinstance(self.source, PatchColumn) else self.source
+        return column.take(self.ids[start:stop], self.keys[start:stop])
+
+
+@dataclass(frozen=True)
+class OnDevice(Lazy):
+    column: DeviceColumn
+    take: _Take
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return replace(self, start=self.start + start, stop=self.start + stop)
+
+    def __iter__(self) -> Iterator[Any]:
+        step = min(max(1, _READ_BYTES // self.column.sample_bytes), _MAX_ROWS)
+        for start in range(0, len(self), step):
+            part = self.start + start, min(self.start + start + step, self.stop)
+            yield from self.column.stack(self.take, *part, step)
+
+    def stack(self) -> Any:
+        return self.column.stack(self.take, self.start, self.stop, len(self))
+
+    def prefetch(self) -> bool:
+        # Direct reads pass the page cache by, so filling it would read their bytes twice.
+        if self.column.reader.uses_page_cache or self.column.sample_bytes < _SMALL_BYTES:
+            part = slice(self.start, self.stop)
+            return self.column.source.take(self.take.ids[part], self.take.keys[part]).prefetch()
+        return True

@@ -1,0 +1,138 @@
+"""Counts a pipe's iterations, in whichever processes they run.
+
+A DataLoader never calls the parent's copy of a pipe, ordinary workers forget all they did, and
+persistent ones miss all that the parent does. So the count is in a shared record: the first worker
+of an iteration to arrive takes the next epoch, and writes it down for the others.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.context
+import multiprocessing.queues
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from .shared_state import Record
+
+_REMEMBERED = 64  # how many iterations a slow worker may fall behind
+_counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
+
+
+class Start(NamedTuple):
+    epoch: int
+    step: int
+    restored: dict[str, Any] | None
+    """The checkpoint that was last restored, which shapes epochs if the layout has changed."""
+
+
+class EpochCounter:
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0}
+        self._record = Record({**(state or fresh), "begun": []})
+        self._iterations = 0  # in this worker
+        _counters.add(self)
+
+    def pin(self, epoch: int) -> None:
+        with self._edit() as state:
+            state["pinned"] = epoch
+            if state["resume"] and state["resume"][0] != epoch:
+                state["resume"] = None
+
+    def resume(self, epoch: int, step: int, restored: dict[str, Any] | None = None) -> None:
+        with self._edit() as state:
+            state.update(resume=[epoch, step], restored=restored)
+            if state["pinned"] != epoch:
+                state["pinned"] = None
+
+    def skip_past(self, start: Start) -> None:
+        """Note an iteration that a loader has resumed by itself."""
+        with self._edit() as state:
+            state.update(next=start.epoch + 1, resume=None, restored=start.restored)
+
+    def upcoming(self) -> Start:
+        with self._edit() as state:
+            return _upcoming(state)
+
+    def begin(self) -> Start:
+        """Count an iteration, once for all its workers."""
+        self._iterations += get_worker_info() is not None
+        name = _loader_run() and f"{_loader_run()} {self._iterations}"
+        with self._edit() as state:
+            for other, epoch, step in state["begun"]:
+                if name and other == name:
+                    return Start(epoch, step, state["restored"])
+            start = _upcoming(state)
+            begun = [*state["begun"][-_REMEMBERED:], [name, start.epoch, start.step]]
+            state.update(next=start.epoch + 1, resume=None, bad=0, begun=begun)
+            return start
+
+    def last_ran_in_workers(self) -> bool:
+        with self._edit() as state:
+            return bool(state["begun"] and state["begun"][-1][0])
+
+    def count_bad(self, samples: int = 1) -> int:
+        with self._edit() as state:
+            state["bad"] += samples
+            return int(state["bad"])
+
+    @contextmanager
+    def _edit(self) -> Iterator[dict[str, Any]]:
+        self._settle()
+        with self._record.edit() as state:
+            yield state
+
+    def _settle(self) -> None:
+        """A child that is no worker, such as a forked rank, counts for itself."""
+        if self._record.owner != os.getpid() and get_worker_info() is None:
+            self._record = Record({**self._record.read(), "begun": []})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._settle()
+        if multiprocessing.context.get_spawning_popen() is None:
+            return EpochCounter, (self._record.read(),)
+        return _sharing, (self._record,)
+
+
+def _sharing(record: Record) -> EpochCounter:
+    clock = EpochCounter.__new__(EpochCounter)
+    clock._record, clock._iterations = record, 0
+    _counters.add(clock)
+    return clock
+
+
+def _upcoming(state: dict[str, Any]) -> Start:
+    epoch, step = state["resume"] or (
+        state["next"] if state["pinned"] is None else state["pinned"],
+        0,
+    )
+    return Start(epoch, step, state["restored"])
+
+
+def _loader_run() -> str | None:
+    """A name that the workers started together share, and no others. None outside a worker.
+
+    Their base seed is not enough: it repeats when a script seeds torch before every epoch. Their
+    result queue is new every time. Failing that, workers are numbered consecutively.
+    """
+    worker = get_worker_info()
+    if worker is None:
+        return None
+    process: Any = multiprocessing.current_process()
+    queues: list[Any] = [a for a in process._args if isinstance(a, multiprocessing.queues.Queue)]
+    if len(queues) == 2:
+        return f"{worker.seed - worker.id} {os.fstat(queues[1]._reader.fileno()).st_ino}"
+    return f"{worker.seed - worker.id} {sum(process._identity) - worker.id}"
+
+
+def _settle_all() -> None:
+    for clock in list(_counters):
+        clock._settle()
+
+
+os.register_at_fork(before=_settle_all)

@@ -1,0 +1,127 @@
+"""Stages that set how long an epoch is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+from .._util.arrays import Ints, divide
+from .._util.randomness import derive
+from ..core.plan import Context, Plan, Rows, Step
+from ..errors import DataError, UsageError
+from .node import Node, Stage, Traits, node
+
+ENDLESS = 1 << 40
+"""About how long an endless pass is taken to be. It leaves room in 64 bits for the epoch."""
+_PASSES_APART = 1 << 16  # the epochs of an endless chain, so that a source's positions fit too
+
+
+@node
+class LimitEpoch(Stage):
+    name = "limit_epoch"
+    n: int
+
+    def _traits(self) -> Traits:
+        return replace(self.upstream.traits, endless=False)
+
+    def plan(self, ctx: Context) -> Plan:
+        # Passes already lie end to end, so only the length of an epoch changes.
+        return replace(not_empty(self.upstream.plan(ctx), self), length=self.n, padding=0)
+
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        done, inner = state or (0, None)
+        return _first(
+            cycle(self.upstream, ctx, pass_index, inner, self), done, _quota(self, ctx, self.n)
+        )
+
+
+@node
+class Take(Stage):
+    name = "take"
+    n: int
+
+    def _traits(self) -> Traits:
+        return replace(self.upstream.traits, endless=False)
+
+    def plan(self, ctx: Context) -> Plan:
+        plan = self.upstream.plan(ctx)
+        length = min(self.n, plan.length)
+
+        def select(positions: Ints) -> Rows:
+            passes, indexes = divide(positions, length)
+            return plan.select(passes * plan.length + indexes)
+
+        padding = max(0, plan.padding - (plan.length - length))
+        return replace(plan, length=length, select=select, padding=padding)
+
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        done, inner = state or (0, None)
+        return _first(self.upstream.stream(ctx, pass_index, inner), done, _quota(self, ctx, self.n))
+
+
+@node
+class Repeat(Stage):
+    name = "repeat"
+    times: int | None = None
+
+    def _traits(self) -> Traits:
+        if self.upstream.traits.endless:
+            raise UsageError("this chain already repeats for ever; remove one repeat()")
+        return replace(self.upstream.traits, endless=self.times is None)
+
+    def plan(self, ctx: Context) -> Plan:
+        plan = self.upstream.plan(ctx)
+        if self.times:
+            return replace(plan, length=plan.length * self.times, padding=0)
+        length = plan.length * max(1, ENDLESS // not_empty(plan, self).length)
+        stride = min(length, _PASSES_APART * plan.length)
+
+        def select(positions: Ints) -> Rows:
+            passes, indexes = divide(positions, length)
+            return plan.select(passes * stride + indexes)
+
+        return replace(plan, length=length, select=select, padding=0)
+
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return cycle(self.upstream, ctx, pass_index, state, self, self.times)
+
+
+def cycle(
+    source: Node, ctx: Context, pass_index: int, state: Any, asker: Node, times: int | None = None
+) -> Iterator[Step]:
+    """Passes over a stream, each with randomness of its own. The state starts with their count."""
+    first, inner = state or (0, None)
+    for turn in count(first) if times is None else range(first, times):
+        empty = inner is None
+        for step in source.stream(ctx.forked("cycle", turn) if turn else ctx, pass_index, inner):
+            empty = False
+            key = derive(turn, step.key) if turn else step.key
+            yield step._replace(key=key, state=(turn, step.state))
+        if empty and times is None:
+            raise _empty(asker, f" in worker {ctx.worker}" if ctx.workers > 1 else "")
+        inner = None
+
+
+def not_empty(plan: Plan, asker: Node) -> Plan:
+    if not plan.length:
+        raise _empty(asker)
+    return plan
+
+
+def _empty(asker: Node, where: str = "") -> DataError:
+    return DataError(
+        f"the input of {asker.call()} is empty{where}. The source may be empty, filtered away, "
+        "smaller than one batch with drop_last=True, or split among too many ranks or workers."
+    )
+
+
+def _quota(stage: Stage, ctx: Context, total: int) -> int:
+    worker, workers = stage.share(ctx)
+    return len(range(worker, total, workers))
+
+
+def _first(steps: Iterator[Step], done: int, quota: int) -> Iterator[Step]:
+    for number, step in enumerate(islice(steps, quota - done), done + 1):
+        yield step._replace(state=(number, step.state))

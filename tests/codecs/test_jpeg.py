@@ -1,0 +1,182 @@
+import io
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import simplejpeg
+import torch
+from PIL import Image
+from support.photos import opened, photo, psnr, saved
+
+from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, images, jpeg_layout
+from shardpipes.codecs.jpeg_crop import Box, excerpt
+from shardpipes.codecs.jpeg_layout import layout_of
+from shardpipes.errors import DataError
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "jpeg_v1.jpg"
+PHOTO = photo(150, 215)
+
+
+def part_of(data, box, shape=None):
+    data = memoryview(data)
+    return excerpt(data, layout_of(data), box, shape or (box.height, box.width))
+
+
+def index_as_documented(data):
+    image = Image.open(io.BytesIO(data))
+    parts = [body for name, body in image.applist if name == "APP9"]
+    head = b"shardpipes\0\1" + struct.pack(">HH", image.height, image.width)
+    assert parts and all(part.startswith(head) for part in parts)
+    return np.frombuffer(b"".join(part[16:] for part in parts), ">u2").astype(int)
+
+
+@pytest.fixture
+def no_search(monkeypatch):
+    """Call it to forbid finding markers any other way than by the index."""
+    return lambda: monkeypatch.delattr(jpeg_layout, "_search_ends")
+
+
+@pytest.mark.parametrize("shape", [(150, 215), (33, 47), (16, 16), (1, 1)])
+def test_the_result_is_an_ordinary_jpeg_with_the_documented_index(shape):
+    pixels = photo(*shape)
+    data = Jpeg(85)(pixels)
+    assert np.array_equal(opened(data), opened(saved(pixels, quality=85)))
+    lengths = index_as_documented(data)
+    ends = len(data) - lengths.sum() + lengths.cumsum()
+    markers = [bytes([0xFF, 0xD0 + number % 8]) for number in range(len(ends) - 1)]
+    assert [data[end - 2 : end] for end in ends] == [*markers, b"\xff\xd9"]
+
+
+def test_the_golden_file_is_still_read_by_its_index(no_search):
+    no_search()
+    data, box = GOLDEN.read_bytes(), Box(20, 35, 25, 20)
+    part, out = part_of(data, box), np.empty((25, 20, 3), np.uint8)
+    assert (part.height, part.width) == (32, 32) and part.resize_into(out)
+    assert psnr(out, box.of(np.asarray(opened(data)))) > 38
+    assert len(index_as_documented(data)) == 12
+
+
+def test_equal_pixels_give_equal_bytes():
+    sources = [PHOTO, Image.fromarray(PHOTO), saved(PHOTO, "PNG")]
+    sources.append(torch.from_numpy(PHOTO).permute(2, 0, 1))
+    assert len({Jpeg(max_side=100)(source) for source in sources}) == 1
+
+
+def test_max_side_only_shrinks():
+    small = opened(Jpeg(98, max_side=100)(PHOTO))
+    expected = Image.fromarray(PHOTO).resize((100, 70), Image.Resampling.BILINEAR)
+    assert psnr(np.asarray(small), np.asarray(expected)) > 35
+    assert Jpeg(max_side=500)(PHOTO) == Jpeg()(PHOTO)
+    strip = np.zeros((1, 7000), np.uint8)
+    assert opened(Jpeg(max_side=50)(strip)).size == (50, 1)
+    with pytest.raises(DataError, match="on a side"):
+        Jpeg()(np.zeros((1, 70_000), np.uint8))
+
+
+def test_noise_at_the_highest_quality_fits_the_index(no_search):
+    data = Jpeg(100)(np.random.default_rng(0).integers(0, 2, (64, 64, 3), np.uint8) * 255)
+    no_search()
+    assert Resize((50, 50)).decode(data).shape == (50, 50, 3)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        Jpeg()(PHOTO),
+        Jpeg()(PHOTO[:, :200]),
+        saved(PHOTO),
+        saved(PHOTO, subsampling=0, optimize=True),
+        saved(PHOTO, subsampling=1, restart_marker_blocks=7),
+        saved(PHOTO, restart_marker_rows=1),
+        saved(PHOTO, restart_marker_rows=2),
+        saved(PHOTO[..., 0], restart_marker_blocks=3),
+        saved(PHOTO, progressive=True, restart_marker_rows=1),
+    ],
+    ids=range(9),
+)
+def test_an_excerpt_has_exactly_the_pixels_of_a_full_decode(data):
+    whole = simplejpeg.decode_jpeg(data, fastdct=True, fastupsample=True)
+    height, width, _ = whole.shape
+    corners = [Box(0, 0, 1, 1), Box(height - 1, width - 1, 1, 1), Box(0, 0, height, width)]
+    crop = RandomResizedCrop(224, scale=(0.001, 1))
+    for box in corners + [crop.box(height, width, key) for key in range(60)]:
+        out = np.empty((box.height, box.width, 3), np.uint8)
+        assert part_of(data, box).resize_into(out)
+        assert np.array_equal(out, box.of(whole))
+
+
+@pytest.mark.parametrize("side", range(1, 9))
+def test_tiny_images_are_decoded_at_their_own_size(side):
+    data = saved(np.random.default_rng(0).integers(0, 256, (side, side), np.uint8))
+    assert psnr(Resize((side, side)).decode(data), FullImage().decode(data)) > 38
+
+
+def test_an_end_marker_in_the_header_is_not_taken_for_the_unused_tail():
+    data = saved(PHOTO)
+    with pytest.raises(DataError):
+        Resize((100, 120)).decode(data[:20] + b"\xff\xd0\0\4\xff\xd9" + data[20:])
+
+
+def test_little_more_than_the_box_is_decoded():
+    box = Box(40, 70, 30, 50)
+    assert part_of(Jpeg()(PHOTO), box)[1:3] == (48, 64)
+    assert part_of(saved(PHOTO, restart_marker_rows=1), box)[1:3] == (48, 224)
+    assert part_of(saved(PHOTO), box)[1:3] == (70, 215)
+    assert part_of(saved(PHOTO), Box(0, 0, 128, 128), (32, 32))[1:3] == (32, 54)
+
+
+def test_sound_jpegs_never_fall_back_to_the_plain_route(monkeypatch):
+    files = [Jpeg()(PHOTO), saved(PHOTO), saved(PHOTO, progressive=True), saved(PHOTO[..., 0])]
+    monkeypatch.delattr(images, "pixels_of")
+    for data in files:
+        for key in range(40):
+            RandomResizedCrop(20 + 3 * key).decode(data, key)
+
+
+def test_an_index_may_span_several_segments(no_search):
+    pixels = np.zeros((2900, 2890), np.uint8)
+    pixels[-150:, -215:] = PHOTO[..., 0]
+    data = Jpeg()(pixels)
+    assert len(index_as_documented(data)) == 182 * 181 > 32_000
+    no_search()
+    whole = simplejpeg.decode_jpeg(data, fastupsample=True)
+    for box in [Box(2500, 2400, 400, 490), Box(1600, 1500, 1300, 1390)]:
+        out = np.empty((box.height, box.width, 3), np.uint8)
+        assert part_of(data, box).resize_into(out) and np.array_equal(out, box.of(whole))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_stripes_too_fine_for_the_output_do_not_alias(axis):
+    stripes = 128 + 100 * np.cos(2 * np.pi * 0.42 * np.indices((192, 192))[axis])
+    shape = (104, 192) if axis == 0 else (192, 104)
+    assert Resize(shape).decode(Jpeg()(stripes.astype(np.uint8))).std() < 25
+    assert Resize(shape[::-1]).decode(Jpeg()(stripes.astype(np.uint8))).std() > 65
+
+
+@pytest.mark.parametrize("offset", [0, 11, 13, 16, 17, 60], ids="at {}".format)
+def test_a_damaged_or_newer_index_is_ignored(offset):
+    data = Jpeg()(PHOTO)
+    damaged = bytearray(data)
+    damaged[data.index(b"shardpipes") + offset] ^= 2
+    for key in range(10):
+        crop = RandomResizedCrop(100)
+        assert np.array_equal(crop.decode(damaged, key), crop.decode(data, key))
+
+
+def test_an_index_with_the_right_total_but_wrong_lengths_does_not_change_the_picture():
+    data = Jpeg()(PHOTO)
+    at, lengths = data.index(b"shardpipes") + 16, index_as_documented(data)
+    wrong = data[:at] + lengths[::-1].astype(">u2").tobytes() + data[at + 2 * len(lengths) :]
+    for key in range(20):
+        crop = RandomResizedCrop(150)
+        assert psnr(crop.decode(wrong, key), crop.decode(data, key)) > 38
+
+
+def test_an_index_copied_to_another_encoding_is_ignored():
+    data = Jpeg()(PHOTO)
+    segment = data[20 : data.index(b"\xff\xdb")]
+    for options in [{}, {"restart_marker_blocks": 2}, {"progressive": True}]:
+        other = saved(PHOTO[::-1], **options)
+        for decoder in [RandomResizedCrop(100), FullImage()]:
+            assert torch.equal(decoder(other[:20] + segment + other[20:]), decoder(other))

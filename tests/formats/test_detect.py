@@ -1,0 +1,116 @@
+import io
+import itertools
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from support.peer_answers import FILES, unpack_beton
+
+from shardpipes.core.dataset import Streamed
+from shardpipes.errors import DataError, UsageError
+from shardpipes.formats import paged
+from shardpipes.formats.registry import expect, find_shards, format_of, open_any
+from shardpipes.storage.shard import name_of
+from shardpipes.writing.paged import write_paged
+
+FORMATS = ["paged", "npy", "tar", "mds", "beton"]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("formats")
+    write_paged([{"x": number} for number in range(5)], folder / "paged")
+    np.save(folder / "a.npy", np.arange(5))
+    peers = [
+        FILES / "wds_plain/shard-*",
+        FILES / "mds_zstd/data",
+        unpack_beton("beton_raw", folder),
+    ]
+    return dict(zip(FORMATS, [folder / "paged", folder / "a.npy", *peers], strict=True))
+
+
+def names(source):
+    return [name_of(shard) for shard in find_shards(source)]
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).write_bytes(b"{}")
+
+
+@pytest.mark.parametrize(("stored", "asked"), list(itertools.product(FORMATS, FORMATS)))
+def test_a_wrong_reader_names_the_right_one(sources, stored, asked):
+    shards = find_shards(sources[stored])
+    if stored == asked:
+        expect(shards, asked)
+        assert len(open_any(shards)) > 0
+    else:
+        with pytest.raises(UsageError, match=rf"{name_of(shards[0])}.*Use read_{stored}\(\)"):
+            expect(shards, asked)
+
+
+@pytest.mark.parametrize("format", ["paged", "npy", "tar"])
+@pytest.mark.parametrize("name", ["plain", "wrong.beton"])
+def test_content_counts_for_more_than_the_name(sources, tmp_path, format, name):
+    shutil.copy(find_shards(sources[format])[0], tmp_path / name)
+    assert format_of(*find_shards(tmp_path)) == format
+
+
+def test_a_tar_is_known_whatever_its_first_member_is_called(tmp_path):
+    with tarfile.open(
+        tmp_path / "a.tar", "w", encoding="latin-1", format=tarfile.GNU_FORMAT
+    ) as tar:
+        tar.addfile(tarfile.TarInfo("\x93NUMPY.txt"), io.BytesIO())
+    assert format_of(*find_shards(tmp_path)) == "tar"
+
+
+def test_a_stranger_among_the_shards_is_named(sources):
+    with pytest.raises(UsageError, match=r"shard-000\.tar is in the tar format.*only the npy"):
+        open_any(find_shards([sources["npy"], sources["tar"]]))
+
+
+def test_side_files_are_dropped_and_unknown_data_is_kept(tmp_path):
+    touch(tmp_path, "a.bin", "a.idx", "README.md", "stats.json")
+    assert set(names(tmp_path)) == {"a.bin", "README.md", "stats.json"}
+    touch(tmp_path, "00.tar", "00.tar.sp.idx", "00.parquet", "00_stats.json", "other.parquet")
+    assert names(tmp_path) == ["00.tar", "a.bin", "other.parquet"]
+    assert names(tmp_path / "*.idx") == ["00.tar.sp.idx", "a.idx"]
+
+
+def test_another_tools_index_hides_nothing(tmp_path, sources):
+    touch(tmp_path, "index.json", "a.npy")
+    assert names(tmp_path) == ["a.npy"]
+    assert names([tmp_path, sources["mds"]]) == ["a.npy", *names(sources["mds"])]
+
+
+@pytest.mark.parametrize("format", ["paged", "mds"])
+def test_a_glob_over_a_manifest_and_its_shards_lists_them_once(sources, format):
+    assert find_shards(sources[format] / "*") == find_shards(sources[format])
+
+
+def test_an_unfinished_dataset_is_refused_unless_an_older_one_stands(tmp_path):
+    write_paged([{"x": 1}], tmp_path)
+    shards = find_shards(tmp_path)
+    touch(tmp_path, paged.UNFINISHED)
+    assert find_shards(tmp_path) == find_shards(tmp_path / "*") == shards
+    (tmp_path / paged.MANIFEST).unlink()
+    with pytest.raises(DataError, match="unfinished"):
+        find_shards(tmp_path)
+
+
+def test_commands_are_taken_for_tars_and_not_run(tmp_path):
+    shards = find_shards(f"pipe:touch {tmp_path}/ran", storage={"allow_commands": True})
+    assert isinstance(open_any(shards), Streamed)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_unknown_files_and_options(tmp_path, sources):
+    touch(tmp_path, "a.bin")
+    with pytest.raises(UsageError, match=r"a\.bin is in none of the formats.*dtype="):
+        open_any(find_shards(tmp_path))
+    assert list(open_any(find_shards(tmp_path), dtype="u1", field="t").columns) == ["t"]
+    with pytest.raises(
+        UsageError, match="mds files take no option 'patch'; they take allow_pickle"
+    ):
+        open_any(find_shards(sources["mds"]), patch=(2,))

@@ -1,0 +1,89 @@
+import contextlib
+import io
+import os
+import random
+
+import numpy as np
+import pytest
+from support.photos import photo, saved
+
+from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, decoder_for
+from shardpipes.codecs.jpeg_crop import Box, excerpt
+from shardpipes.codecs.jpeg_layout import layout_of
+from shardpipes.errors import DataError
+
+pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore")]
+
+ROUNDS = 600 * int(os.environ.get("FUZZ_SCALE", 1))
+PHOTO = photo(70, 90)
+FILES = {
+    "stored": Jpeg()(PHOTO),
+    "plain": saved(PHOTO),
+    "restarts": saved(PHOTO, subsampling=0, restart_marker_blocks=4),
+    "grey": saved(PHOTO[..., 0], restart_marker_rows=1),
+    "progressive": saved(PHOTO, progressive=True),
+    "png": saved(PHOTO[:20, :20], "PNG"),
+}
+
+
+def mutated(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at = rng.randrange(min(len(data), rng.choice([260, 700, len(data)])) or 1)
+        other = rng.randrange(len(data) or 1)
+        noise = rng.choice(
+            [rng.randbytes(1), b"\0", b"\xff", bytes([255, rng.randrange(192, 256)])]
+        )
+        match rng.randrange(8):
+            case 0:
+                del data[at : at + rng.randrange(1, 200)]
+            case 1:
+                data[at:at] = data[other : other + rng.randrange(1, 200)]
+            case 2:
+                data[at:] = b"\xff\xd9"
+            case _:
+                data[at : at + len(noise)] = noise
+    return bytes(data)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_damaged_images_decode_or_raise_data_errors(name):
+    rng = random.Random(name)
+    decoders = [RandomResizedCrop(48, flip=True), Resize((9, 9)), FullImage(exif_transpose=True)]
+    for key in range(ROUNDS):
+        data, decoder = mutated(FILES[name], rng), rng.choice(decoders)
+        job = decoder.prepare(data, key)
+        with contextlib.suppress(DataError):
+            assert job(None).shape[2] == 3
+
+
+@pytest.mark.parametrize("name", ["stored", "plain", "restarts", "grey"])
+def test_no_pixel_of_an_earlier_image_shows_through_a_damaged_one(name):
+    rng, box = random.Random(name), Box(20, 30, 40, 40)
+
+    def decode(data):
+        data, out = memoryview(data), np.zeros((40, 40, 3), np.uint8)
+        layout = layout_of(data)
+        if layout and 70 <= layout.height < 500 and 90 <= layout.width < 500:
+            excerpt(data, layout, box, (40, 40)).resize_into(out)
+        return out
+
+    earlier = [saved(np.full((200, 200), shade, np.uint8)) for shade in (0, 255)]
+    for _ in range(ROUNDS // 2):
+        data = mutated(FILES[name], rng)
+        _, first, _, second = map(decode, [earlier[0], data, earlier[1], data])
+        assert np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("extension", ["npy", "npz", "json", "ten"])
+def test_damaged_fields_decode_or_raise_data_errors(extension):
+    file, rng = io.BytesIO(), random.Random(extension)
+    if extension == "ten":
+        pytest.importorskip("webdataset.tenbin").write(file, [np.arange(30)])
+    elif extension == "json":
+        file.write(b'{"a": [1, 2.5, "three", {"b": null}]}')
+    else:
+        (np.save if extension == "npy" else np.savez_compressed)(file, np.arange(30))
+    for _ in range(ROUNDS):
+        with contextlib.suppress(DataError):
+            decoder_for(extension)(mutated(file.getvalue(), rng))

@@ -1,0 +1,123 @@
+"""Image folders, the decode stage, and bad samples."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.chains import on_workers, run
+
+import shardpipes as sp
+
+
+def png(value, size=(6, 4)):
+    file = io.BytesIO()
+    Image.new("RGB", size, (value, 0, 255)).save(file, "PNG")
+    return file.getvalue()
+
+
+def test_the_frames_of_a_clip_are_cropped_alike(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (40, 40, 3), np.uint8)
+    sp.write_paged([{"image": Image.fromarray(noise)}] * 5, tmp_path)
+    pipe = sp.list_shards(tmp_path).read_paged(window=sp.Window(3))
+    (batch,) = pipe.decode({"image": sp.RandomResizedCrop(8)}).batch(3)
+    assert batch["image"].shape == (3, 3, 3, 8, 8)
+    assert (batch["image"] == batch["image"][:, :1]).all()
+    assert not (batch["image"][0] == batch["image"][1]).all()
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for number in range(12):
+        folder = tmp_path / "photos" / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        noise = np.random.default_rng(number).integers(0, 255, (30 + number, 50, 3), np.uint8)
+        Image.fromarray(noise).save(folder / f"{number}.JPG", "JPEG")
+    return tmp_path / "photos"
+
+
+def test_image_folder_agrees_with_torchvision(photos):
+    datasets = pytest.importorskip("torchvision.datasets")
+    (photos / "a" / "deep").mkdir()
+    (photos / "a" / "deep" / "é.png").write_bytes(png(1))
+    (photos / "a" / "notes.txt").write_text("no image")
+    theirs = datasets.ImageFolder(photos, loader=lambda path: (photos / path).read_bytes())
+    assert [(s["image"], s["label"]) for s in sp.image_folder(photos)] == list(theirs)
+
+
+def test_image_folder_passes_over_hidden_files_and_loops(photos):
+    (photos / "a" / "._0.JPG").write_bytes(b"resource fork")
+    (photos / ".ipynb_checkpoints").mkdir()
+    (photos / "b" / "loop").symlink_to(photos)
+    assert [sample["label"] for sample in sp.image_folder(photos)] == [0] * 6 + [1] * 6
+    (photos / "c").mkdir()
+    with pytest.raises(sp.DataError, match="holds no image"):
+        sp.image_folder(photos)
+
+
+def test_the_main_job_and_its_fast_path_equal_the_plain_one(photos, tmp_path):
+    sp.write_paged(sp.image_folder(photos), tmp_path / "data", encode={"image": sp.Jpeg()})
+    shards = sp.list_shards(tmp_path / "data").shuffle_shards().split_by_rank().split_by_worker()
+    samples = shards.read_paged().shuffle(50_000)
+    crop = {"image": sp.RandomResizedCrop(16, flip=True)}
+    pipe = samples.decode(crop, threads=2).batch(5, drop_last=True).limit_epoch(3)
+    batches = list(torch.utils.data.DataLoader(pipe, batch_size=None, num_workers=2))
+    image = batches[0]["image"]
+    assert (image.shape, image.dtype) == ((5, 3, 16, 16), torch.uint8)
+    assert image.is_contiguous(memory_format=torch.channels_last)
+    one_by_one = samples.map(dict).decode(crop, threads=0).batch(5, drop_last=True).limit_epoch(3)
+    assert run(batches) == run(one_by_one)
+
+
+def test_decode_goes_by_extension_and_leaves_the_rest():
+    sample = {"a.png": png(7), "cls": b"3", "json": b"[1]", "txt": b"x", "bin": b"?", "id": 5}
+    decoded = sp.from_iterable([sample]).decode({"txt": None}).peek()
+    assert decoded.pop("a.png")[:, 0, 0].tolist() == [7, 0, 255]
+    assert decoded == {"cls": 3, "json": [1], "txt": b"x", "bin": b"?", "id": 5}
+
+
+def test_a_bytes_field_named_like_an_extension_stays_bytes(tmp_path):
+    sp.write_paged([{"id": b"\x00\xff", "index": b"abc", "meta.json": b"[1]"}], tmp_path)
+    sample = sp.list_shards(tmp_path).read_paged().decode().peek()
+    assert sample == {"id": b"\x00\xff", "index": b"abc", "meta.json": [1]}
+
+
+@pytest.fixture
+def damaged(tmp_path):
+    images = [b"\xff\xd8\xffjunk" if n in (3, 8) else png(n) for n in range(10)]
+    sp.write_paged([{"image": image, "n": n} for n, image in enumerate(images)], tmp_path)
+    return sp.list_shards(tmp_path).split_by_rank(mask="valid").split_by_worker().read_paged()
+
+
+def test_a_corrupt_image_is_named_by_shard_sample_and_field(damaged):
+    for source in (damaged, damaged.map(dict), damaged.filter(len)):
+        with pytest.raises(sp.DataError, match=r"\.pages, sample 3 .*field 'image'"):
+            run(source.decode({"image": sp.Resize((2, 2))}).batch(5))
+
+
+def test_bad_samples_are_skipped_named_and_counted(damaged, caplog):
+    pipe = damaged.decode({"image": sp.Resize(2)}, on_error="skip")
+    assert [sample["n"] for sample in pipe] == [0, 1, 2, 4, 5, 6, 7, 9]
+    assert ["sample 3" in caplog.messages[0], "sample 8" in caplog.messages[1]] == [True, True]
+    assert len(list(pipe.loader(2))) == 8 and pipe.bad_samples() == 2
+    with pytest.raises(sp.DataError, match="max_errors"):
+        run(damaged.decode({"image": sp.Resize(2)}, on_error="skip", max_errors=1))
+
+
+def test_replacements_are_whole_samples_and_are_masked(damaged):
+    for source in (damaged, damaged.filter(len)):
+        samples = list(source.decode({"image": sp.Resize(2)}, on_error="replace"))
+        assert all(sample["image"][0, 0, 0] == sample["n"] for sample in samples)
+        assert [sample["valid"] for sample in samples] == [n not in (3, 8) for n in range(10)]
+    pipe = damaged.decode({"image": sp.Resize(2)}, on_error="replace").batch(3)
+    assert on_workers(pipe, 3) == run(pipe)
+
+
+@pytest.mark.parametrize("count", [1, 5, 5000])
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+def test_a_wholly_bad_dataset_raises(on_error, count):
+    bad = sp.from_iterable([{"png": b"junk"}] * count)
+    for source in (bad, bad.filter(len)):
+        with pytest.raises(sp.DataError, match="samples are bad"):
+            run(source.decode(on_error=on_error))

@@ -1,0 +1,225 @@
+"""Requests: listing over HTTP, faults, versions and secrets."""
+
+import multiprocessing
+import os
+import pickle
+import random
+import socket
+import traceback
+from datetime import timedelta
+
+import pytest
+from support.servers import file_server
+
+from shardpipes.errors import DataError, PipeError, UsageError
+from shardpipes.storage import list_files
+from shardpipes.storage.folder import open_folder
+from shardpipes.storage.shard import name_of, open_file, sibling
+
+DATA = random.Random(0).randbytes(3_000_001)
+BRIEF = timedelta(milliseconds=2)
+IMPATIENT = {
+    "retry_config": {
+        "max_retries": 3,
+        "backoff": {"init_backoff": BRIEF, "max_backoff": 4 * BRIEF, "base": 2},
+    }
+}
+
+
+@pytest.fixture
+def server(tmp_path):
+    (tmp_path / "www/set").mkdir(parents=True)
+    (tmp_path / "www/set/data").write_bytes(DATA)
+    (tmp_path / "www/set/manifest").write_bytes(b"{}")
+    with file_server(tmp_path / "www") as server:
+        yield server
+
+
+@pytest.fixture
+def find(server, tmp_path):
+    def find(path="set/data", options=IMPATIENT, url=server.url):
+        storage = {"cache_dir": tmp_path / "cache", "storage_options": options}
+        return list_files(f"{url}/{path}", markers=["other", "manifest"], storage=storage)
+
+    return find
+
+
+def read(shard, offset=1000, size=2_000_000):
+    return bytes(open_file(shard).read(offset, size))
+
+
+def gets(server):
+    return [request for request in server.log if request.method == "GET"]
+
+
+def test_ranges_and_streams(find):
+    [shard] = find()
+    assert shard.size == len(DATA)
+    file, rng = open_file(shard), random.Random(1)
+    for offset in [0, 8191, (1 << 20) - 1, len(DATA) - 1, len(DATA), *rng.sample(range(2**21), 9)]:
+        size = min(rng.choice([0, 1, 9000, 1_100_000]), len(DATA) - offset)
+        assert bytes(file.read(offset, size)) == DATA[offset : offset + size]
+    assert not file.read(5, 5).flags.writeable
+    with shard.open() as stream:
+        assert b"".join(iter(lambda: stream.read(70_000), b"")) == DATA
+        stream.seek(-10, os.SEEK_END)
+        assert stream.read() == DATA[-10:]
+
+
+def test_a_folder_is_found_through_its_manifest(find, server):
+    assert find("set") == find("set/") == find("set/manifest")
+    [manifest] = find("set")
+    server.log.clear()
+    shard = sibling(manifest, "data", len(DATA))
+    assert not server.log
+    assert read(shard) == DATA[1000:2_001_000]
+    assert sibling(manifest, "data").size == len(DATA)
+    assert sibling(manifest, "gone") is None
+    with pytest.raises(DataError, match="gone was not found"):
+        read(sibling(manifest, "gone", 10), 0, 1)
+    with pytest.raises(DataError, match="manifest lists it with 10"):
+        read(sibling(manifest, "data", 10), 0, 1)
+    with pytest.raises(UsageError, match="cannot list a folder"):
+        find("")
+
+
+def test_braces_and_odd_names(find, server):
+    for name in ["é #1?%.x", "é #2?%.x", "empty"]:
+        (server.root / "set" / name).write_text(name.removeprefix("empty"))
+    shards = find("set/é %23{1..2}%3F%25.x")
+    assert [name_of(shard) for shard in shards] == ["é #1?%.x", "é #2?%.x"]
+    with sibling(shards[0], "é #2?%.x").open() as stream:
+        assert stream.read().decode() == "é #2?%.x"
+    for source in ("set/empty", "set/empty?sig=1"):
+        with find(source)[0].open() as stream:
+            assert stream.read() == b""
+
+
+def test_passing_faults_are_retried(find, server):
+    server.fail(503, "drop", method="HEAD")
+    [shard] = find()
+    server.fail(503, 429, "drop")
+    assert read(shard) == DATA[1000:2_001_000]
+
+
+@pytest.mark.parametrize("validators", [["ETag"], ["Last-Modified"], []])
+def test_a_cut_stream_goes_on_from_its_offset(find, server, validators):
+    server.validators = validators
+    [shard] = find()
+    server.fail("cut", "cut")
+    assert read(shard) == DATA[1000:2_001_000]
+    assert len(gets(server)) == 3
+    assert server.fetched() < 2_100_000
+
+
+def test_a_stalled_stream_times_out_and_goes_on(find, server):
+    [shard] = find(options={**IMPATIENT, "client_options": {"read_timeout": "1s"}})
+    server.fail("stall")
+    assert read(shard) == DATA[1000:2_001_000]
+    assert gets(server)[1].start > 0
+
+
+def test_retries_are_bounded_and_a_later_read_recovers(find, server):
+    [shard] = find()
+    server.fault = lambda method, path: 503
+    with pytest.raises(PipeError, match=rf"{server.url}/set/data.*503") as caught:
+        read(shard)
+    assert not isinstance(caught.value, DataError)  # on_error="skip" must not hide an outage
+    assert len(gets(server)) == 4
+    server.fail()
+    assert read(shard) == DATA[1000:2_001_000]
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_refusals_fail_at_once(find, server, status):
+    [shard] = find()
+    server.fault = lambda method, path: status
+    with pytest.raises(DataError, match=rf"/set/data.*{status}"):
+        read(shard)
+    assert len(gets(server)) == 1
+
+
+def test_a_server_that_is_down(find):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(PipeError, match=f"{url}/set/data: the request failed"):
+            find(url=url)
+
+
+@pytest.mark.parametrize("fault", [403, 404, 500, "drop"])
+def test_secrets_are_sent_but_never_shown(find, server, fault):
+    [manifest] = find("set?sig=hush", url=server.url.replace("//", "//me:hush@"))
+    shard = sibling(manifest, "data")
+    assert {request.query for request in server.log} == {"sig=hush"}
+    assert "hush" not in repr(shard)
+    server.fault = lambda method, path: fault
+    with pytest.raises(PipeError, match=f"{server.url}/set/data") as caught:
+        read(shard)
+    assert "hush" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_new_signature_finds_the_same_cache(find, server):
+    stamps = [open_file(find(f"set/data?{q}")[0]).stamp for q in ("sig=1", "sig=2", "id=1")]
+    assert stamps[0] == stamps[1] != stamps[2]
+
+
+def test_a_server_that_ignores_ranges(find, server):
+    server.ranges = False
+    with pytest.raises(PipeError, match="ignores Range"):
+        read(find()[0])
+    assert read(find()[0], 0, len(DATA)) == DATA
+
+
+@pytest.mark.parametrize("validators", [["ETag"], ["Last-Modified"], []])
+def test_a_changed_object_is_never_served_stale(find, server, validators):
+    server.validators = validators
+    [old] = find()
+    assert read(old, 0, 10) == DATA[:10]
+    (server.root / "set/data").write_bytes(DATA[::-1])
+    os.utime(server.root / "set/data", (1e9, 1e9))
+    [new] = find()
+    assert read(new, 0, 10) == DATA[::-1][:10]
+    assert open_file(new).stamp != open_file(old).stamp
+    if validators:
+        with pytest.raises(DataError, match="has changed since it was listed"):
+            read(old)
+
+
+def test_a_shard_of_a_manifest_keeps_its_first_version(find, server):
+    shard = sibling(find("set")[0], "data", len(DATA))
+    assert read(shard, 0, 10) == DATA[:10]
+    (server.root / "set/data").write_bytes(DATA[::-1])
+    with pytest.raises(DataError, match="has changed"):
+        read(pickle.loads(pickle.dumps(shard)))
+    assert read(sibling(find("set")[0], "data", len(DATA)), 0, 10) == DATA[::-1][:10]
+
+
+def check(shard, offset, stamp):
+    assert read(shard, offset, 100) == DATA[offset : offset + 100]
+    assert open_file(shard).stamp == stamp
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_children_read_after_the_parent_has(find, method):
+    [shard] = find()
+    for offset in (100_000, 200_000):
+        check(shard, offset, stamp := open_file(shard).stamp)
+        context = multiprocessing.get_context(method)
+        child = context.Process(target=check, args=(shard, 10 * offset, stamp), daemon=True)
+        child.start()
+        child.join(100)
+        assert child.exitcode == 0
+
+
+def test_wrong_places(server, monkeypatch, tmp_path):
+    with pytest.raises(UsageError, match="cannot be opened"):
+        list_files("nonsense://bucket/x")
+    with pytest.raises(UsageError, match="cannot be listed or written"):
+        open_folder(server.url)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    options = {"endpoint": server.url, "access_key_id": "a", "secret_access_key": "b", "typo": "c"}
+    with pytest.raises(UsageError, match="typo"):
+        list_files("s3://bucket/x", storage={"storage_options": options})

@@ -1,0 +1,105 @@
+import gzip
+import io
+import time
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+from PIL import Image
+from support.peer_answers import FILES, everything, shards_of
+
+from shardpipes import DataError
+from shardpipes.errors import UsageError
+from shardpipes.formats.tar import catalog, open_tar, write_tar
+
+
+def read(folder):
+    return everything(open_tar(shards_of(*sorted(folder.glob("*.tar")))))
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def counted(count):
+    return ({"cls": n} for n in range(count))
+
+
+def test_a_copy_has_the_same_samples_and_its_indexes(tmp_path, monkeypatch):
+    samples = read(FILES / "wds_plain")
+    assert write_tar(iter(samples), tmp_path, shard_bytes=60_000) == 25
+    monkeypatch.setattr(catalog, "_SCAN_BUDGET", 0)
+    assert len(open_tar(shards_of(*tmp_path.glob("*.tar")))) == 25
+    assert read(tmp_path) == samples
+    assert len(files(tmp_path)) == 6
+
+
+def test_webdataset_decodes_plain_fields_by_their_new_extensions(tmp_path):
+    png = io.BytesIO()
+    Image.new("RGB", (3, 2), "red").save(png, "png")
+    pixels = torch.arange(18, dtype=torch.uint8).reshape(3, 2, 3)
+    plain = {"label": 7, "id": "é", "score": 0.5, "ok": True, "meta": {"a": [1]}}
+    others = {"image": png.getvalue(), "x": np.eye(2), "t": torch.ones(2), "seg.png": pixels}
+    write_tar([plain | others | {"blob": b"\0", "gone": None, "__url__": "old"}], tmp_path)
+    dataset = webdataset.WebDataset(str(tmp_path / "shard-000000.tar"), shardshuffle=False)
+    (sample,) = dataset.decode("rgb8")
+    expected = {
+        "label.cls": 7,
+        "id.txt": "é",
+        "score.json": 0.5,
+        "ok.json": True,
+        "meta.json": {"a": [1]},
+        "image.png": np.full((2, 3, 3), [255, 0, 0]),
+        "x.npy": np.eye(2),
+        "t.npy": np.ones(2),
+        "seg.png": pixels.permute(1, 2, 0).numpy(),
+        "blob": b"\0",
+    }
+    assert sample["__key__"] == "000000000"
+    np.testing.assert_equal({k: v for k, v in sample.items() if k[:2] != "__"}, expected)
+
+
+def test_the_bytes_do_not_depend_on_the_clock(tmp_path, monkeypatch):
+    samples = [{"txt.gz": "text", "npz": {"a": np.ones(2)}}]
+    write_tar(samples, tmp_path / "a")
+    monkeypatch.setattr(time, "time", lambda: 2e9)
+    write_tar(samples, tmp_path / "b")
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+    assert gzip.decompress(read(tmp_path / "a")[0]["txt.gz"]) == b"text"
+
+
+def test_a_failure_leaves_only_whole_shards(tmp_path):
+    with pytest.raises(DataError, match="sample 3, field 'x'"):
+        write_tar([*counted(3), {"x": object()}], tmp_path, shard_bytes=2048)
+    assert sorted(files(tmp_path)) == ["shard-000000.tar", "shard-000000.tar.sp.idx"]
+    assert len(read(tmp_path)) == 2
+
+
+def test_overwriting_is_asked_for_and_spares_other_files(tmp_path):
+    write_tar(counted(5), tmp_path, shard_bytes=1)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(UsageError, match="overwrite=True"):
+        write_tar(counted(2), tmp_path)
+    write_tar(counted(2), tmp_path, overwrite=True)
+    assert len(read(tmp_path)) == 2
+    assert (tmp_path / "notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [{"__key__": "a.b", "txt": ""}],
+        [{"__key__": "../a", "txt": ""}],
+        [{"__key__": "a", "txt": ""}, {"__key__": "a", "cls": 1}],
+        [{"a/b": b""}],
+        [{"TXT": "", "txt": ""}],
+        [{}],
+        [(1, 2)],
+        [],
+    ],
+)
+def test_what_would_not_read_back_is_refused(samples, tmp_path):
+    with pytest.raises((DataError, UsageError)):
+        write_tar(samples, tmp_path)
+    assert not files(tmp_path)

@@ -1,0 +1,137 @@
+"""Converting pipes, to folders and to object storage."""
+
+import io
+import os
+import pickle
+import tarfile
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.paged import contents, opened, plain, read, samples, shard_paths
+from support.servers import s3_options, seaweedfs
+
+import shardpipes as sp
+from shardpipes.core.columns import Arrays
+from shardpipes.errors import UsageError
+from shardpipes.formats.paged import MANIFEST
+from shardpipes.storage.folder import open_folder
+from shardpipes.writing import info, repair, verify
+
+
+@pytest.fixture
+def photos(tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(12):
+        path = tmp_path / "photos" / f"class{index // 4}" / f"{index:02}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (40, 60, 3), np.uint8)).save(path)
+    return tmp_path / "photos"
+
+
+def test_photos_are_copied_or_encoded(photos, tmp_path):
+    pipe = sp.image_folder(photos)
+    sp.write_paged(pipe, tmp_path / "copied")
+    assert read(tmp_path / "copied") == list(pipe)
+    for workers in (0, 2):
+        encode = {"image": sp.Jpeg(max_side=32)}
+        sp.write_paged(pipe, tmp_path / str(workers), encode=encode, workers=workers)
+    assert contents(tmp_path / "0") == contents(tmp_path / "2")
+    first = sp.list_shards(tmp_path / "0").read_paged().decode().peek()
+    assert first["image"].shape == (3, 21, 32)
+
+
+def test_a_corrupt_photo_is_named(photos, tmp_path):
+    (photos / "class1" / "05.png").write_bytes(b"not a photo")
+    with pytest.raises(sp.DataError, match="sample 5: field 'image'"):
+        sp.write_paged(sp.image_folder(photos), tmp_path / "out", encode={"image": sp.Jpeg()})
+
+
+def test_another_setting_of_an_encoder_is_another_write(photos, tmp_path):
+    options = {"shard_bytes": 10_000, "part": (0, 2)}
+    pipe, out = sp.image_folder(photos), tmp_path / "out"
+    sp.write_paged(pipe, out, encode={"image": sp.Jpeg(max_side=500)}, **options)
+    with pytest.raises(UsageError, match="other input or options"):
+        sp.write_paged(pipe, out, encode={"image": sp.Jpeg(max_side=400)}, **options)
+
+
+def test_stored_arrays_are_copied_without_an_object_a_sample(tmp_path, monkeypatch):
+    x = np.arange(30_000, dtype=np.int16).reshape(-1, 3)
+    np.save(tmp_path / "x.npy", x)
+    sp.write_paged({"data": x, "n": np.arange(len(x))}, tmp_path / "arrays")
+    monkeypatch.setattr(Arrays, "__iter__", None)
+    sp.write_paged(sp.list_shards(tmp_path / "x.npy").read_npy(index_field="n"), tmp_path / "npy")
+    sp.write_paged(sp.list_shards(tmp_path / "npy").read_paged(), tmp_path / "paged")
+    shards = {shard_paths(tmp_path / name)[0].read_bytes() for name in ("arrays", "npy", "paged")}
+    assert len(shards) == 1
+
+
+@pytest.mark.parametrize(("name", "odd"), [("a.tar", 102), ("a.tar.gz", 5)])
+def test_tar_members_that_few_samples_have(tmp_path, name, odd):
+    with tarfile.open(tmp_path / name, "w:gz" if name.endswith("gz") else "w") as tar:
+        for index in range(200):
+            for ending in ["cls", "txt"][: 1 + (index == odd)]:
+                member = tarfile.TarInfo(f"{index:03}.{ending}")
+                member.size = 3
+                tar.addfile(member, io.BytesIO(b"%3d" % index))
+    pipe = sp.list_shards(tmp_path / name).read_tar()
+    sp.write_paged(pipe, tmp_path / "out", workers=1)
+    assert list(sp.list_shards(tmp_path / "out").read_paged().decode()) == list(pipe.decode())
+
+
+def test_a_pipe_is_written_as_its_first_epoch(tmp_path):
+    shuffled = sp.from_iterable(samples(90)).shuffle(90)
+    for number, pipe in enumerate([shuffled, shuffled.filter(lambda item: item["label"] != 2)]):
+        first = list(pipe)
+        sp.write_paged(pipe, tmp_path / str(number))
+        assert plain(read(tmp_path / str(number))) == plain(first)
+    with pytest.raises(UsageError, match="never ends"):
+        sp.write_paged(shuffled.repeat(), tmp_path / "endless")
+
+
+def test_a_dataset_can_replace_itself(tmp_path):
+    sp.write_paged(samples(90), tmp_path, shard_bytes=20_000)
+    pipe = pickle.loads(pickle.dumps(sp.list_shards(tmp_path).read_paged(["name", "row"])))
+    with ThreadPoolExecutor(2) as executor:
+        sp.write_paged(pipe, tmp_path, overwrite=True, executor=executor)
+    assert list(opened(tmp_path).columns) == ["name", "row"] and len(read(tmp_path)) == 90
+
+
+@pytest.mark.s3
+def test_object_storage(tmp_path_factory, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(tmp_path / "cache"))
+    items, url = samples(300), f"s3://bucket/{uuid.uuid4().hex}"
+    sp.write_paged(items, tmp_path / "local", shard_bytes=60_000)
+    with seaweedfs(tmp_path_factory.mktemp("weed")) as endpoint:
+        options = {"storage_options": s3_options(endpoint)}
+        folder = open_folder(url, s3_options(endpoint))
+
+        def write(source, **more):
+            return sp.write_paged(source, url, shard_bytes=60_000, **options, **more)
+
+        def stored():
+            return {name: folder.read(name) for name in folder.list()}
+
+        def served():
+            return plain(list(sp.list_shards(url, **options).read_paged()))
+
+        assert not write(items, part=(1, 2), workers=2).finished
+        assert not info(url, **options)["finished"]
+        with pytest.raises(sp.DataError, match="unfinished"):
+            served()
+        with pytest.raises(UsageError, match="other input"):
+            write(items[1:])
+        with ThreadPoolExecutor(2) as executor:
+            assert write(items, executor=executor).finished
+        assert stored() == contents(tmp_path / "local") and served() == plain(items)
+        folder.delete(MANIFEST)
+        assert repair(url, **options)["rebuilt"] and stored() == contents(tmp_path / "local")
+        write(items[:5], overwrite=True)
+        write(items[5:9], append=True)
+        assert served() == plain(items[:9]) and len(stored()) == 3
+        assert verify(url, **options)["ok"]
