@@ -1,13 +1,13 @@
 """From what users type to files."""
 
+import errno
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import DataError, UsageError
 from .names import COMMAND, is_url, local_path, redact
-from .patterns import expand_braces, fits, is_ignored, natural
+from .patterns import expand_braces, glob, visible
 from .remote.catalog import Catalog
 from .remote.listing import list_urls
 from .settings import settings_from
@@ -70,8 +70,8 @@ def _local(pattern: str, markers: Sequence[str], catalog: Catalog) -> Iterator[S
     literal, rest = _split_literal(pattern)
     for choice in expand_braces(rest):
         wanted = os.path.join(literal, choice) if choice else literal
-        start, wild = _split_literal(wanted)
-        found = sorted(set(_glob(start, wild.split("/") if wild else [])), key=natural)
+        fitting = glob(*_split_literal(wanted), _names_in, os.path.realpath)
+        found = list(filter(os.path.lexists, fitting))
         # A glob stands for the files that it matches or, if there are none, for the folders.
         paths = [path for path in found if not os.path.isdir(path)]
         paths = paths or [path for folder in found for path in _files_in(folder, markers)]
@@ -93,39 +93,20 @@ def _split_literal(pattern: str) -> tuple[str, str]:
     return literal, pattern[len(literal) :].strip("/")
 
 
-def _glob(path: str, parts: list[str], above: tuple[str, ...] = ()) -> Iterator[str]:
-    if not parts:
-        yield path
-    elif parts[0] == "**":
-        real = os.path.realpath(path)
-        if os.path.isdir(real) and real not in above:  # a link may lead back up
-            yield from _glob(path, parts[1:] or ["*"])
-            for name in _names_in(path):
-                if not is_ignored(name):
-                    yield from _glob(os.path.join(path, name), parts, (*above, real))
-    elif re.search(r"[*?[]", parts[0]):
-        for name in _names_in(path):
-            if fits(name, parts[0]):
-                yield from _glob(os.path.join(path, name), parts[1:])
-    elif os.path.lexists(inner := os.path.join(path, parts[0])):
-        yield from _glob(inner, parts[1:])
-
-
 def _files_in(folder: str, markers: Sequence[str]) -> list[str]:
     for marker in markers:
         if os.path.isfile(path := os.path.join(folder, marker)):
             return [path]
-    names = sorted((name for name in _names_in(folder) if not is_ignored(name)), key=natural)
-    paths = (os.path.join(folder, name) for name in names)
+    paths = (os.path.join(folder, name) for name in visible(_names_in(folder)))
     return [path for path in paths if os.path.isfile(path) or not os.path.exists(path)]
 
 
 def _names_in(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
     except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return []
         raise DataError(
             f"{folder} cannot be listed: {error.strerror}. Restore it or its permissions."
         ) from error

@@ -9,7 +9,9 @@ from shardpipes.errors import DataError, UsageError
 from shardpipes.storage import list_files
 from shardpipes.storage.folder import open_folder
 from shardpipes.storage.names import check_name, join_url, redact, split_url
-from shardpipes.storage.patterns import expand_braces, matches
+from shardpipes.storage.patterns import expand_braces
+from shardpipes.storage.remote.catalog import Catalog
+from shardpipes.storage.remote.listing import _as_glob
 from shardpipes.storage.shard import open_file, sibling
 
 COMMANDS = {"allow_commands": True}
@@ -49,6 +51,8 @@ def test_lists_and_braces_keep_their_order_and_miss_nothing(tmp_path):
         ("{a,b}{0..1}", ["a0", "a1", "b0", "b1"]),
         ("x{a,{1..2},}", ["xa", "x1", "x2", "x"]),
         ("{plain}{", ["{plain}{"]),
+        ("{a,}", ["a", ""]),
+        ("${0..1}\\{a,b}", ["$0\\a", "$0\\b", "$1\\a", "$1\\b"]),
     ],
 )
 def test_braces(pattern, names):
@@ -76,9 +80,24 @@ def test_deep_globs_follow_links_but_not_loops(tmp_path):
     (tmp_path / "d/link").symlink_to(tmp_path / "elsewhere")
     assert listed(tmp_path, tmp_path / "d/**") == ["d/1", "d/a/2", "d/a/b/3", "d/link/5"]
     assert listed(tmp_path, f"{tmp_path}/d/link/../d/1") == ["d/1"]
-    assert matches(["a", "b", "3"], ["**", "?"])
-    assert not matches([".git", "4"], ["**"])
-    assert not matches(["a", "2"], ["*"])
+    (tmp_path / "d/self").symlink_to("self")
+    assert listed(tmp_path, tmp_path / "d/**/[35]") == ["d/a/b/3", "d/link/5"]
+
+
+def test_a_bucket_is_globbed_as_a_disk_is(tmp_path, monkeypatch):
+    keys = ["1", "a/2", "a/10", "a/b/3", "a/b/4.tmp", "a-1/5", ".git/6"]
+    touch(tmp_path, *keys)
+    objects = {**dict.fromkeys(keys, (1, "v")), "a/b": (0, "v")}  # with a folder's marker
+    monkeypatch.setattr(Catalog, "walk", lambda self, folder: objects)
+    for pattern, names in {
+        "**": ["1", "a/2", "a/10", "a/b/3", "a-1/5"],
+        "*/*": ["a/2", "a/10", "a-1/5"],
+        "**/b/?": ["a/b/3"],
+        "**/*.tmp": ["a/b/4.tmp"],
+    }.items():
+        assert listed(tmp_path, tmp_path / pattern) == names
+        found = _as_glob(f"s3://bucket/{pattern}", (), Catalog(None))
+        assert [url for url, _ in found] == [f"s3://bucket/{name}" for name in names]
 
 
 def test_a_broken_link_is_not_passed_over(tmp_path):

@@ -1,12 +1,13 @@
 """From URLs to files."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..._util.threads import ordered_map
 from ...errors import UsageError
 from ..names import is_web, join_url, redact
-from ..patterns import is_ignored, matches, natural
+from ..patterns import glob, visible
 from ..shard import Shard, distant_shard
 from . import link
 from .catalog import Catalog, Facts
@@ -58,18 +59,34 @@ def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
             folder = url[: url.rindex("/", 0, first.start())]
             if "//" not in folder:
                 raise UsageError(f"{url} has a wildcard in the name of its bucket; write it out")
-            parts = url[len(folder) + 1 :].split("/")
-            files = catalog.walk(folder) if parts[1:] or "**" in parts else catalog.list(folder)
-            names = sorted((name for name in files if matches(name.split("/"), parts)), key=natural)
+            pattern = url[len(folder) + 1 :]
+            deep = "/" in pattern or pattern == "**"
+            files = catalog.walk(folder) if deep else catalog.list(folder)
+            tree = _tree(files)
+            fitting = glob("", pattern, tree.__getitem__)
+            # Some stores show a folder as an empty object.
+            names = [
+                name for name in fitting if name in files and (files[name][0] or not tree[name])
+            ]
             yield from ((join_url(folder, name), files[name]) for name in names)
             if names:
                 return
 
 
+def _tree(keys: Iterable[str]) -> dict[str, set[str]]:
+    """The names inside each folder that these keys imply."""
+    tree: dict[str, set[str]] = defaultdict(set)
+    for key in keys:
+        while key:
+            key, _, name = key.rpartition("/")
+            tree[key].add(name)
+    return tree
+
+
 def _as_folder(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:
     files = {} if is_web(url) else catalog.list(url)
     names = [name for name in markers if name in files][:1]
-    for name in names or sorted((name for name in files if not is_ignored(name)), key=natural):
+    for name in names or visible(files):
         yield join_url(url, name), files[name]
 
 
