@@ -5,13 +5,14 @@ from .core.collate import Pad
 from .core.window import Window
 from .device.gds import gds_status
 from .errors import DataError, PipeError, UsageError
-from .formats.npy import write_npy
-from .formats.tar import index_tar, write_tar
+from .formats.tar import index_tar
 from .map_style import open_dataset
 from .pipe import Pipe
 from .sources import concat, from_iterable, image_folder, list_shards, mix, zip
 from .storage import Shard
 from .writing import write_paged
+from .writing.npy import write_npy
+from .writing.tar import write_tar
 
 __all__ = [
     "Array",

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from ._util.arrays import Ints
 from ._util.randomness import scramble
 from .core.dataset import Dataset, Streamed
-from .core.window import Window, view
+from .core.window import Window, fields_to_open, view
 from .errors import UsageError
-from .formats.registry import find_shards, open_any
+from .formats.format import Format
+from .formats.registry import find_sources, open_any
 
 Sample = dict[str, Any]
 
@@ -25,6 +26,7 @@ _TAKE = 1024
 def open_dataset(
     source: Any,
     *,
+    format: Format | str | None = None,
     fields: Sequence[str] | None = None,
     window: Window | None = None,
     index_field: str | None = None,
@@ -33,34 +35,49 @@ def open_dataset(
     cache_bytes: int | None = None,
     **options: Any,
 ) -> MapDataset:
-    """Open paged, npy, tar, MDS or beton files for access by index. The format is detected.
+    """Open files of any indexed format for access by index.
 
     Args:
         source: Whatever `list_shards` takes.
+        format: A format or its name. By default it is detected from the first file.
+        fields: Read only these fields.
+        window: Make runs of consecutive samples the items.
+        index_field: Add each sample's position in the dataset under this name.
+        storage_options: Settings and credentials for remote storage.
+        cache_dir: Where remote and unpacked data is kept on this machine.
+        cache_bytes: How much of it is kept.
         **options: Those of the format's reader, such as `patch` or `allow_pickle`.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> np.savez("points.npz", x=np.ones((100, 3)), label=np.arange(100))
+    >>> dataset = sp.open_dataset("points.npz", fields=["label"])
+    >>> len(dataset), dataset[-1]
+    (100, {'label': 99})
     """
-    given = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
-    storage = {name: value for name, value in given.items() if value is not None}
-    shards: Any = (
-        {name: find_shards(part, storage=storage) for name, part in source.items()}
-        if isinstance(source, Mapping)
-        else find_shards(source, storage=storage)
+    shards = find_sources(
+        source, storage_options=storage_options, cache_dir=cache_dir, cache_bytes=cache_bytes
     )
-    # The field that a window stays within must be opened even if it is not delivered.
-    wanted = [fields] if isinstance(fields, str) else fields
-    within = getattr(window, "within", None)
-    needed = [*wanted, within] if wanted and isinstance(within, str) else wanted
-    dataset = open_any(shards, fields=needed, **options)
+    dataset = open_any(shards, format, fields=fields_to_open(fields, window), **options)
     if isinstance(dataset, Streamed):
         raise UsageError(f"open_dataset needs access by index, and cannot stream: {dataset.why}")
-    return MapDataset(view(dataset, wanted, index_field, window), options.get("patch") is not None)
+    return MapDataset(view(dataset, fields, index_field, window), options.get("patch") is not None)
 
 
 class MapDataset(torch.utils.data.Dataset[Sample]):
     """Samples by index, as plain dicts.
 
     An int gives one sample. A slice, a boolean mask or an array of ints gives a list of them,
-    nested as the array is. Negative indexes count from the end.
+    nested as the array is. Negative indexes count from the end. `open_dataset` makes one.
+
+    Args:
+        dataset: The samples, as their format opened them.
+        random: Whether reading draws from torch's generator, as a patch does.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> sp.write_npy("squares.npy", np.arange(10) ** 2)
+    >>> dataset = sp.open_dataset("squares.npy")
+    >>> dataset[[3, -1]], dataset.fields, dataset.size
+    ([{'data': 9}, {'data': 81}], ('data',), 10)
     """
 
     def __init__(self, dataset: Dataset, random: bool = False) -> None:
@@ -81,6 +98,7 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """The names of the fields."""
         return tuple(self._dataset.columns)
 
     @overload

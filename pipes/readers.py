@@ -2,52 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
+from numpy.typing import DTypeLike
 
 from ._util.validate import check_seed
-from .core.dataset import Dataset, Streamed
-from .core.window import Window, view
+from .core.dataset import Streamed
+from .core.window import Window, fields_to_open, view
 from .device.gds import on_device
 from .epochs.runner import Runner
 from .errors import UsageError
-from .formats.beton import open_beton
-from .formats.mds import open_mds
-from .formats.npy import open_npy
-from .formats.paged import open_paged
-from .formats.registry import expect
-from .formats.tar import open_tar
+from .formats.format import Format
+from .formats.registry import format_named, open_any
 from .stages.files import ReadStreamed, shard_stages, whole_files
 from .stages.node import rebase, typed_call
-from .stages.sources import Read, ShardList
-from .storage import Shard
+from .stages.sources import Read
 
 Fields = Sequence[str] | None
-Device = str | torch.device
-_DEVICE_OPTIONS = ("device", "output", "fallback", "verify")
 
 
 class Readers(Runner):
-    """Every reader takes `fields` (read only these), `index_field` (add each sample's position in
-    the dataset under this name) and `window` (make runs of samples the items).
-    """
+    """The part of `Pipe` that reads files: `read`, and a method for each built-in format."""
+
+    def read(
+        self,
+        format: Format | str,
+        fields: Fields = None,
+        *,
+        index_field: str | None = None,
+        window: Window | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """The samples of files in any format, built in or your own.
+
+        Args:
+            format: A `shardpipes.extend.Format`, or the name of a registered one.
+            fields: Read only these fields.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+            seed: For what the format draws at random, such as patches; by default the pipe's.
+            **options: The format's own.
+
+        >>> import numpy as np, shardpipes as sp
+        >>> np.save("a.npy", np.array([5, 6]))
+        >>> list(sp.list_shards("a.npy").read("npy", index_field="at", field="x"))
+        [{'x': 5, 'at': 0}, {'x': 6, 'at': 1}]
+        """
+        chosen = format_named(format)
+        shared = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
+        return self._read(Readers.read, chosen, {**shared, **options})
 
     def read_paged(
         self, fields: Fields = None, *, index_field: str | None = None, window: Window | None = None
     ) -> Self:
-        """The samples of files that `write_paged` wrote."""
-        return self._read(
-            Readers.read_paged, locals(), lambda files: open_paged(_of(files, "paged"))
-        )
+        """The samples of files that `write_paged` wrote.
+
+        Args:
+            fields: Read only these fields.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import shardpipes as sp
+        >>> _ = sp.write_paged([{"x": n, "text": str(n)} for n in range(3)], "data")
+        >>> list(sp.list_shards("data").read_paged(["x"]))
+        [{'x': 0}, {'x': 1}, {'x': 2}]
+        """
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        return self._read(Readers.read_paged, "paged", arguments)
 
     def read_paged_gds(
         self,
         fields: Fields = None,
         *,
-        device: Device = "cuda",
-        output: str = "torch",
+        device: str | torch.device = "cuda",
+        output: Literal["torch", "cupy"] = "torch",
         fallback: bool = True,
         verify: bool = False,
         index_field: str | None = None,
@@ -55,10 +86,23 @@ class Readers(Runner):
     ) -> Self:
         """Like `read_paged`, with array fields read into GPU memory as `read_npy_gds` does.
 
-        Their checksums are checked only with `verify`, which reads each page once on the host.
+        Args:
+            fields: Read only these fields.
+            device: Where the arrays go.
+            output: "torch" for tensors, or "cupy".
+            fallback: If false, any path but GPUDirect Storage is an error.
+            verify: Check the arrays' checksums too, which reads each page once on the host.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import numpy as np, shardpipes as sp
+        >>> _ = sp.write_paged([{"x": np.zeros(8, "f4")}] * 4, "data")
+        >>> sp.list_shards("data").read_paged_gds().batch(4).peek()["x"].device  # doctest: +SKIP
+        device(type='cuda', index=0)
         """
-        arguments = locals()
-        return self._read(Readers.read_paged_gds, arguments, lambda f: open_paged(_of(f, "paged")))
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        gds = {"device": device, "output": output, "fallback": fallback, "verify": verify}
+        return self._read(Readers.read_paged_gds, "paged", arguments, gds)
 
     def read_npy(
         self,
@@ -67,7 +111,7 @@ class Readers(Runner):
         stacked: bool = True,
         patch: Sequence[int] | None = None,
         seed: int | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         shape: Sequence[int] = (),
         fields: Fields = None,
         index_field: str | None = None,
@@ -79,10 +123,21 @@ class Readers(Runner):
             field: The name of the array in each sample, unless `list_shards` was given a dict.
             stacked: If false, each file is one sample.
             patch: Read only a random patch of this size from the last axes.
-            dtype: With `shape`, the type of one sample in files that have no header.
+            seed: For the places of patches; by default the pipe's.
+            dtype: The element type of files that have no header.
+            shape: The shape of one sample in such files.
+            fields: Read only these fields.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import numpy as np, shardpipes as sp
+        >>> np.save("scans.npy", np.zeros((10, 64, 64), "f4"))
+        >>> sp.list_shards("scans.npy").read_npy("scan", patch=(8, 8)).batch(4).peek()["scan"].shape
+        torch.Size([4, 8, 8])
         """
-        arguments = locals()
-        return self._read(Readers.read_npy, arguments, lambda files: _npy(files, arguments))
+        arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
+        npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
+        return self._read(Readers.read_npy, "npy", {**arguments, **npy})
 
     def read_npy_gds(
         self,
@@ -91,10 +146,10 @@ class Readers(Runner):
         stacked: bool = True,
         patch: Sequence[int] | None = None,
         seed: int | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         shape: Sequence[int] = (),
-        device: Device = "cuda",
-        output: str = "torch",
+        device: str | torch.device = "cuda",
+        output: Literal["torch", "cupy"] = "torch",
         fallback: bool = True,
         fields: Fields = None,
         index_field: str | None = None,
@@ -103,11 +158,21 @@ class Readers(Runner):
         """Like `read_npy`, read by byte range into GPU memory through kvikio.
 
         Args:
+            device: Where the arrays go.
             output: "torch" for tensors, or "cupy".
             fallback: If false, any path but GPUDirect Storage is an error.
+            field, stacked, patch, seed, dtype, shape, fields, index_field, window: As for
+                `read_npy`.
+
+        >>> import numpy as np, shardpipes as sp
+        >>> sp.write_npy("scans.npy", np.zeros((10, 64, 64), "f4"))
+        >>> sp.list_shards("scans.npy").read_npy_gds().peek()["data"].device  # doctest: +SKIP
+        device(type='cuda', index=0)
         """
-        arguments = locals()
-        return self._read(Readers.read_npy_gds, arguments, lambda files: _npy(files, arguments))
+        arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
+        npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
+        gds = {"device": device, "output": output, "fallback": fallback}
+        return self._read(Readers.read_npy_gds, "npy", {**arguments, **npy}, gds)
 
     def read_tar(
         self,
@@ -121,18 +186,23 @@ class Readers(Runner):
         """The samples of WebDataset shards, each member as bytes under its extension.
 
         Args:
+            fields: Read only these fields.
             index: True to read by position, scanning tars that have no index; False to stream.
                 "auto" scans only when that is cheap.
             dotted_keys: A key ends at the last dot of a member's name, not the first.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import shardpipes as sp, tarfile, pathlib
+        >>> _ = pathlib.Path("cat.txt").write_text("a cat")
+        >>> with tarfile.open("a.tar", "w") as tar:
+        ...     tar.add("cat.txt")
+        >>> list(sp.list_shards("a.tar").read_tar().decode())
+        [{'__key__': 'cat', 'txt': 'a cat'}]
         """
-        arguments = locals()
-
-        def opened(files: ShardList) -> Dataset | Streamed:
-            return open_tar(
-                _of(files, "tar"), _needed(arguments), index=index, dotted_keys=dotted_keys
-            )
-
-        return self._read(Readers.read_tar, arguments, opened)
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        tar = {"index": index, "dotted_keys": dotted_keys}
+        return self._read(Readers.read_tar, "tar", {**arguments, **tar})
 
     def read_mds(
         self,
@@ -142,62 +212,68 @@ class Readers(Runner):
         index_field: str | None = None,
         window: Window | None = None,
     ) -> Self:
-        """The samples of Mosaic Streaming shards."""
-        arguments = locals()
-        return self._read(
-            Readers.read_mds,
-            arguments,
-            lambda f: open_mds(_of(f, "mds"), _needed(arguments), allow_pickle=allow_pickle),
-        )
+        """The samples of Mosaic Streaming shards.
+
+        Args:
+            fields: Read only these columns.
+            allow_pickle: Load columns of pickles, which can run any code.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import json, pathlib, struct, shardpipes as sp
+        >>> size = pathlib.Path("0.mds").write_bytes(struct.pack("<IIIq", 1, 12, 20, 7))
+        >>> shard = dict(format="mds", version=2, samples=1, compression=None, column_names=["x"],
+        ...     column_encodings=["int"], column_sizes=[8],
+        ...     raw_data=dict(basename="0.mds", bytes=size, hashes={}))
+        >>> _ = pathlib.Path("index.json").write_text(json.dumps(dict(version=2, shards=[shard])))
+        >>> list(sp.list_shards("index.json").read_mds())  # MDSWriter writes such files
+        [{'x': 7}]
+        """
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        return self._read(Readers.read_mds, "mds", {**arguments, "allow_pickle": allow_pickle})
 
     def read_beton(
         self, fields: Fields = None, *, index_field: str | None = None, window: Window | None = None
     ) -> Self:
-        """The samples of FFCV files."""
-        return self._read(
-            Readers.read_beton, locals(), lambda files: open_beton(_of(files, "beton"))
-        )
+        """The samples of FFCV files.
+
+        Args:
+            fields: Read only these fields.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import pathlib, struct, shardpipes as sp
+        >>> data = struct.pack("<HHIQQB16s1024xq", 2, 1, 1 << 21, 1, 1073, 1, b"label", 7)
+        >>> _ = pathlib.Path("a.beton").write_bytes(data)  # FFCV's DatasetWriter writes such files
+        >>> list(sp.list_shards("a.beton").read_beton())
+        [{'label': 7}]
+        """
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        return self._read(Readers.read_beton, "beton", arguments)
 
     def _read(
         self,
         method: Callable[..., Any],
-        arguments: dict[str, Any],
-        opener: Callable[[ShardList], Dataset | Streamed],
+        format: Format | str,
+        arguments: Mapping[str, Any],
+        gds: Mapping[str, Any] | None = None,
     ) -> Self:
+        """Put the samples in the place of the files, and the stages so far after them."""
         files, stages = shard_stages(self._chain, method.__name__)
-        calls = (*self._calls, typed_call(method, arguments))
-        data = opener(files)
-        fields, index_field, window = (arguments[n] for n in ("fields", "index_field", "window"))
+        typed = {**arguments, **(gds or {})}
+        if isinstance(format, Format):
+            typed["format"] = format.name
+        calls = (*self._calls, typed_call(method, typed))
+        options = dict(arguments)
+        fields, index_field, window = (options.pop(n) for n in ("fields", "index_field", "window"))
+        seed = check_seed(options.pop("seed", None))
+        shards = files.by_field or list(files.items)
+        data = open_any(shards, format, fields=fields_to_open(fields, window), **options)
         if isinstance(data, Streamed):
             if index_field is not None or window is not None:
                 raise UsageError(f"index_field= and window= need indexed shards. {data.why}")
             return type(self)(ReadStreamed(whole_files(self._chain), data), calls)
-        if "device" in arguments:
-            options = {n: value for n, value in arguments.items() if n in _DEVICE_OPTIONS}
-            data = on_device(data.only(_needed(arguments)), **options)
-        source = Read(view(data, fields, index_field, window), check_seed(arguments.get("seed")))
+        if gds:
+            data = on_device(data, **gds)
+        source = Read(view(data, fields, index_field, window), seed)
         return type(self)(rebase(source, stages), calls)
-
-
-def _of(files: ShardList, format: str) -> list[Shard]:
-    if files.by_field is not None:
-        raise UsageError("a dict of sources is for read_npy(); join other formats with zip()")
-    expect(files.items, format)
-    return list(files.items)
-
-
-def _needed(arguments: dict[str, Any]) -> list[str] | None:
-    """The fields to open: those asked for, and the one that marks episodes."""
-    fields, within = arguments["fields"], getattr(arguments["window"], "within", None)
-    if fields is None:
-        return None
-    names = [fields] if isinstance(fields, str) else list(fields)
-    return [*names, within] if isinstance(within, str) and within not in names else names
-
-
-def _npy(files: ShardList, arguments: dict[str, Any]) -> Dataset:
-    by_field = files.by_field or {arguments["field"]: list(files.items)}
-    if arguments["dtype"] is None:
-        expect(files.items, "npy")
-    options = {name: arguments[name] for name in ("stacked", "patch", "dtype", "shape")}
-    return open_npy(by_field, _needed(arguments), **options)

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from ._util.validate import check_choice, check_seed
 from .errors import UsageError
 from .formats.image_folder import open_image_folder
-from .formats.registry import find_shards
+from .formats.registry import find_sources
 from .pipe import Pipe
 from .stages import combine
 from .stages.node import Node
@@ -37,19 +37,15 @@ def list_shards(
         cache_dir: With `cache_bytes`, where and how much remote data is kept on this machine.
         allow_commands: Run sources that start with "pipe:" in a shell, as WebDataset does.
     """
-    given = {
-        "storage_options": storage_options,
-        "cache_dir": cache_dir,
-        "cache_bytes": cache_bytes,
-        "allow_commands": allow_commands or None,
-    }
-    storage = {name: value for name, value in given.items() if value is not None}
-    by_field = None
-    if isinstance(source, Mapping):
-        by_field = {name: find_shards(part, storage=storage) for name, part in source.items()}
-        shards = [shard for part in by_field.values() for shard in part]
-    else:
-        shards = find_shards(source, storage=storage)
+    found = find_sources(
+        source,
+        storage_options=storage_options,
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
+        allow_commands=allow_commands or None,
+    )
+    by_field = found if isinstance(found, dict) else None
+    shards = [s for part in found.values() for s in part] if isinstance(found, dict) else found
     if not shards:
         raise UsageError("list_shards() was given no source; pass a file, folder or pattern")
     # Not the source itself: a URL may hold a signature, and a list may be long.

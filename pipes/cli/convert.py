@@ -24,10 +24,10 @@ from .._util.threads import fair_share
 from ..codecs import FullImage, Jpeg
 from ..errors import DataError, UsageError
 from ..formats.paged import MANIFEST
-from ..formats.tar import write_tar
 from ..pipe import Pipe
 from ..storage.folder import Folder, open_folder
 from ..writing import write_paged
+from ..writing.tar import write_tar
 from ..writing.values import pack_image
 from . import inputs, options
 from .labels import CLASSES, Classes, parse_classes, stored_classes

@@ -65,10 +65,11 @@ class Dataset:
     starts: Ints
     """The number of each shard's first sample, followed by the count of all."""
     columns: dict[str, Column]
-    size: int
-    """Stored bytes."""
-    identity: int
-    """A key for the content, the same wherever the files are copied. Checkpoints store it."""
+    size: int = 0
+    """Stored bytes. By default, the size of the shards."""
+    identity: int = 0
+    """A key for the content, the same wherever the files are copied. Checkpoints store it. By
+    default it comes from the files' names, sizes and a few of their bytes."""
     block: int = 0
     """How many neighbouring samples should be read together, if the format must insist."""
 

@@ -43,6 +43,15 @@ class Window:
         check_choice("edge", self.edge, "drop", "repeat")
 
 
+def fields_to_open(fields: Sequence[str] | None, window: Window | None) -> list[str] | None:
+    """The fields asked for, and the one that marks the window's episodes."""
+    if fields is None:
+        return None
+    names = [fields] if isinstance(fields, str) else list(fields)
+    within = getattr(window, "within", None)
+    return [*names, within] if isinstance(within, str) and within not in names else names
+
+
 def view(
     dataset: Dataset,
     fields: Sequence[str] | None = None,

@@ -25,6 +25,7 @@ from ..core.tables import read_rows, scan_rows, spans_of
 from ..errors import DataError
 from ..storage import File, Files, Shard, Spans
 from ..storage.shard import open_file
+from .format import Format
 
 _HEADER = struct.Struct("<HHIQQ")
 _FIELD = struct.Struct("<B16s1024s")
@@ -62,6 +63,9 @@ def open_beton(shards: Sequence[Shard]) -> Dataset:
         size=sum(shard.size for shard in shards),
         identity=derive("beton", *(part.identity for part in parts)),
     )
+
+
+BETON = Format("beton", [".beton"], None, open_beton)
 
 
 def _damaged(path: str, cause: str) -> DataError:

@@ -1,70 +1,154 @@
-"""Which files make up a dataset, and which reader they need."""
+"""The known formats: which files make up a dataset, which format they have, and opening them."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import xxhash
+
+from .._util.randomness import derive
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
 from ..storage import Shard, list_files
 from ..storage.shard import is_command, name_of, open_file, sibling
 from . import mds, paged
-from .beton import open_beton
-from .npy import header, open_npy
+from .beton import BETON
+from .format import Format
+from .npy import NPY
 from .paged.manifest import unfinished
-from .tar import open_tar
+from .tar import TAR
 
-_OPENERS: dict[str, Callable[..., Dataset | Streamed]] = {
-    "paged": paged.open_paged,
-    "npy": open_npy,
-    "tar": open_tar,
-    "mds": mds.open_mds,
-    "beton": open_beton,
-}
-_NAMES = re.compile(
-    r"\.(?:(?P<paged>pages)|(?P<npy>np[yz])|(?P<beton>beton)|(?P<mds>mds(?:\.\w+)?)"
-    r"|(?P<tar>tar(?:\.(?:gz|bz2|xz|zstd?))?|tgz|tbz2?|txz))$",
-    re.IGNORECASE,
-)
-_MAGICS = {
-    "tar": re.compile(rb".{257}ustar(?:\x0000|  \0)", re.DOTALL),  # first, as it starts with a name
-    "paged": re.compile(re.escape(paged.MAGIC)),
-    "npy": re.compile(re.escape(header.MAGIC)),
-}
+Shards = Sequence[Shard] | Mapping[str, Sequence[Shard]]
+"""The files of a dataset, or those of each of its fields."""
+
+_MAGIC_BYTES = 512
+_PROBED_FILES, _PROBE_BYTES = 4, 16 << 10
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|_success)(\.\w+)?|(sizes|_info|stats|metadata)\.json|.*\.md"
+    r"(readme|licen[cs]e|notice|_success)(\.\w+)?|(sizes|_info|stats|metadata|index)\.json|.*\.md"
     r"|paged-classes\.txt",
     re.IGNORECASE,
 )
-_SIDE_ENDING = re.compile(r"(_stats\.json|\.parquet|\.json|\.md5|\.sha256)$")
-_MARKERS = (paged.MANIFEST, paged.UNFINISHED, mds.INDEX)
+
+
+def _unfinished_write(marker: Shard) -> list[Shard]:
+    if sibling(marker, paged.MANIFEST):  # an overwrite or an append is under way
+        return []
+    raise unfinished(marker)
+
+
+_PAGED = Format(
+    "paged",
+    [".pages"],
+    paged.MAGIC,
+    paged.open_paged,
+    manifests={paged.MANIFEST: paged.expand, paged.UNFINISHED: _unfinished_write},
+)
+# Tar is first, as its files start with a member's name, which may look like another magic.
+_BUILT_IN = {format.name: format for format in (TAR, _PAGED, NPY, mds.MDS, BETON)}
+_formats = dict(_BUILT_IN)
+
+
+def register_format(format: Format) -> Format:
+    """Make a format known to `Pipe.read`, `list_shards` and `open_dataset`, and return it.
+
+    Args:
+        format: It replaces an earlier one of the same name, unless that is built in.
+
+    >>> from shardpipes.extend import Format, register_format
+    >>> def open_fits(shards): ...
+    >>> FITS = register_format(Format("fits", [".fits"], b"SIMPLE  =", open_fits))
+    """
+    if not isinstance(format, Format):
+        raise UsageError(f"register_format() takes a shardpipes.extend.Format, not {format!r}")
+    if format.name in _BUILT_IN:
+        raise UsageError(f"the format {format.name!r} is built in; give yours another name")
+    _formats[format.name] = format
+    return format
+
+
+def format_named(format: Format | str) -> Format:
+    if isinstance(format, Format):
+        return format
+    if not isinstance(format, str) or format not in _formats:
+        raise UsageError(
+            f"there is no format {format!r}; choose from {', '.join(_formats)}, or import the "
+            "module that registers it"
+        )
+    return _formats[format]
+
+
+def find_sources(source: Any, **storage: Any) -> list[Shard] | dict[str, list[Shard]]:
+    """`find_shards` for a source, or for each in a dict. Settings that are None are left out."""
+    storage = {name: value for name, value in storage.items() if value is not None}
+    if isinstance(source, Mapping):
+        return {name: find_shards(part, storage=storage) for name, part in source.items()}
+    return find_shards(source, storage=storage)
 
 
 def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> list[Shard]:
     """The data files of `source`: those that a manifest lists, or else all but side files."""
-    files = list_files(source, markers=_MARKERS, storage=storage)
-    if any(name_of(file) == mds.INDEX and not _is_mds_index(file) for file in files):
-        if isinstance(source, list | tuple):
-            return [shard for part in source for shard in find_shards(part, storage=storage)]
-        # Other tools write an index.json too, and it must not hide the folder's files.
-        files = list_files(source, markers=_MARKERS[:2], storage=storage)
-    listed = {file.path: shards for file in files if (shards := _expand(file)) is not None}
-    folders = {path.rpartition("/")[0] for path in listed}
+    owners = {name: format for format in _formats.values() for name in format.manifests}
+    listed: dict[Shard, list[Shard] | None] = {}
+
+    def files_of(part: Any, markers: list[str]) -> list[Shard]:
+        files = list_files(part, markers=markers, storage=storage)
+        manifests = {file: name for file in files if (name := name_of(file)) in owners}
+        for file, name in manifests.items():
+            if file not in listed:
+                listed[file] = owners[name].manifests[name](file)
+        foreign = {name for file, name in manifests.items() if listed[file] is None}
+        if foreign.isdisjoint(markers):
+            return files
+        # Another tool's file of the same name must not hide the rest of its folder.
+        if isinstance(part, list | tuple):
+            return [file for inner in part for file in files_of(inner, markers)]
+        return files_of(part, [name for name in markers if name not in foreign])
+
+    files = files_of(source, list(owners))
+    # A glob may match a manifest and its shards, which would then be read twice.
+    folders = {_folder(file) for file, shards in listed.items() if shards is not None}
     found: list[Shard] = []
     for file in files:
-        # A glob may match a manifest and its shards, which would then be read twice.
-        covered = file.path.rpartition("/")[0] in folders and _by_name(file) in ("paged", "mds")
-        found += listed.get(file.path, [] if covered else [file])
+        if (shards := listed.get(file)) is not None:
+            found += shards
+        elif not (_folder(file) in folders and (format := _by_name(file)) and format.manifests):
+            found.append(file)
+    if not found:
+        raise DataError(f"{files[0].path} lists no shards. Write the dataset again.")
     return _without_side_files(found)
 
 
 def format_of(shard: Shard) -> str | None:
     """The format that the file's first bytes show, or else the one that its name does."""
-    head = _head(shard, 512)
-    return next((name for name, m in _MAGICS.items() if m.match(head)), None) or _by_name(shard)
+    head = _read(shard, 0, _MAGIC_BYTES)
+    for name, format in _formats.items():
+        magic = format.magic
+        if magic and (head.startswith(magic) if isinstance(magic, bytes) else magic.match(head)):
+            return name
+    named = _by_name(shard)
+    return named.name if named else None
+
+
+def detect(shards: Shards, options: Mapping[str, Any]) -> Format:
+    """The format of the first file, or else one that claims it with these options."""
+    if isinstance(shards, Mapping):
+        return NPY
+    if not shards:
+        raise UsageError("there are no files to open")
+    if name := format_of(shards[0]):
+        return _formats[name]
+    for format in _formats.values():
+        if format.claims(shards[0], options):
+            return format
+    raise UsageError(
+        f"{shards[0].path} is in none of the formats {', '.join(_formats)}. List only the data "
+        "files, with a pattern. For bare numbers, such as tokens, pass dtype=; for a folder of "
+        "images, use image_folder."
+    )
 
 
 def expect(shards: Sequence[Shard], format: str) -> None:
@@ -72,107 +156,110 @@ def expect(shards: Sequence[Shard], format: str) -> None:
 
     Of many files, those with the right name are not opened: this rank may never read them.
     """
+    if format not in _BUILT_IN:  # it may be built on another, as NetCDF is on HDF5
+        return
     for number, shard in enumerate(shards):
         named = _by_name(shard)
-        if (named == format and len(shards) > 1) or (named is None and number):
+        if (named and named.name == format and len(shards) > 1) or (named is None and number):
             continue
         if (found := format_of(shard)) not in (None, format):
-            fix = f"Use read_{found}() in place of read_{format}()"
+            reader = f"read_{found}()" if found in _BUILT_IN else f"read({found!r})"
+            fix = f"Use {reader} in place of read_{format}()"
             if number:
-                fix = f"List only the {format} files, with a pattern, and use read_{found}() on it"
+                fix = f"List only the {format} files, with a pattern, and use {reader} on it"
             raise UsageError(f"{shard.path} is in the {found} format, not {format}. {fix}.")
 
 
 def open_any(
-    shards: Sequence[Shard] | Mapping[str, Sequence[Shard]],
+    shards: Shards,
+    format: Format | str | None = None,
+    /,
     *,
     fields: Sequence[str] | None = None,
     **options: Any,
 ) -> Dataset | Streamed:
-    """Open shards of any format, with the options of its reader. A dict holds aligned npy files."""
-    fields = [fields] if isinstance(fields, str) else fields
-    format = _detect(shards, options)
-    if format == "npy" and not isinstance(shards, Mapping):
-        shards = {options.pop("field", "data"): shards}
+    """Open shards with the options of their format, which is detected unless it is given."""
+    chosen = detect(shards, options) if format is None else format_named(format)
+    if isinstance(shards, Mapping) and not chosen.by_field:
+        raise UsageError("a dict of sources is for read_npy(); join other formats with zip()")
     for group in shards.values() if isinstance(shards, Mapping) else [shards]:
-        expect(group, format)
-    opener = _OPENERS[format]
-    known = list(inspect.signature(opener).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
+        expect([s for s in group if format is None or not chosen.claims(s, options)], chosen.name)
+    fields = [fields] if isinstance(fields, str) else fields
+    opened = chosen.open(shards, **_arguments(chosen, fields, options))
+    if isinstance(opened, Streamed):
+        return opened
+    if not isinstance(opened, Dataset):
+        raise UsageError(f"the format {chosen.name!r} must open a Dataset, not {opened!r:.80}")
+    return replace(
+        opened,
+        size=opened.size or sum(shard.size for shard in opened.shards),
+        identity=opened.identity or _identity(chosen, opened.shards, options),
+    ).only(fields)
+
+
+def _arguments(
+    format: Format, fields: Sequence[str] | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    parameters = list(inspect.signature(format.open).parameters.values())[1:]
+    known = [p.name for p in parameters]
+    unknown = [name for name in options if name not in known]
+    if unknown and all(p.kind is not p.VAR_KEYWORD for p in parameters):
         offered = ", ".join(name for name in known if name != "fields") or "none"
-        raise UsageError(f"{format} files take no option {unknown[0]!r}; they take {offered}")
-    if "fields" in known:  # such an opener passes over unwanted fields that it cannot read
-        options["fields"] = fields
-    opened = opener(shards, **options)
-    return opened.only(fields) if isinstance(opened, Dataset) else opened
+        raise UsageError(f"{format.name} files take no option {unknown[0]!r}; they take {offered}")
+    return {**options, "fields": fields} if "fields" in known else options
 
 
-def _detect(
-    shards: Sequence[Shard] | Mapping[str, Sequence[Shard]], options: Mapping[str, Any]
-) -> str:
-    if isinstance(shards, Mapping):
-        return "npy"
-    if not shards:
-        raise UsageError("there are no files to open")
-    if format := format_of(shards[0]):
-        return format
-    if options.get("dtype") is not None:
-        return "npy"
-    if is_command(shards[0]):
-        return "tar"
-    raise UsageError(
-        f"{shards[0].path} is in none of the formats {', '.join(_OPENERS)}. List only the data "
-        "files, with a pattern. For bare numbers, such as tokens, pass dtype=; for a folder of "
-        "images, use image_folder."
-    )
+def _identity(format: Format, shards: Sequence[Shard], options: Mapping[str, Any]) -> int:
+    """A key for the files' names and sizes, some of their bytes, and the plain options."""
+    probes = [
+        _read(shard, max(0, shard.size - _PROBE_BYTES) * half // 2, _PROBE_BYTES)
+        for shard in shards[:: -(-len(shards) // _PROBED_FILES)]
+        for half in range(3)
+    ]
+    plain = [item for item in options.items() if isinstance(item[1], str | int | float | Sequence)]
+    files = (f"{name_of(shard)} {shard.size}" for shard in shards)
+    return derive(format.name, str(sorted(plain)), *files, *map(xxhash.xxh3_64_intdigest, probes))
 
 
-def _by_name(shard: Shard) -> str | None:
-    match = _NAMES.search(name_of(shard))
-    return match.lastgroup if match else None
+def _folder(shard: Shard) -> str:
+    return shard.path.rpartition("/")[0]
 
 
-def _head(shard: Shard, size: int) -> bytes:
+def _suffix(name: str) -> tuple[str, Format | None]:
+    """The longest known suffix of a file name, and its format."""
+    name = name.lower()
+    found = [(s, f) for f in _formats.values() for s in f.suffixes if name.endswith(s.lower())]
+    return max(found, key=lambda pair: len(pair[0]), default=("", None))
+
+
+def _by_name(shard: Shard) -> Format | None:
+    return _suffix(name_of(shard))[1]
+
+
+def _read(shard: Shard, offset: int, size: int) -> bytes:
     if is_command(shard):  # a command is not run just to look
         return b""
     try:
-        return open_file(shard).read(0, min(size, shard.size)).tobytes()
+        return open_file(shard).read(offset, min(size, shard.size - offset)).tobytes()
     except DataError:
         return b""  # its reader will say why, or stream it
-
-
-def _is_mds_index(file: Shard) -> bool:
-    return b'"shards"' in _head(file, 4096)
-
-
-def _expand(file: Shard) -> list[Shard] | None:
-    """The shards that `file` lists, or None if it is no manifest."""
-    name = name_of(file)
-    if name == paged.MANIFEST:
-        return paged.expand(file)
-    if name == paged.UNFINISHED:
-        if sibling(file, paged.MANIFEST):  # an overwrite or an append is under way
-            return []
-        raise unfinished(file)
-    return mds.expand(file) if name == mds.INDEX and _is_mds_index(file) else None
 
 
 def _without_side_files(files: list[Shard]) -> list[Shard]:
     """Files of no known format stay, for users' own readers, unless they describe the others."""
     data = [file for file in files if not name_of(file).endswith(".idx")] or files
-    formats = [_by_name(file) for file in data]
-    if not any(formats):
+    names = [name_of(file) for file in data]
+    suffixes = [_suffix(name) for name in names]
+    if not any(format for _, format in suffixes):
         return data
-    tars = {
-        name
-        for file, format in zip(data, formats, strict=True)
-        if format == "tar"
-        for name in (name_of(file), _NAMES.sub("", name_of(file)))
-    }
-
-    def is_side(name: str) -> bool:
-        return (
-            name == mds.INDEX or bool(_NOTES.fullmatch(name)) or _SIDE_ENDING.sub("", name) in tars
-        )
-
-    return [f for f, format in zip(data, formats, strict=True) if format or not is_side(name_of(f))]
+    stems: set[str] = set()
+    sidecars: set[str] = set()
+    for name, (suffix, format) in zip(names, suffixes, strict=True):
+        if format and format.sidecars:
+            stems.add(stem := name[: -len(suffix)])
+            sidecars.update(base + end for base in (name, stem) for end in format.sidecars)
+    return [
+        file
+        for file, name, (_, format) in zip(data, names, suffixes, strict=True)
+        if name not in sidecars and (format or not (name in stems or _NOTES.fullmatch(name)))
+    ]

@@ -159,8 +159,9 @@ def rebase(source: Node, stages: list[Stage]) -> Node:
 
 def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
     """A call of `method` as it is typed, without the arguments that kept their defaults."""
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    given = [p.name for p in parameters if arguments[p.name] is not p.default]
+    defaults = {p.name: p.default for p in inspect.signature(method).parameters.values()}
+    given = [n for n in defaults if n in arguments and arguments[n] is not defaults[n]]
+    given += [n for n in arguments if n not in defaults]
     return f"{method.__name__}({', '.join(f'{n}={_show(arguments[n])}' for n in given)})"
 
 

@@ -19,9 +19,10 @@ import shardpipes as sp
 from shardpipes.core.window import Window, view
 from shardpipes.device.gds import driver, gds_status, on_device
 from shardpipes.errors import DataError, PipeError, UsageError
-from shardpipes.formats.npy import open_npy, write_npy
+from shardpipes.formats.npy import open_npy
 from shardpipes.formats.registry import find_shards, open_any
 from shardpipes.storage import list_files
+from shardpipes.writing.npy import write_npy
 from shardpipes.writing.paged import write_paged
 
 DEVICE = os.environ["GDS_CASES_DEVICE"]

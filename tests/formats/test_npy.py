@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 import shardpipes as sp
 from shardpipes.core.columns import ArrayColumn
 from shardpipes.errors import DataError, UsageError
-from shardpipes.formats.npy import open_npy, write_npy
+from shardpipes.formats.npy import open_npy
 from shardpipes.storage import File, list_files
 from shardpipes.storage.local import LocalFile
+from shardpipes.writing.npy import write_npy
 
 
 def opened(path, **options):
@@ -336,7 +337,7 @@ def test_identity_follows_content_not_place(tmp_path):
     ],
 )
 def test_write_npy_aligns_data_and_numpy_loads_it(tmp_path, monkeypatch, array):
-    monkeypatch.setattr("shardpipes.formats.npy.writer._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("shardpipes.writing.npy._BLOCK_BYTES", 1000)
     write_npy(tmp_path / "new" / "a.npy", array)
     assert os.listdir(tmp_path / "new") == ["a.npy"]
     assert (tmp_path / "new" / "a.npy").stat().st_size == 4096 + array.nbytes

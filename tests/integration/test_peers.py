@@ -14,7 +14,8 @@ from shardpipes.codecs.extensions import decoder_for
 from shardpipes.formats.beton import open_beton
 from shardpipes.formats.mds import open_mds
 from shardpipes.formats.registry import find_shards
-from shardpipes.formats.tar import catalog, open_tar, write_tar
+from shardpipes.formats.tar import catalog, open_tar
+from shardpipes.writing.tar import write_tar
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(600)]
 

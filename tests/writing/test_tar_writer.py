@@ -11,7 +11,8 @@ from support.peer_answers import FILES, everything, shards_of
 
 from shardpipes import DataError
 from shardpipes.errors import UsageError
-from shardpipes.formats.tar import catalog, open_tar, write_tar
+from shardpipes.formats.tar import catalog, open_tar
+from shardpipes.writing.tar import write_tar
 
 
 def read(folder):

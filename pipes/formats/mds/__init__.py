@@ -1,6 +1,16 @@
 """Mosaic Streaming's MDS shards, version 2."""
 
-from .index import INDEX, expand
+from ..format import Format
+from .index import INDEX, expand, expand_if_mds
 from .reader import open_mds
+from .unpack import CODECS
 
-__all__ = ["INDEX", "expand", "open_mds"]
+MDS = Format(
+    "mds",
+    [".mds", *(f".mds.{codec}" for codec in CODECS)],
+    None,
+    open_mds,
+    manifests={INDEX: expand_if_mds},
+)
+
+__all__ = ["INDEX", "MDS", "expand", "open_mds"]

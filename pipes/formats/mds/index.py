@@ -44,6 +44,12 @@ class Entry:
         return [self.packed, self.plain] if self.packed else [self.plain]
 
 
+def expand_if_mds(index: Shard) -> list[Shard] | None:
+    """Like `expand`, but None for the index.json of another tool."""
+    head = open_file(index).read(0, min(index.size, 4096)).tobytes()
+    return expand(index) if b'"shards"' in head else None
+
+
 def expand(index: Shard) -> list[Shard]:
     """The shards that `index` lists, in its order."""
     shards = []
@@ -57,8 +63,6 @@ def expand(index: Shard) -> list[Shard]:
                 "dataset; the cache folder of a StreamingDataset may hold only a part."
             )
         shards.append(shard)
-    if not shards:
-        raise DataError(f"{index.path} lists no shards. Write the dataset again.")
     return shards
 
 

@@ -29,9 +29,10 @@ _PROBE_BYTES = 256
 
 
 def open_npy(
-    shards: Mapping[str, Sequence[Shard]],
+    shards: Sequence[Shard] | Mapping[str, Sequence[Shard]],
     fields: Sequence[str] | None = None,
     *,
+    field: str = "data",
     stacked: bool = True,
     patch: Sequence[int] | None = None,
     dtype: Any = None,
@@ -43,7 +44,8 @@ def open_npy(
     """
     check_choice("stacked", stacked, True, False)
     sizes = () if patch is None else _sizes("patch", patch)
-    survey = _Survey(shards, fields, _bare_dtype(dtype, shape), _sizes("shape", shape))
+    sources = shards if isinstance(shards, Mapping) else {field: shards}
+    survey = _Survey(sources, fields, _bare_dtype(dtype, shape), _sizes("shape", shape))
     files = Files(survey.shards)
     tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in survey.arrays().items()}
     _check_counts(tables)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...core.collate import to_array
-from ...errors import UsageError
-from .header import MAGIC, MAX_HEADER
+from ..core.collate import to_array
+from ..errors import UsageError
+from ..formats.npy.header import MAGIC, MAX_HEADER
 
 _ALIGN = 4096
 _BLOCK_BYTES = 8 << 20

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._util import validate
-from ...core.collate import to_array
-from ...errors import DataError, UsageError
-from ...storage import Shard
-from ...storage.folder import open_folder
-from ...storage.shard import open_file
-from .index import SUFFIX, scan
-from .members import BLOCK, padded
-from .names import KEY, split_name
+from .._util import validate
+from ..core.collate import to_array
+from ..errors import DataError, UsageError
+from ..formats.tar.index import SUFFIX, scan
+from ..formats.tar.members import BLOCK, padded
+from ..formats.tar.names import KEY, split_name
+from ..storage import Shard
+from ..storage.folder import open_folder
+from ..storage.shard import open_file
 
 _OURS = re.compile(rf"shard-\d{{6,}}\.tar(?:{re.escape(SUFFIX)})?").fullmatch
 _IMAGE_MAGIC = {"jpg": rb"\xff\xd8\xff", "png": rb"\x89PNG", "webp": rb"(?s)RIFF....WEBP"}
