@@ -163,7 +163,7 @@ def _to_paged(
 def _to_tar(pipe: Pipe, source: inputs.Input, args: argparse.Namespace, folder: Folder) -> int:
     if source.format == "beton":  # or its raw images would get another extension than its JPEGs
         for name, column in getattr(source.data, "columns", {}).items():
-            if column.kind == "image":
+            if column.spec.kind == "image":
                 pipe = pipe.map(pack_image, field=name)
     with tqdm(iter(pipe), "writing", source.count, unit=" samples", disable=None) as samples:
         written = write_tar(

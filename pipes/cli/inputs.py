@@ -56,7 +56,9 @@ class Input:
 
     @property
     def image_fields(self) -> list[str]:
-        kinds = {name: column.kind for name, column in getattr(self.data, "columns", {}).items()}
+        kinds = {
+            name: column.spec.kind for name, column in getattr(self.data, "columns", {}).items()
+        }
         return [n for n, value in self.examples.items() if _is_picture(kinds.get(n) or n, value)]
 
     def image_field(self, chosen: str | None) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys
 from ..codecs import is_image
 from ..core.dataset import Column, Dataset
+from ..core.field import UNKNOWN, FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import DataError, UsageError
 from ..formats.image_folder import EXTENSIONS, open_image_folder
@@ -78,7 +79,7 @@ def _is_photo(name: str) -> bool:
 def of_files(paths: list[str], columns: dict[str, Column]) -> Dataset:
     paths = [os.path.abspath(path) for path in paths]
     images = 2 * sum(map(is_image, paths)) > len(paths)
-    files = _Files(paths, "image" if images else "")
+    files = _Files(paths, FieldSpec(kind="image" if images else ""))
     # Whole paths may differ between the machines of one conversion.
     shared = len(os.path.commonpath([min(paths), max(paths)]))
     digest = xxhash.xxh3_64(ascii([path[shared:].lstrip("/") for path in paths]).encode())
@@ -102,6 +103,7 @@ def of_files(paths: list[str], columns: dict[str, Column]) -> Dataset:
 @dataclass(frozen=True)
 class NumberColumn(Column):
     values: NDArray[Any]
+    spec = UNKNOWN
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Numbers(self.values[ids])
@@ -110,7 +112,7 @@ class NumberColumn(Column):
 @dataclass(frozen=True)
 class ValueColumn(Column):
     values: Sequence[Any]
-    kind: str = ""
+    spec: FieldSpec = UNKNOWN
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Computed(Numbers(ids), self._value)

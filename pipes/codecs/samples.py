@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from .._util.threads import for_each
-from ..core.collate import Form, as_list, as_sample, collate
+from ..core.collate import as_list, as_sample, collate
+from ..core.field import UNKNOWN, FieldSpec
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Origin, Rows
 from ..errors import DataError
@@ -58,7 +59,7 @@ class SampleDecoder:
                 decoded[name] = decode(item.get(name, MISSING), key, origin)
         return decoded
 
-    def of_rows(self, rows: Rows, threads: int, forms: Mapping[str, Form]) -> Lazy:
+    def of_rows(self, rows: Rows, threads: int, specs: Mapping[str, FieldSpec]) -> Lazy:
         items = rows.items
         if not isinstance(items, Record) or not self._chosen.keys() <= items.fields.keys():
             return Applied(rows, self, threads)
@@ -68,7 +69,7 @@ class SampleDecoder:
             if decode and isinstance(decode.decoder, ImageDecoder):
                 fields[name] = _Images(rows.with_items(values), decode, threads)
             elif decode:
-                kind = _Listed if forms.get(name) is list else Applied
+                kind = _Listed if specs.get(name, UNKNOWN).ragged else Applied
                 fields[name] = kind(rows.with_items(values), decode, threads * decode.is_user_code)
         return Record(fields, len(items))
 

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from .._util.validate import check_int
 from ..errors import DataError
 from ..memory import pool
+from .field import UNKNOWN, FieldSpec
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 Collate = Callable[[list[Any]], Any]
-Form = type[list[Any]] | np.dtype[Any]
-"""What a field's values do not tell of its batch: that it is a list, or the dtype of scalars."""
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
@@ -45,13 +44,15 @@ def has_tensor_type(dtype: np.dtype[Any]) -> bool:
     return dtype == BFLOAT16 or (dtype.kind in "biufc" and dtype.char not in "gG")
 
 
-def collate(items: Sequence[Any], forms: Mapping[str, Form] | None = None) -> Any:
+def collate(items: Sequence[Any], specs: Mapping[str, FieldSpec] | None = None) -> Any:
     """Batch dicts and tuples part by part, stack numbers and equal arrays, and list the rest."""
     first = items[0]
     if all(isinstance(item, Mapping) for item in items):
         names = dict.fromkeys(name for item in items for name in item)
         return {
-            name: _in_form([item.get(name) for item in items], (forms or {}).get(name))
+            name: _collate_field(
+                [item.get(name) for item in items], (specs or {}).get(name, UNKNOWN)
+            )
             for name in names
         }
     if all(isinstance(item, tuple) and len(item) == len(first) for item in items):
@@ -68,10 +69,13 @@ def collate(items: Sequence[Any], forms: Mapping[str, Form] | None = None) -> An
     return values
 
 
-def _in_form(values: list[Any], form: Form | None) -> Any:
-    if isinstance(form, np.dtype) and None not in values:
-        return to_tensor(np.array(values, form))
-    return as_list(values) if form is list else collate(values)
+def _collate_field(values: list[Any], spec: FieldSpec) -> Any:
+    if spec.ragged:
+        return as_list(values)
+    dtype = spec.dtype if spec.shape == () else None  # Python's scalars have lost theirs
+    if dtype is not None and has_tensor_type(dtype) and None not in values:
+        return to_tensor(np.array(values, dtype if dtype.isnative else dtype.newbyteorder()))
+    return collate(values)
 
 
 def as_list(items: Sequence[Any]) -> list[Any]:

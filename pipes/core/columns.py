@@ -16,8 +16,9 @@ from .._util.arrays import Bytes, Ints, Keys
 from ..errors import DataError
 from ..memory import pool
 from ..storage import Spans
-from .collate import Form, as_list, as_sample, has_tensor_type, to_tensor
+from .collate import as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
+from .field import FieldSpec
 from .lazy import MISSING, Lazy
 
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
@@ -29,18 +30,22 @@ _GROUP_BYTES = 4 << 20
 class ArrayColumn(Column):
     """Arrays of one dtype and shape, in C order. With shape (), Python scalars."""
 
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    spec: FieldSpec
+    """With both `dtype` and `shape`."""
     locate: Callable[[Ints, Keys], Spans]
     """The same number of ranges for each sample, all of one size, that make up its array."""
-    kind: str = ""
     in_order: bool = False
     """Whether a file holds its samples in the order of their numbers."""
 
     @property
-    def form(self) -> Form | None:
-        dtype = self.dtype if self.dtype.isnative else self.dtype.newbyteorder()
-        return dtype if not self.shape and has_tensor_type(dtype) else None
+    def dtype(self) -> np.dtype[Any]:
+        assert self.spec.dtype is not None
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        assert self.spec.shape is not None
+        return self.spec.shape
 
     def take(self, ids: Ints, keys: Keys) -> Arrays:
         return Arrays(self.locate(ids, keys), len(ids), self.dtype, self.shape)
@@ -129,11 +134,10 @@ class BlobColumn(Column):
     """One range for each sample. A negative size means that the sample lacks this field."""
     parse: Callable[[Bytes], Any] | None = None
     """From read-only bytes to a value that shares no memory with them. None gives `bytes`."""
-    kind: str = ""
+    spec: FieldSpec = FieldSpec(ragged=True)  # noqa: RUF009
 
-    @property
-    def listed(self) -> bool:
-        return True
+    def lengths(self, ids: Ints) -> Ints:
+        return super().lengths(ids) if self.parse else np.maximum(0, self.locate(ids).size)
 
     def take(self, ids: Ints, keys: Keys) -> Blobs:
         return Blobs(self, self.locate(ids))

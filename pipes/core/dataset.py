@@ -15,8 +15,8 @@ from .._util.arrays import Ints, Keys, place
 from ..errors import UsageError
 from ..storage import Shard
 from ..storage.shard import room_for
-from .collate import Form
-from .lazy import Lazy, Record
+from .field import FieldSpec
+from .lazy import MISSING, Lazy, Record
 
 _BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enough to mix well
 _MAX_BLOCK = 1024
@@ -27,17 +27,7 @@ _SCAN = 1 << 18
 class Column(ABC):
     """One field of every sample. It is pickled to workers, so it holds no closure or open file."""
 
-    kind: str = ""
-    """What `decode` should take the values for, as a file extension or "image"."""
-
-    @property
-    def listed(self) -> bool:
-        """Whether batches hold this field as a list, since its values differ in size."""
-        return False
-
-    @property
-    def form(self) -> Form | None:
-        return list if self.listed else None
+    spec: FieldSpec
 
     @abstractmethod
     def take(self, ids: Ints, keys: Keys) -> Lazy:
@@ -45,6 +35,13 @@ class Column(ABC):
 
         `keys` holds a random number for each, the same for all fields of a sample.
         """
+
+    def lengths(self, ids: Ints) -> Ints:
+        """`len(value)` for the samples `ids`. Override this if the files tell it without a read."""
+        if self.spec.shape:
+            return np.full(len(ids), self.spec.shape[0])
+        values = self.take(ids, ids.astype(np.uint64)).borrow()
+        return np.fromiter((0 if v is MISSING else len(v) for v in values), np.int64, len(ids))
 
     def changes(self, count: int) -> Ints:
         """The samples whose value differs from the one before, among the first `count`."""

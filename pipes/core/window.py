@@ -17,6 +17,7 @@ from ..errors import UsageError
 from .collate import as_sample, to_array
 from .columns import ArrayColumn
 from .dataset import Column, Dataset
+from .field import INDEX, FieldSpec
 from .lazy import MISSING, Lazy, Numbers
 
 
@@ -72,7 +73,9 @@ def view(
     return _Windowed(
         shards=dataset.shards,
         starts=np.array([0, runs.starts[-1]]),
-        columns={name: _RunColumn(c, runs, c.kind) for name, c in chosen.columns.items()},
+        columns={
+            name: _RunColumn(c, runs, runs.spec_of(c.spec)) for name, c in chosen.columns.items()
+        },
         size=dataset.size,
         identity=derive(dataset.identity, runs.identity()),
         block=max(1, dataset.block_size() // window.stride),
@@ -82,6 +85,8 @@ def view(
 
 
 class _Positions(Column):
+    spec = INDEX
+
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Numbers(ids)
 
@@ -122,6 +127,10 @@ class _Runs:
             np.minimum(samples, stop[:, None] - 1, out=samples)
         return samples.ravel()
 
+    def spec_of(self, spec: FieldSpec) -> FieldSpec:
+        """What runs of a field's values are."""
+        return spec if spec.shape is None else replace(spec, shape=(self.window.size, *spec.shape))
+
     def identity(self) -> int:
         window = self.window
         shape = (window.size, window.stride, window.dilation, window.edge)
@@ -148,11 +157,7 @@ class _Windowed(Dataset):
 class _RunColumn(Column):
     column: Column
     runs: _Runs
-    kind: str
-
-    @property
-    def listed(self) -> bool:
-        return self.column.listed
+    spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         size = self.runs.window.size
@@ -161,7 +166,7 @@ class _RunColumn(Column):
             if (first + size <= stop).all() and (runs := self.column.take_runs(first, size, keys)):
                 return runs
         values = self.column.take(self.runs.samples(ids), np.repeat(keys, size))
-        return _Grouped(values, size, self.listed)
+        return _Grouped(values, size, self.spec.ragged)
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ class _Grouped(Lazy):
 
     values: Lazy
     size: int
-    listed: bool
+    ragged: bool
 
     def __len__(self) -> int:
         return len(self.values) // self.size
@@ -179,12 +184,12 @@ class _Grouped(Lazy):
         return replace(self, values=self.values.slice(start * self.size, stop * self.size))
 
     def __iter__(self) -> Iterator[Any]:
-        if self.listed:
+        if self.ragged:
             return self._lists(iter(self.values))
         return (self._array(index) for index in range(len(self)))
 
     def borrow(self) -> Iterator[Any]:
-        return self._lists(self.values.borrow()) if self.listed else iter(self)
+        return self._lists(self.values.borrow()) if self.ragged else iter(self)
 
     def stack(self) -> Any:
         batch = self.values.stack()

@@ -20,6 +20,7 @@ from .._util.randomness import derive
 from ..core.collate import as_list
 from ..core.columns import ArrayColumn, BlobColumn
 from ..core.dataset import Column, Dataset
+from ..core.field import FieldSpec
 from ..core.lazy import Lazy
 from ..core.tables import read_rows, scan_rows, spans_of
 from ..errors import DataError
@@ -187,17 +188,19 @@ class _Table:
 
     def column(self, field: _Field) -> Column:
         if field.type in (_FLOAT, _INT):
-            return ArrayColumn(field.dtype, (), partial(self.entries, field))
+            return ArrayColumn(FieldSpec(field.dtype, ()), partial(self.entries, field))
         if field.type in (_BYTES, _JSON):
             parse = _parse_json if field.type == _JSON else None
             return BlobColumn(field.name, partial(self.blobs, field), parse)
         if field.type != _IMAGE:
             size = math.prod(field.shape) * field.dtype.itemsize
-            return ArrayColumn(field.dtype, field.shape, partial(self.arrays, field, size))
+            return ArrayColumn(
+                FieldSpec(field.dtype, field.shape), partial(self.arrays, field, size)
+            )
         kinds = set().union(*(part.pictures[field.name] for part in self.parts))
         if len(kinds) == 1 and (shape := kinds.pop()):
             locate = partial(self.arrays, field, 3 * math.prod(shape))
-            return ArrayColumn(np.dtype(np.uint8), (*shape, 3), locate, kind="image")
+            return ArrayColumn(FieldSpec(np.dtype(np.uint8), (*shape, 3), kind="image"), locate)
         return _PictureColumn(self, field)
 
     def entries(self, field: _Field, ids: Ints, keys: Keys | None = None) -> Spans:
@@ -275,7 +278,7 @@ class _PictureColumn(Column):
 
     table: _Table
     field: _Field
-    kind: str = "image"
+    spec = FieldSpec(kind="image")
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         stored = BlobColumn(self.field.name, partial(self.table.pictures, self.field))

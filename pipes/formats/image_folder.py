@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Ints, Keys
 from ..core.dataset import Column, Dataset
+from ..core.field import INDEX, FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import DataError, UsageError
 
@@ -75,11 +76,7 @@ def _leads_down(parent: str, name: str) -> bool:
 class _ImageFiles(Column):
     root: str
     names: NDArray[Any]
-    kind: str = "image"
-
-    @property
-    def listed(self) -> bool:
-        return True
+    spec = FieldSpec(ragged=True, kind="image")
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Computed(Numbers(ids), self._read)
@@ -100,6 +97,7 @@ class _ImageFiles(Column):
 @dataclass(frozen=True)
 class _Labels(Column):
     labels: Ints
+    spec = INDEX
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Numbers(self.labels[ids])

@@ -22,11 +22,11 @@ from .shuffle import shuffled
 
 
 def _batch_traits(traits: Traits) -> Traits:
-    return replace(traits, batched=True, fields=None, forms={})
+    return replace(traits.changed(), batched=True)
 
 
 def _collated(items: list[Any], fn: Collate | None, traits: Traits) -> Any:
-    return fn(items) if fn else collate(items, traits.forms)
+    return fn(items) if fn else collate(items, traits.fields)
 
 
 def _joined(steps: list[Step], fn: Collate | None, traits: Traits) -> Step:
@@ -164,7 +164,7 @@ class Unbatch(Stage):
     def _traits(self) -> Traits:
         traits = self.upstream.traits
         indexed = traits.indexed and _maker(self.upstream) is not None
-        return replace(traits, indexed=indexed, batched=False, fields=None)
+        return replace(traits, indexed=indexed, batched=False, closed=False)
 
     def plan(self, ctx: Context) -> Plan:
         plan, maker = self.upstream.plan(ctx), _maker(self.upstream)

@@ -15,7 +15,7 @@ import numpy as np
 
 from .._util.arrays import Ints, divide, groups, place, starts_of
 from .._util.randomness import derive, permutation, scramble
-from ..core.collate import Form
+from ..core.field import UNKNOWN, FieldSpec, common_spec
 from ..core.lazy import Computed, Lazy, Record
 from ..core.plan import Context, Plan, Rows, Step, gather
 from ..errors import DataError, UsageError
@@ -48,8 +48,7 @@ class Combined(Node):
             batched=all(traits.batched for traits in each),
             by_rank=each[0].by_rank,
             by_worker=each[0].by_worker,
-            kinds={name: kind for traits in each for name, kind in traits.kinds.items()},
-            forms=_common_forms(each),
+            fields=_common_fields(each),
         )
 
     def _endless(self, inputs: list[bool]) -> bool:
@@ -62,14 +61,12 @@ class Combined(Node):
         return [source.plan(self.context_of(ctx, n)) for n, source in enumerate(self.sources)]
 
 
-def _common_forms(each: list[Traits]) -> dict[str, Form]:
-    """A field is a list if any input says so, and has a dtype if all that may hold it agree."""
-    forms: dict[str, Form] = {}
-    for name in {name for traits in each for name in traits.forms}:
-        said = {t.forms.get(name) for t in each if t.fields is None or name in t.fields}
-        if (form := list if list in said else said.pop() if len(said) == 1 else None) is not None:
-            forms[name] = form
-    return forms
+def _common_fields(each: list[Traits]) -> dict[str, FieldSpec]:
+    names = dict.fromkeys(name for traits in each for name in traits.fields)
+    return {
+        name: common_spec([t.fields.get(name, UNKNOWN) for t in each if not t.lacks(name)])
+        for name in names
+    }
 
 
 def _joint(plans: list[Plan], length: int, select: Callable[[Ints], Rows]) -> Plan:

@@ -14,6 +14,7 @@ from .._util.arrays import Ints
 from .._util.randomness import derive
 from .._util.threads import fair_share, ordered_map
 from ..codecs.samples import Decoder, SampleDecoder
+from ..core.field import FieldSpec
 from ..core.lazy import Lazy
 from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
@@ -45,19 +46,22 @@ class Decode(Stage):
         traits, chosen = self.upstream.traits, self.fields or {}
         if traits.batched:
             raise UsageError("decode() works on samples; put it before batch()")
-        if traits.fields is not None and (unknown := sorted(chosen.keys() - traits.fields)):
+        if unknown := sorted(filter(traits.lacks, chosen)):
             raise UsageError(
                 f"decode() finds no field {unknown[0]!r}; choose from {sorted(traits.fields)}"
             )
         decoder = self._decoder(Context())
         # What a decoder makes may stack, but JSON must not change type from batch to batch.
-        forms = {
-            name: form
-            for name, form in traits.forms.items()
-            if not decoder.field(name) or (name not in chosen and _is_json(traits.kinds, name))
+        decoded = {
+            name: FieldSpec(
+                ragged=spec.ragged and name not in chosen and _is_json(traits.kinds, name),
+                kind=spec.kind,
+            )
+            for name, spec in traits.fields.items()
+            if decoder.field(name)
         }
         indexed = traits.indexed and self.on_error != "skip"
-        return replace(traits, indexed=indexed, forms=forms)
+        return replace(traits, indexed=indexed, fields={**traits.fields, **decoded})
 
     def plan(self, ctx: Context) -> Plan:
         plan, decoder, threads = self.upstream.plan(ctx), self._decoder(ctx), self._threads()
@@ -66,7 +70,7 @@ class Decode(Stage):
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
             if self.on_error == "raise":
-                return rows.with_items(decoder.of_rows(rows, threads, self.traits.forms))
+                return rows.with_items(decoder.of_rows(rows, threads, self.traits.fields))
             attempts = Applied(rows, _attempting(decoder), threads)
             return rows.with_items(_Replaced(attempts, positions, replacer))
 

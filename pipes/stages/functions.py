@@ -14,16 +14,13 @@ import numpy as np
 from .._util.arrays import Ints
 from .._util.randomness import derive
 from .._util.threads import ordered_map
+from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
 from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
 from .node import Node, Stage, Traits, node
 
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
-
-
-def _unknown_fields(traits: Traits) -> Traits:
-    return replace(traits, fields=None, forms={})
 
 
 @node
@@ -37,10 +34,12 @@ class Map(Stage):
     def _traits(self) -> Traits:
         traits = self.upstream.traits
         if self.field is None:
-            return _unknown_fields(traits)
-        if traits.fields is not None and self.field not in traits.fields:
+            return traits.changed()
+        if traits.lacks(self.field):
             raise self._no_field(sorted(traits.fields))
-        return replace(traits, forms={n: f for n, f in traits.forms.items() if n != self.field})
+        if self.field not in traits.fields:
+            return traits
+        return traits.with_field(self.field, FieldSpec(kind=traits.fields[self.field].kind))
 
     def plan(self, ctx: Context) -> Plan:
         plan, on_value = self.upstream.plan(ctx), self._on_value(ctx)
@@ -128,7 +127,7 @@ class FlatMap(Stage):
     fn: Callable[[Any], Iterable[Any]]
 
     def _traits(self) -> Traits:
-        return replace(_unknown_fields(self.upstream.traits), indexed=False, batched=False)
+        return replace(self.upstream.traits.changed(), indexed=False, batched=False)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         return expand(self.upstream, self.fn, ctx, pass_index, state)
@@ -172,7 +171,7 @@ class Apply(Stage):
     fn: Callable[[Iterator[Any]], Iterable[Any]]
 
     def _traits(self) -> Traits:
-        return replace(_unknown_fields(self.upstream.traits), indexed=False, batched=False)
+        return replace(self.upstream.traits.changed(), indexed=False, batched=False)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from .._util.pickling import portable
 from .._util.randomness import derive
-from ..core.collate import Form
+from ..core.field import FieldSpec
 from ..core.plan import Context, Plan, Step
 from ..core.walk import walk
 
@@ -37,10 +37,27 @@ class Traits:
     by_rank: bool = False
     by_worker: bool = False
     seed: int | None = None
-    fields: frozenset[str] | None = None
-    kinds: Mapping[str, str] = field(default_factory=dict)
-    """What the fields that can be decoded hold."""
-    forms: Mapping[str, Form] = field(default_factory=dict)
+    fields: Mapping[str, FieldSpec] = field(default_factory=dict)
+    """The fields of which something is known."""
+    closed: bool = False
+    """Whether items have no other fields than these."""
+
+    def lacks(self, name: str) -> bool:
+        """Whether items are known not to have this field."""
+        return self.closed and name not in self.fields
+
+    def with_field(self, name: str, spec: FieldSpec) -> Traits:
+        return replace(self, fields={**self.fields, name: spec})
+
+    def changed(self) -> Traits:
+        """After code that may change any field. `decode` still goes by the declared kinds."""
+        kinds = {name: FieldSpec(kind=spec.kind) for name, spec in self.fields.items()}
+        return replace(self, fields=kinds, closed=False)
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        # "id" and "index" are extensions for integers in a tar, but plain names elsewhere.
+        return {n: s.kind for n, s in self.fields.items() if s.kind or n in ("id", "index")}
 
 
 @node

@@ -104,13 +104,8 @@ class Read(Node):
     seed: int | None = None
 
     def _traits(self) -> Traits:
-        columns = self.dataset.columns
-        return Traits(
-            fields=frozenset(columns),
-            # "id" and "index" are extensions for integers in a tar, but plain names elsewhere.
-            kinds={n: c.kind for n, c in columns.items() if c.kind or n in ("id", "index")},
-            forms={name: c.form for name, c in columns.items() if c.form is not None},
-        )
+        specs = {name: column.spec for name, column in self.dataset.columns.items()}
+        return Traits(fields=specs, closed=True)
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)

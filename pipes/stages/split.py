@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .._util import ranks
 from .._util.arrays import Ints, divide
 from ..core.collate import uncollate
+from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
 from ..core.plan import Applied, Context, Plan, Rows, Step
 from ..errors import UsageError
@@ -36,11 +37,11 @@ class SplitByRank(Stage):
             raise UsageError("this chain is already split by rank; remove one split_by_rank()")
         if traits.by_worker:
             raise UsageError("split_by_rank() must come before split_by_worker(); swap them")
-        if self.mask is None or traits.fields is None:
+        if self.mask is None or not traits.closed:
             return replace(traits, by_rank=True)
         if self.mask in traits.fields:
             raise UsageError(f"the data has a field {self.mask!r}; choose another name for mask")
-        return replace(traits, by_rank=True, fields=traits.fields | {self.mask})
+        return replace(traits.with_field(self.mask, UNKNOWN), by_rank=True)
 
     @property
     def takes_turns(self) -> bool:

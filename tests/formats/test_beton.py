@@ -40,7 +40,7 @@ def test_values_are_those_that_ffcv_reads(name, tmp_path):
 def test_fixed_sizes_batch_as_tensors(tmp_path):
     dataset = opened(unpack_beton("beton_raw", tmp_path))
     batch = take(dataset, [7, 299, 0]).stack()
-    assert dataset.columns["image"].kind == "image"
+    assert dataset.columns["image"].spec.kind == "image"
     assert (batch["image"].shape, batch["image"].dtype) == ((3, 72, 96, 3), torch.uint8)
     assert (batch["label"].dtype, batch["score"].dtype) == (torch.int64, torch.float64)
     check(batch["image"][1].numpy(), answers("beton_raw")[299]["image"])

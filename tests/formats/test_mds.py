@@ -61,7 +61,7 @@ def test_values_are_those_that_streaming_reads(name, tmp_path):
             elif isinstance(value, np.ndarray):
                 assert value.flags.writeable
             check(value, expected[number][field])
-    assert [f for f, column in dataset.columns.items() if column.kind] == ["jpg", "pil", "png"]
+    assert [f for f, column in dataset.columns.items() if column.spec.kind] == ["jpg", "pil", "png"]
     assert sorted(folder.iterdir()) == before
 
 

@@ -108,7 +108,7 @@ def test_a_field_that_only_some_shards_have(tmp_path):
     members = [[("a.jpg", b"1")], [], [("b.seg.png", b"2"), ("b.jpg", b"3")]]
     paths = [make_tar(tmp_path / f"{n}.tar", each) for n, each in enumerate(members)]
     dataset = open_tar(shards_of(*paths))
-    assert [column.kind for column in dataset.columns.values()] == ["", "jpg", "png"]
+    assert [column.spec.kind for column in dataset.columns.values()] == ["", "jpg", "png"]
     assert take(dataset, [1, 0]).stack()["seg.png"] == [b"2", None]
     assert take(dataset, [0]).stack() == {"__key__": ["a"], "jpg": [b"1"]}
     assert list(take(dataset, [])) == []

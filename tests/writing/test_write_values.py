@@ -75,7 +75,7 @@ def test_pil_images_are_lossless(tmp_path, mode):
     write_paged([{"image": image, "other": b"text"}], tmp_path)
     back = Image.open(io.BytesIO(read(tmp_path)[0]["image"]))
     assert (back.mode, back.tobytes()) == (mode, image.tobytes())
-    assert [column.kind for column in opened(tmp_path).columns.values()] == ["image", ""]
+    assert [column.spec.kind for column in opened(tmp_path).columns.values()] == ["image", ""]
 
 
 def test_every_kind_of_input_gives_the_same_bytes(tmp_path):

@@ -15,6 +15,7 @@ from ..._util.validate import check_choice
 from ...core.collate import has_tensor_type
 from ...core.columns import ArrayColumn
 from ...core.dataset import Column, Dataset
+from ...core.field import FieldSpec
 from ...core.lazy import Lazy
 from ...errors import PipeError, UsageError
 from ...formats.npy.columns import PatchColumn, StridedColumn
@@ -90,6 +91,7 @@ class DeviceColumn(Column):
 
     def __init__(self, source: Column, reader: Reader, sample_bytes: int) -> None:
         self.source, self.reader, self.sample_bytes = source, reader, sample_bytes
+        self.spec = FieldSpec(ragged=source.spec.ragged, classes=source.spec.classes)
         self._latest = _Latest()
         self._batch: int | None = None
 
@@ -104,9 +106,8 @@ class DeviceColumn(Column):
         self._latest.take = weakref.ref(take)
         return OnDevice(self, take, 0, len(ids))
 
-    @property
-    def listed(self) -> bool:
-        return self.source.listed
+    def lengths(self, ids: Ints) -> Ints:
+        return self.source.lengths(ids)
 
     def changes(self, count: int) -> Ints:
         return self.source.changes(count)

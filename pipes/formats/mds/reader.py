@@ -11,6 +11,7 @@ from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.randomness import derive
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Column, Dataset
+from ...core.field import FieldSpec
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
@@ -112,8 +113,8 @@ class _Layout:
             )
         locate = partial(self.locate, number)
         if isinstance(encoding, Fixed):
-            return ArrayColumn(encoding.dtype, encoding.shape, locate)
-        return BlobColumn(name, locate, encoding.parse, encoding.kind)
+            return ArrayColumn(FieldSpec(encoding.dtype, encoding.shape), locate)
+        return BlobColumn(name, locate, encoding.parse, FieldSpec(ragged=True, kind=encoding.kind))
 
     def locate(self, column: int, ids: Ints, keys: Keys | None = None) -> Spans:
         last = self._last  # every column asks for the same samples in turn

@@ -13,6 +13,7 @@ from ..._util.arrays import Ints, Keys
 from ...core.collate import as_list, has_tensor_type, to_tensor
 from ...core.columns import ArrayColumn, Arrays
 from ...core.dataset import Column
+from ...core.field import FieldSpec
 from ...core.lazy import Lazy, all_near
 from ...memory import pool
 from ...storage import File, Spans
@@ -26,10 +27,11 @@ def column_of(chunks: Chunks) -> Column:
     shapes = chunks.shapes()
     ragged = bool((shapes != shapes[0]).any())
     if ragged or not chunks.in_c_order():
-        return StridedColumn(chunks, ragged)
+        shape = None if ragged else tuple(shapes[0].tolist())
+        return StridedColumn(chunks, FieldSpec(chunks.dtype, shape, ragged))
     runs = Runs(chunks)
-    column = ArrayColumn(chunks.dtype, runs.shape, runs, in_order=True)
-    return PatchColumn(column, runs.each) if runs.each > 1 else column
+    column = ArrayColumn(FieldSpec(chunks.dtype, runs.shape), runs, in_order=True)
+    return PatchColumn(column, runs.each, column.spec) if runs.each > 1 else column
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class PatchColumn(Column):
 
     arrays: ArrayColumn
     each: int
+    spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Patches(self, ids, keys)
@@ -76,11 +79,7 @@ class StridedColumn(Column):
     """Samples that are copied one by one: in Fortran order, interleaved, or of varying shape."""
 
     chunks: Chunks
-    ragged: bool
-
-    @property
-    def listed(self) -> bool:
-        return self.ragged
+    spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return Strided(self, *self.chunks.corners(ids, keys))
@@ -107,7 +106,7 @@ class Strided(Lazy):
 
     def stack(self) -> Any:
         chunks = self.column.chunks
-        if self.column.ragged or not has_tensor_type(chunks.dtype):
+        if self.column.spec.ragged or not has_tensor_type(chunks.dtype):
             return as_list(list(self))
         shape = chunks.shapes(slice(1))[0].tolist()
         batch = pool.empty((len(self), *shape), chunks.dtype.newbyteorder("="))

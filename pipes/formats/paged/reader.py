@@ -12,6 +12,7 @@ from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.threads import ordered_map
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Column, Dataset
+from ...core.field import FieldSpec
 from ...errors import DataError
 from ...storage import Spans
 from ...storage.shard import Shard, name_of, open_file, sibling
@@ -176,6 +177,8 @@ def _column(locator: Locator) -> Column:
     field = locator.field
     if field.type == "fixed":
         arrays = _ArrayRuns if field.has_runs else ArrayColumn
-        return arrays(DTYPES[field.dtype], field.shape, locator, field.kind, in_order=True)
+        return arrays(
+            FieldSpec(DTYPES[field.dtype], field.shape, kind=field.kind), locator, in_order=True
+        )
     blobs = _BlobRuns if field.has_runs else BlobColumn
-    return blobs(field.name, locator, field.parser(), field.kind)
+    return blobs(field.name, locator, field.parser(), FieldSpec(ragged=True, kind=field.kind))

@@ -15,6 +15,7 @@ from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ..._util.randomness import derive
 from ...core.columns import BlobColumn, Blobs
 from ...core.dataset import Column, Dataset, Streamed
+from ...core.field import FieldSpec
 from ...core.lazy import MISSING, Lazy
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
@@ -59,7 +60,7 @@ def open_tar(
     return Dataset(
         shards,
         table.starts,
-        {name: _MemberColumn(table, name, _kind(name)) for name in names},
+        {name: _MemberColumn(table, name, FieldSpec(kind=_kind(name))) for name in names},
         size=sum(shard.size for shard in shards),
         identity=derive("tar", *(each.identity for each in indexes)),
     ).only(fields)
@@ -144,7 +145,7 @@ def _stale(path: str, cause: str) -> DataError:
 class _MemberColumn(Column):
     table: _Table
     field: str
-    kind: str = ""
+    spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         file, cells = self.table.cells(self.field, ids)

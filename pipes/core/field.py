@@ -1,0 +1,46 @@
+"""The description of a field, which columns, decoders and stages all use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """What is known of one field's values without reading them. Leave out what is not known.
+
+    Args:
+        dtype: The type of the numbers, if the values are numbers or arrays.
+        shape: The shape that all values have; `()` for scalars.
+        ragged: Whether values may differ in size. Batches then always hold them in a list.
+        kind: What `decode` takes the values for: a file extension, or "image".
+        classes: The name of each label, if the values are labels.
+
+    >>> FieldSpec(np.dtype("int64"), (), classes=("cat", "dog")).classes
+    ('cat', 'dog')
+    """
+
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int, ...] | None = None
+    ragged: bool = False
+    kind: str = ""
+    classes: tuple[str, ...] | None = None
+
+
+UNKNOWN = FieldSpec()
+INDEX = FieldSpec(np.dtype(np.int64), ())
+
+
+def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
+    """What holds for a field whose values come from any of `specs`."""
+    agreed = {
+        name: getattr(specs[0], name)
+        for name in (field.name for field in fields(FieldSpec))
+        if len({getattr(spec, name) for spec in specs}) == 1
+    }
+    kind = next((spec.kind for spec in reversed(specs) if spec.kind), "")
+    return FieldSpec(**{**agreed, "kind": kind, "ragged": any(spec.ragged for spec in specs)})
