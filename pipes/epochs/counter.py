@@ -1,7 +1,7 @@
 """Counts a pipe's iterations, in whichever processes they run.
 
 A DataLoader never calls the parent's copy of a pipe, ordinary workers forget all they did, and
-persistent ones miss all that the parent does. So the count is in a shared record: the first worker
+persistent ones miss all that the parent does. So the count is in a shared shared: the first worker
 of an iteration to arrive takes the next epoch, and writes it down for the others.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from .shared_state import Record
+from .shared_state import SharedState
 
 _REMEMBERED = 64  # how many iterations a slow worker may fall behind
 _counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
@@ -34,7 +34,7 @@ class Start(NamedTuple):
 class EpochCounter:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0}
-        self._record = Record({**(state or fresh), "begun": []})
+        self._shared = SharedState({**(state or fresh), "begun": []})
         self._iterations = 0  # in this worker
         _counters.add(self)
 
@@ -83,27 +83,27 @@ class EpochCounter:
 
     @contextmanager
     def _edit(self) -> Iterator[dict[str, Any]]:
-        self._settle()
-        with self._record.edit() as state:
+        self._detach()
+        with self._shared.edit() as state:
             yield state
 
-    def _settle(self) -> None:
+    def _detach(self) -> None:
         """A child that is no worker, such as a forked rank, counts for itself."""
-        if self._record.owner != os.getpid() and get_worker_info() is None:
-            self._record = Record({**self._record.read(), "begun": []})
+        if self._shared.owner != os.getpid() and get_worker_info() is None:
+            self._shared = SharedState({**self._shared.read(), "begun": []})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._settle()
+        self._detach()
         if multiprocessing.context.get_spawning_popen() is None:
-            return EpochCounter, (self._record.read(),)
-        return _sharing, (self._record,)
+            return EpochCounter, (self._shared.read(),)
+        return _sharing, (self._shared,)
 
 
-def _sharing(record: Record) -> EpochCounter:
-    clock = EpochCounter.__new__(EpochCounter)
-    clock._record, clock._iterations = record, 0
-    _counters.add(clock)
-    return clock
+def _sharing(shared: SharedState) -> EpochCounter:
+    counter = EpochCounter.__new__(EpochCounter)
+    counter._shared, counter._iterations = shared, 0
+    _counters.add(counter)
+    return counter
 
 
 def _upcoming(state: dict[str, Any]) -> Start:
@@ -130,9 +130,9 @@ def _loader_run() -> str | None:
     return f"{worker.seed - worker.id} {sum(process._identity) - worker.id}"
 
 
-def _settle_all() -> None:
-    for clock in list(_counters):
-        clock._settle()
+def _detach_all() -> None:
+    for counter in list(_counters):
+        counter._detach()
 
 
-os.register_at_fork(before=_settle_all)
+os.register_at_fork(before=_detach_all)

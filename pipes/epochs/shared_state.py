@@ -1,4 +1,4 @@
-"""Small JSON records that a process shares with its DataLoader workers.
+"""Small JSON dicts that a process shares with its DataLoader workers.
 
 They live in one file for each process. It has no name, and the kernel drops its locks when their
 holder dies, so nothing is left behind and nothing can block another job.
@@ -18,11 +18,13 @@ from contextlib import contextmanager
 from multiprocessing import reduction
 from typing import Any
 
-_RECORD_BYTES = 1 << 20  # the file is sparse
+_SLOT_BYTES = 1 << 20  # the file is sparse
 _LENGTH_BYTES = 8
 
 
-class _Ledger:
+class _StateFile:
+    """The file that holds the states of one process, each in a slot of its own."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.fresh = itertools.count()
@@ -32,8 +34,8 @@ class _Ledger:
         return _adopt, (reduction.DupFd(self.fd),)
 
 
-def _adopt(handle: Any) -> _Ledger:
-    return _Ledger(handle.detach())
+def _adopt(handle: Any) -> _StateFile:
+    return _StateFile(handle.detach())
 
 
 def _nameless_file() -> int:
@@ -43,7 +45,7 @@ def _nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-_own: _Ledger | None = None
+_own: _StateFile | None = None
 _lock = threading.RLock()  # file locks keep out other processes only
 
 
@@ -55,22 +57,22 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Record:
+class SharedState:
     """A dict that child processes share, by fork or by pickling while they are spawned."""
 
     def __init__(self, value: dict[str, Any]) -> None:
         global _own
         with _lock:
-            self._ledger = _own = _own or _Ledger(_nameless_file())
+            self._file = _own = _own or _StateFile(_nameless_file())
             slot = _own.spare.pop() if _own.spare else next(_own.fresh)
-        weakref.finalize(self, self._ledger.spare.append, slot)
-        self._offset = slot * _RECORD_BYTES
+        weakref.finalize(self, self._file.spare.append, slot)
+        self._offset = slot * _SLOT_BYTES
         self.owner = os.getpid()
         self._write(value)
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:
-        fd = self._ledger.fd
+        fd = self._file.fd
         with _lock:
             fcntl.lockf(fd, fcntl.LOCK_EX, 1, self._offset)
             try:
@@ -87,4 +89,4 @@ class Record:
 
     def _write(self, value: dict[str, Any]) -> None:
         text = json.dumps(value).encode()
-        os.pwrite(self._ledger.fd, len(text).to_bytes(_LENGTH_BYTES) + text, self._offset)
+        os.pwrite(self._file.fd, len(text).to_bytes(_LENGTH_BYTES) + text, self._offset)

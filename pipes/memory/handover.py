@@ -23,7 +23,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from .._util.arrays import Bytes
 from . import forks, pool
-from .mapping import Mapping
+from .memory_map import MemoryMap
 
 _SLAB_BYTES = 256 << 20  # of address space; few maps, even for a caller who keeps every batch
 _KEPT_SLABS = 32
@@ -44,7 +44,7 @@ class _Address(NamedTuple):
 
 
 class _SharedSlot(pool.Slot):
-    def __init__(self, slab: Mapping, address: _Address) -> None:
+    def __init__(self, slab: MemoryMap, address: _Address) -> None:
         self.slab, self.address = slab, address
         memory = slab.array()[address.start : address.start + _HEADER + address.size]
         self.counts = memory[:_HEADER].data.cast("q")
@@ -64,7 +64,7 @@ class _WorkerPool(pool.Pool):
         self._token = f"shardpipes-{secrets.token_hex(8)}"
         self._fd = os.memfd_create(self._token)
         os.close(os.open(f"/proc/{os.getpid()}/fd/{self._fd}", os.O_RDWR))
-        self._slab: Mapping | None = None
+        self._slab: MemoryMap | None = None
         self._slab_start = self._used = 0
         self.pid = os.getpid()
 
@@ -73,7 +73,7 @@ class _WorkerPool(pool.Pool):
             start = self._slab_start + (self._slab.size if self._slab else 0)
             length = max(_SLAB_BYTES, _HEADER + size)
             os.ftruncate(self._fd, start + length)
-            self._slab = Mapping(self._fd, length, start, writable=True)
+            self._slab = MemoryMap(self._fd, length, start, writable=True)
             self._slab_start, self._used = start, 0
         slab = (self._slab_start, self._slab.size)
         address = _Address(self.pid, self._fd, self._token, *slab, self._used, size)
@@ -156,7 +156,7 @@ def _from_bytes(data: bytes, dtype: torch.dtype, shape: Any, stride: Any) -> tor
 
 # What follows runs in the parent.
 
-_slabs: dict[tuple[str, int], tuple[_Address, Mapping]] = {}
+_slabs: dict[tuple[str, int], tuple[_Address, MemoryMap]] = {}
 _lock = threading.RLock()
 
 
@@ -180,7 +180,7 @@ def _release(slot: _SharedSlot, receiver: int) -> None:
             _orphan(slot)
 
 
-def _slab_at(address: _Address) -> Mapping:
+def _slab_at(address: _Address) -> MemoryMap:
     key = (address.token, address.slab_start)
     with _lock:
         if key not in _slabs:
@@ -192,7 +192,9 @@ def _slab_at(address: _Address) -> Mapping:
             if not _is_alive(address):
                 raise ConnectionError(f"worker {address.worker} died before its batch was read")
             with open(_path(address), "r+b", buffering=0) as file:
-                slab = Mapping(file.fileno(), address.slab_size, address.slab_start, writable=True)
+                slab = MemoryMap(
+                    file.fileno(), address.slab_size, address.slab_start, writable=True
+                )
             _slabs[key] = (address, slab)
         return _slabs[key][1]
 

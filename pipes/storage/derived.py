@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from .._util.arrays import Bytes
-from ..memory.mapping import Mapping
+from ..memory.memory_map import MemoryMap
 from .cache import key_of, locked
 from .file import File
 from .shard import Shard, open_file, settings_of
@@ -67,7 +67,7 @@ class _DerivedFile(File):
     def _map_stored(self) -> Bytes | None:
         with contextlib.suppress(FileNotFoundError), open(self._stored, "rb", buffering=0) as file:
             os.utime(file.fileno())
-            return Mapping(file.fileno(), os.fstat(file.fileno()).st_size).array()
+            return MemoryMap(file.fileno(), os.fstat(file.fileno()).st_size).array()
         return None
 
     def _write(self, descriptor: int, part: str) -> Bytes:
@@ -83,7 +83,7 @@ class _DerivedFile(File):
         # One that alone exceeds the limit is kept all the same, until the next eviction.
         with self._cache.room(status.st_blocks * 512):
             os.replace(part, self._stored)
-        return Mapping(descriptor, status.st_size).array()
+        return MemoryMap(descriptor, status.st_size).array()
 
 
 _mapped: weakref.WeakValueDictionary[int, _DerivedFile] = weakref.WeakValueDictionary()

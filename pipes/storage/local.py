@@ -11,7 +11,7 @@ import weakref
 from .._util.arrays import Bytes, Ints
 from .._util.randomness import derive
 from ..errors import DataError
-from ..memory.mapping import Mapping
+from ..memory.memory_map import MemoryMap
 from .file import File
 
 _ADVICE_BYTES = 512 << 10  # the kernel cuts longer advice down to the device's read-ahead size
@@ -19,7 +19,7 @@ _MADV_POPULATE_READ = 22
 _PAGE_TABLE_KIB = 16 << 10  # enough for 8 GiB of files
 _TRIM_EVERY = 64
 
-_mappings: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[int, MemoryMap] = weakref.WeakValueDictionary()
 _checks = itertools.count(1)
 _least_page_tables = [1 << 62]
 
@@ -51,7 +51,7 @@ class LocalFile(File):
         try:
             with open(path, "rb", buffering=0) as file:
                 self._admit(os.fstat(file.fileno()))
-                self._mapping = Mapping(file.fileno(), size)
+                self._mapping = MemoryMap(file.fileno(), size)
         except OSError as error:
             raise self._unreadable(error) from error
         self._bytes = self._mapping.array()

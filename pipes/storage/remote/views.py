@@ -5,7 +5,7 @@ import os
 from collections import OrderedDict
 
 from ..._util.arrays import Bytes
-from ...memory.mapping import Mapping
+from ...memory.memory_map import MemoryMap
 from .segments import ABSENT, GRAIN, SEGMENT, TABLE, Segments
 
 _MOST_MAPPED = 4096
@@ -17,7 +17,7 @@ class _Mapped:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
-            stored = Mapping(descriptor, status.st_size).array()
+            stored = MemoryMap(descriptor, status.st_size).array()
         finally:
             os.close(descriptor)
         self.table, self.data = stored.data[:TABLE], stored[TABLE:]

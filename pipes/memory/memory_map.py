@@ -17,7 +17,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
 
 
-class Mapping:
+class MemoryMap:
     """Bytes of an open file, mapped until this object and every array made from it are gone."""
 
     def __init__(self, fd: int, size: int, offset: int = 0, *, writable: bool = False) -> None:
