@@ -14,11 +14,11 @@ from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values
 from ..formats.paged.schema import DTYPES, Field, Schema
-from .sources import Columns, Piece
-from .values import Misfit, packer
+from .inputs import Columns, Piece
+from .values import FieldError, packer
 
-Cursor = ctypes.c_int64
-"""The number of the sample in hand. A worker's is shared, so that it outlives the worker."""
+SampleNumber = ctypes.c_int64
+"""The number of the current sample. A worker's is in shared memory, to be read after a crash."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Preparer:
                 try:
                     values[name] = encode(values[name])
                 except Exception as error:
-                    raise Misfit(f"field {name!r}: {type(error).__name__}: {error}") from error
+                    raise FieldError(f"field {name!r}: {type(error).__name__}: {error}") from error
         return values
 
     def _named(self, sample: Any) -> dict[str, Any]:
         if isinstance(sample, dict | Mapping):
             if self.names is not None and set(self.names) != set(sample):
-                raise Misfit(
+                raise FieldError(
                     f"it has the fields {list(sample)}. `fields` only names the parts of tuples; "
                     "leave it out."
                 )
@@ -54,21 +54,21 @@ class Preparer:
             )
         parts = sample if isinstance(sample, tuple | list) else (sample,)
         if len(parts) != len(names):
-            raise Misfit(f"it has {len(parts)} parts, and `fields` names {len(names)}")
+            raise FieldError(f"it has {len(parts)} parts, and `fields` names {len(names)}")
         return dict(zip(names, parts, strict=True))
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """Makes the block of any piece. It is sent to workers."""
+class BlockEncoder:
+    """Encodes any piece as a block. It is sent to workers."""
 
     schema: Schema
     prepare: Preparer
     optional: frozenset[str]
     """The fields that samples may lack."""
 
-    def __call__(self, piece: Piece, cursor: Cursor | None = None) -> Block:
-        with with_origin(piece, cursor) as cursor:
+    def __call__(self, piece: Piece, current: SampleNumber | None = None) -> Block:
+        with with_origin(piece, current) as current:
             columns, samples = piece.source.read(piece.start, piece.stop)
             whole = {
                 field.name: Values(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
@@ -80,12 +80,12 @@ class Encoder:
             columns = {name: array for name, array in columns.items() if name not in whole}
             if fields or columns or samples is not None:
                 rows = map(self.prepare, rows_of(piece, columns, samples))
-                whole |= self._pack(fields, rows, cursor)
+                whole |= self._pack(fields, rows, current)
         values = [whole[field.name] for field in self.schema.fields]
         return Block(piece.start, piece.stop - piece.start, values)
 
     def _pack(
-        self, fields: list[Field], rows: Iterable[dict[str, Any]], cursor: Cursor
+        self, fields: list[Field], rows: Iterable[dict[str, Any]], current: SampleNumber
     ) -> dict[str, Values]:
         packing: list[tuple[Field, Callable[[Any], bytes], list[bytes | None]]]
         packing = [(field, packer(field), []) for field in fields]
@@ -93,14 +93,16 @@ class Encoder:
             for field, pack, packed in packing:
                 value = row.pop(field.name, MISSING)
                 if value is MISSING and field.name not in self.optional:
-                    raise Misfit(f"it lacks the field {field.name!r}. {_declare(field.name, '?')}")
+                    raise FieldError(
+                        f"it lacks the field {field.name!r}. {_declare(field.name, '?')}"
+                    )
                 try:
                     packed.append(None if value is MISSING else pack(value))
-                except Misfit as error:
-                    raise misfit(field, error) from None
+                except FieldError as error:
+                    raise wrong_type(field, error) from None
             for name in row:
-                raise Misfit(f"it has the unknown field {name!r}. {_declare(name, '?')}")
-            cursor.value += 1
+                raise FieldError(f"it has the unknown field {name!r}. {_declare(name, '?')}")
+            current.value += 1
         return {field.name: _joined(field, packed) for field, _, packed in packing}
 
 
@@ -117,23 +119,23 @@ def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> It
 
 
 @contextmanager
-def with_origin(piece: Piece, cursor: Cursor | None = None) -> Iterator[Cursor]:
-    """Turn any error into a DataError that names the sample at which the cursor then stands."""
-    cursor = Cursor() if cursor is None else cursor
-    cursor.value = piece.start
+def with_origin(piece: Piece, current: SampleNumber | None = None) -> Iterator[SampleNumber]:
+    """Turn any error into a DataError that names the sample that was being worked on."""
+    current = SampleNumber() if current is None else current
+    current.value = piece.start
     try:
-        yield cursor
+        yield current
     except UsageError:
         raise
-    except Misfit as error:
-        raise DataError(f"sample {cursor.value}: {error}") from error.__cause__
+    except FieldError as error:
+        raise DataError(f"sample {current.value}: {error}") from error.__cause__
     except Exception as error:
-        raise DataError(f"sample {cursor.value}: {type(error).__name__}: {error}") from error
+        raise DataError(f"sample {current.value}: {type(error).__name__}: {error}") from error
 
 
-def misfit(field: Field, value: Misfit) -> Misfit:
+def wrong_type(field: Field, value: FieldError) -> FieldError:
     hint = "ragged" if field.shape or field.type == "ragged" else ""
-    return Misfit(
+    return FieldError(
         f"field {field.name!r} holds {field}, which does not fit {value}. "
         + _declare(field.name, "image" if hint and field.kind == "image" else hint)
     )
@@ -144,7 +146,7 @@ def _declare(name: str, hint: str) -> str:
         "ragged": f"Declare types={{{name!r}: 'ragged'}} if shapes vary, 'mixed' if dtypes do",
         "image": f"Declare types={{{name!r}: 'image'}} to store each image as a file",
         "?": f"If only some samples have it, end its type with '?': types={{{name!r}: 'bytes?'}}",
-        "": f"Mend the sample, or declare a type that holds all, as in types={{{name!r}: 'json'}}",
+        "": f"Fix the sample, or declare a type that holds all, as in types={{{name!r}: 'json'}}",
     }
     return how[hint] + "."
 

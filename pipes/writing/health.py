@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from .._util.arrays import Ints, place, starts_of
+from .._util.arrays import place, starts_of
+from .._util.threads import ordered_map
 from ..core.dataset import Dataset
 from ..core.lazy import Lazy
 from ..errors import DataError, UsageError
-from ..formats.paged.damage import Damage, Range, merged
-from ..formats.paged.manifest import MANIFEST, Manifest
+from ..formats.paged.damage import Damage, Range, examine, merged
+from ..formats.paged.document import Damaged
+from ..formats.paged.manifest import MANIFEST, UNFINISHED, Manifest, read_manifest
 from ..formats.paged.pages import PagedFiles
 from ..formats.paged.reader import assemble
-from .job import Output
+from ..formats.paged.schema import Schema
+from ..formats.paged.shard import Entry
+from ..storage import Shard, list_files
+from ..storage.shard import name_of, open_file, sibling
+from .inputs import LazySource
 from .paged import write_paged
-from .sources import Indexed
-from .survey import Options, Survey, numbers_of, problem_of
+from .transaction import OUR_SHARD, Marker, Output, footer_of
+
+Options = Mapping[str, Any]
 
 
 def info(source: Any, *, storage_options: Options | None = None) -> dict[str, Any]:
-    """Describe a paged dataset, finished or not, without reading its samples."""
-    found = Survey(source, storage_options)
+    """Describe a paged dataset, finished or not, without reading its samples.
+
+    Args:
+        source: The dataset's folder or URL, or one shard.
+        storage_options: For the storage library, when `source` is a URL.
+
+    >>> import shardpipes as sp
+    >>> _ = sp.write_paged({"x": [1, 2, 3]}, "described")
+    >>> found = sp.writing.info("described")
+    >>> found["finished"], found["samples"], found["fields"][0]["description"]
+    (True, 3, 'int64')
+    """
+    found = DatasetStatus(source, storage_options)
     entries = found.entries.values()
     fields = [
         {
@@ -46,8 +65,18 @@ def info(source: Any, *, storage_options: Options | None = None) -> dict[str, An
 
 
 def verify(source: Any, *, storage_options: Options | None = None) -> dict[str, Any]:
-    """Check every byte of a paged dataset. Each problem names its file, page and samples."""
-    found = Survey(source, storage_options)
+    """Check every byte of a paged dataset. Each problem names its file, page and samples.
+
+    Args:
+        source: The dataset's folder or URL, or one shard.
+        storage_options: For the storage library, when `source` is a URL.
+
+    >>> import shardpipes as sp
+    >>> _ = sp.write_paged({"x": [1, 2, 3]}, "verified")
+    >>> sp.writing.verify("verified")
+    {'ok': True, 'shards': 1, 'samples': 3, 'lost': 0, 'problems': []}
+    """
+    found = DatasetStatus(source, storage_options)
     return _report(found, dict(found.examine()))
 
 
@@ -57,8 +86,20 @@ def repair(
     """Rebuild a lost or damaged manifest, or else copy the good samples to the folder `salvage`.
 
     The answer is that of `verify` for the source, with `rebuilt` and `salvaged` added.
+
+    Args:
+        source: The dataset's folder or URL.
+        salvage: A folder or URL for a new dataset. With it, `source` is left as it is.
+        storage_options: For the storage library, when either is a URL.
+
+    >>> import os
+    >>> import shardpipes as sp
+    >>> _ = sp.write_paged({"x": [1, 2, 3]}, "repaired")
+    >>> os.remove("repaired/paged-manifest.json")
+    >>> sp.writing.repair("repaired")["rebuilt"]
+    True
     """
-    found = Survey(source, storage_options)
+    found = DatasetStatus(source, storage_options)
     damage = dict(found.examine())
     rebuild = salvage is None and found.manifest in ("missing", "damaged")
     if rebuild:
@@ -66,15 +107,104 @@ def repair(
         found.problems = [problem for problem in found.problems if problem["file"] != MANIFEST]
     salvaged = 0
     if salvage is not None:
-        survivors = _survivors(found, damage)
-        salvaged = write_paged(survivors, salvage, storage_options=storage_options).samples
+        good = _good_samples(found, damage)
+        salvaged = write_paged(good, salvage, storage_options=storage_options).samples
     return {**_report(found, damage), "rebuilt": rebuild, "salvaged": salvaged}
 
 
-def _report(found: Survey, damage: dict[str, list[Damage]]) -> dict[str, Any]:
+class DatasetStatus:
+    """The shards of a dataset that may be unfinished or damaged, and its problems.
+
+    The shards are those that the manifest lists or, without one, those that can be read.
+    """
+
+    def __init__(self, source: Any, options: Options | None) -> None:
+        storage = {"storage_options": options}
+        files = list_files(source, markers=(MANIFEST,), storage=storage)
+        self.problems: list[dict[str, Any]] = []
+        self.entries: dict[str, Entry] = {}
+        self.schema: Schema | None = None
+        self.shards: dict[str, Shard | None] = {}
+        self.manifest = "missing"
+        marker = sibling(files[0], UNFINISHED)
+        self.writing = marker is not None
+        if name_of(files[0]) == MANIFEST and not self._from_manifest(files[0]):
+            files = list_files(source, storage=storage)
+        if self.manifest != "good":
+            self._from_footers(source, files, marker)
+        self.finished = self.manifest != "missing" or not self.writing
+        if not self.finished:
+            self._note(UNFINISHED, "the dataset is unfinished; repeat the call that was writing it")
+
+    def examine(self) -> Iterator[tuple[str, list[Damage]]]:
+        with tqdm(self.entries.items(), "verifying", unit=" shards", disable=None) as entries:
+            for name, entry in entries:
+                shard = self.shards[name]
+                if shard and self.schema:
+                    yield name, examine(shard, self.schema, entry)
+                else:
+                    yield name, [Damage("it is missing", [(0, entry.count)])]
+
+    def _from_manifest(self, file: Shard) -> bool:
+        try:
+            manifest = read_manifest(file)
+        except Damaged as error:
+            self.manifest = "damaged"
+            self._note(MANIFEST, str(error))
+            return False
+        self.manifest, self.schema, self.entries = "good", manifest.schema, {**manifest.entries}
+        self.shards = {name: sibling(file, name, e.size) for name, e in self.entries.items()}
+        return True
+
+    def _from_footers(self, source: Any, files: list[Shard], marker: Shard | None) -> None:
+        shards = {name_of(file): file for file in files if name_of(file).endswith(".pages")}
+        if not shards and not marker and self.manifest == "missing":
+            raise UsageError(f"{source} is not a paged dataset: it has no manifest and no shards")
+        if marker and self.manifest == "damaged":  # its shards are not yet part of the dataset
+            begun = Marker.from_bytes(open_file(marker).read(0, marker.size).tobytes(), marker.path)
+            shards = {name: shard for name, shard in shards.items() if not begun.owns(name)}
+        for name, footer in zip(shards, ordered_map(footer_of, shards.values(), 8), strict=True):
+            if isinstance(footer, DataError):
+                self._note(name, str(footer))
+            elif self.schema not in (None, footer.schema):
+                self._note(name, "its fields differ from those of the first shard")
+            else:
+                self.schema, self.entries[name] = footer.schema, footer.entry
+                self.shards[name] = shards[name]
+        if self.manifest == "missing" and not marker:
+            if len(files) == 1 and str(source).endswith(name_of(files[0])):
+                self.manifest = "unused"
+                return
+            self._note(MANIFEST, "it is missing; rebuild it with `shardpipes repair`")
+        numbers = sorted(_numbers_of(shards))
+        for before, number in zip([-1, *numbers], numbers, strict=False):
+            if number > before + 1 and not marker:
+                self._note(
+                    f"{before + 1:05d}-*.pages", f"shards {before + 1} to {number - 1} are missing"
+                )
+
+    def _note(self, file: str, cause: str) -> None:
+        self.problems.append(_problem(file, Damage(cause, []), 0))
+
+
+def _numbers_of(names: Mapping[str, object]) -> list[int]:
+    return [int(match[1]) for match in map(OUR_SHARD.fullmatch, names) if match]
+
+
+def _problem(file: str, damage: Damage, first: int) -> dict[str, Any]:
+    return {
+        "file": file,
+        "cause": damage.cause,
+        "page": damage.page,
+        "fields": list(damage.fields),
+        "samples": [[first + start, first + stop] for start, stop in damage.rows],
+    }
+
+
+def _report(found: DatasetStatus, damage: dict[str, list[Damage]]) -> dict[str, Any]:
     starts = starts_of([entry.count for entry in found.entries.values()]).tolist()
     problems = found.problems + [
-        problem_of(name, each, first)
+        _problem(name, each, first)
         for name, first in zip(found.entries, starts, strict=False)
         for each in damage[name]
     ]
@@ -88,7 +218,7 @@ def _report(found: Survey, damage: dict[str, list[Damage]]) -> dict[str, Any]:
     }
 
 
-def _rebuild(found: Survey, output: Output) -> None:
+def _rebuild(found: DatasetStatus, output: Output) -> None:
     if not found.finished:
         raise UsageError(
             f"{output} is unfinished, so it has no manifest yet. Repeat the call that was writing "
@@ -96,7 +226,7 @@ def _rebuild(found: Survey, output: Output) -> None:
         )
     if found.schema is None:
         raise DataError(f"{output} holds no shard that can be read. Restore it from a copy.")
-    numbers = numbers_of(found.entries)
+    numbers = _numbers_of(found.entries)
     if len(set(numbers)) < len(numbers):
         raise UsageError(
             f"{output} holds shards of several writes with the same numbers. Move away those that "
@@ -113,26 +243,25 @@ class _Examined(PagedFiles):
         pass
 
 
-@dataclass(frozen=True)
-class _Survivors:
+class _GoodSamples(LazySource):
     """Ranges of a dataset's samples, one after another."""
 
-    dataset: Dataset
-    firsts: Ints
-    starts: Ints
-    kinds: dict[str, str]
-    fingerprint: str
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
+    def __init__(self, dataset: Dataset, schema: Schema, ranges: list[Range]) -> None:
+        self._dataset, self.schema = dataset, schema
+        self._firsts, stops = np.array(ranges).T
+        self._starts = starts_of(stops - self._firsts)
+        super().__init__(int(self._starts[-1]))
 
     def take(self, start: int, stop: int) -> Lazy:
-        run, step = place(self.starts, np.arange(start, stop))
-        ids = self.firsts[run] + step
-        return self.dataset.take(ids, ids.astype(np.uint64))
+        run, step = place(self._starts, np.arange(start, stop))
+        ids = self._firsts[run] + step
+        return self._dataset.take(ids, ids.astype(np.uint64))
+
+    def fingerprint(self) -> str:
+        return str(self._dataset.identity)
 
 
-def _survivors(found: Survey, damage: dict[str, list[Damage]]) -> Indexed:
+def _good_samples(found: DatasetStatus, damage: dict[str, list[Damage]]) -> _GoodSamples:
     shards, entries, first = [], [], 0
     good: list[Range] = []
     for name, entry in found.entries.items():
@@ -147,6 +276,4 @@ def _survivors(found: Survey, damage: dict[str, list[Damage]]) -> Indexed:
     if not good or found.schema is None:
         raise DataError("no sample can be salvaged. Restore the dataset from a copy.")
     dataset = assemble(_Examined(shards, entries, found.schema.page), found.schema, entries)
-    firsts, stops = np.array(good).T
-    survivors = _Survivors(dataset, firsts, starts_of(stops - firsts), {}, str(dataset.identity))
-    return Indexed(survivors, found.schema)
+    return _GoodSamples(dataset, found.schema, good)

@@ -11,26 +11,29 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch.distributed as dist
 import xxhash
 from tqdm import tqdm
 
+from .._util import ranks
 from .._util.validate import check_callable, check_int
 from ..errors import DataError, PipeError, UsageError
 from .encoding import Preparer
-from .job import Output, claim
-from .probe import Probe, parse_types, probe
-from .shards import Maker
-from .sources import Piece, Source, Stream, source_of
-from .workers import mapping
+from .inference import Inferred, infer, parse_types
+from .inputs import Piece, Source, StreamSource, source_of
+from .shards import ShardWriter
+from .transaction import Output, begin
+from .workers import worker_map
 
 _PIECE_BYTES = 2 << 20
-_PIECE_SAMPLES = 512  # bounds a piece whose samples outgrow those of the probe
+_PIECE_SAMPLES = 512  # bounds a piece whose samples are larger than the examples
 
 
 @dataclass(frozen=True)
 class Written:
-    """The dataset after a write. While other parts are missing, it is not `finished` and empty."""
+    """The dataset after a write. While other parts are missing, it is not `finished` and empty.
+
+    `samples` and `shards` count the whole dataset, and `size` is its bytes.
+    """
 
     finished: bool
     samples: int = 0
@@ -73,13 +76,20 @@ def write_paged(
             torchrun. The part that ends last finishes the dataset.
         executor: Runs one task for each shard, on machines that all reach input and output.
         storage_options: For the storage library, when `out_dir` is a URL.
+
+    >>> import shardpipes as sp
+    >>> samples = [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
+    >>> sp.write_paged(samples, "letters").samples
+    2
+    >>> sp.open_dataset("letters")[1]
+    {'text': 'b', 'label': 1}
     """
     workers, shard_bytes = check_int("workers", workers, 0), check_int("shard_bytes", shard_bytes)
     prepare, declared, mine = _preparer(fields, encode), parse_types(types), _share(part)
     if overwrite and append:
         raise UsageError("overwrite=True replaces a dataset and append=True adds to it; pass one")
     source, output = source_of(samples), Output(out_dir, storage_options)
-    if executor is not None and (workers or isinstance(source, Stream)):
+    if executor is not None and (workers or isinstance(source, StreamSource)):
         raise UsageError(
             "an executor takes the place of workers=, and needs samples that can be read by "
             "number: a sequence, arrays or an indexed pipe. Spread other input with part=."
@@ -87,55 +97,55 @@ def write_paged(
     if source.by_block and not prepare.encode:
         workers = 0  # arrays need only copying, which sending them between processes would double
     old = output.manifest() if append else None
-    seen = probe(source, prepare, declared, old.schema if old else source.schema, workers)
-    per_shard = max(1, int(shard_bytes / sum(seen.stored)))
-    per_piece = _piece_size(source, seen, workers)
+    inferred = infer(source, prepare, declared, old.schema if old else source.schema, workers)
+    per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
+    per_piece = _piece_size(source, inferred, workers)
     share = _Share(source.pieces(per_piece, per_shard), per_shard, mine)
     # A part without a shard may come after the end, and must not start the write again.
     if (first := next(share.pieces, None)) is None:
         return Written(False)
-    recipe = _recipe(source, seen, per_shard, append)
-    job = claim(output, recipe, overwrite=overwrite, append=append, part=bool(part))
-    if job is None:
+    fingerprint = _fingerprint(source, inferred, per_shard, append)
+    transaction = begin(output, fingerprint, overwrite=overwrite, append=append, part=bool(part))
+    if transaction is None:
         return _summary(output)
 
-    largest = seen.stored.index(max(seen.stored))
-    maker = Maker(job, seen.encoder, per_shard, per_piece, largest)
+    largest = inferred.stored.index(max(inferred.stored))
+    writer = ShardWriter(transaction, inferred.encoder, per_shard, per_piece, largest)
     pieces = itertools.chain([first], share.pieces)
     try:
-        _make_shards(maker, source, pieces, mine, workers, executor)
+        _write_shards(writer, source, pieces, mine, workers, executor)
     except (OSError, PipeError) as error:
-        if job.is_current() and not job.is_committed():
+        if transaction.is_current() and not transaction.is_committed():
             if isinstance(error, OSError | DataError):
                 error.add_note(f"{output} keeps its finished shards: repeat the call to go on.")
             raise
-        job.leave()
-        if job.is_committed():  # by a twin of this writer, which took the scratch folder away
+        transaction.leave()
+        if transaction.is_committed():  # by another writer of this input, which removed our files
             return _summary(output)
-        raise job.displaced() from error
-    finished = job.commit(share.shards)
+        raise transaction.taken_over() from error
+    finished = transaction.commit(share.shards)
     if not finished and mine.step == 1:
         raise PipeError(f"shards are missing from {output}: do all machines see the same folder?")
     return _summary(output) if finished else Written(False)
 
 
-def _make_shards(
-    maker: Maker,
-    source: Source | Stream,
+def _write_shards(
+    writer: ShardWriter,
+    source: Source | StreamSource,
     pieces: Iterator[Piece],
     mine: range,
     workers: int,
     executor: Executor | None,
 ) -> None:
     with (
-        mapping(maker.encoder, source, workers) as blocks_of,
-        _progress_bar(source.count, maker.per_shard, mine) as bar,
+        worker_map(writer.encoder, source, workers) as blocks_of,
+        _progress_bar(source.count, writer.per_shard, mine) as bar,
     ):
-        pieces = maker.missing(pieces, maker.job.finished_shards(mine), bar)
+        pieces = writer.missing(pieces, writer.transaction.finished_shards(mine), bar)
         if executor is None:
-            maker.write(blocks_of(pieces), bar)
+            writer.write(blocks_of(pieces), bar)
         else:
-            maker.farm_out(pieces, executor, bar)
+            writer.submit(pieces, executor, bar)
 
 
 class _Share:
@@ -165,10 +175,8 @@ def _preparer(fields: Sequence[str] | None, encode: Mapping[str, Any] | None) ->
 
 def _share(part: Any) -> range:
     """The numbers of the shards that this call writes."""
-    if part == "rank" and dist.is_available() and dist.is_initialized():
-        part = dist.get_rank(), dist.get_world_size()
-    elif part == "rank":
-        part = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if part == "rank":
+        part = ranks.of_group() or ranks.of_environment()
     part = (0, 1) if part is None else part
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise UsageError(f'part must be (index, count) or "rank", not {part!r}')
@@ -178,26 +186,34 @@ def _share(part: Any) -> range:
     return range(index, sys.maxsize, count)
 
 
-def _piece_size(source: Source | Stream, seen: Probe, workers: int) -> int:
+def _piece_size(source: Source | StreamSource, inferred: Inferred, workers: int) -> int:
     """How many samples to encode at once. It has no bearing on the bytes written."""
-    size = _PIECE_BYTES / sum(seen.stored)
-    fixed = all(field.type == "fixed" for field in seen.encoder.schema.fields)
-    if not (source.by_block and fixed) or seen.encoder.prepare.encode:
-        size = min(size, _PIECE_SAMPLES, 8 * _PIECE_BYTES / seen.weight)
+    size = _PIECE_BYTES / sum(inferred.stored)
+    fixed = all(field.type == "fixed" for field in inferred.encoder.schema.fields)
+    if not (source.by_block and fixed) or inferred.encoder.prepare.encode:
+        size = min(size, _PIECE_SAMPLES, 8 * _PIECE_BYTES / inferred.memory_size)
         if workers and source.count:
             size = min(size, source.count / (8 * workers))
     return max(1, int(size))
 
 
-def _recipe(source: Source | Stream, seen: Probe, per_shard: int, append: bool) -> str:
+def _fingerprint(
+    source: Source | StreamSource, inferred: Inferred, per_shard: int, append: bool
+) -> str:
     """A hash that differs, as far as can be told without reading it all, for other input."""
-    # Users' functions have no stable description. The probe's digest shows their effect.
+    # Users' functions have no stable description. The examples' digest shows their effect.
     ours = __name__.partition(".")[0] + "."
     encoders = sorted(
         (name, repr(fn) if type(fn).__module__.startswith(ours) else "")
-        for name, fn in seen.encoder.prepare.encode.items()
+        for name, fn in inferred.encoder.prepare.encode.items()
     )
-    facts = source.count, source.fingerprint(), seen.digest, seen.encoder.schema.to_json(), encoders
+    facts = (
+        source.count,
+        source.fingerprint(),
+        inferred.digest,
+        inferred.encoder.schema.to_json(),
+        encoders,
+    )
     return xxhash.xxh3_128_hexdigest(ascii((*facts, per_shard, append)).encode())
 
 

@@ -1,4 +1,4 @@
-"""Making shards: here, one after another, or each as a task of an executor."""
+"""Writing shards: one after another in this process, or each as a task of an executor."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from pathlib import Path
 from ..errors import PipeError
 from ..formats.paged.builder import Block, build_shard, edges_of
 from ..formats.paged.shard import Footer
-from .encoding import Encoder
-from .job import Job, other_input
-from .sources import Piece
+from .encoding import BlockEncoder
+from .inputs import Piece
+from .transaction import Transaction, other_input
 from .workers import pickled
 
 Progress = Callable[[int], object]
@@ -25,11 +25,11 @@ _MAX_TASK_BYTES = 1 << 30  # of pickled input that waits for an executor
 
 
 @dataclass(frozen=True)
-class Maker:
-    """Makes any shard of one job. It is sent to executors."""
+class ShardWriter:
+    """Writes any shard of one transaction. It is sent to executors."""
 
-    job: Job
-    encoder: Encoder
+    transaction: Transaction
+    encoder: BlockEncoder
     per_shard: int
     per_piece: int
     largest: int
@@ -50,7 +50,9 @@ class Maker:
             )
             footer = finished[number]
             if (footer.edges, footer.entry.count) != (edges, last.stop - first.start):
-                raise other_input(self.job.output, f"other samples from number {first.start} on")
+                raise other_input(
+                    self.transaction.output, f"other samples from number {first.start} on"
+                )
             progress(footer.entry.count)
 
     def shard_of(self, piece: Piece) -> int:
@@ -62,7 +64,7 @@ class Maker:
         with ThreadPoolExecutor(1, "shardpipes") as storer:
             for block in blocks:
                 number = block.start // self.per_shard
-                path = self.job.scratch_file(number)
+                path = self.transaction.scratch_file(number)
                 try:
                     self._build(path, block, blocks, progress)
                     if storing:
@@ -70,11 +72,11 @@ class Maker:
                 except BaseException:
                     path.unlink(missing_ok=True)
                     raise
-                storing = storer.submit(self.job.store, number, path)
+                storing = storer.submit(self.transaction.store, number, path)
         if storing:
             storing.result()
 
-    def farm_out(self, pieces: Iterable[Piece], executor: Executor, progress: Progress) -> None:
+    def submit(self, pieces: Iterable[Piece], executor: Executor, progress: Progress) -> None:
         """Have `executor` write the shards, each from the input to the output on its own."""
         running: dict[Future[None], tuple[int, int, int]] = {}
         try:
@@ -110,10 +112,10 @@ def _ends(pieces: Iterator[Piece]) -> tuple[Piece, Piece]:
 
 
 def _run(task: bytes) -> None:
-    maker, whole = pickle.loads(task)
-    starts = range(whole.start, whole.stop, maker.per_piece)
-    pieces = (Piece(whole.source, n, min(n + maker.per_piece, whole.stop)) for n in starts)
-    maker.write(map(maker.encoder, pieces), lambda count: None)
+    writer, whole = pickle.loads(task)
+    starts = range(whole.start, whole.stop, writer.per_piece)
+    pieces = (Piece(whole.source, n, min(n + writer.per_piece, whole.stop)) for n in starts)
+    writer.write(map(writer.encoder, pieces), lambda count: None)
 
 
 def _bytes(running: dict[Future[None], tuple[int, int, int]]) -> int:

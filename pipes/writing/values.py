@@ -23,7 +23,7 @@ _TIFF_MODES = ("CMYK", "I", "F", "LAB", "PA", "I;16B")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 
 
-class Misfit(Exception):
+class FieldError(Exception):
     """A value that its field cannot hold. The message says what the value is."""
 
 
@@ -42,7 +42,7 @@ def field_for(name: str, value: Any) -> Field:
 
 
 def packer(field: Field) -> Callable[[Any], bytes]:
-    """The function that gives a value's bytes in `field`, or raises Misfit."""
+    """The function that gives a value's bytes in `field`, or raises FieldError."""
     if field.type == "fixed" and not field.shape and field.dtype in _PLAIN:
         plain, layout = _PLAIN[field.dtype]
         return partial(_pack_plain, field, plain, struct.Struct(layout).pack)
@@ -60,11 +60,11 @@ def as_array(value: Any) -> NDArray[Any]:
     try:
         array = to_array(value.cpu()) if isinstance(value, torch.Tensor) else np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise Misfit(f"{describe(value)} ({error})") from error
+        raise FieldError(f"{describe(value)} ({error})") from error
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in _NAMES or array.ndim > MAX_AXES or isinstance(value, np.ma.MaskedArray):
-        raise Misfit(describe(value))
+        raise FieldError(describe(value))
     return array
 
 
@@ -91,11 +91,11 @@ def _pack_plain(field: Field, plain: Any, pack: Callable[[Any], bytes], value: A
 def _pack_numbers(field: Field, value: Any) -> bytes:
     array, dtype = as_array(value), DTYPES[field.dtype]
     if field.type == "fixed" and array.shape != field.shape:
-        raise Misfit(describe(value))
+        raise FieldError(describe(value))
     if array.dtype != dtype:
         # Python's numbers have no width of their own; an array's dtype is never changed.
         if array.ndim and not isinstance(value, list | tuple):
-            raise Misfit(describe(value))
+            raise FieldError(describe(value))
         array = _convert(array, dtype, value)
     return array.tobytes() if field.type == "fixed" else pack_ragged(array)
 
@@ -109,7 +109,7 @@ def _convert(array: NDArray[Any], dtype: np.dtype[Any], value: Any) -> NDArray[A
         pairs = zip(array.ravel().tolist(), converted.ravel().tolist(), strict=True)
         if all(a == b or (a != a and b != b) for a, b in pairs):
             return converted
-    raise Misfit(describe(value))
+    raise FieldError(describe(value))
 
 
 def pack_image(value: Any) -> bytes:
@@ -124,20 +124,20 @@ def _pack_bytes(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if not isinstance(value, Image.Image):
-        raise Misfit(describe(value))
+        raise FieldError(describe(value))
     out = io.BytesIO()
     if value.mode in _PNG_MODES:
         value.save(out, "PNG", compress_level=1)
     elif value.mode in _TIFF_MODES:
         value.save(out, "TIFF", compression="raw")
     else:
-        raise Misfit(f"an image of mode {value.mode} (convert it to RGB)")
+        raise FieldError(f"an image of mode {value.mode} (convert it to RGB)")
     return out.getvalue()
 
 
 def _pack_str(value: Any) -> bytes:
     if not isinstance(value, str):
-        raise Misfit(describe(value))
+        raise FieldError(describe(value))
     return value.encode("utf-8", "surrogatepass")
 
 
@@ -152,11 +152,11 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, np.integer | np.float16 | np.float32 | np.bool_):
         return value.item()
     if depth >= MAX_JSON_DEPTH:
-        raise Misfit(f"a value nested more than {MAX_JSON_DEPTH} deep")
+        raise FieldError(f"a value nested more than {MAX_JSON_DEPTH} deep")
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     if not isinstance(value, dict):
-        raise Misfit(describe(value) + " inside a list or dict" * bool(depth))
+        raise FieldError(describe(value) + " inside a list or dict" * bool(depth))
     if not all(isinstance(key, str) for key in value):
-        raise Misfit("a dict with a key that is not a string")
+        raise FieldError("a dict with a key that is not a string")
     return {key: _plain(item, depth + 1) for key, item in value.items()}

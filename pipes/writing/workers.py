@@ -1,4 +1,4 @@
-"""Work in other processes: in order, bounded, and never waiting for the dead.
+"""A pool of processes that gives results in order, holds few at a time, and notices a crash.
 
 `ProcessPoolExecutor` cannot tell which task killed a worker, and hangs if one dies while sending.
 """
@@ -21,8 +21,8 @@ import numpy as np
 import torch
 
 from ..errors import PipeError, UsageError
-from .encoding import Cursor
-from .sources import Piece, Source, Stream
+from .encoding import SampleNumber
+from .inputs import Piece, Source, StreamSource
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ _POLL_SECONDS = 1.0  # a dead worker's own children may keep its pipe open
 
 
 @contextlib.contextmanager
-def mapping(
-    fn: Callable[[Piece, Cursor], T], source: Source | Stream, workers: int
+def worker_map(
+    fn: Callable[[Piece, SampleNumber], T], source: Source | StreamSource, workers: int
 ) -> Iterator[Callable[[Iterable[Piece]], Iterator[T]]]:
     """A function that maps `fn` over pieces of `source`, on `workers` processes or in this one."""
     if not workers:
-        yield lambda pieces: (fn(piece, Cursor()) for piece in pieces)
+        yield lambda pieces: (fn(piece, SampleNumber()) for piece in pieces)
         return
     pool = _Pool(source if isinstance(source, Source) else None)
     try:
@@ -52,7 +52,7 @@ class _Pool:
         self._source = source
         self._workers: list[_Worker] = []
 
-    def start(self, fn: Callable[[Piece, Cursor], Any], count: int) -> None:
+    def start(self, fn: Callable[[Piece, SampleNumber], Any], count: int) -> None:
         chosen = multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
         work = (fn, self._source) if method == "fork" else pickled((fn, self._source))
@@ -113,17 +113,17 @@ class _Worker:
     def __init__(self, method: str, work: Any, others: list[Connection]) -> None:
         context: Any = multiprocessing.get_context(method)
         self.pipe, theirs = context.Pipe()
-        self._cursor = context.RawValue(ctypes.c_int64)
+        self._current = context.RawValue(ctypes.c_int64)
         # A forked child closes our ends of the pipes, so that it notices if we are killed.
         ours = [*others, self.pipe] if method == "fork" else []
         self.process = context.Process(
-            target=_serve, args=(work, theirs, ours, self._cursor), daemon=True
+            target=_serve, args=(work, theirs, ours, self._current), daemon=True
         )
         with theirs:
             self.process.start()
 
     def send(self, source: Source | None, piece: Piece) -> None:
-        self._cursor.value = piece.start
+        self._current.value = piece.start
         with contextlib.suppress(OSError):  # `receive` will report its death
             self.pipe.send_bytes(pickled((source, piece.start, piece.stop)))
 
@@ -136,7 +136,7 @@ class _Worker:
         code = self.process.exitcode or 0
         cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         return PipeError(
-            f"a worker died at sample {self._cursor.value} ({cause}), perhaps for want of memory. "
+            f"a worker died at sample {self._current.value} ({cause}), perhaps out of memory. "
             "The same call goes on from the finished shards."
         )
 
@@ -146,7 +146,7 @@ class _Worker:
         self.process.join()
 
 
-def _serve(work: Any, pipe: Connection, others: list[Connection], cursor: Cursor) -> None:
+def _serve(work: Any, pipe: Connection, others: list[Connection], current: SampleNumber) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops us
     for other in others:
         other.close()
@@ -156,7 +156,7 @@ def _serve(work: Any, pipe: Connection, others: list[Connection], cursor: Cursor
         while True:
             source, start, stop = pickle.loads(pipe.recv_bytes())
             try:
-                _send(pipe, fn(Piece(source or held, start, stop), cursor))
+                _send(pipe, fn(Piece(source or held, start, stop), current))
             except PipeError as error:
                 error.add_note(f"In the worker:\n{traceback.format_exc()}")
                 _send(pipe, error)

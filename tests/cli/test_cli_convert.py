@@ -18,7 +18,7 @@ from support.peer_writers import make_mds
 from support.servers import file_server, s3_options, seaweedfs
 
 import shardpipes as sp
-from shardpipes.writing.job import Job
+from shardpipes.writing.transaction import Transaction
 
 PEERS = Path(__file__).parents[1] / "peer_files"
 
@@ -100,7 +100,7 @@ def test_validation_takes_the_classes_of_training():
 
 
 def interrupted(command, monkeypatch):
-    store = Job.store
+    store = Transaction.store
 
     def store_two(job, number, path):
         if number == 2:
@@ -108,7 +108,7 @@ def interrupted(command, monkeypatch):
         store(job, number, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "store", store_two)
+        patch.setattr(Transaction, "store", store_two)
         return run(command, 130)
 
 

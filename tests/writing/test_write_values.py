@@ -14,7 +14,7 @@ from shardpipes import DataError, FullImage, from_iterable, open_dataset
 from shardpipes.errors import UsageError
 from shardpipes.formats.paged.schema import DTYPES
 from shardpipes.writing import info, write_paged
-from shardpipes.writing.sources import Items
+from shardpipes.writing.inputs import SequenceSource
 
 
 def descriptions(folder):
@@ -122,7 +122,7 @@ def test_every_kind_of_input_gives_the_same_bytes(tmp_path):
         ({"name": ...}, "lacks the field 'name'"),
     ],
 )
-def test_a_misfit_names_its_index_and_field(tmp_path, workers, change, message):
+def test_a_value_of_another_type_names_its_index_and_field(tmp_path, workers, change, message):
     items = samples(200)
     items[102] = {name: v for name, v in (items[102] | change).items() if v is not ...}
     with pytest.raises(DataError, match=r"^sample 102: ") as caught:
@@ -220,7 +220,7 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch):
 
 def test_a_rare_file_among_raw_images_names_the_type_to_declare(tmp_path):
     pixels = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
-    source = Items([{"image": b"file" if n == 1501 else pixels} for n in range(3000)])
+    source = SequenceSource([{"image": b"file" if n == 1501 else pixels} for n in range(3000)])
     source.kinds = {"image": "image"}
     with pytest.raises(DataError, match=r"sample 1501.*\{'image': 'image'\}"):
         write_paged(source, tmp_path)

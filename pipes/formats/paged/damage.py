@@ -39,7 +39,7 @@ def examine(shard: Shard, schema: Schema, entry: Entry) -> list[Damage]:
     try:
         file = open_file(shard)
         pages = np.fromiter(_bad_pages(file, entry.body, schema.page), np.int64)
-        found = _blame(file, schema, entry, pages) if len(pages) else []
+        found = _lost_samples(file, schema, entry, pages) if len(pages) else []
         table = file.read(entry.body, table_bytes(entry.body, schema.page))
     except DataError as error:
         return [Damage(str(error), everything)]
@@ -74,7 +74,7 @@ def _bad_pages(file: File, body: int, page: int) -> Iterator[int]:
         yield from damaged_pages(file, body, page, range(start // page, -(-stop // page)))
 
 
-def _blame(file: File, schema: Schema, entry: Entry, pages: Ints) -> list[Damage]:
+def _lost_samples(file: File, schema: Schema, entry: Entry, pages: Ints) -> list[Damage]:
     hits: list[list[tuple[str, Range]]] = [[] for _ in pages]
     for field, at in zip(schema.fields, entry.regions, strict=True):
         for start in range(0, entry.count, _ROWS):

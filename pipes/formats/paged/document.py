@@ -1,4 +1,4 @@
-"""JSON that carries its own version and checksum: footers, manifests and plans."""
+"""JSON that carries its own version and checksum: footers, manifests and markers of writes."""
 
 import json
 from collections.abc import Iterator

@@ -64,8 +64,8 @@ def expand(manifest: Shard) -> list[Shard]:
     return shards
 
 
-def unfinished(plan: Shard) -> DataError:
+def unfinished(marker: Shard) -> DataError:
     return DataError(
-        f"{plan.path}: this dataset is unfinished. Run the same write_paged call or `shardpipes "
+        f"{marker.path}: this dataset is unfinished. Run the same write_paged call or `shardpipes "
         "convert` command again (every part, if it had parts); it goes on from the finished shards."
     )

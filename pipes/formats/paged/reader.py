@@ -55,8 +55,10 @@ def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, Entry]]:
         folder: _manifest_beside(shard)
         for folder, shard in dict(zip(folders, shards, strict=True)).items()
     }
-    loose = [s for folder, s in zip(folders, shards, strict=True) if manifests[folder] is None]
-    footers = ordered_map(lambda s: read_footer(open_file(s)), loose, min(16, len(loose) // 2))
+    unlisted = [s for folder, s in zip(folders, shards, strict=True) if manifests[folder] is None]
+    footers = ordered_map(
+        lambda s: read_footer(open_file(s)), unlisted, min(16, len(unlisted) // 2)
+    )
     for folder, shard in zip(folders, shards, strict=True):
         if manifest := manifests[folder]:
             yield manifest.schema, _listed(manifest, shard)
@@ -68,8 +70,8 @@ def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, Entry]]:
 def _manifest_beside(shard: Shard) -> Manifest | None:
     if manifest := sibling(shard, MANIFEST):
         return read_manifest(manifest)
-    if plan := sibling(shard, UNFINISHED):
-        raise unfinished(plan)
+    if marker := sibling(shard, UNFINISHED):
+        raise unfinished(marker)
     return None
 
 

@@ -1,6 +1,6 @@
-"""The life of one write in its folder: claimed, filled shard by shard, and committed.
+"""One write as a transaction: it is begun, filled shard by shard, and committed.
 
-A plan file names the write in progress and gives it a key, which is part of every shard's name.
+A marker file names the write in progress and gives it a key, which is part of every shard's name.
 So writes never touch each other's shards, and a dataset changes only when its manifest does.
 """
 
@@ -51,9 +51,9 @@ class Output:
         data = self.folder.read(MANIFEST)
         return None if data is None else Manifest.from_bytes(data, f"{self}/{MANIFEST}")
 
-    def plan(self) -> Plan | None:
+    def marker(self) -> Marker | None:
         data = self.folder.read(UNFINISHED)
-        return None if data is None else Plan.from_bytes(data, f"{self}/{UNFINISHED}")
+        return None if data is None else Marker.from_bytes(data, f"{self}/{UNFINISHED}")
 
     def shards(self, sizes: Mapping[str, int]) -> dict[str, Shard]:
         """The named files, as readers take them. Missing ones are left out."""
@@ -70,7 +70,7 @@ class Output:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers from the plan and the manifest for a moment, where a lock exists.
+        """Keep other writers from the marker and the manifest for a moment, where a lock exists.
 
         The kernel lets go of it when its holder dies.
         """
@@ -90,30 +90,32 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Plan:
-    recipe: str
+class Marker:
+    """The content of paged-unfinished.json. The format calls it a "plan"."""
+
+    fingerprint: str
     """The hash of the input and the options."""
     key: str
     first: int
     """The number of its first shard: above 0 when it appends."""
 
     @classmethod
-    def new(cls, recipe: str, present: Iterable[str], *, append: bool) -> Plan:
-        """A plan whose names differ from those `present`, and are the same on every machine."""
+    def new(cls, fingerprint: str, present: Iterable[str], *, append: bool) -> Marker:
+        """A marker whose names differ from those `present`, and are the same on every machine."""
         names = sorted(name for name in present if append or _ours(name))
-        key = xxhash.xxh3_64_hexdigest(repr([recipe, names]).encode())[:12]
+        key = xxhash.xxh3_64_hexdigest(repr([fingerprint, names]).encode())[:12]
         numbers = [int(match[1]) + 1 for match in map(OUR_SHARD.fullmatch, names) if match]
-        return cls(recipe, key, max([len(names), *numbers]) if append else 0)
+        return cls(fingerprint, key, max([len(names), *numbers]) if append else 0)
 
     def to_bytes(self) -> bytes:
-        return seal("plan", vars(self))
+        return seal("plan", {"recipe": self.fingerprint, "key": self.key, "first": self.first})
 
     @classmethod
-    def from_bytes(cls, data: bytes, path: str) -> Plan:
+    def from_bytes(cls, data: bytes, path: str) -> Marker:
         with unsealed("plan", data, path, "Delete it, and write again.") as content:
-            plan = cls(text(content["recipe"]), text(content["key"]), natural(content["first"]))
-            require(_ours(plan.name(0)), "its key is impossible")
-            return plan
+            marker = cls(text(content["recipe"]), text(content["key"]), natural(content["first"]))
+            require(_ours(marker.name(0)), "its key is impossible")
+            return marker
 
     def name(self, number: int) -> str:
         return f"{self.first + number:05d}-{self.key}.pages"
@@ -123,16 +125,16 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Job:
-    """A claimed write. It can be pickled, and any number of processes may work on it."""
+class Transaction:
+    """A write that has begun. It can be pickled, and any number of processes may work on it."""
 
     output: Output
-    plan: Plan
+    marker: Marker
 
     def finished_shards(self, numbers: range) -> dict[int, Footer]:
         """Those of `numbers` that need not be written again. Damaged shards are removed."""
-        sizes = {n: size for n, size in self.output.folder.list().items() if self.plan.owns(n)}
-        number = {name: int(name.partition("-")[0]) - self.plan.first for name in sizes}
+        sizes = {n: size for n, size in self.output.folder.list().items() if self.marker.owns(n)}
+        number = {name: int(name.partition("-")[0]) - self.marker.first for name in sizes}
         footers = self.output.footers(
             {n: size for n, size in sizes.items() if number[n] in numbers}
         )
@@ -146,11 +148,11 @@ class Job:
         local = self.output.folder.local
         scratch = local / _SCRATCH if local else Path(tempfile.gettempdir())
         scratch.mkdir(exist_ok=True)
-        return scratch / f"{self.plan.name(number)}.{uuid.uuid4().hex}.tmp"
+        return scratch / f"{self.marker.name(number)}.{uuid.uuid4().hex}.tmp"
 
     def store(self, number: int, path: Path) -> None:
-        """Commit the shard built at `path`. If a twin writer was quicker, its copy stays."""
-        name, folder = self.plan.name(number), self.output.folder
+        """Commit the shard built at `path`. If another writer was quicker, its copy stays."""
+        name, folder = self.marker.name(number), self.output.folder
         try:
             folder.put(name, path, exclusive=True)
         except FileNotFoundError:
@@ -163,25 +165,25 @@ class Job:
         if not self.is_current():
             if not self.is_committed():
                 folder.delete(name)
-            raise self.displaced()
+            raise self.taken_over()
 
     def leave(self) -> None:
-        """Remove the scratch folder, if this writer made it again after another had tidied."""
+        """Remove the scratch folder, if this writer made it again after another had cleaned up."""
         with self.output.locked(), contextlib.suppress(OSError):
             if self.output.folder.local and self.output.folder.read(UNFINISHED) is None:
                 (self.output.folder.local / _SCRATCH).rmdir()
 
     def is_current(self) -> bool:
-        return self.output.folder.read(UNFINISHED) == self.plan.to_bytes()
+        return self.output.folder.read(UNFINISHED) == self.marker.to_bytes()
 
     def is_committed(self) -> bool:
         try:
             manifest = self.output.manifest()
         except Damaged:  # and about to be overwritten
             return False
-        return manifest is not None and self.plan.name(0) in manifest.entries
+        return manifest is not None and self.marker.name(0) in manifest.entries
 
-    def displaced(self) -> PipeError:
+    def taken_over(self) -> PipeError:
         return PipeError(f"another writer has taken over {self.output}, so this one has stopped")
 
     def commit(self, shards: int) -> bool:
@@ -189,22 +191,22 @@ class Job:
         with self.output.locked():
             present = self.output.folder.list()
             if not self.is_committed():
-                names = [self.plan.name(number) for number in range(shards)]
+                names = [self.marker.name(number) for number in range(shards)]
                 if not self.is_current():
                     return self._committed_by_another()
                 if not all(name in present for name in names):
                     return False
-                if self.plan.name(shards) in present:
+                if self.marker.name(shards) in present:
                     raise other_input(self.output, "more samples")
                 manifest = self._manifest({name: present[name] for name in names})
                 if not self.is_current():
                     return self._committed_by_another()
                 self.output.folder.put(MANIFEST, manifest)
-            self.tidy(present)
+            self.clean_up(present)
             return True
 
-    def tidy(self, present: Iterable[str]) -> None:
-        """After the commit: remove what was replaced or abandoned, and last of all the plan."""
+    def clean_up(self, present: Iterable[str]) -> None:
+        """After the commit: remove what was replaced or abandoned, and last of all the marker."""
         folder, manifest = self.output.folder, self.output.manifest()
         if manifest is None or not self.is_current():
             return
@@ -217,13 +219,13 @@ class Job:
 
     def _committed_by_another(self) -> bool:
         if not self.is_committed():
-            raise self.displaced()
+            raise self.taken_over()
         return True
 
     def _manifest(self, sizes: dict[str, int]) -> bytes:
-        old = self.output.manifest() if self.plan.first else None
+        old = self.output.manifest() if self.marker.first else None
         footers = self.output.footers(sizes)
-        if len(footers) < len(sizes) or (self.plan.first and old is None):
+        if len(footers) < len(sizes) or (self.marker.first and old is None):
             raise PipeError(f"files were removed from {self.output} while it was being written")
         schemas, entries = ({old.schema}, {**old.entries}) if old else (set(), {})
         for name, footer in footers.items():
@@ -238,36 +240,45 @@ class Job:
         return data
 
 
-def claim(output: Output, recipe: str, *, overwrite: bool, append: bool, part: bool) -> Job | None:
-    """Start or join the write with this recipe. None if it turns out to be complete."""
+def begin(
+    output: Output, fingerprint: str, *, overwrite: bool, append: bool, part: bool
+) -> Transaction | None:
+    """Start or join the write with this fingerprint. None if it turns out to be complete."""
     with output.locked():
         present = output.folder.list()
-        plan = output.plan()
-        if plan and Job(output, plan).is_committed():  # its writer died while tidying
-            Job(output, plan).tidy(present)
-            if plan.recipe == recipe:
+        marker = output.marker()
+        if (
+            marker and Transaction(output, marker).is_committed()
+        ):  # its writer died while cleaning up
+            Transaction(output, marker).clean_up(present)
+            if marker.fingerprint == fingerprint:
                 return None
-            plan, present = None, output.folder.list()
+            marker, present = None, output.folder.list()
         if not overwrite and not append and output.folder.read(MANIFEST) is not None:
-            if part and Job(output, Plan.new(recipe, (), append=False)).is_committed():
+            if (
+                part
+                and Transaction(output, Marker.new(fingerprint, (), append=False)).is_committed()
+            ):
                 return None
             raise UsageError(
                 f"{output} already holds a finished dataset. Pass overwrite=True to replace it, "
                 "append=True to add to it, or choose another folder."
             )
-        if plan is None or (overwrite and plan.recipe != recipe):
+        if marker is None or (overwrite and marker.fingerprint != fingerprint):
             manifest = output.manifest() if append else None
             if not overwrite and manifest is None and any(map(_ours, present)):
                 raise UsageError(
                     f"{output} holds shards but no manifest. Rebuild that with `shardpipes "
                     "repair`, or pass overwrite=True to replace them."
                 )
-            new = Plan.new(recipe, manifest.entries if manifest else present, append=bool(manifest))
-            stored = output.folder.put(UNFINISHED, new.to_bytes(), exclusive=plan is None)
-            plan = new if stored else output.plan()
-        if plan is None or plan.recipe != recipe:
+            new = Marker.new(
+                fingerprint, manifest.entries if manifest else present, append=bool(manifest)
+            )
+            stored = output.folder.put(UNFINISHED, new.to_bytes(), exclusive=marker is None)
+            marker = new if stored else output.marker()
+        if marker is None or marker.fingerprint != fingerprint:
             raise other_input(output, "other input or options")
-        return Job(output, plan)
+        return Transaction(output, marker)
 
 
 def other_input(output: Output, what: str) -> UsageError:

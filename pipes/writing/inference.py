@@ -19,10 +19,10 @@ from PIL import Image
 from ..errors import UsageError
 from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
-from .encoding import Cursor, Encoder, Preparer, misfit, rows_of, with_origin
-from .sources import Items, Piece, Source, Stream, snapshot, weight
-from .values import Misfit, as_array, describe, field_for, looks_like_image, packer
-from .workers import mapping
+from .encoding import BlockEncoder, Preparer, SampleNumber, rows_of, with_origin, wrong_type
+from .inputs import Piece, SequenceSource, Source, StreamSource, memory_size, snapshot
+from .values import FieldError, as_array, describe, field_for, looks_like_image, packer
+from .workers import worker_map
 
 _SAMPLES = 64
 _ENCODED = 16  # encoders are slow
@@ -33,13 +33,16 @@ _TYPES = ("str", "bytes", "image", "json", "ragged", "array", "mixed")
 
 
 @dataclass(frozen=True)
-class Probe:
-    encoder: Encoder
+class Inferred:
+    """What the examples of a source tell about all its samples."""
+
+    encoder: BlockEncoder
     stored: list[float]
     """The mean bytes that a sample stores in each field."""
-    weight: float
+    memory_size: float
     """The mean bytes of a sample in memory."""
     digest: str
+    """A hash of the examples as they are stored."""
 
 
 def parse_types(types: Mapping[str, str] | None) -> dict[str, tuple[str, bool]]:
@@ -57,34 +60,36 @@ def parse_types(types: Mapping[str, str] | None) -> dict[str, tuple[str, bool]]:
     return parsed
 
 
-def probe(
-    source: Source | Stream,
+def infer(
+    source: Source | StreamSource,
     prepare: Preparer,
     types: dict[str, tuple[str, bool]],
     schema: Schema | None,
     workers: int,
-) -> Probe:
+) -> Inferred:
     """Examine `source`. Its samples must fit `schema`, if one is given."""
     samples, total = {}, 0
     most = _ENCODED if prepare.encode else _SAMPLES
     # With workers, this process runs none of the user's code: it may crash, or open a file that
     # forked workers would then share.
-    with mapping(partial(_examine, prepare), source, min(workers, _WORKERS)) as examined:
-        for index, sample, size in examined(itertools.islice(source.probe(), most)):
+    with worker_map(partial(_examine, prepare), source, min(workers, _WORKERS)) as examined:
+        for index, sample, size in examined(itertools.islice(source.examples(), most)):
             samples[index], total = sample, total + size
             if total > _BYTES and len(samples) >= 4:
                 break
     if not samples:
         raise UsageError("write_paged was given no samples")
     samples = dict(sorted(samples.items()))
-    found = schema or _infer(samples, source, prepare, types)
+    found = schema or _infer_schema(samples, source, prepare, types)
     optional = frozenset(
         field.name
         for field in found.fields
         if field.type != "fixed" and (source.sparse or types.get(field.name, ("", False))[1])
     )
-    plain = Encoder(found, Preparer(None, {}), optional)
-    blocks = [plain(Piece(Items([s], index), index, index + 1)) for index, s in samples.items()]
+    plain = BlockEncoder(found, Preparer(None, {}), optional)
+    blocks = [
+        plain(Piece(SequenceSource([s], index), index, index + 1)) for index, s in samples.items()
+    ]
     names = [field.name for field in found.fields]
     if unknown := [name for name in prepare.encode if name not in names]:
         raise UsageError(f"encode names {unknown[0]!r}, but the fields are {names}")
@@ -93,18 +98,20 @@ def probe(
         for n, field in enumerate(found.fields)
     ]
     digest = xxhash.xxh3_64_hexdigest(b"".join(block.digest() for block in blocks))
-    encoder = Encoder(schema or _mark_images(found, blocks), prepare, optional)
-    return Probe(encoder, stored, total / len(blocks), digest)
+    encoder = BlockEncoder(schema or _mark_images(found, blocks), prepare, optional)
+    return Inferred(encoder, stored, total / len(blocks), digest)
 
 
-def _examine(prepare: Preparer, piece: Piece, cursor: Cursor) -> tuple[int, dict[str, Any], int]:
-    """A sample's number, its values and its weight."""
-    with with_origin(piece, cursor):
+def _examine(
+    prepare: Preparer, piece: Piece, current: SampleNumber
+) -> tuple[int, dict[str, Any], int]:
+    """A sample's number, its values and its size in memory."""
+    with with_origin(piece, current):
         (raw,) = rows_of(piece, *piece.source.read(piece.start, piece.stop))
         sample = snapshot(prepare(raw))
         for name, value in sample.items():
             _check_storable(name, value)
-    return piece.start, sample, max(weight(raw), weight(sample))
+    return piece.start, sample, max(memory_size(raw), memory_size(sample))
 
 
 def _check_storable(name: str, value: Any) -> None:
@@ -112,18 +119,18 @@ def _check_storable(name: str, value: Any) -> None:
     try:
         if not isinstance(value, Image.Image):
             packer(field_for(name, value))(value)
-    except Misfit as error:
-        with contextlib.suppress(Misfit):  # such as a list of arrays, which may be declared one
+    except FieldError as error:
+        with contextlib.suppress(FieldError):  # such as a list of arrays, which may be declared one
             as_array(value)
             return
-        raise Misfit(
+        raise FieldError(
             f"field {name!r} cannot store {error}. Convert it with encode={{{name!r}: fn}}."
         ) from None
 
 
-def _infer(
+def _infer_schema(
     samples: dict[int, dict[str, Any]],
-    source: Source | Stream,
+    source: Source | StreamSource,
     prepare: Preparer,
     types: dict[str, tuple[str, bool]],
 ) -> Schema:
@@ -172,24 +179,24 @@ def _common(name: str, values: dict[int, Any], *, numeric: bool = False) -> Fiel
     field = None
     # An empty list has no dtype of its own, so it must not come first.
     for index, value in sorted(values.items(), key=lambda item: numeric and _is_empty(item[1])):
-        with with_origin(Piece(Items([]), index, index + 1)):
+        with with_origin(Piece(SequenceSource([]), index, index + 1)):
             try:
                 new = field_for(name, as_array(value) if numeric else value)
-            except Misfit as error:
-                raise Misfit(f"field {name!r} is declared an array, but is {error}") from None
+            except FieldError as error:
+                raise FieldError(f"field {name!r} is declared an array, but is {error}") from None
             if field is None:
                 field = new
             elif field.dtype and new.dtype:
                 field = _widened(field, new, value)
             elif field.type not in ("json", new.type):
-                raise misfit(field, Misfit(describe(value)))
+                raise wrong_type(field, FieldError(describe(value)))
     return field or Field(name, "bytes")
 
 
 def _widened(field: Field, new: Field, value: Any) -> Field:
     scalar, new_scalar = (f.type == "fixed" and not f.shape for f in (field, new))
     if scalar != new_scalar:
-        raise misfit(field, Misfit(describe(value)))
+        raise wrong_type(field, FieldError(describe(value)))
     untyped = scalar or (isinstance(value, list | tuple) and len(value))
     if untyped and (field.dtype, new.dtype) == ("int64", "float64"):
         field = replace(field, dtype="float64")

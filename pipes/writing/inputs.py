@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,10 +22,12 @@ from torch.utils.data import IterableDataset
 from ..core.collate import to_array
 from ..core.columns import Arrays
 from ..core.lazy import Lazy, Numbers, Record
+from ..core.plan import Context
+from ..epochs import checkpoint
 from ..epochs.runner import Runner
 from ..errors import DataError, UsageError
 from ..formats.paged.schema import Schema
-from .access import RandomAccess
+from ..stages.node import Node
 
 Columns = dict[str, NDArray[Any]]
 
@@ -54,10 +57,10 @@ class Source(ABC):
         return self
 
     def fingerprint(self) -> str:
-        """What tells this input from another, beyond the samples of the probe."""
+        """What tells this input from another, beyond its examples."""
         return ""
 
-    def probe(self) -> Iterator[Piece]:
+    def examples(self) -> Iterator[Piece]:
         """Single samples from all over the input, ordered so that any prefix is spread too."""
         # Steps of the golden ratio fall in with no period that the data may have.
         spread = [(n * _GOLDEN % 2**64) * self.count >> 64 for n in range(64)]
@@ -74,12 +77,14 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class Piece:
+    """The samples of `source` from number `start` up to `stop`."""
+
     source: Source
     start: int
     stop: int
 
 
-class Items(Source):
+class SequenceSource(Source):
     """A sequence or a map-style dataset, whose first item is sample number `first`."""
 
     def __init__(self, items: Any, first: int = 0) -> None:
@@ -90,11 +95,11 @@ class Items(Source):
 
     def narrow(self, start: int, stop: int) -> Source:
         if isinstance(self._items, list | tuple):
-            return Items(self._items[start - self._first : stop - self._first], start)
+            return SequenceSource(self._items[start - self._first : stop - self._first], start)
         return self
 
 
-class Table(Source):
+class ColumnSource(Source):
     """A dict of arrays or lists, each with one value a sample."""
 
     def __init__(self, columns: Mapping[str, Any], first: int = 0) -> None:
@@ -115,7 +120,7 @@ class Table(Source):
         return {}, (dict(zip(cut, row, strict=True)) for row in zip(*cut.values(), strict=True))
 
     def narrow(self, start: int, stop: int) -> Source:
-        return Table(self._cut(start, stop), start)
+        return ColumnSource(self._cut(start, stop), start)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
@@ -133,31 +138,22 @@ class Table(Source):
         return {name: values[rows] for name, values in self._columns.items()}
 
 
-class Access(Protocol):
-    """Samples as an indexed pipe gives them."""
-
-    @property
-    def fingerprint(self) -> str: ...
-    @property
-    def kinds(self) -> Mapping[str, str]: ...
-    def __len__(self) -> int: ...
-    def take(self, start: int, stop: int) -> Lazy: ...
-
-
-class Indexed(Source):
-    """An indexed pipe. Stored arrays that it hands on untouched are copied a block at a time."""
+class LazySource(Source):
+    """Samples that come as `Lazy` values. Stored arrays among them are copied a block at a time."""
 
     sparse = True
 
-    def __init__(self, access: Access, schema: Schema | None = None) -> None:
-        self._access, self.count = access, len(access)
-        self.kinds, self.schema = access.kinds, schema
-        if self.count and isinstance(first := access.take(0, 1), Record):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        if count and isinstance(first := self.take(0, 1), Record):
             self.names = list(first.fields)
             self.by_block = all(map(_is_block, first.fields.values()))
 
+    @abstractmethod
+    def take(self, start: int, stop: int) -> Lazy: ...
+
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any] | None]:
-        lazy = self._access.take(start, stop)
+        lazy = self.take(start, stop)
         lazy.prefetch()
         if not isinstance(lazy, Record):
             return {}, lazy
@@ -169,12 +165,27 @@ class Indexed(Source):
         }
         return columns, Record(rest, len(lazy)) if rest else None
 
+
+class PipeSource(LazySource):
+    """The items of an indexed chain."""
+
+    def __init__(self, chain: Node) -> None:
+        self._chain, self._ctx = chain, chain.seeded(Context(rank=(0, 1)))
+        self._plan, self.kinds = chain.plan(self._ctx), chain.traits.kinds
+        super().__init__(self._plan.length)
+
+    def take(self, start: int, stop: int) -> Lazy:
+        return self._plan.select(np.arange(start, stop)).items
+
     def fingerprint(self) -> str:
-        return self._access.fingerprint
+        return json.dumps(checkpoint.fingerprint(self._chain, self._ctx))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PipeSource, (self._chain,)
 
 
-class Stream:
-    """Samples that come only in order. The probe sees the first few, and keeps them."""
+class StreamSource:
+    """Samples that come only in order. The first few are its examples, and are kept."""
 
     count = schema = None
     names: Sequence[str] = ()
@@ -190,13 +201,13 @@ class Stream:
     def fingerprint(self) -> str:
         return ""
 
-    def probe(self) -> Iterator[Piece]:
+    def examples(self) -> Iterator[Piece]:
         try:
             for index, sample in enumerate(self._samples):
                 self._head.append(sample)
-                yield Piece(Items([sample], index), index, index + 1)
+                yield Piece(SequenceSource([sample], index), index, index + 1)
         except DataError as error:
-            self._error = error  # workers read ahead, so the probe may end before it hears of this
+            self._error = error  # workers read ahead, so `infer` may end before it gets this error
             raise
 
     def pieces(self, size: int, per_shard: int) -> Iterator[Piece]:
@@ -207,10 +218,10 @@ class Stream:
             items = list(itertools.islice(samples, stop - start))
             if not items:
                 return
-            yield Piece(Items(items, start), start, start + len(items))
+            yield Piece(SequenceSource(items, start), start, start + len(items))
 
 
-def source_of(samples: Any) -> Source | Stream:
+def source_of(samples: Any) -> Source | StreamSource:
     if isinstance(samples, str | bytes | os.PathLike):
         raise UsageError(
             f"write_paged takes samples, not the path {samples!r:.200}. Give it a pipe such as "
@@ -221,32 +232,32 @@ def source_of(samples: Any) -> Source | Stream:
     if isinstance(samples, Runner):
         return _of_pipe(samples)
     if isinstance(samples, Mapping):
-        return Table(samples)
+        return ColumnSource(samples)
     by_number = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
     if by_number and not isinstance(samples, IterableDataset):
-        return Items(samples)
+        return SequenceSource(samples)
     if isinstance(samples, Iterable):
-        return Stream(samples)
+        return StreamSource(samples)
     raise UsageError(
         "write_paged takes a pipe, a map-style dataset, an iterable of dicts or a dict of arrays, "
         f"not {type(samples).__name__}"
     )
 
 
-def _of_pipe(pipe: Runner) -> Source | Stream:
+def _of_pipe(pipe: Runner) -> Source | StreamSource:
     if pipe._chain.traits.endless:
         raise UsageError(f"{pipe!r} never ends. Give repeat() a count, or end it with take(n).")
-    if (access := RandomAccess.of(pipe)) is not None:
-        return Indexed(access)
+    if pipe._chain.traits.indexed:
+        return PipeSource(pipe._chain)
     twin = copy.copy(pipe)
     twin.set_epoch(0)
-    return Stream(twin, pipe._chain.traits.kinds)
+    return StreamSource(twin, pipe._chain.traits.kinds)
 
 
-def weight(value: Any) -> int:
+def memory_size(value: Any) -> int:
     """Roughly the bytes that a value holds in memory."""
     if isinstance(value, Mapping | tuple):
-        return sum(map(weight, value.values() if isinstance(value, Mapping) else value))
+        return sum(map(memory_size, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, Image.Image):
         return 4 * value.width * value.height
     return int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
@@ -277,7 +288,7 @@ def _is_numeric(values: Any) -> bool:
 
 
 def _snapshots(samples: Iterable[Any]) -> Iterator[Any]:
-    """The samples, safe from a generator that refills one buffer."""
+    """Copies of the samples, since a generator may refill one buffer."""
     count = 0
     try:
         for sample in samples:
