@@ -13,6 +13,7 @@ from .._util.threads import ordered_map
 from ..core.dataset import Dataset
 from ..core.lazy import Lazy
 from ..errors import DataError, UsageError
+from ..formats.paged.classes import read_classes
 from ..formats.paged.damage import Damage, Range, examine, merged
 from ..formats.paged.document import Damaged
 from ..formats.paged.manifest import MANIFEST, UNFINISHED, Manifest, read_manifest
@@ -250,6 +251,7 @@ class _GoodSamples(LazySource):
         self._dataset, self.schema = dataset, schema
         self._firsts, stops = np.array(ranges).T
         self._starts = starts_of(stops - self._firsts)
+        self.classes = read_classes(dataset.shards[:1])
         super().__init__(int(self._starts[-1]))
 
     def take(self, start: int, stop: int) -> Lazy:
@@ -275,5 +277,5 @@ def _good_samples(found: DatasetStatus, damage: dict[str, list[Damage]]) -> _Goo
             first += entry.count
     if not good or found.schema is None:
         raise DataError("no sample can be salvaged. Restore the dataset from a copy.")
-    dataset = assemble(_Examined(shards, entries, found.schema.page), found.schema, entries)
+    dataset = assemble(_Examined(shards, entries, found.schema.page), found.schema, entries, None)
     return _GoodSamples(dataset, found.schema, good)

@@ -21,13 +21,15 @@ from torch.utils.data import IterableDataset
 
 from ..core.collate import to_array
 from ..core.columns import Arrays
+from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
 from ..core.plan import Context
 from ..epochs import checkpoint
 from ..epochs.runner import Runner
 from ..errors import DataError, UsageError
+from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
-from ..stages.node import Node
+from ..stages.node import Node, Traits
 
 Columns = dict[str, NDArray[Any]]
 
@@ -43,6 +45,8 @@ class Source(ABC):
     names: Sequence[str] = ()
     """The fields, where they are known without reading."""
     kinds: Mapping[str, str] = {}
+    classes: Sequence[str] | None = None
+    """The names of the values of the field "label"."""
     sparse = False
     """Whether samples may lack fields without having said so, as those of tar files do."""
     by_block = False
@@ -89,6 +93,7 @@ class SequenceSource(Source):
 
     def __init__(self, items: Any, first: int = 0) -> None:
         self._items, self._first, self.count = items, first, first + len(items)
+        self.classes = _classes_of(items)
 
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any]]:
         return {}, (self._items[index - self._first] for index in range(start, stop))
@@ -172,6 +177,7 @@ class PipeSource(LazySource):
     def __init__(self, chain: Node) -> None:
         self._chain, self._ctx = chain, chain.seeded(Context(rank=(0, 1)))
         self._plan, self.kinds = chain.plan(self._ctx), chain.traits.kinds
+        self.classes = chain.traits.fields.get(LABEL, UNKNOWN).classes
         super().__init__(self._plan.length)
 
     def take(self, start: int, stop: int) -> Lazy:
@@ -191,9 +197,10 @@ class StreamSource:
     names: Sequence[str] = ()
     by_block = False
 
-    def __init__(self, samples: Iterable[Any], kinds: Mapping[str, str] | None = None) -> None:
-        """`kinds` are those of a pipe."""
-        self.kinds, self.sparse = kinds or {}, kinds is not None
+    def __init__(self, samples: Iterable[Any], traits: Traits | None = None) -> None:
+        """`traits` are those of a pipe."""
+        self.kinds, self.sparse = traits.kinds if traits else {}, traits is not None
+        self.classes = traits.fields.get(LABEL, UNKNOWN).classes if traits else _classes_of(samples)
         self._samples = _snapshots(samples)
         self._head: list[Any] = []
         self._error: DataError | None = None
@@ -251,7 +258,18 @@ def _of_pipe(pipe: Runner) -> Source | StreamSource:
         return PipeSource(pipe._chain)
     twin = copy.copy(pipe)
     twin.set_epoch(0)
-    return StreamSource(twin, pipe._chain.traits.kinds)
+    return StreamSource(twin, pipe._chain.traits)
+
+
+def _classes_of(dataset: Any) -> Sequence[str] | None:
+    """A dataset's `classes`, if they are names. torchvision's ImageNet has several for a class."""
+    classes = getattr(dataset, "classes", None)
+    if not isinstance(classes, list | tuple | np.ndarray) or not np.iterable(classes):
+        return None
+    if getattr(dataset, "target_transform", None) is not None:  # it may number them anew
+        return None
+    names = [", ".join(map(str, c)) if isinstance(c, tuple) else c for c in classes]
+    return names if all(isinstance(name, str) for name in names) else None
 
 
 def memory_size(value: Any) -> int:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -17,6 +18,14 @@ from tqdm import tqdm
 from .._util import ranks
 from .._util.validate import check_callable, check_int
 from ..errors import DataError, PipeError, UsageError
+from ..formats.paged.classes import (
+    CLASSES,
+    LABEL,
+    Names,
+    joined_classes,
+    pack_classes,
+    parse_classes,
+)
 from .encoding import Preparer
 from .inference import Inferred, infer, parse_types
 from .inputs import Piece, Source, StreamSource, source_of
@@ -105,7 +114,10 @@ def write_paged(
     if (first := next(share.pieces, None)) is None:
         return Written(False)
     fingerprint = _fingerprint(source, inferred, per_shard, append)
-    transaction = begin(output, fingerprint, overwrite=overwrite, append=append, part=bool(part))
+    classes = _classes(source, inferred, output, appends=old is not None)
+    transaction = begin(
+        output, fingerprint, classes, overwrite=overwrite, append=append, part=bool(part)
+    )
     if transaction is None:
         return _summary(output)
 
@@ -184,6 +196,30 @@ def _share(part: Any) -> range:
     if index >= count:
         raise UsageError(f"parts are numbered from 0 to {count - 1}, so there is no part {index}")
     return range(index, sys.maxsize, count)
+
+
+def _classes(
+    source: Source | StreamSource, inferred: Inferred, output: Output, *, appends: bool
+) -> Names:
+    """The class names that the dataset will have after this write."""
+    encoder = inferred.encoder
+    labelled = any(field.name == LABEL for field in encoder.schema.fields)
+    known = source.classes if labelled and LABEL not in encoder.prepare.encode else None
+    new = parse_classes(pack_classes(known or ()))
+    old = output.classes() if appends else ()
+    if appends and new and not old:
+        warnings.warn(
+            f"{output} had no class names, so it now gets those of the appended samples. If its "
+            f"earlier labels were numbered in another way, they are now wrong; see {CLASSES}.",
+            stacklevel=3,
+        )
+    if (names := joined_classes([old, new])) is None:
+        label = next(n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+        raise UsageError(
+            f"label {label} is {old[label]!r} in {output}/{CLASSES}, but {new[label]!r} in the "
+            "samples to append. Number their classes as that file does; new classes come last."
+        )
+    return names
 
 
 def _piece_size(source: Source | StreamSource, inferred: Inferred, workers: int) -> int:

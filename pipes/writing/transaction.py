@@ -22,6 +22,7 @@ import xxhash
 
 from .._util.threads import ordered_map
 from ..errors import DataError, PipeError, UsageError
+from ..formats.paged.classes import CLASSES, Names, pack_classes, parse_classes
 from ..formats.paged.document import Damaged, natural, require, seal, text, unsealed
 from ..formats.paged.manifest import MANIFEST, MAX_MANIFEST, UNFINISHED, Manifest
 from ..formats.paged.shard import Footer, read_footer
@@ -54,6 +55,9 @@ class Output:
     def marker(self) -> Marker | None:
         data = self.folder.read(UNFINISHED)
         return None if data is None else Marker.from_bytes(data, f"{self}/{UNFINISHED}")
+
+    def classes(self) -> Names:
+        return parse_classes(self.folder.read(CLASSES) or b"")
 
     def shards(self, sizes: Mapping[str, int]) -> dict[str, Shard]:
         """The named files, as readers take them. Missing ones are left out."""
@@ -130,6 +134,7 @@ class Transaction:
 
     output: Output
     marker: Marker
+    classes: Names = ()
 
     def finished_shards(self, numbers: range) -> dict[int, Footer]:
         """Those of `numbers` that need not be written again. Damaged shards are removed."""
@@ -201,21 +206,30 @@ class Transaction:
                 manifest = self._manifest({name: present[name] for name in names})
                 if not self.is_current():
                     return self._committed_by_another()
+                if MANIFEST in present and not self.marker.first:
+                    self._remove_other_classes()
                 self.output.folder.put(MANIFEST, manifest)
             self.clean_up(present)
             return True
 
     def clean_up(self, present: Iterable[str]) -> None:
-        """After the commit: remove what was replaced or abandoned, and last of all the marker."""
+        """After the commit: store the class names, remove unused files, and then the marker."""
         folder, manifest = self.output.folder, self.output.manifest()
         if manifest is None or not self.is_current():
             return
+        if self.classes and self.classes != self.output.classes():
+            folder.put(CLASSES, pack_classes(self.classes))
         for name in present:
             if _STAGED.fullmatch(name) or (_ours(name) and name not in manifest.entries):
                 folder.delete(name)
         if folder.local:
             shutil.rmtree(folder.local / _SCRATCH, ignore_errors=True)
         folder.delete(UNFINISHED)
+
+    def _remove_other_classes(self) -> None:
+        """The names of a dataset that is replaced must never stand beside the new labels."""
+        if self.output.classes() != self.classes:
+            self.output.folder.delete(CLASSES)
 
     def _committed_by_another(self) -> bool:
         if not self.is_committed():
@@ -241,7 +255,7 @@ class Transaction:
 
 
 def begin(
-    output: Output, fingerprint: str, *, overwrite: bool, append: bool, part: bool
+    output: Output, fingerprint: str, classes: Names, *, overwrite: bool, append: bool, part: bool
 ) -> Transaction | None:
     """Start or join the write with this fingerprint. None if it turns out to be complete."""
     with output.locked():
@@ -250,8 +264,9 @@ def begin(
         if (
             marker and Transaction(output, marker).is_committed()
         ):  # its writer died while cleaning up
-            Transaction(output, marker).clean_up(present)
-            if marker.fingerprint == fingerprint:
+            same = marker.fingerprint == fingerprint
+            Transaction(output, marker, classes if same else ()).clean_up(present)
+            if same:
                 return None
             marker, present = None, output.folder.list()
         if not overwrite and not append and output.folder.read(MANIFEST) is not None:
@@ -278,7 +293,7 @@ def begin(
             marker = new if stored else output.marker()
         if marker is None or marker.fingerprint != fingerprint:
             raise other_input(output, "other input or options")
-        return Transaction(output, marker)
+        return Transaction(output, marker, classes)
 
 
 def other_input(output: Output, what: str) -> UsageError:

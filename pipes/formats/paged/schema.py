@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 class Field:
     name: str
     type: str
-    """"fixed" or "ragged" for numbers and arrays; otherwise a key of `_PARSERS`."""
+    """"fixed" or "ragged" for numbers and arrays; otherwise a key of `PARSERS`."""
     dtype: str = ""
     shape: tuple[int, ...] = ()
     kind: str = ""
@@ -50,12 +50,6 @@ class Field:
         words = {"fixed": self.dtype + shape, "ragged": f"ragged {self.dtype}"}
         return words.get(self.type, self.type)
 
-    def parser(self) -> Callable[[Bytes], Any] | None:
-        """From the stored bytes to a value, for a field that is not fixed."""
-        if self.type == "ragged":
-            return partial(_parse_ragged, self.dtype)
-        return _PARSERS[self.type]
-
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "shape": list(self.shape)}
 
@@ -64,7 +58,7 @@ class Field:
         name, type_, dtype, kind = (text(entry[key]) for key in ("name", "type", "dtype", "kind"))
         shape = tuple(map(natural, entry["shape"]))
         numeric = type_ in ("fixed", "ragged")
-        require(numeric or type_ in _PARSERS, f"unknown type {type_!r:.40}")
+        require(numeric or type_ in PARSERS, f"unknown type {type_!r:.40}")
         require(dtype in DTYPES if numeric else not dtype, f"unknown dtype {dtype!r:.40}")
         require(len(shape) <= MAX_AXES and all(shape), f"impossible shape of {name!r:.40}")
         return cls(name, type_, dtype, shape, kind)
@@ -96,15 +90,18 @@ def pack_ragged(array: NDArray[Any]) -> bytes:
     return struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape) + array.tobytes()
 
 
-def _parse_ragged(dtype: str, data: Bytes) -> Any:
+def ragged_shape(data: Bytes) -> tuple[int, ...]:
     axes = int.from_bytes(data[:8].tobytes(), "little")
-    start = 8 * (axes + 1)
-    require(axes <= MAX_AXES and start <= len(data), "the array's shape is damaged")
-    shape = struct.unpack_from(f"<{axes}Q", data.data, 8)
-    size = math.prod(shape) * DTYPES[dtype].itemsize
+    require(axes <= MAX_AXES and 8 * (axes + 1) <= len(data), "the array's shape is damaged")
+    return struct.unpack_from(f"<{axes}Q", data.data, 8)
+
+
+def parse_ragged(dtype: str, data: Bytes) -> Any:
+    shape = ragged_shape(data)
+    start, size = 8 * (len(shape) + 1), math.prod(shape) * DTYPES[dtype].itemsize
     require(size == len(data) - start, "the array's shape does not match its size")
     array = data[start:].copy().view(DTYPES[dtype]).reshape(shape)
-    return array if axes else array.item()
+    return array if shape else array.item()
 
 
 def pack_mixed(array: NDArray[Any]) -> bytes:
@@ -114,7 +111,7 @@ def pack_mixed(array: NDArray[Any]) -> bytes:
 def _parse_mixed(data: Bytes) -> Any:
     dtype = data[:16].tobytes().rstrip(b"\0").decode()
     require(dtype in DTYPES, "the array's dtype is damaged")
-    return _parse_ragged(dtype, data[16:])
+    return parse_ragged(dtype, data[16:])
 
 
 def _parse_str(data: Bytes) -> str:
@@ -126,7 +123,7 @@ def _parse_json(data: Bytes) -> Any:
     return json.loads(_parse_str(data))
 
 
-_PARSERS: dict[str, Callable[[Bytes], Any] | None] = {
+PARSERS: dict[str, Callable[[Bytes], Any] | None] = {
     "bytes": None,
     "str": _parse_str,
     "json": _parse_json,

@@ -1,0 +1,41 @@
+"""The names of a dataset's labels, in a text file beside its shards: line n names label n."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from ...storage.shard import Shard, open_file, sibling
+
+CLASSES = "paged-classes.txt"
+LABEL = "label"
+"""The field whose values the file names."""
+
+Names = tuple[str, ...]
+
+
+def pack_classes(names: Sequence[str]) -> bytes:
+    return "".join(" ".join(name.splitlines()) + "\n" for name in names).encode(errors="replace")
+
+
+def parse_classes(data: bytes) -> Names:
+    return tuple(data.decode("utf-8-sig", "replace").rstrip("\r\n").splitlines())
+
+
+def joined_classes(lists: Sequence[Names]) -> Names | None:
+    """The longest list if each of the others is the start of it, and else None."""
+    longest = max(lists, key=len, default=())
+    return longest if all(names == longest[: len(names)] for names in lists) else None
+
+
+def read_classes(shards: Iterable[Shard]) -> Names | None:
+    """The class names of the datasets that these shards belong to, one shard for each."""
+    files = [file for shard in shards if (file := sibling(shard, CLASSES)) and file.size]
+    lists = [parse_classes(open_file(file).read(0, file.size).tobytes()) for file in files]
+    if (names := joined_classes(lists)) is None:
+        warnings.warn(
+            f"{' and '.join(file.path for file in files)} number their classes in different ways, "
+            "so one label means several things. Convert the datasets with one list of classes.",
+            stacklevel=2,
+        )
+    return names or None

@@ -1,0 +1,198 @@
+"""The columns of a paged dataset: where each value lies, how long it is, and where it changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..._util.arrays import Bytes, Ints, Keys, place
+from ..._util.randomness import scramble
+from ...core.columns import ArrayColumn, BlobColumn
+from ...core.dataset import Column
+from ...core.field import FieldSpec
+from ...errors import DataError, UsageError
+from ...storage import Spans
+from .classes import Names
+from .pages import PagedFiles
+from .schema import DTYPES, MAX_AXES, PARSERS, Field, parse_ragged, ragged_shape
+from .shard import ABSENT, RESTORE
+
+_SCAN = 1 << 18
+_SMALL_FIELD = 64 << 20  # bytes; reading every shape in such a field takes only a moment
+_EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Locator:
+    """Finds the bytes of one field. Its arrays are those of `Regions`, with a value a shard."""
+
+    files: PagedFiles
+    starts: Ints
+    field: Field
+    row_bytes: int
+    data: Ints
+    data_size: Ints
+    offsets: Ints
+    offsets_size: Ints
+    runs: Ints
+    runs_size: Ints
+
+    def __call__(self, ids: Ints, keys: Keys | None = None) -> Spans:
+        shard, row = place(self.starts, ids)
+        if self.row_bytes:
+            offset = self.data[shard] + row * self.row_bytes
+            return Spans(self.files, shard, offset, np.full(len(ids), self.row_bytes))
+        entries = Spans(self.files, shard, self.offsets[shard] + 8 * row, np.full(len(ids), 16))
+        bounds = np.empty((len(ids), 2), np.int64)
+        self.files.approach(entries)
+        entries.gather(bounds.view(np.uint8))
+        start, stop = (bounds & ~ABSENT).T
+        if (wrong := (start > stop) | (stop > self.data_size[shard])).any():
+            raise self._impossible(shard[wrong.argmax()], "index")
+        size = np.where(bounds[:, 1] < 0, -1, stop - start)
+        return Spans(self.files, shard, self.data[shard] + start, size)
+
+    def run_starts(self) -> Iterator[tuple[int, Ints | None]]:
+        """Each shard's number, with the rows at which its runs start if it has recorded them."""
+        spans = Spans(self.files, np.arange(len(self.runs)), self.runs, self.runs_size)
+        self.files.want(spans)
+        for shard, count in enumerate(np.diff(self.starts).tolist()):
+            if not self.runs_size[shard]:
+                yield shard, None
+                continue
+            (view,) = spans[shard : shard + 1].views()
+            rows = view.view(np.int64)
+            if rows[0] or rows[-1] >= count or (rows[1:] <= rows[:-1]).any():
+                raise self._impossible(shard, "list of runs")
+            yield shard, rows
+
+    def _impossible(self, shard: int, what: str) -> DataError:
+        path = self.files.shards[shard].path
+        return DataError(f"{path}: the {what} of {self.field.name!r} is impossible. {RESTORE}")
+
+
+class _Runs(Column):
+    """Tells where the value changes without reading every value."""
+
+    def changes(self, count: int) -> Ints:
+        locator: Locator = vars(self)["locate"]
+        seams = locator.starts[1:-1]
+        found = [seams[self._differ(np.stack([seams - 1, seams], axis=1).ravel())[::2]]]
+        for shard, rows in locator.run_starts():
+            first, stop = locator.starts[shard : shard + 2].tolist()
+            if rows is not None:
+                found.append(first + rows[1:])
+                continue
+            for start in range(first, stop - 1, _SCAN):
+                ids = np.arange(start, min(start + _SCAN + 1, stop))
+                found.append(ids[1:][self._differ(ids)])
+        changes = np.concatenate(found)
+        changes.sort(kind="stable")
+        return changes[: np.searchsorted(changes, count)]
+
+    def _differ(self, ids: Ints) -> Ints:
+        """Whether each of these samples but the first differs from the one before it."""
+        lazy = self.take(ids, ids.astype(np.uint64))
+        lazy.prefetch()
+        batch = lazy.stack()
+        values = np.array(batch, object) if isinstance(batch, list) else batch.numpy()
+        differs: Ints = values[1:] != values[:-1]
+        return differs
+
+
+class _ArrayRuns(_Runs, ArrayColumn):
+    pass
+
+
+class _BlobRuns(_Runs, BlobColumn):
+    pass
+
+
+class _RaggedParser:
+    """Parses ragged arrays, and tells their lengths from their stored sizes where it can."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+        self.examined = False
+        self.row: tuple[int, ...] | None = None
+        """The shape after the first axis, if lengths are computed from it."""
+
+    def __call__(self, data: Bytes) -> Any:
+        value = parse_ragged(self._dtype, data)
+        if self.row is not None and np.shape(value)[1:] != self.row:
+            length, fits = self.lengths(len(data))
+            if fits and np.shape(value)[:1] != (length,):
+                raise DataError(
+                    f"its shape is {np.shape(value)}, unlike the others, so its length was taken "
+                    f"to be {length}. Give all arrays the shape {self.row} after their first axis."
+                )
+        return value
+
+    def lengths(self, sizes: Any) -> tuple[Any, Any]:
+        """The lengths of values of these stored sizes, and whether each is made of whole rows."""
+        assert self.row is not None
+        row_bytes = math.prod(self.row) * DTYPES[self._dtype].itemsize
+        lengths, rest = divmod(sizes - 8 * (len(self.row) + 2), row_bytes)
+        return lengths, (rest == 0) & (lengths >= 0)
+
+
+class _RaggedColumn(BlobColumn):
+    """The index holds a value's size in bytes; only the value itself holds its shape.
+
+    So in a large field, a few values show the shape of a row, and the parser checks the others.
+    """
+
+    locate: Locator
+    parse: _RaggedParser
+
+    def lengths(self, ids: Ints) -> Ints:
+        if not self.parse.examined:
+            self.parse.row, self.parse.examined = self._row_shape(), True
+        lengths = np.zeros(len(ids), np.int64)
+        for start in range(0, len(ids), _SCAN):
+            spans, out = self.locate(ids[start : start + _SCAN]), lengths[start : start + _SCAN]
+            unknown = spans.size > 0
+            if self.parse.row is not None:
+                computed, fits = self.parse.lengths(spans.size)
+                np.copyto(out, computed, where=fits)
+                unknown &= ~fits
+            out[unknown] = self._first_axes(spans[np.flatnonzero(unknown)])
+        return lengths
+
+    def _row_shape(self) -> tuple[int, ...] | None:
+        if self.locate.data_size.sum() <= _SMALL_FIELD:
+            return None
+        ids = np.unique(scramble(np.arange(_EXAMPLES), 0) % np.uint64(self.locate.starts[-1]))
+        spans = self.locate(ids.astype(np.int64))
+        spans = spans[np.flatnonzero(spans.size > 0)]
+        heads = replace(spans, size=np.minimum(spans.size, 8 * (MAX_AXES + 1)))
+        heads.prefetch()
+        try:
+            shapes = [ragged_shape(head) for head in heads.views()]
+        except ValueError:  # reading the value will name its file
+            return None
+        rows = {shape[1:] for shape in shapes if all(shape)}
+        return rows.pop() if len(rows) == 1 and all(shapes) else None
+
+    def _first_axes(self, spans: Spans) -> Ints:
+        heads = np.empty((len(spans), 2), np.int64)
+        replace(spans, size=np.full(len(spans), 16)).gather(heads.view(np.uint8))
+        if not heads[:, 0].all():
+            raise UsageError(f"field {self.name!r} holds single numbers, which have no length")
+        return heads[:, 1]
+
+
+def column_of(locator: Locator, classes: Names | None) -> Column:
+    field = locator.field
+    spec = FieldSpec(DTYPES.get(field.dtype), ragged=True, kind=field.kind, classes=classes)
+    if field.type == "fixed":
+        arrays = _ArrayRuns if field.has_runs else ArrayColumn
+        return arrays(replace(spec, shape=field.shape, ragged=False), locator, in_order=True)
+    if field.type == "ragged":
+        return _RaggedColumn(field.name, locator, _RaggedParser(field.dtype), spec)
+    blobs = _BlobRuns if field.has_runs else BlobColumn
+    return blobs(field.name, locator, PARSERS[field.type], spec)
