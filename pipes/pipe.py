@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._util.validate import check_callable, check_choice, check_int, check_seed
-from .codecs import ImageDecoder
-from .codecs.samples import Decoder
+from .codecs import Decoder
+from .codecs.samples import Decoders
 from .core.collate import Collate
 from .core.plan import Context
 from .device.mover import as_device
@@ -21,6 +21,7 @@ from .errors import UsageError
 from .loader import make_loader
 from .readers import Readers
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
+from .stages.decode import OnError
 from .stages.files import whole_files
 from .stages.node import Node
 from .stages.sources import ShardList
@@ -93,10 +94,10 @@ class Pipe(Readers):
 
     def decode(
         self,
-        fields: Mapping[str, Decoder | None] | None = None,
+        fields: Decoders | None = None,
         *,
         threads: int | None = None,
-        on_error: str = "raise",
+        on_error: OnError = "raise",
         seed: int | None = None,
         max_errors: int | None = None,
         allow_pickle: bool = False,
@@ -104,22 +105,28 @@ class Pipe(Readers):
         """Decode each field by its declared type or its extension.
 
         Args:
-            fields: Decoders for some fields, such as `RandomResizedCrop(224)` or any function.
-                None leaves a field as it is.
+            fields: Decoders for some fields, such as `RandomResizedCrop(224)`, a `Decoder` of
+                your own or any function. None leaves a field as it is.
             threads: By default, this process's share of the cores.
             on_error: "raise", "skip" a bad sample, or "replace" it with another, which keeps
                 ranks in step.
+            seed: For the decoders' random draws. By default, the chain's seed.
             max_errors: How many bad samples a worker tolerates in an epoch. By default, 100 and
                 a tenth of those that it has seen.
             allow_pickle: Also load pickled fields. Only for data that you trust.
+
+        >>> import shardpipes as sp
+        >>> samples = sp.from_iterable([{"cls": b"3", "name": b"cat"}])
+        >>> samples.decode({"name": bytes.upper}).peek()
+        {'cls': 3, 'name': b'CAT'}
         """
         check_choice("on_error", on_error, "raise", "skip", "replace")
         if not isinstance(fields, Mapping | None):
             raise UsageError("decode() takes a dict of decoders, such as {'image': Resize(224)}")
         for name, decoder in (fields or {}).items():
-            if isinstance(decoder, type) and issubclass(decoder, ImageDecoder):
-                raise UsageError(f"give {name!r} an instance, such as {decoder.__name__}(224)")
-            if not isinstance(decoder, ImageDecoder | None):
+            if isinstance(decoder, type) and issubclass(decoder, Decoder):
+                raise UsageError(f"give {name!r} an instance, such as {decoder.__name__}(...)")
+            if decoder is not None:
                 check_callable(f"field {name!r} of decode()", decoder)
         stage = decode.Decode(
             self._chain,

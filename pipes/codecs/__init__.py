@@ -1,5 +1,6 @@
 """What bytes mean: images and other encoded values."""
 
+from .decoder import Decoder
 from .extensions import Array, decoder_for, is_image
 from .images import CenterCrop, FullImage, ImageDecoder, RandomResizedCrop, Resize
 from .jpeg_writer import Jpeg
@@ -7,6 +8,7 @@ from .jpeg_writer import Jpeg
 __all__ = [
     "Array",
     "CenterCrop",
+    "Decoder",
     "FullImage",
     "ImageDecoder",
     "Jpeg",

@@ -17,7 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from .._util import validate
-from ..errors import DataError, PipeError, UsageError
+from ..errors import DataError, UsageError
+from .decoder import BytesDecoder, Decoder, is_bad_data
 from .images import FullImage
 
 MAX_UNPACKED_BYTES = 1 << 30
@@ -33,7 +34,7 @@ def is_image(name: str) -> bool:
     return _extension(name) in _IMAGES
 
 
-def decoder_for(name: str, *, allow_pickle: bool = False) -> Callable[[Any], Any] | None:
+def decoder_for(name: str, *, allow_pickle: bool = False) -> Decoder | None:
     """The decoder for a field name or a column's kind, or None if its bytes stay as they are."""
     extension = _extension(name)
     if extension in _IMAGES:
@@ -41,9 +42,9 @@ def decoder_for(name: str, *, allow_pickle: bool = False) -> Callable[[Any], Any
     if extension == "gz":
         inner = _extension(name[:-3])
         decode = decoder_for(inner, allow_pickle=allow_pickle) if inner != "gz" else None
-        return _Decoder(f"{inner}.gz", functools.partial(_gunzip, decode or bytes))
+        return _ByExtension(f"{inner}.gz", functools.partial(_gunzip, decode or bytes))
     load = (allow_pickle and _PICKLED.get(extension)) or _LOADERS.get(extension)
-    return _Decoder(extension, load) if load else None
+    return _ByExtension(extension, load) if load else None
 
 
 def _extension(name: str) -> str:
@@ -51,16 +52,16 @@ def _extension(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Decoder:
+class _ByExtension(BytesDecoder):
     extension: str
     load: Callable[[bytes], Any]
 
-    def __call__(self, data: Any) -> Any:
+    def _load(self, data: Any) -> Any:
         try:
             return self.load(data if isinstance(data, bytes) else memoryview(data).tobytes())
-        except PipeError:
-            raise
         except Exception as error:  # Each library has errors of its own.
+            if isinstance(error, DataError) or not is_bad_data(error):
+                raise
             raise DataError(f"not valid .{self.extension} data: {error}") from error
 
     def __repr__(self) -> str:
@@ -142,7 +143,7 @@ _PICKLED: dict[str, Callable[[bytes], Any]] = {
 
 
 @dataclass(frozen=True, init=False)
-class Array:
+class Array(BytesDecoder):
     """Decodes raw bytes as a writable array.
 
     Args:
@@ -161,7 +162,7 @@ class Array:
         object.__setattr__(self, "dtype", _dtype(dtype))
         object.__setattr__(self, "shape", sides)
 
-    def __call__(self, data: Any) -> NDArray[Any]:
+    def _load(self, data: Any) -> NDArray[Any]:
         try:
             raw = bytearray(data.tobytes() if isinstance(data, np.ndarray) else memoryview(data))
         except TypeError:

@@ -4,19 +4,21 @@ import functools
 import math
 import numbers
 import struct
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
 from .._util import validate
 from .._util.arrays import Bytes
+from ..core.collate import collate
+from ..core.field import FieldSpec
 from ..errors import DataError, UsageError
 from . import resize
+from .decoder import Decoder
 from .jpeg_crop import Box, excerpt
 from .jpeg_layout import END, layout_of
 from .pixels import MAX_PIXELS, check_size, file_bytes, is_turned, pixels_of
@@ -30,12 +32,15 @@ _DRAWS = struct.Struct(">4I")
 
 
 @dataclass(frozen=True, repr=False)
-class ImageDecoder(ABC):
+class ImageDecoder(Decoder):
     """Turns an image file, PIL image, array or tensor into RGB pixels.
 
     Args:
         exif_transpose: Turn images upright first, as their EXIF orientation says.
     """
+
+    releases_gil = channels_last = zero_copy = True
+    _is_random = False
 
     _: KW_ONLY
     exif_transpose: bool = False
@@ -48,24 +53,23 @@ class ImageDecoder(ABC):
         """The height and width of every result, or None if they vary."""
         return None
 
+    @property
+    def spec(self) -> FieldSpec:  # type: ignore[override]
+        return FieldSpec(np.dtype(np.uint8), self.shape and (*self.shape, 3))
+
     @abstractmethod
-    def decode(self, source: Any, key: int = 0, out: Bytes | None = None) -> Bytes:
-        """The uint8 (H, W, 3) result, in `out` if given, which must be contiguous.
+    def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
+        """The uint8 (H, W, 3) result, in `out` if given, which must be contiguous."""
 
-        All randomness comes from `key`, a 64-bit number.
-        """
+    def __call__(self, source: Any, key: int | None = None) -> Any:
+        """The result as a uint8 (3, H, W) tensor, or (T, 3, H, W) for the frames of a clip."""
+        key = self._key(key)
+        if _is_clip(source):  # one key, so that all its frames are cropped alike
+            return collate([self(frame, key) for frame in source])
+        return self._present(self.decode(source, key))
 
-    def prepare(self, source: Any, key: int = 0) -> Job:
-        """`decode` in two halves: `prepare(source, key)(out)`. Only the second raises DataError.
-
-        The first half is the Python work. Doing it for a few images in a row is quicker, since
-        decoding an image drives the interpreter out of the processor's caches.
-        """
-        return functools.partial(self.decode, source, key)
-
-    def __call__(self, source: Any, key: int = 0) -> torch.Tensor:
-        """The result as a uint8 (3, H, W) tensor."""
-        return torch.from_numpy(self.decode(source, key)).permute(2, 0, 1)
+    def _fits(self, source: Any) -> bool:
+        return self.shape is not None and not _is_clip(source)
 
     def __repr__(self) -> str:
         # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
@@ -85,7 +89,7 @@ class ImageDecoder(ABC):
 class FullImage(ImageDecoder):
     """The whole image at its own size, with the pixels that Pillow gives."""
 
-    def decode(self, source: Any, key: int = 0, out: Bytes | None = None) -> Bytes:
+    def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
         pixels = pixels_of(source, self.exif_transpose)
         if out is None and file_bytes(source) is not None:
             return np.require(pixels, requirements=["C", "W"])
@@ -105,10 +109,11 @@ class _BoxDecoder(ImageDecoder):
         """Whether the result for `key` is mirrored."""
         return False
 
-    def decode(self, source: Any, key: int = 0, out: Bytes | None = None) -> Bytes:
+    def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
         return self.prepare(source, key)(out)
 
-    def prepare(self, source: Any, key: int = 0) -> Job:
+    def prepare(self, source: Any, key: int | None = None) -> Job:
+        key = self._key(key)
         plain = functools.partial(self._plain, source, key)
         data = file_bytes(source)
         # A file that is cut short must fail even if the box lies above the cut.
@@ -171,6 +176,8 @@ class RandomResizedCrop(_BoxDecoder):
         ratio: The least and the greatest width of the box over its height.
         flip: Mirror half of the results, left to right.
     """
+
+    _is_random = True
 
     size: Size
     scale: tuple[float, float] = (0.08, 1.0)
@@ -242,7 +249,7 @@ class CenterCrop(ImageDecoder):
     def shape(self) -> Shape:
         return _pair(self.size)
 
-    def decode(self, source: Any, key: int = 0, out: Bytes | None = None) -> Bytes:
+    def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
         pixels = pixels_of(source, self.exif_transpose)
         if self.resize is not None:
             shape = _resized(pixels.shape[0], pixels.shape[1], self.resize)
@@ -254,6 +261,11 @@ class CenterCrop(ImageDecoder):
             out.fill(0)
         out[to_rows, to_columns] = middle
         return out
+
+
+def _is_clip(value: Any) -> bool:
+    """Whether `value` is several images: a list of them, or a 4-D array."""
+    return (isinstance(value, list) or getattr(value, "ndim", 0) == 4) and len(value) > 0
 
 
 def _centred(have: int, want: int) -> tuple[slice, slice]:

@@ -1,26 +1,39 @@
-"""Decoding samples, one at a time or straight into a batch."""
+"""Decoding the fields of samples, one sample at a time or straight into a batch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._util.threads import for_each
-from ..core.collate import as_list, as_sample, collate
+from ..core.collate import as_list, as_sample, has_tensor_type, to_tensor
 from ..core.field import UNKNOWN, FieldSpec
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Origin, Rows
 from ..errors import DataError
 from ..memory import pool
-from . import ImageDecoder, decoder_for
+from .decoder import BytesDecoder, Decoder, filled, is_bad_data, is_encoded
+from .extensions import decoder_for
 
-Decoder = Callable[[Any], Any] | ImageDecoder
-_ENCODED = (bytes, bytearray, memoryview)
-_PREPARED = 8  # images prepared in a row; on threads, short turns at the GIL do better
+Decoders = Mapping[str, Decoder | Callable[[Any], Any] | None]
+"""What `decode` takes for each field: a decoder, a plain function, or None to leave it alone."""
+_PREPARED = 8  # values prepared in a row; on threads, short turns at the GIL do better
+
+
+@dataclass(frozen=True)
+class _Function(BytesDecoder):
+    """A plain function as a decoder."""
+
+    releases_gil = True  # Not known, but the libraries that such functions call mostly do.
+
+    fn: Callable[[Any], Any]
+
+    def _load(self, data: Any) -> Any:
+        return self.fn(data)
 
 
 class SampleDecoder:
@@ -28,27 +41,35 @@ class SampleDecoder:
 
     def __init__(
         self,
-        chosen: Mapping[str, Decoder | None],
+        chosen: Decoders,
+        stored: Mapping[str, FieldSpec],
         kinds: Mapping[str, str],
         allow_pickle: bool,
         seed: int,
     ) -> None:
-        self._chosen, self._kinds, self._allow_pickle = chosen, kinds, allow_pickle
-        self._seed = seed
-        self._fields: dict[Any, _FieldDecoder | None] = {}
+        self._chosen, self._stored, self._kinds = chosen, stored, kinds
+        self._allow_pickle, self._seed = allow_pickle, seed
+        self._fields: dict[Any, FieldDecoder | None] = {}
 
-    def field(self, name: Any) -> _FieldDecoder | None:
+    def field(self, name: Any) -> FieldDecoder | None:
+        """The decoder of a field, or None if the field stays as it is."""
         if name not in self._fields:
-            decoder = self._chosen.get(name)
-            if name not in self._chosen:
-                kind = self._kinds.get(name, str(name))
-                decoder = decoder_for(kind, allow_pickle=self._allow_pickle)
-            self._fields[name] = (
-                None
-                if decoder is None
-                else _FieldDecoder(name, decoder, name in self._chosen, self._seed)
-            )
+            self._fields[name] = self._field(name)
         return self._fields[name]
+
+    def _field(self, name: Any) -> FieldDecoder | None:
+        chosen, kind = name in self._chosen, self._kinds.get(name, str(name))
+        found = self._chosen[name] if chosen else decoder_for(kind, allow_pickle=self._allow_pickle)
+        if found is None:
+            return None
+        decoder = found if isinstance(found, Decoder) else _Function(found)
+        stored, spec = self._stored.get(name, UNKNOWN), decoder.spec
+        if decoder.channels_last:  # The axes move, and a clip has one more.
+            spec = replace(spec, shape=None)
+        # JSON values might stack in one batch and not in the next, so they stay in a list.
+        ragged = spec.ragged or (stored.ragged and not chosen and kind.endswith("json"))
+        spec = replace(spec, ragged=ragged, kind=spec.kind or stored.kind)
+        return FieldDecoder(name, decoder, spec, chosen, self._seed)
 
     def __call__(self, item: Any, key: int, origin: Origin) -> dict[Any, Any]:
         if not isinstance(item, Mapping):
@@ -59,98 +80,119 @@ class SampleDecoder:
                 decoded[name] = decode(item.get(name, MISSING), key, origin)
         return decoded
 
-    def of_rows(self, rows: Rows, threads: int, specs: Mapping[str, FieldSpec]) -> Lazy:
+    def of_rows(self, rows: Rows, threads: int) -> Lazy:
+        """The decoded samples, field by field if `rows` holds them so."""
         items = rows.items
         if not isinstance(items, Record) or not self._chosen.keys() <= items.fields.keys():
             return Applied(rows, self, threads)
         fields = dict(items.fields)
         for name, values in items.fields.items():
-            decode = self.field(name)
-            if decode and isinstance(decode.decoder, ImageDecoder):
-                fields[name] = _Images(rows.with_items(values), decode, threads)
-            elif decode:
-                kind = _Listed if specs.get(name, UNKNOWN).ragged else Applied
-                fields[name] = kind(rows.with_items(values), decode, threads * decode.is_user_code)
+            if decode := self.field(name):
+                own_threads = threads if decode.decoder.releases_gil else 0
+                fields[name] = DecodedField(rows.with_items(values), decode, own_threads)
         return Record(fields, len(items))
 
 
 @dataclass(frozen=True)
-class _FieldDecoder:
+class FieldDecoder:
+    """A decoder at work on one field. Its errors name the sample and the field."""
+
     name: Any
     decoder: Decoder
+    spec: FieldSpec
+    """The field once it is decoded."""
     chosen: bool
+    """Whether the user named the decoder. If not, values that are not encoded stay as they are."""
     seed: int
 
-    @property
-    def is_user_code(self) -> bool:
-        """The built-in decoders of other things than images hold the GIL: threads slow them."""
-        return type(self.decoder).__module__.partition(".")[0] != __name__.partition(".")[0]
-
     def __call__(self, value: Any, key: int, origin: Origin) -> Any:
-        if not self.chosen and not self._is_encoded(value):
+        if not self.chosen and not is_encoded(value, arrays=self.decoder.zero_copy):
             return value
-        return self.with_origin(origin, value, self._decode, value, key ^ self.seed)
+        value = self.guarded(origin, value, self.decoder, value, key ^ self.seed)
+        return as_sample(value) if isinstance(value, np.ndarray) else value
 
-    def with_origin(
-        self, origin: Origin, value: Any, fn: Callable[..., Any], *arguments: Any
-    ) -> Any:
-        """Call `fn`, and make any error of it a DataError that names the sample and this field."""
+    def guarded(self, origin: Origin, value: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `fn`. If `value` is at fault, the error is a DataError; any other keeps its type."""
         try:
             if value is MISSING:
                 raise DataError("the sample has no such field")
             return fn(*arguments)
         except Exception as error:
+            where = f"{origin}, field {self.name!r}"
+            if not is_bad_data(error):
+                error.add_note(f"While decoding {where}. This is not counted as a bad sample.")
+                raise
             cause = error if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
-            raise DataError(f"{origin}, field {self.name!r}: {cause}") from error
-
-    def _is_encoded(self, value: Any) -> bool:
-        if isinstance(value, list) and value:
-            return all(map(self._is_encoded, value))
-        if isinstance(self.decoder, ImageDecoder) and isinstance(value, np.ndarray):
-            return bool(value.dtype == np.uint8)
-        return isinstance(value, _ENCODED)
-
-    def _decode(self, value: Any, key: int) -> Any:
-        decoder = self.decoder
-        if isinstance(decoder, ImageDecoder):
-            if _is_clip(value):  # one key, so that all its frames are cropped alike
-                return collate([self._decode(frame, key) for frame in value])
-            return decoder(value, key)
-        if isinstance(value, list) and value and self._is_encoded(value):
-            return [decoder(part) for part in value]
-        value = decoder(value)
-        return as_sample(value) if isinstance(value, np.ndarray) else value
-
-
-def _is_clip(value: Any) -> bool:
-    return isinstance(value, list) or getattr(value, "ndim", 0) == 4
-
-
-class _Listed(Applied):
-    def stack(self) -> Any:
-        return as_list([None if value is MISSING else value for value in self])
+            raise DataError(f"{where}: {cause}") from error
 
 
 @dataclass(frozen=True)
-class _Images(Applied):
-    fn: _FieldDecoder
+class DecodedField(Applied):
+    """One field of some rows, decoded when it is read."""
+
+    fn: FieldDecoder
 
     def _inputs(self) -> Iterator[Any]:
-        return self.rows.items.borrow()
+        return self.rows.items.borrow() if self.fn.decoder.zero_copy else iter(self.rows.items)
 
     def stack(self) -> Any:
-        field, decoder = self.fn, self.fn.decoder
-        assert isinstance(decoder, ImageDecoder)
-        if decoder.shape is None or any(map(_is_clip, values := list(self._inputs()))):
-            return super().stack()
-        keys, origins = (self.rows.keys ^ np.uint64(field.seed)).tolist(), list(self.rows.origins)
-        out = pool.empty((len(self), *decoder.shape, 3), np.uint8)
+        return self.decode_all().stack()
+
+    def decode_all(self, errors: dict[int, str] | None = None) -> Results:
+        """Decode every row. With `errors`, bad rows are noted there and their results are void."""
+        field, decoder, spec = self.fn, self.fn.decoder, self.fn.decoder.spec
+        values, keys = list(self._inputs()), self.rows.keys.tolist()
+        origins = list(self.rows.origins)
+        dtype = np.dtype(spec.dtype)
+        in_place = all(map(decoder._fits, values)) and has_tensor_type(dtype)
+        out = pool.empty((len(values), *(spec.shape or ())), dtype) if in_place else None
         run = 1 if self.threads else _PREPARED
 
         def decode_run(number: int) -> None:
-            indexes = range(number * run, min(number * run + run, len(out)))
-            for index, job in [(i, decoder.prepare(values[i], keys[i])) for i in indexes]:
-                field.with_origin(origins[index], values[index], job, out[index])
+            indexes = range(number * run, min(number * run + run, len(values)))
+            jobs = [in_place and decoder.prepare(values[i], keys[i] ^ field.seed) for i in indexes]
+            for i, job in zip(indexes, jobs, strict=True):
+                try:
+                    if out is None:
+                        values[i] = field(values[i], keys[i], origins[i])
+                    else:
+                        field.guarded(origins[i], values[i], _finish, job, out[i, ...])
+                except DataError as error:
+                    if errors is None:
+                        raise
+                    errors.setdefault(i, str(error))
 
-        for_each(decode_run, -(-len(out) // run), self.threads)
-        return torch.from_numpy(out).permute(0, 3, 1, 2)
+        for_each(decode_run, -(-len(values) // run), self.threads)
+        if out is None:
+            return Results(values, field.spec.ragged)
+        batch = decoder._present(out) if decoder.channels_last else to_tensor(out)
+        return Results(batch, field.spec.ragged)
+
+
+def _finish(job: Callable[[Any], Any], out: Any) -> None:
+    filled(out, job(out))
+
+
+@dataclass(frozen=True)
+class Results(Lazy):
+    """The decoded values of one field: a list, or the rows of the batch's tensor."""
+
+    values: list[Any] | torch.Tensor
+    ragged: bool
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return self if stop - start == len(self) else replace(self, values=self.values[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    def put(self, index: int, value: Any) -> None:
+        self.values[index] = value if isinstance(self.values, list) else as_list([value])[0]
+
+    def stack(self) -> Any:
+        if self.ragged:
+            return as_list([None if value is MISSING else value for value in self])
+        return super().stack() if isinstance(self.values, list) else self.values

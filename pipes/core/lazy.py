@@ -53,6 +53,11 @@ class Lazy(ABC):
         """The batches between each two `bounds`."""
         return (self.slice(start, stop).stack() for start, stop in pairwise(bounds))
 
+    @property
+    def by_field(self) -> bool:
+        """Whether `stack` makes a batch of dicts one field at a time."""
+        return False
+
     def prefetch(self) -> bool:
         """Start to bring the stored bytes near, on any thread. True if they were near already."""
         return True
@@ -106,6 +111,8 @@ class Computed(Lazy):
 @dataclass(frozen=True)
 class Record(Lazy):
     """Dicts, held field by field so that a batch needs no object for each sample."""
+
+    by_field = True
 
     fields: dict[str, Lazy]
     count: int

@@ -28,6 +28,8 @@ class Context:
     """A rank and a world size to use in place of the real ones."""
     block: int | None = None
     """For `shuffle_shards`, in place of the size that suits its own input."""
+    mask: str | None = None
+    """The mask of a later `split_by_rank`, which a stage that repeats samples must set."""
     worker: int = 0
     workers: int = 1
     hint: Callable[[Iterator[None]], None] | None = None

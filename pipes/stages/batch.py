@@ -12,7 +12,7 @@ import numpy as np
 from .._util.arrays import Ints, divide, starts_of
 from .._util.randomness import scramble
 from ..core.collate import Collate, collate, uncollate
-from ..core.lazy import Lazy, Record
+from ..core.lazy import Lazy
 from ..core.plan import Context, Origin, Plan, Rows, Step
 from ..errors import DataError
 from .buffered import buffered
@@ -76,7 +76,7 @@ class Batch(Stage):
         )
 
     def _stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
-        if self.collate is None and isinstance(items, Record):
+        if self.collate is None and items.by_field:
             return items.stacks(bounds)
         # One iterator for all, so that threads upstream keep working between batches.
         source, traits = iter(items.slice(bounds[0], bounds[-1])), self.upstream.traits

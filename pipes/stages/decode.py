@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
+import copy
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from .._util.arrays import Ints
 from .._util.randomness import derive
 from .._util.threads import fair_share, ordered_map
-from ..codecs.samples import Decoder, SampleDecoder
+from ..codecs.samples import DecodedField, Decoders, SampleDecoder
+from ..core.collate import collate
 from ..core.field import FieldSpec
-from ..core.lazy import Lazy
+from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
 from .node import Stage, Traits, node
 from .split import SplitByRank
 
+OnError = Literal["raise", "skip", "replace"]
+
 _log = logging.getLogger("shardpipes")
 _FREE_ERRORS = 100
 _ERROR_SHARE = 0.1
 _TRIES = 64  # to find a replacement
-_NEAR = 1024  # replacements come from this close, where the bytes are likely at hand
+_NEAR = 1024  # replacements come from this close, where the bytes are likely to be cached
 
 
 @node
 class Decode(Stage):
     name = "decode"
-    fields: Mapping[str, Decoder | None] | None = None
+    fields: Decoders | None = None
     threads: int | None = field(default=None, compare=False)
-    on_error: str = "raise"
+    on_error: OnError = "raise"
     seed: int | None = None
     max_errors: int | None = field(default=None, compare=False)
     allow_pickle: bool = False
@@ -41,6 +47,10 @@ class Decode(Stage):
     @property
     def one_to_one(self) -> bool:
         return self.on_error != "skip"
+
+    @property
+    def replaces(self) -> bool:
+        return self.on_error == "replace"
 
     def _traits(self) -> Traits:
         traits, chosen = self.upstream.traits, self.fields or {}
@@ -50,86 +60,47 @@ class Decode(Stage):
             raise UsageError(
                 f"decode() finds no field {unknown[0]!r}; choose from {sorted(traits.fields)}"
             )
-        decoder = self._decoder(Context())
-        # What a decoder makes may stack, but JSON must not change type from batch to batch.
-        decoded = {
-            name: FieldSpec(
-                ragged=spec.ragged and name not in chosen and _is_json(traits.kinds, name),
-                kind=spec.kind,
-            )
-            for name, spec in traits.fields.items()
-            if decoder.field(name)
-        }
-        indexed = traits.indexed and self.on_error != "skip"
-        return replace(traits, indexed=indexed, fields={**traits.fields, **decoded})
+        decoders = map(self._decoder(Context()).field, [*traits.fields, *chosen])
+        fields = {**traits.fields, **{found.name: found.spec for found in decoders if found}}
+        return replace(traits, indexed=traits.indexed and self.on_error != "skip", fields=fields)
 
     def plan(self, ctx: Context) -> Plan:
         plan, decoder, threads = self.upstream.plan(ctx), self._decoder(ctx), self._threads()
-        replacer = _Replacer(plan, decoder, _Tally(self, ctx), self._as_repeat)
+        errors, masks = _ErrorCount(self, ctx), _Masks(self, ctx)
+        replacer = _Replacer(plan, decoder, threads, errors, masks, self.traits.fields)
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
-            if self.on_error == "raise":
-                return rows.with_items(decoder.of_rows(rows, threads, self.traits.fields))
-            attempts = Applied(rows, _attempting(decoder), threads)
-            return rows.with_items(_Replaced(attempts, positions, replacer))
+            if self.replaces:
+                return rows.with_items(_Replaced(rows, positions, replacer))
+            return rows.with_items(decoder.of_rows(rows, threads))
 
         return replace(plan, select=select)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        decoder, tally = self._decoder(ctx), _Tally(self, ctx)
+        decoder, errors = self._decoder(ctx), _ErrorCount(self, ctx)
         decode = decoder if self.on_error == "raise" else _attempting(decoder)
-        start, done = (state or (None, 0)) if self.on_error == "replace" else (state, 0)
+        start, done = (state or (None, 0)) if self.replaces else (state, 0)
         results = ordered_map(
             lambda step: (step, decode(step.item, step.key, step.origin)),
             self.upstream.stream(ctx, pass_index, start),
             self._threads(),
         )
-        if self.on_error == "replace":
-            yield from islice(self._with_repeats(results, decoder, tally, start), done, None)
+        if self.replaces:
+            steps = _with_repeats(results, decoder, errors, _Masks(self, ctx), start)
+            yield from islice(steps, done, None)
         else:
-            yield from (step._replace(item=item) for step, item in results if tally.accepts(item))
+            yield from (step._replace(item=item) for step, item in results if errors.accepts(item))
         if state is None:
-            tally.finish()
-
-    def _with_repeats(
-        self, results: Iterator[tuple[Step, Any]], decoder: SampleDecoder, tally: _Tally, start: Any
-    ) -> Iterator[Step]:
-        """Repeat the latest good sample, or the first, in place of each bad one.
-
-        The state is the position before that sample, and how many items are out since.
-        """
-        good, before, done, owed = None, start, 0, 0
-        for step, item in results:
-            if tally.accepts(item):
-                if good is not None:
-                    start, done = before, 0
-                good, done = step, done + 1
-                yield step._replace(item=item, state=(start, done))
-            else:
-                owed += 1
-            while good is not None and owed:
-                owed, done = owed - 1, done + 1
-                key = derive(good.key, done)
-                again = self._as_repeat(decoder(good.item, key, good.origin))
-                yield Step(again, key, good.origin, (start, done))
-            before = step.state
-
-    def _as_repeat(self, item: dict[Any, Any]) -> dict[Any, Any]:
-        split = self.find(SplitByRank)
-        return {**item, split.mask: False} if split and split.mask in item else item
+            errors.finish()
 
     def _decoder(self, ctx: Context) -> SampleDecoder:
-        kinds, key = self.upstream.traits.kinds, self.key(ctx, self.seed)
-        return SampleDecoder(self.fields or {}, kinds, self.allow_pickle, key)
+        traits, key = self.upstream.traits, self.key(ctx, self.seed)
+        return SampleDecoder(self.fields or {}, traits.fields, traits.kinds, self.allow_pickle, key)
 
     def _threads(self) -> int:
         threads = fair_share() if self.threads is None else self.threads
         return threads if threads > 1 else 0
-
-
-def _is_json(kinds: Mapping[str, str], name: str) -> bool:
-    return kinds.get(name, name).endswith("json")
 
 
 def _attempting(decoder: SampleDecoder) -> Callable[[Any, int, Origin], Any]:
@@ -144,8 +115,8 @@ def _attempting(decoder: SampleDecoder) -> Callable[[Any, int, Origin], Any]:
     return attempt
 
 
-class _Tally:
-    """Names and counts the bad samples that one worker meets in one iteration."""
+class _ErrorCount:
+    """Logs and counts the bad samples that one worker meets in one iteration."""
 
     def __init__(self, stage: Decode, ctx: Context) -> None:
         self._stage, self._ctx = stage, ctx
@@ -171,49 +142,155 @@ class _Tally:
 
     def too_many(self) -> DataError:
         return DataError(
-            f"{self._bad} of {self._seen} samples are bad. Mend the data or the decoder, or raise "
+            f"{self._bad} of {self._seen} samples are bad. Fix the data or the decoder, or raise "
             f"decode(max_errors=). The latest: {self._latest}"
         )
+
+
+class _Masks:
+    """The fields of `split_by_rank(mask=)`, which must be false on a replacement."""
+
+    def __init__(self, stage: Decode, ctx: Context) -> None:
+        self.earlier = {s.mask for s in stage.nodes() if isinstance(s, SplitByRank) and s.mask}
+        self.later = ctx.mask
+
+    def mark(self, item: dict[Any, Any], valid: bool) -> dict[Any, Any]:
+        if self.later is not None:
+            item[self.later] = valid and item.get(self.later, True)
+        if not valid and self.earlier:
+            if not self.earlier & item.keys():
+                warnings.warn(
+                    f"decode() replaced a bad sample, but finds no field {min(self.earlier)!r} to "
+                    "mark it in. Keep the field of split_by_rank(mask=) as it is until decode().",
+                    stacklevel=1,
+                )
+            item.update(dict.fromkeys(self.earlier & item.keys(), False))
+        return item
+
+    def mark_batch(self, batch: dict[Any, Any], size: int, replaced: list[int]) -> dict[Any, Any]:
+        if self.later is not None:
+            batch.setdefault(self.later, torch.ones(size, dtype=torch.bool))
+        for name in {*self.earlier, self.later} & batch.keys():
+            for index in replaced:
+                batch[name][index] = False
+        return batch
+
+
+def _with_repeats(
+    results: Iterator[tuple[Step, Any]],
+    decoder: SampleDecoder,
+    errors: _ErrorCount,
+    masks: _Masks,
+    start: Any,
+) -> Iterator[Step]:
+    """A stream in which the latest good sample, or the first, stands in for each bad one.
+
+    The state is the position before that good sample, and how many items were yielded since.
+    """
+    good, before, done, owed = None, start, 0, 0
+    for step, item in results:
+        if errors.accepts(item):
+            if good is not None:
+                start, done = before, 0
+            good, done = step._replace(item=_copied(step.item)), done + 1
+            yield step._replace(item=masks.mark(item, True), state=(start, done))
+        else:
+            owed += 1
+        while good is not None and owed:
+            owed, done = owed - 1, done + 1
+            key = derive(good.key, done)
+            again = _attempting(decoder)(_copied(good.item), key, good.origin)
+            if isinstance(again, DataError):  # Another crop may meet damage that the first missed.
+                again = decoder(_copied(good.item), good.key, good.origin)
+            yield Step(masks.mark(again, False), key, good.origin, (start, done))
+        before = step.state
+
+
+def _copied(item: Any) -> dict[Any, Any]:
+    """A sample that later stages cannot change by working in place on the one that was yielded."""
+    mutable = (np.ndarray, torch.Tensor, list, dict)
+    return {name: copy.deepcopy(v) if isinstance(v, mutable) else v for name, v in item.items()}
 
 
 @dataclass(frozen=True)
 class _Replacer:
     plan: Plan
     decoder: SampleDecoder
-    tally: _Tally
-    as_repeat: Callable[[dict[Any, Any]], dict[Any, Any]]
+    threads: int
+    errors: _ErrorCount
+    masks: _Masks
+    specs: Mapping[str, FieldSpec]
 
-    def __call__(self, position: int) -> Any:
-        """A good sample in place of the one at `position`, the same in whichever worker."""
+    def __call__(self, position: int) -> tuple[int, dict[Any, Any]]:
+        """The position and the value of a good sample for `position`, the same in every worker."""
         pass_index, index = divmod(position, self.plan.length)
         reach = min(_NEAR, self.plan.length)
         for attempt in range(min(_TRIES, reach) if reach > 4 * _TRIES else reach):
             other = (index + (derive(position) + attempt) % reach) % self.plan.length
-            rows = self.plan.select(np.array([pass_index * self.plan.length + other]))
+            other += pass_index * self.plan.length
+            rows = self.plan.select(np.array([other]))
             (item,) = rows.items
             result = _attempting(self.decoder)(item, derive(int(rows.keys[0])), rows.origin(0))
             if not isinstance(result, DataError):
-                return self.as_repeat(result)
-        raise self.tally.too_many()
+                return other, self.masks.mark(result, False)
+        raise self.errors.too_many()
 
 
 @dataclass(frozen=True)
 class _Replaced(Lazy):
-    attempts: Lazy
+    """Decoded samples of an indexed chain, with a good one in place of each bad one."""
+
+    rows: Rows
     positions: Ints
     replacer: _Replacer
+
+    @property
+    def by_field(self) -> bool:
+        return isinstance(self._decoded(), Record)
+
+    def _decoded(self) -> Lazy:
+        return self.replacer.decoder.of_rows(self.rows, self.replacer.threads)
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def slice(self, start: int, stop: int) -> Lazy:
-        return _Replaced(
-            self.attempts.slice(start, stop), self.positions[start:stop], self.replacer
-        )
+        return _Replaced(self.rows.slice(start, stop), self.positions[start:stop], self.replacer)
 
     def __iter__(self) -> Iterator[Any]:
-        for result, position in zip(self.attempts, self.positions.tolist(), strict=True):
-            yield result if self.replacer.tally.accepts(result) else self.replacer(position)
+        replacer = self.replacer
+        attempts = Applied(self.rows, _attempting(replacer.decoder), replacer.threads)
+        for result, position in zip(attempts, self.positions.tolist(), strict=True):
+            good = replacer.errors.accepts(result)
+            yield replacer.masks.mark(result, True) if good else replacer(position)[1]
+
+    def stack(self) -> Any:
+        """Decode into the batch, put replacements over the bad rows, then gather the rest."""
+        record, replacer = self._decoded(), self.replacer
+        if not isinstance(record, Record):
+            return super().stack()
+        errors: dict[int, str] = {}
+        decoded = {
+            name: values.decode_all(errors)
+            for name, values in record.fields.items()
+            if isinstance(values, DecodedField) and replacer.decoder.field(name)
+        }
+        positions, samples = self.positions.copy(), {}
+        for index in range(len(self)):
+            if not replacer.errors.accepts(DataError(errors[index]) if index in errors else None):
+                positions[index], samples[index] = replacer(int(positions[index]))
+
+        stored = replacer.plan.select(positions).items if samples else record
+        if not isinstance(stored, Record) or stored.fields.keys() != record.fields.keys():
+            # A replacement comes from a source that has other fields.
+            items = enumerate(Record({**record.fields, **decoded}, len(self)))
+            marked = [samples.get(i) or replacer.masks.mark(item, True) for i, item in items]
+            return collate(marked, replacer.specs)
+        for name, results in decoded.items():
+            for index, sample in samples.items():
+                results.put(index, sample.get(name, MISSING))
+        batch = Record({**stored.fields, **decoded}, len(self)).stack()
+        return replacer.masks.mark_batch(batch, len(self), list(samples))
 
     def prefetch(self) -> bool:
-        return self.attempts.prefetch()
+        return self.rows.items.prefetch()

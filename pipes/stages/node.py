@@ -71,6 +71,11 @@ class Node:
         return False
 
     @property
+    def replaces(self) -> bool:
+        """Whether it may yield a repeat of one sample in place of another."""
+        return False
+
+    @property
     def inputs(self) -> tuple[Node, ...]:
         return ()
 

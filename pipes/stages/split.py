@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
 from typing import Any
@@ -65,6 +67,7 @@ class SplitByRank(Stage):
 
     def split(self, source: Node, ctx: Context, in_turn: bool) -> Plan:
         rank, world = self.place(ctx)
+        ctx = replace(ctx, mask=self.mask)
         # A shuffle upstream would read ahead for all ranks.
         plan = source.plan(ctx if world == 1 else replace(ctx, hint=None))
         if world == 1 and self.mask is None:
@@ -85,7 +88,7 @@ class SplitByRank(Stage):
         return replace(plan, length=length, select=select, padding=length - own, rank=rank)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        steps = self.upstream.stream(ctx, pass_index, state)
+        steps = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
         for step, valid in _turns(steps, *self.place(ctx), self.remainder):
             yield step if self.mask is None else step._replace(item=self._mark(step.item, valid))
 
@@ -103,10 +106,24 @@ class SplitByRank(Stage):
                 f"mask={self.mask!r} adds a field, so items must be dicts, not "
                 f"{type(item).__name__}. Map them to dicts before split_by_rank()."
             )
+        if self.mask not in item and self._follows_replacing:
+            warnings.warn(
+                f'decode(on_error="replace") marks its replacements in the field {self.mask!r}, '
+                "but an item reaches split_by_rank() without it, so they may count as valid. "
+                "Put split_by_rank() before decode(), or keep that field.",
+                stacklevel=1,
+            )
         flag: Any = valid
+        earlier = item.get(self.mask, True)
         if self.upstream.traits.batched:
             flag = torch.full((len(uncollate(item)),), valid)
-        return {**item, self.mask: flag & item.get(self.mask, True)}
+            if isinstance(earlier, list):  # None where a sample of a mix had no mask
+                earlier = torch.tensor([value is None or bool(value) for value in earlier])
+        return {**item, self.mask: flag & earlier}
+
+    @functools.cached_property
+    def _follows_replacing(self) -> bool:
+        return any(stage.replaces for stage in self.nodes())
 
     def __getstate__(self) -> dict[str, Any]:
         state, found = super().__getstate__(), ranks.of_group(self.group)

@@ -232,7 +232,15 @@ def test_images_past_the_pixel_limit_are_refused_before_decoding():
 
 @pytest.mark.parametrize(
     "source",
-    [None, "a.jpg", b"%!PS-Adobe-3.0", PHOTO / 255, PHOTO[:0], PHOTO[None], torch.zeros(3, 4, 4)],
+    [
+        None,
+        "a.jpg",
+        b"%!PS-Adobe-3.0",
+        PHOTO / 255,
+        PHOTO[:0],
+        PHOTO[None, None],
+        torch.zeros(3, 4, 4),
+    ],
     ids=lambda source: type(source).__name__,
 )
 def test_other_values_are_data_errors(source):

@@ -179,4 +179,4 @@ def test_an_index_copied_to_another_encoding_is_ignored():
     for options in [{}, {"restart_marker_blocks": 2}, {"progressive": True}]:
         other = saved(PHOTO[::-1], **options)
         for decoder in [RandomResizedCrop(100), FullImage()]:
-            assert torch.equal(decoder(other[:20] + segment + other[20:]), decoder(other))
+            assert torch.equal(decoder(other[:20] + segment + other[20:], 0), decoder(other, 0))

@@ -9,6 +9,7 @@ from PIL import Image
 from support.chains import on_workers, run
 
 import shardpipes as sp
+from shardpipes.core.columns import Arrays
 
 
 def png(value, size=(6, 4)):
@@ -121,3 +122,80 @@ def test_a_wholly_bad_dataset_raises(on_error, count):
     for source in (bad, bad.filter(len)):
         with pytest.raises(sp.DataError, match="samples are bad"):
             run(source.decode(on_error=on_error))
+
+
+CROP = {"image": sp.RandomResizedCrop(4, flip=True)}
+
+
+@pytest.fixture
+def unsplit(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (11, 20, 20, 3), np.uint8)
+    samples = [
+        {"image": b"junk" if n in (3, 8) else sp.Jpeg()(noise[n]), "n": n, "name": str(n)}
+        | {"a.json": b"[" if n == 5 else b"[%d]" % n}
+        for n in range(11)
+    ]
+    sp.write_paged(samples, tmp_path / "unsplit")
+    return sp.list_shards(tmp_path / "unsplit").read_paged()
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+@pytest.mark.parametrize("decoder", [sp.RandomResizedCrop(4), sp.Resize(4)], ids=repr)
+def test_replacing_in_the_batch_equals_replacing_one_by_one(unsplit, decoder, threads):
+    source = unsplit.split_by_rank(mask="valid")
+    decoded = source.decode({"image": decoder}, on_error="replace", threads=threads)
+    pipe = decoded.batch(4)
+    assert run(pipe) == run(decoded.filter(len).batch(4)) and pipe.bad_samples() == 3
+
+
+def test_replacing_leaves_other_fields_to_be_gathered_whole(unsplit, monkeypatch):
+    taken, one_by_one = [], Arrays.__iter__
+    monkeypatch.setattr(Arrays, "__iter__", lambda s: taken.append(len(s)) or one_by_one(s))
+    unsplit.decode(CROP, on_error="replace").batch(11).peek()
+    assert set(taken) == {1}  # the replacements alone
+
+
+def test_a_replacement_may_come_from_a_source_with_other_fields(unsplit, tmp_path):
+    sp.write_paged([{"image": png(9), "other": 1}] * 30, tmp_path / "other")
+    both = sp.concat([unsplit, sp.list_shards(tmp_path / "other").read_paged()])
+    decoded = both.decode(CROP, on_error="replace")
+    assert "other" in decoded.batch(10).peek()
+    assert run(decoded.batch(10)) == run(decoded.filter(len).batch(10))
+
+
+@pytest.mark.filterwarnings("ignore:ranks may yield")
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("place", range(4))
+def test_no_replacement_is_valid_wherever_the_split_stands(unsplit, place, streamed):
+    valid = []
+    for rank in range(2):
+        stages = [lambda p: p.decode(CROP, on_error="replace"), lambda p: p.batch(4)]
+        stages += [lambda p: p.map(dict)]
+        stages.insert(place, lambda p, r=rank: p.split_by_rank(mask="ok", rank=r, world_size=2))
+        pipe = unsplit.filter(len) if streamed else unsplit
+        for stage in stages:
+            pipe = stage(pipe)
+        valid += [n for batch in pipe for n in batch["n"][batch["ok"]].tolist()]
+    assert sorted(valid) == [0, 1, 2, 4, 6, 7, 9, 10]
+
+
+def test_a_mask_that_cannot_be_kept_true_is_a_warning(unsplit):
+    def renamed(sample):
+        return {"image": sample["image"], "ok": sample.get("valid")}
+
+    for pipe in [
+        unsplit.decode(CROP, on_error="replace").map(renamed).split_by_rank(mask="valid"),
+        unsplit.split_by_rank(mask="valid").map(renamed).decode(CROP, on_error="replace"),
+    ]:
+        with pytest.warns(UserWarning, match="field 'valid'"):
+            list(pipe)
+
+
+def test_a_repeat_in_a_stream_is_not_changed_by_work_on_the_original():
+    def add_one(sample):
+        sample["x"] += 1
+        return int(sample["x"][0])
+
+    samples = sp.from_iterable([{"cls": b"1"}, {"cls": b"?"}, {"cls": b"?"}]).filter(len)
+    pipe = samples.map(lambda sample: {**sample, "x": np.zeros(1)}).decode(on_error="replace")
+    assert list(pipe.map(add_one)) == [1, 1, 1]
