@@ -3,7 +3,7 @@
 from .decoder import Decoder
 from .extensions import Array, decoder_for, is_image
 from .images import CenterCrop, FullImage, ImageDecoder, RandomResizedCrop, Resize
-from .jpeg_writer import Jpeg
+from .jpeg.writer import Jpeg
 
 __all__ = [
     "Array",

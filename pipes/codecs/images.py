@@ -19,8 +19,8 @@ from ..core.field import FieldSpec
 from ..errors import DataError, UsageError
 from . import resize
 from .decoder import Decoder
-from .jpeg_crop import Box, excerpt
-from .jpeg_layout import END, layout_of
+from .jpeg.crop import Box, excerpt
+from .jpeg.layout import END, layout_of
 from .pixels import MAX_PIXELS, check_size, file_bytes, is_turned, pixels_of
 
 Size = int | Sequence[int]

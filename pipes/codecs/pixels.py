@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from .._util.arrays import Bytes
 from ..errors import DataError
-from .jpeg_layout import START
+from .jpeg.layout import START
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_500  # as in libjpeg

@@ -9,9 +9,10 @@ import torch
 from PIL import Image
 from support.photos import opened, photo, psnr, saved
 
-from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, images, jpeg_layout
-from shardpipes.codecs.jpeg_crop import Box, excerpt
-from shardpipes.codecs.jpeg_layout import layout_of
+from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, images
+from shardpipes.codecs.jpeg import layout as jpeg_layout
+from shardpipes.codecs.jpeg.crop import Box, excerpt
+from shardpipes.codecs.jpeg.layout import layout_of
 from shardpipes.errors import DataError
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "jpeg_v1.jpg"

@@ -8,8 +8,8 @@ import pytest
 from support.photos import photo, saved
 
 from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, decoder_for
-from shardpipes.codecs.jpeg_crop import Box, excerpt
-from shardpipes.codecs.jpeg_layout import layout_of
+from shardpipes.codecs.jpeg.crop import Box, excerpt
+from shardpipes.codecs.jpeg.layout import layout_of
 from shardpipes.errors import DataError
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore")]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._util import validate
-from ..errors import UsageError
-from . import resize
-from .jpeg_layout import with_index
-from .pixels import pixels_of
+from ..._util import validate
+from ...errors import UsageError
+from .. import resize
+from ..pixels import pixels_of
+from .layout import with_index
 
 _TILE = 16
 

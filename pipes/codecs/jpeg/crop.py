@@ -12,9 +12,9 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes
-from . import resize
-from .jpeg_layout import END, SIZE, Layout, interval_ends
+from ..._util.arrays import Bytes
+from .. import resize
+from .layout import END, SIZE, Layout, interval_ends
 
 # Blurring within 8 x 8 blocks stands in for antialiasing up to this reduction.
 _MAX_LINEAR_SHRINK = 2

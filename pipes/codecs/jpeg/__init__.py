@@ -1,0 +1,1 @@
+"""JPEG files: their layout, decoding all or part of one, and writing one with an index."""
