@@ -8,7 +8,7 @@ from .errors import DataError, PipeError, UsageError
 from .formats.tar import index_tar
 from .map_style import open_dataset
 from .pipe import Pipe
-from .sources import concat, from_iterable, image_folder, list_shards, mix, zip
+from .sources import concat, file_list, from_iterable, image_folder, list_shards, mix, zip
 from .storage import Shard
 from .writing import write_paged
 from .writing.npy import write_npy
@@ -29,6 +29,7 @@ __all__ = [
     "UsageError",
     "Window",
     "concat",
+    "file_list",
     "from_iterable",
     "gds_status",
     "image_folder",

@@ -6,13 +6,16 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from ._util.validate import check_choice, check_seed
 from .errors import UsageError
-from .formats.image_folder import open_image_folder
+from .formats.files.folders import open_class_folders
+from .formats.files.labels import Classes, ClassNames, LabelType
+from .formats.files.lists import open_list
 from .formats.registry import find_sources
 from .pipe import Pipe
 from .stages import combine
@@ -53,13 +56,88 @@ def list_shards(
     return Pipe(ShardList(shards, by_field), (f"list_shards({shards[0].path!r}{more})",))
 
 
-def image_folder(root: str | os.PathLike[str]) -> Pipe:
+def image_folder(
+    root: str | os.PathLike[str],
+    *,
+    classes: ClassNames | None = None,
+    extra_extensions: Sequence[str] = (),
+) -> Pipe:
     """`{"image": bytes, "label": int}` for each image in `root/CLASS/`.
 
-    Order and labels are those of torchvision's `ImageFolder`: label `i` is the `i`-th folder in
-    sorted order. Hidden files and folders are ignored.
+    Order and labels are those of torchvision's `ImageFolder`. A warning counts the files that are
+    left out.
+
+    Args:
+        root: A folder that holds one folder for each class.
+        classes: The names of labels 0, 1, 2..., or a file with one on each line. Classes may then
+            be empty or absent. By default, label `i` is the `i`-th folder in sorted order.
+        extra_extensions: Take these files too, such as `[".gif", ".avif"]`.
+
+    >>> import shardpipes as sp
+    >>> from PIL import Image
+    >>> os.makedirs("pets/dog")
+    >>> Image.new("RGB", (8, 8)).save("pets/dog/1.png")
+    >>> sp.image_folder("pets", classes=["cat", "dog"]).peek()["label"]
+    1
     """
-    return Pipe(Read(open_image_folder(root)), (f"image_folder({os.fspath(root)!r})",))
+    known = None if classes is None else Classes.given(classes)
+    dataset = open_class_folders(os.path.abspath(os.path.expanduser(root)), known, extra_extensions)
+    return Pipe(Read(dataset), (f"image_folder({os.fspath(root)!r})",))
+
+
+def file_list(
+    path: str | os.PathLike[str],
+    *,
+    root: str | os.PathLike[str] | None = None,
+    file_column: str | int | None = None,
+    label_column: str | int | None = None,
+    label_type: LabelType | None = None,
+    labels: bool = True,
+    classes: ClassNames | None = None,
+    keep: Sequence[str] = (),
+    suffix: str = "",
+    delimiter: str | None = None,
+    encoding: str | None = None,
+) -> Pipe:
+    """`{"image": bytes, "label": int}` for each row of a list of local files.
+
+    If most files are not images, their field is "data". A warning counts the lines and names the
+    columns that are left out.
+
+    Args:
+        path: A CSV, TSV, text, JSON Lines or JSON file.
+        root: Where relative paths start. By default, the list's folder.
+        file_column: A heading or, without a header, a number from 1. Usual headings are found.
+        label_column: Likewise.
+        label_type: What the labels are, if that is not clear. Names are numbered in sorted order.
+        labels: If false, samples have no label.
+        classes: The names of labels 0, 1, 2..., or a file with one on each line.
+        keep: Further columns to give as fields: text from CSV, and their own types from JSON.
+        suffix: Added to every file name, such as ".jpg".
+        delimiter: One character, if it is not clear.
+        encoding: Such as "cp1252", if the list is not UTF-8, UTF-16 or UTF-32.
+
+    >>> import shardpipes as sp
+    >>> _ = Path("bark.wav").write_bytes(b"RIFF")
+    >>> _ = Path("sounds.csv").write_text("file,label\\nbark.wav,dog")
+    >>> list(sp.file_list("sounds.csv", classes=["cat", "dog"]))
+    [{'data': b'RIFF', 'label': 1}]
+    """
+    check_choice("label_type", label_type, None, "int", "float", "name")
+    dataset = open_list(
+        Path(path).expanduser(),
+        Classes() if classes is None else Classes.given(classes),
+        root=root,
+        file_column=None if file_column is None else str(file_column),
+        label_column=None if label_column is None else str(label_column),
+        label_type=label_type,
+        labels=labels,
+        keep=[keep] if isinstance(keep, str) else keep,
+        suffix=suffix,
+        delimiter=delimiter,
+        encoding=encoding,
+    )
+    return Pipe(Read(dataset), (f"file_list({os.fspath(path)!r})",))
 
 
 def from_iterable(items: Any) -> Pipe:

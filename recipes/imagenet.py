@@ -1,12 +1,14 @@
 """ImageNet, and other photos in class folders. Batches hold `image` and `label`."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import shardpipes as sp
+from shardpipes.formats.files.tables import passed_over, read_text, split_lines
 
 __all__ = ["normalize", "prepare", "train", "val"]
 
@@ -77,11 +79,15 @@ def _labelled(folder: Path, labels: Path) -> sp.Pipe:
     images = sorted(folder.glob("[!.]*.[jJ][pP]*[gG]"))
     if not images:
         raise sp.DataError(f"there are no JPEGs in {folder}; with labels, it must hold them itself")
-    lines = labels.read_text("utf-8-sig", "replace").lower().splitlines()
-    rows = [re.findall(r'[^\s,;|"]+', line) for line in lines]
+    if others := sorted(set(folder.glob("[!.]*")) - {*images, labels}):
+        message = f"{folder}: left out {len(others):,} that are not JPEGs, such as {others[0].name}"
+        warnings.warn(message, stacklevel=3)
+    lines = split_lines(labels, read_text(labels, errors="replace").lower())  # ids are ASCII
+    # A cell may hold several words, as Kaggle's boxes do.
+    rows = {line: " ".join(cells).replace('"', "").split() for line, cells in lines.items()}
     classes = _by_name(rows, images, labels) or _in_order(rows, images, labels)
     # The file may list more classes than the folder holds, and they all have a place.
-    known = {*classes, *(cell for row in rows for cell in row)}
+    known = {*classes, *(cell for row in rows.values() for cell in row)}
     places = {name: n for n, name in enumerate(sorted(filter(_WNID.fullmatch, known)))}
     if not places and any(not cell.strip("0") for cell in known):
         places = {name: int(name) for name in classes}
@@ -91,13 +97,15 @@ def _labelled(folder: Path, labels: Path) -> sp.Pipe:
     return sp.from_iterable(samples).map(Path.read_bytes, field="image")
 
 
-def _by_name(rows: list[list[str]], images: list[Path], labels: Path) -> list[str]:
-    """Each image's class, if rows name images. Other rows, such as a header, are passed over."""
+def _by_name(rows: dict[int, list[str]], images: list[Path], labels: Path) -> list[str]:
+    """Each image's class, if rows name images."""
     stems = [image.stem.lower() for image in images]
-    found = dict.fromkeys(stems, "")
-    for line, row in enumerate(rows, 1):
+    found, unused = dict.fromkeys(stems, ""), {}
+    for line, row in rows.items():
         name = next((cell for cell in row if _stem(cell) in found), None)
         if name is None or len(row) == 1:
+            if any(map(_LABEL.fullmatch, row)):  # a header has no label
+                unused[line] = row
             continue
         rest = row[: row.index(name)] + row[row.index(name) + 1 :]
         label = next(filter(_WNID.fullmatch, rest), " ".join(rest))
@@ -107,23 +115,28 @@ def _by_name(rows: list[list[str]], images: list[Path], labels: Path) -> list[st
             raise sp.DataError(f"{labels}, line {line}: this image has another label further up")
         found[_stem(name)] = label
     classes = [found[stem] for stem in stems]
-    if any(classes) and not all(classes):
+    if not any(classes):
+        return []
+    if not all(classes):
         raise sp.DataError(f"{labels} has no label for {images[classes.index('')]}")
-    return classes if all(classes) else []
+    passed_over(labels, unused, "whose images are not in the folder")
+    return classes
 
 
 def _stem(name: str) -> str:
     return re.sub(r".*[/\\]|\.jpe?g$", "", name)
 
 
-def _in_order(rows: list[list[str]], images: list[Path], labels: Path) -> list[str]:
-    classes = [row[0] for row in rows if len(row) == 1 and _LABEL.fullmatch(row[0])]
+def _in_order(rows: dict[int, list[str]], images: list[Path], labels: Path) -> list[str]:
+    unused = {n: row for n, row in rows.items() if not _LABEL.fullmatch(" ".join(row))}
+    classes = [row[0] for line, row in rows.items() if line not in unused]
     if len(classes) != len(images):
         raise sp.DataError(
-            f"{labels} has {len(classes)} labels for {len(images)} JPEGs. It must be UTF-8 text, "
-            "and give a WordNet id or a number on each line, alone or after a name such as "
+            f"{labels} has {len(classes)} labels for {len(images)} JPEGs. It must "
+            "give a WordNet id or a number on each line, alone or after a name such as "
             f"{images[0].name}."
         )
+    passed_over(labels, unused)
     if all(map(str.isdecimal, classes)):
         return _from_devkit(list(map(int, classes)), labels)
     return classes

@@ -4,6 +4,7 @@ Batches hold `image` of shape (batch, frames, 3, size, size), and `episode` and 
 (batch, frames). Any other stored field, such as an action, gains the axis of frames too.
 """
 
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,15 @@ def prepare(
     """
     files = [Path(shard) for shard in sp.list_shards(f"{source}/*/*")]
     files = [file for file in files if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp")]
+    root = Path(source).expanduser().resolve()
+    entries = {*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")}
+    used = {root / file.parent.name / name for file in files for name in ("", file.name)}
+    if others := sorted(entries - used):
+        warnings.warn(
+            f"left out {len(others):,} files or folders, such as {others[0]}. Frames must be "
+            "JPEG, PNG or WebP files, directly inside the folder of their episode.",
+            stacklevel=2,
+        )
     episodes = {folder: n for n, folder in enumerate(dict.fromkeys(f.parent for f in files))}
     frames = sp.from_iterable([{"image": f, "episode": episodes[f.parent]} for f in files])
     samples = frames.map(Path.read_bytes, field="image")

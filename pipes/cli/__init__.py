@@ -2,16 +2,19 @@
 
 import argparse
 import contextlib
+import contextvars
 import io
 import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
+from .._util.wording import IN_COMMAND
 from ..errors import PipeError, UsageError
 from . import convert, demo, doctor, index, info, preview, repair, verify
-from .report import as_flags, version_of
+from .report import as_flags, note, version_of
 
 __all__ = ["main"]
 
@@ -26,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = _dispatch(argv)
+        code = contextvars.copy_context().run(_dispatch, argv)
         sys.stdout.flush()
         return code
     except KeyboardInterrupt as error:
@@ -52,7 +55,12 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
-    return int(args.run(args))
+    IN_COMMAND.set(True)
+    with warnings.catch_warnings():
+        # What a source leaves out is part of the command's report, whatever Python's filters say.
+        warnings.filterwarnings("default", category=UserWarning)
+        warnings.showwarning = lambda message, *_, **__: note(f"shardpipes: warning: {message}")
+        return int(args.run(args))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,7 +97,7 @@ def _cause(error: Exception) -> str:
 
 
 def _explain(message: str, error: BaseException) -> None:
-    notes = [note for note in getattr(error, "__notes__", ()) if "Traceback" not in note]
+    notes = [text for text in getattr(error, "__notes__", ()) if "Traceback" not in text]
     print(as_flags("\n".join([f"shardpipes: {message}", *notes])), file=sys.stderr)
 
 

@@ -21,8 +21,10 @@ from typing import Any, Literal
 from tqdm import tqdm
 
 from .._util.threads import fair_share
+from .._util.wording import counted
 from ..codecs import FullImage, Jpeg
 from ..errors import DataError, UsageError
+from ..formats.files.labels import Classes
 from ..formats.paged import MANIFEST
 from ..pipe import Pipe
 from ..storage.folder import Folder, open_folder
@@ -30,8 +32,8 @@ from ..writing import write_paged
 from ..writing.tar import write_tar
 from ..writing.values import pack_image
 from . import inputs, options
-from .labels import CLASSES, Classes, parse_classes, stored_classes
-from .report import counted, in_bytes
+from .inputs import CLASSES
+from .report import in_bytes
 
 _SHOWN_CLASSES = 20
 
@@ -178,16 +180,13 @@ def _to_tar(pipe: Pipe, source: inputs.Input, args: argparse.Namespace, folder: 
 
 
 def _known_classes(args: argparse.Namespace, folder: Folder) -> Classes:
-    before = stored_classes(folder) if args.append else []
+    before = ((args.append and folder.read(CLASSES)) or b"").decode(errors="replace").splitlines()
     if not args.classes:
         return Classes(before)
-    try:
-        given = parse_classes(Path(args.classes).expanduser().read_text("utf-8"), args.classes)
-    except UnicodeDecodeError:
-        raise DataError(f"{args.classes} is not UTF-8 text; save it as that") from None
-    if given[: len(before)] != before:
+    given = Classes.given(args.classes)
+    if given.names[: len(before)] != before:
         raise UsageError(f"{args.classes} must start with the classes of {folder.url}/{CLASSES}")
-    return Classes(given, closed=True)
+    return given
 
 
 def _print_classes(classes: list[str], everything: bool) -> None:

@@ -19,15 +19,17 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from .._util.threads import cores, ordered_map
+from .._util.wording import counted
 from ..codecs import CenterCrop, Jpeg, RandomResizedCrop
 from ..core.dataset import Dataset
 from ..errors import DataError, UsageError
+from ..formats.files.folders import open_images
+from ..formats.files.labels import Classes
 from ..pipe import Pipe
 from ..sources import from_iterable, list_shards
 from ..writing import write_paged
-from . import loose, options
-from .labels import Classes
-from .report import counted, in_bytes
+from . import inputs, options
+from .report import in_bytes
 
 _SIDE, _BATCH, _STEPS, _WORKERS = 32, 64, 25, 2
 _SHAPES = ("disc", "ring", "square", "triangle", "cross")
@@ -93,13 +95,15 @@ def _draw(shape: str, rng: np.random.Generator) -> Image.Image:
 
 def _photos(root: Path) -> tuple[Samples, Samples]:
     """A few of the user's photos to train on and, if classes are large enough, some to test on."""
-    if not loose.holds_images(root):
+    if not inputs.holds_images(root):
         raise UsageError(f"--images: {root} is not a folder with images in it, or in its folders")
-    dataset, classes = loose.open_images(root, Classes())
+    dataset = open_images(str(root.absolute()), Classes())
+    column = dataset.columns.get("label")
+    classes = (column and column.spec.classes) or ()
     everything = np.arange(len(dataset))
     groups = list(everything[:_MOST_PHOTOS, None])
-    if len(classes) > 1:
-        labels = loose.labels_of(dataset)
+    if column and len(classes) > 1:
+        labels = np.asarray(column.take(everything, everything.astype(np.uint64)).stack())
         groups = [everything[labels == label] for label in range(min(len(classes), _MOST_CLASSES))]
     if len(groups) < 2:
         raise UsageError(f"--images: {root} holds one image, and the demo needs at least two")

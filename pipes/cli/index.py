@@ -9,12 +9,13 @@ import argparse
 from tqdm import tqdm
 
 from .._util.threads import ordered_map
+from .._util.wording import counted
 from ..errors import PipeError, UsageError
 from ..formats.registry import find_shards, format_of
 from ..formats.tar import index_tar
 from ..storage import Shard
 from . import options
-from .report import as_flags, counted, note
+from .report import as_flags, note
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

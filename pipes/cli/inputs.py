@@ -1,29 +1,36 @@
 """Opens whatever the user names as a source: shards of any format, images or a list."""
 
 import argparse
+import inspect
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from ..codecs import is_image
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
-from ..formats.registry import find_shards, format_of, open_any
+from ..formats.files.folders import open_images
+from ..formats.files.labels import Classes, LabelType
+from ..formats.files.lists import open_list
+from ..formats.registry import detect, find_sources, is_shard_name, open_any
 from ..pipe import Pipe
-from ..sources import list_shards
-from ..stages.sources import Read
+from ..stages.files import ReadStreamed
+from ..stages.sources import Read, ShardList
 from ..storage.names import is_url
 from ..storage.shard import Shard, sibling
 from ..writing.values import looks_like_image
-from . import lists, loose, options, tables
-from .labels import CLASSES, Classes, parse_classes
+from . import options
 
+CLASSES = "paged-classes.txt"
+_LISTS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
+_DEPTH = 4
 _GLANCE = 64
 _NAMED = re.compile(r"(\w+)=(.+)")
 
@@ -86,24 +93,52 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--dtype", metavar="TYPE", help="npy: the files are bare numbers of this type")
     add("--dotted-keys", action="store_true", help="tar: a key ends at the last dot, not the first")
     add("--allow-pickle", action="store_true", help="MDS: load pickled fields, if you trust them")
-    lists.add_options(parser)
+    add = parser.add_argument_group("folders of images").add_argument
+    add(
+        "--extra-extensions", type=options.names, default=(), metavar=".A,.B", help="take these too"
+    )
+    add = parser.add_argument_group("lists of files (CSV, TSV, JSON Lines)").add_argument
+    add("--root", metavar="DIR", help="where relative paths start (default: the list's folder)")
+    add("--file-column", metavar="NAME", help="the column of files; without a header, its number")
+    add("--label-column", metavar="NAME", help="the column of labels, likewise")
+    add("--label-type", choices=get_args(LabelType), help="(default: int or name, if clear)")
+    add("--no-labels", action="store_false", dest="labels", help="store no label")
+    add("--keep", action="append", default=[], metavar="NAME", help="store this column too")
+    add("--suffix", default="", metavar=".EXT", help="add this to every file name")
+    add("--delimiter", metavar="CHAR", help="a character, 'tab' or 'space'")
+    add("--encoding", metavar="NAME", help="(default: UTF-8, UTF-16 or UTF-32)")
 
 
 def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Input:
     paths = [Path(source).expanduser() for source in args.sources if not is_url(source)]
-    single = [path for path in paths if _is_list(path) or loose.holds_images(path)]
+    single = [path for path in paths if _is_list(path) or holds_images(path)]
     if not single:
         return _open_shards(args)
     if len(args.sources) > 1:
         raise UsageError(f"{single[0]} must be the only source; add others with convert --append")
     if _is_list(path := single[0]):
-        format, (dataset, names) = "list", lists.open_list(path, args, classes or Classes())
+        given = {name: getattr(args, name) for name in inspect.getfullargspec(open_list).kwonlyargs}
+        format, dataset = "list", open_list(path, classes or Classes(), **given)
     else:
-        format, (dataset, names) = "images", loose.open_images(path, classes or Classes())
+        root = os.path.abspath(path)
+        format, dataset = "images", open_images(root, classes or Classes(), args.extra_extensions)
     if unknown := [name for name in args.fields or () if name not in dataset.columns]:
         raise UsageError(f"{path} has no field {unknown[0]!r}, only {list(dataset.columns)}")
     dataset = dataset.only(args.fields)
-    return Input(format, dataset, Pipe(Read(dataset), ()), names * ("label" in dataset.columns))
+    names = dataset.columns["label"].spec.classes if "label" in dataset.columns else None
+    return Input(format, dataset, Pipe(Read(dataset), ()), list(names or ()))
+
+
+def holds_images(folder: Path) -> bool:
+    """Whether the first data to be met, in the folder or a little below it, are images."""
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if any(map(is_shard_name, files)):
+            return False
+        if any("." in name and name[0] != "." and is_image(name) for name in files):
+            return True
+        deep = len(Path(parent).relative_to(folder).parts) >= _DEPTH  # links may form a loop
+        folders[:] = [] if deep else sorted(name for name in folders if not name.startswith("."))
+    return False
 
 
 def _is_picture(kind: str, value: Any) -> bool:
@@ -118,11 +153,10 @@ def _is_list(path: Path) -> bool:
     manifest = path.name == "index.json" or path.name.startswith("paged-")
     if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers", ".parquet"):
         raise UsageError(f"{path} cannot be read as a list; export it as CSV")
-    return path.suffix.lower() in tables.SUFFIXES and not manifest and path.is_file()
+    return path.suffix.lower() in _LISTS and not manifest and path.is_file()
 
 
 def _open_shards(args: argparse.Namespace) -> Input:
-    storage = {"storage_options": args.storage_options}
     given = {
         "stacked": False if args.file_per_sample else None,
         "dtype": args.dtype,
@@ -130,34 +164,31 @@ def _open_shards(args: argparse.Namespace) -> Input:
         "allow_pickle": args.allow_pickle or None,
     }
     settings = {name: value for name, value in given.items() if value is not None}
-    shards: Any
-    if by_field := _by_field(args.sources):
-        shards = {name: find_shards(part, storage=storage) for name, part in by_field.items()}
-        format: str | None = "npy"
-    else:
-        shards = find_shards(args.sources, storage=storage)
-        format = "npy" if args.dtype else format_of(shards[0])
-    if format is None:
+    sources = _by_field(args.sources) or args.sources
+    shards = find_sources(sources, storage_options=args.storage_options)
+    try:
+        format = detect(shards, settings).name
+    except UsageError:
+        assert isinstance(shards, list)
         raise DataError(
             f"{shards[0].path} is not a paged, npy, tar, MDS or beton file. Give a folder of "
-            f"images, a local list ({', '.join(tables.SUFFIXES)}), or a pattern that matches "
+            f"images, a local list ({', '.join(_LISTS)}), or a pattern that matches "
             "shards only. Files of bare numbers need --dtype."
-        )
+        ) from None
     data = open_any(shards, fields=args.fields, **settings)
     if isinstance(data, Dataset):
         labelled = format == "paged" and "label" in data.columns
-        return Input(format, data, Pipe(Read(data), ()), _classes(shards) if labelled else [])
-    stream = list_shards(shards).read_tar(args.fields, index=False, dotted_keys=args.dotted_keys)
-    return Input(format, data, stream)
+        return Input(format, data, Pipe(Read(data), ()), _classes(data.shards) if labelled else [])
+    return Input(format, data, Pipe(ReadStreamed(ShardList(list(data.shards)), data), ()))
 
 
-def _classes(shards: list[Shard]) -> list[str]:
+def _classes(shards: Sequence[Shard]) -> list[str]:
     """The names of the labels, which all the datasets among these shards must agree on."""
     firsts = {shard.path.rpartition("/")[0]: shard for shard in shards}.values()
     found = {}
     for file in filter(None, (sibling(shard, CLASSES) for shard in firsts)):
         with file.open() as stream:
-            found[file.path] = parse_classes(stream.read().decode(errors="replace"), file.path)
+            found[file.path] = stream.read().decode(errors="replace").splitlines()
     longest = max(found.values(), key=len, default=[])
     if any(names != longest[: len(names)] for names in found.values()):
         raise UsageError(f"{' and '.join(found)} number their classes in different ways")

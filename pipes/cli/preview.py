@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from .._util.wording import counted
 from ..codecs import FullImage, RandomResizedCrop
 from ..core.dataset import Dataset
 from ..errors import DataError, UsageError
 from . import inputs, options
-from .report import counted, note
+from .report import note
 
 _GAP, _LINE, _CAPTION_LINES = 8, 15, 3
 _PAPER, _INK, _ALARM = (32, 32, 36), (230, 230, 230), (170, 30, 30)

@@ -8,12 +8,13 @@ import argparse
 import json
 
 from .. import writing
+from .._util.wording import counted
 from ..errors import UsageError
 from ..formats.paged import MANIFEST
 from ..storage.folder import open_folder
 from . import options
-from .labels import CLASSES
-from .report import counted, print_problems
+from .inputs import CLASSES
+from .report import print_problems
 from .verify import print_verdict
 
 

@@ -10,10 +10,11 @@ import shlex
 from typing import Any
 
 from .. import writing
+from .._util.wording import counted
 from ..formats.paged import MANIFEST, UNFINISHED
 from ..storage.names import redact
 from . import options
-from .report import counted, print_problems
+from .report import print_problems
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -232,6 +232,11 @@ def _suffix(name: str) -> tuple[str, Format | None]:
     return max(found, key=lambda pair: len(pair[0]), default=("", None))
 
 
+def is_shard_name(name: str) -> bool:
+    """Whether a file name ends as those of a known format do."""
+    return _suffix(name)[1] is not None
+
+
 def _by_name(shard: Shard) -> Format | None:
     return _suffix(name_of(shard))[1]
 

@@ -99,6 +99,26 @@ def test_validation_takes_the_classes_of_training():
     assert "'fox' is not in" in run("convert val new --classes train/paged-classes.txt", 1).err
 
 
+def test_an_empty_class_needs_the_list_of_classes():
+    photos(classes=["cat", "eel"], each=1)
+    os.mkdir("photos/dog")
+    assert "--classes" in run("convert photos data", 1).err
+    Path("classes.txt").write_text("cat\ndog\neel\n")
+    run("convert photos data --classes classes.txt")
+    assert column("data", "label") == [0, 2]
+
+
+@pytest.mark.parametrize("source", ["photos", "photos/cat"])
+def test_other_images_are_counted_or_taken(source):
+    photos(classes=["cat"], each=1)
+    Image.new("RGB", (8, 8)).save("photos/cat/1.gif")
+    Image.new("RGB", (8, 8)).save("photos/cat/2.jfif", "JPEG")
+    told = run(f"convert {source} data").err
+    assert "left out 2 entries" in told and "pass --extra-extensions .gif,.jfif" in told
+    assert run(f"convert {source} data --overwrite --extra-extensions .gif,.jfif").err == ""
+    assert len(column("data", "image")) == 3
+
+
 def interrupted(command, monkeypatch):
     store = Transaction.store
 

@@ -43,6 +43,10 @@ SAME = {
     "bom-crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "quotes-and-spaces": "".join(
+        '"' + row.replace(",", '" "') + '"\n' for row in ROWS.splitlines()
+    ),
     "blank-rows": "\n,\n" + CLEAN.replace("\n", "\n \n,,\n"),
     "title": "Image,\nExported by us; 2024, March\n\n" + CLEAN,
     "title-no-header": "Our animals\n" + ROWS,
@@ -106,7 +110,7 @@ def test_other_columns_are_kept_on_request():
         ("", 1, "lists no files"),
         ("file,label\n", 1, "lists no files"),
         (CLEAN.encode("cp1252"), 1, "line 3: this is not utf-8 text"),
-        (CLEAN.replace("é", "").encode("utf-16-le"), 1, "NUL"),
+        (CLEAN + "\0", 1, "NUL"),
         (CLEAN + "Total,3\n", 1, "line 5: there is no file 'Total'"),
         ("c/gone.jpg,cat\n" + ROWS, 1, "line 1: there is no file"),
         ("C:\\photos\\x.jpg,1", 1, "--root"),
@@ -128,7 +132,7 @@ def test_other_columns_are_kept_on_request():
         ('{"file": "a/café.png", "label": [1]}', 1, "not one number or name"),
         ('{"file": "a/café.png", "label": 1, "Label": 2}', 1, "has two values"),
         pytest.param("[" * 100_000, 1, "must be a JSON object", id="deep"),
-        pytest.param("#" * 100_000, 2, "cannot tell which column", id="comment"),
+        pytest.param("#" * 100_000, 1, "lists no files", id="comment"),
     ],
 )
 def test_doubt_is_a_message(content, code, message):

@@ -1,24 +1,57 @@
-"""Damaged lists of files give a dataset or a message."""
+"""Damaged lists of files give a message, or a dataset that loses no row in silence."""
 
 import os
 import random
+import re
+import warnings
 from pathlib import Path
 
 import pytest
-from cli.test_cli_lists import SAME, among_files  # noqa: F401
-from support.cli import run
+
+import shardpipes as sp
+
+NAMES = ["a.jpg", "#2.nii", "b c.png", "d.nii", "#5.jpg"]
+ROWS = [(name, f"kind{n}") for n, name in enumerate(NAMES)]
+FORMS = [
+    *("\n".join(map(delimiter.join, [("file", "label"), *ROWS])) for delimiter in ",;\t|"),
+    *("\n".join(map(delimiter.join, ROWS)) for delimiter in ", "),
+    "Scans\n# by hand\nlabel,file\n" + "\n".join(f'"{label}","{name}"' for name, label in ROWS),
+    "\n".join(f'{{"file": "{name}", "label": "{label}"}}' for name, label in ROWS),
+]
+PIECES = [*',;\t|"\n\r #\\/[]{}:.0\0\ufeff', "file", "label", "null", "\\ud800", "\\u0000", ""]
+
+
+def damaged(rng):
+    text = rng.choice(FORMS)
+    for _ in range(rng.randint(0, 3)):
+        at = rng.randrange(len(text) + 1)
+        text = text[:at] + rng.choice(PIECES) + text[at + rng.choice([0, 0, 1, 9]) :]
+    return text
 
 
 @pytest.mark.fuzz
-def test_damaged_lists():
-    rng = random.Random(0)
-    forms = [form for form in SAME.values() if isinstance(form, str)]
-    pieces = [*',;\t|"\n\r #\\/[]{}:.0\0\ufeff', "file", "label", "null", "\\ud800", "\\u0000", ""]
-    for _ in range(150 * int(os.environ.get("FUZZ_SCALE", 1))):
-        text = rng.choice(forms)
-        for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(text) + 1)
-            text = text[:at] + rng.choice(pieces) + text[at + rng.choice([0, 0, 1, 9, 99]) :]
-        Path("list.csv").write_bytes(text.encode())
-        result = run("info list.csv", code=None)
-        assert result.code == 0 or "list.csv" in result.err
+def test_damaged_lists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in NAMES:
+        Path(name).write_text(name)
+    rng, opened = random.Random(0), 0
+    rounds = 2000 * int(os.environ.get("FUZZ_SCALE", 1))
+    for _ in range(rounds):
+        Path("list.csv").write_bytes((text := damaged(rng)).encode())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                files = [next(iter(s.values())).decode() for s in sp.file_list("list.csv")]
+            except sp.PipeError as error:
+                assert "list.csv" in str(error)
+                continue
+        opened += 1
+        told = " ".join(str(warning.message) for warning in caught)
+        # Each line that is still whole must be a sample, or be among those that were counted.
+        whole = set(re.split("[\r\n]", text)) & {row for f in FORMS for row in f.split("\n")}
+        lost = [name for name in NAMES if name not in files and any(name in r for r in whole)]
+        counted = sum(map(int, re.findall(r"passed over (\d+)", told)))
+        assert len(lost) <= counted or "quotes join rows" in told, text
+        if text in FORMS:
+            assert files == NAMES
+    assert opened > rounds // 4

@@ -334,3 +334,11 @@ def test_prepare_overwrites_only_when_asked(tmp_path):
             recipe.prepare(root / source, root / out)
         recipe.prepare(root / source, root / out, overwrite=True)
         assert len(sp.open_dataset(data)) == count
+
+
+def test_video_clips_count_what_is_no_frame(tmp_path):
+    for name in ("a/0.jpg", "a/1.bmp", "b/deeper/0.jpg", "stray.jpg"):
+        put(tmp_path / "frames" / name, grey(0))
+    with pytest.warns(UserWarning, match="left out 4 files or folders, such as .*1.bmp"):
+        video_clips.prepare(tmp_path / "frames", tmp_path / "out")
+    assert len(sp.open_dataset(tmp_path / "out")) == 1

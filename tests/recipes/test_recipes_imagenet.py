@@ -114,13 +114,22 @@ def test_validation_matches_torchvision(tmp_path):
     assert ours.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_utf_16_labels_are_named(paged, tmp_path):
-    labels = put(tmp_path / "labels.txt", "\n".join([WNIDS[0]] * 7).encode("utf-16"))
-    with pytest.raises(sp.DataError, match="UTF-8"):
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_labels_in_other_encodings(encoding, paged, tmp_path):
+    text = "\n".join(["Clés", *(WNIDS[label] for label in VAL_LABELS)])
+    labels = put(tmp_path / "labels.txt", text.encode(encoding))
+    with pytest.warns(UserWarning, match="passed over 1 line"):
         imagenet.prepare(paged.with_name("val"), tmp_path / "val", labels=labels)
+    assert [sample["label"] for sample in sp.open_dataset(tmp_path / "val")] == VAL_LABELS
 
 
 def test_a_part_of_the_validation_set_keeps_its_labels(tmp_path):
     put(tmp_path / "few/ILSVRC2012_val_00000002.JPEG", grey(1))
-    imagenet.prepare(tmp_path / "few", tmp_path / "val", labels=write_labels(tmp_path, "kaggle"))
+    put(tmp_path / "few/ILSVRC2012_val_00000003.png", grey(2))
+    with pytest.warns(UserWarning) as told:
+        imagenet.prepare(
+            tmp_path / "few", tmp_path / "val", labels=write_labels(tmp_path, "kaggle")
+        )
+    assert "left out 1 that are not JPEGs" in str(told[0].message)
+    assert "6 lines whose images are not in the folder" in str(told[1].message)
     assert [sample["label"] for sample in sp.open_dataset(tmp_path / "val")] == [VAL_LABELS[1]]

@@ -1,25 +1,32 @@
 """From the labels that people write to numbers."""
 
 import math
+import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..errors import DataError, UsageError
-from ..storage.folder import Folder
+from ..._util.arrays import Ints
+from ..._util.wording import option
+from ...errors import DataError, UsageError
+from .columns import ValueColumn, label_column
+from .tables import read_text
 
-CLASSES = "paged-classes.txt"
-"""Beside the shards: line n, from 0, names label n."""
-TYPES = ("int", "float", "name")
+LabelType = Literal["int", "float", "name"]
+ClassNames = Sequence[str] | str | os.PathLike[str]
+"""The names of labels 0, 1, 2..., or a file that holds one on each line."""
+
 _INT = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")  # "3.0" is pandas's; "3.000" may be 3000
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,30})?[eE]\+?0*[0-5]")  # larger ones lose digits
 _FLOAT = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NUMERIC = re.compile(r"""[-+−('="$€£ ]*\d[\d.,' \xa0\u202f]*(?:[eE][+-]?\d+)?[-)"%$€£ ]*""")  # noqa: RUF001
+_HEADING = re.compile(r"#.*|.*\b(class|label|categor|name).*", re.IGNORECASE)
 _ABSENT = re.compile(r"#?n/?a|nan|null|none|\\n|<na>|[-?]+|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
@@ -31,16 +38,33 @@ class Classes:
     closed: bool = False
     """Whether any other name is a mistake."""
 
+    @staticmethod
+    def given(classes: ClassNames) -> "Classes":
+        """The classes that a user has named, which admit no others."""
+        source = option("classes")
+        if isinstance(classes, str | os.PathLike):
+            source, classes = str(classes), read_text(Path(classes).expanduser()).splitlines()
+        lines: dict[str, int] = {}
+        for line, name in enumerate(map(class_name, map(str, classes or [""])), 1):
+            if not name or lines.setdefault(name, line) != line:
+                raise DataError(
+                    f"{source} must name each class once, and one on each line; but entry {line} "
+                    + (f"repeats {name!r}" if name else "is empty")
+                )
+        return Classes(list(lines), closed=True)
+
     def numbered(
         self, labels: Sequence[str], place: Callable[[int], str]
-    ) -> tuple[NDArray[np.int64], list[str]]:
+    ) -> tuple[Ints, list[str]]:
         """Each label's number, and all names. New ones follow the known ones in sorted order."""
         new = sorted(set(labels).difference(self.names))
         if new and self.closed:
             raise DataError(
-                f"{place(labels.index(new[0]))}: the class {new[0]!r} is not in the --classes "
-                "file. Add it there, or correct it."
+                f"{place(labels.index(new[0]))}: the class {new[0]!r} is not in "
+                f"{option('classes')}, which starts {self.names[:3]}. Add it there, or correct it."
             )
+        if self.closed and _HEADING.fullmatch(first := self.names[0]) and first not in labels:
+            warnings.warn(f"label 0 is {first!r}. If that is a heading, remove it.", stacklevel=4)
         names = [*self.names, *new]
         number = {name: n for n, name in enumerate(names)}
         return np.array([number[label] for label in labels], np.int64), names
@@ -50,26 +74,14 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", "").split()))
 
 
-def parse_classes(text: str, path: str) -> list[str]:
-    names = [class_name(line) for line in text.removeprefix("\ufeff").rstrip().splitlines()]
-    if not names or not all(names) or len(set(names)) < len(names):
-        raise DataError(f"{path} must name one class on each line, and each of them once")
-    return names
-
-
-def stored_classes(folder: Folder) -> list[str]:
-    data = folder.read(CLASSES)
-    return parse_classes(data.decode(errors="replace"), f"{folder.url}/{CLASSES}") if data else []
-
-
-def to_numbers(
-    values: Sequence[Any], type_: str | None, classes: Classes, place: Callable[[int], str]
-) -> tuple[NDArray[Any], list[str]]:
-    """The labels as numbers and, if they were names, the name of each number."""
+def parse_labels(
+    values: Sequence[Any], type_: LabelType | None, classes: Classes, place: Callable[[int], str]
+) -> ValueColumn:
+    """The labels as numbers, with their names if they have any. `place` says where a row is."""
     labels = [_text(value, row, place) for row, value in enumerate(values)]
     type_ = type_ or _type_of(labels, classes, place)
     if type_ == "name":
-        return classes.numbered(labels, place)
+        return label_column(*classes.numbered(labels, place))
     numbers: list[float] = []
     for row, label in enumerate(labels):
         if type_ == "int" and (number := _whole(label)) is not None:
@@ -79,7 +91,7 @@ def to_numbers(
         else:
             how = "digits only" if type_ == "int" else "a point, and no thousands separator"
             raise DataError(f"{place(row)}: the label {label!r} is no {type_}; write it with {how}")
-    return np.array(numbers, np.int64 if type_ == "int" else np.float64), []
+    return label_column(np.array(numbers, np.int64 if type_ == "int" else np.float64))
 
 
 def _whole(label: str) -> int | None:
@@ -93,14 +105,14 @@ def _text(value: Any, row: int, place: Callable[[int], str]) -> str:
     if isinstance(value, list | dict):
         raise DataError(
             f"{place(row)}: the label {value!r:.80} is not one number or name. To store it as it "
-            "is, pass --no-labels and --keep with its column."
+            f"is, pass {option('labels', False)}, and {option('keep')} with its column."
         )
     if value is None or not (text := class_name(str(value))):
         raise DataError(f"{place(row)}: the label is missing. Fill it in, or remove the row.")
     return text
 
 
-def _type_of(labels: list[str], classes: Classes, place: Callable[[int], str]) -> str:
+def _type_of(labels: list[str], classes: Classes, place: Callable[[int], str]) -> LabelType:
     distinct = dict.fromkeys(labels)
 
     def unclear(label: str, why: str, fix: str) -> UsageError:
@@ -112,11 +124,11 @@ def _type_of(labels: list[str], classes: Classes, place: Callable[[int], str]) -
         return "int"
     if classes.closed:
         return "name"
-    as_name = "Correct it, or pass --label-type name if it is a class of its own"
+    as_name = f"Correct it, or pass {option('label_type', 'name')} if it is a class of its own"
     numeric = [label for label in distinct if _NUMERIC.fullmatch(label)]
     if len(numeric) == len(distinct):
         odd = next(label for label in distinct if _whole(label) is None)
-        fix = "Pass --label-type float for values to predict, or --label-type name for classes"
+        fix = f"Pass {option('label_type', 'float')}, or {option('label_type', 'name')} for classes"
         raise unclear(odd, "is not a plain whole number", fix)
     for label in filter(_ABSENT.fullmatch, distinct):
         if label not in classes.names:

@@ -1,0 +1,91 @@
+"""The columns of a dataset that has one file for each sample."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ..._util.arrays import Ints, Keys
+from ...codecs import is_image
+from ...core.dataset import Column, Dataset
+from ...core.field import UNKNOWN, FieldSpec
+from ...core.lazy import Computed, Lazy, Numbers
+from ...errors import DataError
+
+
+@dataclass(frozen=True)
+class ValueColumn(Column):
+    """Values that are held in memory: an array of numbers, or a list of anything."""
+
+    values: NDArray[Any] | Sequence[Any]
+    spec: FieldSpec = UNKNOWN
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        if isinstance(self.values, np.ndarray):
+            return Numbers(self.values[ids])
+        return Computed(Numbers(ids), self.values.__getitem__)
+
+
+@dataclass(frozen=True)
+class FileColumn(Column):
+    """The bytes of each sample's file."""
+
+    root: str
+    names: NDArray[np.bytes_]
+    """One array, not a million strings, whose reference counts forked workers would copy."""
+    spec: FieldSpec
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return Computed(Numbers(ids), self._read)
+
+    def path(self, sample: int) -> str:
+        return os.path.join(self.root, os.fsdecode(self.names[sample]))
+
+    def _read(self, sample: int) -> bytes:
+        try:
+            with open(self.path(sample), "rb", buffering=0) as file:
+                return file.readall()
+        except OSError as error:
+            raise DataError(
+                f"{self.path(sample)} cannot be read: {error.strerror}. Restore or remove it."
+            ) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FileSet(Dataset):
+    files: FileColumn
+
+    def describe(self, sample: int) -> str:
+        return f"{self.files.path(sample)} (sample {sample})"
+
+
+def label_column(labels: NDArray[Any], classes: Sequence[str] = ()) -> ValueColumn:
+    return ValueColumn(labels, FieldSpec(labels.dtype, (), classes=tuple(classes) or None))
+
+
+def file_set(
+    root: str, names: list[str], kind: str, columns: dict[str, ValueColumn], identity: int
+) -> Dataset:
+    """The files `names` under `root`, in the field that `kind` names or else in "data"."""
+    spec = FieldSpec(ragged=True, kind=kind)
+    files = FileColumn(root, np.array(list(map(os.fsencode, names))), spec)
+    fields = {kind or "data": files, **columns}
+    return _FileSet([], np.array([0, len(names)]), fields, 0, identity, block=1, files=files)
+
+
+def from_paths(paths: list[str], columns: dict[str, ValueColumn]) -> Dataset:
+    """These files, which count as images if most of them are."""
+    paths = list(map(os.path.abspath, paths))
+    # Whole paths may differ between the machines of one job.
+    shared = os.path.commonpath([min(paths), max(paths)])
+    digest = xxhash.xxh3_64(ascii([path[len(shared) :].lstrip("/") for path in paths]).encode())
+    for v in (column.values for column in columns.values()):
+        digest.update(v.tobytes() if isinstance(v, np.ndarray) else ascii(v).encode())
+    root = os.path.dirname(shared)
+    names = [path[len(root) :].lstrip("/") for path in paths]
+    kind = "image" if 2 * sum(map(is_image, paths)) > len(paths) else ""
+    return file_set(root, names, kind, columns, digest.intdigest())

@@ -1,0 +1,240 @@
+"""Reads a list of files, as people and spreadsheets save one, into named cells.
+
+The first row that names a file tells the delimiter, and the header is looked for above it.
+"""
+
+import csv
+import io
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..._util.wording import counted, option
+from ...errors import DataError, UsageError
+
+FILE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", "imagename", "img")
+
+_MAX_BYTES = 2 << 30
+_TOP_ROWS = 200
+_DELIMITERS = ",;\t|"
+_MEDIA = r"\.(?:jpe?g|png|webp|bmp|gif|tiff?|p[pgb]m|avif|np[yz]|wav|flac|mp[34]|ogg|dcm|bin)"
+_FILE_NAME = re.compile(rf".+{_MEDIA}", re.IGNORECASE)
+_FILE_THEN_LABEL = re.compile(rf'.+?(?:{_MEDIA}|") +[^\s,;|]\S*', re.IGNORECASE)
+_JSON_START = re.compile(r"\s*+(?:(?:#|//).*\s*)*+[{\[]\s*[{\[\"\]]")
+_JSON_GAP = re.compile(r"[\s,\ufeff]*+((?:#|//).*)?")
+_INVISIBLE = " \t\r\n\xa0\u200b\u202f\u3000\ufeff\x1a"
+
+Lines = dict[int, list[str]]
+"""The cells of each row, by the number of its line."""
+Rows = list[tuple[int, dict[str, Any]]]
+"""Each row's line number, and its values by column."""
+
+
+def plain(name: str) -> str:
+    """A column's name without what varies between "File Name" and "file_name"."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def read_text(path: Path, encoding: str | None = None, errors: str = "strict") -> str:
+    """The text of a file: UTF-8, UTF-16 or UTF-32, unless `encoding` names another."""
+    if not path.exists():
+        raise DataError(f"{path}: No such file")
+    if path.stat().st_size > _MAX_BYTES:
+        raise DataError(f"{path} is past the limit of 2 GiB for a list; split it")
+    data = path.read_bytes()
+    try:
+        text = data.decode(encoding or json.detect_encoding(data), errors)
+    except LookupError:
+        raise UsageError(f"there is no text encoding {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(
+            f"{path}, line {line}: this is not {error.encoding} text. Save it as UTF-8 or, for a "
+            f"list of files, name its encoding, such as Excel's: {option('encoding', 'cp1252')}."
+        ) from None
+    if "\0" in text:
+        raise DataError(f"{path} holds NUL characters. If it is text, save it as UTF-8.")
+    return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip(_INVISIBLE)
+
+
+def split_lines(
+    path: Path, text: str, delimiter: str | None = None, headings: Collection[str] = FILE_COLUMNS
+) -> Lines:
+    """The rows of delimited text that are not blank, without their trailing empty cells."""
+    delimiter = {"tab": "\t", r"\t": "\t", "space": " "}.get(delimiter or "", delimiter)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise UsageError(f"{option('delimiter', delimiter)}: give one character, tab or space")
+    if stated := re.match(r'(?i)"?sep=(.)"?[,;\t]*(?=\n)', text):  # Excel's own first line
+        delimiter, text = delimiter or stated[1], text[stated.end() :]
+    delimiter = delimiter or _delimiter(path, text[: 1 << 20], headings)
+    try:
+        return dict(_rows(path, text, delimiter))
+    except DataError:  # perhaps only for spaces after closing quotes
+        return dict(_rows(path, re.sub(rf'" +(?={re.escape(delimiter)}|\n)', '"', text), delimiter))
+
+
+def read_table(
+    path: Path,
+    text: str,
+    delimiter: str | None,
+    file_column: str | None,
+    exists: Callable[[str], Any],
+) -> tuple[list[str], Rows]:
+    """The columns, as `plain` names them or numbered from "1", and the rows that are samples.
+
+    `exists` tells whether a cell is the name of a file.
+    """
+    if _JSON_START.match(text) or ".json" in path.suffix.lower():
+        return _from_json(path, text)
+    headings = [plain(file_column)] if file_column else FILE_COLUMNS
+    lines = split_lines(path, text, delimiter, headings)
+    top = 0 if (file_column or "").isdecimal() else _header(lines, headings)
+    rows = {
+        line: cells
+        for line, cells in lines.items()
+        if line > top and cells != lines.get(top)  # lists that were joined repeat their header
+        if not cells[0].startswith("#") or _names_file(cells) or any(map(exists, cells))
+    }
+    if top or not rows:
+        columns = [plain(name) or str(n) for n, name in enumerate(lines.get(top, ()), 1)]
+    else:
+        rows = _without_titles(path, rows, file_column)
+        widths = Counter(map(len, rows.values()))
+        columns = [str(n + 1) for n in range(max(widths, key=lambda w: (widths[w], w)))]
+    passed_over(path, {n: cells for n, cells in lines.items() if n not in rows and n != top})
+    for line, cells in lines.items():
+        if line in rows and len(cells) > len(columns):
+            raise DataError(
+                f"{path}, line {line}: {cells!r:.300} has {len(cells)} cells, but the list has "
+                f"{counted(len(columns), 'column')}. Quote values that hold the delimiter."
+            )
+        later = "\n".join(cell.partition("\n")[2] for cell in cells).strip()
+        if later and any(exists(part.strip()) for part in re.split(f"[\n{_DELIMITERS}]", later)):
+            warnings.warn(f"{path}, line {line}: quotes join rows into one cell", stacklevel=4)
+    blank = dict.fromkeys(columns, "")
+    return columns, [(n, blank | dict(zip(columns, row, strict=False))) for n, row in rows.items()]
+
+
+def passed_over(path: Path, lines: dict[int, Any], why: str = "as titles or comments") -> None:
+    """Warn of lines that gave no sample."""
+    if lines:
+        warnings.warn(
+            f"{path}: passed over {counted(len(lines), 'line')} {why}, from line "
+            f"{min(lines)} on: {lines[min(lines)]!r:.80}",
+            stacklevel=5,
+        )
+
+
+def _from_json(path: Path, text: str) -> tuple[list[str], Rows]:
+    """Objects one after another, or in one array, however they are spread over lines."""
+    if (bare := text.lstrip()).startswith("[") and bare.endswith("]"):
+        text = text.replace("[", " ", 1)[:-1]
+    decoder, rows, comments = json.JSONDecoder(object_pairs_hook=_once), [], {}
+    line, start, end = 1, 0, 0
+    while (gap := _JSON_GAP.match(text, end)) and (gap[1] or gap.end() < len(text)):
+        line, start, end = line + text.count("\n", start, gap.end()), gap.end(), gap.end()
+        if gap[1]:
+            comments[line] = gap[1]
+            continue
+        try:
+            row, end = decoder.raw_decode(text, start)
+            if not isinstance(row, dict):
+                raise ValueError(f"it holds a {type(row).__name__}")
+            rows.append((line, _once([(plain(name), value) for name, value in row.items()])))
+        except (ValueError, RecursionError) as error:
+            raise DataError(
+                f"{path}, line {line}: {getattr(error, 'msg', error)}. Each entry must be a JSON "
+                'object, such as {"file": "a.jpg", "label": "cat"}.'
+            ) from None
+    passed_over(path, comments)
+    return list(dict.fromkeys(name for _, row in rows for name in row)), rows
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if values.setdefault(name, value) is not value and values[name] != value:
+            raise ValueError(f"the key {name!r} has two values")
+    return values
+
+
+def _rows(
+    path: Path, text: str, delimiter: str, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    if delimiter == " ":  # file names may hold spaces, so only the last one divides
+        rows = (row.strip(_INVISIBLE).rsplit(None, 1) for row in text.split("\n"))
+        yield from ((n, [cell.strip('"') for cell in row]) for n, row in enumerate(rows, 1) if row)
+        return
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip(_INVISIBLE) for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise DataError(f"{path}, line {line}: {error}. Check its quotes.") from None
+
+
+def _delimiter(path: Path, top: str, headings: Collection[str]) -> str:
+    """The one that sets a heading or a file name apart in the earliest row."""
+    found: dict[int, list[str]] = {}
+    for delimiter in _DELIMITERS:
+        for line, cells in islice(_rows(path, top, delimiter, strict=False), _TOP_ROWS):
+            if len(cells) > 1 and (_names_file(cells) or _is_header(cells, headings)):
+                found.setdefault(line, []).append(delimiter)
+                break
+    if not found:
+        lines = [line.strip() for line in top.split("\n")[:_TOP_ROWS]]
+        spaced = [t for t in lines if _FILE_THEN_LABEL.fullmatch(t) and t[0] != "#"]
+        if not all(_FILE_NAME.fullmatch(line.strip('"')) for line in spaced):
+            return " "
+        return max(_DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in lines))
+    if len(best := found[min(found)]) > 1:
+        raise UsageError(
+            f"{path}, line {min(found)}: its cells may be divided by "
+            f"{' or '.join(map(repr, best))}. Say which with {option('delimiter')}."
+        )
+    return best[0]
+
+
+def _header(lines: Lines, headings: Collection[str]) -> int:
+    """The line of the last heading above the files, since a title may look like one; or 0."""
+    found: list[int] = []
+    for line, cells in islice(lines.items(), _TOP_ROWS):
+        if _names_file(cells):
+            return max(found, default=0)
+        found += [line] * _is_header(cells, headings)
+    return min(found, default=0)
+
+
+def _without_titles(path: Path, rows: Lines, file_column: str | None) -> Lines:
+    """The rows of a list that has no header."""
+    top = min(rows)
+    if not file_column and any(len(cells) > 1 for cells in rows.values()):
+        top = next(n for n, cells in rows.items() if len(cells) > 1 or _names_file(cells))
+    if not (file_column.isdecimal() if file_column else _names_file(rows[top])):
+        raise UsageError(
+            f"{path}, line {top}: cannot tell which column of {rows[top]!r:.300} holds the files. "
+            f"Pass {option('file_column')} with its heading or, if there is no header, its number."
+        )
+    return {line: cells for line, cells in rows.items() if line >= top}
+
+
+def _is_header(cells: list[str], headings: Collection[str]) -> bool:
+    return any(plain(cell) in headings for cell in cells)
+
+
+def _names_file(cells: list[str]) -> bool:
+    return any(map(_FILE_NAME.fullmatch, cells))
