@@ -15,6 +15,7 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,13 +27,14 @@ from ..codecs import FullImage, Jpeg
 from ..errors import DataError, UsageError
 from ..formats.files.labels import Classes
 from ..formats.paged import MANIFEST
+from ..formats.paged.classes import CLASSES, pack_classes, parse_classes
 from ..pipe import Pipe
 from ..storage.folder import Folder, open_folder
+from ..storage.shard import sibling
 from ..writing import write_paged
 from ..writing.tar import write_tar
 from ..writing.values import pack_image
 from . import inputs, options
-from .inputs import CLASSES
 from .report import in_bytes
 
 _SHOWN_CLASSES = 20
@@ -84,13 +86,7 @@ def run(args: argparse.Namespace) -> int:
     known = _known_classes(args, folder)
     source = inputs.open_input(args, known)
     _check_apart(args, source, folder)
-    if source.classes and args.append and not known.names and folder.read(MANIFEST):
-        raise UsageError(
-            f"{folder.url} has no {CLASSES}, so the numbers of its classes are unknown. "
-            "Give them with --classes."
-        )
-    if any(old != new for old, new in zip(known.names, source.classes, strict=False)):
-        raise UsageError(f"{args.sources[0]} numbers its classes in another way; see its {CLASSES}")
+    _check_classes(args, source, known, folder)
     pipe, workers = _prepared(source, args)
     classes = max(source.classes, list(known.names), key=len)
     count = "samples" if source.count is None else counted(source.count, "sample")
@@ -99,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
     sys.stdout.flush()
     if args.to == "tar":
         return _to_tar(pipe, source, args, folder)
-    return _to_paged(pipe, workers, classes, args, folder)
+    return _to_paged(pipe, workers, () if classes == source.classes else classes, args, folder)
 
 
 def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int]:
@@ -126,7 +122,7 @@ def _checked(image: Any) -> Any:
 
 
 def _to_paged(
-    pipe: Pipe, workers: int, classes: list[str], args: argparse.Namespace, folder: Folder
+    pipe: Pipe, workers: int, classes: Sequence[str], args: argparse.Namespace, folder: Folder
 ) -> int:
     part: Any = args.part or ("rank" if "TORCHELASTIC_RUN_ID" in os.environ else None)
     try:
@@ -151,10 +147,8 @@ def _to_paged(
     if not written.finished:
         print(f"This part is done. The part that ends last finishes {folder.url}.")
         return 0
-    if classes:
-        folder.put(CLASSES, "".join(f"{name}\n" for name in classes).encode(errors="replace"))
-    elif args.overwrite:
-        folder.delete(CLASSES)
+    if classes:  # names that the source does not know, so neither did the writer
+        folder.put(CLASSES, pack_classes(classes))
     print(
         f"{folder.url} holds {counted(written.samples, 'sample')} in "
         f"{counted(written.shards, 'shard')}, {in_bytes(written.size)}."
@@ -180,13 +174,30 @@ def _to_tar(pipe: Pipe, source: inputs.Input, args: argparse.Namespace, folder: 
 
 
 def _known_classes(args: argparse.Namespace, folder: Folder) -> Classes:
-    before = ((args.append and folder.read(CLASSES)) or b"").decode(errors="replace").splitlines()
+    before = list(parse_classes(folder.read(CLASSES) or b"")) if args.append else []
     if not args.classes:
         return Classes(before)
     given = Classes.given(args.classes)
     if given.names[: len(before)] != before:
         raise UsageError(f"{args.classes} must start with the classes of {folder.url}/{CLASSES}")
     return given
+
+
+def _check_classes(
+    args: argparse.Namespace, source: inputs.Input, known: Classes, folder: Folder
+) -> None:
+    """One number must not come to stand for two classes."""
+    if source.classes and args.append and not known.names and folder.read(MANIFEST):
+        raise UsageError(
+            f"{folder.url} has no {CLASSES}, so the numbers of its classes are unknown. "
+            "Give them with --classes."
+        )
+    if any(old != new for old, new in zip(known.names, source.classes, strict=False)):
+        raise UsageError(f"{args.sources[0]} numbers its classes in another way; see its {CLASSES}")
+    if source.format == "paged" and "label" in source.examples and not source.classes:
+        folders = {shard.path.rpartition("/")[0]: shard for shard in source.data.shards}
+        if sum(bool(sibling(shard, CLASSES)) for shard in folders.values()) > 1:
+            raise UsageError("the sources cannot be joined until they share one list of classes")
 
 
 def _print_classes(classes: list[str], everything: bool) -> None:

@@ -4,8 +4,7 @@ import argparse
 import inspect
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -24,11 +23,9 @@ from ..pipe import Pipe
 from ..stages.files import ReadStreamed
 from ..stages.sources import Read, ShardList
 from ..storage.names import is_url
-from ..storage.shard import Shard, sibling
 from ..writing.values import looks_like_image
 from . import options
 
-CLASSES = "paged-classes.txt"
 _LISTS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _DEPTH = 4
 _GLANCE = 64
@@ -40,7 +37,11 @@ class Input:
     format: str
     data: Dataset | Streamed
     reader: Pipe
-    classes: list[str] = field(default_factory=list)
+
+    @property
+    def classes(self) -> list[str]:
+        label = getattr(self.data, "columns", {}).get("label")
+        return list((label and label.spec.classes) or ())
 
     @property
     def pipe(self) -> Pipe:
@@ -125,8 +126,7 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
     if unknown := [name for name in args.fields or () if name not in dataset.columns]:
         raise UsageError(f"{path} has no field {unknown[0]!r}, only {list(dataset.columns)}")
     dataset = dataset.only(args.fields)
-    names = dataset.columns["label"].spec.classes if "label" in dataset.columns else None
-    return Input(format, dataset, Pipe(Read(dataset), ()), list(names or ()))
+    return Input(format, dataset, Pipe(Read(dataset), ()))
 
 
 def holds_images(folder: Path) -> bool:
@@ -177,22 +177,8 @@ def _open_shards(args: argparse.Namespace) -> Input:
         ) from None
     data = open_any(shards, fields=args.fields, **settings)
     if isinstance(data, Dataset):
-        labelled = format == "paged" and "label" in data.columns
-        return Input(format, data, Pipe(Read(data), ()), _classes(data.shards) if labelled else [])
+        return Input(format, data, Pipe(Read(data), ()))
     return Input(format, data, Pipe(ReadStreamed(ShardList(list(data.shards)), data), ()))
-
-
-def _classes(shards: Sequence[Shard]) -> list[str]:
-    """The names of the labels, which all the datasets among these shards must agree on."""
-    firsts = {shard.path.rpartition("/")[0]: shard for shard in shards}.values()
-    found = {}
-    for file in filter(None, (sibling(shard, CLASSES) for shard in firsts)):
-        with file.open() as stream:
-            found[file.path] = stream.read().decode(errors="replace").splitlines()
-    longest = max(found.values(), key=len, default=[])
-    if any(names != longest[: len(names)] for names in found.values()):
-        raise UsageError(f"{' and '.join(found)} number their classes in different ways")
-    return longest
 
 
 def _by_field(sources: list[str]) -> dict[str, list[str]]:

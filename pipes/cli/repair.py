@@ -13,7 +13,6 @@ from ..errors import UsageError
 from ..formats.paged import MANIFEST
 from ..storage.folder import open_folder
 from . import options
-from .inputs import CLASSES
 from .report import print_problems
 from .verify import print_verdict
 
@@ -29,10 +28,6 @@ def run(args: argparse.Namespace) -> int:
     if args.salvage and open_folder(args.salvage, args.storage_options).read(MANIFEST):
         raise UsageError("--salvage needs a new folder, and that one holds a dataset")
     report = writing.repair(args.dataset, args.salvage, storage_options=args.storage_options)
-    if args.salvage and not args.dataset.endswith((".pages", ".json")):
-        old, new = (open_folder(f, args.storage_options) for f in (args.dataset, args.salvage))
-        if classes := old.read(CLASSES):
-            new.put(CLASSES, classes)
     if args.json:
         print(json.dumps(report, indent=2))
     elif args.salvage:

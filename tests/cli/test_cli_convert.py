@@ -99,6 +99,13 @@ def test_validation_takes_the_classes_of_training():
     assert "'fox' is not in" in run("convert val new --classes train/paged-classes.txt", 1).err
 
 
+def test_classes_name_labels_that_are_numbers():
+    np.save("y.npy", np.array([1, 0]))
+    Path("classes.txt").write_text("cat\ndog")
+    run("convert label=y.npy data --classes classes.txt")
+    assert files("data")["paged-classes.txt"] == b"cat\ndog\n"
+
+
 def test_an_empty_class_needs_the_list_of_classes():
     photos(classes=["cat", "eel"], each=1)
     os.mkdir("photos/dog")
