@@ -4,23 +4,29 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zlib
 from typing import Any, BinaryIO
 
 from .._util.validate import import_optional
 from ..errors import DataError
 
-MAGIC = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_MAGIC = re.compile(
+    rb"(?P<gz>\x1f\x8b\x08)|(?P<bz2>BZh)|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # pzstd starts with a skippable frame
+)
+_ZSTD_WINDOW = 1 << 31  # the most that `zstd --long` writes
+_PIECE = 64 << 10
 _ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, MemoryError, zlib.error, lzma.LZMAError)
 
 
 def codec_of(head: bytes) -> str | None:
     """The compression that a file's first six bytes announce."""
-    return next((codec for magic, codec in MAGIC.items() if head.startswith(magic)), None)
+    return match.lastgroup if (match := _MAGIC.match(head)) else None
 
 
 class Inflated:
-    """The bytes inside a stream of one of the codecs of `MAGIC`."""
+    """The bytes inside a gz, bz2, xz or zstd stream, of any number of parts."""
 
     def __init__(self, stream: BinaryIO | io.BufferedIOBase, codec: str, path: str) -> None:
         self._codec, self._path = codec, path
@@ -29,11 +35,11 @@ class Inflated:
         if codec == "zstd":
             zstandard = import_optional("zstandard", "mds", f"{path}, compressed with zstd,")
             self._errors += (zstandard.ZstdError,)
-            self._inner = zstandard.ZstdDecompressor().stream_reader(
+            self._inner = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW).stream_reader(
                 stream, read_across_frames=True, closefd=False
             )
         else:
-            openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+            openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": _Xz}
             self._inner = openers[codec](stream)
 
     def read(self, size: int) -> bytes:
@@ -42,6 +48,27 @@ class Inflated:
         except self._errors as error:
             raise undecodable(self._path, self._codec, error) from error
         return data
+
+
+class _Xz:
+    """xz streams end to end. `lzma.open` fails or stops at the zeros that may follow each."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._part = stream, lzma.LZMADecompressor(lzma.FORMAT_XZ)
+
+    def read(self, size: int) -> bytes:
+        while True:
+            data = b""
+            if self._part.eof:
+                data = self._part.unused_data
+                while not (data := data.lstrip(b"\0")):
+                    if not (data := self._stream.read(_PIECE)):
+                        return b""
+                self._part = lzma.LZMADecompressor(lzma.FORMAT_XZ)
+            elif self._part.needs_input and not (data := self._stream.read(_PIECE)):
+                raise EOFError("it ends within a stream")
+            if unpacked := self._part.decompress(data, size):
+                return unpacked
 
 
 def undecodable(path: str, codec: str, cause: object) -> DataError:

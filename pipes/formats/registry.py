@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from .._util.randomness import derive
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
 from ..storage import Shard, list_files
+from ..storage.names import COMMAND
 from ..storage.shard import is_command, name_of, open_file, sibling
 from . import mds, paged
 from .beton import BETON
@@ -108,7 +110,7 @@ def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> lis
             return [file for inner in part for file in files_of(inner, markers)]
         return files_of(part, [name for name in markers if name not in foreign])
 
-    files = files_of(source, list(owners))
+    files = files_of(_split_lists(source), list(owners))
     # A glob may match a manifest and its shards, which would then be read twice.
     folders = {_folder(file) for file, shards in listed.items() if shards is not None}
     found: list[Shard] = []
@@ -120,6 +122,18 @@ def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> lis
     if not found:
         raise DataError(f"{files[0].path} lists no shards. Write the dataset again.")
     return _without_side_files(found)
+
+
+def _split_lists(source: Any) -> Any:
+    """WebDataset joins tars, or commands, with "::". Elsewhere that is part of a name."""
+    if isinstance(source, list | tuple):
+        return [_split_lists(part) for part in source]
+    if isinstance(source, str) and "::" in source and not os.path.lexists(source):
+        parts = source.split("::")
+        tars = all(_suffix(part.partition("?")[0])[1] is TAR for part in parts)
+        if all(part.startswith(COMMAND) for part in parts) or (tars and COMMAND not in source):
+            return parts
+    return source
 
 
 def format_of(shard: Shard) -> str | None:

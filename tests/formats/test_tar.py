@@ -66,7 +66,7 @@ def test_names(read, format, tmp_path):
         ("./._a.JPG", b"junk"),
         ("./a.JPG", b"1"),
         ("./._a.Seg.PNG", b"junk"),
-        special("./a.link", tarfile.SYMTYPE, linkname="a.JPG"),
+        special("./a.link", tarfile.SYMTYPE, linkname="../elsewhere/a.JPG"),
         ("__MACOSX/a.jpg", b"junk"),
         ("./__MACOSX/x/a.jpg", b"junk"),
         ("__meta__/info.json", b"junk"),

@@ -41,14 +41,15 @@ def two_shards(folder, write_index):
     return paths
 
 
-def test_version_1_is_read_and_written_as_ever(tmp_path, monkeypatch):
+def test_version_1_is_read_and_keeps_its_identity(tmp_path, monkeypatch):
     monkeypatch.setattr(catalog, "_SCAN_BUDGET", 0)
     assert list(take(open_tar(shards_of(GOLDEN / "a.tar")), [1, 0])) == [
         {"__key__": "dir/é", "txt": b""},
         {"__key__": "a", "txt": b"text", "seg.png": b"mask"},
     ]
     copy = Path(shutil.copy(GOLDEN / "a.tar", tmp_path))
-    assert our_index(copy).read_bytes() == (GOLDEN / "a.tar.sp.idx").read_bytes()
+    index_tar(copy)
+    assert open_tar(shards_of(copy)).identity == open_tar(shards_of(GOLDEN / "a.tar")).identity
 
 
 def test_an_index_survives_a_copy(write_index, tmp_path):
@@ -140,8 +141,8 @@ def test_a_huge_file_is_not_touched(tmp_path):
 def test_a_later_version_is_refused_by_number(tmp_path):
     path = make_tar(tmp_path / "a.tar", numbered([1]))
     index = our_index(path)
-    index.write_bytes(b"SPTARIDX\2" + index.read_bytes()[9:])
-    with pytest.raises(DataError, match=r"a\.tar\.sp\.idx .*version 2"):
+    index.write_bytes(b"SPTARIDX\3" + index.read_bytes()[9:])
+    with pytest.raises(DataError, match=r"a\.tar\.sp\.idx .*version 3"):
         open_tar(shards_of(path))
 
 

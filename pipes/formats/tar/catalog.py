@@ -21,6 +21,7 @@ from ...storage.names import is_url, split_url
 from ...storage.shard import is_command, name_of, open_file, sibling
 from . import dali
 from .index import SUFFIX, Summary, scan, summary_of, unusable
+from .left_out import LeftOut, Reporter
 from .members import BLOCK, reader_of
 from .stream import compression_of
 
@@ -48,6 +49,7 @@ class Index:
     """Empty if not yet known."""
     identity: int
     dotted_keys: bool
+    left_out: LeftOut | None = None
 
     def open(self) -> tuple[File, Summary]:
         if isinstance(self.source, bytes):
@@ -117,7 +119,20 @@ def index_tar(
     dotted_keys: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
-    """Write the index of one uncompressed tar file beside it, atomically; count its samples."""
+    """Write the index of one uncompressed tar file beside it, atomically; count its samples.
+
+    Args:
+        tar: Its path or URL, or an item of `list_shards`.
+        dotted_keys: A key ends at the last dot of a member's name, as in `read_tar`.
+        storage_options: Settings and credentials for remote storage.
+
+    >>> import pathlib, tarfile, shardpipes as sp
+    >>> _ = pathlib.Path("cat.txt").write_text("a cat")
+    >>> with tarfile.open("a.tar", "w") as tar:
+    ...     tar.add("cat.txt")
+    >>> sp.index_tar("a.tar"), pathlib.Path("a.tar.sp.idx").exists()
+    (1, True)
+    """
     if not isinstance(tar, Shard):
         tar, *others = list_files(tar, storage={"storage_options": storage_options})
         if others:
@@ -129,7 +144,9 @@ def index_tar(
         raise UsageError(str(why)) from None
     folder = split_url(tar.path)[0] if is_url(tar.path) else os.path.dirname(tar.path)
     open_folder(folder, storage_options).put(name_of(tar) + SUFFIX, data)
-    return _held(tar, data).samples
+    index = _held(tar, data)
+    Reporter().report({tar.path: index.left_out or LeftOut()})
+    return index.samples
 
 
 def _check_seekable(shard: Shard) -> None:
@@ -155,7 +172,7 @@ def _held(shard: Shard, data: bytes) -> Index:
 
 
 def _ours(shard: Shard, source: Shard | bytes, s: Summary) -> Index:
-    return Index(shard, source, s.samples, s.fields, s.identity, s.dotted_keys)
+    return Index(shard, source, s.samples, s.fields, s.identity, s.dotted_keys, s.left_out)
 
 
 def _beside(shard: Shard, dotted_keys: bool) -> Index | None:

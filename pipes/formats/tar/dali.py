@@ -17,8 +17,8 @@ _MEMBER = re.compile(
 
 
 def is_dali(index: File) -> bool:
-    """Other tools name their files .idx, too."""
-    return index.read(0, min(index.size, 3)).tobytes() == b"v1."
+    """Other tools name their files .idx too, and older versions lack the members' names."""
+    return index.read(0, min(index.size, 4)).tobytes() == b"v1.2"
 
 
 def stated_count(index: File) -> int:
@@ -36,7 +36,7 @@ def convert(index: File, tar_path: str, tar_size: int, dotted_keys: bool) -> byt
     text = index.read(0, index.size).tobytes().rstrip(b"\r\n") + b"\n"
     if text.count(b"\n") != count + 1:
         raise unusable(index.path, f"it lacks the {count} lines that it announces")
-    return build(_members(text, index.path, tar_size), tar_path, tar_size, dotted_keys)
+    return build(list(_members(text, index.path, tar_size)), tar_path, tar_size, dotted_keys)
 
 
 def _members(text: bytes, path: str, tar_size: int) -> Iterator[Member]:

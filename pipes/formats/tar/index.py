@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,12 +20,16 @@ from ..._util.arrays import Ints, starts_of
 from ..._util.randomness import scramble
 from ...errors import DataError
 from ...storage import File
+from .left_out import LeftOut
+from .links import targets_of
 from .members import Member, members, padded, reader_of, seal
-from .names import KEY, MAX_FIELDS, check_new_field, split_name, too_many_fields
+from .names import KEY, MAX_FIELDS, check_new_field, sample_members, too_many_fields
 
 SUFFIX = ".sp.idx"
 CELL = np.dtype([("offset", "<i8"), ("size", "<i8"), ("seal", "<u4"), ("check", "<u4")])
-_MAGIC, _VERSION = b"SPTARIDX", 1
+_MAGIC, _VERSION = b"SPTARIDX", 2
+_DOTTED_KEYS, _HAS_NOTE = 1, 2
+_NOTE_END = struct.Struct("<IQ")
 _HEAD = struct.Struct("<8sHHIQQQQQ")
 _CHECKSUM = struct.Struct("<Q")
 _MAX_NAMES_BYTES = 1 << 20
@@ -43,6 +51,8 @@ class Summary:
     identity: int
     cells: int
     """Where the table starts in the index."""
+    left_out: LeftOut | None
+    """None if the index does not say."""
 
     def cell(self, field: str) -> int:
         """The number of the first sample's cell for this field, or -1."""
@@ -57,17 +67,50 @@ def checks_of(cells: NDArray[Any], numbers: Ints) -> NDArray[np.uint32]:
     return state.astype(np.uint32)
 
 
+def cells_of(index: File, summary: Summary, *fields: str) -> NDArray[Any]:
+    """All the verified cells of these fields, one field after the other."""
+    parts = [np.empty(0, CELL)]
+    for first in map(summary.cell, fields):
+        data = index.read(summary.cells + first * CELL.itemsize, summary.samples * CELL.itemsize)
+        parts.append(cells := np.frombuffer(data, CELL))
+        if (checks_of(cells, first + np.arange(len(cells))) != cells["check"]).any():
+            raise unusable(index.path, "an entry is damaged")
+    return np.concatenate(parts)
+
+
 def scan(tar: File, dotted_keys: bool) -> bytes:
     """The index of `tar`, from its headers."""
     read = reader_of(tar)
     content = xxhash.xxh3_64_intdigest(read(0, _IDENTITY_BYTES))
-    return build(members(read, tar.path), tar.path, tar.size, dotted_keys, content)
+    return build(list(members(read, tar.path)), tar.path, tar.size, dotted_keys, content)
 
 
 def build(
-    found: Iterable[Member], path: str, tar_size: int, dotted_keys: bool, content: int = 0
+    found: Sequence[Member], path: str, tar_size: int, dotted_keys: bool, content: int | None = None
 ) -> bytes:
-    fields, keys, table = _group(found, path, dotted_keys)
+    """An index. Without `content`, `found` may lack members, so it is of version 1."""
+    targets = targets_of(found) if any(member.link for member in found) else {}
+    left_out = LeftOut()
+    named = sample_members(found, dotted_keys, targets.get, left_out)
+    names, body, samples, end = _tabulate(named, path)
+    identity = xxhash.xxh3_64_intdigest(names + body, content or 0)
+    if targets:  # version 1 passed over links, and checkpoints hold its identity
+        with contextlib.suppress(DataError):
+            files = sample_members(found, dotted_keys, lambda _: None, LeftOut())
+            identity = xxhash.xxh3_64_intdigest(b"".join(_tabulate(files, path)[:2]), content or 0)
+    version, flags = 1 if content is None else _VERSION, _DOTTED_KEYS * dotted_keys
+    if left_out and version > 1:
+        note = json.dumps(left_out).encode()
+        body += note + _NOTE_END.pack(len(note), xxhash.xxh3_64_intdigest(note))
+        flags |= _HAS_NOTE
+    size = _HEAD.size + len(names) + _CHECKSUM.size + len(body)
+    head = _HEAD.pack(_MAGIC, version, flags, len(names), size, tar_size, end, samples, identity)
+    return head + names + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(head + names)) + body
+
+
+def _tabulate(named: Iterable[tuple[str, str, Member]], path: str) -> tuple[bytes, bytes, int, int]:
+    """The field names, the cells and keys, the count of samples, and the last member's end."""
+    fields, keys, table = _group(named, path)
     sample, column, offset, size, sealed = np.frombuffer(table, np.int64).reshape(-1, 5).T
     names = "".join(f"{name}\0" for name in fields).encode("utf-8", "surrogateescape")
     most_cells = max(_ANY_DENSITY_CELLS, _MAX_CELLS_A_MEMBER * len(sample))
@@ -85,22 +128,18 @@ def build(
     flat = cells.reshape(-1)
     flat["check"] = checks_of(flat, np.arange(flat.size))
 
-    body = flat.tobytes() + b"".join(keys)
     end = padded(int((offset + size).max(initial=0)))
-    identity = xxhash.xxh3_64_intdigest(names + body, content)
-    numbers = len(names), keys_at - cells.nbytes + len(body), tar_size, end, len(keys), identity
-    head = _HEAD.pack(_MAGIC, _VERSION, dotted_keys, *numbers) + names
-    return head + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(head)) + body
+    return names, flat.tobytes() + b"".join(keys), len(keys), end
 
 
 def _group(
-    found: Iterable[Member], path: str, dotted_keys: bool
+    named: Iterable[tuple[str, str, Member]], path: str
 ) -> tuple[list[str], list[bytes], array[int]]:
     """The fields, the keys, and for each member its sample, field, offset, size and seal."""
     columns, table = {KEY: 0}, array("q")
     keys: list[bytes] = []
     latest: dict[str, tuple[int, int]] = {}  # a key's sample, and its fields as bits
-    for key, run in _runs(found, path, dotted_keys):
+    for key, run in _runs(named, path):
         bits = sum(1 << columns.setdefault(field, len(columns)) for field in run)
         if len(columns) > MAX_FIELDS:
             raise too_many_fields(path)
@@ -111,26 +150,20 @@ def _group(
         for field, member in run.items():
             if present >> columns[field] & 1:
                 check_new_field(path, key, field, run)
-            table.extend((sample, columns[field], *member[1:]))
+            table.extend((sample, columns[field], member.offset, member.size, member.seal))
         latest[key] = sample, present | bits
     return list(columns), keys, table
 
 
 def _runs(
-    found: Iterable[Member], path: str, dotted_keys: bool
+    named: Iterable[tuple[str, str, Member]], path: str
 ) -> Iterator[tuple[str, dict[str, Member]]]:
     """Adjacent members of one key, by field."""
-    key = ""
-    run: dict[str, Member] = {}
-    for member in found:
-        if parts := split_name(member.name, dotted_keys):
-            if parts[0] != key and run:
-                yield key, run
-                run = {}
-            key, field = parts
+    for key, adjacent in groupby(named, itemgetter(0)):
+        run: dict[str, Member] = {}
+        for _, field, member in adjacent:
             check_new_field(path, key, field, run)
             run[field] = member
-    if run:
         yield key, run
 
 
@@ -138,9 +171,9 @@ def summary_of(index: File) -> Summary:
     head = index.read(0, min(index.size, _HEAD.size)).tobytes()
     if len(head) < _HEAD.size or not head.startswith(_MAGIC):
         raise unusable(index.path, "it is no tar index")
-    _, version, dotted, names_size, size, tar_size, end, samples, identity = _HEAD.unpack(head)
-    if version != _VERSION:
-        raise unusable(index.path, f"it has version {version}, and this release reads {_VERSION}")
+    _, version, flags, names_size, size, tar_size, end, samples, identity = _HEAD.unpack(head)
+    if not 1 <= version <= _VERSION:
+        raise unusable(index.path, f"it has version {version}, and the latest known is {_VERSION}")
     cells = _HEAD.size + names_size + _CHECKSUM.size
     if size != index.size or names_size > _MAX_NAMES_BYTES or cells > size:
         raise unusable(index.path, "it is cut short or damaged")
@@ -155,7 +188,18 @@ def summary_of(index: File) -> Summary:
         or cells + samples * len(fields) * CELL.itemsize > size
     ):
         raise unusable(index.path, "its header is damaged")
-    return Summary(samples, fields, bool(dotted), tar_size, end, identity, cells)
+    left_out = None if version == 1 else _note_of(index) if flags & _HAS_NOTE else LeftOut()
+    dotted_keys = bool(flags & _DOTTED_KEYS)
+    return Summary(samples, fields, dotted_keys, tar_size, end, identity, cells, left_out)
+
+
+def _note_of(index: File) -> LeftOut:
+    stop = index.size - _NOTE_END.size
+    size, checksum = _NOTE_END.unpack(index.read(stop, _NOTE_END.size).tobytes())
+    size = min(size, stop, _MAX_NAMES_BYTES)
+    if xxhash.xxh3_64_intdigest(note := index.read(stop - size, size).tobytes()) != checksum:
+        raise unusable(index.path, "its count of the members left out is damaged")
+    return LeftOut(json.loads(note))
 
 
 def unusable(path: str, cause: str) -> DataError:

@@ -6,7 +6,7 @@
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import xxhash
 
@@ -18,15 +18,20 @@ MAX_NAME = 4096
 _MAX_EXTENDED = 1 << 20  # bytes of PAX records or long names before one member
 _MAX_PADDING = 64 << 20
 _ZEROS = bytes(BLOCK)
-_REGULAR, _WITHOUT_DATA, _EXTENDING = b"0\x007", b"123456", b"xXLKg"
-_PAX, _LONG_NAME, _SPARSE = b"xX", ord("L"), ord("S")
-_MATTERS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)").search
+_WITHOUT_DATA, _EXTENDING, _PAX, _SPARSE = b"123456", b"xXLKg", b"xX", ord("S")
+_FOLDERS_AND_LABELS = b"5DV"
+_LONG = {ord("L"): b"path", ord("K"): b"linkpath"}
+_MATTERS = re.compile(rb" (?:path=|linkpath=|size=|GNU\.sparse\.)").search
 _RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=").match
 
 seal = xxhash.xxh32_intdigest
 
 Read = Callable[[int, int], bytes]
 """Bytes by offset and size; fewer only at the end. Offsets never go back."""
+
+Type = Literal["file", "hard link", "symlink", "special"]
+_TYPES: dict[int, Type] = {ord("1"): "hard link", ord("2"): "symlink"}
+_TYPES.update(dict.fromkeys(b"0\x007", "file"))
 
 
 class Member(NamedTuple):
@@ -36,6 +41,8 @@ class Member(NamedTuple):
     size: int
     seal: int
     """A hash of its header, by which an index knows that it is not stale."""
+    type: Type = "file"
+    link: str = ""
 
 
 def reader_of(file: File) -> Read:
@@ -78,7 +85,7 @@ def padded(size: int) -> int:
 
 
 def members(read: Read, path: str, at: int = 0) -> Iterator[Member]:
-    """The regular files from the header at `at` on. It ends only at a sound end of the archive."""
+    """All but folders, from the header at `at` on. It ends only at a sound end of the archive."""
     extended: dict[bytes, bytes] = {}
     extended_bytes = 0
     while (header := read(at, BLOCK)) != _ZEROS:
@@ -94,8 +101,8 @@ def members(read: Read, path: str, at: int = 0) -> Iterator[Member]:
                 raise _damaged(
                     path, at, f"extended headers pass the limit of {_MAX_EXTENDED} bytes"
                 )
-            if kind == _LONG_NAME:
-                extended[b"path"] = read(at, size).partition(b"\0")[0]
+            if kind in _LONG:
+                extended[_LONG[kind]] = read(at, size).partition(b"\0")[0]
             elif kind in _PAX and _MATTERS(records := read(at, size)):
                 extended |= _parse_pax(records, path, at)
             at += padded(size)
@@ -105,13 +112,19 @@ def members(read: Read, path: str, at: int = 0) -> Iterator[Member]:
             name = header[345:500].partition(b"\0")[0] + b"/" + name
         if extended or kind == _SPARSE:
             name, size = _extend(name, size, kind, extended, path, at)
-            extended = {}
-        extended_bytes = 0
-        if kind in _REGULAR and not name.endswith(b"/"):
-            yield Member(name.decode("utf-8", "surrogateescape"), at, size, seal(header))
+        if kind not in _FOLDERS_AND_LABELS and not name.endswith(b"/"):
+            type, link = _TYPES.get(kind, "special"), b""
+            if type != "file":
+                link = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+            yield Member(_text(name), at, size, seal(header), type, _text(link[:MAX_NAME]))
+        extended, extended_bytes = {}, 0
         if kind not in _WITHOUT_DATA:
             at += padded(size)
     _check_end(read, path, at)
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
 
 
 def _extend(

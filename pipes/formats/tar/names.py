@@ -1,9 +1,11 @@
 """From members' names to samples' keys and fields, by WebDataset's rules."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ...errors import DataError
+from .left_out import LeftOut
+from .members import Member
 
 KEY = "__key__"
 MAX_FIELDS = 4096
@@ -19,6 +21,40 @@ def split_name(name: str, dotted_keys: bool) -> tuple[str, str] | None:
     if "__" in name and (_METADATA(name) or "/__MACOSX/" in "/" + name):
         return None
     return name[:dot], name[dot + 1 :].lower()
+
+
+def why_no_sample(name: str) -> str:
+    """The reason for which `split_name` gave None."""
+    return "hidden" if "." in name.rpartition("/")[2] else "dotless"
+
+
+def sample_members(
+    found: Iterable[Member],
+    dotted_keys: bool,
+    target_of: Callable[[int], Member | None],
+    left_out: LeftOut,
+) -> Iterator[tuple[str, str, Member]]:
+    """Each member's key and field, and the file that holds its bytes. The rest is counted.
+
+    `target_of` gives the file to which the link at an offset leads.
+    """
+    for member in found:
+        if not (parts := split_name(member.name, dotted_keys)):
+            left_out.add(why_no_sample(member.name), member.name)
+        elif member.type == "file":
+            yield *parts, member
+        elif member.type == "special":
+            left_out.add("special", member.name)
+        elif not (target := target_of(member.offset)):
+            left_out.add("dangling", member.name)
+        elif split_name(target.name, dotted_keys) != parts:  # tar links a file given twice
+            yield *parts, target
+
+
+def hidden_by_dots(present: Iterable[str], wanted: Collection[str]) -> list[tuple[str, str]]:
+    """Pairs such as ("0.mp3", "mp3"): an unwanted field that ends in a wanted one."""
+    split = ((name, name.rpartition(".")[2]) for name in present if name not in wanted)
+    return [(name, extension) for name, extension in split if extension in wanted]
 
 
 def check_new_field(path: str, key: str, field: str, present: Collection[str]) -> None:

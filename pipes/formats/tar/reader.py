@@ -22,9 +22,11 @@ from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
 from .catalog import Index, NoIndex, indexes_of
-from .index import CELL, Summary, checks_of, unusable
+from .gaps import unlisted
+from .index import CELL, Summary, cells_of, checks_of, unusable
+from .left_out import LeftOut, Reporter
 from .members import BLOCK, MAX_NAME, has_seal, members, reader_of, seal
-from .names import KEY, MAX_FIELDS, split_name, too_many_fields
+from .names import KEY, MAX_FIELDS, hidden_by_dots, split_name, too_many_fields
 from .stream import stream_samples
 
 
@@ -40,7 +42,7 @@ def open_tar(
     `index=True` scans every file that has no index, however long that takes; False streams.
     """
     validate.check_choice("index", index, "auto", True, False)
-    stream = partial(stream_samples, fields=fields, dotted_keys=dotted_keys)
+    stream = partial(stream_samples, fields=fields, dotted_keys=dotted_keys, reporter=Reporter())
     if not index:
         why = "index=False was passed. Leave it out, and run `shardpipes index` on large files."
         return Streamed(shards, stream, why)
@@ -54,7 +56,7 @@ def open_tar(
     names = dict.fromkeys([KEY, *(name for each in indexes for name in each.fields)])
     if len(names) > MAX_FIELDS:
         raise too_many_fields(shards[0].path)
-    table = _Table(indexes, expected=None if fields else frozenset(names))
+    table = _Table(indexes, fields or (), expected=None if fields else frozenset(names))
     if fields and names.keys() & fields and not all(each.fields for each in indexes):
         names |= dict.fromkeys(fields)  # an index that is yet to be parsed may have the others
     return Dataset(
@@ -73,7 +75,11 @@ def _kind(field: str) -> str:
 class _Table:
     """Finds members through the indexes. A tar is first opened when one of its members is read."""
 
-    def __init__(self, indexes: list[Index], expected: frozenset[str] | None) -> None:
+    def __init__(
+        self, indexes: list[Index], wanted: Sequence[str], expected: frozenset[str] | None
+    ) -> None:
+        self._wanted, self._reporter = wanted, Reporter()
+        self._reporter.report({each.tar.path: each.left_out for each in indexes if each.left_out})
         self._indexes = {each.tar.path: each for each in indexes}
         self._expected = expected
         self._summaries: dict[str, Summary] = {}
@@ -119,6 +125,7 @@ class _Table:
                 "the fields to read with fields=, or run `shardpipes index` on the files."
             )
         self._summaries[shard.path] = summary
+        self._reporter.report({shard.path: _dotted(file, summary, self._wanted)})
         return file
 
     def _open_tar(self, shard: Shard) -> File:
@@ -126,12 +133,31 @@ class _Table:
         file, summary = open_file(shard), self._summary(shard)
         try:
             rest = members(reader_of(file), shard.path, summary.end)
-            unlisted = next((m for m in rest if split_name(m.name, summary.dotted_keys)), None)
+            files = (member.name for member in rest if member.type == "file")
+            lacking = next((name for name in files if split_name(name, summary.dotted_keys)), None)
+            if not lacking and summary.left_out is None:
+                self._reporter.report(
+                    {shard.path: unlisted(file, self._open_index(shard), summary)}
+                )
         except DataError as error:
-            raise _stale(shard.path, f"it does not end where the index says ({error})") from error
-        if unlisted:
-            raise _stale(shard.path, f"the index lacks {unlisted.name!r}")
+            raise _stale(
+                shard.path, f"its headers are not where the index says ({error})"
+            ) from error
+        if lacking:
+            raise _stale(shard.path, f"the index lacks {lacking!r}")
         return file
+
+
+def _dotted(index: File, summary: Summary, wanted: Sequence[str]) -> LeftOut:
+    """The members that are not read since a dot in their key made them another field."""
+    left_out = LeftOut()
+    for name, extension in hidden_by_dots(summary.fields, wanted):
+        lost = cells_of(index, summary, name)["size"] >= 0
+        if extension in summary.fields:
+            lost &= cells_of(index, summary, extension)["size"] < 0
+        if lost.any():
+            left_out.add("dotted", f"*.{name}", int(lost.sum()))
+    return left_out
 
 
 def _stale(path: str, cause: str) -> DataError:

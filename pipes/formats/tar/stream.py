@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import io
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from ..compressed import Inflated, codec_of
-from .members import BLOCK, cut_short, is_header, members
-from .names import KEY, MAX_FIELDS, check_new_field, split_name
+from .left_out import LeftOut, Reporter
+from .links import targets_of
+from .members import BLOCK, Member, cut_short, is_header, members
+from .names import KEY, MAX_FIELDS, check_new_field, hidden_by_dots, sample_members
 
 _MAX_SAMPLE_BYTES = 2 << 30
 _PIECE = 4 << 20  # a header's word for a size is never trusted with more memory than this
@@ -23,15 +27,20 @@ def compression_of(head: bytes) -> str | None:
 
 
 def stream_samples(
-    shard: Shard, *, fields: Sequence[str] | None, dotted_keys: bool
+    shard: Shard, *, fields: Sequence[str] | None, dotted_keys: bool, reporter: Reporter
 ) -> Iterator[dict[str, Any]]:
     """Each sample as soon as the next one's first header shows that it is complete."""
     seen: set[str] = set()
-    with shard.open() as stream:
-        for sample in _samples(_Forward(stream, shard.path), shard.path, fields, dotted_keys):
+    left_out = LeftOut()
+    with ExitStack() as stack:
+        stack.callback(reporter.report, {shard.path: left_out})
+        for sample in _samples(_Archive(shard, stack), fields, dotted_keys, left_out):
             if len(seen) < MAX_FIELDS:
                 seen.update(sample)
             if fields is not None:
+                for name, extension in hidden_by_dots(sample, fields):
+                    if extension not in sample:
+                        left_out.add("dotted", f"*.{name}")
                 sample = {name: sample[name] for name in fields if name in sample}
             yield sample
     if fields and seen and seen.isdisjoint(fields):
@@ -42,15 +51,13 @@ def stream_samples(
 
 
 def _samples(
-    source: _Forward, path: str, fields: Sequence[str] | None, dotted_keys: bool
+    archive: _Archive, fields: Sequence[str] | None, dotted_keys: bool, left_out: LeftOut
 ) -> Iterator[dict[str, Any]]:
-    history = _History(path)
+    history = _History(path := archive.shard.path)
     sample: dict[str, Any] = {}
     held = 0
-    for member in members(source.read, path):
-        if not (parts := split_name(member.name, dotted_keys)):
-            continue
-        key, field = parts
+    found = archive.members()
+    for key, field, member in sample_members(found, dotted_keys, archive.target_of, left_out):
         if key != sample.get(KEY):
             history.close(sample)
             history.admit(key, field)
@@ -66,12 +73,54 @@ def _samples(
                     f"{path}: sample {key!r} passes the limit of {_MAX_SAMPLE_BYTES} bytes for a "
                     "streamed sample. Index the uncompressed file with `shardpipes index`."
                 )
-            sample[field] = source.read(member.offset, member.size)
+            sample[field] = archive.read(member)
             if len(sample[field]) < member.size:
                 raise cut_short(path)
     history.close(sample)
     if sample:
         yield sample
+
+
+class _Archive:
+    """Gives the members in order, and the bytes of the current one or of a link's target.
+
+    A stream cannot go back. So at the first link, the file is read twice more: to find where all
+    links lead, and to copy those members to a temporary file.
+    """
+
+    def __init__(self, shard: Shard, stack: ExitStack) -> None:
+        self.shard, self._stack = shard, stack
+        self._source = _Forward(stack.enter_context(shard.open()), shard.path)
+        self._targets: dict[int, Member] | None = None
+        self._copied: dict[Member, int] = {}
+
+    def members(self) -> Iterator[Member]:
+        return members(self._source.read, self.shard.path)
+
+    def target_of(self, offset: int) -> Member | None:
+        if self._targets is None:
+            with ExitStack() as stack:
+                self._targets = targets_of(_Archive(self.shard, stack).members())
+            if self._targets:
+                self._copy(set(self._targets.values()))
+        return self._targets.get(offset)
+
+    def read(self, member: Member) -> bytes:
+        if member not in self._copied:
+            return self._source.read(member.offset, member.size)
+        self._copies.seek(self._copied[member])
+        return self._copies.read(member.size)
+
+    def _copy(self, targets: set[Member]) -> None:
+        self._copies = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with self.shard.open() as stream:
+            source = _Forward(stream, self.shard.path)
+            for member in sorted(targets, key=lambda member: member.offset):
+                self._copied[member], end = self._copies.tell(), member.offset + member.size
+                for at in range(member.offset, end, _PIECE):
+                    size = min(_PIECE, end - at)
+                    if self._copies.write(source.read(at, size)) < size:
+                        raise cut_short(self.shard.path)
 
 
 class _History:

@@ -1,0 +1,33 @@
+"""Hard and symbolic links, which stand for the bytes of another member of the same archive."""
+
+import posixpath
+from collections.abc import Iterable
+
+from .members import Member
+
+_MAX_HOPS = 40  # as in Linux
+
+
+def targets_of(found: Iterable[Member]) -> dict[int, Member]:
+    """For each link that leads to a file in the archive, that file, by the link's offset."""
+    named: dict[str, Member] = {}
+    links = []
+    for member in found:
+        entry = member
+        if member.type == "hard link":  # to the latest member of that name so far
+            entry = named.get(posixpath.normpath(member.link), member)
+            if entry.type == "symlink":  # a relative path starts from the new place
+                entry = entry._replace(name=member.name)
+        named[posixpath.normpath(member.name)] = entry
+        if member.type in ("hard link", "symlink"):
+            links.append((member.offset, entry))
+    return {offset: file for offset, entry in links if (file := _follow(entry, named))}
+
+
+def _follow(entry: Member | None, named: dict[str, Member]) -> Member | None:
+    for _ in range(_MAX_HOPS):
+        if entry is None or entry.type != "symlink":
+            break
+        path = posixpath.join(posixpath.dirname(entry.name), entry.link)
+        entry = named.get(posixpath.normpath(path))
+    return entry if entry and entry.type == "file" else None
