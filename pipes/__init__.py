@@ -1,7 +1,7 @@
 """A fast and exact data loader for PyTorch, built from small chained stages."""
 
 from .codecs import Array, CenterCrop, FullImage, Jpeg, RandomResizedCrop, Resize
-from .core.collate import Pad
+from .core.pad import Pad
 from .core.window import Window
 from .device.gds import gds_status
 from .errors import DataError, PipeError, UsageError

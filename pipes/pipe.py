@@ -139,10 +139,30 @@ class Pipe(Readers):
         )
         return self._then(stage)
 
-    def batch(self, size: int, *, drop_last: bool = False, collate: Collate | None = None) -> Self:
-        """Dicts of tensors, with strings, bytes and ragged fields as lists; or `collate(items)`."""
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        lists: Iterable[str] = (),
+    ) -> Self:
+        """Batches as dicts of tensors, with strings, bytes and ragged fields as lists.
+
+        Args:
+            size: The number of samples in a batch.
+            drop_last: Leave out a last batch that has fewer.
+            collate: A function from a list of samples to their batch, such as `Pad()`.
+            lists: Fields that are always a list, even if one batch's values could be stacked.
+
+        >>> import shardpipes as sp
+        >>> sp.from_iterable([{"x": 1, "y": 2}] * 2).batch(2, lists=["y"]).peek()
+        {'x': tensor([1, 1]), 'y': [2, 2]}
+        """
         collate = collate and check_callable("collate", collate)
-        return self._then(batch.Batch(self._chain, check_int("size", size), drop_last, collate))
+        names = (lists,) if isinstance(lists, str) else tuple(sorted(lists, key=str))
+        size = check_int("size", size)
+        return self._then(batch.Batch(self._chain, size, drop_last, collate, names))
 
     def batch_by_length(
         self,

@@ -1,7 +1,6 @@
 """From a list of samples to a batch, and back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.validate import check_int
 from ..errors import DataError
 from ..memory import pool
 from .field import UNKNOWN, FieldSpec
@@ -17,6 +15,9 @@ from .field import UNKNOWN, FieldSpec
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 Collate = Callable[[list[Any]], Any]
+
+_LISTED = FieldSpec(ragged=True)
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
@@ -44,38 +45,85 @@ def has_tensor_type(dtype: np.dtype[Any]) -> bool:
     return dtype == BFLOAT16 or (dtype.kind in "biufc" and dtype.char not in "gG")
 
 
-def collate(items: Sequence[Any], specs: Mapping[str, FieldSpec] | None = None) -> Any:
-    """Batch dicts and tuples part by part, stack numbers and equal arrays, and list the rest."""
+def collate(
+    items: Sequence[Any], specs: Mapping[str, FieldSpec] | None = None, lists: Collection[str] = ()
+) -> Any:
+    """Batch dicts and tuples part by part, stack numbers and equal arrays, and list the rest.
+
+    `specs` describe the items' fields. Fields named in `lists`, at any depth, are never stacked.
+    """
     first = items[0]
     if all(isinstance(item, Mapping) for item in items):
         names = dict.fromkeys(name for item in items for name in item)
         return {
             name: _collate_field(
-                [item.get(name) for item in items], (specs or {}).get(name, UNKNOWN)
+                [item.get(name) for item in items],
+                _LISTED if name in lists else (specs or {}).get(name, UNKNOWN),
+                lists,
             )
             for name in names
         }
     if all(isinstance(item, tuple) and len(item) == len(first) for item in items):
-        parts = [collate(part) for part in zip(*items, strict=True)]
+        parts = [collate(part, None, lists) for part in zip(*items, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
     if all(isinstance(item, int | float | complex | np.number | np.bool_) for item in items):
         numbers = np.array(items)
-        # Integers past 64 bits would become objects, or floats that have lost digits.
-        exact = numbers.dtype.kind != "f" or not all(isinstance(item, int) for item in items)
-        return to_tensor(numbers) if exact and has_tensor_type(numbers.dtype) else list(items)
+        exact = has_tensor_type(numbers.dtype) and keeps_integers(items, numbers)
+        return to_tensor(numbers) if exact else list(items)
     values = as_list(items)
     if all(isinstance(value, torch.Tensor) for value in values) and alike(values, 0):
-        return torch.stack(values, out=empty_like_rows(values[0], len(values)))
+        return _stack(values)
     return values
 
 
-def _collate_field(values: list[Any], spec: FieldSpec) -> Any:
+def keeps_integers(values: Any, array: NDArray[Any]) -> bool:
+    """Whether `array`, made of these nested numbers, has not rounded integers into floats."""
+    if array.dtype.kind not in "fc" or not (np.abs(array.real) >= np.float64(2**53)).any():
+        return True
+    given = np.array(values, object).ravel().tolist()
+    pairs = zip(given, array.ravel().tolist(), strict=True)
+    integers = [(int(old), new) for old, new in pairs if isinstance(old, int | np.integer)]
+    return len(integers) < len(given) and all(old == new for old, new in integers)
+
+
+def _stack(tensors: list[torch.Tensor]) -> Any:
+    """One tensor of their class and metadata, or the list itself if they differ in those."""
+    batch = torch.stack(tensors, out=empty_like_rows(tensors[0], len(tensors)))
+    kinds = set(map(type, tensors))
+    if kinds <= _PLAIN or (type(batch) in kinds - _PLAIN and vars(batch)):  # it batches itself
+        return batch
+    if same_metadata(tensors):
+        return wrap_like(batch, tensors[0])
+    return tensors if any(map(vars, tensors)) else batch
+
+
+def same_metadata(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether tensors are plain, or else of one subclass and with equal attributes."""
+    kinds = set(map(type, tensors))
+    try:
+        return kinds <= _PLAIN or (
+            len(kinds) == 1 and all(vars(t) == vars(tensors[0]) for t in tensors)
+        )
+    except (RuntimeError, ValueError):  # attributes that are arrays do not compare as one value
+        return False
+
+
+def wrap_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """`tensor` with the subclass and attributes of `model`, such as a bounding box's format."""
+    if type(model) in _PLAIN or (type(tensor) is type(model) and vars(tensor)):
+        return tensor
+    wrapped: torch.Tensor = tensor.as_subclass(type(model))
+    vars(wrapped).update(vars(model))
+    return wrapped
+
+
+def _collate_field(values: list[Any], spec: FieldSpec, lists: Collection[str]) -> Any:
     if spec.ragged:
         return as_list(values)
     dtype = spec.dtype if spec.shape == () else None  # Python's scalars have lost theirs
     if dtype is not None and has_tensor_type(dtype) and None not in values:
         return to_tensor(np.array(values, dtype if dtype.isnative else dtype.newbyteorder()))
-    return collate(values)
+    return collate(values, None, lists)
 
 
 def as_list(items: Sequence[Any]) -> list[Any]:
@@ -119,6 +167,8 @@ def uncollate(batch: Any) -> list[Any]:
         if isinstance(batch, Mapping):
             return [dict(zip(batch, row, strict=True)) for row in rows]
         return [type(batch)(*row) if hasattr(batch, "_fields") else row for row in rows]
+    if isinstance(batch, torch.Tensor) and type(batch) not in _PLAIN and batch.ndim:
+        return [wrap_like(row, batch) for row in batch]
     if isinstance(batch, torch.Tensor | np.ndarray) and batch.ndim == 1:
         return list(batch.tolist())
     if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0:
@@ -127,59 +177,6 @@ def uncollate(batch: Any) -> list[Any]:
 
 
 def _array_if_plain(row: Any) -> Any:
-    """Decoded images, known by their channels-last memory, stay tensors."""
-    plain = isinstance(row, torch.Tensor) and row.is_cpu and row.is_contiguous()
+    """Subclasses stay tensors. So do decoded images, known by their channels-last memory."""
+    plain = type(row) in _PLAIN and row.is_cpu and row.is_contiguous()
     return row.detach().numpy() if plain and row.dtype != torch.bfloat16 else row
-
-
-@dataclass(frozen=True)
-class Pad:
-    """A `collate` function that pads arrays along their first axis to the batch's longest.
-
-    Each padded field `x` gains a field `x_length`. `fields` defaults to every array and every
-    list of numbers. The padded length is rounded up to a multiple of `multiple`.
-
-    >>> Pad(value=-1)([{"x": np.array([1, 2])}, {"x": np.array([3])}])["x"].tolist()
-    [[1, 2], [3, -1]]
-    """
-
-    fields: Sequence[str] | None = None
-    _: KW_ONLY
-    value: float = 0
-    multiple: int = 1
-
-    def __post_init__(self) -> None:
-        check_int("multiple", self.multiple)
-        if isinstance(self.fields, str):
-            object.__setattr__(self, "fields", (self.fields,))
-
-    def __call__(self, items: Sequence[Any]) -> Any:
-        if not isinstance(items[0], Mapping):
-            return self._pad("the items", items)[0]
-        names = self.fields or [n for n in items[0] if all(_is_run(i.get(n)) for i in items)]
-        batch = collate([{n: v for n, v in item.items() if n not in names} for item in items])
-        for name in names:
-            values = [item.get(name) for item in items]
-            batch[name], batch[f"{name}_length"] = self._pad(f"field {name!r}", values)
-        return batch
-
-    def _pad(self, what: str, values: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        if not all(map(_is_run, values)):
-            raise DataError(f"cannot pad {what}: each value must be an array or a list of numbers")
-        runs = [torch.as_tensor(value) for value in as_list(values)]
-        filled = [run for run in runs if len(run)] or runs[:1]
-        if not alike(filled, 1):
-            raise DataError(f"cannot pad {what}: the values differ in type or in a later axis")
-        lengths = [len(run) for run in runs]
-        longest = -(-max(lengths) // self.multiple) * self.multiple
-        out = filled[0].new_full((len(runs), longest, *filled[0].shape[1:]), self.value)
-        for row, run in zip(out, runs, strict=True):
-            if len(run):
-                row[: len(run)] = run
-        return out, torch.tensor(lengths)
-
-
-def _is_run(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(isinstance(part, int | float) for part in value)
-    return isinstance(_tensor_if_array(value), torch.Tensor) and value.ndim > 0

@@ -197,7 +197,7 @@ class _Merged(Lazy):
             return batches[0]
         if all(isinstance(batch, list) for batch in batches):
             return list(self._interleave({n: iter(batch) for n, batch in stacks.items()}))
-        if not (all(isinstance(batch, torch.Tensor) for batch in batches) and alike(batches, 1)):
+        if not (all(type(batch) is torch.Tensor for batch in batches) and alike(batches, 1)):
             rows = {number: iter(uncollate(batch)) for number, batch in stacks.items()}
             return collate(list(self._interleave(rows)))
         rows = {number: iter(batch) for number, batch in stacks.items()}

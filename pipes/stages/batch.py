@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from .._util.arrays import Ints, divide, starts_of
 from .._util.randomness import scramble
-from ..core.collate import Collate, collate, uncollate
+from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
+from ..core.pad import Pad, padded_length
 from ..core.plan import Context, Origin, Plan, Rows, Step
-from ..errors import DataError
+from ..errors import DataError, UsageError
 from .buffered import buffered
+from .collator import Collator
 from .functions import expand
 from .node import Node, Stage, Traits, linearize, node
 from .shuffle import shuffled
@@ -25,23 +27,20 @@ def _batch_traits(traits: Traits) -> Traits:
     return replace(traits.changed(), batched=True)
 
 
-def _collated(items: list[Any], fn: Collate | None, traits: Traits) -> Any:
-    return fn(items) if fn else collate(items, traits.fields)
-
-
-def _joined(steps: list[Step], fn: Collate | None, traits: Traits) -> Step:
-    batch = _collated([step.item for step in steps], fn, traits)
-    return Step(batch, steps[0].key, steps[0].origin, steps[-1].state)
-
-
 @node
 class Batch(Stage):
     name = "batch"
     size: int
     drop_last: bool = False
     collate: Collate | None = None
+    lists: tuple[str, ...] = ()
 
     def _traits(self) -> Traits:
+        traits = self.upstream.traits
+        if self.lists and self.collate:
+            raise UsageError("a collate function makes the whole batch; leave out it or lists")
+        if unknown := list(filter(traits.lacks, self.lists)):
+            raise UsageError(f"lists names {unknown[0]!r}; choose from {sorted(traits.fields)}")
         return _batch_traits(self.upstream.traits)
 
     def length_of(self, samples: int) -> int:
@@ -50,6 +49,7 @@ class Batch(Stage):
     def plan(self, ctx: Context) -> Plan:
         plan, size = self.upstream.plan(ctx), self.size
         length = self.length_of(plan.length)
+        collator = Collator(self.collate, self.upstream.traits, self.lists)
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
@@ -58,7 +58,7 @@ class Batch(Stage):
             firsts = passes * plan.length + indexes * size
             rows = plan.select(np.repeat(firsts - bounds[:-1], sizes) + np.arange(bounds[-1]))
             return Rows.of(
-                Batches(rows, bounds.tolist(), self._stacks),
+                Batches(rows, bounds.tolist(), collator.stacks),
                 rows.keys[bounds[:-1]],
                 lambda start: f"the batch that starts with {rows.origin(start)}",
                 bounds[:-1],
@@ -75,18 +75,11 @@ class Batch(Stage):
             prefetch=plan.prefetch / size,
         )
 
-    def _stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
-        if self.collate is None and items.by_field:
-            return items.stacks(bounds)
-        # One iterator for all, so that threads upstream keep working between batches.
-        source, traits = iter(items.slice(bounds[0], bounds[-1])), self.upstream.traits
-        sizes = (stop - start for start, stop in pairwise(bounds))
-        return (_collated(list(islice(source, size)), self.collate, traits) for size in sizes)
-
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         source = self.upstream.stream(ctx, pass_index, state)
+        collator = Collator(self.collate, self.upstream.traits, self.lists)
         while len(steps := list(islice(source, self.size))) >= (self.size if self.drop_last else 1):
-            yield _joined(steps, self.collate, self.upstream.traits)
+            yield collator.join(steps)
 
 
 @dataclass(frozen=True)
@@ -124,35 +117,41 @@ class BatchByLength(Stage):
         return replace(_batch_traits(self.upstream.traits), indexed=False)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        key = self.key(ctx, self.seed)
+        key, collator = self.key(ctx, self.seed), Collator(self.collate, self.upstream.traits)
         for group in buffered(
             lambda start: self.upstream.stream(ctx, pass_index, start),
             self.buffer_size,
             lambda steps: shuffled([g[0]._replace(item=g) for g in self._groups(steps)], key),
             state,
         ):
-            batch = _joined(group.item, self.collate, self.upstream.traits)
-            yield batch._replace(state=group.state)
+            yield collator.join(group.item)._replace(state=group.state)
 
     def _groups(self, steps: list[Step]) -> Iterator[list[Step]]:
         group: list[Step] = []
-        for length, index in sorted((self._measure(step), i) for i, step in enumerate(steps)):
-            if len(group) == self.max_size or (len(group) + 1) * length > self.max_tokens:
+        longest = 0
+        for _, index, padded in sorted(self._measure(step, i) for i, step in enumerate(steps)):
+            longest = max(longest, padded)
+            if len(group) == self.max_size or (len(group) + 1) * longest > self.max_tokens:
                 yield group
-                group = []
+                group, longest = [], padded
             group.append(steps[index])
         yield group
 
-    def _measure(self, step: Step) -> int:
+    def _measure(self, step: Step, index: int) -> tuple[int, int, int]:
+        """An item's length and index, by which it is sorted, and its length after padding."""
         if self.length is len and isinstance(step.item, Mapping):
             raise DataError('batch_by_length() needs to know what to measure: pass length="FIELD"')
         length = self.length(step.item) if callable(self.length) else len(step.item[self.length])
-        if length > self.max_tokens:
+        padded = length
+        if isinstance(self.collate, Pad):
+            padded = padded_length(self.collate, step.item, self.length, length)
+        if padded > self.max_tokens:
+            shown = f"{length}" if padded == length else f"{length}, which Pad makes {padded}"
             raise DataError(
-                f"{step.origin} has length {length}, more than max_tokens={self.max_tokens}. "
+                f"{step.origin} has length {shown}, more than max_tokens={self.max_tokens}. "
                 "Cut or filter long samples first, or raise max_tokens."
             )
-        return length
+        return length, index, padded
 
 
 @node

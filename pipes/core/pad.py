@@ -1,0 +1,160 @@
+"""`Pad`, a collate function for sequences of different lengths."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._util.validate import check_int
+from ..errors import DataError, UsageError
+from .collate import alike, as_list, collate, has_tensor_type, same_metadata, wrap_like
+
+
+@dataclass(frozen=True)
+class Pad:
+    """A `collate` function that pads arrays along their first axis to the batch's longest.
+
+    Each padded field `x` gains a field `x_length`.
+
+    Args:
+        fields: The fields to pad. By default, every array and every list of numbers.
+        value: What to pad with, or a dict with a value for some fields; the others get 0. A field
+            whose dtype cannot hold its value gets a wider one: uint16 with -100 becomes int64.
+        multiple: Round the padded length up to a multiple of this.
+
+    >>> import shardpipes as sp
+    >>> samples = [{"ids": [5, 6], "labels": [1, 2]}, {"ids": [7], "labels": [3]}]
+    >>> batch = sp.Pad(value={"labels": -100})(samples)
+    >>> batch["ids"].tolist(), batch["labels"].tolist(), batch["ids_length"].tolist()
+    ([[5, 6], [7, 0]], [[1, 2], [3, -100]], [2, 1])
+    """
+
+    fields: Sequence[str] | None = None
+    _: KW_ONLY
+    value: float | Mapping[str, float] = 0
+    multiple: int = 1
+
+    def __post_init__(self) -> None:
+        check_int("multiple", self.multiple)
+        if isinstance(self.fields, str):
+            object.__setattr__(self, "fields", (self.fields,))
+
+    def __call__(self, items: Sequence[Any]) -> Any:
+        if not isinstance(items[0], Mapping):
+            if isinstance(self.value, Mapping):
+                raise UsageError("Pad has a value for each field, but the items are not dicts")
+            return self._pad("the items", items, self.value)[0]
+        names = self._padded_fields(items)
+        fill = self.value if isinstance(self.value, Mapping) else dict.fromkeys(names, self.value)
+        if unknown := [name for name in fill if name not in names]:
+            raise UsageError(f"Pad has a value for {unknown[0]!r}, but pads only {list(names)}")
+        batch = collate([{n: v for n, v in item.items() if n not in names} for item in items])
+        for name in names:
+            values = [item.get(name) for item in items]
+            padded = self._pad(f"field {name!r}", values, fill.get(name, 0))
+            batch[name], batch[f"{name}_length"] = padded
+        return batch
+
+    def _padded_fields(self, items: Sequence[Any]) -> Sequence[str]:
+        return self.fields or [n for n in items[0] if all(_is_sequence(i.get(n)) for i in items)]
+
+    def _rounded(self, length: int) -> int:
+        return -(-length // self.multiple) * self.multiple
+
+    def _pad(self, what: str, values: Sequence[Any], fill: Any) -> tuple[Any, torch.Tensor]:
+        if not all(map(_is_sequence, values)):
+            raise DataError(f"cannot pad {what}: each value must be an array or a list of numbers")
+        rows = _tensors(what, values)
+        filled = [row for row in rows if len(row)] or rows[:1]
+        if not alike(filled, 1):
+            raise DataError(f"cannot pad {what}: the values differ in type or in a later axis")
+        lengths, first = [len(row) for row in rows], filled[0]
+        fill = fill.item() if hasattr(fill, "item") else fill
+        shape = (len(rows), self._rounded(max(lengths)), *first.shape[1:])
+        out = first.new_full(shape, fill, dtype=_dtype_for(fill, first.dtype))
+        for target, row in zip(out, rows, strict=True):
+            if len(row):
+                target[: len(row)] = row
+                if row.dtype in (torch.int64, torch.uint64) and row.dtype != out.dtype:
+                    _check_exact(what, row.flatten().tolist(), target[: len(row)])
+        if same_metadata(filled):
+            return wrap_like(out, first), torch.tensor(lengths)
+        warnings.warn(
+            f"Pad makes a plain tensor of {what}, since the values differ in their class or their "
+            "metadata. To keep those, leave it out of Pad(fields), or use batch(lists=).",
+            stacklevel=2,
+        )
+        return out, torch.tensor(lengths)
+
+
+def padded_length(pad: Pad, item: Any, measure: Any, length: int) -> int:
+    """The room that `item` takes once it is padded. The field or function `measure` gave `length`.
+
+    A length that is not that of a padded field, such as a duration, is not rounded up.
+    """
+    if pad.multiple == 1:
+        return length
+    values = [item]
+    if isinstance(item, Mapping):
+        values = [
+            item.get(n) for n in pad._padded_fields([item]) if callable(measure) or n == measure
+        ]
+    return (
+        pad._rounded(length)
+        if any(_is_sequence(v) and len(v) == length for v in values)
+        else length
+    )
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(part, int | float) for part in value)
+    is_array = isinstance(value, np.ndarray) and has_tensor_type(value.dtype)
+    return (is_array or isinstance(value, torch.Tensor)) and value.ndim > 0
+
+
+def _tensors(what: str, values: Sequence[Any]) -> list[torch.Tensor]:
+    """The values as tensors. If one list holds a float, all lists become floats."""
+    try:
+        rows = [torch.as_tensor(v) if isinstance(v, list) else v for v in as_list(values)]
+    except (ValueError, RuntimeError, OverflowError) as error:
+        raise DataError(f"cannot pad {what}: an integer does not fit 64 bits") from error
+    lists = [n for n, value in enumerate(values) if isinstance(value, list) and value]
+    if any(rows[n].is_floating_point() for n in lists):
+        for n in lists:
+            rows[n] = rows[n].to(torch.get_default_dtype())
+            _check_exact(what, values[n], rows[n])
+    return rows
+
+
+def _check_exact(what: str, numbers: list[Any], converted: torch.Tensor) -> None:
+    for old, new in zip(numbers, converted.flatten().tolist(), strict=True):
+        if isinstance(old, int) and old != new:
+            raise DataError(
+                f"cannot pad {what}: {converted.dtype} would change {old} to {new}. Convert the "
+                "values to arrays of a dtype that holds them and the padding value."
+            )
+
+
+def _dtype_for(fill: Any, dtype: torch.dtype) -> torch.dtype:
+    """`dtype` if it holds `fill`, or else a wider one. It does not depend on a batch's values."""
+    if dtype.is_complex:
+        return dtype
+    wider = torch.float32 if dtype.is_floating_point else torch.int64
+    return next((each for each in (dtype, wider) if _holds(each, fill)), torch.float64)
+
+
+def _holds(dtype: torch.dtype, fill: Any) -> bool:
+    if dtype == torch.bool:
+        return fill in (0, 1)
+    if not dtype.is_floating_point:
+        return bool(torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max and fill % 1 == 0)
+    if isinstance(fill, int):
+        return bool(torch.tensor(float(fill), dtype=torch.float64).to(dtype).item() == fill)
+    return not math.isfinite(fill) or abs(fill) <= torch.finfo(dtype).max

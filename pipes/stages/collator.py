@@ -1,0 +1,98 @@
+"""What the stages that batch have in common: joining samples, in one type for each field."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any
+
+from ..core.collate import Collate, as_list, collate
+from ..core.lazy import MISSING, Lazy, Record
+from ..core.pad import Pad
+from ..core.plan import Step
+from .node import Traits
+
+Path = tuple[Any, ...]
+
+
+class Collator:
+    """Makes the batches of one iteration, and warns if a field's type changes between them."""
+
+    def __init__(self, fn: Collate | None, traits: Traits, lists: tuple[str, ...] = ()) -> None:
+        self._fn, self._specs, self._lists = fn, traits.fields, lists
+        self._types: dict[Path, Any] | None = None
+        known = traits.closed and all(s.ragged or s.dtype is not None for s in self._specs.values())
+        self._watches = not known and (fn is None or isinstance(fn, Pad))
+
+    def join(self, steps: list[Step]) -> Step:
+        batch = self._collate([step.item for step in steps])
+        return Step(batch, steps[0].key, steps[0].origin, steps[-1].state)
+
+    def stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
+        if self._lists and isinstance(items, Record):
+            fields = {n: _Listed(v) if n in self._lists else v for n, v in items.fields.items()}
+            items = Record(fields, len(items))
+        if self._fn is None and (isinstance(items, Record) if self._lists else items.by_field):
+            batches = items.stacks(bounds)
+            return map(self._watch, batches) if self._watches else batches
+        # One iterator for all, so that threads upstream keep working between batches.
+        source = iter(items.slice(bounds[0], bounds[-1]))
+        return (self._collate(list(islice(source, b - a))) for a, b in pairwise(bounds))
+
+    def _collate(self, items: list[Any]) -> Any:
+        batch = self._fn(items) if self._fn else collate(items, self._specs, self._lists)
+        return self._watch(batch) if self._watches else batch
+
+    def _watch(self, batch: Any) -> Any:
+        types = dict(_types_in(batch))
+        if self._types is None:
+            self._types = types
+            for name in set(self._lists).difference(*types):
+                warnings.warn(f"lists names {name!r}, which the first batch lacks", stacklevel=2)
+        for path, new in types.items():
+            if (old := self._types.setdefault(path, new)) not in (new, None):
+                self._types[path] = None  # once is enough
+                warnings.warn(_type_change(path, old, new), stacklevel=2)
+        return batch
+
+
+def _types_in(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The keys that lead to each part of a batch, with its dtype or else its class."""
+    if isinstance(batch, dict | tuple):
+        for key, part in batch.items() if isinstance(batch, dict) else enumerate(batch):
+            yield from _types_in(part, (*path, key))
+    else:
+        yield path, getattr(batch, "dtype", type(batch).__name__)
+
+
+def _type_change(path: Path, old: Any, new: Any) -> str:
+    fix = "Convert its values to one type with map(), such as float"
+    if "list" in (old, new):
+        fix = "Values are stacked only if all are alike and none is None. To get a list every time"
+        fix += (
+            f", pass lists=[{path[-1]!r}]"
+            if path and isinstance(path[-1], str)
+            else ", use collate="
+        )
+    return f"batch{''.join(f'[{key!r}]' for key in path)} was {old}, and is now {new}. {fix}."
+
+
+@dataclass(frozen=True)
+class _Listed(Lazy):
+    """Values that a batch holds as a list."""
+
+    values: Lazy
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Listed(self.values.slice(start, stop))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    def stack(self) -> Any:
+        return as_list([None if value is MISSING else value for value in self.values])
