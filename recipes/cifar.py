@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +72,13 @@ def prepare(source: str | Path, out_dir: str | Path, **options: Any) -> None:
                 for pattern, (split, layout) in _FILES.items():
                     if re.fullmatch(pattern, Path(member.name).name):
                         splits[split][member.name] = _records(archive, member, np.dtype(layout))
+            names = [name for name in archive.getnames() if Path(name).match("[!.]*.bin")]
     except (tarfile.TarError, EOFError, ValueError) as error:
         raise sp.DataError(f"{source} is no whole CIFAR archive: {error}") from error
     if not all(splits.values()):
         raise sp.DataError(f"{source} lacks CIFAR's .bin files; download the binary version")
+    if others := sorted(set(names).difference(*splits.values())):
+        warnings.warn(f"{source}: left out {len(others)} unknown files: {others}", stacklevel=2)
     for split, files in splits.items():
         records = np.concatenate([files[name] for name in sorted(files)])
         names = [name for name in records.dtype.names or () if name != "image"]

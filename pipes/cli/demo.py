@@ -8,6 +8,7 @@ import argparse
 import re
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,7 @@ def _photos(root: Path) -> tuple[Samples, Samples]:
     """A few of the user's photos to train on and, if classes are large enough, some to test on."""
     if not inputs.holds_images(root):
         raise UsageError(f"--images: {root} is not a folder with images in it, or in its folders")
+    warnings.filterwarnings("ignore", ".* left out ")  # the demo takes only a few photos anyway
     dataset = open_images(str(root.absolute()), Classes())
     column = dataset.columns.get("label")
     classes = (column and column.spec.classes) or ()

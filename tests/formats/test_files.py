@@ -87,6 +87,12 @@ def test_errors_name_python_arguments(text, options, told):
         listed(text, **options)
 
 
+@pytest.mark.parametrize("twin", ["dog.", "\uff44og"])
+def test_labels_that_look_alike_are_pointed_out(twin):
+    with pytest.warns(UserWarning, match="They stay two classes"):
+        assert labels(listed(f"file,label\na.nii,dog\nc.nii,{twin}")) == [0, 1]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_of_classes(encoding):
     Path("classes.txt").write_bytes("émeu \r\ncat\r\n\r\n".encode(encoding))

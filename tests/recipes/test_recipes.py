@@ -121,7 +121,9 @@ def test_cifar_100_has_two_labels(tmp_path):
     rows = [bytes([n, 90 + n]) + image.tobytes() for n, image in enumerate(cifar_images(5))]
     files = {"train.bin": b"".join(rows[:3]), "test.bin": b"".join(rows[3:])}
     files["fine_label_names.txt"] = b"apple\n"
-    cifar.prepare(archive(tmp_path / "c.tar.gz", "cifar-100-binary", files), tmp_path)
+    files["train (1).bin"] = rows[0]
+    with pytest.warns(UserWarning, match=r"left out 1 unknown files: .*train \(1\)"):
+        cifar.prepare(archive(tmp_path / "c.tar.gz", "cifar-100-binary", files), tmp_path)
     batch = cifar.val(tmp_path / "val", 8).peek()
     assert (batch["coarse_label"].tolist(), batch["label"].tolist()) == ([3, 4], [93, 94])
     assert np.array_equal(batch["image"], cifar_images(5)[3:])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from ..._util.wording import counted, option
+from ..._util.wording import IN_COMMAND, counted, option
 from ...codecs import is_image
 from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
@@ -113,7 +113,8 @@ class _Scan:
         endings = {_ending(name) for name in self.left_out if is_image(name)}
         if more := sorted(endings.difference(self.extensions, ["hidden", "other"])):
             wanted = option("extra_extensions", [*self.extra, *more])
-            return f" To include the {', '.join(more)} images, pass {wanted}."
+            where = "" if IN_COMMAND.get() else " to image_folder"
+            return f" To include the {', '.join(more)} images, pass {wanted}{where}."
         return ""
 
     def report(self) -> None:

@@ -142,4 +142,8 @@ def _type_of(labels: list[str], classes: Classes, place: Callable[[int], str]) -
         other = spellings.setdefault(label.casefold(), label)
         if other != label and label not in classes.names:
             raise unclear(label, f"differs from {other!r} only in letter case", as_name)
+    cores = {unicodedata.normalize("NFKC", label).strip(".,;'\""): label for label in distinct}
+    if alike := sorted(distinct.keys() - {*cores.values(), *classes.names}):
+        why = "differs from another only in punctuation or in the width of its letters"
+        warnings.warn(str(unclear(alike[0], why, "They stay two classes")), stacklevel=5)
     return "name"

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tqdm import tqdm
+
 from ..._util.wording import counted, option
 from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
@@ -96,7 +98,7 @@ def _paths(
     path: Path, rows: Rows, column: str, find: Callable[[str], str | None], root: str, suffix: str
 ) -> list[str]:
     paths, missing = [], []
-    for line, row in rows:
+    for line, row in tqdm(rows, "finding", unit=" files", disable=None, delay=1):
         name = row.get(column)
         if type(name) not in (str, int) or not (name := str(name).strip()):
             raise DataError(f"{path}, line {line}: the column {column!r} holds no file name")
