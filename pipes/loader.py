@@ -15,7 +15,6 @@ from .device.mover import Mover, as_device
 from .epochs.iteration import NEEDS_WORKER_SPLIT
 from .epochs.runner import Runner
 from .errors import UsageError
-from .stages.transfer import ToDevice
 
 
 def make_loader(
@@ -23,7 +22,7 @@ def make_loader(
 ) -> DataLoader[Any]:
     if check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(num_workers))
-    if num_workers and pipe._chain.find(ToDevice):
+    if num_workers and pipe._chain.traits.on_device:
         raise UsageError(Mover.IN_WORKER)
     if options.get("shuffle") or options.get("sampler") or options.get("batch_sampler"):
         raise UsageError("a pipe orders its own samples; use shuffle_shards() and shuffle()")

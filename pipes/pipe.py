@@ -208,8 +208,8 @@ class Pipe(Readers):
     def take(self, n: int) -> Self:
         """The first `n` items of each epoch. Right after `list_shards`, the first `n` files."""
         stage = limit.Take(self._chain, check_int("n", n, 0))
-        if isinstance(self._chain, ShardList):
-            return self._choose_files(self._chain, self._chain.items[:n], stage)
+        if files := self._chain.shard_list:
+            return self._choose_files(files, files.items[:n], stage)
         return self._then(stage)
 
     def repeat(self, times: int | None = None) -> Self:
@@ -237,8 +237,8 @@ class Pipe(Readers):
     def filter(self, fn: Callable[[Any], Any]) -> Self:
         """The items for which `fn` is true. Right after `list_shards`, it chooses files at once."""
         stage = functions.Filter(self._chain, check_callable("filter()", fn))
-        if isinstance(self._chain, ShardList):
-            return self._choose_files(self._chain, [s for s in self._chain.items if fn(s)], stage)
+        if files := self._chain.shard_list:
+            return self._choose_files(files, [shard for shard in files.items if fn(shard)], stage)
         return self._then(stage)
 
     def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Self:

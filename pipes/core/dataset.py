@@ -17,6 +17,7 @@ from ..storage import Shard
 from ..storage.shard import room_for
 from .field import FieldSpec
 from .lazy import MISSING, Lazy, Record
+from .readahead import ReadHints
 
 _BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enough to mix well
 _MAX_BLOCK = 1024
@@ -69,6 +70,8 @@ class Dataset:
     default it comes from the files' names, sizes and a few of their bytes."""
     block: int = 0
     """How many neighbouring samples should be read together, if the format must insist."""
+    block_starts: Ints | None = None
+    """Where each block starts, followed by the count of all, if blocks are uneven."""
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -88,14 +91,19 @@ class Dataset:
         return 1 + size // (64 << 10), size
 
     @functools.cached_property
-    def room(self) -> float:
+    def cache_bytes(self) -> float:
         """How many bytes fit into the cache through which the shards are read."""
         return min(map(room_for, self.shards), default=math.inf)
 
     def block_size(self) -> int:
         """How many neighbouring samples `shuffle_shards` keeps together by default."""
+        if self.block_starts is not None:
+            return max(1, len(self) // max(1, len(self.block_starts) - 1))
         by_bytes = _BLOCK_BYTES * len(self) // max(self.size, 1)
         return self.block or max(1, min(by_bytes, _MAX_BLOCK, len(self) // _MIN_BLOCKS))
+
+    def read_hints(self) -> ReadHints:
+        return ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
 
     def only(self, fields: Sequence[str] | None) -> Dataset:
         """The same samples with just these fields."""

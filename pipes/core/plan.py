@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from .._util.arrays import Ints, Keys, groups
 from .._util.randomness import derive
 from .._util.threads import ordered_map
 from .lazy import Computed, Lazy, Numbers, merge
+from .readahead import Job, ReadHints
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Context:
     """The mask of a later `split_by_rank`, which a stage that repeats samples must set."""
     worker: int = 0
     workers: int = 1
-    hint: Callable[[Iterator[None]], None] | None = None
+    read_ahead: Callable[[Job], None] | None = None
     """Runs a job that reads ahead. None where what is planned may never be read."""
     count_bad: Callable[[], object] = lambda: None
 
@@ -126,17 +126,7 @@ class Plan:
     """How many items at the end of a pass are repeats that keep ranks in step."""
     rank: int = 0
     """Whose share this is."""
-    block: int = 1
-    """How many neighbouring items are best read together."""
-    ranges: int = 1
-    size: int = 1
-    """Roughly how many byte ranges an item takes to plan, and how many bytes to read."""
-    room: float = math.inf
-    """The bytes of the cache that must hold what is read ahead."""
-    reads_ahead: bool = False
-    """Whether a stage already hints at what will be read."""
-    prefetch: float = 0
-    """How many items to compute ahead on a thread."""
+    hints: ReadHints = field(default_factory=ReadHints)
 
 
 def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) -> Rows:

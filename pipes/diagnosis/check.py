@@ -13,11 +13,9 @@ from .._util.arrays import Ints
 from ..core.lazy import Numbers
 from ..core.plan import Context, Plan, Rows
 from ..epochs.iteration import NEEDS_WORKER_SPLIT
-from ..epochs.lengths import promised_length
 from ..errors import UsageError
 from ..stages.batch import Batches
 from ..stages.combine import Combined, Zip
-from ..stages.files import WholeFiles
 from ..stages.node import Node, Stage, node
 
 _CHUNK = 1 << 17
@@ -55,7 +53,7 @@ class Check:
 def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) -> Check:
     contexts = [replace(ctx, rank=(r, world), workers=max(1, workers)) for r in range(world)]
     problems = list(_layout_problems(chain, contexts[0], world))
-    steps = [promised_length(chain, rank) for rank in contexts]
+    steps = [chain.output_length(rank) for rank in contexts]
     if world > 1 and not chain.traits.endless and (None in steps or len(set(steps)) > 1):
         problems.append("ranks may differ in steps, which hangs training: add limit_epoch(n)")
     if 0 in steps:
@@ -75,7 +73,7 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
             for start, stop in pairwise(bounds[: max(0, _MIXING_BATCHES + 1 - len(spreads))]):
                 spreads.append(_spread(ids[start:stop], len(seen)))
     mixing = float(np.mean(spreads)) if spreads else None
-    if mixing is not None and mixing < 0.8 and any("shuffle" in s.name for s in chain.nodes()):
+    if mixing is not None and mixing < 0.8 and chain.traits.shuffled:
         problems.append(
             "batches are poorly mixed, which matters if the data is sorted: use shuffle_shards(), "
             "with a smaller block=, and a larger shuffle()"
@@ -90,11 +88,10 @@ def _layout_problems(chain: Node, ctx: Context, world: int) -> Iterator[str]:
     if ctx.workers > 1 and not chain.traits.by_worker:
         yield NEEDS_WORKER_SPLIT.format(ctx.workers)
     for stage in chain.nodes():
-        if isinstance(stage, WholeFiles) and stage.traits.indexed:
-            try:
-                stage.plan(ctx)
-            except UsageError as error:
-                yield str(error)
+        try:
+            stage.check(ctx)
+        except UsageError as error:
+            yield str(error)
 
 
 def _spread(ids: Ints, total: int) -> float:
@@ -108,7 +105,7 @@ def _spread(ids: Ints, total: int) -> float:
 def _epoch(chain: Node, ctx: Context, pass_index: int) -> Iterator[tuple[Ints, list[int]]]:
     """The numbers of the samples of an epoch, a chunk at a time, and the bounds of its batches."""
     plan = chain.plan(ctx)
-    step = max(1, _CHUNK // plan.ranges)
+    step = max(1, _CHUNK // plan.hints.ranges)
     for start in range(0, plan.length, step):
         positions = pass_index * plan.length + np.arange(start, min(start + step, plan.length))
         items = plan.select(positions).items
@@ -169,4 +166,4 @@ class _Numbers(Stage):
             ids = positions % plan.length
             return Rows.of(Numbers(self.first + ids), positions, str, ids)
 
-        return replace(plan, select=select, ranges=1)
+        return replace(plan, select=select, hints=replace(plan.hints, ranges=1))

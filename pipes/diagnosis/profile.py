@@ -13,7 +13,6 @@ from .._util.arrays import Ints
 from ..core.lazy import Lazy, Record
 from ..core.plan import Context, Plan, Rows, Step
 from ..errors import DataError
-from ..stages.combine import Combined
 from ..stages.node import Node, Stage, node
 
 T = TypeVar("T")
@@ -101,12 +100,7 @@ class _Watch:
 
 
 def _probed(stage: Node, watch: _Watch) -> Node:
-    twin = stage
-    if isinstance(stage, Stage):
-        twin = replace(stage, upstream=_probed(stage.upstream, watch))
-    elif isinstance(stage, Combined):
-        twin = replace(stage, sources=tuple(_probed(source, watch) for source in stage.sources))
-    return _Probe(twin, stage, watch)
+    return _Probe(stage.with_inputs([_probed(each, watch) for each in stage.inputs]), stage, watch)
 
 
 @node
@@ -123,7 +117,7 @@ class _Probe(Stage):
             rows = self.watch.run(self.stage, plan.select, positions)
             return rows.with_items(self._timed(rows.items))
 
-        return replace(plan, select=select, prefetch=0)
+        return replace(plan, select=select, hints=replace(plan.hints, prefetch=0))
 
     def _timed(self, values: Lazy) -> Lazy:
         # A record stays one, so that the chain takes the same fast paths as ever.

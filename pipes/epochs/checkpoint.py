@@ -10,12 +10,8 @@ from typing import Any
 from .._util.randomness import derive
 from ..core.plan import Context
 from ..errors import DataError, UsageError
-from ..stages.batch import Batch
-from ..stages.limit import LimitEpoch
 from ..stages.node import Node
-from ..stages.split import SplitByWorker, world_size
-from ..stages.transfer import Prefetch, ToDevice
-from .elastic import Course, Detour, Progress
+from .elastic import Detour, ElasticLayout, Progress
 
 VERSION = 1
 MAX_EPOCH = 1 << 20
@@ -24,27 +20,29 @@ _POSITION = ("epoch", "step", "layout", "progress", "detour")
 
 def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
     """The data, and every argument that decides the order, but for those of `layout`."""
-    fixed = set((Course(chain, ctx).stock if chain.traits.indexed else chain).nodes())
+    fixed = set((ElasticLayout(chain, ctx).ordered if chain.traits.indexed else chain).nodes())
     calls = [
         stage.call(lambda f: f.compare)
-        if stage in fixed or not isinstance(stage, Batch | LimitEpoch)
+        if stage in fixed or not stage.resizable
         else f"{stage.name}()"
         for stage in chain.nodes()
-        if not isinstance(stage, Prefetch | ToDevice | SplitByWorker)
+        if stage.in_fingerprint
     ]
     sources = [key for stage in chain.nodes() if (key := stage.identity()) is not None]
     return {"data": f"{derive(*sources):016x}", "chain": calls}
 
 
 def layout(chain: Node, ctx: Context) -> list[int]:
-    return Course(chain, ctx).layout() if chain.traits.indexed else [world_size(chain, ctx)]
+    return ElasticLayout(chain, ctx).layout() if chain.traits.indexed else [chain.count_ranks(ctx)]
 
 
 def save(
     chain: Node, ctx: Context, epoch: int, step: int, restored: dict[str, Any] | None
 ) -> dict[str, Any]:
     detour = detour_of(chain, ctx, restored)
-    progress = Course(chain, ctx).progress(epoch, step, detour) if chain.traits.indexed else None
+    progress = (
+        ElasticLayout(chain, ctx).progress(epoch, step, detour) if chain.traits.indexed else None
+    )
     state = {
         "epoch": epoch,
         "step": step,

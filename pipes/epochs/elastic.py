@@ -1,9 +1,9 @@
 """Going on from a checkpoint with other ranks, batch sizes or limits.
 
 The end of a chain keeps its items in order: it maps, batches and limits them. So a step tells how
-many items each rank has used of the last stage that reorders, the *stock*. What all ranks had left
-of the stock is joined, split anew, and passed through the same end of the chain. After that detour
-the chain goes on with its next pass.
+many items each rank has used of the last stage that reorders. What all ranks had left of that stage
+is joined, split anew, and passed through the same end of the chain. After that detour the chain
+goes on with its next pass.
 """
 
 from __future__ import annotations
@@ -16,14 +16,12 @@ import numpy as np
 
 from .._util.arrays import Ints, place, starts_of
 from ..core.plan import Context, Plan, Rows, gather
-from ..stages.batch import Batch
-from ..stages.limit import LimitEpoch, Repeat
 from ..stages.node import Node, Stage, linearize, node, rebase
-from ..stages.split import SplitByRank, world_size
+from ..stages.split import SplitByRank
 
 
 class Progress(NamedTuple):
-    """How much of the stock is used, in terms that outlast a change of layout."""
+    """How much of a pass is used, in terms that outlast a change of layout."""
 
     pass_index: int
     used: list[Any]
@@ -38,31 +36,40 @@ class Detour(NamedTuple):
     progress: Progress
 
 
-class Course:
-    """An indexed chain, taken apart: stock, then `middle`, then perhaps a limit and `top`."""
+class ElasticLayout:
+    """An indexed chain, cut where its order is final.
+
+    `ordered` is the last stage that reorders. The stages of `_middle` follow it, and then perhaps a
+    `limit_epoch` and the stages of `_top`.
+    """
 
     def __init__(self, chain: Node, ctx: Context) -> None:
         self._ctx = ctx
         source, stages = linearize(chain)
-        self._limit: LimitEpoch | None = None
+        self._limit: Stage | None = None
+        self._epoch_items = 0
         self._top: list[Stage] = []
         self._middle: list[Stage] = []
         while stages:
-            if isinstance(stages[-1], LimitEpoch) and self._limit is None:
+            if (limit := stages[-1].epoch_limit) and self._limit is None:
+                self._epoch_items = limit
                 self._limit, self._top, self._middle = stages[-1], self._middle, []
-            elif self._factor(stages[-1]):
+            elif stages[-1].items_per_output(ctx):
                 self._middle.insert(0, stages[-1])
             else:
                 break
             stages.pop()
-        self.stock = stages[-1] if stages else source
-        self._passes = self._middle[-1] if self._middle else self.stock
+        self.ordered = stages[-1] if stages else source
+        self._passes = self._middle[-1] if self._middle else self.ordered
 
     def layout(self) -> list[int]:
         """The sizes that may change between a checkpoint and its restore."""
-        factors = [self._factor(stage) for stage in self._middle + self._top]
-        limit = self._limit.n if self._limit else 0
-        return [world_size(self.stock, self._ctx), limit, *(f for f in factors if f > 1)]
+        factors = [stage.items_per_output(self._ctx) for stage in self._middle + self._top]
+        return [
+            self.ordered.count_ranks(self._ctx),
+            self._epoch_items,
+            *(f for f in factors if f > 1),
+        ]
 
     def progress(self, epoch: int, step: int, detour: Detour | None) -> Progress:
         pass_index, index = epoch, step
@@ -78,9 +85,9 @@ class Course:
             if self._limit and index >= rest:
                 pass_index, index = divmod((pass_index + 1) * length + index - rest, length)
                 used = []
-        count = index * math.prod(map(self._factor, self._middle))
+        count = index * self._factor(self._middle)
         return Progress(
-            pass_index, [*used, [world_size(self.stock, self._ctx), count]] if count else used
+            pass_index, [*used, [self.ordered.count_ranks(self._ctx), count]] if count else used
         )
 
     def is_on(self, detour: Detour, epoch: int, step: int) -> bool:
@@ -101,58 +108,89 @@ class Course:
         """Where a step lies in what `middle` puts out."""
         if self._limit is None:
             return step
-        count = step * math.prod(map(self._factor, self._top))
-        return epoch * self._limit.n + min(count, self._limit.n)
+        count = step * self._factor(self._top)
+        return epoch * self._epoch_items + min(count, self._epoch_items)
 
     def _rest(self, progress: Progress) -> Node:
-        stock, split = self.stock, self.stock.find(SplitByRank)
-        for world, count in progress.used or [[1, 0]]:
-            if split is None or not count:
-                stock = _Leftover(stock, progress.pass_index, None, count)
-            else:
-                stock = _Resplit(_Leftover(stock, progress.pass_index, world, count), split)
-        return rebase(stock, self._middle)
+        split = self.ordered.rank_split
+        if split and progress.used:
+            return rebase(_Resplit(_Leftover(self.ordered, *progress), split), self._middle)
+        used = sum(count for _, count in progress.used)
+        return rebase(_Unused(self.ordered, progress.pass_index, used), self._middle)
 
-    def _factor(self, stage: Stage) -> int:
-        """How many items of its input each item of a stage uses up, or 0 if it reorders them."""
-        if isinstance(stage, Batch):
-            return stage.size
-        if isinstance(stage, SplitByRank) and stage.takes_turns:
-            return stage.place(self._ctx)[1]
-        return int(stage.one_to_one)
+    def _factor(self, stages: list[Stage]) -> int:
+        return math.prod(stage.items_per_output(self._ctx) for stage in stages)
+
+
+@node
+class _Unused(Stage):
+    """This rank's items of one pass, without the first `used`."""
+
+    name = "unused"
+    pass_index: int
+    used: int
+
+    def plan(self, ctx: Context) -> Plan:
+        plan = self.upstream.plan(ctx)
+        first, length = self.pass_index * plan.length + self.used, max(0, plan.length - self.used)
+        hints = replace(plan.hints, requested=False)
+        return Plan(length, lambda at: plan.select(first + at % length), 0, plan.rank, hints)
+
+
+class _Joined:
+    """The shares of all ranks without the first `used` items of each, as one sequence."""
+
+    def __init__(self, counts: Ints, used: int, in_turn: bool) -> None:
+        self._used, left = used, np.maximum(0, counts - used)
+        self._rounds = int(left.min()) if in_turn else 0
+        self._starts = self._rounds * len(left) + starts_of(left - self._rounds)
+        self.length = int(self._starts[-1])
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The rank whose share holds each item, and its index there."""
+        indexes, ranks = np.divmod(positions, len(self._starts) - 1)
+        late = np.flatnonzero(positions >= self._starts[0])
+        ranks[late], within = place(self._starts, positions[late])
+        indexes[late] = self._rounds + within
+        return ranks, self._used + indexes
 
 
 @node
 class _Leftover(Stage):
-    """What is left of pass `pass_index` when each of `world` ranks has used `count` items."""
+    """What all ranks together have left of a pass, after each layout of `used` took its part.
+
+    Only the first layout's shares are planned. Each later one split what was left before it, which
+    is arithmetic, so that the cost is the sum of the world sizes and not their product.
+    """
 
     name = "leftover"
     pass_index: int
-    world: int | None
-    count: int
+    used: list[Any]
 
     def plan(self, ctx: Context) -> Plan:
-        places = [(rank, self.world) for rank in range(self.world)] if self.world else [ctx.rank]
-        plans = [self.upstream.plan(replace(ctx, rank=rank)) for rank in places]
-        # Shares that are split anew get new padding.
-        ends = [plan.length - (plan.padding if self.world else 0) for plan in plans]
-        left = np.maximum(0, np.array(ends) - self.count)
+        split, (world, count) = self.rank_split, self.used[0]
+        assert split is not None
         # Shares of several passes are dealt in turn, so that the earlier pass ends first.
-        rounds = int(left.min()) if self.find(Repeat) else 0
-        starts = rounds * len(left) + starts_of(left - rounds)
-        firsts = np.array([self.pass_index * plan.length + self.count for plan in plans])
+        in_turn = self.traits.repeats
+        plans = [self.upstream.plan(replace(ctx, rank=(rank, world))) for rank in range(world)]
+        lengths = np.array([plan.length for plan in plans])
+        first = latest = _Joined(lengths - [plan.padding for plan in plans], count, in_turn)
+        later: list[tuple[_Joined, Ints, int]] = []
+        for world, count in self.used[1:]:
+            firsts, counts, stride = split.shares(latest.length, world, in_turn)
+            latest = _Joined(counts, count, in_turn)
+            later.append((latest, firsts, stride))
 
         def select(positions: Ints) -> Rows:
-            positions = positions % starts[-1]
-            indexes, ranks = np.divmod(positions, len(left))
-            late = np.flatnonzero(positions >= starts[0])
-            ranks[late], within = place(starts, positions[late])
-            indexes[late] = rounds + within
-            return gather(ranks, firsts[ranks] + indexes, lambda r, p: plans[r].select(p))
+            positions = positions % latest.length
+            for joined, firsts, stride in reversed(later):
+                ranks, indexes = joined.locate(positions)
+                positions = firsts[ranks] + indexes * stride
+            ranks, indexes = first.locate(positions)
+            positions = self.pass_index * lengths[ranks] + indexes
+            return gather(ranks, positions, lambda rank, at: plans[rank].select(at))
 
-        return replace(
-            plans[0], length=int(starts[-1]), select=select, padding=0, reads_ahead=False
-        )
+        return Plan(latest.length, select, hints=replace(plans[0].hints, requested=False))
 
 
 @node
@@ -161,7 +199,7 @@ class _Resplit(Stage):
     like: SplitByRank = field(compare=False)
 
     def plan(self, ctx: Context) -> Plan:
-        return self.like.split(self.upstream, ctx, in_turn=self.find(Repeat) is not None)
+        return self.like.split(self.upstream, ctx, in_turn=self.traits.repeats)
 
 
 @node

@@ -15,7 +15,7 @@ from ..errors import UsageError
 from ..stages.node import Node
 from .checkpoint import detour_of
 from .counter import Start
-from .elastic import Course
+from .elastic import ElasticLayout
 
 NEEDS_WORKER_SPLIT = (
     "each of the {} workers would yield every sample. Add split_by_worker() to the chain, after "
@@ -24,7 +24,7 @@ NEEDS_WORKER_SPLIT = (
 
 
 @dataclass
-class Cursor:
+class IterationState:
     """How far an iteration has come. It outlives the iteration, and holds none of its memory."""
 
     start: Start
@@ -34,24 +34,26 @@ class Cursor:
     """Whether it was loaded outside a worker, and so is no worker's position."""
 
 
-def iterate(chain: Node, ctx: Context, cursor: Cursor) -> Iterator[Any]:
+def iterate(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Any]:
     """The items from `cursor` on, moving it along.
 
     Errors wait for the first item: from `iter()` itself, a persistent worker cannot report them.
     """
     hints = Hints()
     try:
-        for step in _steps(chain, replace(ctx, hint=hints.add), cursor):
+        for step in _steps(chain, replace(ctx, read_ahead=hints.add), cursor):
             cursor.state = step.state
             yield step.item
     finally:
         hints.close()
 
 
-def _steps(chain: Node, ctx: Context, cursor: Cursor) -> Iterator[Step]:
+def _steps(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Step]:
     epoch, step, restored = cursor.start
     if ctx.workers > 1 and not chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(ctx.workers))
+    for stage in chain.nodes():
+        stage.check(ctx)
     detour = detour_of(chain, ctx, restored)
     if not chain.traits.indexed:
         if step and ctx.workers > 1:
@@ -61,8 +63,8 @@ def _steps(chain: Node, ctx: Context, cursor: Cursor) -> Iterator[Step]:
             )
         skipped = step if cursor.state is None else 0
         return islice(chain.stream(ctx, epoch, cursor.state), skipped, None)
-    if detour and (course := Course(chain, ctx)).is_on(detour, epoch, step):
-        plan = course.taking(detour).plan(ctx)
+    if detour and (elastic := ElasticLayout(chain, ctx)).is_on(detour, epoch, step):
+        plan = elastic.taking(detour).plan(ctx)
     elif step > (plan := chain.plan(ctx)).length + 1:  # with "keep", ranks differ by one
         raise UsageError(
             f"cannot resume at step {step} of an epoch of {plan.length}; count steps from the "

@@ -16,11 +16,9 @@ from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..memory import handover
 from ..stages.node import Node
-from ..stages.split import world_size
 from . import checkpoint
 from .counter import EpochCounter, Start
-from .iteration import Cursor, iterate
-from .lengths import promised_length
+from .iteration import IterationState, iterate
 
 _STATE = ("layout", "start", "state")
 
@@ -30,18 +28,18 @@ class Runner(IterableDataset[Any]):
         self._chain, self._calls = chain, calls
         self._traits = chain.traits  # raises if the chain is impossible
         self._counter = EpochCounter()
-        self._cursor: Cursor | None = None
-        self._loaded: Cursor | None = None
+        self._cursor: IterationState | None = None
+        self._loaded: IterationState | None = None
         self._known: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() is not None:
             handover.install()
         self._known = None
-        self._cursor, self._loaded = self._loaded or Cursor(self._counter.begin()), None
+        self._cursor, self._loaded = self._loaded or IterationState(self._counter.begin()), None
         return self._items(self._cursor)
 
-    def _items(self, cursor: Cursor) -> Iterator[Any]:
+    def _items(self, cursor: IterationState) -> Iterator[Any]:
         ctx = self._context()
         if cursor.from_parent and get_worker_info() is not None:
             raise UsageError(
@@ -54,7 +52,7 @@ class Runner(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """How many items this rank's loader yields in an epoch."""
-        length = promised_length(self._chain, self._context())
+        length = self._chain.output_length(self._context())
         if length is None:
             raise TypeError(
                 "this pipe has no length, since it repeats for ever, filters, skips, or streams "
@@ -114,7 +112,7 @@ class Runner(IterableDataset[Any]):
                 "this pipe runs in workers, whose progress it cannot see. Use "
                 "pipe.checkpoint(epoch, step), or a StatefulDataLoader's own state_dict()."
             )
-        cursor = cursor or Cursor(self._counter.upcoming())
+        cursor = cursor or IterationState(self._counter.upcoming())
         state = {**self._identity, "start": list(cursor.start), "state": cursor.state}
         return checkpoint.seal(state, _STATE)
 
@@ -127,7 +125,9 @@ class Runner(IterableDataset[Any]):
                 "the state is from other ranks, workers, batch sizes or limits. To change them, "
                 "save with pipe.checkpoint() and load with pipe.restore()."
             )
-        self._loaded = Cursor(Start(*state["start"]), state["state"], get_worker_info() is None)
+        self._loaded = IterationState(
+            Start(*state["start"]), state["state"], get_worker_info() is None
+        )
         self._counter.skip_past(self._loaded.start)
 
     @property
@@ -156,8 +156,8 @@ class Runner(IterableDataset[Any]):
             )
         elif (
             not (self._traits.indexed or self._traits.endless)
-            and world_size(self._chain, ctx) > 1
-            and promised_length(self._chain, ctx) is None
+            and self._chain.count_ranks(ctx) > 1
+            and self._chain.output_length(ctx) is None
         ):
             warnings.warn(
                 "ranks may yield different numbers of items, which hangs training. End the chain "

@@ -19,7 +19,7 @@ from ..errors import DataError, UsageError
 from .buffered import buffered
 from .collator import Collator
 from .functions import expand
-from .node import Node, Stage, Traits, linearize, node
+from .node import Stage, Traits, node
 from .shuffle import shuffled
 
 
@@ -30,6 +30,7 @@ def _batch_traits(traits: Traits) -> Traits:
 @node
 class Batch(Stage):
     name = "batch"
+    resizable = True
     size: int
     drop_last: bool = False
     collate: Collate | None = None
@@ -42,6 +43,17 @@ class Batch(Stage):
         if unknown := list(filter(traits.lacks, self.lists)):
             raise UsageError(f"lists names {unknown[0]!r}; choose from {sorted(traits.fields)}")
         return _batch_traits(self.upstream.traits)
+
+    @property
+    def batcher(self) -> Batch:
+        return self
+
+    def items_per_output(self, ctx: Context) -> int:
+        return self.size
+
+    def _length_from(self, count: int, ctx: Context) -> int | None:
+        # Each worker batches its own share, and the parent is not told how many workers there are.
+        return None if self.traits.by_worker else self.length_of(count)
 
     def length_of(self, samples: int) -> int:
         return samples // self.size if self.drop_last else -(-samples // self.size)
@@ -65,14 +77,7 @@ class Batch(Stage):
             )
 
         return replace(
-            plan,
-            length=length,
-            select=select,
-            padding=0,
-            block=1,
-            ranges=plan.ranges * size,
-            size=plan.size * size,
-            prefetch=plan.prefetch / size,
+            plan, length=length, select=select, padding=0, hints=plan.hints.grouped(size)
         )
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
@@ -114,7 +119,7 @@ class BatchByLength(Stage):
     seed: int | None = None
 
     def _traits(self) -> Traits:
-        return replace(_batch_traits(self.upstream.traits), indexed=False)
+        return _batch_traits(self.upstream.traits)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         key, collator = self.key(ctx, self.seed), Collator(self.collate, self.upstream.traits)
@@ -159,17 +164,18 @@ class Unbatch(Stage):
     """Indexed where the size of every batch follows from the `batch` that made it."""
 
     name = "unbatch"
+    batcher = None
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
-        indexed = traits.indexed and _maker(self.upstream) is not None
+        indexed = traits.indexed and self.upstream.batcher is not None
         return replace(traits, indexed=indexed, batched=False, closed=False)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, maker = self.upstream.plan(ctx), _maker(self.upstream)
-        assert maker is not None
-        size = maker.size
-        length = plan.length * size if maker.drop_last else maker.upstream.plan(ctx).length
+        plan, batcher = self.upstream.plan(ctx), self.upstream.batcher
+        assert batcher is not None
+        size = batcher.size
+        length = plan.length * size if batcher.drop_last else batcher.upstream.plan(ctx).length
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
@@ -184,21 +190,11 @@ class Unbatch(Stage):
                 which,
             )
 
-        return replace(plan, length=length, select=select, padding=0, prefetch=plan.prefetch * size)
+        hints = plan.hints.prefetching(plan.hints.prefetch * size)
+        return replace(plan, length=length, select=select, padding=0, hints=hints)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         return expand(self.upstream, uncollate, ctx, pass_index, state)
-
-
-def _maker(chain: Node) -> Batch | None:
-    in_order = True
-    for stage in reversed(linearize(chain)[1]):
-        if isinstance(stage, Batch):
-            return stage if in_order or stage.drop_last else None
-        if isinstance(stage, Unbatch):
-            return None
-        in_order &= stage.one_to_one
-    return None
 
 
 @dataclass(frozen=True)

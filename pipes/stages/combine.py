@@ -18,10 +18,10 @@ from .._util.randomness import derive, permutation, scramble
 from ..core.field import UNKNOWN, FieldSpec, common_spec
 from ..core.lazy import Computed, Lazy, Record
 from ..core.plan import Context, Plan, Rows, Step, gather
+from ..core.readahead import ReadHints
 from ..errors import DataError, UsageError
 from .limit import ENDLESS, cycle, not_empty
 from .node import Node, Traits, node
-from .sources import Read
 
 _ROUND = 1024  # a mix meets its weights to within an item at the end of every round
 
@@ -33,6 +33,9 @@ class Combined(Node):
     @property
     def inputs(self) -> tuple[Node, ...]:
         return self.sources
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        return replace(self, sources=tuple(inputs))
 
     def _traits(self) -> Traits:
         each = [source.traits for source in self.sources]
@@ -48,6 +51,9 @@ class Combined(Node):
             batched=all(traits.batched for traits in each),
             by_rank=each[0].by_rank,
             by_worker=each[0].by_worker,
+            repeats=any(traits.repeats for traits in each),
+            shuffled=any(traits.shuffled for traits in each),
+            on_device=any(traits.on_device for traits in each),
             fields=_common_fields(each),
         )
 
@@ -70,17 +76,8 @@ def _common_fields(each: list[Traits]) -> dict[str, FieldSpec]:
 
 
 def _joint(plans: list[Plan], length: int, select: Callable[[Ints], Rows]) -> Plan:
-    return Plan(
-        length,
-        select,
-        rank=plans[0].rank,
-        block=min(plan.block for plan in plans),
-        ranges=max(plan.ranges for plan in plans),
-        size=max(plan.size for plan in plans),
-        room=min(plan.room for plan in plans),
-        reads_ahead=all(plan.reads_ahead for plan in plans),
-        prefetch=max(plan.prefetch for plan in plans),
-    )
+    hints = ReadHints.joined([plan.hints for plan in plans])
+    return Plan(length, select, rank=plans[0].rank, hints=hints)
 
 
 def _from_inputs(plans: list[Plan], which: Ints, positions: Ints) -> Rows:
@@ -229,8 +226,7 @@ class Zip(Combined):
 
     def context_of(self, ctx: Context, number: int) -> Context:
         # Inputs that are given one seed shuffle alike, in blocks of one size, and so stay aligned.
-        blocks = [read.dataset.block_size() for read in self.nodes() if isinstance(read, Read)]
-        seed, block = derive(ctx.seed, self.name, number), ctx.block or min(blocks, default=None)
+        seed, block = derive(ctx.seed, self.name, number), ctx.block or self.block_size()
         return self.sources[number].seeded(replace(ctx, seed=seed, block=block))
 
     def plan(self, ctx: Context) -> Plan:

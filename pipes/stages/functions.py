@@ -18,7 +18,7 @@ from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
 from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
-from .node import Node, Stage, Traits, node
+from .node import Node, PassThrough, Stage, Traits, node
 
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
 
@@ -108,9 +108,6 @@ class Filter(Stage):
     name = "filter"
     fn: Callable[[Any], Any]
 
-    def _traits(self) -> Traits:
-        return replace(self.upstream.traits, indexed=False)
-
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         return _guard_empty_endless(
             self.upstream,
@@ -127,7 +124,7 @@ class FlatMap(Stage):
     fn: Callable[[Any], Iterable[Any]]
 
     def _traits(self) -> Traits:
-        return replace(self.upstream.traits.changed(), indexed=False, batched=False)
+        return replace(self.upstream.traits.changed(), batched=False)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         return expand(self.upstream, self.fn, ctx, pass_index, state)
@@ -171,7 +168,7 @@ class Apply(Stage):
     fn: Callable[[Iterator[Any]], Iterable[Any]]
 
     def _traits(self) -> Traits:
-        return replace(self.upstream.traits.changed(), indexed=False, batched=False)
+        return replace(self.upstream.traits.changed(), batched=False)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'
@@ -190,9 +187,9 @@ class Apply(Stage):
 
 
 @node
-class WithSeed(Stage):
+class WithSeed(PassThrough):
     name = "with_seed"
-    one_to_one = True
+    before_reader = True
     seed: int
 
     def _traits(self) -> Traits:

@@ -21,7 +21,15 @@ _PASSES_APART = 1 << 16  # the epochs of an endless chain, so that a source's po
 @node
 class LimitEpoch(Stage):
     name = "limit_epoch"
+    resizable = True
     n: int
+
+    @property
+    def epoch_limit(self) -> int:
+        return self.n
+
+    def _stream_length(self, ctx: Context) -> int:
+        return self.n
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, endless=False)
@@ -42,6 +50,12 @@ class Take(Stage):
     name = "take"
     n: int
 
+    def _stream_length(self, ctx: Context) -> int | None:
+        return self.n if self.upstream.traits.endless else super()._stream_length(ctx)
+
+    def _length_from(self, count: int, ctx: Context) -> int:
+        return min(count, self.n)
+
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, endless=False)
 
@@ -53,8 +67,9 @@ class Take(Stage):
             passes, indexes = divide(positions, length)
             return plan.select(passes * plan.length + indexes)
 
+        hints = plan.hints.within(0, length)
         padding = max(0, plan.padding - (plan.length - length))
-        return replace(plan, length=length, select=select, padding=padding)
+        return replace(plan, length=length, select=select, padding=padding, hints=hints)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         done, inner = state or (0, None)
@@ -64,12 +79,16 @@ class Take(Stage):
 @node
 class Repeat(Stage):
     name = "repeat"
+    before_reader = True
     times: int | None = None
+
+    def _length_from(self, count: int, ctx: Context) -> int | None:
+        return self.times and count * self.times
 
     def _traits(self) -> Traits:
         if self.upstream.traits.endless:
             raise UsageError("this chain already repeats for ever; remove one repeat()")
-        return replace(self.upstream.traits, endless=self.times is None)
+        return replace(self.upstream.traits, endless=self.times is None, repeats=True)
 
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(ctx)

@@ -5,15 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 from .._util.pickling import portable
 from .._util.randomness import derive
 from ..core.field import FieldSpec
 from ..core.plan import Context, Plan, Step
 from ..core.walk import walk
+from ..errors import UsageError
+
+if TYPE_CHECKING:
+    from .batch import Batch
+    from .sources import ShardList
+    from .split import SplitByRank
 
 N = TypeVar("N", bound="Node")
 
@@ -36,6 +42,12 @@ class Traits:
     batched: bool = False
     by_rank: bool = False
     by_worker: bool = False
+    repeats: bool = False
+    """Whether one pass holds several of its source's."""
+    shuffled: bool = False
+    whole_files: bool = False
+    """Whether the chain shuffles and splits files, which it then streams."""
+    on_device: bool = False
     seed: int | None = None
     fields: Mapping[str, FieldSpec] = field(default_factory=dict)
     """The fields of which something is known."""
@@ -62,8 +74,14 @@ class Traits:
 
 @node
 class Node:
+    """One stage of a chain. Other code asks it questions, and never looks at its class."""
+
     name: ClassVar[str]
     """The method that makes this stage."""
+    in_fingerprint: ClassVar[bool] = True
+    """Whether a checkpoint is refused by a chain that differs in this stage."""
+    resizable: ClassVar[bool] = False
+    """Whether its size may differ from a checkpoint's, where it stands at the end of a chain."""
 
     @property
     def one_to_one(self) -> bool:
@@ -78,6 +96,44 @@ class Node:
     @property
     def inputs(self) -> tuple[Node, ...]:
         return ()
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        return self
+
+    @property
+    def shard_list(self) -> ShardList | None:
+        """This stage, if it is a plain list of files."""
+        return None
+
+    @property
+    def rank_split(self) -> SplitByRank | None:
+        """The first stage of the chain that splits it by rank."""
+        return next(filter(None, (source.rank_split for source in self.inputs)), None)
+
+    @property
+    def batcher(self) -> Batch | None:
+        """The `batch` that made the items, if their sizes still follow from it."""
+        return None
+
+    def count_ranks(self, ctx: Context) -> int:
+        """Among how many ranks the chain is split."""
+        return self.rank_split.place(ctx)[1] if self.rank_split else 1
+
+    def block_size(self) -> int | None:
+        """The least number of neighbours that any reader of the chain wants kept together."""
+        return min(filter(None, (source.block_size() for source in self.inputs)), default=None)
+
+    def output_length(self, ctx: Context) -> int | None:
+        """How many items all workers of this rank yield together, if that is known."""
+        if self.traits.endless:
+            return None
+        return self.plan(ctx).length if self.traits.indexed else self._stream_length(ctx)
+
+    def _stream_length(self, ctx: Context) -> int | None:
+        return None
+
+    def check(self, ctx: Context) -> None:
+        """Raise or warn of what would go wrong with these ranks and workers."""
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -123,9 +179,6 @@ class Node:
             yield from source.nodes()
         yield self
 
-    def find(self, kind: type[N]) -> N | None:
-        return next((other for other in self.nodes() if isinstance(other, kind)), None)
-
     def identity(self) -> int | None:
         """A key for the data of a source."""
         return None
@@ -145,16 +198,70 @@ class Node:
 
 @node
 class Stage(Node):
-    """A node with one input. As it stands, it passes everything through."""
+    """A node with one input. It defines `plan` for indexed input, `_stream` for any, or both.
+
+    Without `plan` it makes the chain a stream. Without `_stream` it cannot follow one.
+    """
 
     upstream: Node = field(repr=False, compare=False)
+
+    before_reader: ClassVar[bool] = False
+    """Whether it may be typed between `list_shards` and a reader, to work on the samples."""
 
     @property
     def inputs(self) -> tuple[Node, ...]:
         return (self.upstream,)
 
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        return replace(self, upstream=inputs[0])
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        traits = self._traits()
+        if type(self).plan is Node.plan:
+            traits = replace(traits, indexed=False)
+        if not traits.indexed and type(self)._stream is Node._stream:
+            raise UsageError(
+                f"{self.call()} works on positions, and the chain before it is a stream, which has "
+                "none. Put it before filter(), flat_map() and the like, and index the files."
+            )
+        return traits
+
     def _traits(self) -> Traits:
         return self.upstream.traits
+
+    @property
+    def batcher(self) -> Batch | None:
+        batcher = self.upstream.batcher
+        return batcher if batcher and (self.one_to_one or batcher.drop_last) else None
+
+    @property
+    def epoch_limit(self) -> int | None:
+        """The items of an epoch, if this stage lets each epoch go on where the last stopped."""
+        return None
+
+    def on_whole_files(self) -> Stage:
+        """This stage as it works on files that are then streamed."""
+        return self
+
+    def items_per_output(self, ctx: Context) -> int:
+        """How many items of its input each item uses up, in order; or 0 if it reorders them."""
+        return int(self.one_to_one)
+
+    def _stream_length(self, ctx: Context) -> int | None:
+        count = self.upstream.output_length(ctx)
+        return None if count is None else self._length_from(count, ctx)
+
+    def _length_from(self, count: int, ctx: Context) -> int | None:
+        """The length of a stream whose input has `count` items."""
+        return count if self.one_to_one else None
+
+
+@node
+class PassThrough(Stage):
+    """A stage that hands its items on unchanged."""
+
+    one_to_one = True
 
     def plan(self, ctx: Context) -> Plan:
         return self.upstream.plan(ctx)

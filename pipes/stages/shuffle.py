@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Ints, divide, groups
+from .._util.arrays import Ints, divide, groups, place, starts_of
 from .._util.randomness import derive, permutation
 from ..core.plan import Context, Plan, Rows, Step
+from ..core.readahead import request_window
 from ..errors import UsageError
 from .buffered import buffered
 from .node import Stage, Traits, node
-
-_LONGEST_HINT = 1 << 20
-_PROBES = 8  # samples that tell whether a window is already in memory
-_HINT_RANGES = 1 << 15
-_HINT_BYTES = 64 << 20
 
 
 def _within_runs(positions: Ints, length: int, order: Callable[[int, Ints], Ints]) -> Ints:
@@ -54,6 +49,7 @@ def _reordered(plan: Plan, order: Callable[[int, Ints], Ints]) -> Plan:
 @node
 class ShuffleShards(Stage):
     name = "shuffle_shards"
+    before_reader = True
     block: int | None = None
     seed: int | None = None
 
@@ -64,29 +60,47 @@ class ShuffleShards(Stage):
                 "shuffle_shards() needs to know how many items there are. Put it right after the "
                 "source, or use shuffle(buffer_size) here."
             )
-        return traits
+        return replace(traits, shuffled=True)
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
-        block = self.block or ctx.block or plan.block
-        blocks, rest = divmod(plan.length - plan.padding, block)
-        order_of = functools.lru_cache(2)(
-            lambda pass_index: permutation(blocks, derive(key, pass_index))
-        )
+        count, starts = plan.length - plan.padding, plan.hints.block_starts
+        if self.block or ctx.block or starts is None or starts[-1] != count:
+            order = _even_blocks(count, self.block or ctx.block or plan.hints.block, key)
+        else:
+            order = _uneven_blocks(starts, key)
+        return replace(_reordered(plan, order), hints=replace(plan.hints, block_starts=None))
 
-        def order(pass_index: int, indexes: Ints) -> Ints:
-            # The last, short block is slipped in between two of the whole ones.
-            gap = derive(key, pass_index, "rest") % (blocks + 1) * block
-            number, within = divide(indexes - rest * (indexes >= gap), block)
-            result = (
-                order_of(pass_index)(np.maximum(number, 0)) * block + within if blocks else indexes
-            )
-            short = (indexes >= gap) & (indexes < gap + rest)
-            return (
-                np.where(short, blocks * block - gap + indexes, result) if short.any() else result
-            )
 
-        return _reordered(plan, order)
+def _even_blocks(count: int, block: int, key: int) -> Callable[[int, Ints], Ints]:
+    blocks, rest = divmod(count, block)
+    order_of = functools.lru_cache(2)(lambda number: permutation(blocks, derive(key, number)))
+
+    def order(pass_index: int, indexes: Ints) -> Ints:
+        # The last, short block is slipped in between two of the whole ones.
+        gap = derive(key, pass_index, "rest") % (blocks + 1) * block
+        number, within = divide(indexes - rest * (indexes >= gap), block)
+        result = order_of(pass_index)(np.maximum(number, 0)) * block + within if blocks else indexes
+        short = (indexes >= gap) & (indexes < gap + rest)
+        return np.where(short, blocks * block - gap + indexes, result) if short.any() else result
+
+    return order
+
+
+def _uneven_blocks(starts: Ints, key: int) -> Callable[[int, Ints], Ints]:
+    sizes = np.diff(starts)
+
+    @functools.lru_cache(2)
+    def layout(pass_index: int) -> tuple[Ints, Ints]:
+        blocks = permutation(len(sizes), derive(key, pass_index))(np.arange(len(sizes)))
+        return starts[blocks], starts_of(sizes[blocks])
+
+    def order(pass_index: int, indexes: Ints) -> Ints:
+        old_starts, new_starts = layout(pass_index)
+        number, within = place(new_starts, indexes)
+        return old_starts[number] + within
+
+    return order
 
 
 @node
@@ -96,6 +110,12 @@ class Shuffle(Stage):
     name = "shuffle"
     buffer_size: int
     seed: int | None = None
+
+    def _traits(self) -> Traits:
+        return replace(self.upstream.traits, shuffled=True)
+
+    def _length_from(self, count: int, ctx: Context) -> int:
+        return count
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
@@ -108,20 +128,21 @@ class Shuffle(Stage):
             length = min(size, count - window * size)
             return permutation(length, derive(key, plan.rank, pass_index, window))
 
-        def unread(pass_index: int, window: int, start: int) -> Iterator[None]:
-            first, stop = pass_index * plan.length + window * size, min(size, count - window * size)
-            last_due = order_of(pass_index, window)(np.arange(max(start, stop - _PROBES), stop))
-            if not plan.select(first + last_due).items.prefetch():
-                indexes = order_of(pass_index, window)(np.arange(start, stop))
-                yield from _hint(plan, first + np.sort(indexes))
-
-        hint = ctx.hint if _worth_hinting(plan, size) else None
-        hinted = [(-1, -1)]
+        read_ahead = ctx.read_ahead if plan.hints.suit_window(size) else None
+        latest = (-1, -1)
 
         def enter(pass_index: int, window: int, start: int) -> None:
-            if hint and window * size < count and (pass_index, window) > hinted[0]:
-                hinted[0] = (pass_index, window)
-                hint(unread(pass_index, window, start))
+            nonlocal latest
+            if not read_ahead or window * size >= count or (pass_index, window) <= latest:
+                return
+            latest, first = (pass_index, window), pass_index * plan.length + window * size
+            job = request_window(
+                plan.hints,
+                range(start, min(size, count - window * size)),
+                lambda slots: first + order_of(pass_index, window)(slots),
+                lambda positions: plan.select(positions).items,
+            )
+            read_ahead(job)
 
         def of_window(pass_index: int, window: int, slots: Ints) -> Ints:
             enter(pass_index, window, int(slots.min()))
@@ -132,7 +153,8 @@ class Shuffle(Stage):
         def order(pass_index: int, indexes: Ints) -> Ints:
             return _within_runs(indexes, size, functools.partial(of_window, pass_index))
 
-        return replace(_reordered(plan, order), block=1, reads_ahead=plan.reads_ahead or bool(hint))
+        hints = replace(plan.hints.scattered(), requested=plan.hints.requested or bool(read_ahead))
+        return replace(_reordered(plan, order), hints=hints)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         key = self.key(ctx, self.seed)
@@ -147,17 +169,3 @@ class Shuffle(Stage):
 def shuffled(steps: list[Step], key: int) -> list[Step]:
     order = permutation(len(steps), derive(key, steps[0].key))(np.arange(len(steps)))
     return [steps[index] for index in order.tolist()]
-
-
-def _worth_hinting(plan: Plan, window: int) -> bool:
-    """Whether windows are of stored blocks, and stay in the page cache until they are used."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    fits = window <= _LONGEST_HINT and window * plan.size <= memory // 4
-    return fits and plan.block > 1 and window > plan.block
-
-
-def _hint(plan: Plan, positions: Ints) -> Iterator[None]:
-    step = max(1, min(_HINT_RANGES // plan.ranges, _HINT_BYTES // plan.size))
-    for start in range(0, len(positions), step):
-        plan.select(positions[start : start + step]).items.prefetch()
-        yield

@@ -72,6 +72,10 @@ class ShardList(Items):
     name = "list_shards"
     by_field: Mapping[str, list[Shard]] | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def shard_list(self) -> ShardList:
+        return self
+
     def _describe(self, index: int) -> str:
         return str(self.items[index].path)
 
@@ -115,9 +119,10 @@ class Read(Node):
             samples = dataset.take(ids, scramble(positions, key))
             return Rows.of(samples, positions, dataset.describe, ids)
 
-        ranges, size = dataset.cost()
-        block, room = dataset.block_size(), dataset.room
-        return Plan(len(dataset), select, block=block, ranges=ranges, size=size, room=room)
+        return Plan(len(dataset), select, hints=dataset.read_hints())
+
+    def block_size(self) -> int:
+        return self.dataset.block_size()
 
     def identity(self) -> int:
         return derive(self.dataset.identity, len(self.dataset), *sorted(self.dataset.columns))

@@ -19,12 +19,13 @@ from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
 from ..core.plan import Applied, Context, Plan, Rows, Step
 from ..errors import UsageError
-from .node import Node, Stage, Traits, node
+from .node import Node, PassThrough, Stage, Traits, node
 
 
 @node
 class SplitByRank(Stage):
     name = "split_by_rank"
+    before_reader = True
     remainder: str = "pad"
     mask: str | None = None
     rank: int | None = field(default=None, compare=False)
@@ -58,6 +59,32 @@ class SplitByRank(Stage):
             return self.rank, self.world_size
         return ranks.of_group(self.group) or self.inherited or ranks.of_environment()
 
+    @property
+    def rank_split(self) -> SplitByRank:
+        return self
+
+    def items_per_output(self, ctx: Context) -> int:
+        return self.place(ctx)[1] if self.takes_turns else 0
+
+    def on_whole_files(self) -> Stage:
+        if self.mask is not None:
+            raise UsageError(
+                "mask= cannot mark the samples of streamed files that are split whole. Index "
+                "them, or put split_by_rank() after the reader."
+            )
+        # Padding with a file would repeat all its samples, and still not keep ranks in step.
+        return replace(self, remainder="keep") if self.remainder == "pad" else self
+
+    def _length_from(self, count: int, ctx: Context) -> int:
+        return self.length_of(count, *self.place(ctx))
+
+    def shares(self, total: int, world: int, in_turn: bool) -> tuple[Ints, Ints, int]:
+        """Each rank's first item and its count without repeats, and the stride of its items."""
+        each, extra = divmod(total, world)
+        rank = np.arange(world)
+        counts = each + (rank < extra) * (self.remainder != "drop")
+        return (rank, counts, world) if in_turn else (rank * each + rank.clip(max=extra), counts, 1)
+
     def length_of(self, total: int, rank: int, world: int) -> int:
         each, extra = divmod(total, world)
         return each + {"pad": extra > 0, "keep": rank < extra, "drop": False}[self.remainder]
@@ -69,13 +96,12 @@ class SplitByRank(Stage):
         rank, world = self.place(ctx)
         ctx = replace(ctx, mask=self.mask)
         # A shuffle upstream would read ahead for all ranks.
-        plan = source.plan(ctx if world == 1 else replace(ctx, hint=None))
+        plan = source.plan(ctx if world == 1 else replace(ctx, read_ahead=None))
         if world == 1 and self.mask is None:
             return plan
-        each, extra = divmod(plan.length, world)
         length = self.length_of(plan.length, rank, world)
-        own = min(length, each + (rank < extra))
-        first, stride = (rank, world) if in_turn else (rank * each + min(rank, extra), 1)
+        firsts, counts, stride = self.shares(plan.length, world, in_turn)
+        first, own = int(firsts[rank]), int(counts[rank])
         repeated = first if own else rank % max(plan.length, 1)
 
         def select(positions: Ints) -> Rows:
@@ -85,7 +111,7 @@ class SplitByRank(Stage):
             rows = plan.select(passes * plan.length + indexes)
             return rows if self.mask is None else rows.with_items(self._masked(rows, valid))
 
-        return replace(plan, length=length, select=select, padding=length - own, rank=rank)
+        return Plan(length, select, length - own, rank, plan.hints.within(first, own))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         steps = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
@@ -133,11 +159,12 @@ class SplitByRank(Stage):
 
 
 @node
-class SplitByWorker(Stage):
+class SplitByWorker(PassThrough):
     """In an indexed chain only a mark: workers take the chain's output items in turn."""
 
     name = "split_by_worker"
-    one_to_one = True
+    before_reader = True
+    in_fingerprint = False
 
     def _traits(self) -> Traits:
         if self.upstream.traits.by_worker:
@@ -152,7 +179,7 @@ class SplitByWorker(Stage):
 def _turns(
     steps: Iterator[Step], turn: int, players: int, remainder: str
 ) -> Iterator[tuple[Step, bool]]:
-    """One step of each round, with the state after the round, and whether it is no repeat."""
+    """Deal the steps to `players` in turn. Yield those of `turn`, and whether each is no repeat."""
     dealt = 0
     for step in steps:
         if dealt in (0, turn):
@@ -163,9 +190,3 @@ def _turns(
             dealt = 0
     if dealt and (remainder == "pad" or (remainder == "keep" and turn < dealt)):
         yield held._replace(state=step.state), turn < dealt
-
-
-def world_size(chain: Node, ctx: Context) -> int:
-    """Among how many ranks a chain is split."""
-    split = chain.find(SplitByRank)
-    return split.place(ctx)[1] if split else 1

@@ -11,7 +11,7 @@ from .._util.background import ahead
 from ..core.lazy import Computed
 from ..core.plan import Context, Plan, Rows, Step
 from ..device.mover import Mover
-from .node import Stage, node
+from .node import Stage, Traits, node
 
 
 @node
@@ -20,11 +20,12 @@ class Prefetch(Stage):
 
     name = "prefetch"
     one_to_one = True
+    in_fingerprint = False
     n: int
 
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(ctx)
-        return replace(plan, prefetch=max(plan.prefetch, self.n))
+        return replace(plan, hints=plan.hints.prefetching(self.n))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         return ahead(self.upstream.stream(ctx, pass_index, state), self.n)
@@ -34,7 +35,11 @@ class Prefetch(Stage):
 class ToDevice(Stage):
     name = "to_device"
     one_to_one = True
+    in_fingerprint = False
     device: str
+
+    def _traits(self) -> Traits:
+        return replace(self.upstream.traits, on_device=True)
 
     def plan(self, ctx: Context) -> Plan:
         plan, mover = self.upstream.plan(ctx), Mover(self.device)
@@ -43,7 +48,7 @@ class ToDevice(Stage):
             rows = plan.select(positions)
             return rows.with_items(Computed(rows.items, mover))
 
-        return replace(plan, select=select, prefetch=max(plan.prefetch, 1))
+        return replace(plan, select=select, hints=plan.hints.prefetching(1))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         mover, steps = Mover(self.device), self.upstream.stream(ctx, pass_index, state)

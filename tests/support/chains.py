@@ -9,7 +9,7 @@ import torch
 
 from shardpipes.core.plan import Context
 from shardpipes.epochs.counter import Start
-from shardpipes.epochs.iteration import Cursor, iterate
+from shardpipes.epochs.iteration import IterationState, iterate
 
 _END = object()
 
@@ -38,7 +38,7 @@ def on_workers(pipe, workers, epoch=0, step=0, restored=None):
             iterate(
                 pipe._chain,
                 pipe._chain.seeded(Context(worker=worker, workers=workers)),
-                Cursor(Start(epoch, step, restored)),
+                IterationState(Start(epoch, step, restored)),
             )
         )
         for worker in range(workers)

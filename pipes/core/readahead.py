@@ -1,0 +1,118 @@
+"""Reading ahead: what stages know about the cost of reading, and when they ask for bytes early.
+
+Nothing here changes what a chain yields. Bytes are requested through `Lazy.prefetch`, in jobs that
+`Context.read_ahead` runs on a thread. There are two policies. By default the next chunk of planned
+items is requested. Where a shuffle scatters those, each of its windows is requested in file order.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .._util.arrays import Ints
+from .lazy import Lazy
+
+Job = Iterator[None]
+"""Work that only saves time later. It yields wherever it may be stopped."""
+
+# Planning costs much the same for one item as for thousands, so it is done for many at a time.
+_CHUNK_RANGES = 1 << 14
+_CHUNK_BYTES = 256 << 20
+_FIRST_CHUNK = 32  # the first chunk is this much smaller, for a quick first item
+_CACHE_SHARE = 16  # each reader has two chunks in flight; most of the cache is for shuffle windows
+
+_LONGEST_WINDOW = 1 << 20
+_PROBES = 8  # samples that tell whether a window is already in memory
+_REQUEST_RANGES = 1 << 15
+_REQUEST_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class ReadHints:
+    """How a plan's items are best read. Most stages pass this on as it is."""
+
+    block: int = 1
+    """How many neighbouring items are best read together."""
+    block_starts: Ints | None = None
+    """Where each block starts, followed by the count of all items, if blocks are uneven."""
+    ranges: int = 1
+    """Roughly how many byte ranges an item takes to plan."""
+    nbytes: int = 1
+    """Roughly how many bytes an item takes to read."""
+    cache_bytes: float = math.inf
+    """The size of the cache that must hold what is read ahead."""
+    requested: bool = False
+    """Whether a stage already requests the items ahead."""
+    prefetch: float = 0
+    """How many items to compute ahead on a thread."""
+
+    def scattered(self) -> ReadHints:
+        """For the same items in an order in which neighbours are not stored together."""
+        return replace(self, block=1, block_starts=None)
+
+    def grouped(self, size: int) -> ReadHints:
+        """For items that each consist of about `size` of these."""
+        return replace(
+            self.scattered(),
+            ranges=self.ranges * size,
+            nbytes=self.nbytes * size,
+            prefetch=self.prefetch / size,
+        )
+
+    def within(self, first: int, count: int) -> ReadHints:
+        """For `count` of these items from `first` on."""
+        if self.block_starts is None:
+            return self
+        return replace(self, block_starts=np.unique(np.clip(self.block_starts - first, 0, count)))
+
+    def prefetching(self, items: float) -> ReadHints:
+        return replace(self, prefetch=max(self.prefetch, items))
+
+    @staticmethod
+    def joined(hints: Sequence[ReadHints]) -> ReadHints:
+        """For items that come from several plans."""
+        return ReadHints(
+            block=min(each.block for each in hints),
+            ranges=max(each.ranges for each in hints),
+            nbytes=max(each.nbytes for each in hints),
+            cache_bytes=min(each.cache_bytes for each in hints),
+            requested=all(each.requested for each in hints),
+            prefetch=max(each.prefetch for each in hints),
+        )
+
+    def chunk_sizes(self, readers: int) -> Iterator[int]:
+        """How many items to plan at a time, when `readers` processes share the cache."""
+        nbytes = int(min(_CHUNK_BYTES, self.cache_bytes / (_CACHE_SHARE * readers)))
+        most = max(1, min(_CHUNK_RANGES // self.ranges, nbytes // self.nbytes))
+        size = max(1, most // _FIRST_CHUNK)
+        while True:
+            yield size
+            size = min(6 * size, most)
+
+    def suit_window(self, size: int) -> bool:
+        """Whether shuffle windows of `size` span several blocks, and stay cached until used."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= memory // 4
+
+
+def request_chunk(items: Lazy) -> Job:
+    items.prefetch()
+    yield
+
+
+def request_window(
+    hints: ReadHints, slots: range, positions: Callable[[Ints], Ints], items: Callable[[Ints], Lazy]
+) -> Job:
+    """Request what is left of a shuffle window, in file order, unless it is in memory already."""
+    if items(positions(np.array(slots[-_PROBES:], np.int64))).prefetch():
+        return
+    ordered = np.sort(positions(np.arange(slots.start, slots.stop)))
+    step = max(1, min(_REQUEST_RANGES // hints.ranges, _REQUEST_BYTES // hints.nbytes))
+    for start in range(0, len(ordered), step):
+        items(ordered[start : start + step]).prefetch()
+        yield
