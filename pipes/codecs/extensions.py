@@ -24,8 +24,8 @@ from .images import FullImage
 MAX_UNPACKED_BYTES = 1 << 30
 
 _IMAGES = frozenset(
-    """image jpg jpeg jpe jfif png apng webp gif bmp tif tiff
-    ppm pgm pbm pnm jp2 j2k jpx avif""".split()  # noqa: SIM905
+    """image jpg jpeg jpe jfif png apng webp gif bmp dib tif tiff ppm pgm pbm pnm
+    jp2 j2k j2c jpc jpf jpx avif dds pcx sgi tga""".split()  # noqa: SIM905
 )
 
 
@@ -149,6 +149,10 @@ class Array(BytesDecoder):
     Args:
         dtype: A numpy or torch dtype, or its name; bfloat16 too.
         shape: The array's shape. One side may be -1, to fit the bytes.
+
+    >>> import shardpipes as sp
+    >>> sp.Array("float16", (-1, 4))(bytes(24)).shape
+    (3, 4)
     """
 
     dtype: np.dtype[Any]

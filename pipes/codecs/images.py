@@ -6,7 +6,7 @@ import numbers
 import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,10 @@ from . import resize
 from .decoder import Decoder
 from .jpeg.crop import Box, excerpt
 from .jpeg.layout import END, layout_of
-from .pixels import MAX_PIXELS, check_size, file_bytes, is_turned, pixels_of
+from .jpeg.metadata import read_metadata
+from .limits import MAX_PIXELS, check_size
+from .metadata import upright
+from .pixels import file_bytes, read_image
 
 Size = int | Sequence[int]
 Shape = tuple[int, int]
@@ -37,6 +40,7 @@ class ImageDecoder(Decoder):
 
     Args:
         exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
     """
 
     releases_gil = channels_last = zero_copy = True
@@ -44,9 +48,11 @@ class ImageDecoder(Decoder):
 
     _: KW_ONLY
     exif_transpose: bool = False
+    max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed job may raise it.
 
     def __post_init__(self) -> None:
         validate.check_choice("exif_transpose", self.exif_transpose, False, True)
+        validate.check_int("max_pixels", self.max_pixels)
 
     @property
     def shape(self) -> Shape | None:
@@ -68,12 +74,26 @@ class ImageDecoder(Decoder):
             return collate([self(frame, key) for frame in source])
         return self._present(self.decode(source, key))
 
+    def _pixels(self, source: Any) -> Bytes:
+        """All the pixels of an image. They may be a view of `source`."""
+        pixels, metadata = read_image(source, self.max_pixels)
+        return upright(pixels, metadata().orientation) if self.exif_transpose else pixels
+
+    def _resized(self, height: int, width: int, size: Size) -> Shape:
+        if not isinstance(size, int):
+            return _pair(size)
+        shorter = min(height, width)
+        shape = size * height // shorter, size * width // shorter
+        # A thin strip grows without bound.
+        check_size(*shape, self.max_pixels, "the resized image")
+        return shape
+
     def _fits(self, source: Any) -> bool:
         return self.shape is not None and not _is_clip(source)
 
     def __repr__(self) -> str:
         # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
-        given = [f for f in fields(self) if getattr(self, f.name) != f.default]
+        given = [f for f in fields(self) if f.repr and getattr(self, f.name) != f.default]
         arguments = [
             f"{f.name + '=' if f.name != 'size' else ''}{getattr(self, f.name)}"
             for f in sorted(given, key=lambda f: f.kw_only is True)
@@ -87,10 +107,19 @@ class ImageDecoder(Decoder):
 
 @dataclass(frozen=True, repr=False)
 class FullImage(ImageDecoder):
-    """The whole image at its own size, with the pixels that Pillow gives."""
+    """The whole image at its own size, with the pixels that Pillow gives.
+
+    Args:
+        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
+
+    >>> import shardpipes as sp
+    >>> sp.FullImage()(sp.Jpeg()(np.zeros((30, 40, 3), np.uint8))).shape
+    torch.Size([3, 30, 40])
+    """
 
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
-        pixels = pixels_of(source, self.exif_transpose)
+        pixels = self._pixels(source)
         if out is None and file_bytes(source) is not None:
             return np.require(pixels, requirements=["C", "W"])
         out = _output(out, (pixels.shape[0], pixels.shape[1]))
@@ -102,7 +131,7 @@ class _BoxDecoder(ImageDecoder):
     """Resizes one box of the image, by the quickest route that the source allows."""
 
     @abstractmethod
-    def _plan(self, height: int, width: int, key: int) -> tuple[Box, Shape]:
+    def _box_and_shape(self, height: int, width: int, key: int) -> tuple[Box, Shape]:
         """The box, and the size that it is resized to."""
 
     def flips(self, key: int) -> bool:
@@ -114,31 +143,31 @@ class _BoxDecoder(ImageDecoder):
 
     def prepare(self, source: Any, key: int | None = None) -> Job:
         key = self._key(key)
-        plain = functools.partial(self._plain, source, key)
+        whole = functools.partial(self._from_whole, source, key)
         data = file_bytes(source)
         # A file that is cut short must fail even if the box lies above the cut.
         if data is None or data[-2:] != END or not (layout := layout_of(data)):
-            return plain
-        if self.exif_transpose and layout.has_exif and is_turned(data):
-            return plain
+            return whole
+        if self.exif_transpose and layout.has_exif and read_metadata(data).orientation != 1:
+            return whole
         try:
-            check_size(layout.height, layout.width)
-            box, shape = self._plan(layout.height, layout.width, key)
+            check_size(layout.height, layout.width, self.max_pixels)
+            box, shape = self._box_and_shape(layout.height, layout.width, key)
         except DataError:
-            return plain
+            return whole
         part, flip = excerpt(data, layout, box, shape), self.flips(key)
 
-        def quick(out: Bytes | None) -> Bytes:
+        def partly(out: Bytes | None) -> Bytes:
             out = _output(out, shape)
             if not part.resize_into(out):
-                return plain(out)
+                return whole(out)
             return resize.mirror(out) if flip else out
 
-        return quick
+        return partly
 
-    def _plain(self, source: Any, key: int, out: Bytes | None) -> Bytes:
-        pixels = pixels_of(source, self.exif_transpose)
-        box, shape = self._plan(pixels.shape[0], pixels.shape[1], key)
+    def _from_whole(self, source: Any, key: int, out: Bytes | None) -> Bytes:
+        pixels = self._pixels(source)
+        box, shape = self._box_and_shape(pixels.shape[0], pixels.shape[1], key)
         out = _output(out, shape)
         out[...] = resize.antialiased(box.of(pixels), shape)
         return resize.mirror(out) if self.flips(key) else out
@@ -150,6 +179,12 @@ class Resize(_BoxDecoder):
 
     Args:
         size: (height, width); or an int for the shorter side, which keeps the proportions.
+        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
+
+    >>> import shardpipes as sp
+    >>> sp.Resize(15)(np.zeros((30, 40, 3), np.uint8)).shape
+    torch.Size([3, 15, 20])
     """
 
     size: Size
@@ -162,8 +197,8 @@ class Resize(_BoxDecoder):
     def shape(self) -> Shape | None:
         return None if isinstance(self.size, int) else _pair(self.size)
 
-    def _plan(self, height: int, width: int, key: int) -> tuple[Box, Shape]:
-        return Box(0, 0, height, width), _resized(height, width, self.size)
+    def _box_and_shape(self, height: int, width: int, key: int) -> tuple[Box, Shape]:
+        return Box(0, 0, height, width), self._resized(height, width, self.size)
 
 
 @dataclass(frozen=True, repr=False)
@@ -175,6 +210,12 @@ class RandomResizedCrop(_BoxDecoder):
         scale: The least and the greatest share of the image's area in the box.
         ratio: The least and the greatest width of the box over its height.
         flip: Mirror half of the results, left to right.
+        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
+
+    >>> import shardpipes as sp
+    >>> sp.RandomResizedCrop(16, flip=True)(np.zeros((30, 40, 3), np.uint8), key=7).shape
+    torch.Size([3, 16, 16])
     """
 
     _is_random = True
@@ -195,10 +236,19 @@ class RandomResizedCrop(_BoxDecoder):
         return _pair(self.size)
 
     def flips(self, key: int) -> bool:
+        """Whether the result for `key` is mirrored.
+
+        >>> RandomResizedCrop(224, flip=True).flips(key=7)
+        True
+        """
         return self.flip and xxhash.xxh3_64_intdigest(b"flip", int(key)) >> 63 == 1
 
     def box(self, height: int, width: int, key: int) -> Box:
-        """The (top, left, height, width) that `key` picks from an image of this size."""
+        """The (top, left, height, width) that `key` picks from an image of this size.
+
+        >>> RandomResizedCrop(224).box(375, 500, key=0)
+        Box(top=19, left=3, height=350, width=364)
+        """
         (least, most), (narrow, wide) = self.scale, self.ratio
         for attempt in range(_ATTEMPTS):
             a, b, y, x = _DRAWS.unpack(xxhash.xxh3_128_digest(bytes((attempt,)), int(key)))
@@ -221,7 +271,7 @@ class RandomResizedCrop(_BoxDecoder):
         step = 1 << shrink.bit_length() - 1
         return Box(*(value - value % step for value in box))
 
-    def _plan(self, height: int, width: int, key: int) -> tuple[Box, Shape]:
+    def _box_and_shape(self, height: int, width: int, key: int) -> tuple[Box, Shape]:
         return self.box(height, width, key), self.shape
 
 
@@ -234,6 +284,12 @@ class CenterCrop(ImageDecoder):
     Args:
         size: (height, width), or an int for a square.
         resize: Resize first: to (height, width), or the shorter side to an int.
+        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
+
+    >>> import shardpipes as sp
+    >>> sp.CenterCrop(16, resize=20)(np.zeros((30, 40, 3), np.uint8)).shape
+    torch.Size([3, 16, 16])
     """
 
     size: Size
@@ -250,9 +306,9 @@ class CenterCrop(ImageDecoder):
         return _pair(self.size)
 
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
-        pixels = pixels_of(source, self.exif_transpose)
+        pixels = self._pixels(source)
         if self.resize is not None:
-            shape = _resized(pixels.shape[0], pixels.shape[1], self.resize)
+            shape = self._resized(pixels.shape[0], pixels.shape[1], self.resize)
             pixels = resize.antialiased(pixels, shape)
         out = _output(out, self.shape)
         (rows, to_rows), (columns, to_columns) = map(_centred, pixels.shape, self.shape)
@@ -272,15 +328,6 @@ def _centred(have: int, want: int) -> tuple[slice, slice]:
     """What to take along one axis and where to put it, rounded as torchvision rounds."""
     take, put = max(0, round((have - want) / 2)), max(0, (want - have) // 2)
     return slice(take, take + want), slice(put, put + have)
-
-
-def _resized(height: int, width: int, size: Size) -> Shape:
-    if not isinstance(size, int):
-        return _pair(size)
-    shorter = min(height, width)
-    shape = size * height // shorter, size * width // shorter
-    check_size(*shape, "the resized image")  # A thin strip grows without bound.
-    return shape
 
 
 def _output(out: Bytes | None, shape: Shape) -> Bytes:

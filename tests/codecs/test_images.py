@@ -182,7 +182,7 @@ def test_resize_by_an_int_keeps_the_proportions():
     assert Resize(60).shape is None and Resize((60, 70)).shape == (60, 70)
     assert Resize(60).decode(FILES["stored"]).shape == (60, 81, 3)
     assert Resize([60]).decode(PHOTO.transpose(1, 0, 2)).shape == (81, 60, 3)
-    with pytest.raises(DataError, match="80,000,000"):
+    with pytest.raises(DataError, match="178,956,970"):
         Resize(224).decode(saved(np.zeros((1, 5000), np.uint8)))
 
 
@@ -197,7 +197,7 @@ def test_exif_orientation_is_applied_only_on_request(orientation, format):
         turning = dataclasses.replace(decoder, exif_transpose=True)
         assert psnr(turning.decode(data, 3), decoder.decode(upright, 3)) > 33
         assert psnr(decoder.decode(data, 3), decoder.decode(opened(data), 3)) > 33
-    assert Jpeg(exif_transpose=True)(data) == Jpeg()(upright)
+    assert Jpeg(exif_transpose=True, keep_metadata=False)(data) == Jpeg()(upright)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -221,12 +221,12 @@ def test_a_hole_in_the_scan_is_an_error(name):
 
 def test_images_past_the_pixel_limit_are_refused_before_decoding():
     jpeg, png = bytearray(FILES["4:2:0"]), bytearray(FILES["png"])
-    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 9000, 9000)
-    struct.pack_into(">II", png, 16, 9000, 9000)
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 15000, 15000)
+    struct.pack_into(">II", png, 16, 15000, 15000)
     struct.pack_into(">I", png, 29, zlib.crc32(png[12:29]))
     for data in [jpeg, png]:
         for decoder in [*DECODERS, Jpeg()]:
-            with pytest.raises(DataError, match="9000 x 9000"):
+            with pytest.raises(DataError, match="15000 x 15000"):
                 decoder(data)
 
 

@@ -129,7 +129,7 @@ def test_little_more_than_the_box_is_decoded():
 
 def test_sound_jpegs_never_fall_back_to_the_plain_route(monkeypatch):
     files = [Jpeg()(PHOTO), saved(PHOTO), saved(PHOTO, progressive=True), saved(PHOTO[..., 0])]
-    monkeypatch.delattr(images, "pixels_of")
+    monkeypatch.delattr(images, "read_image")
     for data in files:
         for key in range(40):
             RandomResizedCrop(20 + 3 * key).decode(data, key)

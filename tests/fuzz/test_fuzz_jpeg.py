@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.photos import photo, saved
 
 from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, decoder_for
@@ -22,6 +23,8 @@ FILES = {
     "restarts": saved(PHOTO, subsampling=0, restart_marker_blocks=4),
     "grey": saved(PHOTO[..., 0], restart_marker_rows=1),
     "progressive": saved(PHOTO, progressive=True),
+    "cmyk": saved(Image.fromarray(PHOTO).convert("CMYK"), comment="hello", xmp=b"<x/>"),
+    **{name: saved(PHOTO[:20, :20], name) for name in ["tga", "pcx", "sgi", "dds"]},
     "png": saved(PHOTO[:20, :20], "PNG"),
 }
 

@@ -155,6 +155,7 @@ def test_replacing_leaves_other_fields_to_be_gathered_whole(unsplit, monkeypatch
     assert set(taken) == {1}  # the replacements alone
 
 
+@pytest.mark.filterwarnings("ignore:batch..other")
 def test_a_replacement_may_come_from_a_source_with_other_fields(unsplit, tmp_path):
     sp.write_paged([{"image": png(9), "other": 1}] * 30, tmp_path / "other")
     both = sp.concat([unsplit, sp.list_shards(tmp_path / "other").read_paged()])

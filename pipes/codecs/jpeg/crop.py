@@ -1,4 +1,4 @@
-"""The quick route: decode little more of a JPEG than one box, ready for a linear resize.
+"""Decoding little more of a JPEG than one box, ready for a linear resize.
 
 libjpeg is handed an edited copy of the file. The edits drop the tiles outside the box and make the
 decoder blur what is about to shrink.
@@ -62,7 +62,7 @@ class Excerpt(NamedTuple):
     is_softened: bool
 
     def resize_into(self, out: Bytes) -> bool:
-        """False if anything is amiss, which leaves the verdict to the plain route."""
+        """False if libjpeg complains. The caller then decodes the whole file, to find out why."""
         jpeg, height, width, rows, columns, has_tail, is_softened = self
         size = height * width * 3
         buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)

@@ -116,14 +116,18 @@ def _search_ends(data: memoryview, scan_at: int) -> NDArray[np.int64]:
     return np.concatenate([[scan_at], marks[scan[marks + 1] != 0] + scan_at + 2])
 
 
-def with_index(jpeg: bytes) -> bytes:
-    """Add the index to a JFIF file fresh from the encoder."""
+def segment(marker: int, body: bytes) -> bytes:
+    return _SEGMENT.pack(0xFF, marker, len(body) + 2) + body
+
+
+def with_index(jpeg: bytes, metadata: bytes) -> bytes:
+    """Add the index, and segments of metadata, to a JFIF file fresh from the encoder."""
     data = memoryview(jpeg)
     layout = layout_of(data)
     assert layout is not None
     index = np.diff(_search_ends(data, layout.scan_at)).astype(">u2").tobytes()
     head = _SIGNATURE + SIZE.pack(layout.height, layout.width)
     parts = [head + index[at : at + _INDEX_BYTES] for at in range(0, len(index), _INDEX_BYTES)]
-    segments = [_SEGMENT.pack(0xFF, _INDEX, len(part) + 2) + part for part in parts]
+    segments = [segment(_INDEX, part) for part in parts]
     after_jfif = 4 + _SEGMENT.unpack_from(data, 2)[2]
-    return b"".join([data[:after_jfif], *segments, data[after_jfif:]])
+    return b"".join([data[:after_jfif], *segments, metadata, data[after_jfif:]])
