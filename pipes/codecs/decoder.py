@@ -61,6 +61,10 @@ class Decoder(ABC):
                 get the same key.
             out: Memory for the result, if `spec` has a dtype and a shape. Fill it and return it,
                 or return another such array, which is then copied.
+
+        >>> import shardpipes as sp
+        >>> sp.Array("uint8").decode(b"ab", key=0)
+        array([97, 98], dtype=uint8)
         """
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
@@ -158,7 +162,7 @@ _EXHAUSTED_TEXTS = (
 def is_bad_data(error: BaseException) -> bool:
     """Whether a decoder's error can be the fault of the value, and not of the code or machine.
 
-    Libraries raise nearly every type of error for a damaged file, so this names the exceptions.
+    Libraries raise nearly every type of error for a damaged file, so only a few are ruled out.
     """
     if isinstance(error, PipeError):
         return isinstance(error, DataError)

@@ -68,7 +68,16 @@ class ImageDecoder(Decoder):
         """The uint8 (H, W, 3) result, in `out` if given, which must be contiguous."""
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
-        """The result as a uint8 (3, H, W) tensor, or (T, 3, H, W) for the frames of a clip."""
+        """The result as a uint8 (3, H, W) tensor, or (T, 3, H, W) for the frames of a clip.
+
+        Args:
+            source: A file's bytes, a PIL image, a uint8 array or tensor; or a list of frames.
+            key: Equal keys give equal results. By default one is drawn from torch's global
+                generator, if the decoder is random.
+
+        >>> Resize((4, 6))([np.zeros((30, 40, 3), np.uint8)] * 5).shape
+        torch.Size([5, 3, 4, 6])
+        """
         key = self._key(key)
         if _is_clip(source):  # one key, so that all its frames are cropped alike
             return collate([self(frame, key) for frame in source])

@@ -10,8 +10,8 @@ from support.chains import run
 from support.photos import photo
 
 import shardpipes as sp
-from shardpipes.codecs import Decoder, extensions
-from shardpipes.core.field import FieldSpec
+from shardpipes.codecs import extensions
+from shardpipes.extend import Decoder, FieldSpec
 
 
 class Excerpt(Decoder):

@@ -58,7 +58,11 @@ class Jpeg:
         validate.check_int("max_pixels", self.max_pixels)
 
     def __call__(self, image: Any) -> bytes:
-        """Encode a file's bytes, a PIL image, a uint8 (H, W, C) array or a (C, H, W) tensor."""
+        """Encode a file's bytes, a PIL image, a uint8 (H, W, C) array or a (C, H, W) tensor.
+
+        >>> Jpeg()(Image.new("RGB", (40, 30)))[:2].hex()
+        'ffd8'
+        """
         pixels, read_metadata = read_image(image, self.max_pixels)
         metadata = read_metadata() if self.keep_metadata else Metadata(read_metadata().orientation)
         if self.exif_transpose:
