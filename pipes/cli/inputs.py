@@ -23,7 +23,7 @@ from ..pipe import Pipe
 from ..stages.files import ReadStreamed
 from ..stages.sources import Read, ShardList
 from ..storage.names import is_url
-from ..writing.values import looks_like_image
+from ..writing.images import looks_like_image
 from . import options
 
 _LISTS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values
 from ..formats.paged.schema import DTYPES, Field, Schema
+from .images import ImageWriter
 from .inputs import Columns, Piece
-from .values import FieldError, packer
+from .values import FieldError, as_image, packer
 
 SampleNumber = ctypes.c_int64
 """The number of the current sample. A worker's is in shared memory, to be read after a crash."""
@@ -65,9 +67,11 @@ class BlockEncoder:
     schema: Schema
     prepare: Preparer
     optional: frozenset[str]
-    """The fields that samples may lack."""
+    """The fields that samples may lack. None counts as lacking, except in JSON."""
+    write_image: ImageWriter
 
     def __call__(self, piece: Piece, current: SampleNumber | None = None) -> Block:
+        warnings: set[str] = set()
         with with_origin(piece, current) as current:
             columns, samples = piece.source.read(piece.start, piece.stop)
             whole = {
@@ -80,30 +84,53 @@ class BlockEncoder:
             columns = {name: array for name, array in columns.items() if name not in whole}
             if fields or columns or samples is not None:
                 rows = map(self.prepare, rows_of(piece, columns, samples))
-                whole |= self._pack(fields, rows, current)
+                whole |= self._pack(fields, rows, current, warnings)
         values = [whole[field.name] for field in self.schema.fields]
-        return Block(piece.start, piece.stop - piece.start, values)
+        return Block(piece.start, piece.stop - piece.start, values, frozenset(warnings))
 
     def _pack(
-        self, fields: list[Field], rows: Iterable[dict[str, Any]], current: SampleNumber
+        self,
+        fields: list[Field],
+        rows: Iterable[dict[str, Any]],
+        current: SampleNumber,
+        warnings: set[str],
     ) -> dict[str, Values]:
         packing: list[tuple[Field, Callable[[Any], bytes], list[bytes | None]]]
-        packing = [(field, packer(field), []) for field in fields]
+        packing = [(field, self._packer(field, warnings), []) for field in fields]
         for row in rows:
             for field, pack, packed in packing:
                 value = row.pop(field.name, MISSING)
-                if value is MISSING and field.name not in self.optional:
-                    raise FieldError(
-                        f"it lacks the field {field.name!r}. {_declare(field.name, '?')}"
-                    )
+                absent = value is MISSING or (value is None and field.type != "json")
+                if absent and field.name not in self.optional:
+                    what = "it lacks" if value is MISSING else "it has None in"
+                    raise FieldError(f"{what} the field {field.name!r}. {_make_optional(field)}")
                 try:
-                    packed.append(None if value is MISSING else pack(value))
+                    packed.append(None if absent else pack(value))
                 except FieldError as error:
-                    raise wrong_type(field, error) from None
+                    raise wrong_type(field, value, str(error)) from None
             for name in row:
-                raise FieldError(f"it has the unknown field {name!r}. {_declare(name, '?')}")
+                fix = _make_optional(Field(name, "bytes"))
+                raise FieldError(f"it has the unknown field {name!r}. {fix}")
             current.value += 1
         return {field.name: _joined(field, packed) for field, _, packed in packing}
+
+    def _packer(self, field: Field, warnings: set[str]) -> Callable[[Any], bytes]:
+        pack = packer(field)
+
+        def pack_file(value: Any) -> bytes:
+            value = as_image(value) if field.kind == "image" else value
+            if not isinstance(value, Image.Image):
+                return pack(value)
+            try:
+                data, texts = self.write_image(value)
+            except (OSError, ValueError) as error:
+                raise DataError(
+                    f"the image in field {field.name!r} cannot be stored: {error}"
+                ) from error
+            warnings.update(f"the field {field.name!r} {text}" for text in texts)
+            return data
+
+        return pack_file if field.type == "bytes" else pack
 
 
 def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> Iterator[Any]:
@@ -133,22 +160,29 @@ def with_origin(piece: Piece, current: SampleNumber | None = None) -> Iterator[S
         raise DataError(f"sample {current.value}: {type(error).__name__}: {error}") from error
 
 
-def wrong_type(field: Field, value: FieldError) -> FieldError:
-    hint = "ragged" if field.shape or field.type == "ragged" else ""
-    return FieldError(
-        f"field {field.name!r} holds {field}, which does not fit {value}. "
-        + _declare(field.name, "image" if hint and field.kind == "image" else hint)
+def wrong_type(field: Field, value: Any, description: str) -> FieldError:
+    """The error for a value that `field` cannot hold, with the type that would."""
+    name, arrays = field.name, bool(field.shape) or field.type == "ragged"
+    numbers = value if isinstance(value, list | tuple) else [value]
+    floats = any(isinstance(number, float | np.floating) for number in numbers)
+    if field.dtype and DTYPES[field.dtype].kind in "iu" and floats and "round" not in description:
+        fix = f"Declare types={{{name!r}: '{'ragged ' * arrays}float'}} for ints among floats"
+    elif arrays and field.kind == "image":
+        fix = f"Declare types={{{name!r}: 'image'}} to store each image as a file"
+    elif arrays and not isinstance(value, list | tuple):
+        fix = f"Declare types={{{name!r}: 'ragged'}} if shapes vary, 'mixed' if dtypes do"
+    elif field.shape:
+        fix = f"Declare types={{{name!r}: 'ragged'}} if lengths vary, 'json' for any numbers"
+    else:
+        fix = f"Fix the sample, or declare a type that holds all, as in types={{{name!r}: 'json'}}"
+    return FieldError(f"field {name!r} holds {field}, which does not fit {description}. {fix}.")
+
+
+def _make_optional(field: Field) -> str:
+    word = "ragged" if field.shape or field.type == "ragged" else field.dtype or field.type
+    return (
+        f"If only some samples have it, end its type with '?': types={{{field.name!r}: '{word}?'}}."
     )
-
-
-def _declare(name: str, hint: str) -> str:
-    how = {
-        "ragged": f"Declare types={{{name!r}: 'ragged'}} if shapes vary, 'mixed' if dtypes do",
-        "image": f"Declare types={{{name!r}: 'image'}} to store each image as a file",
-        "?": f"If only some samples have it, end its type with '?': types={{{name!r}: 'bytes?'}}",
-        "": f"Fix the sample, or declare a type that holds all, as in types={{{name!r}: 'json'}}",
-    }
-    return how[hint] + "."
 
 
 def _fits(field: Field, array: Any) -> bool:

@@ -20,8 +20,9 @@ from ..errors import UsageError
 from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
 from .encoding import BlockEncoder, Preparer, SampleNumber, rows_of, with_origin, wrong_type
-from .inputs import Piece, SequenceSource, Source, StreamSource, memory_size, snapshot
-from .values import FieldError, as_array, describe, field_for, looks_like_image, packer
+from .images import ImageWriter, looks_like_image
+from .inputs import Piece, Source, StreamSource, memory_size, snapshot
+from .values import FieldError, as_array, describe, field_for, packer
 from .workers import worker_map
 
 _SAMPLES = 64
@@ -29,6 +30,7 @@ _ENCODED = 16  # encoders are slow
 _WORKERS = 4
 _BYTES = 64 << 20
 _SCALARS = {"int": "int64", "float": "float64", **{name: name for name in DTYPES}}
+_RAGGED = {f"ragged {word}": dtype for word, dtype in _SCALARS.items()}
 _TYPES = ("str", "bytes", "image", "json", "ragged", "array", "mixed")
 
 
@@ -43,6 +45,15 @@ class Inferred:
     """The mean bytes of a sample in memory."""
     digest: str
     """A hash of the examples as they are stored."""
+    warnings: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Examples:
+    samples: dict[int, dict[str, Any]]
+    """By number, after the user's encoders."""
+    memory_size: float
+    """The mean bytes of one in memory."""
 
 
 def parse_types(types: Mapping[str, str] | None) -> dict[str, tuple[str, bool]]:
@@ -51,26 +62,23 @@ def parse_types(types: Mapping[str, str] | None) -> dict[str, tuple[str, bool]]:
         raise UsageError(f"types maps field names to types, as in {{'x': 'ragged'}}: not {types!r}")
     parsed = {}
     for name, word in (types or {}).items():
-        if not isinstance(word, str) or word.removesuffix("?") not in (*_TYPES, *_SCALARS):
+        if not isinstance(word, str) or word.removesuffix("?") not in (
+            *_TYPES,
+            *_SCALARS,
+            *_RAGGED,
+        ):
             raise UsageError(
-                f"types[{name!r}] is {word!r}. Choose from int, float, {', '.join(_TYPES)} or a "
-                "dtype's name; end it with '?' if some samples lack the field."
+                f"types[{name!r}] is {word!r}. Choose from int, float, {', '.join(_TYPES)}, a "
+                "dtype's name, or as in 'ragged float32'. End it with '?' if some samples lack it."
             )
         parsed[name] = word.removesuffix("?"), word.endswith("?")
     return parsed
 
 
-def infer(
-    source: Source | StreamSource,
-    prepare: Preparer,
-    types: dict[str, tuple[str, bool]],
-    schema: Schema | None,
-    workers: int,
-) -> Inferred:
-    """Examine `source`. Its samples must fit `schema`, if one is given."""
+def read_examples(source: Source | StreamSource, prepare: Preparer, workers: int) -> Examples:
     samples, total = {}, 0
     most = _ENCODED if prepare.encode else _SAMPLES
-    # With workers, this process runs none of the user's code: it may crash, or open a file that
+    # With workers, this process calls no dataset or encoder: it may crash, or open a file that
     # forked workers would then share.
     with worker_map(partial(_examine, prepare), source, min(workers, _WORKERS)) as examined:
         for index, sample, size in examined(itertools.islice(source.examples(), most)):
@@ -79,17 +87,26 @@ def infer(
                 break
     if not samples:
         raise UsageError("write_paged was given no samples")
-    samples = dict(sorted(samples.items()))
-    found = schema or _infer_schema(samples, source, prepare, types)
+    return Examples(dict(sorted(samples.items())), total / len(samples))
+
+
+def infer(
+    examples: Examples,
+    source: Source | StreamSource,
+    prepare: Preparer,
+    types: dict[str, tuple[str, bool]],
+    schema: Schema | None,
+    write_image: ImageWriter,
+) -> Inferred:
+    """How to store the samples of `source`. They must fit `schema`, if one is given."""
+    found = schema or _infer_schema(examples.samples, source, prepare, types)
     optional = frozenset(
         field.name
         for field in found.fields
         if field.type != "fixed" and (source.sparse or types.get(field.name, ("", False))[1])
     )
-    plain = BlockEncoder(found, Preparer(None, {}), optional)
-    blocks = [
-        plain(Piece(SequenceSource([s], index), index, index + 1)) for index, s in samples.items()
-    ]
+    plain = BlockEncoder(found, Preparer(None, {}), optional, write_image)
+    blocks = [plain(Piece.of([sample], index)) for index, sample in examples.samples.items()]
     names = [field.name for field in found.fields]
     if unknown := [name for name in prepare.encode if name not in names]:
         raise UsageError(f"encode names {unknown[0]!r}, but the fields are {names}")
@@ -98,8 +115,9 @@ def infer(
         for n, field in enumerate(found.fields)
     ]
     digest = xxhash.xxh3_64_hexdigest(b"".join(block.digest() for block in blocks))
-    encoder = BlockEncoder(schema or _mark_images(found, blocks), prepare, optional)
-    return Inferred(encoder, stored, total / len(blocks), digest)
+    encoder = replace(plain, schema=schema or _mark_images(found, blocks), prepare=prepare)
+    warnings = frozenset().union(*(block.warnings for block in blocks))
+    return Inferred(encoder, stored, examples.memory_size, digest, warnings)
 
 
 def _examine(
@@ -143,6 +161,10 @@ def _infer_schema(
     for name in names:
         values = {index: sample[name] for index, sample in samples.items() if name in sample}
         word, optional = types.get(name, ("", False))
+        given = {index: value for index, value in values.items() if value is not None}
+        if len(given) < len(values) and not word and all(map(_is_json, given.values())):
+            word = "json"
+        values = given  # in any other type, None means that the sample lacks the field
         if not values and not optional and name not in later:
             raise UsageError(f"types names {name!r}, but the fields are {list(first)}")
         kind = "" if name in prepare.encode else source.kinds.get(name, "")
@@ -158,9 +180,17 @@ def _infer_schema(
     return Schema(tuple(fields))
 
 
+def _is_json(value: Any) -> bool:
+    with contextlib.suppress(FieldError):
+        return bool(packer(Field("", "json"))(value))
+    return False
+
+
 def _declared(name: str, word: str, values: dict[int, Any]) -> Field:
     if word in _SCALARS:
         return Field(name, "fixed", _SCALARS[word])
+    if word in _RAGGED:
+        return Field(name, "ragged", _RAGGED[word])
     if word == "image":
         return Field(name, "bytes", kind="image")
     if word not in ("ragged", "array"):
@@ -179,24 +209,26 @@ def _common(name: str, values: dict[int, Any], *, numeric: bool = False) -> Fiel
     field = None
     # An empty list has no dtype of its own, so it must not come first.
     for index, value in sorted(values.items(), key=lambda item: numeric and _is_empty(item[1])):
-        with with_origin(Piece(SequenceSource([]), index, index + 1)):
+        with with_origin(Piece.of([value], index)):
             try:
                 new = field_for(name, as_array(value) if numeric else value)
             except FieldError as error:
-                raise FieldError(f"field {name!r} is declared an array, but is {error}") from None
+                raise FieldError(
+                    f"field {name!r} is declared an array, but is {error}. Try the type 'json'."
+                ) from None
             if field is None:
                 field = new
             elif field.dtype and new.dtype:
                 field = _widened(field, new, value)
             elif field.type not in ("json", new.type):
-                raise wrong_type(field, FieldError(describe(value)))
+                raise wrong_type(field, value, describe(value))
     return field or Field(name, "bytes")
 
 
 def _widened(field: Field, new: Field, value: Any) -> Field:
     scalar, new_scalar = (f.type == "fixed" and not f.shape for f in (field, new))
     if scalar != new_scalar:
-        raise wrong_type(field, FieldError(describe(value)))
+        raise wrong_type(field, value, describe(value))
     untyped = scalar or (isinstance(value, list | tuple) and len(value))
     if untyped and (field.dtype, new.dtype) == ("int64", "float64"):
         field = replace(field, dtype="float64")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import json
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -23,13 +22,11 @@ from ..core.collate import to_array
 from ..core.columns import Arrays
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
-from ..core.plan import Context
-from ..epochs import checkpoint
-from ..epochs.runner import Runner
 from ..errors import DataError, UsageError
 from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
-from ..stages.node import Node, Traits
+from ..stages.node import Traits
+from .images import reduce_image
 
 Columns = dict[str, NDArray[Any]]
 
@@ -86,6 +83,11 @@ class Piece:
     source: Source
     start: int
     stop: int
+
+    @staticmethod
+    def of(samples: list[Any], start: int) -> Piece:
+        """A piece that brings its samples with it."""
+        return Piece(SequenceSource(samples, start), start, start + len(samples))
 
 
 class SequenceSource(Source):
@@ -171,25 +173,6 @@ class LazySource(Source):
         return columns, Record(rest, len(lazy)) if rest else None
 
 
-class PipeSource(LazySource):
-    """The items of an indexed chain."""
-
-    def __init__(self, chain: Node) -> None:
-        self._chain, self._ctx = chain, chain.seeded(Context(rank=(0, 1)))
-        self._plan, self.kinds = chain.plan(self._ctx), chain.traits.kinds
-        self.classes = chain.traits.fields.get(LABEL, UNKNOWN).classes
-        super().__init__(self._plan.length)
-
-    def take(self, start: int, stop: int) -> Lazy:
-        return self._plan.select(np.arange(start, stop)).items
-
-    def fingerprint(self) -> str:
-        return json.dumps(checkpoint.fingerprint(self._chain, self._ctx))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PipeSource, (self._chain,)
-
-
 class StreamSource:
     """Samples that come only in order. The first few are its examples, and are kept."""
 
@@ -212,7 +195,7 @@ class StreamSource:
         try:
             for index, sample in enumerate(self._samples):
                 self._head.append(sample)
-                yield Piece(SequenceSource([sample], index), index, index + 1)
+                yield Piece.of([sample], index)
         except DataError as error:
             self._error = error  # workers read ahead, so `infer` may end before it gets this error
             raise
@@ -225,7 +208,7 @@ class StreamSource:
             items = list(itertools.islice(samples, stop - start))
             if not items:
                 return
-            yield Piece(SequenceSource(items, start), start, start + len(items))
+            yield Piece.of(items, start)
 
 
 def source_of(samples: Any) -> Source | StreamSource:
@@ -236,8 +219,6 @@ def source_of(samples: Any) -> Source | StreamSource:
         )
     if isinstance(samples, Source):
         return samples
-    if isinstance(samples, Runner):
-        return _of_pipe(samples)
     if isinstance(samples, Mapping):
         return ColumnSource(samples)
     by_number = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
@@ -249,16 +230,6 @@ def source_of(samples: Any) -> Source | StreamSource:
         "write_paged takes a pipe, a map-style dataset, an iterable of dicts or a dict of arrays, "
         f"not {type(samples).__name__}"
     )
-
-
-def _of_pipe(pipe: Runner) -> Source | StreamSource:
-    if pipe._chain.traits.endless:
-        raise UsageError(f"{pipe!r} never ends. Give repeat() a count, or end it with take(n).")
-    if pipe._chain.traits.indexed:
-        return PipeSource(pipe._chain)
-    twin = copy.copy(pipe)
-    twin.set_epoch(0)
-    return StreamSource(twin, pipe._chain.traits)
 
 
 def _classes_of(dataset: Any) -> Sequence[str] | None:
@@ -317,6 +288,7 @@ def _snapshots(samples: Iterable[Any]) -> Iterator[Any]:
 
 
 def snapshot(value: Any) -> Any:
+    """A copy that later changes to `value` do not reach."""
     if isinstance(value, bytes | str | int | float):
         return value
     if isinstance(value, Mapping):
@@ -324,7 +296,8 @@ def snapshot(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(snapshot, value))
     if isinstance(value, Image.Image):
-        return value.copy()  # its file may be closed by the time that it is encoded
+        make, arguments = reduce_image(value)  # its file may be closed before it is encoded
+        return make(*arguments)
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, memoryview):

@@ -9,7 +9,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import xxhash
@@ -17,6 +18,8 @@ from tqdm import tqdm
 
 from .._util import ranks
 from .._util.validate import check_callable, check_int
+from ..codecs import ImageDecoder, Jpeg
+from ..epochs.runner import Runner
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.classes import (
     CLASSES,
@@ -27,10 +30,12 @@ from ..formats.paged.classes import (
     parse_classes,
 )
 from .encoding import Preparer
-from .inference import Inferred, infer, parse_types
+from .images import ImageWriter, image_file, pixels_only
+from .inference import Inferred, infer, parse_types, read_examples
 from .inputs import Piece, Source, StreamSource, source_of
-from .shards import ShardWriter
-from .transaction import Output, begin
+from .pipe_input import pipe_source
+from .shards import Progress, ShardWriter
+from .transaction import Output, Transaction, begin
 from .workers import worker_map
 
 _PIECE_BYTES = 2 << 20
@@ -77,7 +82,7 @@ def write_paged(
         encode: A function for each field that should be converted first, such as `Jpeg()`.
         types: Types for fields that a few samples do not reveal: "ragged", "json", "float",
             "bytes" and so on. With "?" at the end, samples may lack the field.
-        workers: Processes that read and encode samples.
+        workers: Processes that read and encode samples, and run a pipe's `map` stages.
         shard_bytes: The size that shards should roughly have.
         overwrite: Replace the dataset, once the new one is whole.
         append: Add to the dataset.
@@ -97,48 +102,83 @@ def write_paged(
     prepare, declared, mine = _preparer(fields, encode), parse_types(types), _share(part)
     if overwrite and append:
         raise UsageError("overwrite=True replaces a dataset and append=True adds to it; pass one")
-    source, output = source_of(samples), Output(out_dir, storage_options)
-    if executor is not None and (workers or isinstance(source, StreamSource)):
-        raise UsageError(
-            "an executor takes the place of workers=, and needs samples that can be read by "
-            "number: a sequence, arrays or an indexed pipe. Spread other input with part=."
+    output = Output(out_dir, storage_options)
+    with contextlib.ExitStack() as pools:
+        if isinstance(samples, Runner):
+            place = None if part is None else (mine.start, mine.step)
+            source: Source | StreamSource = pipe_source(samples, place, workers, pools)
+        else:
+            source = source_of(samples)
+        if executor is not None and (workers or isinstance(source, StreamSource)):
+            raise UsageError(
+                "an executor takes the place of workers=, and needs samples that can be read by "
+                "number: a sequence, arrays or an indexed pipe. Spread other input with part=."
+            )
+        if source.by_block and not prepare.encode:
+            workers = 0  # arrays need only copying, and sending them to workers would double that
+        old = output.manifest() if append else None
+        examples = read_examples(source, prepare, workers)
+        schema = old.schema if old else source.schema
+        infer_with = partial(infer, examples, source, prepare, declared, schema)
+        inferred, per_shard, fingerprint = _layout(source, infer_with, output, shard_bytes, append)
+        per_piece = _piece_size(source, inferred, workers)
+        share = _Share(source.pieces(per_piece, per_shard), per_shard, mine)
+        # A part without a shard may come after the end, and must not start the write again.
+        if (first := next(share.pieces, None)) is None:
+            return Written(False)
+        classes = _classes(source, inferred, output, appends=old is not None)
+        transaction = begin(
+            output, fingerprint, classes, overwrite=overwrite, append=append, part=bool(part)
         )
-    if source.by_block and not prepare.encode:
-        workers = 0  # arrays need only copying, which sending them between processes would double
-    old = output.manifest() if append else None
-    inferred = infer(source, prepare, declared, old.schema if old else source.schema, workers)
-    per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
-    per_piece = _piece_size(source, inferred, workers)
-    share = _Share(source.pieces(per_piece, per_shard), per_shard, mine)
-    # A part without a shard may come after the end, and must not start the write again.
-    if (first := next(share.pieces, None)) is None:
-        return Written(False)
-    fingerprint = _fingerprint(source, inferred, per_shard, append)
-    classes = _classes(source, inferred, output, appends=old is not None)
-    transaction = begin(
-        output, fingerprint, classes, overwrite=overwrite, append=append, part=bool(part)
-    )
-    if transaction is None:
-        return _summary(output)
-
-    largest = inferred.stored.index(max(inferred.stored))
-    writer = ShardWriter(transaction, inferred.encoder, per_shard, per_piece, largest)
-    pieces = itertools.chain([first], share.pieces)
-    try:
-        _write_shards(writer, source, pieces, mine, workers, executor)
-    except (OSError, PipeError) as error:
-        if transaction.is_current() and not transaction.is_committed():
-            if isinstance(error, OSError | DataError):
-                error.add_note(f"{output} keeps its finished shards: repeat the call to go on.")
-            raise
-        transaction.leave()
-        if transaction.is_committed():  # by another writer of this input, which removed our files
+        if transaction is None:
             return _summary(output)
-        raise transaction.taken_over() from error
+
+        largest = inferred.stored.index(max(inferred.stored))
+        writer = ShardWriter(transaction, inferred.encoder, per_shard, per_piece, largest)
+        pieces = itertools.chain([first], share.pieces)
+        try:
+            _write_shards(writer, source, pieces, mine, workers, executor, inferred.warnings)
+        except (OSError, PipeError) as error:
+            _raise_unless_committed(transaction, error)
+            return _summary(output)
     finished = transaction.commit(share.shards)
     if not finished and mine.step == 1:
         raise PipeError(f"shards are missing from {output}: do all machines see the same folder?")
     return _summary(output) if finished else Written(False)
+
+
+def _layout(
+    source: Source | StreamSource,
+    infer_with: Callable[[ImageWriter], Inferred],
+    output: Output,
+    shard_bytes: int,
+    append: bool,
+) -> tuple[Inferred, int, str]:
+    """How samples are stored, how many make a shard, and the fingerprint of the write."""
+    begun, layouts = output.marker(), []
+    for write_image in (image_file, pixels_only):
+        inferred = infer_with(write_image)
+        if write_image is pixels_only and isinstance(source, Source):
+            encoder = replace(inferred.encoder, write_image=partial(pixels_only, copy=False))
+            inferred = replace(inferred, encoder=encoder)
+        per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
+        layouts.append((inferred, per_shard, _fingerprint(source, inferred, per_shard, append)))
+        if begun is None or begun.fingerprint == layouts[-1][2]:
+            return layouts[-1]
+    return layouts[0]
+
+
+def _raise_unless_committed(transaction: Transaction, error: Exception) -> None:
+    """A write also fails when another writer of the same input ends first and cleans up."""
+    if transaction.is_current() and not transaction.is_committed():
+        if isinstance(error, OSError | DataError):
+            error.add_note(
+                f"{transaction.output} keeps its finished shards: repeat the call to go on."
+            )
+        raise error
+    transaction.leave()
+    if not transaction.is_committed():
+        raise transaction.taken_over() from error
 
 
 def _write_shards(
@@ -148,16 +188,19 @@ def _write_shards(
     mine: range,
     workers: int,
     executor: Executor | None,
+    warnings: frozenset[str],
 ) -> None:
     with (
         worker_map(writer.encoder, source, workers) as blocks_of,
         _progress_bar(source.count, writer.per_shard, mine) as bar,
     ):
-        pieces = writer.missing(pieces, writer.transaction.finished_shards(mine), bar)
+        progress = Progress(bar)
+        progress.warn(warnings)
+        pieces = writer.missing(pieces, writer.transaction.finished_shards(mine), progress)
         if executor is None:
-            writer.write(blocks_of(pieces), bar)
+            writer.write(blocks_of(pieces), progress)
         else:
-            writer.submit(pieces, executor, bar)
+            writer.submit(pieces, executor, progress)
 
 
 class _Share:
@@ -238,9 +281,8 @@ def _fingerprint(
 ) -> str:
     """A hash that differs, as far as can be told without reading it all, for other input."""
     # Users' functions have no stable description. The examples' digest shows their effect.
-    ours = __name__.partition(".")[0] + "."
     encoders = sorted(
-        (name, repr(fn) if type(fn).__module__.startswith(ours) else "")
+        (name, repr(fn) if isinstance(fn, Jpeg | ImageDecoder) else "")
         for name, fn in inferred.encoder.prepare.encode.items()
     )
     facts = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
@@ -18,7 +19,23 @@ from .inputs import Piece
 from .transaction import Transaction, other_input
 from .workers import pickled
 
-Progress = Callable[[int], object]
+
+class Progress:
+    """Tells the user how many samples are written, and gives each warning once."""
+
+    def __init__(self, count: Callable[[int], object] = int, *, quiet: bool = False) -> None:
+        self.count, self._quiet = count, quiet
+        self.warned: set[str] = set()
+
+    def warn(self, texts: Iterable[str]) -> None:
+        for text in sorted(set(texts) - self.warned):
+            self.warned.add(text)
+            if not self._quiet:
+                warnings.warn(text, stacklevel=2)
+
+
+Running = dict[Future[set[str]], tuple[int, int, int]]
+"""The tasks of an executor, each with its first sample, its end and its pickled size."""
 
 _MAX_TASKS = 1024
 _MAX_TASK_BYTES = 1 << 30  # of pickled input that waits for an executor
@@ -53,7 +70,7 @@ class ShardWriter:
                 raise other_input(
                     self.transaction.output, f"other samples from number {first.start} on"
                 )
-            progress(footer.entry.count)
+            progress.count(footer.entry.count)
 
     def shard_of(self, piece: Piece) -> int:
         return piece.start // self.per_shard
@@ -78,7 +95,7 @@ class ShardWriter:
 
     def submit(self, pieces: Iterable[Piece], executor: Executor, progress: Progress) -> None:
         """Have `executor` write the shards, each from the input to the output on its own."""
-        running: dict[Future[None], tuple[int, int, int]] = {}
+        running: Running = {}
         try:
             for _, group in itertools.groupby(pieces, self.shard_of):
                 first, last = _ends(group)
@@ -98,7 +115,8 @@ class ShardWriter:
             count = 0
             for block in itertools.chain([first], rest):
                 yield block
-                progress(block.count)
+                progress.count(block.count)
+                progress.warn(block.warnings)
                 count += block.count
                 if count == self.per_shard:
                     return
@@ -111,22 +129,24 @@ def _ends(pieces: Iterator[Piece]) -> tuple[Piece, Piece]:
     return first, deque(itertools.chain([first], pieces), maxlen=1)[0]
 
 
-def _run(task: bytes) -> None:
+def _run(task: bytes) -> set[str]:
+    """Write one shard, and return the warnings for the process that the user sees."""
     writer, whole = pickle.loads(task)
     starts = range(whole.start, whole.stop, writer.per_piece)
     pieces = (Piece(whole.source, n, min(n + writer.per_piece, whole.stop)) for n in starts)
-    writer.write(map(writer.encoder, pieces), lambda count: None)
+    writer.write(map(writer.encoder, pieces), progress := Progress(quiet=True))
+    return progress.warned
 
 
-def _bytes(running: dict[Future[None], tuple[int, int, int]]) -> int:
+def _bytes(running: Running) -> int:
     return sum(size for _, _, size in running.values())
 
 
-def _collect(running: dict[Future[None], tuple[int, int, int]], progress: Progress) -> None:
+def _collect(running: Running, progress: Progress) -> None:
     for future in wait(running, return_when=FIRST_COMPLETED).done:
         start, stop, _ = running.pop(future)
         try:
-            future.result()
+            progress.warn(future.result())
         except (PipeError, OSError):
             raise
         except Exception as error:
@@ -134,4 +154,4 @@ def _collect(running: dict[Future[None], tuple[int, int, int]], progress: Progre
                 f"the task for samples {start} to {stop - 1} failed ({type(error).__name__}: "
                 f"{error}). The same call goes on from the finished shards."
             ) from error
-        progress(stop - start)
+        progress.count(stop - start)

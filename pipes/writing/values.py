@@ -1,6 +1,5 @@
 """From one Python value to its stored bytes."""
 
-import io
 import json
 import struct
 from collections.abc import Callable
@@ -12,15 +11,13 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..core.collate import BFLOAT16, to_array
+from ..core.collate import BFLOAT16, keeps_integers, to_array
 from ..formats.paged.schema import DTYPES, MAX_AXES, Field, pack_mixed, pack_ragged
+from .images import image_file
 
 MAX_JSON_DEPTH = 100
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PLAIN = {"int64": (int, "<q"), "float64": (float, "<d"), "bool": (bool, "?")}
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-_TIFF_MODES = ("CMYK", "I", "F", "LAB", "PA", "I;16B")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
 
 
 class FieldError(Exception):
@@ -50,8 +47,6 @@ def packer(field: Field) -> Callable[[Any], bytes]:
         return partial(_pack_numbers, field)
     if field.type == "mixed":
         return lambda value: pack_mixed(as_array(value))
-    if field.type == "bytes" and field.kind == "image":
-        return pack_image
     return {"bytes": _pack_bytes, "str": _pack_str, "json": _pack_json}[field.type]
 
 
@@ -65,6 +60,8 @@ def as_array(value: Any) -> NDArray[Any]:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in _NAMES or array.ndim > MAX_AXES or isinstance(value, np.ma.MaskedArray):
         raise FieldError(describe(value))
+    if isinstance(value, list | tuple) and not keeps_integers(value, array):
+        raise FieldError("a list with an integer that a float would round")
     return array
 
 
@@ -74,12 +71,6 @@ def describe(value: Any) -> str:
     brief = value is None or isinstance(value, float | np.number | str)
     small = isinstance(value, int) and value.bit_length() < 128
     return f"{type(value).__name__} {value!r:.40}" if brief or small else type(value).__name__
-
-
-def looks_like_image(data: bytes) -> bool:
-    webp = data[:4] == b"RIFF" and data[8:12] == b"WEBP"
-    bmp = data[:2] == b"BM" and data[2:6] == len(data).to_bytes(8, "little")[:4]
-    return webp or bmp or data.startswith(_SIGNATURES)
 
 
 def _pack_plain(field: Field, plain: Any, pack: Callable[[Any], bytes], value: Any) -> bytes:
@@ -112,27 +103,25 @@ def _convert(array: NDArray[Any], dtype: np.dtype[Any], value: Any) -> NDArray[A
     raise FieldError(describe(value))
 
 
+def as_image(value: Any) -> Any:
+    """An array of pixels as a PIL image. Any other value is left as it is."""
+    if not (isinstance(value, np.ndarray) and value.size and value.ndim > 1):
+        return value
+    deep = value.dtype in (np.uint16, np.int32, np.float32) and value.ndim == 2
+    plain = value.dtype == np.uint8 and value.shape[2:] in ((), (3,), (4,))
+    return Image.fromarray(value) if deep or plain else value
+
+
 def pack_image(value: Any) -> bytes:
-    """An image file: the one given, or a PNG of an array of pixels."""
-    is_uint8 = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.size
-    if is_uint8 and value.ndim > 1 and value.shape[2:] in ((), (3,), (4,)):
-        value = Image.fromarray(value)
-    return _pack_bytes(value)
+    """An image file: the one given, or a lossless one of an array of pixels."""
+    image = as_image(value)
+    return image_file(image)[0] if isinstance(image, Image.Image) else _pack_bytes(image)
 
 
 def _pack_bytes(value: Any) -> bytes:
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if not isinstance(value, Image.Image):
+    if not isinstance(value, bytes | bytearray | memoryview):
         raise FieldError(describe(value))
-    out = io.BytesIO()
-    if value.mode in _PNG_MODES:
-        value.save(out, "PNG", compress_level=1)
-    elif value.mode in _TIFF_MODES:
-        value.save(out, "TIFF", compression="raw")
-    else:
-        raise FieldError(f"an image of mode {value.mode} (convert it to RGB)")
-    return out.getvalue()
+    return bytes(value)
 
 
 def _pack_str(value: Any) -> bytes:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
 import multiprocessing
 import os
 import pickle
@@ -19,9 +20,12 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 import torch
+from PIL import Image
 
+from ..core.collate import to_array, to_tensor
 from ..errors import PipeError, UsageError
 from .encoding import SampleNumber
+from .images import reduce_image
 from .inputs import Piece, Source, StreamSource
 
 T = TypeVar("T")
@@ -31,7 +35,7 @@ _POLL_SECONDS = 1.0  # a dead worker's own children may keep its pipe open
 
 @contextlib.contextmanager
 def worker_map(
-    fn: Callable[[Piece, SampleNumber], T], source: Source | StreamSource, workers: int
+    fn: Callable[[Piece, SampleNumber], T], source: Source | StreamSource | None, workers: int
 ) -> Iterator[Callable[[Iterable[Piece]], Iterator[T]]]:
     """A function that maps `fn` over pieces of `source`, on `workers` processes or in this one."""
     if not workers:
@@ -98,15 +102,38 @@ class _Pool:
                 idle.append(worker)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Image.Image):
+            return reduce_image(value)
+        if isinstance(value, torch.Tensor) and not value.requires_grad:
+            # torch's own pickle is slow, differs each time, and gives a row its whole table.
+            with contextlib.suppress(TypeError, RuntimeError):  # numpy cannot hold every tensor
+                return _tensor, (to_array(value), type(value), vars(value))
+        return super().reducer_override(value)
+
+
+def _tensor(array: Any, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    tensor: torch.Tensor = to_tensor(array).as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """A pickle that can hold lambdas, and in which PIL images keep their files."""
+    file = io.BytesIO()
+    _Pickler(file, 5, None if buffers is None else buffers.append).dump(value)
+    return file.getvalue()
+
+
 def pickled(work: Any) -> bytes:
     try:
-        data: bytes = cloudpickle.dumps(work)
+        return dumps(work)
     except Exception as error:
         raise UsageError(
             f"the samples or encoders cannot be sent to another process ({error}). Open files and "
             "connections inside __getitem__, or write without workers and executor."
         ) from error
-    return data
 
 
 class _Worker:
@@ -165,7 +192,7 @@ def _serve(work: Any, pipe: Connection, others: list[Connection], current: Sampl
 def _send(pipe: Connection, result: Any) -> None:
     """Send arrays apart from the pickle, which spares each end two copies of them."""
     buffers: list[pickle.PickleBuffer] = []
-    head = pickle.dumps(result, 5, buffer_callback=buffers.append)
+    head = dumps(result, buffers)
     pipe.send((head, [len(buffer.raw()) for buffer in buffers]))
     for buffer in buffers:
         rest = buffer.raw()

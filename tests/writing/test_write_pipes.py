@@ -91,6 +91,27 @@ def test_a_pipe_is_written_as_its_first_epoch(tmp_path):
         sp.write_paged(shuffled.repeat(), tmp_path / "endless")
 
 
+@pytest.mark.filterwarnings("ignore:ranks may yield")
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_chosen_epoch_and_rank_are_written(tmp_path, monkeypatch, streamed):
+    def split(**place):
+        pipe = sp.from_iterable([{"x": x} for x in range(24)]).shuffle(24).split_by_rank(**place)
+        return pipe.filter(len) if streamed else pipe
+
+    whole, share = list(split()), split(rank=1, world_size=4)
+    share.set_epoch(3)
+    sp.write_paged(share, tmp_path / "share", workers=1)
+    assert read(tmp_path / "share") == list(share) != list(split(rank=1, world_size=4))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        for name, pipe in {"a": split(), "b": split(rank=rank, world_size=2)}.items():
+            sp.write_paged(pipe, tmp_path / name, part="rank", shard_bytes=50)
+    assert read(tmp_path / "a") == read(tmp_path / "b") == whole
+    with pytest.warns(UserWarning, match="rank's share" if streamed else "of all ranks"):
+        assert sp.write_paged(split(), tmp_path / "unsaid").samples == (12 if streamed else 24)
+
+
 def test_a_dataset_can_replace_itself(tmp_path):
     sp.write_paged(samples(90), tmp_path, shard_bytes=20_000)
     pipe = pickle.loads(pickle.dumps(sp.list_shards(tmp_path).read_paged(["name", "row"])))

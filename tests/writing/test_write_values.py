@@ -111,10 +111,10 @@ def test_every_kind_of_input_gives_the_same_bytes(tmp_path):
     ("change", "message"),
     [
         ({"label": "cat"}, "field 'label' holds int64, which does not fit str 'cat'"),
-        ({"label": 0.5}, "field 'label'"),
+        ({"label": 0.5}, "types={'label': 'float'}"),
         ({"label": True}, "field 'label'"),
         ({"label": 2**63}, "field 'label'"),
-        ({"label": None}, "field 'label'"),
+        ({"label": None}, "types={'label': 'int64?'}"),
         ({"row": np.zeros((10, 31), np.uint8)}, "types={'row': 'ragged'}"),
         ({"row": np.zeros((10, 30), np.int8)}, "field 'row' holds uint8"),
         ({"blob": "text"}, "field 'blob'"),
@@ -174,6 +174,36 @@ def test_arrays_of_mixed_dtypes(tmp_path):
 def test_ints_among_floats_are_floats(tmp_path):
     write_paged([{"x": 0}, {"x": 0.5}, {"x": 1}], tmp_path)
     assert plain(read(tmp_path)) == plain([{"x": 0.0}, {"x": 0.5}, {"x": 1.0}])
+
+
+def test_lists_of_numbers_stay_exact(tmp_path):
+    big, lists = 2**53 + 1, [{"x": [1, 2, 3][: 1 + n % 3]} for n in range(200)]
+    for rounded in ([[big, 0.5]], [[[big], [0.5]]], [[big], [0.5]], [[2**63 + 1, -1]]):
+        with pytest.raises(DataError, match=r"field 'x'.*'json'"):
+            write_paged({"x": rounded}, tmp_path, types={"x": "ragged"})
+    lists[102] = {"x": [1, 0.5]}
+    with pytest.raises(DataError, match=r"sample 102.*'ragged float'"):
+        write_paged(lists, tmp_path, types={"x": "ragged"})
+    write_paged(lists, tmp_path, types={"x": "ragged float"}, overwrite=True)
+    assert plain(read(tmp_path)) == plain([{"x": np.array(s["x"], float)} for s in lists])
+
+
+@pytest.mark.parametrize(
+    ("value", "word"),
+    [(b"a", "bytes"), (b"a", "image"), ("a", "str"), (3, "int"), (np.ones(2), "ragged")],
+)
+def test_none_in_an_optional_field_is_absent(tmp_path, value, word):
+    write_paged({"x": [None, value, None], "n": range(3)}, tmp_path, types={"x": word + "?"})
+    assert plain(read(tmp_path)) == plain([{"n": 0}, {"x": value, "n": 1}, {"n": 2}])
+
+
+def test_none_among_plain_values_is_json_wherever_it_stands(tmp_path):
+    items = [{"a": None, "b": "x", "c": 1}, {"a": "x", "b": None, "c": None}]
+    write_paged(items, tmp_path / "plain")
+    assert read(tmp_path / "plain") == items
+    for values in ([b"a", None], [None, b"a"]):
+        with pytest.raises(DataError, match=r"types=\{'x': 'bytes\?'\}"):
+            write_paged({"x": values}, tmp_path / "bytes")
 
 
 def test_encode_applies_to_arrays_too(tmp_path):

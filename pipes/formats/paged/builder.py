@@ -39,6 +39,8 @@ class Block:
     """The number of the first, in the whole input."""
     count: int
     fields: Sequence[Values]
+    warnings: frozenset[str] = frozenset()
+    """What the user should hear about how these samples were stored."""
 
     def digest(self, *, last: bool = False) -> bytes:
         """A hash of the first sample, or of the last."""

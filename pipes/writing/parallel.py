@@ -1,0 +1,237 @@
+"""Runs the `map` stages of a streamed chain on the writer's workers.
+
+The stream is still read, filtered and ordered in the main process, so its items stay the same.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import random
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..core.lazy import Numbers
+from ..core.plan import Context, Origin, Plan, Step
+from ..core.walk import walk
+from ..errors import UsageError
+from ..stages.functions import Map
+from ..stages.node import Node, PassThrough, Stage, Traits, node, rebase
+from .encoding import SampleNumber
+from .inputs import Piece, snapshot
+from .workers import dumps, worker_map
+
+Work = Callable[[Iterable[Step]], Iterator[Step]]
+"""Gives one step for each step that it takes, in order."""
+
+_TASK_SECONDS = 0.05
+_TASK_BYTES = 2 << 20
+_TASK_ITEMS = 1024
+
+
+def with_parallel_maps(chain: Node, workers: int, pools: ExitStack) -> Node:
+    """The same chain, with its maps on `workers` processes. Closing `pools` stops those."""
+    if not any(isinstance(stage, Map) for stage in chain.nodes()):
+        return chain
+    if chain.traits.indexed:
+        return _Parallel(chain, workers, pools, 0)
+    maps: list[Stage] = []
+    while isinstance(chain, Map):
+        maps.insert(0, chain)
+        chain = chain.upstream
+    chain = chain.with_inputs([with_parallel_maps(each, workers, pools) for each in chain.inputs])
+    return _Parallel(rebase(chain, maps), workers, pools, len(maps)) if maps else chain
+
+
+@node
+class _Parallel(PassThrough):
+    """Runs the last `maps` stages before it on workers, or all of them if they are indexed."""
+
+    name = "parallel"
+    workers: int
+    pools: ExitStack
+    maps: int
+
+    def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Step]:
+        theirs, source = replace(ctx, read_ahead=None), self.upstream
+        if source.traits.indexed:
+            plan = source.plan(ctx)
+            plan = replace(plan, select=partial(_positions, plan))
+            steps = walk(plan, ctx, pass_index, range(state or 0, plan.length))
+            return _on_workers(_Select(source, theirs), steps, self.workers, self.pools)
+        maps: list[Stage] = []
+        for _ in range(self.maps):
+            assert isinstance(source, Stage)
+            maps.insert(0, source)
+            source = source.upstream
+        stand_in = _Given(source.traits, tuple(stage.name for stage in source.nodes()))
+        maps = [replace(stage, upstream=stand_in) for stage in maps]
+        work = partial(_mapped, stand_in, maps, theirs, pass_index)
+        return _on_workers(work, source.stream(ctx, pass_index, state), self.workers, self.pools)
+
+
+@node
+class _Given(Node):
+    """Stands in for the input of some maps, which may be a generator and cannot be pickled."""
+
+    name = "given"
+    known: Traits
+    names: tuple[str, ...]
+    steps: Iterable[Step] = ()
+
+    def _traits(self) -> Traits:
+        return self.known
+
+    def nodes(self) -> Iterator[Node]:
+        """A stage's random key depends on how many stages before it have its name."""
+        return (type("Named", (Node,), {"name": name})() for name in self.names)
+
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        return iter(self.steps)
+
+
+def _mapped(
+    given: _Given, maps: list[Stage], ctx: Context, pass_index: int, steps: Iterable[Step]
+) -> Iterator[Step]:
+    return rebase(replace(given, steps=steps), maps).stream(ctx, pass_index)
+
+
+def _positions(plan: Plan, positions: Any) -> Any:
+    return plan.select(positions).with_items(Numbers(positions))
+
+
+@dataclass(frozen=True)
+class _Select:
+    """Reads the items of an indexed chain, for steps that hold their positions."""
+
+    chain: Node
+    ctx: Context
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return self.chain.plan(self.ctx)
+
+    def __call__(self, steps: Iterable[Step]) -> Iterator[Step]:
+        steps = iter(steps)
+        while some := list(itertools.islice(steps, _TASK_ITEMS)):
+            items = self._plan.select(np.array([step.item for step in some])).items
+            items.prefetch()
+            yield from (step._replace(item=item) for step, item in zip(some, items, strict=True))
+
+
+class _Result(NamedTuple):
+    items: list[bytes]
+    seconds: float
+
+
+class _Tasks:
+    """Cuts a stream into tasks. Each item is pickled at once, since its buffer may be refilled."""
+
+    def __init__(self, steps: Iterator[Step]) -> None:
+        self.size = 1
+        self.sent: deque[list[Step]] = deque()
+        self.problem = ""
+        """Why the workers cannot be used, if they cannot."""
+        self._rest = steps
+        self._error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Piece]:
+        start = 0
+        while not (self.problem or self._error) and (task := self._next()):
+            self.sent.append(task)
+            yield Piece.of([(step.item, step.key) for step in task], start)
+            start += len(task)
+
+    def _next(self) -> list[Step]:
+        task, total = [], 0
+        try:
+            for step in itertools.islice(self._rest, self.size):
+                try:
+                    task.append(step._replace(item=dumps(step.item)))
+                except Exception as error:
+                    self.problem = f"an item cannot be pickled ({error})"
+                    self._rest = itertools.chain([step], self._rest)
+                if self.problem or (total := total + len(task[-1].item)) > _TASK_BYTES:
+                    break
+        except Exception as error:  # it must come after the items before it
+            self._error = error
+        return task
+
+    def unfinished(self) -> Iterator[Step]:
+        """The steps for which no result was taken."""
+        for task in self.sent:
+            yield from (step._replace(item=pickle.loads(step.item)) for step in task)
+        if self._error:
+            raise self._error
+        yield from self._rest
+
+
+def _on_workers(
+    work: Work, steps: Iterator[Step], workers: int, pools: ExitStack
+) -> Iterator[Step]:
+    """`work(steps)`. From the first task that workers cannot do, this process does the rest.
+
+    So an error in a function is raised just as it is without workers.
+    """
+    tasks = _Tasks(steps)
+    try:
+        with pools.enter_context(ExitStack()) as pool:
+            results_of = pool.enter_context(worker_map(partial(_run, work), None, workers))
+            for result in results_of(tasks):
+                if isinstance(result, str):
+                    tasks.problem = result
+                    break
+                task = tasks.sent.popleft()
+                load = max(
+                    result.seconds / _TASK_SECONDS, sum(map(len, result.items)) / _TASK_BYTES
+                )
+                tasks.size = max(1, min(int(len(task) / load), 4 * len(task), _TASK_ITEMS))
+                for step, item in zip(task, result.items, strict=True):
+                    yield step._replace(item=pickle.loads(item))
+    except UsageError as error:  # a function cannot be sent
+        tasks.problem = str(error.__cause__)
+    failed = len(tasks.sent[0]) if tasks.sent else 1
+    for count, step in enumerate(work(tasks.unfinished()), 1):
+        if count == failed:  # so the problem is with the workers, and not with the data
+            warnings.warn(f"map() runs without the writer's workers: {tasks.problem}", stacklevel=1)
+        yield step
+
+
+def _run(work: Work, piece: Piece, current: SampleNumber) -> _Result | str:
+    """The pickled items of one task, or why the main process must compute them."""
+
+    def results() -> Iterator[Any]:
+        _, given = piece.source.read(piece.start, piece.stop)
+        origin = Origin("item {}".format, piece.start)
+        steps = (Step(pickle.loads(item), key, origin, None) for item, key in given or ())
+        return (step.item for step in work(steps))
+
+    try:
+        generators = _global_generators()
+        if not piece.start and len({dumps(snapshot(list(results()))) for _ in range(2)}) > 1:
+            return "a function gives different results for the same item"
+        start = time.perf_counter()
+        items = list(map(dumps, results()))
+        seconds = time.perf_counter() - start
+    except Exception as error:
+        return f"a worker got {type(error).__name__}: {error}"
+    if generators != _global_generators():
+        return "a function draws from a global random generator; pass seed_globals=True"
+    return _Result(items, seconds)
+
+
+def _global_generators() -> Any:
+    return (
+        random.getstate(),
+        pickle.dumps(np.random.get_state()),
+        bytes(torch.get_rng_state().numpy()),
+    )

@@ -1,0 +1,158 @@
+"""What write_paged stores for PIL images."""
+
+import io
+import multiprocessing
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+from support.paged import contents, read
+
+import shardpipes as sp
+from shardpipes.writing import images, paged
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (24, 48, 3), np.uint8)
+
+
+def file_of(format="JPEG", mode="RGB", **options):
+    Image.fromarray(PIXELS).convert(mode).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def turned():
+    exif = Image.Exif()
+    exif.update({274: 6, 271: "maker"})
+    return exif
+
+
+def stored(image, folder):
+    sp.write_paged([{"image": image}], folder, overwrite=True)
+    return read(folder)[0]["image"]
+
+
+@pytest.mark.parametrize("route", ["list", "stream", "fork", "spawn", "map"])
+def test_untouched_images_keep_their_files(tmp_path, monkeypatch, route):
+    files = [file_of(exif=turned()), file_of(exif=b"Exif\0\0junk"), file_of(mode="CMYK")]
+    files += [file_of(format) for format in ("PNG", "WEBP", "GIF", "BMP", "TIFF")]
+    opened = []
+    for number, data in enumerate(files):
+        (path := tmp_path / str(number)).write_bytes(data)
+        opened += [Image.open(io.BytesIO(data)), Image.open(path), Image.open(path)]
+        opened[-1].load()
+    samples = [{"image": image} for image in opened]
+    if route == "spawn":
+        monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: route)
+        monkeypatch.setattr(
+            paged, "read_examples", lambda s, p, _, f=paged.read_examples: f(s, p, 0)
+        )
+    source = {"stream": iter(samples), "map": sp.from_iterable(samples).filter(len).map(dict)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the field|map")
+        sp.write_paged(source.get(route, samples), tmp_path / "out", workers=int(route != "list"))
+    assert [s["image"] for s in read(tmp_path / "out")] == [d for d in files for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image: image.putpixel((0, 0), (1, 2, 3)),
+        lambda image: ImageDraw.Draw(image).line((0, 0, 9, 9), "red"),
+        lambda image: image.load().__setitem__((3, 3), (0, 0, 0)),
+        lambda image: image.thumbnail((12, 12)),
+        lambda image: image.draft("L", (48, 24)),
+        lambda image: image.putalpha(7),
+        lambda image: image.getexif().__setitem__(274, 3),
+        lambda image: image.info.pop("comment"),
+        lambda image: (image.load(), Image.new("RGB", (48, 24)).save(image.filename)),
+    ],
+)
+def test_an_image_changed_in_place_is_never_stored_as_its_file(tmp_path, change):
+    (path := tmp_path / "a.jpg").write_bytes(file_of(comment="old"))
+    change(image := Image.open(path))
+    with pytest.warns(UserWarning, match="'image' holds PIL photos") as warned:
+        back = Image.open(io.BytesIO(stored(image, tmp_path / "out")))
+    assert (back.format, back.mode, back.tobytes()) == ("PNG", image.mode, image.tobytes())
+    assert back.getexif().get(274) == image.getexif().get(274) and len(warned) == 1
+
+
+def test_a_later_frame_or_a_new_palette_is_not_the_file(tmp_path):
+    first, second = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=[second])
+    (later := Image.open(tmp_path / "a.gif")).seek(1)
+    (painted := Image.open(tmp_path / "a.gif")).putpalette([0, 0, 255] * 256)
+    for image in (later, painted):
+        assert sp.FullImage()(stored(image, tmp_path / "out"))[:, 0, 0].tolist() == [0, 0, 255]
+
+
+@pytest.mark.filterwarnings("ignore:the field")
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+@pytest.mark.parametrize("profile", [bytes(range(200)), bytes(2 << 20)], ids=["small", "large"])
+def test_metadata_survives_encoding(tmp_path, monkeypatch, mode, profile):
+    data = file_of(mode=mode, exif=turned(), icc_profile=profile, dpi=(300, 300), xmp=b"<x/>")
+    image, upright = Image.open(io.BytesIO(data)).copy(), sp.FullImage(exif_transpose=True)
+    data = stored(image, tmp_path)
+    assert upright(data).equal(upright(image)) and upright(data).shape == (3, 48, 24)
+    monkeypatch.setattr("PIL.PngImagePlugin.MAX_TEXT_CHUNK", 4 << 20)
+    back = Image.open(io.BytesIO(data))
+    assert (back.info["icc_profile"], back.info["xmp"]) == (profile, b"<x/>")
+    assert round(back.info["dpi"][0]) == 300
+    assert {tag: back.getexif()[tag] for tag in turned()} == dict(turned())
+
+
+@pytest.mark.filterwarnings("ignore:.*PIL photos", "ignore:.*can only be stored as TIFF")
+def test_odd_metadata_is_kept_or_its_loss_is_said(tmp_path):
+    image = Image.fromarray(PIXELS)
+    image.info = {"exif": b"Exif\0\0junk", "comment": b"\xff\0", "note": "\u2603" * 2_000_000}
+    image.info["gamma"] = 0.45455
+    back = Image.open(io.BytesIO(stored(image, tmp_path)))
+    assert back.info == image.info | {"comment": "\xff\0"}
+    image.info = {"icc_profile": bytes(2 << 20)}
+    assert Image.open(io.BytesIO(stored(image, tmp_path))).info["icc_profile"] == bytes(2 << 20)
+    for mode in ("RGB", "CMYK"):
+        image = image.convert(mode)
+        image.info = {"dpi": "high", "exif": turned().tobytes()}
+        with pytest.warns(UserWarning, match="metadata that Pillow cannot write"):
+            assert sp.FullImage(exif_transpose=True)(stored(image, tmp_path)).shape == (3, 48, 24)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "int32", "float32"])
+def test_deep_images_keep_their_values(tmp_path, dtype):
+    values = np.linspace(0, 65535, 60).astype(dtype).reshape(6, 10)
+    Image.fromarray(values).save(tmp_path / "a.tiff")
+    sources = [Image.fromarray(values), Image.open(tmp_path / "a.tiff")]
+    sources += [
+        Image.open(tmp_path / "a.tiff").crop((0, 0, 10, 6)),
+        values.astype(dtype.lstrip(">")),
+    ]
+    sp.write_paged({"image": sources}, tmp_path / "out", types={"image": "image"})
+    for sample in read(tmp_path / "out"):
+        assert np.array_equal(Image.open(io.BytesIO(sample["image"])), values)
+
+
+def test_a_cut_file_is_refused(tmp_path):
+    with pytest.raises(sp.DataError, match=r"sample 0.*truncated"):
+        stored(Image.open(io.BytesIO(file_of()[:-300])), tmp_path)
+
+
+def test_a_late_photo_is_reported_from_any_process(tmp_path):
+    samples = [{"image": b"x"} for _ in range(200)]
+    samples[102]["image"] = Image.open(io.BytesIO(file_of())).copy()
+    with ThreadPoolExecutor(1) as executor:
+        for options in ({"workers": 1}, {"executor": executor}):
+            with pytest.warns(UserWarning, match="PIL photos"):
+                sp.write_paged(samples, tmp_path, overwrite=True, **options)
+
+
+@pytest.mark.filterwarnings("ignore:the field")
+def test_a_write_that_began_with_pngs_ends_with_them(tmp_path, monkeypatch):
+    def write(name, **options):
+        samples = [{"image": Image.open(io.BytesIO(file_of(quality=q)))} for q in range(50, 60)]
+        return sp.write_paged(samples, tmp_path / name, shard_bytes=8000, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(paged, "image_file", images.pixels_only)
+        assert write("whole").finished and not write("begun", part=(0, 2)).finished
+    assert write("begun").finished
+    assert contents(tmp_path / "begun") == contents(tmp_path / "whole")
