@@ -30,6 +30,10 @@ class FieldSpec:
     kind: str = ""
     classes: tuple[str, ...] | None = None
 
+    def __post_init__(self) -> None:
+        if self.dtype is not None:  # np.float32 and "float32" are as good as a dtype
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
+
 
 UNKNOWN = FieldSpec()
 INDEX = FieldSpec(np.dtype(np.int64), ())

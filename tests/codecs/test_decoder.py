@@ -69,9 +69,10 @@ def returning(fn, spec=Decoder.spec):
 
 
 def test_a_result_that_is_not_out_is_copied_but_never_cast_or_broadcast(sounds):
-    spec = FieldSpec(np.dtype("int64"), ())
-    batch = sounds.decode({"sound": returning(min, spec)}).batch(4).peek()
-    assert batch["sound"].tolist() == [0, 1, 2, 3]
+    spec = FieldSpec(np.int64, ())
+    for route in [sounds, sounds.map(dict)]:
+        batch = route.decode({"sound": returning(min, spec)}).batch(4).peek()
+        assert batch["sound"].tolist() == [0, 1, 2, 3]
     for wrong in [None, np.zeros(1, np.int16), np.zeros((2, 4))]:
         decoded = sounds.decode({"sound": returning(lambda _, w=wrong: w, Excerpt.spec)})
         for pipe in [decoded, decoded.batch(2)]:
