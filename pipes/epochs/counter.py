@@ -1,7 +1,7 @@
 """Counts a pipe's iterations, in whichever processes they run.
 
 A DataLoader never calls the parent's copy of a pipe, ordinary workers forget all they did, and
-persistent ones miss all that the parent does. So the count is in a shared shared: the first worker
+persistent ones miss all that the parent does. So the count is in shared state: the first worker
 of an iteration to arrive takes the next epoch, and writes it down for the others.
 """
 
@@ -11,6 +11,7 @@ import multiprocessing
 import multiprocessing.context
 import multiprocessing.queues
 import os
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ _counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
 
 
 class Start(NamedTuple):
+    """Where an iteration begins."""
+
     epoch: int
     step: int
     restored: dict[str, Any] | None
@@ -32,6 +35,8 @@ class Start(NamedTuple):
 
 
 class EpochCounter:
+    """Decides where each iteration of a pipe begins, and counts its bad samples."""
+
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0}
         self._shared = SharedState({**(state or fresh), "begun": []})
@@ -67,14 +72,19 @@ class EpochCounter:
 
     def begin(self) -> Start:
         """Count an iteration, once for all its workers."""
-        self._iterations += get_worker_info() is not None
-        name = _loader_run() and f"{_loader_run()} {self._iterations}"
+        name, bit = None, 0
+        if worker := get_worker_info():
+            self._iterations += 1
+            name = f"{worker.seed - worker.id} {_result_queue_id()} {self._iterations}"
+            bit = 1 << worker.id
         with self._edit() as state:
-            for other, epoch, step in state["begun"]:
-                if name and other == name:
-                    return Start(epoch, step, state["restored"])
+            latest = next((e for e in reversed(state["begun"]) if name and e[0] == name), None)
+            # A worker whose number has already joined belongs to a new iteration of that name.
+            if latest and not latest[3] & bit:
+                latest[3] |= bit
+                return Start(latest[1], latest[2], state["restored"])
             start = _upcoming(state)
-            begun = [*state["begun"][-_REMEMBERED:], [name, start.epoch, start.step]]
+            begun = [*state["begun"][-_REMEMBERED:], [name, start.epoch, start.step, bit]]
             state.update(next=start.epoch + 1, resume=None, bad=0, begun=begun)
             return start
 
@@ -120,20 +130,26 @@ def _upcoming(state: dict[str, Any]) -> Start:
     return Start(epoch, step, state["restored"])
 
 
-def _loader_run() -> str | None:
-    """A name that the workers started together share, and no others. None outside a worker.
+def _result_queue_id() -> int | None:
+    """A number that the workers started together share, and no others.
 
     Their base seed is not enough: it repeats when a script seeds torch before every epoch. Their
-    result queue is new every time. Failing that, workers are numbered consecutively.
+    result queue is new every time, but only private attributes lead to it.
     """
-    worker = get_worker_info()
-    if worker is None:
-        return None
     process: Any = multiprocessing.current_process()
-    queues: list[Any] = [a for a in process._args if isinstance(a, multiprocessing.queues.Queue)]
-    if len(queues) == 2:
-        return f"{worker.seed - worker.id} {os.fstat(queues[1]._reader.fileno()).st_ino}"
-    return f"{worker.seed - worker.id} {sum(process._identity) - worker.id}"
+    try:
+        queues: list[Any]
+        queues = [a for a in process._args if isinstance(a, multiprocessing.queues.Queue)]
+        _, results = queues
+        return os.fstat(results._reader.fileno()).st_ino
+    except (AttributeError, OSError, TypeError, ValueError):
+        warnings.warn(
+            "this DataLoader starts its workers in a way that shardpipes does not know, so it "
+            "tells epochs apart by the order in which workers arrive. If several iterators of "
+            "one pipe start at once, call pipe.set_epoch(epoch) first.",
+            stacklevel=1,
+        )
+        return None
 
 
 def _detach_all() -> None:

@@ -8,11 +8,13 @@ and is lent again only when the two agree. The file does not count against /dev/
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import multiprocessing.util
 import os
 import secrets
 import threading
+import warnings
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ from .memory_map import MemoryMap
 _SLAB_BYTES = 256 << 20  # of address space; few maps, even for a caller who keeps every batch
 _KEPT_SLABS = 32
 _HEADER = mmap.PAGESIZE
+_PR_GET_DUMPABLE = 3
 _SENT, _RELEASED, _RETIRED = range(3)
 
 
@@ -44,6 +47,8 @@ class _Address(NamedTuple):
 
 
 class _SharedSlot(pool.Slot):
+    """A slot in a slab, after a header that holds its counts."""
+
     def __init__(self, slab: MemoryMap, address: _Address) -> None:
         self.slab, self.address = slab, address
         memory = slab.array()[address.start : address.start + _HEADER + address.size]
@@ -59,11 +64,12 @@ class _SharedSlot(pool.Slot):
 
 
 class _WorkerPool(pool.Pool):
+    """A worker's batch memory: slots cut from slabs, which are mapped parts of one file."""
+
     def __init__(self) -> None:
         super().__init__()
         self._token = f"shardpipes-{secrets.token_hex(8)}"
         self._fd = os.memfd_create(self._token)
-        os.close(os.open(f"/proc/{os.getpid()}/fd/{self._fd}", os.O_RDWR))
         self._slab: MemoryMap | None = None
         self._slab_start = self._used = 0
         self.pid = os.getpid()
@@ -110,20 +116,44 @@ def _orphan(slot: _SharedSlot) -> None:
 
 
 _worker_pool: _WorkerPool | None = None
+_installed_in: int | None = None  # a process id
 
 
 def install() -> None:
     """Use shared slots in this worker, where the system allows. Else torch's way stays."""
-    global _worker_pool
-    if _worker_pool is not None and _worker_pool.pid == os.getpid():
+    global _worker_pool, _installed_in
+    if _installed_in == os.getpid():
+        return
+    _installed_in = os.getpid()
+    turned_off = os.environ.get("SHARDPIPES_TORCH_PICKLING", "") not in ("", "0")
+    if turned_off or not hasattr(os, "memfd_create"):
         return
     try:
         _worker_pool = _WorkerPool()
-    except (AttributeError, OSError):  # no memfd_create, or no /proc
+        _check_assumptions()
+    except Exception as error:
+        _worker_pool = None
+        warnings.warn(
+            f"workers cannot share their batch memory ({error}), so tensors travel in torch's "
+            "slower way. Set SHARDPIPES_TORCH_PICKLING=1 to choose that without this warning.",
+            stacklevel=1,
+        )
         return
     pool.use(_worker_pool)
     ForkingPickler.register(torch.Tensor, _reduce)
     multiprocessing.util.Finalize(None, _worker_pool.close, exitpriority=-100)
+
+
+def _check_assumptions() -> None:
+    """Raise unless the parent may open this worker's file, and tensors survive the trip."""
+    # A process may always open its own files in /proc, so the trip below cannot tell this.
+    if ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) != 1:
+        raise PermissionError("this process hides its files in /proc, as after setuid()")
+    for size in (8, pool.SMALL):
+        sent = np.arange(size).astype(np.uint8)
+        rebuild, arguments = _reduce(torch.from_numpy(sent))
+        if not np.array_equal(rebuild(*arguments).numpy(), sent):
+            raise ValueError("a tensor changed on its way")
 
 
 def _reduce(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Memory maps that hold no file descriptor, unlike those of the `mmap` module."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
@@ -24,6 +25,9 @@ class MemoryMap:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         length = max(size, 1)
         self.address: int = _libc.mmap(None, length, protection, mmap.MAP_SHARED, fd, offset)
+        if self.address == _FAILED and not writable and ctypes.get_errno() == errno.ENODEV:
+            # FUSE mounts with direct_io allow only private maps.
+            self.address = _libc.mmap(None, length, protection, mmap.MAP_PRIVATE, fd, offset)
         if self.address == _FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.size = size

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -15,7 +17,6 @@ Copy = Callable[[int, int, Bytes], None]
 _WIDEST = 32_767  # torch spreads narrower rows over its threads, and wider ones one by one
 _WIDE = 16 << 10
 _NARROW = 256
-_ADDRESS_SPACE = ctypes.c_char * (1 << 57)
 
 
 def copier(addresses: Ints, width: int, owner: object, *, alone: bool = False) -> Copy:
@@ -29,22 +30,49 @@ def copier(addresses: Ints, width: int, owner: object, *, alone: bool = False) -
     torch's threads spin between calls. With `alone`, rows that are wide enough spare them.
     """
     piece = _piece(width)
-    if width % piece or (alone and width >= _WIDE):
+    if width % piece or (alone and width >= _WIDE) or not _index_select_is_safe():
         return functools.partial(_one_by_one, owner, addresses)
     each, low = width // piece, int(addresses.min())
     index = addresses - low
     if each > 1:
         index = (index[:, None] + np.arange(0, width, piece)).ravel()
-    space = _ADDRESS_SPACE.from_address(low)
-    vars(space)["owner"] = owner
-    memory = torch.frombuffer(space, dtype=torch.uint8)
-    matrix = memory.as_strided((int(index.max()) + 1, piece), (1, 1))
+    matrix = _matrix(low, int(index.max()) + 1, piece, owner)
 
     def copy(start: int, stop: int, out: Bytes) -> None:
         wanted = torch.from_numpy(index[start * each : stop * each])
         torch.index_select(matrix, 0, wanted, out=torch.from_numpy(out.reshape(-1, piece)))
 
     return copy
+
+
+def _matrix(address: int, rows: int, width: int, owner: object) -> torch.Tensor:
+    """A view in which row `i` starts at `address + i`. It keeps `owner` alive."""
+    shape = (rows + width - 1,)
+    interface = {"version": 3, "shape": shape, "typestr": "|u1", "data": (address, False)}
+    memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return torch.from_numpy(memory).as_strided((rows, width), (1, 1))
+
+
+@functools.cache
+def _index_select_is_safe() -> bool:
+    """Whether `index_select` takes overlapping rows, and leaves the other rows untouched."""
+    data = np.arange(2 * _NARROW).astype(np.uint8)
+    wanted = torch.from_numpy(np.array([7, 2]))
+    out = torch.from_numpy(np.zeros((2, _NARROW), np.uint8))
+    try:
+        # No machine has the memory for a copy of this view, so an attempt at one raises.
+        torch.index_select(torch.from_numpy(data).expand(1 << 48, -1), 0, wanted)
+        torch.index_select(_matrix(data.ctypes.data, _NARROW, _NARROW, data), 0, wanted, out=out)
+        if np.array_equal(out.numpy(), [data[7:][:_NARROW], data[2:][:_NARROW]]):
+            return True
+    except (RuntimeError, MemoryError, TypeError, ValueError):
+        pass
+    warnings.warn(
+        f"index_select of torch {torch.__version__} cannot copy straight from mapped files, so "
+        "shardpipes copies rows one by one, which is slower. Upgrade shardpipes.",
+        stacklevel=1,
+    )
+    return False
 
 
 def _one_by_one(owner: object, addresses: Ints, start: int, stop: int, out: Bytes) -> None:
