@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -42,17 +43,47 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+def _locked(items: Iterator[Any], lock: threading.Lock) -> Iterator[Any]:
+    """The same items, each fetched while holding `lock`."""
+    while True:
+        with lock:
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+        yield item
+        del item  # so that its memory can serve the next
+
+
 class _Loader(DataLoader[Any]):
+    """A DataLoader with a true length, which can copy its items to a device."""
+
     device: torch.device | None = None
     _latest: Callable[[], Generator[Any, None, None] | None] = staticmethod(lambda: None)
+    _fetching: threading.Lock | None = None
+
+    def __len__(self) -> int:
+        if self.batch_size is None or self.num_workers < 2:
+            return super().__len__()
+        # Each worker batches its own share, so each may end with a short batch.
+        samples = range(len(self.dataset))  # type: ignore[arg-type]
+        shares = (len(samples[worker :: self.num_workers]) for worker in range(self.num_workers))
+        round_up = 0 if self.drop_last else self.batch_size - 1
+        return sum((share + round_up) // self.batch_size for share in shares)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self.device is None:
             return self._items()
-        # Persistent workers have one iterator, which an abandoned epoch's thread must leave first.
-        if self.persistent_workers and (latest := self._latest()):
+        if not self.persistent_workers:
+            return ahead(map(Mover(self.device), self._items()), 1)
+        # Persistent workers have one iterator, which an abandoned epoch's thread must leave first,
+        # however long it waits for its batch.
+        if latest := self._latest():
             latest.close()
-        items = ahead(map(Mover(self.device), self._items()), 1)
+        self._fetching = self._fetching or threading.Lock()
+        with self._fetching:
+            source = _locked(self._items(), self._fetching)
+        items = ahead(map(Mover(self.device), source), 1)
         self._latest = weakref.ref(items)
         return items
 

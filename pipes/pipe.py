@@ -268,8 +268,16 @@ class Pipe(Readers):
     ) -> DataLoader[Any]:
         """A DataLoader that yields this pipe's items as they are, from persistent workers.
 
-        With `device`, the next batch is copied there while the model computes. Other keywords go
-        to the DataLoader.
+        Args:
+            num_workers: How many worker processes to use. More than one needs `split_by_worker`.
+            device: Where to copy the tensors of the next item while the model computes.
+            **kwargs: Further arguments of the DataLoader. With `batch_size`, each worker batches
+                its own share. With `in_order=False`, an epoch cannot be resumed in its middle.
+
+        >>> import shardpipes as sp
+        >>> loader = sp.from_iterable(range(5)).batch(2).loader(device="cpu")
+        >>> len(loader), [batch.tolist() for batch in loader]
+        (3, [[0, 1], [2, 3], [4]])
         """
         return make_loader(self, num_workers, device, kwargs)
 

@@ -14,11 +14,11 @@ import torch
 
 T = TypeVar("T")
 
-_PATIENCE = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
-_running: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+_JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
+_running: "weakref.WeakSet[_Thread]" = weakref.WeakSet()
 
 
-class _Worker(threading.Thread):
+class _Thread(threading.Thread):
     """Calls `work` once for each `wake`, until stopped."""
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -45,14 +45,14 @@ class _Worker(threading.Thread):
         self.stopping = True
         self.wake()
         if self._pid == os.getpid() and self is not threading.current_thread():
-            self.join(_PATIENCE)
+            self.join(_JOIN_TIMEOUT)
 
 
 @atexit.register
 def _stop_all() -> None:
     # A daemon thread that is inside torch when the interpreter ends aborts the process.
-    for worker in list(_running):
-        worker.stop()
+    for thread in list(_running):
+        thread.stop()
 
 
 def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
@@ -65,20 +65,20 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
         except BaseException as error:
             ready.put((None, error))
 
-    worker = _Worker(compute)
+    thread = _Thread(compute)
     try:
         for _ in range(depth):
-            worker.wake()
+            thread.wake()
         while True:
             item, error = ready.get()
             if isinstance(error, StopIteration):
                 return
             if error is not None:
                 raise error
-            worker.wake()
+            thread.wake()
             yield item
     finally:
-        worker.stop()
+        thread.stop()
         while not ready.empty():  # an error's traceback would keep these in a cycle
             ready.get()
 
@@ -88,7 +88,7 @@ class Hints:
 
     def __init__(self) -> None:
         self._jobs: deque[Iterator[None]] = deque(maxlen=16)  # older ones come too late to help
-        self._worker: _Worker | None = None
+        self._thread: _Thread | None = None
         self._closed = False
 
     def add(self, job: Iterator[None]) -> None:
@@ -96,14 +96,14 @@ class Hints:
         if self._closed:
             return
         self._jobs.append(job)
-        self._worker = self._worker or _Worker(self._run_one)
-        self._worker.wake()
+        self._thread = self._thread or _Thread(self._run_one)
+        self._thread.wake()
 
     def close(self) -> None:
         self._closed = True
         self._jobs.clear()
-        if self._worker:
-            self._worker.stop()
+        if self._thread:
+            self._thread.stop()
 
     def _run_one(self) -> None:
         with contextlib.suppress(Exception):

@@ -1,11 +1,16 @@
 """Which of how many training processes this is."""
 
 import os
+import re
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..errors import UsageError
+
+_MPI_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
+_parents_count = 1  # of the ranks on this machine
 
 
 def of_group(group: Any = None) -> tuple[int, int] | None:
@@ -18,6 +23,7 @@ def of_group(group: Any = None) -> tuple[int, int] | None:
 
 
 def of_environment() -> tuple[int, int]:
+    """The rank and the number of ranks, from RANK and WORLD_SIZE."""
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
     if world_size == "1" and not rank:
         return 0, 1
@@ -33,3 +39,48 @@ def several() -> bool:
     """Whether this job has more than one rank."""
     found = of_group()
     return found[1] > 1 if found else os.environ.get("WORLD_SIZE", "") not in ("", "0", "1")
+
+
+def on_machine() -> int:
+    """How many ranks share this machine. It asks no other rank, so it may be an estimate."""
+    if count := _number("LOCAL_WORLD_SIZE") or of_scheduler():
+        return count
+    # Lightning's launcher and mp.spawn tell only the size of the whole job.
+    found = of_group()
+    world = found[1] if found else _number("WORLD_SIZE")
+    if world <= 1:
+        return _parents_count
+    master = os.environ.get("MASTER_ADDR", "localhost")
+    if master in ("localhost", "::1") or master.startswith("127."):
+        return world
+    return min(world, max(torch.cuda.device_count(), _number("LOCAL_RANK") + 1))
+
+
+def of_scheduler() -> int | None:
+    """How many tasks mpirun or srun started on this machine, if more than one."""
+    counts = [_number(name) for name in _MPI_LOCAL_SIZES]
+    node = _number("SLURM_NODEID")
+    # As in "8(x3),4": eight tasks on each of three nodes, and four on the next.
+    layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", layout):
+        if (node := node - int(nodes or 1)) < 0:
+            counts.append(int(tasks))
+            break
+    return next((count for count in counts if count > 1), None)
+
+
+class CountForChild:
+    """Carries `on_machine()` in a pickle to a spawned worker, which has no process group."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (on_machine(),)
+
+
+def _inherit(count: int) -> None:
+    global _parents_count
+    _parents_count = count
+
+
+def _number(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0

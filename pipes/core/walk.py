@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._util.background import ahead
-from .._util.threads import local_ranks
+from .._util.ranks import on_machine
 from .plan import Context, Plan, Rows, Step
 from .readahead import request_chunk
 
@@ -31,7 +31,7 @@ def _steps(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterato
 
 
 def _chunks(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Rows]:
-    sizes = plan.hints.chunk_sizes(ctx.workers * local_ranks())
+    sizes = plan.hints.chunk_sizes(ctx.workers * on_machine())
     while indexes:
         count = next(sizes)
         chunk, indexes = indexes[:count], indexes[count:]

@@ -16,7 +16,7 @@ from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..memory import handover
 from ..stages.node import Node
-from . import checkpoint
+from . import callers, checkpoint
 from .counter import EpochCounter, Start
 from .iteration import IterationState, iterate
 
@@ -24,6 +24,8 @@ _STATE = ("layout", "start", "state")
 
 
 class Runner(IterableDataset[Any]):
+    _caller = callers.Caller()
+
     def __init__(self, chain: Node, calls: tuple[str, ...]) -> None:
         self._chain, self._calls = chain, calls
         self._traits = chain.traits  # raises if the chain is impossible
@@ -35,6 +37,7 @@ class Runner(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() is not None:
             handover.install()
+        callers.observe(self)
         self._known = None
         self._cursor, self._loaded = self._loaded or IterationState(self._counter.begin()), None
         return self._items(self._cursor)
@@ -80,6 +83,7 @@ class Runner(IterableDataset[Any]):
     def resume(self, epoch: int, step: int) -> None:
         """Make the next iteration epoch `epoch` without its first `step` items."""
         self._counter.resume(_epoch(epoch), check_int("step", step, 0))
+        self._caller.check_position(step)
         self._loaded = None
 
     def checkpoint(self, epoch: int, step: int) -> dict[str, Any]:
@@ -89,6 +93,7 @@ class Runner(IterableDataset[Any]):
             check_int("step", step, 0),
             self._counter.upcoming()[2],
         )
+        self._caller.check_position(step)
         return checkpoint.save(self._chain, self._context(), epoch, step, restored)
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -98,6 +103,7 @@ class Runner(IterableDataset[Any]):
         """
         restored = checkpoint.load(self._chain, self._context(), state)
         self._counter.resume(restored["epoch"], restored["step"], restored)
+        self._caller.check_position(restored["step"])
         self._loaded = None
 
     def bad_samples(self) -> int:
@@ -148,6 +154,8 @@ class Runner(IterableDataset[Any]):
         return self._chain.seeded(ctx)
 
     def _warn_of_ranks(self) -> None:
+        if self._caller.splits_by_rank:
+            return
         ctx = self._context()
         if not self._traits.by_rank and ranks.several():
             warnings.warn(
@@ -166,9 +174,11 @@ class Runner(IterableDataset[Any]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        if multiprocessing.context.get_spawning_popen() is not None:
-            self._warn_of_ranks()  # a spawned worker cannot see torch.distributed
-        return {**vars(self), "_cursor": None}
+        if multiprocessing.context.get_spawning_popen() is None:
+            return {**vars(self), "_cursor": None}
+        callers.observe(self)
+        self._warn_of_ranks()  # a spawned worker cannot see torch.distributed
+        return {**vars(self), "_cursor": None, "_ranks": ranks.CountForChild()}
 
     def __copy__(self) -> Self:
         twin = type(self)(self._chain, self._calls)
