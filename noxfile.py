@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nox
 
-PYTHONS = ["3.11", "3.12", "3.13"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 TORCH = {"oldest": "torch==2.6.0", "newest": "torch==2.16.0"}
 EXTRAS = ".[mds,remote,torchdata,webdataset]"
 # Without their CUDA libraries these are 17 MB, and enough to read into host buffers.
@@ -57,7 +57,22 @@ def typecheck(session: nox.Session) -> None:
 @nox.parametrize("torch", list(TORCH))
 def tests(session: nox.Session, torch: str) -> None:
     """The test suite, with the examples in docs and docstrings."""
-    install(session, *TESTING, "torchvision", torch=torch)
+    if (session.python, torch) == ("3.14", "oldest"):
+        session.skip(f"{TORCH[torch]} has no wheel for Python 3.14")
+    run_suite(session, torch)
+
+
+@nox.session
+def newest_torch(session: nox.Session) -> None:
+    """The test suite with torch's latest release, which may be newer than the pinned one."""
+    # Asked for alone, torch cannot be held back by another package's limits.
+    session.install("--upgrade", "torch")
+    version = session.run("python", "-c", "import torch; print(torch.__version__)", silent=True)
+    run_suite(session, None, f"torch=={str(version).split()[-1].partition('+')[0]}")
+
+
+def run_suite(session: nox.Session, torch: str | None, *pins: str) -> None:
+    install(session, *pins, *TESTING, "torchvision", torch=torch)
     if sys.platform == "linux":
         session.install("--no-deps", *KVIKIO)
     pytest(session, "-n", "auto", "--maxprocesses=4", "--dist=worksteal")
@@ -87,9 +102,9 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def frameworks(session: nox.Session) -> None:
-    """Lightning and Accelerate on two CPU processes."""
-    install(session, *TESTING, "lightning", "accelerate")
-    pytest(session, "-m", "frameworks")
+    """Lightning, Accelerate and transformers on two CPU processes."""
+    install(session, *TESTING, "lightning", "accelerate", "transformers")
+    pytest(session, "-m", "frameworks", HF_HUB_OFFLINE="1")
 
 
 @nox.session

@@ -14,8 +14,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        python: ["3.11", "3.12", "3.13", "3.14"]
         torch: [oldest, newest]
+        exclude:
+          - { python: "3.14", torch: oldest }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
