@@ -11,24 +11,8 @@ import lightning
 import torch
 from torch import nn
 
+from shardpipes.frameworks.lightning import PipeDataModule
 from shardpipes.recipes import cifar
-
-
-class Data(lightning.LightningDataModule):
-    def __init__(self, folder, batch_size=128, workers=2):
-        super().__init__()
-        self.pipe = cifar.train(f"{folder}/train", batch_size)
-        self.workers = workers
-
-    def train_dataloader(self):
-        return self.pipe.loader(self.workers)
-
-    def state_dict(self):
-        batches = self.trainer.fit_loop.total_batch_idx + 1
-        return self.pipe.checkpoint(*divmod(batches, len(self.pipe)))
-
-    def load_state_dict(self, state):
-        self.pipe.restore(state)
 
 
 class Model(lightning.LightningModule):
@@ -43,8 +27,9 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def main(folder, checkpoint=None):
-    lightning.Trainer(max_epochs=3).fit(Model(), datamodule=Data(folder), ckpt_path=checkpoint)
+def main(folder, checkpoint=None, batch_size=128):
+    data = PipeDataModule(cifar.train(f"{folder}/train", batch_size), num_workers=2)
+    lightning.Trainer(max_epochs=3).fit(Model(), datamodule=data, ckpt_path=checkpoint)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def test_links_lead_somewhere(page):
 def test_the_examples_in_docstrings_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [module.name for module in pkgutil.walk_packages(shardpipes.__path__, "shardpipes.")]
+    names = [name for name in names if ".frameworks." not in name]  # tests/frameworks runs these
     modules = [importlib.import_module(name) for name in names if "__main__" not in name]
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.failed for result in results) == 0

@@ -1,0 +1,1 @@
+"""Pipes in training frameworks. Each module imports its framework, so import only what you use."""

@@ -1,0 +1,167 @@
+"""Pipes in Lightning."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from ..errors import UsageError
+from ..pipe import Pipe
+
+__all__ = ["PipeDataModule"]
+
+
+class PipeDataModule(LightningDataModule):
+    """A data module whose training resumes from any checkpoint with the very next batch.
+
+    Args:
+        train: The pipe for `fit`. Like the others, it yields batches and has its own splits.
+        val: The pipe for validation.
+        test: The pipe for `test`.
+        predict: The pipe for `predict`.
+        num_workers: How many worker processes each loader has.
+        **kwargs: Further arguments of `pipe.loader`.
+
+    >>> import shardpipes as sp
+    >>> pipe = sp.from_iterable(range(8)).split_by_rank().split_by_worker().batch(4)
+    >>> data = PipeDataModule(pipe.shuffle(2), val=pipe)
+    >>> [batch.tolist() for batch in data.val_dataloader()]
+    [[0, 1, 2, 3], [4, 5, 6, 7]]
+    """
+
+    def __init__(
+        self,
+        train: Pipe | None = None,
+        val: Pipe | None = None,
+        test: Pipe | None = None,
+        predict: Pipe | None = None,
+        *,
+        num_workers: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        if not kwargs.get("in_order", True):
+            raise UsageError("with in_order=False, training cannot resume exactly; remove it")
+        self._options: dict[str, Any] = {"num_workers": num_workers, **kwargs}
+        self._pipes = {"train": train, "val": val, "test": test, "predict": predict}
+        self._training: _TrainingLoader | None = None
+        self._loaded: dict[str, Any] = {}
+        for name, pipe in self._pipes.items():
+            if not isinstance(pipe, Pipe | None):
+                raise UsageError(f"{name} must be a pipe, not {type(pipe).__name__}")
+            # Lightning runs a loop if its hook differs from that of the base class.
+            hook = f"{name}_dataloader"
+            if pipe is None and getattr(type(self), hook) is getattr(PipeDataModule, hook):
+                setattr(self, hook, None)
+
+    def train_dataloader(self) -> Any:
+        """The batches of `train`, whose position Lightning keeps in its checkpoints."""
+        if self._training is None or self._training.trainer is not self.trainer:
+            self._training = _TrainingLoader(self._loader("train"), self.trainer)
+        if self._loaded and self.trainer:
+            self._training.load_state_dict(self._loaded)
+            self._loaded = {}
+        return self._training if self.trainer else self._training.loader
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        """The loader of `val`."""
+        return self._loader("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        """The loader of `test`."""
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        """The loader of `predict`."""
+        return self._loader("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position of training. Lightning calls this when it saves a checkpoint."""
+        return self._training.state_dict() if self._training is not None and self.trainer else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make `fit` go on from `state_dict`. Lightning calls this when it loads a checkpoint."""
+        # Lightning restores a loader's own state only in the middle of an epoch.
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            self._loaded = state_dict
+
+    def _loader(self, name: str) -> DataLoader[Any]:
+        # Each loader gets a copy, so that one pipe may serve several loops.
+        pipe = copy.copy(self._pipes[name])
+        assert pipe is not None
+        return pipe.loader(**self._options)
+
+
+class _TrainingLoader:
+    """Epochs of a pipe, with a position that counts the batches trained on, not those read."""
+
+    def __init__(self, loader: DataLoader[Any], trainer: Any) -> None:
+        self.loader, self.trainer = loader, trainer
+        self._pipe: Pipe = loader.dataset  # type: ignore[assignment]
+        self._seeks = self._pipe._traits.indexed and loader.batch_size is None
+        self._start: tuple[int, int] | None = None
+        """The epoch and step at which the latest iteration began."""
+        self._trained_before = 0
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, step = self._position()
+        if self._start and self._trained():  # Lightning also makes iterators that it never uses
+            epoch, step = self._start[0] + 1, 0
+        self._begin(epoch, step)
+        return self._batches(epoch, step)
+
+    def _batches(self, epoch: int, step: int) -> Iterator[Any]:
+        self._pipe.set_epoch(epoch)
+        yield from islice(self.loader, 0 if self._seeks else step, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pipe": self._pipe.checkpoint(*self._position()), "layout": self._layout()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = state["pipe"]
+        if saved["step"] and state["layout"] != self._layout():
+            raise UsageError(
+                f"the checkpoint is from the middle of an epoch with {state['layout']}, but this "
+                f"run has {self._layout()}. Use the same, or a checkpoint from an epoch's end."
+            )
+        # A stream is only checked here: `_batches` passes over what was trained on.
+        (self._pipe if self._seeks else copy.copy(self._pipe)).restore(saved)
+        self._begin(saved["epoch"], saved["step"])
+
+    @property
+    def _progress(self) -> Any:
+        return self.trainer.fit_loop.epoch_loop.batch_progress
+
+    def _begin(self, epoch: int, step: int) -> None:
+        self._start, self._trained_before = (epoch, step), self._progress.total.processed
+
+    def _trained(self) -> int:
+        """How many batches of the latest iteration have been trained on."""
+        return int(self._progress.total.processed - self._trained_before)
+
+    def _position(self) -> tuple[int, int]:
+        """The epoch and step of the next batch to train on."""
+        if self._start is None:
+            return self.trainer.fit_loop.epoch_progress.current.processed, 0
+        (epoch, step), trained = self._start, self._trained()
+        progress = self._progress
+        last = progress.is_last_batch and progress.current.processed == progress.current.ready
+        if trained and (last or step + trained >= self.trainer.num_training_batches):
+            return epoch + 1, 0
+        return epoch, step + trained
+
+    def _layout(self) -> dict[str, Any]:
+        """What decides which samples a number of batches stands for."""
+        layout = {"ranks and sizes": self._pipe.checkpoint(0, 0)["layout"]}
+        if self._seeks:
+            return layout
+        workers = max(1, self.loader.num_workers)
+        return {**layout, "num_workers": workers, "batch_size": self.loader.batch_size}

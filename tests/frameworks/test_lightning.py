@@ -1,0 +1,101 @@
+"""PipeDataModule, on two CPU processes and on one."""
+
+from importlib import import_module
+
+import pytest
+from scripts import EXAMPLES
+from support.frameworks import (
+    BATCH_SIZE,
+    STEPS,
+    assert_covered_and_reshuffled,
+    assert_examples_run,
+    labels_of,
+    launch,
+)
+
+import shardpipes as sp
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def module():
+    pytest.importorskip("lightning")
+    return import_module("shardpipes.frameworks.lightning")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lightning")
+
+
+@pytest.fixture(scope="module")
+def runs(module, folder):
+    return launch("with_lightning.py", folder)
+
+
+def test_training_covers_the_data_and_reshuffles(runs):
+    for variant in ("plain", "stream", "limited stream"):
+        assert_covered_and_reshuffled(runs[variant])
+    assert runs["validated"] == runs["accumulated"] == runs["reloaded"] == runs["plain"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "steps", "updates"),
+    [
+        ("plain", STEPS, range(1, 10)),
+        ("validated", STEPS, range(1, 10)),
+        ("accumulated", STEPS, [2, 3, 5, 6, 8, 9]),
+        ("reloaded", STEPS, range(1, 10)),
+        ("shortened", 2, range(1, 7)),
+        ("stream", 6, range(1, 19)),
+        ("limited stream", 6, range(1, 19)),
+    ],
+)
+def test_training_resumes_from_every_checkpoint(variant, steps, updates, runs):
+    for update, batches in enumerate(updates, 1):
+        rest = [labels[batches:] for labels in runs[variant]]
+        if "stream" not in variant or update % 2 == 0:
+            assert runs[f"{variant} batch-step={update}"] == rest, update
+        if batches % steps == 0:
+            assert runs[f"{variant} epoch-step={update}"] == rest, update
+
+
+def test_the_batch_size_may_change_only_between_epochs(runs):
+    assert_covered_and_reshuffled(runs["resized at an end"], epochs=2)
+    assert all("middle of an epoch" in message for message in runs["resized within"])
+
+
+def test_the_example_runs(runs, folder, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(folder)
+    main = import_module("lightning_train").main
+    assert_covered_and_reshuffled([labels_of(main, folder, batch_size=BATCH_SIZE)])
+
+
+def test_test_and_predict_get_their_pipes(module):
+    from lightning import LightningModule, Trainer
+
+    class Model(LightningModule):
+        def test_step(self, batch):
+            self.log("sum", batch.sum().float(), reduce_fx="sum", batch_size=1)
+
+        def predict_step(self, batch):
+            return batch.tolist()
+
+    pipe = sp.from_iterable(range(5)).batch(2)
+    data = module.PipeDataModule(test=pipe, predict=pipe.take(2))
+    trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    assert trainer.test(Model(), datamodule=data, verbose=False) == [{"sum": 10}]
+    assert trainer.predict(Model(), datamodule=data) == [[0, 1], [2, 3]]
+
+
+def test_mistakes_are_refused(module):
+    with pytest.raises(sp.UsageError, match="val must be a pipe"):
+        module.PipeDataModule(val=[1])
+    with pytest.raises(sp.UsageError, match="in_order"):
+        module.PipeDataModule(in_order=False)
+
+
+def test_the_docstring_runs(module):
+    assert_examples_run(module)
