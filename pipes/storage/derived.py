@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from .._util.arrays import Bytes
 from ..memory.memory_map import MemoryMap
-from .cache import key_of, locked
+from .cache import Cache, key_of, locked
 from .file import File
 from .shard import Shard, open_file, settings_of
 
@@ -25,8 +25,58 @@ def derived_file(shard: Shard, label: str, make: Callable[[BinaryIO], None]) -> 
     return _DerivedFile(shard, label, make)
 
 
+def derived_bytes(
+    cache: Cache, key: int, make: Callable[[BinaryIO], None], *, wait: bool = True
+) -> Bytes | None:
+    """The mapped entry `key`, which one process of the machine makes while the others wait.
+
+    Without `wait`, the answer is None if another is making it. Eviction cannot take the bytes
+    from a reader who holds them.
+    """
+    stored, part = cache.path(key, "made"), cache.path(key, "part")
+    try:
+        if (data := _map(stored)) is not None:
+            return data
+        with locked(part, wait=wait) as descriptor:
+            if (data := _map(stored)) is None:  # whoever held the lock may have made it
+                return _write(cache, descriptor, part, stored, make)
+            os.unlink(part)
+            return data
+    except OSError as error:
+        if isinstance(error, BlockingIOError) and not wait:
+            return None
+        if error.errno is None:  # not the disk's: decompressors raise it for bad data
+            raise
+        raise cache.unusable(error) from error
+
+
+def _map(stored: str) -> Bytes | None:
+    with contextlib.suppress(FileNotFoundError), open(stored, "rb", buffering=0) as file:
+        os.utime(file.fileno())
+        return MemoryMap(file.fileno(), os.fstat(file.fileno()).st_size).array()
+    return None
+
+
+def _write(
+    cache: Cache, descriptor: int, part: str, stored: str, make: Callable[[BinaryIO], None]
+) -> Bytes:
+    os.ftruncate(descriptor, 0)
+    try:
+        with open(descriptor, "r+b", closefd=False) as out:
+            make(out)
+        os.fsync(descriptor)
+    except BaseException:
+        os.unlink(part)
+        raise
+    status = os.fstat(descriptor)
+    # One that alone exceeds the limit is kept all the same, until the next eviction.
+    with cache.room(status.st_blocks * 512):
+        os.replace(part, stored)
+    return MemoryMap(descriptor, status.st_size).array()
+
+
 class _DerivedFile(File):
-    """It is mapped, so eviction cannot take it from a reader who is still at work on it."""
+    """Lets go of its bytes when it is idle and they have been evicted."""
 
     def __init__(self, shard: Shard, label: str, make: Callable[[BinaryIO], None]) -> None:
         self.path, self._make = shard.path, make
@@ -46,44 +96,11 @@ class _DerivedFile(File):
 
     def _load(self) -> Bytes:
         _release_evicted()
-        try:
-            data = self._map_stored()
-            if data is None:
-                part = self._cache.path(self._key, "part")
-                with locked(part) as descriptor:
-                    data = self._map_stored()  # whoever held the lock may have made it
-                    if data is None:
-                        data = self._write(descriptor, part)
-                    else:
-                        os.unlink(part)
-        except OSError as error:
-            if error.errno is None:  # not the disk's: decompressors raise it for bad data
-                raise
-            raise self._cache.unusable(error) from error
+        data = derived_bytes(self._cache, self._key, self._make)
+        assert data is not None
         self._bytes, self._last_read = data, time.monotonic()
         _mapped[id(self)] = self
         return data
-
-    def _map_stored(self) -> Bytes | None:
-        with contextlib.suppress(FileNotFoundError), open(self._stored, "rb", buffering=0) as file:
-            os.utime(file.fileno())
-            return MemoryMap(file.fileno(), os.fstat(file.fileno()).st_size).array()
-        return None
-
-    def _write(self, descriptor: int, part: str) -> Bytes:
-        os.ftruncate(descriptor, 0)
-        try:
-            with open(descriptor, "r+b", closefd=False) as out:
-                self._make(out)
-            os.fsync(descriptor)
-        except BaseException:
-            os.unlink(part)
-            raise
-        status = os.fstat(descriptor)
-        # One that alone exceeds the limit is kept all the same, until the next eviction.
-        with self._cache.room(status.st_blocks * 512):
-            os.replace(part, self._stored)
-        return MemoryMap(descriptor, status.st_size).array()
 
 
 _mapped: weakref.WeakValueDictionary[int, _DerivedFile] = weakref.WeakValueDictionary()

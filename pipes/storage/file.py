@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
+
 from .._util.arrays import Bytes, Ints
 from ..errors import DataError
 
@@ -43,3 +45,15 @@ class File(ABC):
             f"{self.path}: {size} bytes at offset {offset} lie outside the file's {self.size}. "
             "It is cut short or damaged; restore it from a copy."
         )
+
+
+class MemoryFile(File):
+    """Bytes that are at hand, known in messages by the file that they came from."""
+
+    def __init__(self, path: str, data: Bytes | bytes) -> None:
+        self._bytes = np.frombuffer(data, np.uint8)
+        self.path, self.size, self.stamp = path, len(data), 0
+        self.address = self._bytes.ctypes.data
+
+    def _read(self, offset: int, size: int) -> Bytes:
+        return self._bytes[offset : offset + size]

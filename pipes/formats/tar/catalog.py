@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
-import numpy as np
 import xxhash
 
-from ..._util.arrays import Bytes
 from ..._util.threads import ordered_map
 from ...errors import DataError, UsageError
 from ...storage import File, Shard, list_files
 from ...storage.derived import derived_file
+from ...storage.file import MemoryFile
 from ...storage.folder import open_folder
 from ...storage.names import is_url, split_url
 from ...storage.shard import is_command, name_of, open_file, sibling
@@ -53,7 +52,7 @@ class Index:
 
     def open(self) -> tuple[File, Summary]:
         if isinstance(self.source, bytes):
-            file: File = _InMemory(self.tar.path, self.source)
+            file: File = MemoryFile(self.tar.path, self.source)
         elif self.fields:
             file = open_file(self.source)
         else:  # converted once for the machine, so that no process holds a table for each shard
@@ -73,16 +72,6 @@ class Index:
 
     def _write_converted(self, out: BinaryIO) -> None:
         out.write(self.converted())
-
-
-class _InMemory(File):
-    def __init__(self, path: str, data: bytes) -> None:
-        self._bytes = np.frombuffer(data, np.uint8)
-        self.path, self.size, self.stamp = path, len(data), 0
-        self.address = self._bytes.ctypes.data
-
-    def _read(self, offset: int, size: int) -> Bytes:
-        return self._bytes[offset : offset + size]
 
 
 def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool) -> list[Index]:
@@ -168,7 +157,7 @@ def _scan(shard: Shard, dotted_keys: bool) -> bytes:
 
 
 def _held(shard: Shard, data: bytes) -> Index:
-    return _ours(shard, data, summary_of(_InMemory(shard.path, data)))
+    return _ours(shard, data, summary_of(MemoryFile(shard.path, data)))
 
 
 def _ours(shard: Shard, source: Shard | bytes, s: Summary) -> Index:

@@ -1,0 +1,252 @@
+"""A field that is stored in compressed chunks, which each machine unpacks once into its cache."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, BinaryIO
+
+import cloudpickle
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from .._util.arrays import Bytes, Ints, Keys, place, starts_of
+from .._util.pickling import portable
+from ..errors import DataError, UsageError
+from ..storage import File, Files, Shard, Spans
+from ..storage.cache import key_of
+from ..storage.derived import derived_bytes
+from ..storage.file import MemoryFile
+from ..storage.shard import settings_of
+from .columns import ArrayColumn, BlobColumn
+from .dataset import Column
+from .field import FieldSpec
+from .lazy import Lazy
+from .tables import read_rows, spans_of
+
+_PLACE = np.dtype(("<i8", (2,)))  # the offset and size of a value of varying size
+_LAYOUT = "chunk 1"
+_IDLE_SECONDS, _MAX_MAPPED = 2.0, 8192
+
+
+class ChunkedColumn(Column):
+    """A field whose values can only be read a chunk at a time, such as a compressed row group.
+
+    One process unpacks a chunk into the machine's cache, ahead of its use, and all workers and
+    ranks read it from there. Chunks of 1 to 100 MB do well.
+
+    Args:
+        name: The field's name.
+        spec: With `dtype` and `shape`, the values are such arrays. With `dtype` alone, they are
+            arrays of one axis and any length. Otherwise they are bytes.
+        shards: The dataset's files.
+        chunks: For each file, the number of samples in each of its chunks.
+        unpack: From a shard, a chunk's number in it and the range of its rows, to its values:
+            one array, or else a list, in which None stands for a sample that lacks the field.
+        parse: For bytes, a function from a read-only uint8 array to the value to deliver.
+        version: Raise it when `unpack` changes what it returns, so that the cache is not used.
+
+    >>> import pathlib, zlib, numpy as np, shardpipes as sp
+    >>> from shardpipes.extend import ChunkedColumn, Dataset, FieldSpec, Format
+    >>> _ = pathlib.Path("a.zz").write_bytes(zlib.compress(bytes([5, 6, 7])))
+    >>> def unpack(shard, chunk, rows):
+    ...     with shard.open() as file:
+    ...         return np.frombuffer(zlib.decompress(file.read()), "u1")
+    >>> def open_zz(shards):
+    ...     column = ChunkedColumn("x", FieldSpec(np.dtype("u1"), ()), shards, [[3]], unpack)
+    ...     return Dataset(shards, np.array([0, 3]), {"x": column})
+    >>> list(sp.list_shards("a.zz", cache_dir="cache").read(Format("zz", [], None, open_zz)))
+    [{'x': 5}, {'x': 6}, {'x': 7}]
+    """
+
+    def __init__(
+        self,
+        name: str,
+        spec: FieldSpec,
+        shards: Sequence[Shard],
+        chunks: Sequence[Sequence[int]],
+        unpack: Callable[[Shard, int, range], Any],
+        *,
+        parse: Callable[[Bytes], Any] | None = None,
+        version: int = 0,
+    ) -> None:
+        if len(chunks) != len(shards):
+            raise UsageError(f"chunks must hold a list of counts for each of {len(shards)} shards")
+        fixed = spec.dtype is not None and spec.shape is not None
+        self.spec = spec if fixed else replace(spec, shape=None, ragged=True)
+        self._chunks = _Chunks(name, self.spec, shards, chunks, unpack, version)
+        self._values: Column
+        if fixed:
+            self._values = ArrayColumn(self.spec, self._chunks.locate_arrays)
+        else:
+            parse = parse if spec.dtype is None else partial(_array, spec.dtype)
+            self._values = BlobColumn(name, self._chunks.locate_blobs, parse, self.spec)
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return _Packed(self, ids, keys)
+
+
+def _array(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
+    return data.view(dtype).astype(dtype.newbyteorder("="))
+
+
+@dataclass(frozen=True)
+class _Packed(Lazy):
+    """Planning must unpack nothing, so the values are located only when they are read."""
+
+    column: ChunkedColumn
+    ids: Ints
+    keys: Keys
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def slice(self, start: int, stop: int) -> _Packed:
+        return _Packed(self.column, self.ids[start:stop], self.keys[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._located())
+
+    def borrow(self) -> Iterator[Any]:
+        return self._located().borrow()
+
+    def stack(self) -> Any:
+        return self._located().stack()
+
+    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        if self.column.spec.ragged:
+            return super().stacks(bounds)
+        return self._located().stacks(bounds)
+
+    def prefetch(self) -> bool:
+        return self.column._chunks.unpack_ahead(self.ids)
+
+    def _located(self) -> Lazy:
+        return self.column._values.take(self.ids, self.keys)
+
+
+class _Chunks(Files):
+    """Each unpacked chunk as a file: its array, or a `_PLACE` for each value and then those."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: FieldSpec,
+        shards: Sequence[Shard],
+        chunks: Sequence[Sequence[int]],
+        unpack: Callable[[Shard, int, range], Any],
+        version: int,
+    ) -> None:
+        super().__init__([s for s, counts in zip(shards, chunks, strict=True) for _ in counts])
+        self._name, self._spec, self._unpack = name, spec, unpack
+        self._originals = Files(shards)
+        self._firsts = starts_of([len(counts) for counts in chunks])
+        self._starts = starts_of([count for counts in chunks for count in counts])
+        # What `unpack` is bound to, such as a reader's options, decides what it returns.
+        function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(portable(unpack)))
+        self._key = key_of(_LAYOUT, name, str(spec.dtype), str(spec.shape), function, version)
+        self._keys: dict[int, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_unpack": portable(self._unpack), "_keys": {}}
+
+    def locate_arrays(self, ids: Ints, keys: Keys) -> Spans:
+        assert self._spec.dtype is not None and self._spec.shape is not None
+        size = self._spec.dtype.itemsize * int(np.prod(self._spec.shape))
+        chunk, row = place(self._starts, ids)
+        return spans_of(self, chunk, row * size, size)
+
+    def locate_blobs(self, ids: Ints) -> Spans:
+        chunk, row = place(self._starts, ids)
+        return Spans(self, chunk, *read_rows(self, chunk, row * _PLACE.itemsize, _PLACE).T)
+
+    def unpack_ahead(self, ids: Ints) -> bool:
+        """Unpack the chunks that nobody else is unpacking. True if all were at hand already."""
+        numbers = dict.fromkeys(place(self._starts, ids)[0].tolist())
+        missing = [number for number in numbers if _mapped.get(self._key_of(number)) is None]
+        for number in missing:
+            self._load(number, wait=False)
+        return not missing
+
+    def __getitem__(self, number: int) -> File:
+        file = _mapped.get(self._key_of(number)) or self._load(number, wait=True)
+        assert file is not None
+        return file
+
+    def _place(self, number: int) -> tuple[File, int, range]:
+        """A chunk's file, its number there, and its rows."""
+        shard = int(np.searchsorted(self._firsts, number, "right")) - 1
+        first = int(self._firsts[shard])
+        rows = range(*(self._starts[number : number + 2] - self._starts[first]).tolist())
+        return self._originals[shard], int(number) - first, rows
+
+    def _key_of(self, number: int) -> int:
+        if (key := self._keys.get(number)) is None:
+            if len(self._keys) >= _MAX_MAPPED:
+                self._keys = {}
+            original, chunk, rows = self._place(number)
+            key = self._keys[number] = key_of(self._key, original.stamp, chunk, str(rows))
+        return key
+
+    def _load(self, number: int, wait: bool) -> File | None:
+        shard, key = self.shards[number], self._key_of(number)
+        make = partial(self._write, number)
+        data = derived_bytes(settings_of(shard).cache(), key, make, wait=wait)
+        return None if data is None else _mapped.put(key, MemoryFile(shard.path, data))
+
+    def _write(self, number: int, out: BinaryIO) -> None:
+        original, chunk, rows = self._place(number)
+        where = f"{original.path}, field {self._name!r}, rows {rows.start} to {rows.stop}"
+        try:
+            parts = self._parts(self._unpack(self.shards[number], chunk, rows), len(rows))
+        except (OSError, ValueError, EOFError) as error:
+            raise DataError(f"{where} cannot be unpacked: {error}") from error
+        except Exception as error:
+            error.add_note(f"while unpacking {where}")
+            raise
+        original.check()  # a newer file's values must not be kept under the older one's key
+        out.writelines(parts)
+
+    def _parts(self, values: Any, count: int) -> list[Any]:
+        if len(values) != count:
+            raise ValueError(f"unpack gave {len(values)} values, not {count}")
+        if self._spec.shape is not None:
+            return [self._bytes_of(values, (count, *self._spec.shape))]
+        if self._spec.dtype is not None:
+            values = [v if v is None else self._bytes_of(v, (len(v),)) for v in values]
+        sizes = np.array([-1 if v is None else memoryview(v).nbytes for v in values], np.int64)
+        offsets = count * _PLACE.itemsize + starts_of(np.maximum(sizes, 0))[:-1]
+        return [np.stack([offsets, sizes], 1).data, *(v for v in values if v is not None)]
+
+    def _bytes_of(self, values: Any, shape: tuple[int, ...]) -> memoryview:
+        array, dtype = np.asarray(values), self._spec.dtype
+        if array.shape != shape or (array.size and not np.can_cast(array.dtype, dtype)):
+            raise ValueError(f"unpack gave {array.dtype} {array.shape}, not {dtype} {shape}")
+        return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
+
+
+class _Recent:
+    """The chunks that this process has mapped. Idle ones are let go, to free their disk space."""
+
+    def __init__(self) -> None:
+        self._new: dict[int, File] = {}
+        self._old: dict[int, File] = {}
+        self._turned = 0.0
+
+    def get(self, key: int) -> File | None:
+        if file := self._new.get(key):
+            return file
+        return self.put(key, file) if (file := self._old.get(key)) else None
+
+    def put(self, key: int, file: File) -> File:
+        now = time.monotonic()
+        if now - self._turned > _IDLE_SECONDS or len(self._new) >= _MAX_MAPPED:
+            self._old, self._new, self._turned = self._new, {}, now
+        self._new[key] = file
+        return file
+
+
+_mapped = _Recent()
