@@ -59,7 +59,8 @@ class SampleDecoder:
 
     def _field(self, name: Any) -> FieldDecoder | None:
         chosen, kind = name in self._chosen, self._kinds.get(name, str(name))
-        found = self._chosen[name] if chosen else decoder_for(kind, allow_pickle=self._allow_pickle)
+        by = str(name) if kind == "gz" and str(name).endswith(".gz") else kind  # as in "json.gz"
+        found = self._chosen[name] if chosen else decoder_for(by, allow_pickle=self._allow_pickle)
         if found is None:
             return None
         decoder = found if isinstance(found, Decoder) else _Function(found)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,11 @@ ImageWriter = Callable[[Image.Image], tuple[bytes, list[str]]]
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("CMYK", "I", "F", "LAB", "PA", "I;16B", "I;16L", "I;16N")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_IMAGE_MAGIC = re.compile(
+    rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8[79]a)"
+    rb"|(?P<tif>II\*\0|MM\0\*)",
+    re.DOTALL,
+)
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000")
 _MAX_PNG_PROFILE = 1 << 20  # Pillow refuses to open a PNG with a larger one
 # These TIFF tags describe how the pixels of the old file were laid out.
@@ -45,10 +50,15 @@ _METADATA_LOST = (
 )
 
 
+def image_extension(data: bytes) -> str | None:
+    """The usual extension of the image file that `data` starts like."""
+    if data[:2] == b"BM" and data[2:6] == len(data).to_bytes(8, "little")[:4]:
+        return "bmp"
+    return match.lastgroup if (match := _IMAGE_MAGIC.match(data)) else None
+
+
 def looks_like_image(data: bytes) -> bool:
-    webp = data[:4] == b"RIFF" and data[8:12] == b"WEBP"
-    bmp = data[:2] == b"BM" and data[2:6] == len(data).to_bytes(8, "little")[:4]
-    return webp or bmp or data.startswith(_SIGNATURES)
+    return image_extension(data) is not None
 
 
 def image_file(image: Image.Image) -> tuple[bytes, list[str]]:

@@ -23,6 +23,15 @@ def write_npy(path: str | os.PathLike[str], array: Any) -> None:
 
     It is written in C order a block at a time, so it may be a memory map larger than memory.
     The file appears whole or not at all, and replaces any other of that name.
+
+    Args:
+        path: A local file. Its folder is made if need be.
+        array: An array, a tensor, or anything that `np.asarray` takes.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> sp.write_npy("counts.npy", np.arange(3))
+    >>> np.load("counts.npy")
+    array([0, 1, 2])
     """
     if "://" in os.fspath(path):
         raise UsageError(f"write_npy writes local files; write one and upload it to {path}")

@@ -24,9 +24,11 @@ from ..formats.tar.names import KEY, split_name
 from ..storage import Shard
 from ..storage.folder import open_folder
 from ..storage.shard import open_file
+from .images import image_extension
 
 _OURS = re.compile(rf"shard-\d{{6,}}\.tar(?:{re.escape(SUFFIX)})?").fullmatch
-_IMAGE_MAGIC = {"jpg": rb"\xff\xd8\xff", "png": rb"\x89PNG", "webp": rb"(?s)RIFF....WEBP"}
+_IMAGES = ("jpg", "png", "webp")
+_HELD_SAMPLES, _HELD_BYTES = 10_000, 64 << 20  # a field's extension may change within these
 # webdataset encodes these by name, but they are more often plain field names than extensions.
 _PLAIN_NAMES = ("image", "img", "id", "index", "count", "class")
 
@@ -44,6 +46,19 @@ def write_tar(
     The same samples give the same bytes, and a shard appears whole or not at all. A field whose
     name is no extension gets one by its type: `label` becomes `label.cls`. A sample without a
     `__key__` is keyed by its number.
+
+    Args:
+        samples: Any iterable of dicts, such as a pipe.
+        out_dir: A folder or the URL of one.
+        shard_bytes: A shard ends with the sample that makes it this large.
+        overwrite: Replace the shards that the folder already holds.
+        storage_options: Settings and credentials for remote storage.
+
+    >>> import shardpipes as sp
+    >>> sp.write_tar([{"txt": "a cat", "score": 1}, {"txt": "a dog", "score": 0.5}], "pets")
+    2
+    >>> sp.list_shards("pets").read_tar().decode().peek()
+    {'__key__': '000000000', 'score.json': 1, 'txt': 'a cat'}
     """
     shard_bytes = validate.check_int("shard_bytes", shard_bytes)
     webdataset = validate.import_optional("webdataset.writer", "webdataset", "Writing tar files")
@@ -55,7 +70,7 @@ def write_tar(
         )
     if folder.local:
         folder.local.mkdir(parents=True, exist_ok=True)
-    encoded = _Encoder(webdataset.default_handlers).encode_all(samples)
+    encoded = _Encoder(webdataset.default_handlers).encode_all(samples, shard_bytes)
     count = 0
     with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=folder.local) as scratch:
         for number, first in enumerate(encoded):
@@ -81,18 +96,39 @@ def _fill(webdataset: Any, path: Path, samples: Iterable[dict[str, Any]], limit:
         for sample in samples:
             writer.write(sample)
             count += 1
-            size += sum(BLOCK + padded(len(data)) for name, data in sample.items() if name != KEY)
+            size += _stored_bytes(sample)
             if size >= limit:
                 break
     return count
 
 
+def _stored_bytes(sample: dict[str, Any]) -> int:
+    return sum(BLOCK + padded(len(data)) for name, data in sample.items() if name != KEY)
+
+
 class _Encoder:
+    """Gives each field one member name, so that it is read back as one field."""
+
     def __init__(self, handlers: Mapping[str, Any]) -> None:
         self._handlers = handlers
-        self._bytes_named: dict[str, str] = {}
+        self._extensions: dict[str, str] = {}
+        self._held: list[dict[str, Any]] | None = None
 
-    def encode_all(self, samples: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    def encode_all(
+        self, samples: Iterable[Mapping[str, Any]], shard_bytes: int
+    ) -> Iterator[dict[str, Any]]:
+        encoded, size = self._encode_each(samples), 0
+        held = self._held = []
+        for sample in encoded:
+            held.append(sample)
+            size += _stored_bytes(sample)
+            if size >= min(shard_bytes, _HELD_BYTES) or len(held) >= _HELD_SAMPLES:
+                break
+        self._held = None
+        yield from held
+        yield from encoded
+
+    def _encode_each(self, samples: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         previous = None
         for number, sample in enumerate(samples):
             if not isinstance(sample, Mapping):
@@ -111,6 +147,8 @@ class _Encoder:
                 continue
             try:
                 name, data = self._member(str(field).lower(), _plain(value))
+            except DataError as error:
+                raise DataError(f"sample {number}, field {field!r}: {error}") from None
             except Exception as error:  # each of webdataset's encoders fails in its own way
                 raise DataError(
                     f"sample {number}, field {field!r}: {type(value).__name__} cannot be stored "
@@ -126,29 +164,57 @@ class _Encoder:
             encoded[name] = data
         return encoded
 
-    def _member(self, name: str, value: Any) -> tuple[str, bytes]:
+    def _member(self, name: str, value: Any, gz: str = "") -> tuple[str, bytes]:
         extension = name.rpartition(".")[2]
         known = extension in self._handlers and name not in _PLAIN_NAMES
-        if isinstance(value, bytes):
-            if known or "." in name or name in _IMAGE_MAGIC:
-                return name, value
-            # The first sample decides, so that a stray PNG among JPEGs stays in their field.
-            kinds = (f"{name}.{e}" for e, magic in _IMAGE_MAGIC.items() if re.match(magic, value))
-            return self._bytes_named.setdefault(name, next(kinds, name)), value
+        if isinstance(value, bytes) and (known or name in _IMAGES or name.endswith(".gz")):
+            return name, value
         if name.endswith(".gz"):
-            name, data = self._member(name.removesuffix(".gz"), value)
+            name, data = self._member(name.removesuffix(".gz"), value, ".gz")
             return name + ".gz", gzip.compress(data, mtime=0)
         if not known:
-            extension = _extension_for(value)
-            name = f"{name}.{extension}"
-        if isinstance(value, str):
+            extension = self._agree(name, gz, value)
+            name = f"{name}.{extension}" if extension else name
+            if extension in _IMAGES:
+                extension = "png"  # without loss, whatever the field's first image was
+        if isinstance(value, bytes):
+            return name, value
+        if isinstance(value, str) and (known or extension != "json"):
             return name, value.encode()
         if extension == "json":
             return name, json.dumps(value, default=lambda item: item.tolist()).encode()
         if isinstance(value, torch.Tensor) and extension != "pth":
             channels_first = extension in ("jpg", "jpeg", "png") and value.ndim == 3
             value = to_array(value.permute(1, 2, 0) if channels_first else value).copy()
-        return name, self._handlers[extension](value)
+        return name, self._handlers[extension](np.asarray(value) if extension == "npy" else value)
+
+    def _agree(self, name: str, gz: str, value: Any) -> str:
+        """The extension of the field `name + gz`, which must suit `value` and those before it."""
+        wanted = "" if isinstance(value, bytes) and "." in name else _extension_for(value)
+        has = self._extensions.setdefault(name + gz, wanted)
+        # Decoders go by an image's bytes, so a stray PNG among JPEGs stays in their field.
+        if has == wanted or (has in _IMAGES and wanted in _IMAGES):
+            return has
+        if isinstance(value, bytes) and has in ("", *_IMAGES):
+            return has
+        if has == "json" and wanted in ("cls", "txt", "npy"):
+            return has
+        if has == "npy" and wanted in ("cls", "json") and np.asarray(value).dtype.kind in "biuf":
+            return has
+        fits_json = has in ("cls", "txt") and wanted in ("cls", "txt", "json", "npy")
+        if not fits_json or self._held is None:
+            fix = f"Name the field '{name}.json{gz}'" if fits_json else "Give its values one type"
+            raise DataError(
+                f"{type(value).__name__} does not fit the earlier values, which were written as "
+                f"{f'{name}.{has}'.rstrip('.')!r}. {fix} with map()."
+            )
+        for sample in self._held:
+            if (data := sample.pop(f"{name}.{has}{gz}", None)) is not None:
+                text = (gzip.decompress(data) if gz else data).decode()
+                data = (json.dumps(text) if has == "txt" else text).encode()
+                sample[f"{name}.json{gz}"] = gzip.compress(data, mtime=0) if gz else data
+        self._extensions[name + gz] = "json"
+        return "json"
 
 
 def _plain(value: Any) -> Any:
@@ -158,6 +224,8 @@ def _plain(value: Any) -> Any:
 
 
 def _extension_for(value: Any) -> str:
+    if isinstance(value, bytes):
+        return extension if (extension := image_extension(value) or "") in _IMAGES else ""
     if isinstance(value, np.ndarray | torch.Tensor):
         return "npy"
     if hasattr(value, "getbands"):  # a Pillow image

@@ -1,6 +1,7 @@
 import gzip
 import io
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import webdataset
 from PIL import Image
 from support.peer_answers import FILES, everything, shards_of
 
+import shardpipes as sp
 from shardpipes import DataError
 from shardpipes.errors import UsageError
 from shardpipes.formats.tar import catalog, open_tar
@@ -104,3 +106,63 @@ def test_what_would_not_read_back_is_refused(samples, tmp_path):
     with pytest.raises((DataError, UsageError)):
         write_tar(samples, tmp_path)
     assert not files(tmp_path)
+
+
+def column(folder):
+    batch = sp.list_shards(folder).read_tar().decode().batch(100).peek()
+    del batch["__key__"], batch["txt"]
+    ((name, values),) = batch.items()
+    return name, values
+
+
+@pytest.mark.parametrize("field", ["x", "x.gz"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, 0.5, 0],
+        [0.5, 1],
+        [1, True],
+        [None, 1, None, 2.5],
+        ["1", 1, "é"],
+        [1, "1", [2], {"a": 1}],
+    ],
+)
+def test_mixed_values_come_back_as_one_field(values, field, tmp_path):
+    write_tar([{"txt": "", field: value} for value in values], tmp_path)
+    name = field.replace("x", "x.json")
+    assert column(tmp_path)[0] == name
+    found = [sample.get(name) for sample in sp.list_shards(tmp_path).read_tar().decode()]
+    assert repr(found) == repr(values)
+
+
+def test_arrays_and_images_of_either_form_stay_in_their_field(tmp_path):
+    jpeg, image = io.BytesIO(), Image.new("RGB", (3, 2), "red")
+    image.save(jpeg, "jpeg")
+    cases = {"x.npy": [np.ones(2), [2.0, 3.0]], "x.jpg": [jpeg.getvalue(), image]}
+    for name, values in cases.items():
+        write_tar([{"txt": "", "x": value} for value in values], tmp_path / name)
+        assert column(tmp_path / name)[0] == name
+    assert column(tmp_path / "x.npy")[1].tolist() == [[1, 1], [2, 3]]
+    assert column(tmp_path / "x.jpg")[1][1][:, 0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "fix"),
+    [([1, 2, 3, 0.5], "'x.json'"), ([b"a", "a"], "one type"), ([np.ones(1), "a"], "one type")],
+)
+def test_a_value_that_would_split_its_field_is_refused(values, fix, tmp_path):
+    with pytest.raises(DataError, match=f"sample {len(values) - 1}, field 'x'.*{fix}"):
+        write_tar([{"x": value} for value in values], tmp_path, shard_bytes=2048)
+
+
+def test_a_gz_field_has_one_type_by_every_route(tmp_path):
+    values = {"json.gz": {"k": [1]}, "txt.gz": "text", "npy.gz": np.arange(3)}
+    write_tar([values, values], tmp_path / "tar")
+    shards = sp.list_shards(tmp_path / "tar")
+    sp.write_paged(shards.read_tar(), tmp_path / "paged")
+    old = Path(__file__).parents[1] / "golden" / "paged-v1-gz"
+    paged = (sp.list_shards(folder).read_paged() for folder in (tmp_path / "paged", old))
+    for pipe in (shards.read_tar(), shards.read_tar(index=False), *paged):
+        np.testing.assert_equal(pipe.decode().peek(), {"__key__": "000000000", **values})
+        batch = pipe.decode().batch(2).peek()
+        assert batch["json.gz"] == {"k": [[1], [1]]} and batch["npy.gz"].shape == (2, 3)
