@@ -66,8 +66,8 @@ class Readers(Runner):
             window: Make runs of consecutive samples the items.
 
         >>> import shardpipes as sp
-        >>> _ = sp.write_paged([{"x": n, "text": str(n)} for n in range(3)], "data")
-        >>> list(sp.list_shards("data").read_paged(["x"]))
+        >>> _ = sp.write_paged([{"x": n, "text": str(n)} for n in range(3)], "texts")
+        >>> list(sp.list_shards("texts").read_paged(["x"]))
         [{'x': 0}, {'x': 1}, {'x': 2}]
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
@@ -96,8 +96,8 @@ class Readers(Runner):
             window: Make runs of consecutive samples the items.
 
         >>> import numpy as np, shardpipes as sp
-        >>> _ = sp.write_paged([{"x": np.zeros(8, "f4")}] * 4, "data")
-        >>> sp.list_shards("data").read_paged_gds().batch(4).peek()["x"].device  # doctest: +SKIP
+        >>> _ = sp.write_paged([{"x": np.zeros(8, "f4")}] * 4, "vecs")
+        >>> sp.list_shards("vecs").read_paged_gds().batch(4).peek()["x"].device  # doctest: +SKIP
         device(type='cuda', index=0)
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
@@ -195,9 +195,9 @@ class Readers(Runner):
 
         >>> import shardpipes as sp, tarfile, pathlib
         >>> _ = pathlib.Path("cat.txt").write_text("a cat")
-        >>> with tarfile.open("a.tar", "w") as tar:
+        >>> with tarfile.open("cat.tar", "w") as tar:
         ...     tar.add("cat.txt")
-        >>> list(sp.list_shards("a.tar").read_tar().decode())
+        >>> list(sp.list_shards("cat.tar").read_tar().decode())
         [{'__key__': 'cat', 'txt': 'a cat'}]
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}

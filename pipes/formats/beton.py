@@ -134,7 +134,9 @@ class _Part:
         if self.allocation_count < paged * self.count or not self.page_size:
             raise _damaged(file.path, "its allocation table is incomplete")
 
-        self.pictures = {f.name: self._survey(file, f) for f in self.fields if f.type == _IMAGE}
+        self.pictures = {
+            f.name: self._image_sizes(file, f) for f in self.fields if f.type == _IMAGE
+        }
         has_jpeg = any(kind is None for kinds in self.pictures.values() for kind in kinds)
         self.stretches = self._map_allocations(file) if has_jpeg else np.empty((3, 0), np.int64)
         self.identity = self._fingerprint(file)
@@ -142,7 +144,7 @@ class _Part:
     def entry(self, field: _Field) -> str:
         return f"f{self.fields.index(field)}"
 
-    def _survey(self, file: File, field: _Field) -> set[tuple[int, int] | None]:
+    def _image_sizes(self, file: File, field: _Field) -> set[tuple[int, int] | None]:
         """A few of the sizes that an image field takes, with None for JPEG."""
         kinds: set[tuple[int, int] | None] = set()
         for _, rows in scan_rows(file, self.rows, self.count, self.row):

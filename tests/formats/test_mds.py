@@ -206,7 +206,7 @@ def test_only_the_shards_that_are_read_are_opened(tmp_path):
         ({"samples": 2}, "does not hold the 2 samples"),
         ({"samples": 1 << 31}, "cannot fit"),
         ({"samples": -1}, "not a count"),
-        ({"format": "csv"}, "format 'csv'"),
+        ({"format": "csv"}, "Streaming's csv format"),
         ({"column_sizes": [4, None]}, "does not fit int"),
         ({"column_names": ["id", "id"]}, "distinct columns"),
         ({"raw_data": {"basename": "gone", "bytes": 99, "hashes": {}}}, "'gone', which is missing"),
@@ -231,7 +231,8 @@ def test_refusals_before_anything_is_unpacked(tmp_path):
     edit_index(folder, lambda shards: shards[1].update(compression="lz4"))
     with pytest.raises(DataError, match="unknown compression 'lz4'"):
         opened(folder)
-    edit_index(folder, lambda shards: shards[1].update(column_names=["a", "b"]))
+    edit_index(folder, lambda shards: shards[1].update(column_names=["a", "b"], compression="gz"))
+    edit_index(folder, lambda shards: shards[1]["raw_data"].update(bytes=100))
     with pytest.raises(DataError, match="other columns"):
         opened(folder)
 

@@ -263,7 +263,7 @@ def foreign_zip(path):
     [
         (lambda path: np.save(path, np.array([{}, []], object)), "Python objects"),
         (lambda path: np.save(path, values((4, 2))), r"\(4, 2\), but .*a\.npy"),
-        (lambda path: np.save(path, values((4, 3), "f8")), r"float64.*a\.npy holds float32"),
+        (lambda path: np.save(path, values((4, 3), "i4")), r"int32.*a\.npy holds float32"),
         (lambda path: np.save(path, 1.0), "stacked=False"),
         (lambda path: np.save(path, np.zeros(2, [("x", "i4")])), r"fields \['x'\]"),
         (lambda path: path.touch(), "npy header"),

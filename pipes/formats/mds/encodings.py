@@ -25,7 +25,8 @@ _DTYPES = {
     if (kind, size) != ("f", 1)
 }
 _SCALARS = {dtype.name: dtype for dtype in _DTYPES.values()}
-_OTHER_COLOURS = ("CMYK", "YCbCr", "HSV")  # as bare arrays they would pass for RGBA or RGB
+_ALIKE = {"png": "jpeg", **dict.fromkeys(["jpegarray", "list[jpeg]", "list[png]"], "jpeg_array")}
+_OTHER_COLOURS = ("CMYK", "YCbCr", "HSV", "LAB")  # as bare arrays they would pass for RGBA or RGB
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,14 @@ def encoding_named(text: str) -> Fixed | Variable | None:
     if dtype is not None and shape:
         return Fixed(dtype, shape)
     return Variable(partial(_array, dtype, shape))
+
+
+def value_type(text: str) -> object:
+    """The same for encodings whose values are alike, apart from the type of their numbers."""
+    if isinstance(encoding := encoding_named(text), Fixed):
+        return encoding.shape
+    name = text.partition(":")[0]
+    return _ALIKE.get(name, name)
 
 
 def _numbers(data: Bytes, count: int, dtype: str = "<u4") -> tuple[list[int], Bytes]:

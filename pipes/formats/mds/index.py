@@ -123,6 +123,11 @@ def _read(index: Shard) -> list[Entry]:
 
 
 def _entry(shard: Any, schemas: dict[Columns, Columns], path: str) -> Entry:
+    if shard["format"] in ("json", "csv", "tsv", "xsv"):
+        raise DataError(
+            f"{path} lists shards in Streaming's {shard['format']} format, and only its MDS format "
+            "can be read. Write the samples again with MDSWriter or write_paged."
+        )
     if (shard["format"], shard["version"]) != ("mds", 2):
         raise ValueError(f"a shard has the format {shard['format']!r}, version {shard['version']}")
     lists = [_typed(shard[f"column_{part}"], list) for part in ("names", "encodings", "sizes")]

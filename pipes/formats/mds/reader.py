@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,13 @@ from ..._util.randomness import derive
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
+from ...core.mixed import MixedColumn, common_dtype
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from .encodings import Fixed, encoding_named
-from .index import INDEX, Entry, Stored, entries_of
+from .encodings import Fixed, encoding_named, value_type
+from .index import INDEX, Columns, Entry, Stored, entries_of
 from .unpack import check_packing, unpacked
 
 _BOUNDS = np.dtype(("<u4", (2,)))
@@ -26,30 +28,35 @@ _BOUNDS = np.dtype(("<u4", (2,)))
 def open_mds(
     shards: Sequence[Shard], fields: Sequence[str] | None = None, *, allow_pickle: bool = False
 ) -> Dataset:
-    """The samples of MDS shards that have the same columns. No shard is opened until it is read.
+    """The samples of MDS shards. No shard is opened until it is read.
 
-    A column of pickles or of an unknown encoding is refused unless `fields` leaves it out.
+    A column is refused, unless `fields` leaves it out, if it holds pickles, has an unknown
+    encoding, or gives other values in some shards than in others.
     """
     listed = entries_of(shards)
     entries = [entry for entry, _ in listed]
     for shard, (entry, form) in zip(shards, listed, strict=True):
-        if entry.columns != entries[0].columns:
-            raise DataError(
-                f"{shard.path} has other columns than {shards[0].path}. Read them as two pipes."
-            )
         if form is entry.packed:
             check_packing(shard, entry)
-    layout = _Layout(_ShardFiles(shards, listed), entries)
+    files, starts = _ShardFiles(shards, listed), starts_of([entry.samples for entry in entries])
+    # The first shard of each set of columns. An empty shard has no say.
+    firsts: dict[Columns, int] = {}
+    for number, entry in enumerate(entries):
+        if entry.samples or not starts[-1]:
+            firsts.setdefault(entry.columns, number)
+    layouts = [_Layout(files, starts, entries, first) for first in firsts.values()]
+    numbers = {columns: number for number, columns in enumerate(firsts)}
+    layout_of = np.array([numbers.get(entry.columns, 0) for entry in entries])
     columns = {}
-    for number, (name, _, _) in enumerate(entries[0].columns):
+    for name in dict.fromkeys(name for layout in layouts for name in layout.names):
         try:
-            columns[name] = layout.column(number, allow_pickle)
+            columns[name] = _column(name, layouts, layout_of, allow_pickle)
         except (DataError, UsageError):
             if fields is None or name in fields:
                 raise
     return Dataset(
         shards,
-        layout.starts,
+        starts,
         columns,
         size=sum(shard.size for shard in shards),
         identity=derive(
@@ -59,6 +66,27 @@ def open_mds(
         ),
         block=max((entry.samples for entry in entries if entry.packed), default=0),
     )
+
+
+def _column(name: str, layouts: list[_Layout], layout_of: Ints, allow_pickle: bool) -> Column:
+    if len(layouts) == 1:
+        return layouts[0].column(name, allow_pickle)
+    first, parts = layouts[0], []
+    for layout in layouts:
+        if name in first.names and name in layout.names:
+            parts.append(layout.column(name, allow_pickle))
+            dtypes = [part.spec.dtype for part in parts if part.spec.dtype is not None]
+            spec = replace(parts[0].spec, dtype=common_dtype(dtypes) if dtypes else None)
+            alike = value_type(layout.encoding(name)) == value_type(first.encoding(name))
+            if alike and (spec.dtype is not None or not dtypes):
+                continue
+        other = layout if name in first.names else next(x for x in layouts if name in x.names)
+        raise DataError(
+            f"{other.path} has other columns than {first.path}: {name!r} is "
+            f"{other.encoding(name)} in one and {first.encoding(name)} in the other. Leave it out "
+            "with fields=, or read them as two pipes."
+        )
+    return MixedColumn(spec, parts, first.starts, layout_of)
 
 
 class _ShardFiles(Files):
@@ -87,17 +115,22 @@ class _ShardFiles(Files):
 class _Layout:
     """A sample is the lengths of its variable columns, followed by all its values."""
 
-    def __init__(self, files: Files, entries: list[Entry]) -> None:
-        self.files, self.columns = files, entries[0].columns
-        self.starts = starts_of([entry.samples for entry in entries])
+    def __init__(self, files: Files, starts: Ints, entries: list[Entry], first: int) -> None:
+        """For the shards that have the same columns as shard number `first`."""
+        self.files, self.starts, self.columns = files, starts, entries[first].columns
+        self.path = files.shards[first].path
+        self.names = {name: number for number, (name, _, _) in enumerate(self.columns)}
         self._ends = np.array([entry.plain.size for entry in entries])
         self._sizes = np.array([size or 0 for _, _, size in self.columns])
         self._variable = [n for n, (_, _, size) in enumerate(self.columns) if size is None]
         self._last: tuple[Ints, Ints, Ints] | None = None
 
-    def column(self, number: int, allow_pickle: bool) -> Column:
-        name, text, size = self.columns[number]
-        where = f"{self.files.shards[0].path}: column {name!r}"
+    def encoding(self, name: str) -> str:
+        return self.columns[self.names[name]][1] if name in self.names else "missing"
+
+    def column(self, name: str, allow_pickle: bool) -> Column:
+        _, text, size = self.columns[number := self.names[name]]
+        where = f"{self.path}: column {name!r}"
         encoding = encoding_named(text)
         if encoding is None:
             raise DataError(

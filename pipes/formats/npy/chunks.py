@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..._util.arrays import Ints, Keys, starts_of
 from ..._util.randomness import derive, scramble
+from ...core.mixed import common_dtype
 from ...errors import DataError
 from ...storage import Files, Spans
 from .header import Stored
@@ -21,7 +22,9 @@ class Chunks:
     """Tables with a row for each chunk. `shape` and `strides` are those of one sample."""
 
     files: Files
-    dtype: np.dtype[Any]
+    dtypes: tuple[np.dtype[Any], ...]
+    """Those that occur, which differ at most in width and byte order."""
+    dtype_of: Ints
     starts: Ints
     file: Ints
     origin: Ints
@@ -35,22 +38,39 @@ class Chunks:
     def of(cls, name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> Chunks:
         """Tabulate the arrays, given by file number, and refuse those that do not fit together."""
         counts = [_count(a, files.shards[n].path) if stacked else 1 for n, a in arrays.items()]
-        # A chunk without rows has no say: np.array([]) is float64 whatever it stands for.
         used = {n: a for (n, a), count in zip(arrays.items(), counts, strict=True) if count}
         used = used or dict([next(iter(arrays.items()))])
         _check_alike(name, files, used, stacked)
         rows: Sequence[Stored] = list(used.values())
         starts = starts_of([count for count in counts if count] or [0])
         step = np.array([a.strides[0] if stacked else 0 for a in rows], np.int64)
+        dtypes = tuple(dict.fromkeys(a.dtype for a in rows))
         return cls(
             files,
-            rows[0].dtype,
+            dtypes,
+            np.array([dtypes.index(a.dtype) for a in rows], np.int64),
             starts,
             np.array(list(used), np.int64),
             np.array([a.offset for a in rows], np.int64) - starts[:-1] * step,
             step,
             np.array([a.shape[stacked:] for a in rows], np.int64),
             np.array([a.strides[stacked:] for a in rows], np.int64),
+        )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of all chunks, or else the one that holds them all."""
+        dtype = self.dtypes[0] if len(self.dtypes) == 1 else common_dtype(self.dtypes)
+        assert dtype is not None
+        return dtype
+
+    def of_dtype(self, number: int) -> Chunks:
+        """The chunks of one of `dtypes`. Their samples keep their numbers."""
+        rows = np.flatnonzero(self.dtype_of == number)
+        tables = {n: getattr(self, n)[rows] for n in ("file", "origin", "step", "shape", "strides")}
+        starts = np.append(0, self.starts[rows + 1])
+        return replace(
+            self, dtypes=(self.dtypes[number],), dtype_of=0 * rows, starts=starts, **tables
         )
 
     def __len__(self) -> int:
@@ -130,13 +150,18 @@ def _count(array: Stored, path: str) -> int:
 
 def _check_alike(name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> None:
     model, first = next(iter(arrays.items()))
+    dtypes = [first.dtype]
     for number, array in arrays.items():
         fits = array.shape[1:] == first.shape[1:] if stacked else True
-        if array.dtype != first.dtype or len(array.shape) != len(first.shape) or not fits:
+        if array.dtype not in dtypes:
+            dtypes.append(array.dtype)
+            fits = fits and common_dtype(dtypes) is not None
+        if len(array.shape) != len(first.shape) or not fits:
             rule = "in every axis but the first" if stacked else "in the number of axes"
             raise DataError(
                 f"{files.shards[number].path} holds {array.dtype} {array.shape}, but "
                 f"{files.shards[model].path} holds {first.dtype} {first.shape}. The files of field "
-                f"{name!r} must agree in dtype and {rule}. If they are different fields, list "
-                "them as such: {'image': 'image_*.npy', 'label': 'label_*.npy'}"
+                f"{name!r} must agree in the kind of dtype and {rule}. If they are different "
+                "fields, list them as such: "
+                "{'image': 'image_*.npy', 'label': 'label_*.npy'}"
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...core.columns import ArrayColumn, Arrays
 from ...core.dataset import Column
 from ...core.field import FieldSpec
 from ...core.lazy import Lazy, all_near
+from ...core.mixed import MixedColumn
 from ...memory import pool
 from ...storage import File, Spans
 from .chunks import Chunks, Runs
@@ -26,11 +27,21 @@ _SPARE_BYTES = 64 << 10  # unwanted bytes that cost less to fetch than a second 
 def column_of(chunks: Chunks) -> Column:
     shapes = chunks.shapes()
     ragged = bool((shapes != shapes[0]).any())
-    if ragged or not chunks.in_c_order():
-        shape = None if ragged else tuple(shapes[0].tolist())
-        return StridedColumn(chunks, FieldSpec(chunks.dtype, shape, ragged))
+    spec = FieldSpec(chunks.dtype, None if ragged else tuple(shapes[0].tolist()), ragged)
+    if len(chunks.dtypes) == 1:
+        return _column_of(chunks, spec)
+    parts = [
+        _column_of(chunks.of_dtype(number), replace(spec, dtype=dtype))
+        for number, dtype in enumerate(chunks.dtypes)
+    ]
+    return MixedColumn(spec, parts, chunks.starts, chunks.dtype_of)
+
+
+def _column_of(chunks: Chunks, spec: FieldSpec) -> Column:
+    if spec.ragged or not chunks.in_c_order():
+        return StridedColumn(chunks, spec)
     runs = Runs(chunks)
-    column = ArrayColumn(FieldSpec(chunks.dtype, runs.shape), runs, in_order=True)
+    column = ArrayColumn(spec, runs, in_order=True)
     return PatchColumn(column, runs.each, column.spec) if runs.each > 1 else column
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import io
 import math
-import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ...errors import DataError, UsageError
-from ...storage import File
+from ...storage import File, Shard
 
 MAGIC = b"\x93NUMPY"
 ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -106,12 +104,12 @@ def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Store
     return Stored(0, dtype, shape, c_strides(shape, dtype.itemsize))
 
 
-def npz_members(file: File) -> dict[str, zipfile.ZipInfo]:
+def npz_members(file: Shard) -> dict[str, zipfile.ZipInfo]:
     """The arrays of an npz file, under the names that `np.load` gives them."""
     try:
-        with zipfile.ZipFile(_Seekable(file)) as archive:
+        with _Bounded(cast(Any, file.open())) as stream, zipfile.ZipFile(stream) as archive:
             entries = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError) as error:
         raise DataError(
             f"{file.path} is not a whole npz file ({error}). Restore it from a copy."
         ) from error
@@ -148,20 +146,13 @@ def retyped(array: Stored, dtype: np.dtype[Any], path: str) -> Stored:
 
 @functools.lru_cache(maxsize=16)  # chunks mostly share one header
 def _parse(raw: bytes, encoding: str) -> Stored:
-    text = raw.decode(encoding)
-    try:
-        header = ast.literal_eval(text)
-    except SyntaxError:
-        header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2's integers
-    if not isinstance(header, dict) or header.keys() != {"descr", "fortran_order", "shape"}:
-        raise ValueError("its keys are not descr, fortran_order and shape")
-    shape, fortran = header["shape"], header["fortran_order"]
-    if not isinstance(shape, tuple) or any(type(n) is not int or n < 0 for n in shape):
+    # numpy has no public reader for version 3, which is version 2 in UTF-8.
+    text = raw.decode(encoding).encode("latin-1", "backslashreplace")
+    stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream, max_header_size=len(text))
+    if any(type(n) is not int or n < 0 for n in shape):
         raise ValueError(f"the shape is {shape!r}")
-    if not isinstance(fortran, bool):
-        raise ValueError(f"fortran_order is {fortran!r}")
     _check_extent(shape, 1)
-    dtype = np.lib.format.descr_to_dtype(header["descr"])
     order = -1 if fortran else 1
     array = Stored(0, dtype, shape, c_strides(shape[::order], dtype.itemsize)[::order])
     for _, part in array.fields():
@@ -182,21 +173,10 @@ def _cut_short(where: str, needed: int, found: int) -> DataError:
     )
 
 
-class _Seekable(io.RawIOBase):
-    """A `File` as `zipfile` wants it, which reads only the directory."""
+class _Bounded(io.BufferedReader):
+    """For `zipfile`, which reads a directory of any claimed size at once."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, offset + (0, self._at, self._file.size)[whence])
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        left = self._file.size - self._at
-        size = left if size < 0 else min(size, left)
-        if size > _MAX_ZIP_DIRECTORY:
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > _MAX_ZIP_DIRECTORY:
             raise ValueError(f"its directory passes the limit of {_MAX_ZIP_DIRECTORY} bytes")
-        data = self._file.read(self._at, size).tobytes() if size > 0 else b""
-        self._at += len(data)
-        return data
+        return super().read(size)

@@ -45,9 +45,11 @@ def open_npy(
     check_choice("stacked", stacked, True, False)
     sizes = () if patch is None else _sizes("patch", patch)
     sources = shards if isinstance(shards, Mapping) else {field: shards}
-    survey = _Survey(sources, fields, _bare_dtype(dtype, shape), _sizes("shape", shape))
-    files = Files(survey.shards)
-    tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in survey.arrays().items()}
+    contents = _Contents(
+        sources, fields, _bare_dtype(dtype, shape), _sizes("shape", shape), stacked
+    )
+    files = Files(contents.shards)
+    tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()}
     _check_counts(tables)
     if sizes:
         tables |= _patched(tables, sizes)
@@ -57,11 +59,11 @@ def open_npy(
         first.starts,
         {name: column_of(chunks) for name, chunks in tables.items()},
         sum(shard.size for shard in files.shards),
-        derive("npy", survey.identity(), bool(stacked), str(sizes), str(first.dtype), len(first)),
+        derive("npy", contents.identity(), bool(stacked), str(sizes), str(first.dtype), len(first)),
     )
 
 
-class _Survey:
+class _Contents:
     """What each file holds."""
 
     def __init__(
@@ -70,6 +72,7 @@ class _Survey:
         fields: Sequence[str] | None,
         dtype: np.dtype[Any] | None,
         shape: tuple[int, ...],
+        stacked: bool,
     ) -> None:
         if not sources or not all(sources.values()):
             raise UsageError("every field needs at least one npy file")
@@ -77,7 +80,8 @@ class _Survey:
         self._source = [name for name, group in sources.items() for _ in group]
         self._alone = len(sources) == 1
         self._fields = [fields] if isinstance(fields, str) else fields
-        self._dtype, self._shape = dtype, shape
+        self._dtype, self._shape, self._stacked = dtype, shape, stacked
+        self._empty: set[int] = set()
         self._found: list[dict[str, Stored]] = [{} for _ in self.shards]
         self._keys = [0] * len(self.shards)
         self._offered: dict[str, None] = {}
@@ -91,7 +95,10 @@ class _Survey:
         """For each field, its arrays by file number."""
         fields: dict[str, dict[int, Stored]] = {}
         models: dict[str, int] = {}
+        filled = {source for n, source in enumerate(self._source) if n not in self._empty}
         for number, found in enumerate(self._found):
+            if number in self._empty and self._source[number] in filled:
+                continue
             model = models.setdefault(self._source[number], number)
             if found.keys() != self._found[model].keys():
                 raise DataError(
@@ -115,24 +122,33 @@ class _Survey:
         shard = self.shards[number]
         file = open_file(shard)
         head = file.read(0, min(file.size, _HEAD)).tobytes()
-        for member, read in self._members(file, head).items():
+        empty = []
+        for member, read in self._members(shard, file, head).items():
             name = self._name(number, member)
             # An unwanted member of an npz is not even parsed, as it may hold objects.
             if member and not any(f"{f}.".startswith(f"{name}.") for f in self._fields or [name]):
                 self._offered[name] = None
                 continue
-            for part, array in read().fields(member):
+            whole = read()
+            empty.append(self._has_no_rows(whole))
+            for part, array in whole.fields(member):
                 name = self._name(number, part)
                 self._offered[name] = None
                 if self._fields is None or name in self._fields:
                     self._found[number][name] = array
+        if empty and all(empty):
+            self._empty.add(number)
         if number % -(-len(self.shards) // _PROBED_FILES) == 0:
             head += _probe(file)
         self._keys[number] = derive(name_of(shard), shard.size, xxhash.xxh3_64_intdigest(head))
 
-    def _members(self, file: File, head: bytes) -> dict[str, Callable[[], Stored]]:
+    def _has_no_rows(self, array: Stored) -> bool:
+        """Such a chunk has no say: np.array([]) is float64 whatever it stands for."""
+        return self._stacked and array.shape[:1] == (0,)
+
+    def _members(self, shard: Shard, file: File, head: bytes) -> dict[str, Callable[[], Stored]]:
         if head.startswith(header.ZIP_MAGICS) and (self._dtype is None or ".npz" in file.path):
-            entries = header.npz_members(file)
+            entries = header.npz_members(shard)
             return {name: partial(header.read_member, file, e) for name, e in entries.items()}
         return {"": partial(self._array, file, head)}
 
@@ -140,6 +156,8 @@ class _Survey:
         if self._dtype is not None and not head.startswith(header.MAGIC):
             return header.read_bare(file, self._dtype, self._shape)
         array = header.read_npy(file, 0, file.size, file.path)
+        if self._has_no_rows(array):
+            return array
         if self._shape and self._alone and array.shape[1:] != self._shape:
             raise UsageError(
                 f"{file.path} has a header that gives its shape as {array.shape}; leave shape= out"

@@ -1,0 +1,76 @@
+"""A field whose files store it in ways that differ harmlessly, as int32 and int64 do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._util.arrays import Ints, Keys, groups, place
+from .collate import has_tensor_type, to_tensor
+from .dataset import Column
+from .field import FieldSpec
+from .lazy import Lazy, merge
+
+
+def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
+    """The type that holds all these without loss, if they differ only in width or byte order."""
+    native = {dtype.newbyteorder("=") for dtype in dtypes}
+    if len(native) == 1:
+        return native.pop()
+    kinds = {dtype.kind.replace("u", "i") for dtype in native}
+    if len(kinds) > 1 or not kinds <= set("ifcSU"):
+        return None
+    common = np.result_type(*native)
+    return common if common.kind.replace("u", "i") in kinds else None  # not uint64 with int64
+
+
+@dataclass(frozen=True)
+class MixedColumn(Column):
+    """Takes each sample from the part that belongs to its file, as `spec.dtype` if there is one."""
+
+    spec: FieldSpec
+    parts: Sequence[Column]
+    starts: Ints
+    """The first sample of each file, followed by the count of all."""
+    part_of: Ints
+    """For each file, the number of its part."""
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        which = self.part_of[place(self.starts, ids)[0]]
+        found = dict(groups(which)) if len(ids) else {0: ids}
+        values = {n: self.parts[n].take(ids[where], keys[where]) for n, where in found.items()}
+        if (dtype := self.spec.dtype) is not None:
+            values = {number: _Widened(part, dtype) for number, part in values.items()}
+        return merge(values, which)
+
+
+@dataclass(frozen=True)
+class _Widened(Lazy):
+    values: Lazy
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return replace(self, values=self.values.slice(start, stop))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._widen, self.values)
+
+    def stack(self) -> Any:
+        return self._widen(self.values.stack())
+
+    def prefetch(self) -> bool:
+        return self.values.prefetch()
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._widen(part) for part in value]
+        if isinstance(value, torch.Tensor) and has_tensor_type(self.dtype):
+            return value.to(to_tensor(np.empty(0, self.dtype)).dtype)
+        return value.astype(self.dtype, copy=False) if isinstance(value, np.ndarray) else value
