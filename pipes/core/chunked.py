@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -78,8 +79,10 @@ class ChunkedColumn(Column):
         fixed = spec.dtype is not None and spec.shape is not None
         self.spec = spec if fixed else replace(spec, shape=None, ragged=True)
         self._chunks = _Chunks(name, self.spec, shards, chunks, unpack, version)
+        self.cache_bytes = settings_of(shards[0]).cache().limit
         self._values: Column
         if fixed:
+            self.unpacked_bytes = _bytes_of_one(spec)
             self._values = ArrayColumn(self.spec, self._chunks.locate_arrays)
         else:
             parse = parse if spec.dtype is None else partial(_array, spec.dtype)
@@ -87,6 +90,11 @@ class ChunkedColumn(Column):
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return _Packed(self, ids, keys)
+
+
+def _bytes_of_one(spec: FieldSpec) -> int:
+    assert spec.dtype is not None and spec.shape is not None
+    return spec.dtype.itemsize * math.prod(spec.shape)
 
 
 def _array(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
@@ -154,8 +162,7 @@ class _Chunks(Files):
         return {**super().__getstate__(), "_unpack": portable(self._unpack), "_keys": {}}
 
     def locate_arrays(self, ids: Ints, keys: Keys) -> Spans:
-        assert self._spec.dtype is not None and self._spec.shape is not None
-        size = self._spec.dtype.itemsize * int(np.prod(self._spec.shape))
+        size = _bytes_of_one(self._spec)
         chunk, row = place(self._starts, ids)
         return spans_of(self, chunk, row * size, size)
 
@@ -222,7 +229,7 @@ class _Chunks(Files):
         return [np.stack([offsets, sizes], 1).data, *(v for v in values if v is not None)]
 
     def _bytes_of(self, values: Any, shape: tuple[int, ...]) -> memoryview:
-        array, dtype = np.asarray(values), self._spec.dtype
+        array, dtype = np.asarray(values), np.dtype(self._spec.dtype)
         if array.shape != shape or (array.size and not np.can_cast(array.dtype, dtype)):
             raise ValueError(f"unpack gave {array.dtype} {array.shape}, not {dtype} {shape}")
         return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data

@@ -28,7 +28,23 @@ _GROUP_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class ArrayColumn(Column):
-    """Arrays of one dtype and shape, in C order. With shape (), Python scalars."""
+    """Arrays of one dtype and shape, in C order. With shape (), Python scalars.
+
+    A batch is gathered from the files in one call. Each argument is described at its field below.
+
+    >>> import pathlib, numpy as np, shardpipes as sp
+    >>> from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
+    >>> _ = pathlib.Path("pairs.bin").write_bytes(bytes([1, 2, 3, 4]))
+    >>> def open_pairs(shards):
+    ...     files = Files(shards)
+    ...     def locate(ids, keys):
+    ...         return Spans(files, 0 * ids, 2 * ids, np.full(len(ids), 2))
+    ...     column = ArrayColumn(FieldSpec(np.dtype("u1"), (2,)), locate)
+    ...     return Dataset(shards, [0, shards[0].size // 2], {"pair": column})
+    >>> pipe = sp.list_shards("pairs.bin").read(Format("pairs", [], None, open_pairs))
+    >>> pipe.batch(2).peek()["pair"].tolist()
+    [[1, 2], [3, 4]]
+    """
 
     spec: FieldSpec
     """With both `dtype` and `shape`."""
@@ -127,9 +143,22 @@ class Arrays(Lazy):
 
 @dataclass(frozen=True)
 class BlobColumn(Column):
-    """Values of any size, each parsed from one run of bytes. Batches hold them in lists."""
+    """Values of any size, each parsed from one run of bytes. Batches hold them in lists.
+
+    Each argument is described at its field below.
+
+    >>> import pathlib, numpy as np, shardpipes as sp
+    >>> from shardpipes.extend import BlobColumn, Dataset, Files, Format, Spans
+    >>> _ = pathlib.Path("words.bin").write_bytes(b"onethree")
+    >>> def open_words(shards):
+    ...     spans = Spans(Files(shards), np.array([0, 0]), np.array([0, 3]), np.array([3, 5]))
+    ...     return Dataset(shards, [0, 2], {"word": BlobColumn("word", spans.__getitem__)})
+    >>> list(sp.list_shards("words.bin").read(Format("words", [], None, open_words)))
+    [{'word': b'one'}, {'word': b'three'}]
+    """
 
     name: str
+    """The field's name, for messages."""
     locate: Callable[[Ints], Spans]
     """One range for each sample. A negative size means that the sample lacks this field."""
     parse: Callable[[Bytes], Any] | None = None

@@ -29,6 +29,10 @@ class Column(ABC):
     """One field of every sample. It is pickled to workers, so it holds no closure or open file."""
 
     spec: FieldSpec
+    cache_bytes = math.inf
+    """The size of the cache into which the values are unpacked, if they are."""
+    unpacked_bytes = 0
+    """What one value takes there, if that is known."""
 
     @abstractmethod
     def take(self, ids: Ints, keys: Keys) -> Lazy:
@@ -57,7 +61,16 @@ class Column(ABC):
 
 @dataclass(frozen=True)
 class Dataset:
-    """Samples that can be counted and read by number. It is pickled to workers."""
+    """Samples that can be counted and read by number: what a `Format` opens.
+
+    It is pickled to workers. Each argument is described at its field below.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> from shardpipes.extend import Dataset
+    >>> dataset = Dataset([sp.Shard("a.bin", 30), sp.Shard("b.bin", 20)], np.array([0, 3, 5]), {})
+    >>> len(dataset), dataset.describe(4)
+    (5, 'b.bin, sample 1 (number 4 of the dataset)')
+    """
 
     shards: Sequence[Shard]
     starts: Ints
@@ -86,14 +99,16 @@ class Dataset:
 
     def cost(self) -> tuple[int, int]:
         """Roughly how many byte ranges a field of one sample takes, and the sample's bytes."""
-        size = max(1, self.size // max(len(self), 1))
+        unpacked = sum(column.unpacked_bytes for column in self.columns.values())
+        size = max(1, self.size // max(len(self), 1), unpacked)
         # A large sample may be read as a patch, row by row.
         return 1 + size // (64 << 10), size
 
     @functools.cached_property
     def cache_bytes(self) -> float:
         """How many bytes fit into the cache through which the shards are read."""
-        return min(map(room_for, self.shards), default=math.inf)
+        unpacked = (column.cache_bytes for column in self.columns.values())
+        return min((*map(room_for, self.shards), *unpacked), default=math.inf)
 
     def block_size(self) -> int:
         """How many neighbouring samples `shuffle_shards` keeps together by default."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +25,20 @@ from .lazy import MISSING, Lazy, Numbers
 class Window:
     """Makes runs of `size` consecutive samples the items of a reader: clips, token sequences.
 
-    A run starts every `stride` samples and takes every `dilation`-th sample. None crosses the end
-    of an episode: `within` names a field whose value changes between episodes, or lists the
-    positions at which they start. With `edge="drop"` only whole runs count; with `"repeat"` a run
-    starts at every stride of the episode, and is padded with the episode's last sample.
+    Args:
+        size: The samples in a run.
+        stride: A run starts every this many samples.
+        dilation: A run takes samples that lie this far apart.
+        within: Episodes, whose ends no run crosses: the name of a field whose value changes
+            between them, or the positions at which they start.
+        edge: With "drop" only whole runs count. With "repeat" a run starts at every stride of an
+            episode, and is padded with the episode's last sample.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> np.save("steps.npy", np.arange(7))
+    >>> runs = sp.list_shards("steps.npy").read_npy(window=sp.Window(3, stride=2, within=[4]))
+    >>> [run["data"].tolist() for run in runs]
+    [[0, 1, 2], [4, 5, 6]]
     """
 
     size: int
@@ -36,7 +46,7 @@ class Window:
     stride: int = 1
     dilation: int = 1
     within: str | Sequence[int] | NDArray[Any] | None = None
-    edge: str = "drop"
+    edge: Literal["drop", "repeat"] = "drop"
 
     def __post_init__(self) -> None:
         for name in ("size", "stride", "dilation"):
@@ -145,6 +155,10 @@ class _Windowed(Dataset):
     def describe(self, sample: int) -> str:
         first = int(self.runs.samples(np.array([sample]))[0])
         return f"the window that starts at {self.samples.describe(first)}"
+
+    @property
+    def cache_bytes(self) -> float:
+        return self.samples.cache_bytes
 
     def cost(self) -> tuple[int, int]:
         ranges, size = self.samples.cost()

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from .._util.arrays import Ints
 from .._util.randomness import derive
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
@@ -204,11 +206,27 @@ def open_any(
         return opened
     if not isinstance(opened, Dataset):
         raise UsageError(f"the format {chosen.name!r} must open a Dataset, not {opened!r:.80}")
+    starts, blocks = _starts(chosen, "starts", opened.starts), opened.block_starts
+    if len(starts) != len(opened.shards) + 1:
+        raise UsageError(f"the format {chosen.name!r} must give one more start than shards")
+    if blocks is not None:
+        blocks = np.unique(_starts(chosen, "block_starts", blocks))
+        if blocks[-1] != starts[-1]:
+            raise UsageError(f"the block_starts of {chosen.name!r} must end with {starts[-1]}")
     return replace(
         opened,
+        starts=starts,
+        block_starts=blocks,
         size=opened.size or sum(shard.size for shard in opened.shards),
         identity=opened.identity or _identity(chosen, opened.shards, options),
     ).only(fields)
+
+
+def _starts(format: Format, name: str, given: Any) -> Ints:
+    starts = np.asarray(given, np.int64)
+    if starts.ndim != 1 or starts[:1].tolist() != [0] or (np.diff(starts) < 0).any():
+        raise UsageError(f"the {name} of {format.name!r} must rise from 0, unlike {given!r:.80}")
+    return starts
 
 
 def _arguments(

@@ -20,7 +20,18 @@ _PROBES = 16
 
 
 class Files:
-    """The files of one dataset, by number, opened on first use."""
+    """The files of one dataset, by number, opened on first use.
+
+    Args:
+        shards: The files, local or remote.
+        opener: Opens one of them.
+
+    >>> import pathlib, shardpipes as sp
+    >>> from shardpipes.extend import Files
+    >>> _ = pathlib.Path("abc.bin").write_bytes(b"abc")
+    >>> Files(list(sp.list_shards("abc.bin")))[0].read(offset=1, size=2).tobytes()
+    b'bc'
+    """
 
     def __init__(self, shards: Sequence[Shard], opener: Callable[[Shard], File] = open_file):
         self.shards = shards
@@ -50,7 +61,22 @@ class Files:
 
 @dataclass(frozen=True)
 class Spans:
-    """Byte ranges, as three flat arrays of equal length."""
+    """Byte ranges, as three flat arrays of equal length.
+
+    Args:
+        files: The dataset's files.
+        file: For each range, the number of its file.
+        offset: Where it starts.
+        size: Its length in bytes.
+
+    >>> import pathlib, numpy as np, shardpipes as sp
+    >>> from shardpipes.extend import Files, Spans
+    >>> _ = pathlib.Path("abc.bin").write_bytes(b"abc")
+    >>> files = Files(list(sp.list_shards("abc.bin")))
+    >>> spans = Spans(files, np.array([0, 0]), np.array([2, 0]), np.array([1, 2]))
+    >>> [view.tobytes() for view in spans.views()]
+    [b'c', b'ab']
+    """
 
     files: Files
     file: Ints
