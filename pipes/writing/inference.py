@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from PIL import Image
 
@@ -116,7 +117,13 @@ def infer(
     ]
     digest = xxhash.xxh3_64_hexdigest(b"".join(block.digest() for block in blocks))
     encoder = replace(plain, schema=schema or _mark_images(found, blocks), prepare=prepare)
-    warnings = frozenset().union(*(block.warnings for block in blocks))
+    warnings = frozenset().union(*(block.warnings for block in blocks)) | {
+        f"the field {name!r} is stored as plain arrays, without the {', '.join(vars(value))} of "
+        f"its {type(value).__name__}. Put what you need of those in fields of their own."
+        for sample in examples.samples.values()
+        for name, value in sample.items()
+        if isinstance(value, torch.Tensor) and vars(value)
+    }
     return Inferred(encoder, stored, examples.memory_size, digest, warnings)
 
 

@@ -109,12 +109,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.Tensor) and not value.requires_grad:
             # torch's own pickle is slow, differs each time, and gives a row its whole table.
             with contextlib.suppress(TypeError, RuntimeError):  # numpy cannot hold every tensor
-                return _tensor, (to_array(value), type(value), vars(value))
+                axes = np.argsort(value.stride(), kind="stable")[::-1]  # keeps channels last
+                return _tensor, (to_array(value).transpose(axes), axes, type(value), vars(value))
         return super().reducer_override(value)
 
 
-def _tensor(array: Any, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
-    tensor: torch.Tensor = to_tensor(array).as_subclass(kind)
+def _tensor(
+    array: Any, axes: Any, kind: type[torch.Tensor], attributes: dict[str, Any]
+) -> torch.Tensor:
+    tensor: torch.Tensor = to_tensor(array.transpose(np.argsort(axes))).as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor
 

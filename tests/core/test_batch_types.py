@@ -56,12 +56,14 @@ def test_listed_fields_are_lists_on_every_path(tmp_path):
 
 def annotated(n, canvas=(200, 200)):
     tv = pytest.importorskip("torchvision.tv_tensors")
-    return {
+    sample = {
         "image": tv.Image(torch.full((3, 200, 200), n, dtype=torch.uint8)),
         "mask": tv.Mask(torch.full((4, 4), n)),
         "boxes": tv.BoundingBoxes(torch.full((2, 4), n), format="XYWH", canvas_size=canvas),
-        "points": tv.KeyPoints(torch.full((2, 2), n), canvas_size=canvas),
     }
+    if hasattr(tv, "KeyPoints"):  # since torchvision 0.23
+        sample["points"] = tv.KeyPoints(torch.full((2, 2), n), canvas_size=canvas)
+    return sample
 
 
 def test_tensor_subclasses_keep_their_class_and_metadata():
@@ -73,6 +75,11 @@ def test_tensor_subclasses_keep_their_class_and_metadata():
             assert (type(item[name]), vars(item[name])) == (type(model), vars(model))
     assert [batch["image"][:, 0, 0, 0].tolist() for batch in batches] == [[0, 1], [2, 3]] * 3
     assert [item["boxes"].tolist() for item in pipe.batch(2).unbatch()][3] == [[3] * 4] * 2
+
+
+def test_the_writer_says_that_it_drops_metadata(tmp_path):
+    with pytest.warns(UserWarning, match=r"'boxes' is stored as plain arrays.*canvas_size"):
+        sp.write_paged([{"boxes": annotated(0)["boxes"]}], tmp_path, workers=1)
 
 
 def test_metadata_that_differs_is_not_merged():

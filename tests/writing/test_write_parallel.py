@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from support.paged import contents, read
 
 import shardpipes as sp
+from shardpipes.writing.pipe_input import pipe_source
+from shardpipes.writing.workers import dumps
 
 
 def lines(count):
@@ -70,11 +73,19 @@ def test_spawned_workers_need_no_picklable_source(tmp_path, monkeypatch):
         .flat_map(lambda n: lock and lines(n))
         .map(lambda sample: {"pid": os.getpid()})
     )
-    stream = sp.writing.pipe_input.pipe_source(pipe, None, 1, contextlib.ExitStack())
+    stream = pipe_source(pipe, None, 1, contextlib.ExitStack())
     pids = {
         sample["pid"] for piece in stream.pieces(20, 20) for sample in piece.source.read(0, 20)[1]
     }
     assert len(pids) == 1 and os.getpid() not in pids
+
+
+def test_tensors_reach_workers_as_they_are():
+    image = torch.arange(24.0).reshape(2, 4, 3).permute(2, 0, 1)
+    for tensor in (image, image.bfloat16(), image[0, 0, 0], torch.ones(1 << 20, 2)[5], image[:0]):
+        back = pickle.loads(data := dumps(tensor))
+        assert back.equal(tensor) and back.dtype == tensor.dtype and len(data) < 1000
+    assert pickle.loads(dumps(image)).stride() == image.stride()
 
 
 def counting():
