@@ -38,8 +38,8 @@ class Batch(Stage):
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
-        if self.lists and self.collate:
-            raise UsageError("a collate function makes the whole batch; leave out it or lists")
+        if self.lists and not isinstance(self.collate, Pad | None):
+            raise UsageError("your collate function makes the whole batch; remove it or lists=")
         if unknown := list(filter(traits.lacks, self.lists)):
             raise UsageError(f"lists names {unknown[0]!r}; choose from {sorted(traits.fields)}")
         return _batch_traits(self.upstream.traits)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
@@ -23,8 +23,8 @@ class Collator:
     def __init__(self, fn: Collate | None, traits: Traits, lists: tuple[str, ...] = ()) -> None:
         self._fn, self._specs, self._lists = fn, traits.fields, lists
         self._types: dict[Path, Any] | None = None
-        known = traits.closed and all(s.ragged or s.dtype is not None for s in self._specs.values())
-        self._watches = not known and (fn is None or isinstance(fn, Pad))
+        fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
+        self._watches = isinstance(fn, Pad) or (fn is None and not (traits.closed and all(fixed)))
 
     def join(self, steps: list[Step]) -> Step:
         batch = self._collate([step.item for step in steps])
@@ -42,7 +42,14 @@ class Collator:
         return (self._collate(list(islice(source, b - a))) for a, b in pairwise(bounds))
 
     def _collate(self, items: list[Any]) -> Any:
-        batch = self._fn(items) if self._fn else collate(items, self._specs, self._lists)
+        if self._fn is None:
+            batch = collate(items, self._specs, self._lists)
+        elif self._lists and isinstance(items[0], Mapping):
+            listed = [{n: v for n, v in item.items() if n in self._lists} for item in items]
+            others = [{n: v for n, v in item.items() if n not in self._lists} for item in items]
+            batch = self._fn(others) | collate(listed, lists=self._lists)
+        else:
+            batch = self._fn(items)
         return self._watch(batch) if self._watches else batch
 
     def _watch(self, batch: Any) -> Any:

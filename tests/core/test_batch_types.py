@@ -46,7 +46,9 @@ def test_listed_fields_are_lists_on_every_path(tmp_path):
                 assert list(batch) == ["boxes", "n"] and type(batch["boxes"]) is list
                 assert torch.stack(batch["boxes"]).shape == (len(batch["n"]), 2, 4)
         _, targets = pipe.map(lambda s: (s["n"], s)).batch(2, lists="n").peek()
+        padded = pipe.batch(2, collate=sp.Pad(), lists=["boxes"]).peek()
     assert targets["n"] == [0, 1]
+    assert padded.keys() == {"boxes", "n"} and type(padded["boxes"]) is list
     assert pipe.batch(2, lists=[]).checkpoint(0, 0) == pipe.batch(2).checkpoint(0, 0)
     with pytest.raises(sp.UsageError, match="lists names 'box'"):
         pipe.batch(2, lists=["box"])
