@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, TypeVar
 
 import torch
 from numpy.typing import DTypeLike
@@ -21,13 +21,15 @@ from .stages.node import rebase, typed_call
 from .stages.sources import Read
 
 Fields = Sequence[str] | None
+# Not `Self`: editors built on Jedi take that for this class, and offer no stages after a reader.
+P = TypeVar("P", bound="Readers")
 
 
 class Readers(Runner):
     """The part of `Pipe` that reads files: `read`, and a method for each built-in format."""
 
     def read(
-        self,
+        self: P,
         format: Format | str,
         fields: Fields = None,
         *,
@@ -35,7 +37,7 @@ class Readers(Runner):
         window: Window | None = None,
         seed: int | None = None,
         **options: Any,
-    ) -> Self:
+    ) -> P:
         """The samples of files in any format, built in or your own.
 
         Args:
@@ -56,8 +58,12 @@ class Readers(Runner):
         return self._read(Readers.read, chosen, {**shared, **options})
 
     def read_paged(
-        self, fields: Fields = None, *, index_field: str | None = None, window: Window | None = None
-    ) -> Self:
+        self: P,
+        fields: Fields = None,
+        *,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
         """The samples of files that `write_paged` wrote.
 
         Args:
@@ -74,7 +80,7 @@ class Readers(Runner):
         return self._read(Readers.read_paged, "paged", arguments)
 
     def read_paged_gds(
-        self,
+        self: P,
         fields: Fields = None,
         *,
         device: str | torch.device = "cuda",
@@ -83,7 +89,7 @@ class Readers(Runner):
         verify: bool = False,
         index_field: str | None = None,
         window: Window | None = None,
-    ) -> Self:
+    ) -> P:
         """Like `read_paged`, with array fields read into GPU memory as `read_npy_gds` does.
 
         Args:
@@ -105,7 +111,7 @@ class Readers(Runner):
         return self._read(Readers.read_paged_gds, "paged", arguments, gds)
 
     def read_npy(
-        self,
+        self: P,
         field: str = "data",
         *,
         stacked: bool = True,
@@ -116,7 +122,7 @@ class Readers(Runner):
         fields: Fields = None,
         index_field: str | None = None,
         window: Window | None = None,
-    ) -> Self:
+    ) -> P:
         """One sample for each index of the first axis, across any number of npy files.
 
         Args:
@@ -140,7 +146,7 @@ class Readers(Runner):
         return self._read(Readers.read_npy, "npy", {**arguments, **npy})
 
     def read_npy_gds(
-        self,
+        self: P,
         field: str = "data",
         *,
         stacked: bool = True,
@@ -154,7 +160,7 @@ class Readers(Runner):
         fields: Fields = None,
         index_field: str | None = None,
         window: Window | None = None,
-    ) -> Self:
+    ) -> P:
         """Like `read_npy`, read by byte range into GPU memory through kvikio.
 
         Args:
@@ -175,14 +181,14 @@ class Readers(Runner):
         return self._read(Readers.read_npy_gds, "npy", {**arguments, **npy}, gds)
 
     def read_tar(
-        self,
+        self: P,
         fields: Fields = None,
         *,
         index: bool | Literal["auto"] = "auto",
         dotted_keys: bool = False,
         index_field: str | None = None,
         window: Window | None = None,
-    ) -> Self:
+    ) -> P:
         """The samples of WebDataset shards, each member as bytes under its extension.
 
         Args:
@@ -205,13 +211,13 @@ class Readers(Runner):
         return self._read(Readers.read_tar, "tar", {**arguments, **tar})
 
     def read_mds(
-        self,
+        self: P,
         fields: Fields = None,
         *,
         allow_pickle: bool = False,
         index_field: str | None = None,
         window: Window | None = None,
-    ) -> Self:
+    ) -> P:
         """The samples of Mosaic Streaming shards.
 
         Args:
@@ -233,8 +239,12 @@ class Readers(Runner):
         return self._read(Readers.read_mds, "mds", {**arguments, "allow_pickle": allow_pickle})
 
     def read_beton(
-        self, fields: Fields = None, *, index_field: str | None = None, window: Window | None = None
-    ) -> Self:
+        self: P,
+        fields: Fields = None,
+        *,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
         """The samples of FFCV files.
 
         Args:
@@ -252,12 +262,12 @@ class Readers(Runner):
         return self._read(Readers.read_beton, "beton", arguments)
 
     def _read(
-        self,
+        self: P,
         method: Callable[..., Any],
         format: Format | str,
         arguments: Mapping[str, Any],
         gds: Mapping[str, Any] | None = None,
-    ) -> Self:
+    ) -> P:
         """Put the samples in the place of the files, and the stages so far after them."""
         files, stages = shard_stages(self._chain, method.__name__)
         typed = {**arguments, **(gds or {})}

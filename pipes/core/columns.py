@@ -30,7 +30,13 @@ _GROUP_BYTES = 4 << 20
 class ArrayColumn(Column):
     """Arrays of one dtype and shape, in C order. With shape (), Python scalars.
 
-    A batch is gathered from the files in one call. Each argument is described at its field below.
+    A batch is gathered from the files in one call.
+
+    Args:
+        spec: With both `dtype` and `shape`.
+        locate: From sample numbers and their random keys to the ranges that make up their arrays:
+            the same number of ranges for each sample, all of one size.
+        in_order: Whether a file holds its samples in the order of their numbers.
 
     >>> import pathlib, numpy as np, shardpipes as sp
     >>> from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
@@ -47,11 +53,8 @@ class ArrayColumn(Column):
     """
 
     spec: FieldSpec
-    """With both `dtype` and `shape`."""
     locate: Callable[[Ints, Keys], Spans]
-    """The same number of ranges for each sample, all of one size, that make up its array."""
     in_order: bool = False
-    """Whether a file holds its samples in the order of their numbers."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -145,7 +148,13 @@ class Arrays(Lazy):
 class BlobColumn(Column):
     """Values of any size, each parsed from one run of bytes. Batches hold them in lists.
 
-    Each argument is described at its field below.
+    Args:
+        name: The field's name, for messages.
+        locate: From sample numbers to one range each. A negative size means that the sample lacks
+            this field.
+        parse: From a read-only uint8 array to a value that shares no memory with it. By default
+            the values are `bytes`.
+        spec: With `ragged=True`.
 
     >>> import pathlib, numpy as np, shardpipes as sp
     >>> from shardpipes.extend import BlobColumn, Dataset, Files, Format, Spans
@@ -158,11 +167,8 @@ class BlobColumn(Column):
     """
 
     name: str
-    """The field's name, for messages."""
     locate: Callable[[Ints], Spans]
-    """One range for each sample. A negative size means that the sample lacks this field."""
     parse: Callable[[Bytes], Any] | None = None
-    """From read-only bytes to a value that shares no memory with them. None gives `bytes`."""
     spec: FieldSpec = FieldSpec(ragged=True)  # noqa: RUF009
 
     def lengths(self, ids: Ints) -> Ints:

@@ -63,7 +63,17 @@ class Column(ABC):
 class Dataset:
     """Samples that can be counted and read by number: what a `Format` opens.
 
-    It is pickled to workers. Each argument is described at its field below.
+    It is pickled to workers.
+
+    Args:
+        shards: The files.
+        starts: The number of each shard's first sample, followed by the count of all.
+        columns: A column for each field.
+        size: The stored bytes. By default, the size of the shards.
+        identity: A key for the content, the same wherever the files are copied. Checkpoints store
+            it. By default it comes from the files' names, sizes and a few of their bytes.
+        block: How many neighbouring samples should be read together, if the format must insist.
+        block_starts: Where each block starts, followed by the count of all, if blocks are uneven.
 
     >>> import numpy as np, shardpipes as sp
     >>> from shardpipes.extend import Dataset
@@ -74,17 +84,11 @@ class Dataset:
 
     shards: Sequence[Shard]
     starts: Ints
-    """The number of each shard's first sample, followed by the count of all."""
     columns: dict[str, Column]
     size: int = 0
-    """Stored bytes. By default, the size of the shards."""
     identity: int = 0
-    """A key for the content, the same wherever the files are copied. Checkpoints store it. By
-    default it comes from the files' names, sizes and a few of their bytes."""
     block: int = 0
-    """How many neighbouring samples should be read together, if the format must insist."""
     block_starts: Ints | None = None
-    """Where each block starts, followed by the count of all, if blocks are uneven."""
 
     def __len__(self) -> int:
         return int(self.starts[-1])
