@@ -148,3 +148,11 @@ def test_lists_joined_by_two_colons(tmp_path):
     assert [s.path for s in sp.list_shards(f"{b}::{a}")] == [str(b), str(a)]
     assert [s.path for s in sp.list_shards(f"{tmp_path}/x::y/*.tar")] == [str(c)]
     assert len(sp.list_shards(f"pipe:cat {a}::pipe:cat {b}", allow_commands=True)) == 2
+
+
+def test_a_command_whose_output_changes_gives_no_wrong_target(tmp_path):
+    for n, name in enumerate("aab"):
+        make_tar(tmp_path / f"{n}.tar", [(f"{name}.x", name.encode()), link("c.x", "a.x")])
+    command = f"pipe:cd {tmp_path}; n=$(ls | grep -c ran); touch ran$n; cat $n.tar"
+    with pytest.raises(sp.DataError, match="gave other members when it was read again"):
+        list(sp.list_shards(command, allow_commands=True).read_tar())

@@ -8,8 +8,8 @@ from .members import Member
 _MAX_HOPS = 40  # as in Linux
 
 
-def targets_of(found: Iterable[Member]) -> dict[int, Member]:
-    """For each link that leads to a file in the archive, that file, by the link's offset."""
+def targets_of(found: Iterable[Member]) -> dict[Member, Member]:
+    """For each link that leads to a file in the archive, that file."""
     named: dict[str, Member] = {}
     links = []
     for member in found:
@@ -20,8 +20,8 @@ def targets_of(found: Iterable[Member]) -> dict[int, Member]:
                 entry = entry._replace(name=member.name)
         named[posixpath.normpath(member.name)] = entry
         if member.type in ("hard link", "symlink"):
-            links.append((member.offset, entry))
-    return {offset: file for offset, entry in links if (file := _follow(entry, named))}
+            links.append((member, entry))
+    return {link: file for link, entry in links if (file := _follow(entry, named))}
 
 
 def _follow(entry: Member | None, named: dict[str, Member]) -> Member | None:

@@ -31,12 +31,12 @@ def why_no_sample(name: str) -> str:
 def sample_members(
     found: Iterable[Member],
     dotted_keys: bool,
-    target_of: Callable[[int], Member | None],
+    target_of: Callable[[Member], Member | None],
     left_out: LeftOut,
 ) -> Iterator[tuple[str, str, Member]]:
     """Each member's key and field, and the file that holds its bytes. The rest is counted.
 
-    `target_of` gives the file to which the link at an offset leads.
+    `target_of` gives the file to which a link leads.
     """
     for member in found:
         if not (parts := split_name(member.name, dotted_keys)):
@@ -45,7 +45,7 @@ def sample_members(
             yield *parts, member
         elif member.type == "special":
             left_out.add("special", member.name)
-        elif not (target := target_of(member.offset)):
+        elif not (target := target_of(member)):
             left_out.add("dangling", member.name)
         elif split_name(target.name, dotted_keys) != parts:  # tar links a file given twice
             yield *parts, target

@@ -6,6 +6,7 @@ import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any, BinaryIO
 
 from ...errors import DataError, UsageError
@@ -91,19 +92,19 @@ class _Archive:
     def __init__(self, shard: Shard, stack: ExitStack) -> None:
         self.shard, self._stack = shard, stack
         self._source = _Forward(stack.enter_context(shard.open()), shard.path)
-        self._targets: dict[int, Member] | None = None
+        self._targets: dict[Member, Member] | None = None
         self._copied: dict[Member, int] = {}
 
     def members(self) -> Iterator[Member]:
         return members(self._source.read, self.shard.path)
 
-    def target_of(self, offset: int) -> Member | None:
+    def target_of(self, link: Member) -> Member | None:
         if self._targets is None:
             with ExitStack() as stack:
                 self._targets = targets_of(_Archive(self.shard, stack).members())
             if self._targets:
                 self._copy(set(self._targets.values()))
-        return self._targets.get(offset)
+        return self._targets.get(link)
 
     def read(self, member: Member) -> bytes:
         if member not in self._copied:
@@ -115,12 +116,18 @@ class _Archive:
         self._copies = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with self.shard.open() as stream:
             source = _Forward(stream, self.shard.path)
-            for member in sorted(targets, key=lambda member: member.offset):
+            found = filter(targets.__contains__, members(source.read, self.shard.path))
+            for member in islice(found, len(targets)):
                 self._copied[member], end = self._copies.tell(), member.offset + member.size
                 for at in range(member.offset, end, _PIECE):
                     size = min(_PIECE, end - at)
                     if self._copies.write(source.read(at, size)) < size:
                         raise cut_short(self.shard.path)
+        if len(self._copied) < len(targets):
+            raise DataError(
+                f"{self.shard.path} has links, and gave other members when it was read again for "
+                "their targets. Save it to a file, or pack it with tar --hard-dereference."
+            )
 
 
 class _History:
