@@ -13,6 +13,7 @@ import mmap
 import multiprocessing.util
 import os
 import secrets
+import sys
 import threading
 import warnings
 import weakref
@@ -31,6 +32,8 @@ _SLAB_BYTES = 256 << 20  # of address space; few maps, even for a caller who kee
 _KEPT_SLABS = 32
 _HEADER = mmap.PAGESIZE
 _PR_GET_DUMPABLE = 3
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 _SENT, _RELEASED, _RETIRED = range(3)
 
 
@@ -69,7 +72,10 @@ class _WorkerPool(pool.Pool):
     def __init__(self) -> None:
         super().__init__()
         self._token = f"shardpipes-{secrets.token_hex(8)}"
-        self._fd = os.memfd_create(self._token)
+        # Some builds of Python, such as conda's, lack os.memfd_create.
+        self._fd: int = _libc.memfd_create(self._token.encode(), _MFD_CLOEXEC)
+        if self._fd < 0:
+            raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
         self._slab: MemoryMap | None = None
         self._slab_start = self._used = 0
         self.pid = os.getpid()
@@ -126,7 +132,7 @@ def install() -> None:
         return
     _installed_in = os.getpid()
     turned_off = os.environ.get("SHARDPIPES_TORCH_PICKLING", "") not in ("", "0")
-    if turned_off or not hasattr(os, "memfd_create"):
+    if turned_off or sys.platform != "linux":
         return
     try:
         _worker_pool = _WorkerPool()
@@ -147,7 +153,7 @@ def install() -> None:
 def _check_assumptions() -> None:
     """Raise unless the parent may open this worker's file, and tensors survive the trip."""
     # A process may always open its own files in /proc, so the trip below cannot tell this.
-    if ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) != 1:
+    if _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) != 1:
         raise PermissionError("this process hides its files in /proc, as after setuid()")
     for size in (8, pool.SMALL):
         sent = np.arange(size).astype(np.uint8)

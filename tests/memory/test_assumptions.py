@@ -57,6 +57,12 @@ def test_our_pickling_can_be_turned_off(monkeypatch):
 
 
 @linux
+def test_our_pickling_works_in_a_python_built_without_memfd(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert rows_in_workers() == ("", True)
+
+
+@linux
 def test_workers_run_in_a_process_that_hides_its_files():
     set_dumpable = 4  # setuid() does the same
     messages, ours = rows_in_workers(lambda: ctypes.CDLL(None).prctl(set_dumpable, 0, 0, 0, 0))
