@@ -146,9 +146,8 @@ def warnings_of(run):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run()
-    return sorted(
-        {str(w.message) for w in caught if "shardpipes" in w.filename or "rank" in str(w.message)}
-    )
+    messages = {str(warning.message) for warning in caught}
+    return [message for message in messages if "PipeTrainer" in message or "by_rank" in message]
 
 
 def naive_uses():
