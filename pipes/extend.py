@@ -7,6 +7,7 @@ from .core.dataset import Dataset
 from .core.field import FieldSpec
 from .formats.format import Format
 from .formats.registry import register_format
+from .stages.reindex import IndexedStage
 from .storage import Files, Spans
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "FieldSpec",
     "Files",
     "Format",
+    "IndexedStage",
     "Spans",
     "register_format",
 ]

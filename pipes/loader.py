@@ -23,7 +23,7 @@ def make_loader(
 ) -> DataLoader[Any]:
     if check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(num_workers))
-    if num_workers and pipe._chain.traits.on_device:
+    if num_workers and pipe._chain.traits.moved:
         raise UsageError(Mover.IN_WORKER)
     if options.get("shuffle") or options.get("sampler") or options.get("batch_sampler"):
         raise UsageError("a pipe orders its own samples; use shuffle_shards() and shuffle()")

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ._util.arrays import Ints
-from ._util.randomness import scramble
+from ._util.randomness import derive, scramble
 from .core.dataset import Dataset, Streamed
 from .core.window import Window, fields_to_open, view
 from .errors import UsageError
@@ -85,6 +85,10 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
 
     def __len__(self) -> int:
         return len(self._dataset)
+
+    def _identity_key(self) -> int:
+        """What a checkpoint of `from_iterable(self)` knows the data by."""
+        return derive(self._dataset.identity, *self.fields)
 
     @property
     def size(self) -> int:

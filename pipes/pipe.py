@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -24,7 +24,11 @@ from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import OnError
 from .stages.files import whole_files
 from .stages.node import Node
+from .stages.reindex import IndexedStage, Reindex
 from .stages.sources import ShardList
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Pipe(Readers):
@@ -41,12 +45,22 @@ class Pipe(Readers):
     """
 
     def _then(self, stage: Node, call: str | None = None) -> Self:
-        return type(self)(stage, (*self._calls, call or stage.call()))
+        _ = stage.details  # before its functions run
+        pipe = type(self)(stage, (*self._calls, call or stage.call()))
+        return pipe._following([self], stage.one_to_one)
 
     def shuffle_shards(self, *, block: int | None = None, seed: int | None = None) -> Self:
         """A new order for each pass, the same on every rank.
 
-        Before an indexed reader, blocks of `block` samples are shuffled, about 1 MiB by default.
+        Args:
+            block: Before an indexed reader, how many neighbouring samples stay together. By
+                default about 1 MiB of them, or the format's own blocks.
+            seed: By default, the chain's seed.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(6)).shuffle_shards(block=2)
+        >>> sorted(pipe), list(pipe) == list(pipe)
+        ([0, 1, 2, 3, 4, 5], False)
         """
         block = None if block is None else check_int("block", block)
         return self._then(shuffle.ShuffleShards(self._chain, block, check_seed(seed)))
@@ -54,20 +68,28 @@ class Pipe(Readers):
     def split_by_rank(
         self,
         *,
-        remainder: str = "pad",
+        remainder: Literal["pad", "drop", "keep"] = "pad",
         mask: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        group: Any = None,
+        group: ProcessGroup | None = None,
     ) -> Self:
         """This rank's share.
+
+        By default the rank comes from torch.distributed, or else from RANK and WORLD_SIZE, when
+        iteration starts.
 
         Args:
             remainder: What to do when items do not divide evenly: "pad" repeats some, "drop"
                 leaves some out, and "keep" lets ranks differ by one.
             mask: The name of a boolean field to add, which is false on repeats.
-            rank: With `world_size`, or else `group`, this process's place. By default it comes
-                from torch.distributed, or else from RANK and WORLD_SIZE, when iteration starts.
+            rank: With `world_size`, this process's place.
+            world_size: The number of ranks.
+            group: The process group to take both from, such as the data-parallel one.
+
+        >>> import shardpipes as sp
+        >>> [list(sp.from_iterable(range(5)).split_by_rank(rank=r, world_size=2)) for r in (0, 1)]
+        [[0, 1, 2], [3, 4, 3]]
         """
         check_choice("remainder", remainder, "pad", "drop", "keep")
         if mask is not None and not isinstance(mask, str):
@@ -81,13 +103,25 @@ class Pipe(Readers):
         return self._then(split.SplitByRank(self._chain, remainder, mask, rank, world_size, group))
 
     def split_by_worker(self) -> Self:
-        """This DataLoader worker's share."""
+        """This DataLoader worker's share. An indexed chain yields the same with any workers.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(4)).split_by_worker().loader(num_workers=0))
+        [0, 1, 2, 3]
+        """
         return self._then(split.SplitByWorker(self._chain))
 
     def shuffle(self, buffer_size: int, *, seed: int | None = None) -> Self:
-        """Shuffle within windows of up to `buffer_size` items.
+        """Shuffle within one window of items after another.
 
-        In an indexed chain the buffer holds only positions, so a large one costs little.
+        Args:
+            buffer_size: The most items in a window. In an indexed chain the buffer holds only
+                positions, so a large one costs little.
+            seed: By default, the chain's seed.
+
+        >>> import shardpipes as sp
+        >>> sorted(list(sp.from_iterable(range(8)).shuffle(4))[:4])
+        [0, 1, 2, 3]
         """
         size = check_int("buffer_size", buffer_size)
         return self._then(shuffle.Shuffle(self._chain, size, check_seed(seed)))
@@ -194,33 +228,104 @@ class Pipe(Readers):
         return self._then(stage)
 
     def unbatch(self) -> Self:
-        """The samples of each batch."""
+        """The samples of each batch.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(3)).batch(2).map(lambda batch: batch * 10).unbatch())
+        [0, 10, 20]
+        """
         return self._then(batch.Unbatch(self._chain))
 
     def limit_epoch(self, n: int) -> Self:
-        """Exactly `n` items an epoch, summed over the workers.
+        """Epochs of one length.
 
         In an indexed chain each epoch goes on where the last one stopped, so nothing repeats
         before everything has been seen.
+
+        Args:
+            n: The items of an epoch, summed over the workers.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(5)).limit_epoch(3)
+        >>> list(pipe), list(pipe)
+        ([0, 1, 2], [3, 4, 0])
         """
         return self._then(limit.LimitEpoch(self._chain, check_int("n", n)))
 
     def take(self, n: int) -> Self:
-        """The first `n` items of each epoch. Right after `list_shards`, the first `n` files."""
+        """The first items of each epoch. Right after `list_shards`, the first files.
+
+        Args:
+            n: How many, at most.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(5)).take(2))
+        [0, 1]
+        """
         stage = limit.Take(self._chain, check_int("n", n, 0))
         if files := self._chain.shard_list:
             return self._choose_files(files, files.items[:n], stage)
         return self._then(stage)
 
     def repeat(self, times: int | None = None) -> Self:
-        """Several passes as one epoch, each shuffled anew; by default without end."""
+        """Several passes as one epoch, each shuffled anew.
+
+        Args:
+            times: How many. By default there is no end.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(2)).repeat(2))
+        [0, 1, 0, 1]
+        """
         times = None if times is None else check_int("times", times)
         return self._then(limit.Repeat(self._chain, times))
 
-    def map(self, fn: Callable[[Any], Any], *, field: str | None = None, threads: int = 0) -> Self:
-        """`fn(item)` for each item, or for one field of it, in order even on `threads` threads."""
-        threads = check_int("threads", threads, 0)
-        return self._then(functions.Map(self._chain, check_callable("map()", fn), field, threads))
+    def reindex(self, stage: IndexedStage) -> Self:
+        """The items in the order that a stage of your own gives. The chain stays indexed.
+
+        Args:
+            stage: A `shardpipes.extend.IndexedStage`.
+
+        >>> import shardpipes as sp
+        >>> from shardpipes.extend import IndexedStage
+        >>> class EveryOther(IndexedStage):
+        ...     def indexes(self, count, key):
+        ...         return range(0, count, 2)
+        >>> list(sp.from_iterable(range(5)).reindex(EveryOther()))
+        [0, 2, 4]
+        """
+        if not isinstance(stage, IndexedStage):
+            raise UsageError(f"reindex() takes a shardpipes.extend.IndexedStage, not {stage!r}")
+        return self._then(Reindex(self._chain, stage))
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        field: str | None = None,
+        threads: int = 0,
+        seed_globals: bool = False,
+    ) -> Self:
+        """`fn(item)` for each item, in order.
+
+        Args:
+            fn: It must keep no state. A decoder, such as `RandomResizedCrop`, gets the item's key.
+            field: Give `fn` only this field. The others are still read a batch at a time.
+            threads: Run on this many threads, which helps if `fn` frees the GIL.
+            seed_globals: Seed the global generators of Python, numpy and torch for each item, and
+                restore them. torchvision's and timm's transforms need this to be reproducible.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable([{"x": -1, "y": -2}]).map(abs, field="x"))
+        [{'x': 1, 'y': -2}]
+        """
+        fn, threads = check_callable("map()", fn), check_int("threads", threads, 0)
+        if seed_globals and threads:
+            raise UsageError(
+                "threads share the global generators, so seed_globals=True cannot have threads=. "
+                "Use DataLoader workers."
+            )
+        return self._then(functions.Map(self._chain, fn, field, threads, seed_globals=seed_globals))
 
     def random_map(
         self,
@@ -230,37 +335,98 @@ class Pipe(Readers):
         seed: int | None = None,
         threads: int = 0,
     ) -> Self:
-        """`fn(item, rng)`, with a numpy generator that belongs to the item and the pass."""
+        """`fn(item, rng)`, with a numpy generator that belongs to the item and the pass.
+
+        Args:
+            fn: It must keep no state, and draw from `rng` alone.
+            field: Give `fn` only this field.
+            seed: By default, the chain's seed.
+            threads: Run on this many threads, which helps if `fn` frees the GIL.
+
+        >>> import shardpipes as sp
+        >>> noisy = sp.from_iterable([10]).random_map(lambda x, rng: x + rng.random())
+        >>> 10 <= noisy.peek() == noisy.peek() < 11
+        True
+        """
         fn, threads = check_callable("random_map()", fn), check_int("threads", threads, 0)
         return self._then(functions.RandomMap(self._chain, fn, field, threads, check_seed(seed)))
 
     def filter(self, fn: Callable[[Any], Any]) -> Self:
-        """The items for which `fn` is true. Right after `list_shards`, it chooses files at once."""
+        """Some of the items, as a stream. Right after `list_shards`, it chooses files at once.
+
+        Args:
+            fn: True for the items to keep.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(5)).filter(lambda x: x % 2))
+        [1, 3]
+        """
         stage = functions.Filter(self._chain, check_callable("filter()", fn))
         if files := self._chain.shard_list:
             return self._choose_files(files, [shard for shard in files.items if fn(shard)], stage)
         return self._then(stage)
 
     def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> Self:
-        """The items of `fn(item)` for each item. After `list_shards`, this is your own reader."""
+        """Many items from each, as a stream. After `list_shards`, this is your own reader.
+
+        Args:
+            fn: From an item to any iterable.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(["a b", "c"]).flat_map(str.split))
+        ['a', 'b', 'c']
+        """
         return self._then(
             functions.FlatMap(whole_files(self._chain), check_callable("flat_map()", fn))
         )
 
     def apply(self, fn: Callable[[Iterator[Any]], Iterable[Any]]) -> Self:
-        """Any function from an iterator to an iterator, as a stage."""
+        """Any function of the whole stream, as a stage.
+
+        Args:
+            fn: From an iterator to an iterable. It may keep state, so resuming replays the pass.
+
+        >>> import itertools, shardpipes as sp
+        >>> list(sp.from_iterable(range(4)).apply(itertools.accumulate))
+        [0, 1, 3, 6]
+        """
         return self._then(functions.Apply(whole_files(self._chain), check_callable("apply()", fn)))
 
     def prefetch(self, n: int) -> Self:
-        """Compute up to `n` items ahead on a thread."""
+        """Compute items ahead on a thread.
+
+        Args:
+            n: How many, at most.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(3)).prefetch(2))
+        [0, 1, 2]
+        """
         return self._then(transfer.Prefetch(self._chain, check_int("n", n)))
 
     def to_device(self, device: str | torch.device) -> Self:
-        """Copy tensors to `device` while the model computes. With workers, use `loader`."""
+        """Copy tensors to a device while the model computes. With workers, use `loader`.
+
+        Args:
+            device: Such as "cuda" or "cuda:1".
+
+        >>> import shardpipes as sp
+        >>> sp.from_iterable(range(4)).batch(2).to_device("meta").peek().device
+        device(type='meta')
+        """
         return self._then(transfer.ToDevice(self._chain, str(as_device(device))))
 
     def with_seed(self, seed: int) -> Self:
-        """The seed of every random stage, before or after this, that has none of its own."""
+        """Seed every random stage, before or after this, that has no seed of its own.
+
+        Args:
+            seed: Any integer. Without this stage it is 0.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(100)).shuffle(100)
+        >>> list(pipe.with_seed(1)) == list(pipe.with_seed(1)) != list(pipe.with_seed(2))
+        True
+        """
         return self._then(functions.WithSeed(self._chain, check_int("seed", seed, None)))
 
     def loader(
@@ -282,12 +448,32 @@ class Pipe(Readers):
         return make_loader(self, num_workers, device, kwargs)
 
     def profile(self, items: int = 50) -> Profile:
-        """Time each stage over the first `items` items, here. This counts as no iteration."""
+        """Time each stage in this process, and name the slowest. This counts as no iteration.
+
+        Args:
+            items: How many of the coming epoch's items to time.
+
+        >>> import time, shardpipes as sp
+        >>> sp.from_iterable([0.1]).map(time.sleep).profile().bottleneck
+        'map(sleep)'
+        """
         epoch = self._counter.upcoming().epoch
         return profile(self._chain, self._chain.seeded(Context()), epoch, check_int("items", items))
 
     def check(self, *, world_size: int = 1, num_workers: int = 0) -> Check:
-        """Plan the coming epoch for every rank, without reading, and report what it would hold."""
+        """Plan the coming epoch for every rank, and report what it would hold and get wrong.
+
+        Nothing is read, unless the chain runs your own code: then a forked process tries that on
+        two items.
+
+        Args:
+            world_size: The number of ranks.
+            num_workers: The DataLoader workers of each rank.
+
+        >>> import shardpipes as sp
+        >>> sp.from_iterable(range(10)).split_by_rank().batch(2).check(world_size=3).steps
+        [2, 2, 2]
+        """
         world, workers = (
             check_int("world_size", world_size),
             check_int("num_workers", num_workers, 0),

@@ -282,8 +282,10 @@ class Readers(Runner):
         if isinstance(data, Streamed):
             if index_field is not None or window is not None:
                 raise UsageError(f"index_field= and window= need indexed shards. {data.why}")
-            return type(self)(ReadStreamed(whole_files(self._chain), data), calls)
+            return type(self)(ReadStreamed(whole_files(self._chain), data), calls)._following(
+                [self], False
+            )
         if gds:
             data = on_device(data, **gds)
-        source = Read(view(data, fields, index_field, window), seed)
-        return type(self)(rebase(source, stages), calls)
+        source = Read(view(data, fields, index_field, window), seed, bool(gds))
+        return type(self)(rebase(source, stages), calls)._following([self], False)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
@@ -18,9 +19,12 @@ from .formats.files.labels import Classes, ClassNames, LabelType
 from .formats.files.lists import open_list
 from .formats.registry import find_sources
 from .pipe import Pipe
-from .stages import combine
+from .stages.combine import Concat
+from .stages.mix import Mix
 from .stages.node import Node
 from .stages.sources import Items, Iterated, Read, ShardList
+from .stages.split import SplitByWorker
+from .stages.zip import Zip
 
 
 def list_shards(
@@ -37,8 +41,15 @@ def list_shards(
         source: A file, folder, glob, brace pattern, URL, or a list of those. For aligned npy
             files, a dict from field name to any of those.
         storage_options: Settings and credentials for remote storage.
-        cache_dir: With `cache_bytes`, where and how much remote data is kept on this machine.
+        cache_dir: Where remote data is kept on this machine.
+        cache_bytes: How much of it is kept.
         allow_commands: Run sources that start with "pipe:" in a shell, as WebDataset does.
+
+    >>> import pathlib, shardpipes as sp
+    >>> for name in ("part-10.txt", "part-9.txt"):
+    ...     _ = pathlib.Path(name).write_text("text")
+    >>> [pathlib.Path(shard.path).name for shard in sp.list_shards("part-*.txt")]
+    ['part-9.txt', 'part-10.txt']
     """
     found = find_sources(
         source,
@@ -140,10 +151,28 @@ def file_list(
     return Pipe(Read(dataset), (f"file_list({os.fspath(path)!r})",))
 
 
-def from_iterable(items: Any) -> Pipe:
-    """The items of a sequence or a map-style dataset, which are indexed, or of a re-iterable."""
+def from_iterable(
+    items: Any,
+    *,
+    already_split: Literal["worker", "rank", "both"] | None = None,
+    seed_globals: bool = False,
+) -> Pipe:
+    """The items of a sequence or a map-style dataset, which are indexed, or of a re-iterable.
+
+    Args:
+        items: A dataset's `__getitems__` is used, if it has one. An iterable must start anew in
+            each `iter()`.
+        already_split: How an iterable splits itself. `split_by_worker` and `split_by_rank` then
+            leave it alone. A Hugging Face stream is recognised without this.
+        seed_globals: Seed the global generators for each item of a dataset, as `map` can.
+
+    >>> import shardpipes as sp
+    >>> list(sp.from_iterable([{"x": 1}, {"x": 2}]))
+    [{'x': 1}, {'x': 2}]
+    """
+    check_choice("already_split", already_split, None, "worker", "rank", "both")
     if isinstance(items, Pipe):  # run as a stream, its splits would be applied twice
-        return Pipe(items._chain, items._calls)
+        return Pipe(items._chain, items._calls)._following([items], True)
     kind = type(items).__name__
     if isinstance(items, Iterator):
         raise UsageError(
@@ -153,26 +182,56 @@ def from_iterable(items: Any) -> Pipe:
     if isinstance(items, str | bytes | Set | Mapping) and not isinstance(items, type({}.keys())):
         raise UsageError(f"a {kind} is not an ordered series of items; pass a list of them")
     by_index = hasattr(items, "__len__") and hasattr(items, "__getitem__")
+    source: Node
     if by_index and not isinstance(items, IterableDataset):
-        return Pipe(Items(items), (f"from_iterable({kind})",))
-    if not isinstance(items, Iterable):
+        if already_split:
+            raise UsageError(
+                f"already_split= is for iterables. Pass the whole {kind}, and split it with "
+                "split_by_rank() and split_by_worker()."
+            )
+        source = Items(items, seed_globals=seed_globals)
+    elif not isinstance(items, Iterable):
         raise UsageError(f"from_iterable() takes a sequence, a dataset or an iterable, not {kind}")
-    return Pipe(Iterated(items), (f"from_iterable({kind})",))
+    elif seed_globals:
+        raise UsageError(
+            f"seed_globals= is for map-style datasets. Move the transform of the {kind} into "
+            "map(transform, seed_globals=True)."
+        )
+    else:
+        source = Iterated(items, _own_splits(items, already_split))
+    _ = source.details  # before its items are read
+    return Pipe(source, (f"from_iterable({kind})",))
+
+
+def _own_splits(items: Any, said: str | None) -> frozenset[str]:
+    if said:
+        return frozenset(["worker", "rank"] if said == "both" else [said])
+    if not isinstance(items, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        return frozenset()
+    # `split_dataset_by_node` leaves this note on a Hugging Face stream.
+    by_rank = getattr(getattr(items, "_distributed", None), "world_size", 1) > 1
+    return frozenset(["worker", "rank"] if by_rank else ["worker"])
 
 
 def mix(
     pipes: Sequence[Pipe],
     weights: Sequence[float] | None = None,
     *,
-    until: str = "first",
+    until: Literal["first", "all"] = "first",
     seed: int | None = None,
 ) -> Pipe:
     """Items drawn from several pipes by a seeded schedule. Split every input, or the mix.
 
     Args:
+        pipes: The inputs.
         weights: The share of each input; by default, its length.
         until: "first" ends when an input runs out; "all" cycles the shorter ones until every
             input has been seen whole.
+        seed: By default, the chain's seed.
+
+    >>> import shardpipes as sp
+    >>> sorted(sp.mix([sp.from_iterable([0] * 3), sp.from_iterable([1] * 9)], [3, 1]))
+    [0, 0, 0, 1, 1]
     """
     check_choice("until", until, "first", "all")
     chains, shares = _chains("mix", pipes), None
@@ -184,31 +243,55 @@ def mix(
                 f"all zero; not {weights!r}"
             )
         shares = tuple(map(float, weights))
-    return _combined(combine.Mix(chains, shares, until, check_seed(seed)), pipes)
+    return _combined(Mix(chains, shares, until, check_seed(seed)), pipes)
 
 
 def concat(pipes: Sequence[Pipe]) -> Pipe:
-    """One pipe after another."""
+    """One pipe after another.
+
+    Args:
+        pipes: The inputs. Lists of shards join into one, which a reader may follow.
+
+    >>> import shardpipes as sp
+    >>> list(sp.concat([sp.from_iterable([1, 2]), sp.from_iterable([3])]))
+    [1, 2, 3]
+    """
     chains = _chains("concat", pipes)
-    joined = _combined(combine.Concat(chains), pipes)
+    joined = _combined(Concat(chains), pipes)
     lists = [c.shard_list.items for c in chains if c.shard_list and c.shard_list.by_field is None]
     if len(lists) < len(chains):
         return joined
     # Lists of files make one list, which a reader can take and a split never pads.
-    return Pipe(ShardList([shard for shards in lists for shard in shards]), joined._calls)
+    return Pipe(
+        ShardList([shard for shards in lists for shard in shards]), joined._calls
+    )._following(pipes, False)
 
 
 def zip(pipes: Sequence[Pipe]) -> Pipe:
-    """Pipes of one length side by side: dicts are merged, and other items make tuples."""
-    return _combined(combine.Zip(_chains("zip", pipes)), pipes)
+    """Pipes side by side: dicts are merged, and other items make tuples.
+
+    Args:
+        pipes: Inputs of one length, or endless ones. Split and shuffle the result, not them.
+
+    >>> import shardpipes as sp
+    >>> list(sp.zip([sp.from_iterable([{"x": 1}]), sp.from_iterable([{"y": 2}])]))
+    [{'x': 1, 'y': 2}]
+    """
+    return _combined(Zip(_chains("zip", pipes)), pipes)
 
 
 def _chains(name: str, pipes: Sequence[Pipe]) -> tuple[Node, ...]:
     if not (isinstance(pipes, Sequence) and pipes and all(isinstance(p, Pipe) for p in pipes)):
         raise UsageError(f"{name}() takes a list of pipes, as in {name}([first, second])")
-    return tuple(pipe._chain for pipe in pipes)
+    chains = tuple(pipe._chain for pipe in pipes)
+    if not any("worker" in chain.traits.own_splits for chain in chains):
+        return chains
+    # One input is split by worker whatever follows, so the others must be split here too.
+    return tuple(chain if chain.traits.by_worker else SplitByWorker(chain) for chain in chains)
 
 
 def _combined(stage: Node, pipes: Sequence[Pipe]) -> Pipe:
     options = stage.call().partition("(")[2]
-    return Pipe(stage, (f"{stage.name}({list(pipes)}{', ' * (options != ')')}{options}",))
+    return Pipe(
+        stage, (f"{stage.name}({list(pipes)}{', ' * (options != ')')}{options}",)
+    )._following(pipes, False)

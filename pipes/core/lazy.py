@@ -181,7 +181,7 @@ class _Merged(Lazy):
             first = int(rank[where[0]])
             parts[number] = self.parts[number].slice(first, first + len(where))
             rank[where] -= first
-        return _Merged(parts, which, rank)
+        return next(iter(parts.values())) if len(parts) == 1 else _Merged(parts, which, rank)
 
     def __iter__(self) -> Iterator[Any]:
         return self._interleave({number: iter(part) for number, part in self.parts.items()})

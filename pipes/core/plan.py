@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Ints, Keys, groups
-from .._util.randomness import derive
+from .._util.randomness import derive, scramble
 from .._util.threads import ordered_map
 from .lazy import Computed, Lazy, Numbers, merge
 from .readahead import Job, ReadHints
@@ -30,11 +30,23 @@ class Context:
     """For `shuffle_shards`, in place of the size that suits its own input."""
     mask: str | None = None
     """The mask of a later `split_by_rank`, which a stage that repeats samples must set."""
+    salt: int = 0
+    """Gives the same items other random draws, for a stage that repeats them."""
+    batch_size: int | None = None
+    """Of the next `batch`, for a source that is asked for several items at once."""
     worker: int = 0
     workers: int = 1
     read_ahead: Callable[[Job], None] | None = None
     """Runs a job that reads ahead. None where what is planned may never be read."""
+    prefetch: bool = True
+    """Whether items may be computed ahead on a thread, which would hide stages from a profile."""
     count_bad: Callable[[], object] = lambda: None
+    first_value: Callable[[str, int], int] = lambda name, value: value
+    """The value that the first worker of this iteration gave for a name."""
+
+    def keys(self, positions: Ints) -> Ints | Keys:
+        """The keys of a source's items."""
+        return scramble(positions, self.salt) if self.salt else positions
 
     def forked(self, *parts: int | str) -> Context:
         return replace(self, branch=derive(self.branch, *parts))

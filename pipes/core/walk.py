@@ -14,7 +14,11 @@ from .readahead import request_chunk
 def walk(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Step]:
     """These items of pass `pass_index`. The state after each is the next index."""
     steps = _steps(plan, ctx, pass_index, indexes)
-    return ahead(steps, math.ceil(plan.hints.prefetch)) if plan.hints.prefetch else steps
+    return (
+        ahead(steps, math.ceil(plan.hints.prefetch))
+        if plan.hints.prefetch and ctx.prefetch
+        else steps
+    )
 
 
 def _steps(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Step]:

@@ -1,25 +1,31 @@
-"""A dry run of every rank's epoch, on positions alone."""
+"""A dry run of every rank's epoch on positions alone, and a trial of the user's code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from .._util.arrays import Ints
 from ..core.lazy import Numbers
 from ..core.plan import Context, Plan, Rows
 from ..epochs.iteration import NEEDS_WORKER_SPLIT
-from ..errors import UsageError
+from ..epochs.runner import Runner
+from ..errors import PipeError
 from ..stages.batch import Batches
-from ..stages.combine import Combined, Zip
 from ..stages.node import Node, Stage, node
 
 _CHUNK = 1 << 17
 _MIXING_BATCHES = 256
+_TRIAL_ITEMS = 2
+_PACKAGE = __name__.partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Check:
 def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) -> Check:
     contexts = [replace(ctx, rank=(r, world), workers=max(1, workers)) for r in range(world)]
     problems = list(_layout_problems(chain, contexts[0], world))
+    problems += [text for text in _trial(chain, pass_index, workers) if text not in problems]
     steps = [chain.output_length(rank) for rank in contexts]
     if world > 1 and not chain.traits.endless and (None in steps or len(set(steps)) > 1):
         problems.append("ranks may differ in steps, which hangs training: add limit_epoch(n)")
@@ -88,10 +95,51 @@ def _layout_problems(chain: Node, ctx: Context, world: int) -> Iterator[str]:
     if ctx.workers > 1 and not chain.traits.by_worker:
         yield NEEDS_WORKER_SPLIT.format(ctx.workers)
     for stage in chain.nodes():
+        yield from _complaints(partial(stage.check, ctx))
+
+
+def _complaints(action: Callable[[], object]) -> list[str]:
+    """The warnings and the error that `action` gives."""
+    errors = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", module=_PACKAGE)
         try:
-            stage.check(ctx)
-        except UsageError as error:
-            yield str(error)
+            action()
+        except PipeError as error:
+            errors.append(str(error))
+        except Exception as error:
+            errors.append(" ".join([repr(error), *getattr(error, "__notes__", ())]))
+    return [str(warning.message) for warning in caught] + errors
+
+
+def _trial(chain: Node, epoch: int, workers: int) -> list[str]:
+    """What goes wrong with the first items of a chain that runs user code.
+
+    They are made in forked workers, so that the code leaves no trace in this process.
+    """
+    while chain.traits.on_device and len(chain.inputs) == 1:
+        (chain,) = chain.inputs
+    if chain.traits.on_device or not any(stage.runs_user_code for stage in chain.nodes()):
+        return []
+    pipe = Runner(chain, ())
+    pipe.set_epoch(epoch)
+    loader = DataLoader(
+        _Trial(pipe),
+        batch_size=None,
+        num_workers=2 if workers > 1 and chain.traits.by_worker else 1,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),
+    )
+    return list(dict.fromkeys(loader))
+
+
+class _Trial(IterableDataset[str]):
+    def __init__(self, pipe: Runner) -> None:
+        self._pipe = pipe
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_complaints(lambda: list(islice(self._pipe, _TRIAL_ITEMS))))
 
 
 def _spread(ids: Ints, total: int) -> float:
@@ -127,31 +175,10 @@ def _flat(item: Any) -> Ints:
 
 def _numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:
     """The same order, of sample numbers in place of samples, and without user code."""
-    if isinstance(stage, Zip):
-        finite = min(stage.sources, key=lambda source: source.traits.endless)
-        return _ZipInput(_numbered(finite, ctx, sizes), stage, stage.sources.index(finite))
-    if isinstance(stage, Combined):
-        return replace(stage, sources=tuple(_numbered(s, ctx, sizes) for s in stage.sources))
-    if not isinstance(stage, Stage):
+    if not stage.inputs:
         sizes.append(stage.plan(ctx).length)
         return _Numbers(stage, sum(sizes[:-1]))
-    upstream = _numbered(stage.upstream, ctx, sizes)
-    if stage.one_to_one and stage.name not in ("with_seed", "split_by_worker"):
-        return upstream
-    changes = {name: None for name in ("collate", "mask") if hasattr(stage, name)}
-    return replace(stage, upstream=upstream, **changes)
-
-
-@node
-class _ZipInput(Stage):
-    """One input of a zip, in the order that the zip gives it."""
-
-    name = "zip_input"
-    zipped: Zip
-    number: int
-
-    def plan(self, ctx: Context) -> Plan:
-        return self.upstream.plan(self.zipped.context_of(ctx, self.number))
+    return stage.on_numbers(lambda source: _numbered(source, ctx, sizes))
 
 
 @node

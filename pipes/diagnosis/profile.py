@@ -9,32 +9,14 @@ from itertools import islice
 from threading import get_ident
 from typing import Any, TypeVar
 
+from .._util import global_rng
 from .._util.arrays import Ints
 from ..core.lazy import Lazy, Record
 from ..core.plan import Context, Plan, Rows, Step
 from ..errors import DataError
-from ..stages.node import Node, Stage, node
+from ..stages.node import Node, PassThrough, node
 
 T = TypeVar("T")
-
-_READING = (
-    "Read only what you need with fields=, put shuffle_shards() before the reader so that reads "
-    "are long, and convert loose or compressed files with write_paged()."
-)
-_USER_CODE = (
-    "Run it in DataLoader workers or, if it frees the GIL, with map(threads=). Give it one field "
-    "with field=, or move it after batch() to work on whole tensors."
-)
-_ADVICE = {
-    "read": _READING,
-    "decode": "Use a worker or a thread for each core, store photos with Jpeg(max_side=), and "
-    "crop inside decode().",
-    "batch": "It copies samples one by one. Where user code before it takes only field=, the "
-    "other fields are gathered in one copy.",
-    "from_iterable": "Convert the source once with write_paged(), or use DataLoader workers.",
-    "to_device": "Copy uint8 or half precision, and convert on the device.",
-    **dict.fromkeys(["map", "random_map", "filter", "flat_map", "apply"], _USER_CODE),
-}
 
 
 @dataclass(frozen=True)
@@ -59,14 +41,28 @@ class Profile:
 
 def profile(chain: Node, ctx: Context, pass_index: int, items: int) -> Profile:
     watch = _Watch()
-    steps = _probed(chain, watch).stream(ctx, pass_index)
+    before = global_rng.snapshot()
+    steps = _probed(chain, watch).stream(replace(ctx, prefetch=False), pass_index)
     count = sum(1 for _ in islice(steps, items))
     if not count:
         raise DataError("there is nothing to profile: the pipe is empty")
     stages = [(stage, watch.seconds.get(stage, 0.0)) for stage in dict.fromkeys(chain.nodes())]
     slowest = max(stages, key=lambda entry: entry[1])[0]
-    advice = _ADVICE.get(slowest.name, "Little time goes anywhere else: use larger batches.")
+    advice = _advice(slowest, chain, draws_globally=global_rng.snapshot() != before)
     return Profile(count, [(s.call(), seconds) for s, seconds in stages], slowest.call(), advice)
+
+
+def _advice(slowest: Node, chain: Node, draws_globally: bool) -> str:
+    """Only what is not done yet, and leaves the items as they are."""
+    if draws_globally:
+        return (
+            "User code draws from global generators, so threads or workers would change its "
+            "results. First pass seed_globals=True, or use random_map()."
+        )
+    advice = slowest.advice(chain)
+    if chain.traits.indexed and not (chain.traits.by_worker or chain.traits.on_device):
+        advice.append("Add split_by_worker() and use DataLoader workers: the items stay the same.")
+    return " ".join(advice) or "Nothing in the chain would speed it up and keep its items the same."
 
 
 class _Watch:
@@ -104,9 +100,8 @@ def _probed(stage: Node, watch: _Watch) -> Node:
 
 
 @node
-class _Probe(Stage):
+class _Probe(PassThrough):
     name = "probe"
-    one_to_one = True
     stage: Node
     watch: _Watch = field(repr=False)
 
@@ -117,7 +112,7 @@ class _Probe(Stage):
             rows = self.watch.run(self.stage, plan.select, positions)
             return rows.with_items(self._timed(rows.items))
 
-        return replace(plan, select=select, hints=replace(plan.hints, prefetch=0))
+        return replace(plan, select=select)
 
     def _timed(self, values: Lazy) -> Lazy:
         # A record stays one, so that the chain takes the same fast paths as ever.
@@ -126,9 +121,7 @@ class _Probe(Stage):
         return values if isinstance(values, _Timed) else _Timed(values, self.stage, self.watch)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        # A thread would hide the stages before it.
-        source = self.upstream.inputs[0] if self.stage.name == "prefetch" else self.upstream
-        return self.watch.each(self.stage, source.stream(ctx, pass_index, state))
+        return self.watch.each(self.stage, self.upstream.stream(ctx, pass_index, state))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -13,7 +14,8 @@ from ..errors import DataError, UsageError
 from ..stages.node import Node
 from .elastic import Detour, ElasticLayout, Progress
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no "details"."""
 MAX_EPOCH = 1 << 20
 _POSITION = ("epoch", "step", "layout", "progress", "detour")
 
@@ -32,6 +34,19 @@ def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
     return {"data": f"{derive(*sources):016x}", "chain": calls}
 
 
+def details(chain: Node) -> list[dict[str, str]]:
+    """For each stage of the fingerprint, short keys of what its text does not show."""
+    return [
+        {name: _short(detail.key) for name, detail in stage.details.items()}
+        for stage in chain.nodes()
+        if stage.in_fingerprint
+    ]
+
+
+def _short(key: int) -> str:
+    return f"{key:016x}"[:12]
+
+
 def layout(chain: Node, ctx: Context) -> list[int]:
     return ElasticLayout(chain, ctx).layout() if chain.traits.indexed else [chain.count_ranks(ctx)]
 
@@ -47,6 +62,7 @@ def save(
         "epoch": epoch,
         "step": step,
         **fingerprint(chain, ctx),
+        "details": details(chain),
         "layout": layout(chain, ctx),
         "progress": progress,
         "detour": detour,
@@ -71,24 +87,23 @@ def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Det
 
 def load(chain: Node, ctx: Context, state: Any) -> dict[str, Any]:
     """Check that `state` is whole and is of this chain, and return the position in it."""
-    unseal(state, _POSITION, "checkpoint", fingerprint(chain, ctx))
+    unseal(state, _POSITION, "checkpoint", chain, ctx)
     return {name: state[name] for name in _POSITION}
 
 
-def seal(state: dict[str, Any], position: Sequence[str]) -> dict[str, Any]:
+def seal(state: dict[str, Any], position: Sequence[str], version: int = VERSION) -> dict[str, Any]:
     """Add the version and a checksum: a damaged position would resume in the wrong place."""
-    content = json.dumps(
-        [VERSION, *(state[name] for name in ("data", "chain", *position))], sort_keys=True
-    )
-    return {**state, "version": VERSION, "checksum": f"{derive(content):016x}"}
+    names = ("data", "chain", *position, *["details"] * (version > 1))
+    content = json.dumps([version, *(state[name] for name in names)], sort_keys=True)
+    return {**state, "version": version, "checksum": f"{derive(content):016x}"}
 
 
-def unseal(state: Any, position: Sequence[str], method: str, ours: dict[str, Any]) -> None:
-    """Raise unless `state` is what `method` returned, unchanged, for a chain like ours."""
+def unseal(state: Any, position: Sequence[str], method: str, chain: Node, ctx: Context) -> None:
+    """Raise unless `state` is what `method` returned, unchanged, for a chain like this."""
     if isinstance(state, dict) and type(state.get("version")) is int and state["version"] > VERSION:
         raise DataError(f"the {method} has version {state['version']}; upgrade shardpipes")
     try:
-        intact = seal(state, position) == state
+        intact = seal(state, position, state["version"]) == state
     except (LookupError, TypeError, ValueError, RecursionError):
         intact = False
     if not intact:
@@ -96,6 +111,7 @@ def unseal(state: Any, position: Sequence[str], method: str, ours: dict[str, Any
             f"this is not what pipe.{method}() returned, or it has been changed since. Use "
             "another, or pipe.resume(epoch, step)."
         )
+    ours = fingerprint(chain, ctx)
     for saved, here in zip_longest(state["chain"], ours["chain"], fillvalue="nothing"):
         if saved != here:
             raise UsageError(
@@ -106,4 +122,28 @@ def unseal(state: Any, position: Sequence[str], method: str, ours: dict[str, Any
         raise UsageError(
             f"the {method} is of other data, or other fields of it. Read the same, or go on "
             "regardless with pipe.resume(epoch, step)."
+        )
+    if state["version"] > 1:
+        _compare_details(state["details"], method, chain)
+
+
+def _compare_details(saved: list[dict[str, str]], method: str, chain: Node) -> None:
+    stages = [stage for stage in chain.nodes() if stage.in_fingerprint]
+    changed = [
+        (f"{stage.call()} differs in {name}", detail.certain)
+        for stage, keys in zip(stages, saved, strict=True)
+        for name, detail in stage.details.items()
+        if keys.get(name, _short(detail.key)) != _short(detail.key)
+    ]
+    for difference, certain in changed:
+        if certain:
+            raise UsageError(
+                f"the {method} is of other data or other arguments: {difference}. Build the same "
+                "chain, or go on regardless with pipe.resume(epoch, step)."
+            )
+    for difference, _ in changed:
+        warnings.warn(
+            f"the {method} may be of other data or other arguments: {difference}. If that changes "
+            "its items, the run does not go on as it would have.",
+            stacklevel=5,
         )

@@ -39,7 +39,7 @@ class EpochCounter:
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0}
-        self._shared = SharedState({**(state or fresh), "begun": []})
+        self._shared = SharedState({**(state or fresh), "begun": [], "firsts": {}})
         self._iterations = 0  # in this worker
         _counters.add(self)
 
@@ -85,8 +85,27 @@ class EpochCounter:
                 return Start(latest[1], latest[2], state["restored"])
             start = _upcoming(state)
             begun = [*state["begun"][-_REMEMBERED:], [name, start.epoch, start.step, bit]]
-            state.update(next=start.epoch + 1, resume=None, bad=0, begun=begun)
+            state.update(next=start.epoch + 1, resume=None, bad=0, firsts={}, begun=begun)
             return start
+
+    def placed(self) -> Start | None:
+        """The upcoming start, if the user has set it."""
+        with self._edit() as state:
+            return _upcoming(state) if state["resume"] or state["pinned"] is not None else None
+
+    def first_value(self, name: str, value: int) -> int:
+        """The value that the first worker of this iteration gave for `name`."""
+        with self._edit() as state:
+            firsts = state["firsts"]
+            return int(firsts.setdefault(name, value)) if len(firsts) < _REMEMBERED else value
+
+    def warn_once(self, message: str) -> None:
+        """Warn in the first worker and the first iteration that ask, and in no other."""
+        with self._edit() as state:
+            if message in (warned := state.setdefault("warned", [])):
+                return
+            warned.append(message)
+        warnings.warn(message, stacklevel=1)
 
     def last_ran_in_workers(self) -> bool:
         with self._edit() as state:

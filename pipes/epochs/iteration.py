@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from .._util import global_rng
 from .._util.background import Hints
 from ..core.plan import Context, Step
 from ..core.walk import walk
@@ -21,6 +23,7 @@ NEEDS_WORKER_SPLIT = (
     "each of the {} workers would yield every sample. Add split_by_worker() to the chain, after "
     "split_by_rank()."
 )
+_WATCHED = 4
 
 
 @dataclass
@@ -34,7 +37,7 @@ class IterationState:
     """Whether it was loaded outside a worker, and so is no worker's position."""
 
 
-def iterate(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Any]:
+def iterate(chain: Node, ctx: Context, cursor: IterationState) -> Generator[Any, None, None]:
     """The items from `cursor` on, moving it along.
 
     Errors wait for the first item: from `iter()` itself, a persistent worker cannot report them.
@@ -46,6 +49,26 @@ def iterate(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Any]:
             yield step.item
     finally:
         hints.close()
+
+
+def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]) -> Iterator[Any]:
+    """The same items. Warn if making the first few draws from a global generator."""
+    suspects = [stage.call() for stage in chain.nodes() if stage.runs_user_code]
+    # On another thread, only the first item is made while the training code surely waits.
+    watched = _WATCHED if threading.current_thread() is threading.main_thread() else 1
+    for _ in range(watched if suspects else 0):
+        before, first = global_rng.snapshot(), list(islice(items, 1))
+        if global_rng.snapshot() != before:
+            warn(
+                f"{' or '.join(suspects)} draws from the global generators of Python, numpy or "
+                "torch, so results depend on the workers, may be alike on all ranks, and differ "
+                "after a resume. Pass seed_globals=True to map() or from_iterable(), or draw from "
+                "the generator that random_map() gives."
+            )
+        if not first:
+            return
+        yield first.pop()
+    yield from items
 
 
 def _steps(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Step]:

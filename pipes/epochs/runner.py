@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import multiprocessing.context
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -18,7 +19,7 @@ from ..memory import handover
 from ..stages.node import Node
 from . import callers, checkpoint
 from .counter import EpochCounter, Start
-from .iteration import IterationState, iterate
+from .iteration import IterationState, iterate, watch_globals
 
 _STATE = ("layout", "start", "state")
 
@@ -51,7 +52,8 @@ class Runner(IterableDataset[Any]):
             )
         if not ctx.worker:
             self._warn_of_ranks()
-        yield from iterate(self._chain, ctx, cursor)
+        with closing(iterate(self._chain, ctx, cursor)) as items:
+            yield from watch_globals(self._chain, items, self._counter.warn_once)
 
     def __len__(self) -> int:
         """How many items this rank's loader yields in an epoch."""
@@ -70,24 +72,64 @@ class Runner(IterableDataset[Any]):
         return ".".join(self._calls)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make every iteration epoch `epoch`, until the next call. Call it before `iter()`."""
+        """Make every iteration one epoch, until the next call. Call it before `iter()`.
+
+        Without it, each iteration is the next epoch.
+
+        Args:
+            epoch: From 0.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(100)).shuffle(100)
+        >>> pipe.set_epoch(3)
+        >>> list(pipe) == list(pipe)
+        True
+        """
         self._counter.pin(_epoch(epoch))
 
     def peek(self) -> Any:
-        """The first item of the coming epoch. This counts as no iteration."""
+        """The first item of the coming epoch. This counts as no iteration.
+
+        >>> import shardpipes as sp
+        >>> sp.from_iterable(range(5)).batch(2).peek()
+        tensor([0, 1])
+        """
         ctx = self._chain.seeded(Context())
+        for stage in self._chain.nodes():
+            stage.check(ctx)
         for step in self._chain.stream(ctx, self._counter.upcoming().epoch):
             return step.item
         raise DataError(f"there is nothing to peek at: {self!r} is empty")
 
     def resume(self, epoch: int, step: int) -> None:
-        """Make the next iteration epoch `epoch` without its first `step` items."""
+        """Make the next iteration start within an epoch.
+
+        Args:
+            epoch: From 0.
+            step: How many of its items to leave out.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(5))
+        >>> pipe.resume(epoch=0, step=3)
+        >>> list(pipe)
+        [3, 4]
+        """
         self._counter.resume(_epoch(epoch), check_int("step", step, 0))
         self._caller.check_position(step)
         self._loaded = None
 
     def checkpoint(self, epoch: int, step: int) -> dict[str, Any]:
-        """The position after `step` items of `epoch`, as a small dict for `restore` and JSON."""
+        """A position with a fingerprint of the chain, as a small dict for `restore` and JSON.
+
+        Args:
+            epoch: From 0.
+            step: How many items of that epoch your loop has used.
+
+        >>> import shardpipes as sp
+        >>> state = sp.from_iterable(range(5)).checkpoint(epoch=0, step=3)
+        >>> state["epoch"], state["step"]
+        (0, 3)
+        """
         epoch, step, restored = (
             _epoch(epoch),
             check_int("step", step, 0),
@@ -97,9 +139,17 @@ class Runner(IterableDataset[Any]):
         return checkpoint.save(self._chain, self._context(), epoch, step, restored)
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Resume from a `checkpoint`, also with other ranks or another batch size.
+        """Resume from a checkpoint, also with other ranks or another batch size.
 
-        Go on counting from `state["epoch"]` and `state["step"]`.
+        Args:
+            state: What `checkpoint` returned. Go on counting from its "epoch" and "step".
+
+        >>> import shardpipes as sp
+        >>> data = sp.from_iterable(range(6))
+        >>> pipe = data.batch(4)
+        >>> pipe.restore(data.batch(2).checkpoint(0, 1))
+        >>> list(pipe)
+        [tensor([2, 3, 4, 5])]
         """
         restored = checkpoint.load(self._chain, self._context(), state)
         self._counter.resume(restored["epoch"], restored["step"], restored)
@@ -107,11 +157,23 @@ class Runner(IterableDataset[Any]):
         self._loaded = None
 
     def bad_samples(self) -> int:
-        """How many samples this rank has skipped or replaced since its latest iteration began."""
+        """How many samples this rank has skipped or replaced since its latest iteration began.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable([{"cls": b"1"}, {"cls": b"?"}]).decode(on_error="skip")
+        >>> list(pipe), pipe.bad_samples()
+        ([{'cls': 1}], 1)
+        """
         return self._counter.count_bad(0)
 
     def state_dict(self) -> dict[str, Any]:
-        """How far this process has come, for torchdata. With other loaders, use `checkpoint`."""
+        """How far this process has come, for torchdata. With other loaders, use `checkpoint`.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(3))
+        >>> next(iter(pipe)), pipe.state_dict()["state"]
+        (0, 1)
+        """
         cursor = self._loaded or self._cursor
         if get_worker_info() is None and not self._loaded and self._counter.last_ran_in_workers():
             raise UsageError(
@@ -123,9 +185,20 @@ class Runner(IterableDataset[Any]):
         return checkpoint.seal(state, _STATE)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next iteration go on from a `state_dict`."""
+        """Make the next iteration go on from a state.
+
+        Args:
+            state: What `state_dict` returned.
+
+        >>> import shardpipes as sp
+        >>> first, second = sp.from_iterable(range(3)), sp.from_iterable(range(3))
+        >>> _ = next(iter(first))
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second)
+        [1, 2]
+        """
         self._known = None
-        checkpoint.unseal(state, _STATE, "state_dict", self._identity)
+        checkpoint.unseal(state, _STATE, "state_dict", self._chain, self._context())
         if state["layout"] != self._identity["layout"]:
             raise UsageError(
                 "the state is from other ranks, workers, batch sizes or limits. To change them, "
@@ -143,14 +216,42 @@ class Runner(IterableDataset[Any]):
             chain, ctx = self._chain, self._context()
             self._known = {
                 **checkpoint.fingerprint(chain, ctx),
+                "details": checkpoint.details(chain),
                 "layout": [*checkpoint.layout(chain, ctx), ctx.workers],
             }
         return self._known
 
+    def _following(self, parents: Sequence[Runner], keeps_steps: bool) -> Self:
+        """Start this new pipe where the pipes that it is made of were told to start.
+
+        Args:
+            keeps_steps: Whether each item comes from the item of its one parent at the same step.
+        """
+        starts = [parent._counter.placed() for parent in parents]
+        start = next(filter(None, starts), None)
+        lost = any(parent._loaded for parent in parents)
+        if start and keeps_steps:
+            self._counter.resume(*start)
+        elif start:
+            self._counter.resume(start.epoch, 0)
+            lost |= any(other and other != (start.epoch, 0, None) for other in starts)
+        if lost:
+            warnings.warn(
+                f"{self._calls[-1]} makes a new pipe, which cannot take over the position that "
+                "was set before it. Call restore(), resume() or set_epoch() on the finished chain.",
+                stacklevel=4,
+            )
+        return self
+
     def _context(self) -> Context:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        ctx = Context(worker=worker, workers=workers, count_bad=self._counter.count_bad)
+        ctx = Context(
+            worker=worker,
+            workers=workers,
+            count_bad=self._counter.count_bad,
+            first_value=self._counter.first_value,
+        )
         return self._chain.seeded(ctx)
 
     def _warn_of_ranks(self) -> None:
@@ -164,7 +265,10 @@ class Runner(IterableDataset[Any]):
             )
         elif (
             not (self._traits.indexed or self._traits.endless)
-            and self._chain.count_ranks(ctx) > 1
+            and (
+                self._chain.count_ranks(ctx) > 1
+                or ("rank" in self._traits.own_splits and ranks.several())
+            )
             and self._chain.output_length(ctx) is None
         ):
             warnings.warn(

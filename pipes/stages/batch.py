@@ -19,7 +19,7 @@ from ..errors import DataError, UsageError
 from .buffered import buffered
 from .collator import Collator
 from .functions import expand
-from .node import Stage, Traits, node
+from .node import Node, Stage, Traits, node
 from .shuffle import shuffled
 
 
@@ -48,6 +48,9 @@ class Batch(Stage):
     def batcher(self) -> Batch:
         return self
 
+    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
+        return Batch(numbered(self.upstream), self.size, self.drop_last)
+
     def items_per_output(self, ctx: Context) -> int:
         return self.size
 
@@ -59,7 +62,7 @@ class Batch(Stage):
         return samples // self.size if self.drop_last else -(-samples // self.size)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, size = self.upstream.plan(ctx), self.size
+        plan, size = self.upstream.plan(replace(ctx, batch_size=self.size)), self.size
         length = self.length_of(plan.length)
         collator = Collator(self.collate, self.upstream.traits, self.lists)
 
@@ -194,7 +197,7 @@ class Unbatch(Stage):
         return replace(plan, length=length, select=select, padding=0, hints=hints)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        return expand(self.upstream, uncollate, ctx, pass_index, state)
+        return expand(self, uncollate, ctx, pass_index, state)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..errors import DataError, UsageError
-from .node import Stage, Traits, node
+from .node import Node, Stage, Traits, node
 from .split import SplitByRank
 
 OnError = Literal["raise", "skip", "replace"]
@@ -97,6 +97,9 @@ class Decode(Stage):
     def _decoder(self, ctx: Context) -> SampleDecoder:
         traits, key = self.upstream.traits, self.key(ctx, self.seed)
         return SampleDecoder(self.fields or {}, traits.fields, traits.kinds, self.allow_pickle, key)
+
+    def advice(self, chain: Node) -> list[str]:
+        return ["Leave out threads=, so that it uses every core."] * (self.threads in (0, 1))
 
     def _threads(self) -> int:
         threads = fair_share() if self.threads is None else self.threads

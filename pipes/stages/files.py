@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any
 
+from .._util.digest import Detail, digest
 from ..core.dataset import Streamed
 from ..core.plan import Context, Step
 from ..errors import UsageError
+from ..storage.shard import is_command, open_file
 from .functions import expand
 from .node import Node, PassThrough, Stage, Traits, linearize, node, rebase
 from .sources import ShardList
 from .split import SplitByRank
+
+_HEAD_BYTES = 2048
 
 
 def shard_stages(chain: Node, reader: str) -> tuple[ShardList, list[Stage]]:
@@ -46,8 +50,11 @@ class ReadStreamed(Stage):
     name = "read"
     files: Streamed = field(repr=False, compare=False)
 
+    def advice(self, chain: Node) -> list[str]:
+        return ["Convert the files once with write_paged(), so that they need no unpacking."]
+
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        return expand(self.upstream, self.files.read, ctx, pass_index, state)
+        return expand(self, self.files.read, ctx, pass_index, state)
 
 
 @node
@@ -60,6 +67,13 @@ class WholeFiles(PassThrough):
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, whole_files=True)
+
+    def _details(self) -> dict[str, Detail]:
+        # Tars of one name often have one size too, since they are padded to 10 KiB.
+        shards = next(self.nodes()).shard_list.items  # type: ignore[union-attr]
+        ends = [shard for shard in (shards[0], shards[-1]) if not is_command(shard)]
+        heads = [open_file(shard).read(0, min(shard.size, _HEAD_BYTES)).tobytes() for shard in ends]
+        return {"data": Detail(digest(heads))}
 
     def check(self, ctx: Context) -> None:
         files = self.upstream.plan(ctx).length

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field as argument
 from dataclasses import replace
@@ -10,10 +12,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
+from .._util import global_rng
 from .._util.arrays import Ints
 from .._util.randomness import derive
 from .._util.threads import ordered_map
+from ..codecs import Decoder
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
 from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
@@ -30,6 +35,7 @@ class Map(Stage):
     fn: Callable[..., Any]
     field: str | None = None
     threads: int = argument(default=0, compare=False)
+    seed_globals: bool = argument(default=False, compare=False, kw_only=True)
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
@@ -66,7 +72,18 @@ class Map(Stage):
         return ordered_map(on_step, self.upstream.stream(ctx, pass_index, state), self.threads)
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
+        if isinstance(self.fn, Decoder):
+            # As in one decode(), an image and its mask get the same draws from two stages.
+            root = derive(ctx.seed, ctx.branch, "decoder")
+            return lambda value, key: self.fn(value, derive(root, key))
+        if self.seed_globals:
+            return with_seeded_globals(self.fn, self.key(ctx, None))
         return lambda value, key: self.fn(value)
+
+    def advice(self, chain: Node) -> list[str]:
+        if self.threads or self.seed_globals:
+            return []
+        return [f"If it frees the GIL and keeps no state, give {self.name}() threads=."]
 
     def _on_value(self, ctx: Context) -> Callable[[Any, int, Origin], Any]:
         fn = self._bound(ctx)
@@ -93,6 +110,23 @@ class Map(Stage):
         return UsageError(f"{self.name}() finds no field {self.field!r}, but {found}")
 
 
+def with_seeded_globals(fn: Callable[[Any], Any], root: int) -> Callable[[Any, int], Any]:
+    """`fn` as a function of a value and its item's key, which seeds the global generators."""
+
+    def call(value: Any, key: int) -> Any:
+        if threading.current_thread() is not threading.main_thread() and not get_worker_info():
+            warnings.warn(
+                "seed_globals=True runs on a thread beside your training, which shares the global "
+                "generators: if that draws from them too, neither is reproducible. Use DataLoader "
+                "workers, or leave out prefetch(), to_device() and device=.",
+                stacklevel=1,
+            )
+        with global_rng.seeded(derive(root, key)):
+            return fn(value)
+
+    return call
+
+
 @node
 class RandomMap(Map):
     name = "random_map"
@@ -109,13 +143,15 @@ class Filter(Stage):
     fn: Callable[[Any], Any]
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        return _guard_empty_endless(
-            self.upstream,
-            (
-                [step] if self.fn(step.item) else []
-                for step in self.upstream.stream(ctx, pass_index, state)
-            ),
-        )
+        def kept(step: Step) -> list[Step]:
+            try:
+                return [step] if self.fn(step.item) else []
+            except Exception as error:
+                error.add_note(f"in {self.call()}, on {step.origin}")
+                raise
+
+        steps = self.upstream.stream(ctx, pass_index, state)
+        return _guard_empty_endless(self.upstream, (kept(step) for step in steps))
 
 
 @node
@@ -127,20 +163,27 @@ class FlatMap(Stage):
         return replace(self.upstream.traits.changed(), batched=False)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        return expand(self.upstream, self.fn, ctx, pass_index, state)
+        return expand(self, self.fn, ctx, pass_index, state)
 
 
 def expand(
-    source: Node, fn: Callable[[Any], Iterable[Any]], ctx: Context, pass_index: int, state: Any
+    stage: Stage, fn: Callable[[Any], Iterable[Any]], ctx: Context, pass_index: int, state: Any
 ) -> Iterator[Step]:
     """The items of `fn(item)` for each item. Resuming runs only the current one again."""
-    before, done = state or (None, 0)
+    source, (before, done) = stage.upstream, state or (None, 0)
 
     def parts(step: Step) -> Iterator[Step]:
         nonlocal before, done
         describe = partial("{}, sample {}".format, step.origin)
-        for index, item in islice(enumerate(fn(step.item)), done, None):
-            yield Step(item, derive(step.key, index), Origin(describe, index), (before, index + 1))
+        index = done - 1
+        try:
+            for index, item in islice(enumerate(fn(step.item)), done, None):
+                key, origin = derive(step.key, index), Origin(describe, index)
+                yield Step(item, key, origin, (before, index + 1))
+        except Exception as error:
+            if stage.runs_user_code:  # our own readers name the place themselves
+                error.add_note(f"in {stage.call()}, on {describe(index + 1)}")
+            raise
         before, done = step.state, 0
 
     return _guard_empty_endless(source, map(parts, source.stream(ctx, pass_index, before)))
@@ -172,18 +215,24 @@ class Apply(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'
+        latest: Origin | None = None
 
         def items() -> Iterator[Any]:
+            nonlocal latest
             for step in self.upstream.stream(ctx, pass_index):
+                latest = step.origin
                 if not first_key:
                     first_key.append(step.key)
                 yield step.item
 
         describe = partial("item {1} of {0}".format, self.call())
-        for index, item in islice(enumerate(self.fn(items())), state or 0, None):
-            yield Step(
-                item, derive(pass_index, index, *first_key), Origin(describe, index), index + 1
-            )
+        try:
+            for index, item in islice(enumerate(self.fn(items())), state or 0, None):
+                key = derive(pass_index, index, *first_key)
+                yield Step(item, key, Origin(describe, index), index + 1)
+        except Exception as error:
+            error.add_note(f"in {self.call()}" + (f", after it took {latest}" if latest else ""))
+            raise
 
 
 @node

@@ -7,8 +7,9 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
+from .._util.digest import Detail, details_of
 from .._util.pickling import portable
 from .._util.randomness import derive
 from ..core.field import FieldSpec
@@ -42,12 +43,17 @@ class Traits:
     batched: bool = False
     by_rank: bool = False
     by_worker: bool = False
+    own_splits: frozenset[str] = frozenset()
+    """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
     repeats: bool = False
     """Whether one pass holds several of its source's."""
     shuffled: bool = False
     whole_files: bool = False
     """Whether the chain shuffles and splits files, which it then streams."""
     on_device: bool = False
+    """Whether a reader or a later stage puts the items on a device."""
+    moved: bool = False
+    """Whether `to_device` does, which cannot run in a worker."""
     seed: int | None = None
     fields: Mapping[str, FieldSpec] = field(default_factory=dict)
     """The fields of which something is known."""
@@ -70,6 +76,16 @@ class Traits:
     def kinds(self) -> dict[str, str]:
         # "id" and "index" are extensions for integers in a tar, but plain names elsewhere.
         return {n: s.kind for n, s in self.fields.items() if s.kind or n in ("id", "index")}
+
+
+class Reordering(NamedTuple):
+    """Two stages put equal inputs into one order if they agree in all of this."""
+
+    call: str
+    unit: str
+    """What it works on, such as samples or whole files."""
+    is_random: bool = False
+    seed: int | None = None
 
 
 @node
@@ -132,6 +148,56 @@ class Node:
     def _stream_length(self, ctx: Context) -> int | None:
         return None
 
+    def reordering(self, ctx: Context) -> Reordering | None:
+        """How it shuffles or splits with these ranks and workers, if it does."""
+        return None
+
+    def unit(self, ctx: Context, in_turn: bool = False) -> str:
+        """What the items are to a stage that reorders them. Taking turns needs no index."""
+        if self.traits.indexed and self.traits.whole_files:
+            return f"{next(self.nodes()).plan(ctx).length} whole files"
+        kind = "batches" if self.traits.batched else "samples"
+        return kind if in_turn else f"{'indexed' if self.traits.indexed else 'streamed'} {kind}"
+
+    @property
+    def functions(self) -> list[Any]:
+        """The user's own code among the arguments."""
+        values = [getattr(self, f.name) for f in dataclasses.fields(self) if f.compare]
+        values += [part for value in values if isinstance(value, dict) for part in value.values()]
+        return [value for value in values if callable(value) and not _is_ours(value)]
+
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.functions)
+
+    @functools.cached_property
+    def details(self) -> dict[str, Detail]:
+        """What the output depends on besides `call` and `identity`, by name.
+
+        It is taken when the stage is made, before any function has changed what it holds.
+        """
+        return self._details()
+
+    def _details(self) -> dict[str, Detail]:
+        return {
+            name + (f" (function {number + 1})" if number else ""): detail
+            for number, fn in enumerate(self.functions)
+            for name, detail in details_of(fn).items()
+        }
+
+    def advice(self, chain: Node) -> list[str]:
+        """Ways to make this stage of `chain` quicker that are not yet used, and change no value."""
+        return []
+
+    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
+        """A stage that orders the numbers of samples as this orders samples, for `check`.
+
+        Args:
+            numbered: Gives the same for an input.
+        """
+        inputs = [numbered(source) for source in self.inputs]
+        return inputs[0] if self.one_to_one else self.with_inputs(inputs)
+
     def check(self, ctx: Context) -> None:
         """Raise or warn of what would go wrong with these ranks and workers."""
 
@@ -193,7 +259,8 @@ class Node:
         return f"{self.name}({', '.join(arguments)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {f.name: portable(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        state = {f.name: portable(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return {**state, **{name: kept for name, kept in vars(self).items() if name == "details"}}
 
 
 @node
@@ -240,6 +307,9 @@ class Stage(Node):
         """The items of an epoch, if this stage lets each epoch go on where the last stopped."""
         return None
 
+    def _shuffling(self, unit: str, seed: int | None) -> Reordering:
+        return Reordering(self.call(lambda f: f.compare and f.name != "seed"), unit, True, seed)
+
     def on_whole_files(self) -> Stage:
         """This stage as it works on files that are then streamed."""
         return self
@@ -262,6 +332,9 @@ class PassThrough(Stage):
     """A stage that hands its items on unchanged."""
 
     one_to_one = True
+
+    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
+        return self.with_inputs([numbered(self.upstream)])
 
     def plan(self, ctx: Context) -> Plan:
         return self.upstream.plan(ctx)
@@ -294,13 +367,17 @@ def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
     return f"{method.__name__}({', '.join(f'{n}={_show(arguments[n])}' for n in given)})"
 
 
+def _is_ours(value: Any) -> bool:
+    """Whether `repr` tells all about a value. Checkpoints hold that text, so the rule is fixed."""
+    return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 def _show(value: Any) -> str:
     """A value as text that is the same in every process."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name!r}: {_show(part)}" for name, part in value.items()) + "}"
     if isinstance(value, functools.partial):
         return _show(value.func)
-    ours = type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
-    if ours or isinstance(value, str | int | float | tuple | list | None):
+    if _is_ours(value) or isinstance(value, str | int | float | tuple | list | None):
         return repr(value)
     return str(getattr(value, "__name__", type(value).__name__))

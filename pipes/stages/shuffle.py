@@ -15,7 +15,7 @@ from ..core.plan import Context, Plan, Rows, Step
 from ..core.readahead import request_window
 from ..errors import UsageError
 from .buffered import buffered
-from .node import Stage, Traits, node
+from .node import Reordering, Stage, Traits, node
 
 
 def _within_runs(positions: Ints, length: int, order: Callable[[int, Ints], Ints]) -> Ints:
@@ -61,6 +61,9 @@ class ShuffleShards(Stage):
                 "source, or use shuffle(buffer_size) here."
             )
         return replace(traits, shuffled=True)
+
+    def reordering(self, ctx: Context) -> Reordering:
+        return self._shuffling(self.upstream.unit(ctx), self.seed)
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
@@ -113,6 +116,12 @@ class Shuffle(Stage):
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, shuffled=True)
+
+    def reordering(self, ctx: Context) -> Reordering:
+        unit = self.upstream.unit(ctx)
+        if not self.traits.indexed:  # the order then depends on the keys, and on what made those
+            unit += " of " + ", ".join(s.name for s in self.upstream.nodes() if not s.one_to_one)
+        return self._shuffling(unit, self.seed)
 
     def _length_from(self, count: int, ctx: Context) -> int:
         return count

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import field
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._util import ranks
 from .._util.arrays import Ints, divide
+from .._util.digest import Detail, digest
 from .._util.randomness import derive, scramble
 from ..core.dataset import Dataset
-from ..core.lazy import Computed, Numbers
-from ..core.plan import Context, Origin, Plan, Rows, Step
+from ..core.lazy import Computed, Lazy, Numbers
+from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
 from ..storage import Shard
 from ..storage.shard import name_of
-from .node import Node, Traits, node
+from .functions import with_seeded_globals
+from .node import Node, Reordering, Traits, node
+from .split import WORKER_SPLIT
+
+_PLAIN = (list, tuple, range, np.ndarray, torch.Tensor)
+_GROUP = 32  # items asked for at once where no batch follows
 
 
 @node
@@ -26,26 +35,89 @@ class Items(Node):
 
     name = "from_iterable"
     items: Any = field(repr=False, compare=False)
+    seed_globals: bool = field(default=False, compare=False, kw_only=True)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return not isinstance(self.items, _PLAIN)
 
     def plan(self, ctx: Context) -> Plan:
-        length = len(self.items)
+        length, group = len(self.items), ctx.batch_size or _GROUP
+        seeded = with_seeded_globals(self._item, self.key(ctx, None))
 
         def select(positions: Ints) -> Rows:
             ids = positions % length
-            values = Computed(Numbers(ids), lambda index: _own(self.items[index]))
-            return Rows.of(values, positions, self._describe, ids)
+            rows = Rows.of(Numbers(ids), ctx.keys(positions), self._describe, ids)
+            if self.seed_globals:
+                return rows.with_items(Applied(rows, lambda index, key, _: seeded(index, key)))
+            if _reads_batches(self.items):
+                return rows.with_items(_Grouped(ids, self._items, group))
+            return rows.with_items(Computed(rows.items, self._item))
 
         return Plan(length, select)
+
+    def _item(self, index: int) -> Any:
+        try:
+            return _own(self.items[index])
+        except Exception as error:
+            error.add_note(f"in {type(self.items).__name__}, on {self._describe(index)}")
+            raise
+
+    def _items(self, indexes: list[int]) -> Iterable[Any]:
+        """If `__getitems__` fails or collates, ask one at a time, so an error names its item."""
+        with contextlib.suppress(Exception):
+            items = self.items.__getitems__(indexes)
+            if isinstance(items, list) and len(items) == len(indexes):
+                return map(_own, items)
+        return (self._item(index) for index in indexes)
+
+    def advice(self, chain: Node) -> list[str]:
+        return ["If its items are the same in every epoch, store them once with write_paged()."]
+
+    def _details(self) -> dict[str, Detail]:
+        return _details_of_source(self.items)
 
     def _describe(self, index: int) -> str:
         return f"item {index}"
 
     def identity(self) -> int:
         count = len(self.items)
-        if not isinstance(self.items, list | tuple | range | np.ndarray | torch.Tensor):
+        if not isinstance(self.items, _PLAIN):
             return derive(type(self.items).__name__, count)  # its items may be costly or random
         probes = range(0, count, max(1, count // 16))
         return derive(count, *(_glimpse(self.items[index]) for index in probes))
+
+
+def _details_of_source(items: Any) -> dict[str, Detail]:
+    held = Detail(digest(items, objects=True), certain=False)
+    return {"data": Detail(digest(items)), "the values that it holds": held}
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that no subclass's `__getitem__` has left behind."""
+    for cls in type(dataset).__mro__:
+        if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
+            return vars(cls).get("__getitems__") is not None
+    return False
+
+
+@dataclass(frozen=True)
+class _Grouped(Lazy):
+    """The items that `fetch` gives, asked for `size` at a time."""
+
+    ids: Ints
+    fetch: Callable[[list[int]], Iterable[Any]]
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return replace(self, ids=self.ids[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), self.size):
+            yield from self.fetch(self.ids[start : start + self.size].tolist())
 
 
 def _own(item: Any) -> Any:
@@ -54,6 +126,7 @@ def _own(item: Any) -> Any:
 
 
 def _glimpse(item: Any) -> str:
+    """The start of an item as text. Checkpoints store a hash of it, so it must not change."""
     if isinstance(item, Mapping):
         return repr([(name, _glimpse(value)) for name, value in item.items()])
     if isinstance(item, np.ndarray | np.generic | torch.Tensor):
@@ -76,6 +149,9 @@ class ShardList(Items):
     def shard_list(self) -> ShardList:
         return self
 
+    def _details(self) -> dict[str, Detail]:
+        return {}
+
     def _describe(self, index: int) -> str:
         return str(self.items[index].path)
 
@@ -89,14 +165,48 @@ class Iterated(Node):
 
     name = "from_iterable"
     items: Iterable[Any] = field(repr=False, compare=False)
+    own_splits: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+
+    runs_user_code = True
 
     def _traits(self) -> Traits:
-        return Traits(indexed=False)
+        by_rank, by_worker = "rank" in self.own_splits, "worker" in self.own_splits
+        return Traits(False, by_rank=by_rank, by_worker=by_worker, own_splits=self.own_splits)
+
+    def _details(self) -> dict[str, Detail]:
+        return {} if "rank" in self.own_splits else _details_of_source(self.items)
+
+    def reordering(self, ctx: Context) -> Reordering | None:
+        if not (self.traits.by_rank or (self.traits.by_worker and ctx.workers > 1)):
+            return None
+        call = "split_by_rank()" if self.traits.by_rank else WORKER_SPLIT
+        return Reordering(call, f"the shares that a {type(self.items).__name__} makes itself")
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        describe = "item {}".format
-        for index, item in islice(enumerate(self.items), state or 0, None):
-            yield Step(_own(item), (pass_index << 40) + index, Origin(describe, index), index + 1)
+        describe, index = "item {}".format, (state or 0) - 1
+        # Shares of a source that splits itself are numbered alike, and must not draw alike.
+        rank = (ranks.of_group() or ranks.of_environment())[0] if self.traits.by_rank else 0
+        share = (ctx.worker if self.traits.by_worker else 0, rank)
+        first_key = derive(pass_index, *share) >> 1 if any(share) else pass_index << 40
+        try:
+            for index, item in islice(enumerate(self.items), state or 0, None):
+                if not index and ctx.workers > 1 and not self.traits.by_worker:
+                    self._compare_with_other_workers(item, ctx, pass_index)
+                yield Step(_own(item), first_key + index, Origin(describe, index), index + 1)
+        except Exception as error:
+            error.add_note(f"in {type(self.items).__name__}, on {describe(index + 1)}")
+            raise
+
+    def _compare_with_other_workers(self, first: Any, ctx: Context, pass_index: int) -> None:
+        key = derive(_glimpse(first))
+        if ctx.first_value(f"{ctx.branch} {pass_index}", key) != key:
+            warnings.warn(
+                f"a {type(self.items).__name__} starts with another item in each worker. If it "
+                "splits itself by worker, split_by_worker() now loses data: pass "
+                "already_split='worker' to from_iterable(). If it shuffles, samples are lost and "
+                "repeated: give it one seed, or shuffle in the chain.",
+                stacklevel=1,
+            )
 
 
 @node
@@ -106,20 +216,28 @@ class Read(Node):
     name = "read"
     dataset: Dataset = field(repr=False, compare=False)
     seed: int | None = None
+    on_device: bool = field(default=False, repr=False, compare=False)
 
     def _traits(self) -> Traits:
         specs = {name: column.spec for name, column in self.dataset.columns.items()}
-        return Traits(fields=specs, closed=True)
+        return Traits(fields=specs, closed=True, on_device=self.on_device)
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)
 
         def select(positions: Ints) -> Rows:
             ids = divide(positions, len(dataset))[1]
-            samples = dataset.take(ids, scramble(positions, key))
-            return Rows.of(samples, positions, dataset.describe, ids)
+            keys = ctx.keys(positions)
+            return Rows.of(dataset.take(ids, scramble(keys, key)), keys, dataset.describe, ids)
 
         return Plan(len(dataset), select, hints=dataset.read_hints())
+
+    def advice(self, chain: Node) -> list[str]:
+        if not self.dataset.shards:
+            return ["Convert the loose files once with write_paged()."]
+        if len(self.dataset.columns) == 1:
+            return []
+        return [f"If you do not need all of {list(self.dataset.columns)}, pass fields=."]
 
     def block_size(self) -> int:
         return self.dataset.block_size()

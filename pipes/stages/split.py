@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
 from typing import Any
 
@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 
 from .._util import ranks
 from .._util.arrays import Ints, divide
+from .._util.randomness import derive
 from ..core.collate import uncollate
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
-from ..core.plan import Applied, Context, Plan, Rows, Step
+from ..core.plan import Applied, Context, Plan, Rows, Step, gather
 from ..errors import UsageError
-from .node import Node, PassThrough, Stage, Traits, node
+from .node import Node, PassThrough, Reordering, Stage, Traits, node
+
+WORKER_SPLIT = "split_by_worker()"
 
 
 @node
@@ -36,10 +39,11 @@ class SplitByRank(Stage):
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
-        if traits.by_rank:
+        if traits.by_rank and "rank" not in traits.own_splits:
             raise UsageError("this chain is already split by rank; remove one split_by_rank()")
-        if traits.by_worker:
+        if traits.by_worker and "worker" not in traits.own_splits:
             raise UsageError("split_by_rank() must come before split_by_worker(); swap them")
+        traits = replace(traits, own_splits=traits.own_splits - {"rank"})
         if self.mask is None or not traits.closed:
             return replace(traits, by_rank=True)
         if self.mask in traits.fields:
@@ -76,7 +80,17 @@ class SplitByRank(Stage):
         return replace(self, remainder="keep") if self.remainder == "pad" else self
 
     def _length_from(self, count: int, ctx: Context) -> int:
-        return self.length_of(count, *self.place(ctx))
+        return self.length_of(count, *self._turn(ctx))
+
+    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
+        return replace(self, upstream=numbered(self.upstream), mask=None)
+
+    def _turn(self, ctx: Context) -> tuple[int, int]:
+        return (0, 1) if "rank" in self.upstream.traits.own_splits else self.place(ctx)
+
+    def reordering(self, ctx: Context) -> Reordering | None:
+        unit = self.upstream.unit(ctx)
+        return Reordering("split_by_rank()", unit) if self._turn(ctx)[1] > 1 else None
 
     def shares(self, total: int, world: int, in_turn: bool) -> tuple[Ints, Ints, int]:
         """Each rank's first item and its count without repeats, and the stride of its items."""
@@ -104,18 +118,30 @@ class SplitByRank(Stage):
         first, own = int(firsts[rank]), int(counts[rank])
         repeated = first if own else rank % max(plan.length, 1)
 
+        @functools.cache
+        def salted() -> Plan:
+            """For repeats, which must not draw the crop or the patch of the item they repeat."""
+            return source.plan(replace(ctx, read_ahead=None, salt=derive("repeat", rank, world)))
+
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
             valid = indexes < own
             indexes = np.where(valid, first + indexes * stride, repeated)
-            rows = plan.select(passes * plan.length + indexes)
+            positions = passes * plan.length + indexes
+            if valid.all():
+                rows = plan.select(positions)
+            else:
+                sources = (salted(), plan)
+                rows = gather(valid.astype(np.int64), positions, lambda n, p: sources[n].select(p))
             return rows if self.mask is None else rows.with_items(self._masked(rows, valid))
 
         return Plan(length, select, length - own, rank, plan.hints.within(first, own))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         steps = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
-        for step, valid in _turns(steps, *self.place(ctx), self.remainder):
+        rank, world = self._turn(ctx)
+        for step, valid in _turns(steps, rank, world, self.remainder):
+            step = step if valid else step._replace(key=derive("repeat", rank, step.key))
             yield step if self.mask is None else step._replace(item=self._mark(step.item, valid))
 
     def _masked(self, rows: Rows, valid: NDArray[np.bool_]) -> Lazy:
@@ -167,12 +193,20 @@ class SplitByWorker(PassThrough):
     in_fingerprint = False
 
     def _traits(self) -> Traits:
-        if self.upstream.traits.by_worker:
+        traits = self.upstream.traits
+        if traits.by_worker and "worker" not in traits.own_splits:
             raise UsageError("this chain is already split by worker; remove one split_by_worker()")
-        return replace(self.upstream.traits, by_worker=True)
+        return replace(traits, by_worker=True, own_splits=traits.own_splits - {"worker"})
+
+    def reordering(self, ctx: Context) -> Reordering | None:
+        if ctx.workers == 1 or "worker" in self.upstream.traits.own_splits:
+            return None
+        return Reordering(WORKER_SPLIT, self.unit(ctx, in_turn=True))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
         steps = self.upstream.stream(ctx, pass_index, state)
+        if "worker" in self.upstream.traits.own_splits:
+            return steps
         return (step for step, _ in _turns(steps, ctx.worker, ctx.workers, "keep"))
 
 

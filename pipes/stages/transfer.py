@@ -28,7 +28,8 @@ class Prefetch(Stage):
         return replace(plan, hints=plan.hints.prefetching(self.n))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        return ahead(self.upstream.stream(ctx, pass_index, state), self.n)
+        steps = self.upstream.stream(ctx, pass_index, state)
+        return ahead(steps, self.n) if ctx.prefetch else steps
 
 
 @node
@@ -39,7 +40,7 @@ class ToDevice(Stage):
     device: str
 
     def _traits(self) -> Traits:
-        return replace(self.upstream.traits, on_device=True)
+        return replace(self.upstream.traits, on_device=True, moved=True)
 
     def plan(self, ctx: Context) -> Plan:
         plan, mover = self.upstream.plan(ctx), Mover(self.device)

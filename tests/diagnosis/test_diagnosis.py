@@ -1,5 +1,6 @@
 """`pipe.profile()` and `pipe.check()`."""
 
+import time
 from collections import Counter
 
 import numpy as np
@@ -77,3 +78,24 @@ def test_check_follows_the_input_of_a_zip_that_ends():
     numbers = sp.from_iterable(range(10))
     report = sp.zip([numbers.take(3).repeat(), numbers]).check()
     assert (report.steps, report.samples, report.repeated, report.dropped) == ([10], 10, 0, 0)
+
+
+def test_check_reports_the_error_of_user_code_with_its_sample():
+    (problem,) = sp.from_iterable([1, 0]).map(lambda x: 1 / x).check().problems
+    assert "ZeroDivisionError" in problem and "on item 1" in problem
+
+
+def slow(item):
+    time.sleep(0.005)
+    return item
+
+
+def test_profile_advises_only_what_is_not_done_and_keeps_the_items():
+    numbers = sp.from_iterable(range(5))
+    plain = numbers.map(slow).profile().advice
+    assert "threads=" in plain and "workers" in plain
+    assert "Nothing" in numbers.split_by_worker().map(slow, threads=2).profile().advice
+    assert "workers" not in numbers.filter(slow).profile().advice
+    assert "threads=" not in numbers.map(slow, seed_globals=True).profile().advice
+    drawing = numbers.map(lambda x: slow(np.random.rand())).profile().advice
+    assert "seed_globals=True" in drawing and "threads=" not in drawing

@@ -1,0 +1,123 @@
+"""Keys for users' values and functions, the same in every process and on every machine.
+
+Checkpoints store them, so they must never change. Large values are sampled at even steps.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from .randomness import derive
+
+_PROBES = 4096
+_FEWEST_PROBES = 16
+_DEPTH = 6
+_CONTAINERS = (data.Subset, data.ConcatDataset, data.TensorDataset, data.StackDataset)
+# These differ between the ranks and the runs of one job.
+_INCIDENTAL = re.compile(
+    r"(^|_)(rank|world|devices?|workers?|threads?|token|key|secret|password|verbose|dir|root)($|_)"
+)
+
+
+class Detail(NamedTuple):
+    """A key for something that a stage's output depends on."""
+
+    key: int
+    certain: bool = True
+    """Whether another key proves that the output differs. Else it may be harmless."""
+
+
+def digest(value: Any, objects: bool = False, probes: int = _PROBES, depth: int = _DEPTH) -> int:
+    """A key for plain data. Other objects count by type or, with `objects`, by attributes too."""
+
+    def of_parts(parts: Iterable[Any]) -> list[int]:
+        chosen = list(islice(parts, 2 * probes if depth else 0))
+        each = max(_FEWEST_PROBES, probes // max(1, len(chosen)))
+        return [digest(part, objects, each, depth - 1) for part in chosen]
+
+    if isinstance(value, str | os.PathLike):  # a file may lie in another folder next time
+        return derive(str(value).rpartition("/")[2])
+    if isinstance(value, np.generic):
+        return derive(repr(value.item()))
+    if isinstance(value, int | float | range | enum.Enum | np.dtype | torch.dtype | None):
+        return derive(repr(value))
+    if isinstance(value, bytes):
+        return derive(len(value), value[:: max(1, len(value) // probes)].hex())
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return derive(str(tuple(value.shape)), *of_parts(_runs(value, probes)))
+    if isinstance(value, list | tuple):
+        return derive(len(value), *of_parts(value[:: max(1, len(value) // probes)]))
+    if isinstance(value, set | frozenset):  # their order differs between processes
+        return derive(len(value), sum(of_parts(value)) if len(value) <= 2 * probes else 0)
+    if isinstance(value, dict):
+        return derive(len(value), sum(of_parts(value.items())) if len(value) <= 2 * probes else 0)
+    if (identity := getattr(type(value), "_identity_key", None)) is not None:
+        return int(identity(value))
+    if isinstance(value, functools.partial):
+        return derive(*of_parts([value.func, _arguments(value)]))
+    name = value.__name__ if inspect.isroutine(value) else type(value).__name__
+    if objects or isinstance(value, _CONTAINERS):
+        return derive(name, *of_parts([_held(value)]))
+    return derive(name)
+
+
+def details_of(fn: Any) -> dict[str, Detail]:
+    """What sets a function apart from others of its name: its arguments, and what it holds."""
+    given = {name: Detail(digest(value)) for name, value in _arguments(fn).items()}
+    return {**given, "the values that it holds": Detail(digest(fn, objects=True), certain=False)}
+
+
+def _runs(array: Any, length: int) -> Iterable[Any]:
+    """A few runs of an array's values. A mapped array is then read in only a few places."""
+    flat, size = (
+        (array.flat, array.size) if isinstance(array, np.ndarray) else (None, array.numel())
+    )
+    flat = array.reshape(-1) if flat is None else flat
+    for start in range(0, size, max(length, size // _FEWEST_PROBES)):
+        values = flat[start : start + length].tolist()
+        yield values if array.dtype == object else derive(repr(values))
+
+
+def _arguments(fn: Any) -> dict[str, Any]:
+    """The arguments given to a partial, or to a frozen dataclass, by name."""
+    if isinstance(fn, functools.partial):
+        names: list[str] = []
+        with contextlib.suppress(TypeError, ValueError):
+            names = list(inspect.signature(fn.func).parameters)
+        names += [f"argument {number + 1}" for number in range(len(names), len(fn.args))]
+        return _essential({**dict(zip(names, fn.args, strict=False)), **fn.keywords})
+    if dataclasses.is_dataclass(fn) and type(fn).__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return _essential({f.name: getattr(fn, f.name, None) for f in dataclasses.fields(fn)})
+    return {}
+
+
+def _held(value: Any) -> dict[str, Any]:
+    """The variables that a function has captured, or the public attributes of an object."""
+    if inspect.ismethod(value):
+        value = value.__self__
+    if inspect.isfunction(value):
+        held = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {})}
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is not assigned yet
+                held[name] = cell.cell_contents
+        return _essential(held)
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return {}
+    attributes = getattr(value, "__dict__", {})
+    # Hugging Face datasets keep a hash of their content in `_fingerprint`.
+    return _essential({n: v for n, v in attributes.items() if n[:1] != "_" or n == "_fingerprint"})
+
+
+def _essential(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in named.items() if not _INCIDENTAL.search(name)}

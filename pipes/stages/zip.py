@@ -1,0 +1,144 @@
+"""Pipes side by side."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from .._util.arrays import Ints, divide
+from .._util.randomness import derive
+from ..core.lazy import Computed, Lazy, Record
+from ..core.plan import Context, Plan, Rows, Step
+from ..errors import DataError, UsageError
+from .combine import Combined, joint_plan
+from .node import Node, Reordering, Stage, node
+from .split import WORKER_SPLIT
+
+
+@node
+class Zip(Combined):
+    name = "zip"
+
+    def context_of(self, ctx: Context, number: int) -> Context:
+        # Inputs that are given one seed shuffle alike, in blocks of one size, and so stay aligned.
+        seed, block = derive(ctx.seed, self.name, number), ctx.block or self.block_size()
+        return self.sources[number].seeded(replace(ctx, seed=seed, block=block))
+
+    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
+        finite = min(self.sources, key=lambda source: source.traits.endless)
+        return _ZipInput(numbered(finite), self, self.sources.index(finite))
+
+    def check(self, ctx: Context) -> None:
+        """Pairs match only if every input that ends is reordered in the very same way."""
+        orders = [self._order(source, ctx) for source in self.sources if not source.traits.endless]
+        seeds = [tuple(step.seed for step in order if step.is_random) for order in orders]
+        has_seeds = not any(None in each for each in seeds)
+        if len(orders) < 2 or (has_seeds and all(seeds) and len(set(seeds)) == len(seeds)):
+            return
+        if has_seeds and len(set(orders)) == 1:
+            return
+        if has_seeds and len({tuple((s.call, s.seed) for s in order) for order in orders}) == 1:
+            steps = next(each for each in zip(*orders, strict=True) if len(set(each)) > 1)
+            units = " and ".join(dict.fromkeys(step.unit for step in steps))
+            raise UsageError(
+                f"zip() would pair the wrong samples: in its inputs, {steps[0].call} works on "
+                f"{units}. Zip first, and split and shuffle afterwards; or make every input "
+                "indexed, as read_tar(index=True) does."
+            )
+        if not ctx.worker:
+            warnings.warn(
+                "the inputs of zip() are shuffled or split in different ways, so its pairs do not "
+                "match. Zip first, and shuffle afterwards. If the inputs are unrelated, shuffle "
+                "each with a seed= of its own.",
+                stacklevel=1,
+            )
+
+    def _order(self, source: Node, ctx: Context) -> tuple[Reordering, ...]:
+        """How an input is reordered, with the seeds that `with_seed` gives it."""
+        order, by_worker = [], []
+        indexed = [stage for stage in source.nodes() if stage.traits.indexed]
+        for stage in source.nodes():
+            if (step := stage.reordering(ctx)) is None:
+                continue
+            if step.is_random and step.seed is None:
+                step = step._replace(seed=source.traits.seed)
+            if step.call != WORKER_SPLIT:
+                order.append(step)
+            elif not self.traits.indexed:
+                # In an indexed chain, workers take their turns after its last stage.
+                last = indexed[-1] if stage.traits.indexed else None
+                by_worker.append(step._replace(unit=last.unit(ctx, in_turn=True)) if last else step)
+        return (*order, *by_worker)
+
+    def plan(self, ctx: Context) -> Plan:
+        plans = self._plans(ctx)
+        lengths = [
+            p.length for p, s in zip(plans, self.sources, strict=True) if not s.traits.endless
+        ]
+        if len(set(lengths)) > 1:
+            raise _uneven(f"have lengths {lengths}")
+        length = min(plan.length for plan in plans)
+
+        def select(positions: Ints) -> Rows:
+            passes, indexes = divide(positions, length)
+            parts = [plan.select(passes * plan.length + indexes) for plan in plans]
+            records = [rows.items.fields for rows in parts if isinstance(rows.items, Record)]
+            if len(records) == len(parts):
+                return parts[0].with_items(Record(_side_by_side(records), len(positions)))
+            columns = Record({str(n): rows.items for n, rows in enumerate(parts)}, len(positions))
+            items: Lazy = Computed(columns, lambda row: _side_by_side(list(row.values())))
+            return parts[0].with_items(items)
+
+        return replace(joint_plan(plans, length, select), padding=min(p.padding for p in plans))
+
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+        states = state or [None] * len(self.sources)
+        streams = [
+            source.stream(self.context_of(ctx, n), pass_index, states[n])
+            for n, source in enumerate(self.sources)
+        ]
+        for steps in zip_longest(*streams):
+            ended = [
+                s is None for s, n in zip(steps, self.sources, strict=True) if not n.traits.endless
+            ]
+            if any(ended):
+                if all(ended):
+                    return
+                raise _uneven("ended at different items")
+            item = _side_by_side([step.item for step in steps])
+            yield steps[0]._replace(item=item, state=tuple(step.state for step in steps))
+
+
+@node
+class _ZipInput(Stage):
+    """One input of a zip, in the order that the zip gives it."""
+
+    name = "zip_input"
+    zipped: Zip
+    number: int
+
+    def plan(self, ctx: Context) -> Plan:
+        return self.upstream.plan(self.zipped.context_of(ctx, self.number))
+
+
+def _uneven(how: str) -> DataError:
+    return DataError(f"the inputs of zip() {how}. Make them equal with take(), or repeat() one.")
+
+
+def _side_by_side(items: list[Any]) -> Any:
+    """Dicts as one dict; anything else as a tuple."""
+    if not all(isinstance(item, Mapping) for item in items):
+        return tuple(items)
+    merged: dict[Any, Any] = {}
+    for item in items:
+        for name, value in item.items():
+            if name in merged and not str(name).startswith("__"):
+                raise UsageError(
+                    f"two inputs of zip() have a field {name!r}. Leave one out with the reader's "
+                    "fields=, or rename it with map()."
+                )
+            merged.setdefault(name, value)
+    return merged

@@ -1,0 +1,172 @@
+"""What a checkpoint refuses, what a derived pipe keeps, and many changes of layout."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.chains import epoch_of, flat, run
+from support.peer_writers import make_tar
+from torch.utils.data import Subset, TensorDataset
+
+import shardpipes as sp
+from shardpipes.stages.sources import Items
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "checkpoint-v2.json"
+NUMBERS = sp.from_iterable(range(40))
+
+
+def at_least(x, least, rank=0, folder=""):
+    return x >= least
+
+
+@dataclass(frozen=True)
+class AtLeast:
+    least: int
+
+    def __call__(self, x):
+        return x >= self.least
+
+
+def closure(least):
+    return lambda x: x >= least
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: NUMBERS.filter(partial(at_least, least=n)),
+        lambda n: NUMBERS.map(partial(at_least, n)),
+        lambda n: NUMBERS.filter(AtLeast(n)),
+        lambda n: sp.from_iterable([{"x": 1}]).decode({"x": partial(at_least, least=n)}),
+        lambda n: sp.from_iterable([0] * 999 + [n] + [0] * 999),
+        lambda n: sp.from_iterable(Subset(range(9), [1, n])),
+        lambda n: sp.from_iterable(TensorDataset(torch.full((4, 2), n))),
+    ],
+)
+def test_other_arguments_and_other_data_are_refused(build):
+    state = json.loads(json.dumps(build(2).checkpoint(0, 1)))
+    build(2).restore(state)
+    with pytest.raises(sp.UsageError, match=r"other arguments: .* differs in (least|x|data)"):
+        build(3).restore(state)
+    with pytest.raises(sp.UsageError, match="other arguments"):
+        build(3).load_state_dict(build(2).state_dict())
+
+
+def test_other_files_of_one_name_and_size_are_refused(tmp_path):
+    for name in "ab":
+        sp.write_paged([{"x": name}] * 4, tmp_path / name / "paged")
+        make_tar(tmp_path / name / "0.tar", [(f"{name}.txt", b"text")])
+    for build in [
+        lambda folder: sp.from_iterable(sp.open_dataset(folder / "paged")),
+        lambda folder: sp.from_iterable(Subset(sp.open_dataset(folder / "paged"), [0])),
+        lambda folder: sp.list_shards(folder / "0.tar").read_tar(index=False),
+    ]:
+        state = build(tmp_path / "a").checkpoint(0, 1)
+        build(tmp_path / "a").restore(state)
+        with pytest.raises(sp.UsageError, match="other data"):
+            build(tmp_path / "b").restore(state)
+
+
+def test_other_values_that_a_function_holds_give_a_warning():
+    with pytest.warns(UserWarning, match="differs in the values that it holds"):
+        NUMBERS.filter(closure(3)).restore(NUMBERS.filter(closure(2)).checkpoint(0, 1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_ranks_folders_and_what_a_function_has_collected_may_differ():
+    def build(rank):
+        seen = set()
+        keep = partial(at_least, least=2, rank=rank, folder=f"/scratch/{rank}/data")
+        return NUMBERS.filter(keep).filter(lambda x: not seen.add(x))
+
+    first, second = build(0), build(1)
+    run(first)
+    second.restore(first.checkpoint(0, 5))
+    assert run(second) == list(range(7, 40))
+
+
+def golden_chain():
+    arrays = [{"x": np.arange(n, n + 3), "name": f"a/{n}", "tags": {"b", "c"}} for n in range(9)]
+    return (
+        sp.from_iterable(Subset(arrays, [8, 1, 2, 5]))
+        .map(lambda sample: int(sample["x"][0]))
+        .filter(partial(at_least, least=2))
+        .filter(closure(1.5))
+        .filter(AtLeast(0))
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stored_checkpoint_of_version_2_restores_for_ever():
+    pipe = golden_chain()
+    pipe.restore(json.loads(GOLDEN.read_text()))
+    assert run(pipe) == [2, 5]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda pipe: pipe.prefetch(2),
+        lambda pipe: pipe.map(torch.clone).split_by_worker().to_device("cpu"),
+        sp.from_iterable,
+    ],
+)
+def test_a_later_stage_keeps_a_restored_position(derive):
+    pipe = NUMBERS.shuffle(40).batch(4)
+    pipe.restore(NUMBERS.shuffle(40).batch(2).checkpoint(3, 6))
+    derived = derive(pipe)
+    assert [run(derived), run(derived)] == [
+        epoch_of(NUMBERS.shuffle(40).batch(4), 3)[3:],
+        epoch_of(pipe, 4),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_later_stage_starts_from_a_pinned_epoch(tmp_path):
+    sp.write_paged({"x": np.arange(99)}, tmp_path)
+    for source, derive in [
+        (NUMBERS.shuffle(40), lambda pipe: pipe.batch(4)),
+        (NUMBERS.shuffle(40), lambda pipe: sp.concat([NUMBERS, pipe])),
+        (sp.list_shards(tmp_path).shuffle_shards(), lambda pipe: pipe.read_paged()),
+    ]:
+        expected = [epoch_of(derive(source), epoch) for epoch in (5, 6)]
+        source.set_epoch(5)
+        derived = derive(source)
+        assert [run(derived), run(derived)] == expected
+
+
+@pytest.mark.parametrize("derive", [lambda pipe: pipe.batch(4), lambda pipe: sp.mix([pipe])])
+def test_a_later_stage_that_counts_other_steps_warns(derive):
+    pipe = NUMBERS.shuffle(40)
+    pipe.resume(2, 7)
+    with pytest.warns(UserWarning, match="on the finished chain"):
+        derive(pipe)
+
+
+@pytest.mark.parametrize("times", [None, 2])
+def test_many_changes_of_layout_in_one_pass_cost_the_sum_of_their_ranks(times, monkeypatch):
+    plans, plan = [], Items.plan
+    monkeypatch.setattr(Items, "plan", lambda *arguments: plans.append(1) or plan(*arguments))
+
+    def build(rank, world):
+        pipe = sp.from_iterable(range(700)).shuffle_shards()
+        pipe = pipe.split_by_rank(remainder="keep", rank=rank, world_size=world).shuffle(50)
+        return (pipe.repeat(times) if times else pipe).batch(2)
+
+    seen, state, step = [], None, 0
+    for world, steps in [*[(7, 2), (5, 3), (6, 1)] * 3, (4, None)]:
+        for rank in range(world):
+            pipe = build(rank, world)
+            if state:
+                pipe.restore(state)
+            plans.clear()
+            seen += flat(run(pipe)[:steps])
+            assert len(plans) <= 8
+        step += steps or 0
+        state = pipe.checkpoint(0, step)
+    assert sorted(seen) == sorted([*range(700)] * (times or 1))
