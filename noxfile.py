@@ -103,7 +103,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session
 def frameworks(session: nox.Session) -> None:
     """Lightning, Accelerate and transformers on two CPU processes."""
-    install(session, *TESTING, "lightning", "accelerate", "transformers")
+    install(session, *TESTING, "lightning", "accelerate", "transformers", "datasets")
     pytest(session, "-m", "frameworks", HF_HUB_OFFLINE="1")
 
 

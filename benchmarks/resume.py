@@ -1,7 +1,10 @@
-"""The first batch after resuming at 99% of an epoch, beside that of a fresh start."""
+"""The first batch after resuming at 99% of an epoch, and after many changes of the ranks."""
 
+import json
+import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,7 +17,7 @@ from .contenders import ours
 from .isolated import first_batch_seconds
 from .workloads import CROP, workloads
 
-TARGET = 2
+WORLD_SIZES = [1024, 1000, 896, 1016] * 5 + [1024]
 
 
 def compare(make_pipe: Callable[[], sp.Pipe], workers: int, rounds: int) -> dict[str, Any]:
@@ -33,7 +36,27 @@ def compare(make_pipe: Callable[[], sp.Pipe], workers: int, rounds: int) -> dict
         "Resumed, ms": round(1000 * median(resumed for _, resumed in times)),
         "Ratio": median(ratios),
         "Range": f"{min(ratios):.2f} to {max(ratios):.2f}",
-        f"Within {TARGET}x": median(ratios) <= TARGET,
+    }
+
+
+def elastic(folder: Path, times: int | None, worlds: list[int]) -> dict[str, Any]:
+    """Restore on each of `worlds` in turn, ten steps apart, all within one pass."""
+    state, seconds = None, []
+    for world in worlds:
+        began = time.perf_counter()
+        share = sp.list_shards(folder).shuffle_shards().split_by_rank(rank=1, world_size=world)
+        samples = share.split_by_worker().read_paged().shuffle(50_000)
+        pipe = (samples.repeat(times) if times else samples).batch(4).limit_epoch(5000)
+        if state:
+            pipe.restore(state)
+        next(iter(pipe))
+        seconds.append(time.perf_counter() - began)
+        state = json.loads(json.dumps(pipe.checkpoint(0, (state["step"] if state else 0) + 10)))
+    return {
+        "Chain": f"with repeat({times})" if times else "plain",
+        "Changes": len(worlds) - 1,
+        "Median, ms": round(1000 * median(seconds[1:])),
+        "Slowest, ms": round(1000 * max(seconds[1:])),
     }
 
 
@@ -57,7 +80,13 @@ def main() -> None:
         for name, make_pipe in pipes.items()
         for workers in (0, 2)
     ]
-    command.publish("resume", {"First batch after resuming at 99%": lines}, options)
+    worlds = [8, 7, 8] if options.quick else WORLD_SIZES
+    changes = [elastic(frames, times, worlds) for times in (None, 2)]
+    tables = {
+        "First batch after resuming at 99%": lines,
+        f"First batch after each change among {max(worlds):,} ranks": changes,
+    }
+    command.publish("resume", tables, options)
 
 
 if __name__ == "__main__":
