@@ -1,5 +1,6 @@
 """A fast and exact data loader for PyTorch, built from small chained stages."""
 
+from . import augment
 from .codecs import Array, CenterCrop, FullImage, Jpeg, RandomResizedCrop, Resize
 from .core.pad import Pad
 from .core.window import Window
@@ -30,6 +31,7 @@ __all__ = [
     "Shard",
     "UsageError",
     "Window",
+    "augment",
     "concat",
     "file_list",
     "from_iterable",

@@ -83,6 +83,23 @@ class ImageDecoder(Decoder):
             return collate([self(frame, key) for frame in source])
         return self._present(self.decode(source, key))
 
+    def then(self, *operations: Any) -> "ImageDecoder":
+        """A decoder that also applies these, in order, in the batch's memory.
+
+        Args:
+            operations: From `shardpipes.augment`; or functions of a (C, H, W) tensor, such as
+                torchvision's transforms. Those run with the global generators seeded for the
+                sample, and may change its dtype and shape.
+
+        >>> import shardpipes as sp
+        >>> train = sp.RandomResizedCrop(16).then(sp.augment.RandAugment(), lambda x: x / 255)
+        >>> train(np.zeros((30, 40, 3), np.uint8), key=7).dtype
+        torch.float32
+        """
+        from .then import augmented  # It builds on this module.
+
+        return augmented(self, operations)
+
     def _pixels(self, source: Any) -> Bytes:
         """All the pixels of an image. They may be a view of `source`."""
         pixels, metadata = read_image(source, self.max_pixels)

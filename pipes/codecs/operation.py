@@ -1,0 +1,120 @@
+"""What an image operation is: random draws that become steps, and steps that change pixels."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from .._util.arrays import Bytes
+from .resize import LINEAR_PIXELS, _opencv
+
+T = TypeVar("T")
+
+Step = Bytes | Callable[[Bytes], Bytes | None]
+"""A table of the 256 new values, as (256,) or as (256, C); or a function of (H, W, C) pixels.
+
+The function changes them in place, or returns a table. Tables in a row are applied as one.
+"""
+
+
+class Draws:
+    """Random numbers from a key and a label. Checkpoints rely on them, so they never change."""
+
+    __slots__ = ("_label", "_state")
+
+    def __init__(self, key: int, label: bytes) -> None:
+        self._state, self._label = key, label
+
+    def key(self) -> int:
+        self._state = xxh3_64_intdigest(self._label, self._state)
+        return self._state
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        return low + (high - low) * (self.key() >> 11) / 2**53
+
+    def normal(self) -> float:
+        radius = math.sqrt(-2 * math.log(1 - self.uniform()))
+        return radius * math.cos(self.uniform(0, math.tau))
+
+    def chance(self, p: float) -> bool:
+        return self.key() < p * 2**64
+
+    def below(self, count: int) -> int:
+        return self.key() * count >> 64
+
+    def choice(self, options: Sequence[T]) -> T:
+        return options[self.key() * len(options) >> 64]
+
+
+class Operation(ABC):
+    """The base of the frozen dataclasses in `shardpipes.augment` that change one image."""
+
+    p: float
+    _is_geometric: ClassVar[bool] = False
+    """Whether it may move pixels, so that masks and boxes would have to follow."""
+
+    @abstractmethod
+    def _steps(self, draws: Draws, height: int, width: int) -> Sequence[Step]:
+        """What to do to one image of this size."""
+
+    def _set(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __repr__(self) -> str:
+        # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
+        given = [f.name for f in fields(self) if f.repr and getattr(self, f.name) != f.default]  # type: ignore[arg-type]
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in given)})"
+
+
+class Spatial(ABC):
+    """A step that treats all channels alike. Other steps change colours, and never see alpha."""
+
+    @abstractmethod
+    def __call__(self, pixels: Bytes) -> None: ...
+
+
+def run(steps: Sequence[Step], pixels: Bytes) -> Bytes:
+    """Apply steps, in place, to contiguous (H, W, C) pixels."""
+    if pixels.shape[2] != 4:
+        return _run(steps, pixels)
+    for spatial, group in itertools.groupby(steps, lambda step: isinstance(step, Spatial)):
+        if spatial:
+            _run(list(group), pixels)
+        else:
+            pixels[..., :3] = _run(list(group), pixels[..., :3].copy())
+    return pixels
+
+
+def _run(steps: Sequence[Step], pixels: Bytes) -> Bytes:
+    table = None
+    for step in steps:
+        if callable(step):
+            _look_up(table, pixels)
+            table = step(pixels)
+        else:
+            table = step if table is None else step.take(table)
+    _look_up(table, pixels)
+    return pixels
+
+
+def _look_up(table: Bytes | None, pixels: Bytes) -> None:
+    if table is not None:
+        table = np.ascontiguousarray(table).reshape(1, 256, -1)
+        for strip in strips(pixels):
+            _opencv().LUT(strip, table, strip)
+
+
+def strips(pixels: Bytes) -> Sequence[Bytes]:
+    """Contiguous pixels in parts so small that OpenCV keeps them on the calling thread."""
+    return (pixels,) if pixels.size < LINEAR_PIXELS * pixels.shape[2] else list(_strips(pixels))
+
+
+def _strips(pixels: Bytes) -> Iterator[Bytes]:
+    row = pixels.reshape(1, -1, pixels.shape[2])
+    for start in range(0, row.shape[1], 1 << 16):
+        yield row[:, start : start + (1 << 16)]
