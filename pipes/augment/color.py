@@ -2,18 +2,18 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._util.arrays import Bytes
-from ..codecs.operation import Step, strips
+from ..codecs.operation import Step, bands
 from ..codecs.resize import _opencv
 
-LUMA = (0.299, 0.587, 0.114)
-
+_LUMA = (0.299, 0.587, 0.114)
 _VALUES = np.arange(256, dtype=np.uint8)
 _FLOATS = _VALUES.astype(np.float32)
-_TO_GRAY = np.array([LUMA] * 3, np.float32)
+_TO_GRAY = np.array([_LUMA] * 3, np.float32)
 _TO_COLOR = np.eye(3, dtype=np.float32) - _TO_GRAY
 
 INVERT: Step = ~_VALUES
@@ -22,6 +22,10 @@ INVERT: Step = ~_VALUES
 def _table(values: np.ndarray) -> Bytes:
     np.minimum(np.maximum(values, 0, out=values), 255, out=values)  # quicker than clip
     return values.astype(np.uint8)
+
+
+def luma(color: Sequence[float]) -> float:
+    return color[0] * _LUMA[0] + color[1] * _LUMA[1] + color[2] * _LUMA[2]
 
 
 def brightness(factor: float) -> Step:
@@ -47,9 +51,11 @@ def solarize_add(amount: int) -> Step:
 
 def contrast(factor: float) -> Step:
     def step(pixels: Bytes) -> Bytes:
-        red, green, blue, _ = _opencv().mean(pixels)
-        gray = red if pixels.shape[2] == 1 else red * LUMA[0] + green * LUMA[1] + blue * LUMA[2]
-        mean = int(gray + 0.5)
+        total = 0.0
+        for rows in bands(pixels):
+            sums = _opencv().sumElems(pixels[rows])
+            total += sums[0] if pixels.shape[2] == 1 else luma(sums)
+        mean = int(total / (pixels.shape[0] * pixels.shape[1]) + 0.5)
         return _table((_FLOATS - mean) * factor + mean)
 
     return step
@@ -66,23 +72,22 @@ def autocontrast(pixels: Bytes) -> Bytes:
 
 
 def equalize(pixels: Bytes) -> Bytes:
-    tables = np.empty((256, pixels.shape[2]), np.int64)
-    for channel in range(pixels.shape[2]):
-        counts = sum(
-            _opencv().calcHist([strip], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
-            for strip in strips(pixels)
-        )
-        below = np.cumsum(counts) - counts
-        step = int(below[np.flatnonzero(counts)[-1]]) // 255
-        tables[:, channel] = (below + step // 2) // step if step else _VALUES
-    return _table(tables)
+    counts = np.zeros((pixels.shape[2], 256))
+    for rows in bands(pixels):
+        for channel, total in enumerate(counts):
+            total += _opencv().calcHist([pixels[rows]], [channel], None, [256], [0, 256]).ravel()
+    below = counts.cumsum(1) - counts
+    # The pixels below a channel's highest value are spread over 255 steps.
+    step = (below * (counts > 0)).max(1, keepdims=True) // 255
+    return _table(np.where(step, (below + step // 2) / np.maximum(step, 1), _VALUES).T)
 
 
 def grayscale(pixels: Bytes) -> None:
     if pixels.shape[2] == 3:
         cv2 = _opencv()
-        for strip in strips(pixels):
-            cv2.cvtColor(cv2.cvtColor(strip, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB, strip)
+        for rows in bands(pixels):
+            gray = cv2.cvtColor(pixels[rows], cv2.COLOR_RGB2GRAY)
+            cv2.cvtColor(gray, cv2.COLOR_GRAY2RGB, pixels[rows])
 
 
 def saturation(factor: float) -> Step:
@@ -101,18 +106,23 @@ def hue(turn: float) -> Step:
 def _turn_hue(turn: float, pixels: Bytes) -> None:
     if pixels.shape[2] == 3:
         cv2 = _opencv()
-        for strip in strips(pixels):
-            hsv = cv2.cvtColor(strip, cv2.COLOR_RGB2HSV_FULL)
-            hsv[..., 0] += round(turn * 256) % 256
-            cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, strip)
+        for rows in bands(pixels):
+            hsv = cv2.cvtColor(pixels[rows], cv2.COLOR_RGB2HSV_FULL)
+            # Adding to whole rows is quicker than adding to every third value. Hue wraps around.
+            shift = np.zeros(hsv.shape[1:], np.uint8)
+            shift[:, 0] = int(turn * 255) % 256
+            hsv += shift
+            cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, pixels[rows])
 
 
 def sharpness(factor: float) -> Step:
     def step(pixels: Bytes) -> None:
         # Pillow's smooth image is 9/13 of a 3 x 3 mean and 4/13 of the pixel, but for the border.
-        if min(pixels.shape[:2]) > 2:
-            cv2, share, inner = _opencv(), (1 - factor) * 9 / 13, pixels[1:-1, 1:-1]
-            cv2.addWeighted(cv2.blur(pixels, (3, 3))[1:-1, 1:-1], share, inner, 1 - share, 0, inner)
+        cv2, share, inner = _opencv(), (1 - factor) * 9 / 13, pixels[1:-1, 1:-1]
+        if inner.size:
+            means = cv2.blur(pixels, (3, 3))[1:-1, 1:-1]
+            for rows in bands(inner, 1 << 17):
+                cv2.addWeighted(means[rows], share, inner[rows], 1 - share, 0, inner[rows])
 
     return step
 

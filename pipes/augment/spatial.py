@@ -10,19 +10,16 @@ import numpy as np
 from .._util.arrays import Bytes
 from .._util.randomness import scramble
 from ..codecs.jpeg.crop import Box
-from ..codecs.operation import Spatial, run
+from ..codecs.operation import Spatial, bands, run
 from ..codecs.resize import _opencv
 from .arguments import Fill, Interpolation
-from .color import LUMA
+from .color import luma
 
 Matrix = tuple[float, float, float, float, float, float]
 """(a, b, c, d, e, f): the result at (x, y) is the source at (ax + by + c, dx + ey + f).
 
 As in Pillow, the top left pixel covers the square from (0, 0) to (1, 1).
 """
-
-_FLAGS = {"nearest": 0, "bilinear": 1, "bicubic": 2}
-_INVERSE_MAP = 16
 
 
 def affine(
@@ -46,7 +43,7 @@ def _color(fill: Fill, channels: int) -> tuple[int, ...]:
     if isinstance(fill, int):
         return (fill,) * channels
     if channels == 1:
-        return (round(sum(value * share for value, share in zip(fill, LUMA, strict=False))),)
+        return (round(luma(fill)),)
     return (*fill, 255)[:channels]
 
 
@@ -65,22 +62,76 @@ class Warp(Spatial):
     fill: Fill
 
     def __call__(self, pixels: Bytes) -> None:
-        cv2, (height, width, channels) = _opencv(), pixels.shape
+        cv2, (a, b, x, d, e, y) = _opencv(), self.matrix
+        is_move = (a, b, d, e) == (1, 0, 0, 1)
+        if self.interpolation == "nearest" or (is_move and x % 1 == y % 1 == 0):
+            self._nearest(pixels.copy(), pixels, self.fill)
+        elif is_move:  # Every pixel has the same weights, so a filter can do the fractions.
+            weights = [_weights(value, self.interpolation) for value in (x, y)]
+            self._nearest(_filtered(pixels, *weights, cv2.BORDER_REPLICATE), pixels, self.fill)
+        else:
+            moved = np.empty_like(pixels)
+            if self.interpolation == "bilinear":
+                self._warp(pixels, moved, cv2.INTER_LINEAR, cv2.BORDER_REPLICATE)
+            else:
+                self._bicubic(pixels, moved)
+            inside = np.empty((*pixels.shape[:2], 1), np.uint8)
+            self._nearest(np.ones_like(inside), inside, 0)
+            _paint(pixels, self.fill)
+            cv2.copyTo(moved, inside, pixels)
+
+    def _nearest(self, source: Bytes, out: Bytes, fill: Fill) -> None:
+        cv2 = _opencv()
+        self._warp(source, out, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, _color(fill, out.shape[2]))
+
+    def _warp(self, source: Bytes, out: Bytes, flags: int, *border: object) -> None:
+        cv2 = _opencv()
+        for rows in bands(out, 1 << 16):
+            band, matrix = out[rows], self._from_row(rows.start)
+            size = band.shape[1::-1]
+            cv2.warpAffine(source, matrix, size, band, flags | cv2.WARP_INVERSE_MAP, *border)
+
+    def _bicubic(self, source: Bytes, out: Bytes) -> None:
+        # OpenCV keeps a bicubic warp off its thread pool only if the result is one row.
+        cv2, channels = _opencv(), out.shape[2]
+        for rows in bands(out, 32766 * channels):
+            places = cv2.transform(_grid(*out[rows].shape[:2]), self._from_row(rows.start))
+            row = out[rows].reshape(1, -1, channels)
+            cv2.remap(source, places, None, cv2.INTER_CUBIC, row, cv2.BORDER_REPLICATE)
+
+    def _from_row(self, top: int) -> np.ndarray:
+        """OpenCV's matrix for the rows from `top` on. It counts from the centre of a pixel."""
         a, b, c, d, e, f = self.matrix
-        # OpenCV counts from the centre of a pixel. The nudge settles ties as Pillow does.
-        nudge = 1e-4 - 0.5
-        matrix = np.array(((a, b, c + (a + b) / 2 + nudge), (d, e, f + (d + e) / 2 + nudge)))
-        size, color = (width, height), _color(self.fill, channels)
-        if self.interpolation == "nearest":
-            cv2.warpAffine(pixels.copy(), matrix, size, pixels, _INVERSE_MAP, 0, color)
-            return
-        flags = _FLAGS[self.interpolation] | _INVERSE_MAP
-        moved = cv2.warpAffine(pixels, matrix, size, None, flags, cv2.BORDER_REPLICATE)
-        inside = cv2.warpAffine(
-            np.ones((height, width), np.uint8), matrix, size, None, _INVERSE_MAP
-        )
-        _paint(pixels, self.fill)
-        cv2.copyTo(moved, inside, pixels)
+        y, origin = top + 0.5, 0.5 - 1e-4  # A place between two pixels goes to the later one.
+        return np.array(((a, b, a / 2 + b * y + c - origin), (d, e, d / 2 + e * y + f - origin)))
+
+
+@functools.lru_cache(8)
+def _grid(height: int, width: int) -> np.ndarray:
+    """The (x, y) of every pixel, in one row."""
+    return np.indices((height, width), np.float32)[::-1].reshape(2, 1, -1).transpose(1, 2, 0).copy()
+
+
+def _weights(move: float, interpolation: Interpolation) -> np.ndarray:
+    """Pillow's filter for what is left of a move once it is rounded to whole pixels."""
+    rest = move - math.floor(move + 0.5 + 1e-4)
+    distances = [abs(tap - rest) for tap in ((-2, -1, 0, 1, 2) if rest else (0,))]
+    if interpolation == "bilinear":
+        return np.array([max(0, 1 - d) for d in distances], np.float32)
+    cubic = [(d - 2) * d * d + 1 if d < 1 else (1 - d) * max(0, 2 - d) ** 2 for d in distances]
+    return np.array(cubic, np.float32)
+
+
+def _filtered(pixels: Bytes, across: np.ndarray, down: np.ndarray, border: int) -> Bytes:
+    """A copy with one filter applied along its rows and one along its columns."""
+    reach, parts = len(down) // 2, []
+    for rows in bands(pixels, 1 << 19):
+        above = min(reach, rows.start)
+        source = pixels[rows.start - above : rows.stop + reach]
+        part = _opencv().sepFilter2D(source, -1, across, down, borderType=border)
+        parts.append(part[above : above + rows.stop - rows.start])
+    whole: Bytes = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return whole.reshape(pixels.shape)
 
 
 @dataclass(slots=True)
@@ -91,12 +142,12 @@ class Blur(Spatial):
     size: tuple[int, int]
 
     def __call__(self, pixels: Bytes) -> None:
-        # Weights beyond 3.3 sigma sum to 0.1%: a quarter of one level at the very most.
-        taps = 2 * int(3.3 * self.sigma + 0.5) + 1
+        # Weights beyond 3 sigma sum to under 0.3%, which is less than one level.
+        taps = 2 * int(3 * self.sigma + 0.5) + 1
         if taps > 1:
             cv2 = _opencv()
             x, y = (cv2.getGaussianKernel(min(taps, n), self.sigma, cv2.CV_32F) for n in self.size)
-            cv2.sepFilter2D(pixels, -1, x, y, pixels)
+            pixels[...] = _filtered(pixels, x, y, cv2.BORDER_REFLECT_101)
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar, TypeVar
 
@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .._util.arrays import Bytes
-from .resize import LINEAR_PIXELS, _opencv
+from .resize import _opencv
 
 T = TypeVar("T")
 
@@ -105,16 +105,16 @@ def _run(steps: Sequence[Step], pixels: Bytes) -> Bytes:
 def _look_up(table: Bytes | None, pixels: Bytes) -> None:
     if table is not None:
         table = np.ascontiguousarray(table).reshape(1, 256, -1)
-        for strip in strips(pixels):
-            _opencv().LUT(strip, table, strip)
+        for rows in bands(pixels):
+            _opencv().LUT(pixels[rows], table, pixels[rows])
 
 
-def strips(pixels: Bytes) -> Sequence[Bytes]:
-    """Contiguous pixels in parts so small that OpenCV keeps them on the calling thread."""
-    return (pixels,) if pixels.size < LINEAR_PIXELS * pixels.shape[2] else list(_strips(pixels))
+def bands(pixels: Bytes, values: int = 3 << 16) -> list[slice]:
+    """Runs of rows with at most this many values.
 
-
-def _strips(pixels: Bytes) -> Iterator[Bytes]:
-    row = pixels.reshape(1, -1, pixels.shape[2])
-    for start in range(0, row.shape[1], 1 << 16):
-        yield row[:, start : start + (1 << 16)]
+    OpenCV hands more to a thread pool, which only a process-wide setting turns off. The default
+    suits its tables, sums, histograms and colour conversions.
+    """
+    height = len(pixels)
+    rows = max(1, values * height // pixels.size)
+    return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
