@@ -1,7 +1,7 @@
 """A fast and exact data loader for PyTorch, built from small chained stages."""
 
 from . import augment
-from .codecs import Array, CenterCrop, FullImage, Jpeg, RandomResizedCrop, Resize
+from .codecs import Array, CenterCrop, FullImage, Jpeg, Pixels, RandomResizedCrop, Resize
 from .core.pad import Pad
 from .core.window import Window
 from .device.gds import gds_status
@@ -26,6 +26,7 @@ __all__ = [
     "Pad",
     "Pipe",
     "PipeError",
+    "Pixels",
     "RandomResizedCrop",
     "Resize",
     "Shard",

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from .._util import validate
-from ..codecs.jpeg.crop import Box
+from ..codecs.geometry import Box
 from ..codecs.operation import Draws, Operation, Step
 from ..errors import UsageError
 from . import arguments, color, spatial

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._util.arrays import Bytes
 from .._util.randomness import scramble
-from ..codecs.jpeg.crop import Box
+from ..codecs.geometry import Box
 from ..codecs.operation import Spatial, bands, run
 from ..codecs.resize import _opencv
 from .arguments import Fill, Interpolation

@@ -16,6 +16,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ from tqdm import tqdm
 
 from .._util.threads import fair_share
 from .._util.wording import counted
-from ..codecs import FullImage, Jpeg
+from ..codecs import FullImage, Jpeg, Pixels
 from ..errors import DataError, UsageError
 from ..formats.files.labels import Classes
 from ..formats.paged import MANIFEST
@@ -72,6 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("images (copied as they are, unless re-encoded)").add_argument
     add("--jpeg", action="store_true", help="re-encode, so that crops decode faster")
+    add("--pixels", action="store_true", help="store them decoded: fastest to read, and large")
     add("--quality", type=options.at_least(1, 100), metavar="Q", help="re-encode (default: 90)")
     add("--max-side", type=options.at_least(1), metavar="N", help="re-encode, shrinking to this")
     add("--exif-transpose", action="store_true", help="re-encode, turning photos upright")
@@ -100,12 +102,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int]:
     """The samples to write, and how many processes should make them."""
-    encode = args.jpeg or args.quality or args.max_side or args.exif_transpose
+    encode = args.jpeg or args.pixels or args.quality or args.max_side or args.exif_transpose
     if not encode and not args.skip_bad:
         return source.pipe, args.workers or 0
-    jpeg = Jpeg(args.quality or Jpeg.quality, args.max_side, exif_transpose=args.exif_transpose)
+    if args.pixels and (args.jpeg or args.quality):
+        raise UsageError("--pixels stores no JPEGs; leave out --jpeg and --quality")
+    form = Pixels if args.pixels else partial(Jpeg, args.quality or Jpeg.quality)
+    encoder = form(args.max_side, exif_transpose=args.exif_transpose)
     codecs: dict[str, Any] = dict.fromkeys(source.examples)
-    codecs[source.image_field(args.image_field)] = jpeg if encode else _checked
+    codecs[source.image_field(args.image_field)] = encoder if encode else _checked
     workers = fair_share() if args.workers is None else args.workers
     # Samples that come only in order cannot be dealt to processes, so threads encode them.
     in_order = args.skip_bad or source.count is None or args.to == "tar"

@@ -21,6 +21,7 @@ class Metadata:
     xmp: bytes = b""
     icc_profile: bytes = b""
     comments: list[bytes] = field(default_factory=list)
+    has_palette: bool = False
 
 
 def metadata_of(image: Image.Image) -> Metadata:
@@ -31,7 +32,8 @@ def metadata_of(image: Image.Image) -> Metadata:
     if image.format == "PNG":
         texts = {n: t for n, t in info.items() if isinstance(t, str) and n != "XML:com.adobe.xmp"}
         comments = [_bytes(f"{name}: {text}") for name, text in texts.items()]
-    return Metadata(_orientation(image), exif.removeprefix(EXIF_START), xmp, icc_profile, comments)
+    exif, has_palette = exif.removeprefix(EXIF_START), image.mode in ("P", "PA")
+    return Metadata(_orientation(image), exif, xmp, icc_profile, comments, has_palette)
 
 
 def _bytes(value: Any) -> bytes:

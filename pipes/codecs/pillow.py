@@ -8,20 +8,24 @@ import threading
 import warnings
 import zlib
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 from .._util.arrays import Bytes
 from ..errors import DataError, UsageError
 from .decoder import is_bad_data
 from .limits import check_size
+from .resize import _opencv
 
 # Pillow knows more, but some are little tested, one runs an outside program, and ICO decodes
 # before its size can be checked. The last two have no signature.
 _FORMATS = "JPEG PNG WEBP GIF BMP TIFF PPM JPEG2000 AVIF DDS PCX SGI DIB TGA".split()  # noqa: SIM905
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNK = struct.Struct(">I4s")
+_TIFF_BITS = 258
 
 
 def loaded(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
@@ -120,17 +124,52 @@ def _refusing_truncated() -> Iterator[None]:
                 settings["LOAD_TRUNCATED_IMAGES"] = True
 
 
-def rgb(image: Image.Image) -> Bytes:
-    """The (H, W, 3) pixels of a loaded image."""
+def converted(image: Image.Image, mode: str) -> Bytes:
+    """The (H, W, C) pixels of a loaded image in the mode "RGB", "L" or "RGBA"."""
     if image.mode == "F" or image.mode.startswith("I"):
-        return _eight_bits(image)[..., None].repeat(3, 2)
-    if image.mode != "RGB" and "transparency" in image.info:
+        image = Image.fromarray(_eight_bits(image))
+    if mode not in (image.mode, "RGBA") and "transparency" in image.info:
         image = image.copy()  # Alpha is dropped anyway, and Pillow warns or fails on some.
         del image.info["transparency"]
     try:
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
     except ValueError as error:
-        raise DataError(f"the image has no RGB form: {error}") from error
+        raise DataError(f"the image has no {mode} form: {error}") from error
+
+
+def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
+    """The (H, W, C) values of a loaded image, as its file `data` holds them."""
+    values: NDArray[Any] = np.atleast_3d(np.asarray(image))
+    png = png_header(data) if data else None
+    bits = png.bits if png else np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8))
+    # Pillow cuts deep colours to 8 bits, and stretches a PPM's range.
+    if (
+        data
+        and image.mode not in ("1", "F")
+        and (image.format == "PPM" or (bits > 8 and values.dtype == np.uint8))
+    ):
+        cv2 = _opencv()
+        deep: NDArray[Any] | None = cv2.imdecode(
+            np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED
+        )
+        if deep is None:
+            raise DataError(f"this kind of {image.format} file cannot be read with all its bits")
+        return deep[..., [2, 1, 0, 3][: deep.shape[2]]] if deep.ndim == 3 else deep[..., None]
+    if image.mode == "L" and bits < 8:  # It stretches these too.
+        return np.asarray(values // (255 // (2 ** int(bits) - 1)))
+    dtype = np.uint8 if image.mode == "1" else values.dtype.newbyteorder("=")
+    return values.astype(dtype, copy=False)
+
+
+class PngHeader(NamedTuple):
+    width: int
+    height: int
+    bits: int
+
+
+def png_header(data: memoryview) -> PngHeader | None:
+    is_png = len(data) > 24 and data[:8] == _PNG and bytes(data[12:16]) == b"IHDR"
+    return PngHeader(*struct.unpack_from(">IIB", data, 16)) if is_png else None
 
 
 def _eight_bits(image: Image.Image) -> Bytes:
@@ -150,11 +189,11 @@ def _eight_bits(image: Image.Image) -> Bytes:
     else:
         raise DataError(
             f"the image holds {values.dtype} values from {low} to {high}, which have no 8-bit "
-            "form. Decode this field with a function of your own, and store it without Jpeg"
+            'form. Decode this field with mode="keep", and store it without Jpeg'
         )
     warnings.warn(
         f"{change} to fit 8 bits. For depth maps, labels or measurements, decode the field with "
-        "a function of your own, and store it without Jpeg.",
+        'mode="keep", and store it without Jpeg.',
         stacklevel=1,
     )
     return values.astype(np.uint8)

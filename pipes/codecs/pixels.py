@@ -1,21 +1,38 @@
-"""From any image to all of its RGB pixels, as Pillow decodes them."""
+"""From any image to all of its pixels, as Pillow decodes them."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
-from .._util.arrays import Bytes
+from ..core.collate import has_tensor_type, to_array
 from ..errors import DataError
-from . import pillow
-from .jpeg.layout import START
+from . import pillow, ppm
+from .geometry import Shape
+from .jpeg.layout import START, layout_of
 from .jpeg.metadata import read_metadata
 from .jpeg.whole import decode_whole
 from .limits import check_size
 from .metadata import Metadata, metadata_of
+
+Mode = Literal["RGB", "L", "RGBA", "keep"]
+Read = tuple[NDArray[Any], Callable[[], Metadata]]
+
+
+class Shared:
+    """An image for several decoders. The first that asks decodes it for all."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self._read = source, dict[tuple[int, Mode], Read]()
+
+    def read(self, max_pixels: int, mode: Mode) -> Read:
+        if (max_pixels, mode) not in self._read:
+            self._read[max_pixels, mode] = read_image(self.source, max_pixels, mode)
+        return self._read[max_pixels, mode]
 
 
 def file_bytes(source: Any) -> memoryview | None:
@@ -23,41 +40,85 @@ def file_bytes(source: Any) -> memoryview | None:
     if isinstance(source, np.ndarray):
         is_file = source.ndim == 1 and source.dtype == np.uint8
         return np.ascontiguousarray(source).data if is_file else None
-    if isinstance(source, torch.Tensor) and source.ndim == 1:
-        return file_bytes(source.cpu().numpy()) if source.dtype == torch.uint8 else None
-    return memoryview(source) if isinstance(source, bytes | bytearray | memoryview) else None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return memoryview(source)
+    if isinstance(source, torch.Tensor) and source.ndim == 1 and source.dtype == torch.uint8:
+        return file_bytes(source.cpu().numpy())
+    return None
 
 
-def read_image(source: Any, max_pixels: int) -> tuple[Bytes, Callable[[], Metadata]]:
-    """The (H, W, 3) pixels of a file, PIL image, array or tensor, and a way to get its metadata.
+def is_stored_decoded(source: Any) -> bool:
+    """Whether `source` is an array of pixels, or a file that `Pixels` wrote."""
+    if isinstance(source, Shared):
+        return is_stored_decoded(source.source)
+    data = file_bytes(source)
+    return isinstance(source, np.ndarray) if data is None else ppm.unpack(data) is not None
+
+
+def read_image(source: Any, max_pixels: int, mode: Mode = "RGB") -> Read:
+    """The (H, W, C) pixels of a file, PIL image, array or tensor, and a way to get its metadata.
 
     The pixels may be a view of `source`.
     """
+    if isinstance(source, Shared):
+        return source.read(max_pixels, mode)
     data = file_bytes(source)
     if data is None and not isinstance(source, Image.Image):
-        return _from_array(source, max_pixels), Metadata
+        return _from_array(source, max_pixels, mode), Metadata
     if data is not None and data[:2] == START:
-        return decode_whole(data, max_pixels), partial(read_metadata, data)
+        return _from_jpeg(data, max_pixels, mode), partial(read_metadata, data)
+    if data is not None and (stored := ppm.unpack(data)):
+        return _from_array(stored[0], max_pixels, mode), partial(Metadata, stored[1])
     image = pillow.loaded(source if data is None else data, max_pixels)
-    return pillow.rgb(image), partial(metadata_of, image)
+    pixels = pillow.stored(image, data) if mode == "keep" else pillow.converted(image, mode)
+    return pixels, partial(metadata_of, image)
 
 
-def _from_array(source: Any, max_pixels: int) -> Bytes:
-    array = source
-    if isinstance(source, torch.Tensor) and source.dtype == torch.uint8:
-        array = source.cpu().numpy()
-        if array.ndim == 3 and len(array) in (1, 3, 4):
+def image_size(source: Any, max_pixels: int, upright: bool) -> Shape:
+    """The height and width of an image, by its header where that is sure."""
+    data = file_bytes(source)
+    metadata: Callable[[], Metadata] = Metadata
+    if data is not None and (layout := layout_of(data)):
+        size, metadata = (layout.height, layout.width), partial(read_metadata, data)
+    elif data is not None and not upright and (header := pillow.png_header(data)):
+        size = header.height, header.width
+    else:
+        pixels, metadata = read_image(source, max_pixels, "keep")
+        size = pixels.shape[0], pixels.shape[1]
+    check_size(*size, max_pixels)
+    return size[::-1] if upright and metadata().orientation > 4 else size
+
+
+def _from_jpeg(data: memoryview, max_pixels: int, mode: Mode) -> NDArray[Any]:
+    pixels = decode_whole(data, max_pixels)  # It also finds the damage that Pillow passes over.
+    if mode != "keep":
+        return _from_array(pixels, max_pixels, mode)
+    if layout := layout_of(data):
+        return pixels[..., : layout.channels]
+    return pillow.stored(pillow.loaded(data, max_pixels), data)
+
+
+def _from_array(source: Any, max_pixels: int, mode: Mode) -> NDArray[Any]:
+    array, keep = source, mode == "keep"
+    if isinstance(source, torch.Tensor) and (keep or source.dtype == torch.uint8):
+        array = to_array(source.cpu())
+        if array.ndim == 3 and (keep or len(array) in (1, 3, 4)):
             array = array.transpose(1, 2, 0)
-    if isinstance(array, np.ndarray) and array.dtype == np.uint8:
+    if isinstance(array, np.ndarray) and array.ndim in (2, 3):
         array = array[..., None] if array.ndim == 2 else array
-        if array.ndim == 3 and 1 <= array.shape[2] <= 4:
-            check_size(array.shape[0], array.shape[1], max_pixels)
-            pixels: Bytes = array[..., :3] if array.shape[2] > 2 else array[..., :1].repeat(3, 2)
-            return pixels
+        height, width, channels = array.shape
+        if keep and channels and has_tensor_type(array.dtype):
+            check_size(height, width, max_pixels)
+            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        if array.dtype == np.uint8 and 1 <= channels <= 4:
+            check_size(height, width, max_pixels)
+            if mode == "RGB":
+                return array[..., :3] if channels > 2 else array[..., :1].repeat(3, 2)
+            return pillow.converted(Image.fromarray(array if channels > 1 else array[..., 0]), mode)
     found = type(source).__name__
     if isinstance(source, np.ndarray | torch.Tensor):
         found += f" of {source.dtype} and shape {tuple(source.shape)}"
     raise DataError(
         "an image must be a file's bytes, a PIL image, a uint8 (H, W) or (H, W, C) array or a "
-        f"uint8 (C, H, W) tensor, not {found}"
+        f'uint8 (C, H, W) tensor, not {found}. Other dtypes need mode="keep"'
     )

@@ -1,12 +1,15 @@
 """Resampling on the calling thread alone."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .._util.arrays import Bytes
+from .._util.arrays import Bytes, Ints
+
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
 # OpenCV hands larger outputs to a thread pool, which only a process-wide setting turns off.
 LINEAR_PIXELS = 3 << 15
@@ -20,15 +23,30 @@ def _opencv() -> Any:
     return cv2
 
 
-def antialiased(pixels: Bytes, shape: tuple[int, int]) -> Bytes:
-    """Pillow's bilinear resize, to within rounding, at a third of its cost."""
+def antialiased(
+    pixels: NDArray[Any], shape: tuple[int, int], interpolation: Interpolation = "bilinear"
+) -> NDArray[Any]:
+    """Pillow's bilinear or bicubic resize, to within rounding, at a third of its cost."""
     if pixels.shape[:2] == shape:
         return pixels
+    dtype = pixels.dtype
+    work = dtype if dtype == np.uint8 else np.promote_types(dtype, np.float32)
     # torch would make this copy on its thread pool.
-    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None]).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(batch, shape, mode="bilinear", antialias=True)
-    result: Bytes = resized.numpy()[0].transpose(1, 2, 0)
-    return result
+    batch = torch.from_numpy(np.require(pixels, work, ["C", "W"])[None]).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(batch, shape, mode=interpolation, antialias=True)
+    result: NDArray[Any] = resized.numpy()[0].transpose(1, 2, 0)
+    if work != dtype and dtype.kind in "iu":
+        result = np.rint(result).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return result.astype(dtype, copy=False)
+
+
+def within(pixels: Bytes, max_side: int | None) -> Bytes:
+    """Shrink an image whose longer side exceeds `max_side`, keeping its proportions."""
+    height, width, _ = pixels.shape
+    if max_side is None or max(height, width) <= max_side:
+        return pixels
+    factor = max_side / max(height, width)
+    return antialiased(pixels, (max(1, round(height * factor)), max(1, round(width * factor))))
 
 
 def linear(pixels: Bytes, out: Bytes) -> None:
@@ -36,7 +54,16 @@ def linear(pixels: Bytes, out: Bytes) -> None:
     _opencv().resize(pixels, out.shape[1::-1], out)
 
 
-def mirror(pixels: Bytes) -> Bytes:
+def pick(pixels: NDArray[Any], rows: Ints, columns: Ints) -> NDArray[Any]:
+    """The pixels where these rows and columns meet."""
+    first = columns.min()
+    band: NDArray[Any] = pixels[rows, first : columns.max() + 1]
+    return np.asarray(band.take(columns - first, 1))
+
+
+def mirror(pixels: NDArray[Any]) -> None:
     """Swap left and right in place."""
-    _opencv().flip(pixels, 1, pixels)
-    return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] <= 4:
+        _opencv().flip(pixels, 1, pixels)
+    else:
+        pixels[...] = pixels[:, ::-1]

@@ -17,7 +17,9 @@ from ..core.collate import to_array
 from ..core.field import UNKNOWN, FieldSpec
 from ..errors import UsageError
 from .decoder import Decoder, filled
-from .images import ImageDecoder, Job, Shape, _is_clip
+from .geometry import Geometry, Shape
+from .images import ImageDecoder, Job, _is_clip
+from .jpeg.layout import Layout
 from .operation import Draws, Operation, Step, run
 
 Function = Callable[[Any], Any]
@@ -82,6 +84,12 @@ class Augmented(ImageDecoder):
     @property
     def spec(self) -> FieldSpec:  # type: ignore[override]
         return UNKNOWN if self.has_functions else self.decoder.spec
+
+    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+        return self.decoder._geometry(height, width, key)
+
+    def _layout(self, data: memoryview) -> Layout | None:
+        return self.decoder._layout(data)
 
     def _fits(self, source: Any) -> bool:
         return not self.has_functions and self.decoder._fits(source)

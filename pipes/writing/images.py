@@ -26,7 +26,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("CMYK", "I", "F", "LAB", "PA", "I;16B", "I;16L", "I;16N")
 _IMAGE_MAGIC = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<png>\x89PNG\r\n\x1a\n)|(?P<webp>RIFF....WEBP)|(?P<gif>GIF8[79]a)"
-    rb"|(?P<tif>II\*\0|MM\0\*)",
+    rb"|(?P<tif>II\*\0|MM\0\*)|(?P<ppm>P6\n#shardpipes )",
     re.DOTALL,
 )
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000")

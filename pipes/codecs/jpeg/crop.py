@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes
 from .. import resize
+from ..geometry import Box
 from .layout import END, SIZE, Layout, interval_ends
 
 # Blurring within 8 x 8 blocks stands in for antialiasing up to this reduction.
@@ -21,6 +22,7 @@ _MAX_LINEAR_SHRINK = 2
 # How far, in output pixels, an edge of the box may move so that libjpeg can shrink the image.
 _MAX_SHIFT = 0.125
 _SCRATCH_BYTES = 4 << 20
+_COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
 _RESTARTS = np.resize(np.arange(0xD0, 0xD8, dtype=np.uint8), 4096)
 # The vertical and horizontal frequency of each entry of a quantisation table.
@@ -39,17 +41,6 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-class Box(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
-
-    def of(self, pixels: Bytes) -> Bytes:
-        top, left, height, width = self
-        return pixels[top : top + height, left : left + width]
-
-
 class Excerpt(NamedTuple):
     """An edited JPEG, the size to decode it at, and where the box then lies."""
 
@@ -60,15 +51,18 @@ class Excerpt(NamedTuple):
     columns: slice
     has_tail: bool  # data below the box that the decoder will pass over
     is_softened: bool
+    interpolation: resize.Interpolation
 
     def resize_into(self, out: Bytes) -> bool:
         """False if libjpeg complains. The caller then decodes the whole file, to find out why."""
-        jpeg, height, width, rows, columns, has_tail, is_softened = self
-        size = height * width * 3
+        jpeg, height, width, rows, columns, has_tail, is_softened, interpolation = self
+        channels = out.shape[2]
+        size = height * width * channels
         buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
         try:
             simplejpeg.decode_jpeg(
                 jpeg,
+                _COLOURS[channels],
                 fastdct=is_softened,
                 fastupsample=True,
                 min_height=height,
@@ -80,15 +74,21 @@ class Excerpt(NamedTuple):
             # Decoding stops at the first warning, and this one comes after the last pixel.
             if not (has_tail and str(error).endswith("extraneous bytes before marker 0xd9")):
                 return False
-        pixels = np.ndarray((height, width, 3), np.uint8, buffer)[rows, columns]
+        pixels = np.ndarray((height, width, channels), np.uint8, buffer)[rows, columns]
         if is_softened:
             resize.linear(pixels, out)
         else:
-            out[...] = resize.antialiased(pixels, (out.shape[0], out.shape[1]))
+            out[...] = resize.antialiased(pixels, (out.shape[0], out.shape[1]), interpolation)
         return True
 
 
-def excerpt(data: memoryview, layout: Layout, box: Box, shape: tuple[int, int]) -> Excerpt:
+def excerpt(
+    data: memoryview,
+    layout: Layout,
+    box: Box,
+    shape: tuple[int, int],
+    interpolation: resize.Interpolation = "bilinear",
+) -> Excerpt:
     """What to decode in order to resize `box` to `shape`."""
     down, across = box.height / shape[0], box.width / shape[1]
     step = _step(box, down, across)
@@ -96,7 +96,7 @@ def excerpt(data: memoryview, layout: Layout, box: Box, shape: tuple[int, int]) 
     SIZE.pack_into(jpeg, layout.size_at, height, width)
 
     soften = step == 1 and max(down, across) <= _MAX_LINEAR_SHRINK
-    soften &= shape[0] * shape[1] < resize.LINEAR_PIXELS
+    soften &= shape[0] * shape[1] < resize.LINEAR_PIXELS and interpolation == "bilinear"
     if soften:
         table = slice(layout.luma_table_at, layout.luma_table_at + 64)
         eighths = max(8, round(8 * down)), max(8, round(8 * across))
@@ -105,7 +105,18 @@ def excerpt(data: memoryview, layout: Layout, box: Box, shape: tuple[int, int]) 
     top, left = box.top - top + step // 2, box.left - left + step // 2
     rows = slice(top // step, (top + box.height) // step)
     columns = slice(left // step, (left + box.width) // step)
-    return Excerpt(jpeg, -(-height // step), -(-width // step), rows, columns, has_tail, soften)
+    height, width = -(-height // step), -(-width // step)
+    return Excerpt(jpeg, height, width, rows, columns, has_tail, soften, interpolation)
+
+
+def pixels_decoded(layout: Layout, box: Box) -> int:
+    """About how many pixels libjpeg decodes for the excerpt of `box`."""
+    if not layout.one_scan or layout.tiles[1] % (layout.interval or 1):
+        return layout.height * layout.width
+    if not layout.interval:
+        return (box.top + box.height) * layout.width
+    width = min(layout.width, box.width + layout.tile_width * layout.interval)
+    return min(layout.height, box.height + layout.tile_height) * width
 
 
 def _step(box: Box, down: float, across: float) -> int:

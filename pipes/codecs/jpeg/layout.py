@@ -27,6 +27,7 @@ class Layout:
 
     height: int = 0
     width: int = 0
+    channels: int = 3
     tile_height: int = 8
     tile_width: int = 8
     interval: int = 0  # tiles between restart markers; 0 without any
@@ -85,6 +86,7 @@ def _parse(data: memoryview) -> Layout | None:
         if sampling not in _SAMPLINGS or not data[frame + 10] == data[frame + 13] == 0x11:
             return None
         layout.tile_height, layout.tile_width = 8 * (sampling & 15), 8 * (sampling >> 4)
+    layout.channels = channels
     layout.one_scan &= length > 2 and data[start] == channels
     layout.size_at, layout.luma_table_at, layout.scan_at = frame + 1, tables[table], end
     head = _SIGNATURE + SIZE.pack(layout.height, layout.width)

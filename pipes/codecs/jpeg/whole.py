@@ -98,7 +98,7 @@ def _by_libjpeg(data: memoryview | bytes, max_pixels: int) -> tuple[Bytes | None
 
 
 def _by_pillow(jpeg: bytes, max_pixels: int) -> Bytes:
-    return pillow.rgb(pillow.loaded(memoryview(jpeg), max_pixels))
+    return pillow.converted(pillow.loaded(memoryview(jpeg), max_pixels), "RGB")
 
 
 def _cleaned(data: memoryview) -> tuple[list[Segment], bool]:

@@ -67,13 +67,9 @@ class Jpeg:
         metadata = read_metadata() if self.keep_metadata else Metadata(read_metadata().orientation)
         if self.exif_transpose:
             pixels = upright(pixels, metadata.orientation)
-        height, width, _ = pixels.shape
-        if self.max_side is not None and max(height, width) > self.max_side:
-            factor = self.max_side / max(height, width)
-            height, width = max(1, round(height * factor)), max(1, round(width * factor))
-            pixels = resize.antialiased(pixels, (height, width))
+        pixels = resize.within(pixels, self.max_side)
         # Each row of tiles must be a whole number of restart intervals.
-        interval = 1 if -(-width // _TILE) % 2 else 2
+        interval = 1 if -(-pixels.shape[1] // _TILE) % 2 else 2
         file = io.BytesIO()
         Image.fromarray(np.ascontiguousarray(pixels)).save(
             file, "JPEG", quality=self.quality, subsampling="4:2:0", restart_marker_blocks=interval

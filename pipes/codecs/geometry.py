@@ -1,0 +1,81 @@
+"""Where an image's pixels go: one description, which its masks, boxes and keypoints follow too."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.arrays import Ints
+
+Shape = tuple[int, int]
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def of(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        top, left, height, width = self
+        return pixels[top : top + height, left : left + width]
+
+
+class Geometry(NamedTuple):
+    """A box of the image is resized, perhaps mirrored, and put on a canvas."""
+
+    box: Box
+    shape: Shape
+    """What the box is resized to."""
+    canvas: Shape
+    flip: bool = False
+    top: int = 0
+    """With `left`, where the resized box starts on the canvas. Negative if it overhangs."""
+    left: int = 0
+
+    @property
+    def visible(self) -> Box:
+        """The part of the canvas that is not padding."""
+        top, left = max(0, self.top), max(0, self.left)
+        bottom = min(self.canvas[0], self.top + self.shape[0])
+        right = min(self.canvas[1], self.left + self.shape[1])
+        return Box(top, left, bottom - top, right - left)
+
+    def pad(self, canvas: NDArray[Any], fill: Any) -> NDArray[Any]:
+        """Fill the padding, and return the rest."""
+        if self.shape == self.canvas:
+            return canvas
+        top, left, height, width = visible = self.visible
+        canvas[:top] = canvas[top + height :] = fill
+        canvas[top : top + height, :left] = canvas[top : top + height, left + width :] = fill
+        return visible.of(canvas)
+
+    def trim(self, resized: NDArray[Any]) -> NDArray[Any]:
+        """The resized and mirrored box without its overhang."""
+        top, left, height, width = self.visible
+        return Box(top - self.top, left - self.left, height, width).of(resized)
+
+    def nearest(self, image: Shape, stored: Shape) -> tuple[Ints, Ints]:
+        """For each visible row and column, the one under its centre in a map of the image.
+
+        Args:
+            image: The image's size.
+            stored: The map's size, which may be another.
+        """
+        found = []
+        for axis, offset in enumerate((self.top, self.left)):
+            count, first = self.shape[axis], self.visible[axis] - offset
+            at = np.arange(first, first + self.visible[axis + 2])
+            at = count - 1 - at if axis and self.flip else at
+            centres = 2 * count * self.box[axis] + (2 * at + 1) * self.box[axis + 2]
+            found.append(centres * stored[axis] // (2 * count * image[axis]))
+        return found[0], found[1]
+
+    def points(self, xy: NDArray[Any]) -> NDArray[np.float64]:
+        """Where (..., 2) points of the image go. Pixel `i` reaches from `i` to `i + 1`."""
+        top, left, height, width = self.box
+        moved: NDArray[np.float64] = (xy - (left, top)) * self.shape[::-1] / (width, height)
+        if self.flip:
+            moved[..., 0] = self.shape[1] - moved[..., 0]
+        moved += (self.left, self.top)
+        return moved
