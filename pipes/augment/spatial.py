@@ -1,6 +1,7 @@
 """Steps that move, blur or cover pixels."""
 
 import functools
+import itertools
 import math
 import statistics
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ Matrix = tuple[float, float, float, float, float, float]
 
 As in Pillow, the top left pixel covers the square from (0, 0) to (1, 1).
 """
+
+_NUDGE = 1e-4  # so that a place between two pixels goes to the later one, as in Pillow
+_PHASES = 8
 
 
 def affine(
@@ -62,13 +66,15 @@ class Warp(Spatial):
     fill: Fill
 
     def __call__(self, pixels: Bytes) -> None:
-        cv2, (a, b, x, d, e, y) = _opencv(), self.matrix
-        is_move = (a, b, d, e) == (1, 0, 0, 1)
-        if self.interpolation == "nearest" or (is_move and x % 1 == y % 1 == 0):
+        cv2, (a, b, c, d, e, f) = _opencv(), self.matrix
+        whole = (a, b, c % 1, d, e, f % 1) == (1, 0, 0, 0, 1, 0)
+        if whole or self.interpolation == "nearest":
             self._nearest(pixels.copy(), pixels, self.fill)
-        elif is_move:  # Every pixel has the same weights, so a filter can do the fractions.
-            weights = [_weights(value, self.interpolation) for value in (x, y)]
-            self._nearest(_filtered(pixels, *weights, cv2.BORDER_REPLICATE), pixels, self.fill)
+        elif (a, d, e, f) == (1, 0, 1, 0):
+            self._nearest(_slid(pixels, b, c, self.interpolation), pixels, self.fill)
+        elif (a, b, c, e) == (1, 0, 0, 1):
+            turned = _slid(cv2.transpose(pixels), d, f, self.interpolation)
+            self._nearest(cv2.transpose(turned), pixels, self.fill)
         else:
             moved = np.empty_like(pixels)
             if self.interpolation == "bilinear":
@@ -102,7 +108,7 @@ class Warp(Spatial):
     def _from_row(self, top: int) -> np.ndarray:
         """OpenCV's matrix for the rows from `top` on. It counts from the centre of a pixel."""
         a, b, c, d, e, f = self.matrix
-        y, origin = top + 0.5, 0.5 - 1e-4  # A place between two pixels goes to the later one.
+        y, origin = top + 0.5, 0.5 - _NUDGE
         return np.array(((a, b, a / 2 + b * y + c - origin), (d, e, d / 2 + e * y + f - origin)))
 
 
@@ -112,26 +118,32 @@ def _grid(height: int, width: int) -> np.ndarray:
     return np.indices((height, width), np.float32)[::-1].reshape(2, 1, -1).transpose(1, 2, 0).copy()
 
 
+def _slid(pixels: Bytes, slope: float, start: float, interpolation: Interpolation) -> Bytes:
+    """A copy whose row y has moved left by `start + slope * y`, less the nearest whole number.
+
+    Rows that move alike, to an eighth of a pixel, share one filter. For shears and moves, that
+    and a warp to the nearest pixel take a third of the time of a bicubic warp.
+    """
+    moves = (np.arange(len(pixels)) + 0.5) * slope + start
+    rests = (moves + (0.5 + _NUDGE)) % 1
+    order = rests.argsort()
+    cv2, rests, lines = _opencv(), rests[order], pixels.take(order, 0)
+    ends = rests.searchsorted(np.arange(_PHASES + 1) / _PHASES).tolist()
+    for first, last in itertools.pairwise(ends):
+        if first < last:
+            weights = _weights(float(rests[(first + last) // 2]) - 0.5, interpolation)
+            for rows in bands(group := lines[first:last]):
+                cv2.filter2D(group[rows], -1, weights, group[rows], borderType=cv2.BORDER_REPLICATE)
+    return lines.take(order.argsort(), 0)
+
+
 def _weights(move: float, interpolation: Interpolation) -> np.ndarray:
-    """Pillow's filter for what is left of a move once it is rounded to whole pixels."""
-    rest = move - math.floor(move + 0.5 + 1e-4)
-    distances = [abs(tap - rest) for tap in ((-2, -1, 0, 1, 2) if rest else (0,))]
+    """Pillow's filter for a move of at most half a pixel."""
+    distances = [abs(tap - move) for tap in range(-2, 3)]
     if interpolation == "bilinear":
-        return np.array([max(0, 1 - d) for d in distances], np.float32)
+        return np.array([[max(0, 1 - d) for d in distances]], np.float32)
     cubic = [(d - 2) * d * d + 1 if d < 1 else (1 - d) * max(0, 2 - d) ** 2 for d in distances]
-    return np.array(cubic, np.float32)
-
-
-def _filtered(pixels: Bytes, across: np.ndarray, down: np.ndarray, border: int) -> Bytes:
-    """A copy with one filter applied along its rows and one along its columns."""
-    reach, parts = len(down) // 2, []
-    for rows in bands(pixels, 1 << 19):
-        above = min(reach, rows.start)
-        source = pixels[rows.start - above : rows.stop + reach]
-        part = _opencv().sepFilter2D(source, -1, across, down, borderType=border)
-        parts.append(part[above : above + rows.stop - rows.start])
-    whole: Bytes = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return whole.reshape(pixels.shape)
+    return np.array([cubic], np.float32)
 
 
 @dataclass(slots=True)
@@ -142,12 +154,21 @@ class Blur(Spatial):
     size: tuple[int, int]
 
     def __call__(self, pixels: Bytes) -> None:
-        # Weights beyond 3 sigma sum to under 0.3%, which is less than one level.
-        taps = 2 * int(3 * self.sigma + 0.5) + 1
-        if taps > 1:
-            cv2 = _opencv()
-            x, y = (cv2.getGaussianKernel(min(taps, n), self.sigma, cv2.CV_32F) for n in self.size)
-            pixels[...] = _filtered(pixels, x, y, cv2.BORDER_REFLECT_101)
+        # The weights further out sum to under 0.3%, which is less than one level.
+        if not (reach := int(3 * self.sigma + 0.5)):
+            return
+        cv2, parts = _opencv(), bands(pixels, 1 << 19)
+        across, down = (
+            cv2.getGaussianKernel(min(2 * reach + 1, n), self.sigma, cv2.CV_32F) for n in self.size
+        )
+        if len(parts) == 1:
+            cv2.sepFilter2D(pixels, -1, across, down, pixels)
+            return
+        source, reach = pixels.copy(), len(down) // 2
+        for rows in parts:
+            top = max(0, rows.start - reach)
+            blurred = cv2.sepFilter2D(source[top : rows.stop + reach], -1, across, down)
+            pixels[rows] = np.atleast_3d(blurred)[rows.start - top : rows.stop - top]
 
 
 @dataclass(slots=True)

@@ -116,5 +116,7 @@ def bands(pixels: Bytes, values: int = 3 << 16) -> list[slice]:
     suits its tables, sums, histograms and colour conversions.
     """
     height = len(pixels)
+    if pixels.size <= values:
+        return [slice(0, height)]
     rows = max(1, values * height // pixels.size)
     return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
