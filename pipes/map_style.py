@@ -98,7 +98,7 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     @property
     def nbytes(self) -> int:
         """The bytes of the stored files."""
-        return self._dataset.size
+        return self._dataset.nbytes
 
     @property
     def fields(self) -> tuple[str, ...]:

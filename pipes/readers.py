@@ -22,10 +22,10 @@ from .stages.sources import Read
 
 Fields = Sequence[str] | None
 # Not `Self`: editors built on Jedi take that for this class, and offer no stages after a reader.
-P = TypeVar("P", bound="Readers")
+P = TypeVar("P", bound="ReaderMethods")
 
 
-class Readers(Runner):
+class ReaderMethods(Runner):
     """The part of `Pipe` that reads files: `read`, and a method for each built-in format."""
 
     def read(
@@ -55,7 +55,7 @@ class Readers(Runner):
         """
         chosen = format_named(format)
         shared = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
-        return self._read(Readers.read, chosen, {**shared, **options})
+        return self._read(ReaderMethods.read, chosen, {**shared, **options})
 
     def read_paged(
         self: P,
@@ -77,7 +77,7 @@ class Readers(Runner):
         [{'x': 0}, {'x': 1}, {'x': 2}]
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(Readers.read_paged, "paged", arguments)
+        return self._read(ReaderMethods.read_paged, "paged", arguments)
 
     def read_paged_gds(
         self: P,
@@ -108,7 +108,7 @@ class Readers(Runner):
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
         gds = {"device": device, "output": output, "fallback": fallback, "verify": verify}
-        return self._read(Readers.read_paged_gds, "paged", arguments, gds)
+        return self._read(ReaderMethods.read_paged_gds, "paged", arguments, gds)
 
     def read_npy(
         self: P,
@@ -143,7 +143,7 @@ class Readers(Runner):
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
         npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
-        return self._read(Readers.read_npy, "npy", {**arguments, **npy})
+        return self._read(ReaderMethods.read_npy, "npy", {**arguments, **npy})
 
     def read_npy_gds(
         self: P,
@@ -178,7 +178,7 @@ class Readers(Runner):
         arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
         npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
         gds = {"device": device, "output": output, "fallback": fallback}
-        return self._read(Readers.read_npy_gds, "npy", {**arguments, **npy}, gds)
+        return self._read(ReaderMethods.read_npy_gds, "npy", {**arguments, **npy}, gds)
 
     def read_tar(
         self: P,
@@ -208,7 +208,7 @@ class Readers(Runner):
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
         tar = {"index": index, "dotted_keys": dotted_keys}
-        return self._read(Readers.read_tar, "tar", {**arguments, **tar})
+        return self._read(ReaderMethods.read_tar, "tar", {**arguments, **tar})
 
     def read_mds(
         self: P,
@@ -236,7 +236,9 @@ class Readers(Runner):
         [{'x': 7}]
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(Readers.read_mds, "mds", {**arguments, "allow_pickle": allow_pickle})
+        return self._read(
+            ReaderMethods.read_mds, "mds", {**arguments, "allow_pickle": allow_pickle}
+        )
 
     def read_beton(
         self: P,
@@ -259,7 +261,7 @@ class Readers(Runner):
         [{'label': 7}]
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(Readers.read_beton, "beton", arguments)
+        return self._read(ReaderMethods.read_beton, "beton", arguments)
 
     def _read(
         self: P,

@@ -83,7 +83,7 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             ready.get()
 
 
-class Hints:
+class BackgroundJobs:
     """Runs jobs that only save time later. Their errors are left for the real read to find."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from .._util.arrays import Ints, Keys, place
 from ..errors import UsageError
 from ..storage import Shard
-from ..storage.shard import room_for
+from ..storage.shard import cache_bytes_of
 from .field import FieldSpec
 from .lazy import MISSING, Lazy, Record
 from .readahead import ReadHints
@@ -69,7 +69,7 @@ class Dataset:
         shards: The files.
         starts: The number of each shard's first sample, followed by the count of all.
         columns: A column for each field.
-        size: The stored bytes. By default, the size of the shards.
+        nbytes: The stored bytes. By default, the size of the shards.
         identity: A key for the content, the same wherever the files are copied. Checkpoints store
             it. By default it comes from the files' names, sizes and a few of their bytes.
         block: How many neighbouring samples should be read together, if the format must insist.
@@ -85,7 +85,7 @@ class Dataset:
     shards: Sequence[Shard]
     starts: Ints
     columns: dict[str, Column]
-    size: int = 0
+    nbytes: int = 0
     identity: int = 0
     block: int = 0
     block_starts: Ints | None = None
@@ -104,7 +104,7 @@ class Dataset:
     def cost(self) -> tuple[int, int]:
         """Roughly how many byte ranges a field of one sample takes, and the sample's bytes."""
         unpacked = sum(column.unpacked_bytes for column in self.columns.values())
-        size = max(1, self.size // max(len(self), 1), unpacked)
+        size = max(1, self.nbytes // max(len(self), 1), unpacked)
         # A large sample may be read as a patch, row by row.
         return 1 + size // (64 << 10), size
 
@@ -112,13 +112,13 @@ class Dataset:
     def cache_bytes(self) -> float:
         """How many bytes fit into the cache through which the shards are read."""
         unpacked = (column.cache_bytes for column in self.columns.values())
-        return min((*map(room_for, self.shards), *unpacked), default=math.inf)
+        return min((*map(cache_bytes_of, self.shards), *unpacked), default=math.inf)
 
     def block_size(self) -> int:
         """How many neighbouring samples `shuffle_shards` keeps together by default."""
         if self.block_starts is not None:
             return max(1, len(self) // max(1, len(self.block_starts) - 1))
-        by_bytes = _BLOCK_BYTES * len(self) // max(self.size, 1)
+        by_bytes = _BLOCK_BYTES * len(self) // max(self.nbytes, 1)
         return self.block or max(1, min(by_bytes, _MAX_BLOCK, len(self) // _MIN_BLOCKS))
 
     def read_hints(self) -> ReadHints:

@@ -59,11 +59,11 @@ class Lazy(ABC):
         return False
 
     def prefetch(self) -> bool:
-        """Start to bring the stored bytes near, on any thread. True if they were near already."""
+        """Start to load the stored bytes, on any thread. True if they were cached already."""
         return True
 
 
-def all_near(parts: Iterable[Lazy]) -> bool:
+def prefetch_all(parts: Iterable[Lazy]) -> bool:
     """Prefetch every one of `parts`."""
     return sum(not part.prefetch() for part in parts) == 0
 
@@ -147,7 +147,7 @@ class Record(Lazy):
         return any(value is not MISSING for value in self.fields[name].slice(*span))
 
     def prefetch(self) -> bool:
-        return all_near(self.fields.values())
+        return prefetch_all(self.fields.values())
 
 
 def merge(parts: dict[int, Lazy], which: Ints) -> Lazy:
@@ -205,7 +205,7 @@ class _Merged(Lazy):
         return torch.stack(list(self._interleave(rows)), out=out)
 
     def prefetch(self) -> bool:
-        return all_near(self.parts.values())
+        return prefetch_all(self.parts.values())
 
     def _interleave(self, values: dict[int, Iterator[Any]]) -> Iterator[Any]:
         return (next(values[number]) for number in self.which.tolist())

@@ -1,4 +1,4 @@
-"""What stages hand to each other: plans and rows when indexed, steps when streamed."""
+"""What stages hand to each other: plans and rows when indexed, elements when streamed."""
 
 from __future__ import annotations
 
@@ -62,8 +62,8 @@ class Origin(NamedTuple):
         return self.describe(self.number)
 
 
-class Step(NamedTuple):
-    """One item of a stream."""
+class Element(NamedTuple):
+    """One item of a stream, with what stages need to know about it."""
 
     item: Any
     key: int

@@ -7,21 +7,21 @@ import numpy as np
 
 from .._util.background import ahead
 from .._util.ranks import on_machine
-from .plan import Context, Plan, Rows, Step
+from .plan import Context, Element, Plan, Rows
 from .readahead import request_chunk
 
 
-def walk(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Step]:
+def walk(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Element]:
     """These items of pass `pass_index`. The state after each is the next index."""
-    steps = _steps(plan, ctx, pass_index, indexes)
+    elements = _elements(plan, ctx, pass_index, indexes)
     return (
-        ahead(steps, math.ceil(plan.hints.prefetch))
+        ahead(elements, math.ceil(plan.hints.prefetch))
         if plan.hints.prefetch and ctx.prefetch
-        else steps
+        else elements
     )
 
 
-def _steps(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Step]:
+def _elements(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Element]:
     states = iter(range(indexes.start + indexes.step, indexes.stop + indexes.step, indexes.step))
     chunks = _chunks(plan, ctx, pass_index, indexes)
     rows = next(chunks, None)
@@ -30,7 +30,7 @@ def _steps(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterato
         if following is not None and ctx.read_ahead and not plan.hints.requested:
             ctx.read_ahead(request_chunk(following.items))
         for item, key, origin in zip(rows.items, rows.keys.tolist(), rows.origins, strict=True):
-            yield Step(item, key, origin, next(states))
+            yield Element(item, key, origin, next(states))
         rows = following
 
 

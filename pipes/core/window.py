@@ -86,7 +86,7 @@ def view(
         columns={
             name: _RunColumn(c, runs, runs.spec_of(c.spec)) for name, c in chosen.columns.items()
         },
-        size=dataset.size,
+        nbytes=dataset.nbytes,
         identity=derive(dataset.identity, runs.identity()),
         block=max(1, dataset.block_size() // window.stride),
         samples=dataset,

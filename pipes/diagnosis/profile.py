@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from .._util import global_rng
 from .._util.arrays import Ints
 from ..core.lazy import Lazy, Record
-from ..core.plan import Context, Plan, Rows, Step
+from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError
 from ..stages.node import Node, PassThrough, node
 
@@ -120,7 +120,7 @@ class _Probe(PassThrough):
             return replace(values, fields={n: self._timed(v) for n, v in values.fields.items()})
         return values if isinstance(values, _Timed) else _Timed(values, self.stage, self.watch)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return self.watch.each(self.stage, self.upstream.stream(ctx, pass_index, state))
 
 

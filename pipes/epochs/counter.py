@@ -60,12 +60,6 @@ class EpochCounter:
         with self._edit() as state:
             state.update(next=start.epoch + 1, resume=None, restored=start.restored)
 
-    def pinned(self) -> int | None:
-        """The epoch that `set_epoch` chose, if any."""
-        with self._edit() as state:
-            epoch: int | None = state["pinned"]
-            return epoch
-
     def upcoming(self) -> Start:
         with self._edit() as state:
             return _upcoming(state)

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any
 
 from .._util import global_rng
-from .._util.background import Hints
-from ..core.plan import Context, Step
+from .._util.background import BackgroundJobs
+from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
 from ..stages.node import Node
@@ -32,23 +32,23 @@ class IterationState:
 
     start: Start
     state: Any = None
-    """The state of the latest step, or None before the first."""
+    """The state of the latest element, or None before the first."""
     from_parent: bool = False
     """Whether it was loaded outside a worker, and so is no worker's position."""
 
 
-def iterate(chain: Node, ctx: Context, cursor: IterationState) -> Generator[Any, None, None]:
-    """The items from `cursor` on, moving it along.
+def iterate(chain: Node, ctx: Context, iteration: IterationState) -> Generator[Any, None, None]:
+    """The items from `iteration` on, moving it along.
 
     Errors wait for the first item: from `iter()` itself, a persistent worker cannot report them.
     """
-    hints = Hints()
+    jobs = BackgroundJobs()
     try:
-        for step in _steps(chain, replace(ctx, read_ahead=hints.add), cursor):
-            cursor.state = step.state
-            yield step.item
+        for element in _elements(chain, replace(ctx, read_ahead=jobs.add), iteration):
+            iteration.state = element.state
+            yield element.item
     finally:
-        hints.close()
+        jobs.close()
 
 
 def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]) -> Iterator[Any]:
@@ -71,8 +71,8 @@ def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]
     yield from items
 
 
-def _steps(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Step]:
-    epoch, step, restored = cursor.start
+def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[Element]:
+    epoch, step, restored = iteration.start
     if ctx.workers > 1 and not chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(ctx.workers))
     for stage in chain.nodes():
@@ -84,8 +84,8 @@ def _steps(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Step]:
                 "resume() cannot tell how far each worker had come in a chain that is not "
                 "indexed. Use torchdata's StatefulDataLoader and its state_dict(), or one worker."
             )
-        skipped = step if cursor.state is None else 0
-        return islice(chain.stream(ctx, epoch, cursor.state), skipped, None)
+        skipped = step if iteration.state is None else 0
+        return islice(chain.stream(ctx, epoch, iteration.state), skipped, None)
     if detour and (elastic := ElasticLayout(chain, ctx)).is_on(detour, epoch, step):
         plan = elastic.taking(detour).plan(ctx)
     elif step > (plan := chain.plan(ctx)).length + 1:  # with "keep", ranks differ by one
@@ -97,5 +97,5 @@ def _steps(chain: Node, ctx: Context, cursor: IterationState) -> Iterator[Step]:
         logging.getLogger("shardpipes").warning(
             "this rank's epoch is empty: is there less data than one batch with drop_last=True?"
         )
-    first = step + ctx.worker if cursor.state is None else cursor.state
+    first = step + ctx.worker if iteration.state is None else iteration.state
     return walk(plan, ctx, epoch, range(first, plan.length, ctx.workers))

@@ -31,7 +31,7 @@ class Runner(IterableDataset[Any]):
         self._chain, self._calls = chain, calls
         self._traits = chain.traits  # raises if the chain is impossible
         self._counter = EpochCounter()
-        self._cursor: IterationState | None = None
+        self._iteration: IterationState | None = None
         self._loaded: IterationState | None = None
         self._known: dict[str, Any] | None = None
 
@@ -40,19 +40,19 @@ class Runner(IterableDataset[Any]):
             handover.install()
         callers.observe(self)
         self._known = None
-        self._cursor, self._loaded = self._loaded or IterationState(self._counter.begin()), None
-        return self._items(self._cursor)
+        self._iteration, self._loaded = self._loaded or IterationState(self._counter.begin()), None
+        return self._items(self._iteration)
 
-    def _items(self, cursor: IterationState) -> Iterator[Any]:
+    def _items(self, iteration: IterationState) -> Iterator[Any]:
         ctx = self._context()
-        if cursor.from_parent and get_worker_info() is not None:
+        if iteration.from_parent and get_worker_info() is not None:
             raise UsageError(
                 "workers cannot go on from a state that was loaded into the pipe. Load it into a "
                 "StatefulDataLoader, or use pipe.checkpoint() and pipe.restore()."
             )
         if not ctx.worker:
             self._warn_of_ranks()
-        with closing(iterate(self._chain, ctx, cursor)) as items:
+        with closing(iterate(self._chain, ctx, iteration)) as items:
             yield from watch_globals(self._chain, items, self._counter.warn_once)
 
     def __len__(self) -> int:
@@ -97,8 +97,8 @@ class Runner(IterableDataset[Any]):
         ctx = self._chain.seeded(Context())
         for stage in self._chain.nodes():
             stage.check(ctx)
-        for step in self._chain.stream(ctx, self._counter.upcoming().epoch):
-            return step.item
+        for element in self._chain.stream(ctx, self._counter.upcoming().epoch):
+            return element.item
         raise DataError(f"there is nothing to peek at: {self!r} is empty")
 
     def resume(self, epoch: int, step: int) -> None:
@@ -174,14 +174,14 @@ class Runner(IterableDataset[Any]):
         >>> next(iter(pipe)), pipe.state_dict()["state"]
         (0, 1)
         """
-        cursor = self._loaded or self._cursor
+        iteration = self._loaded or self._iteration
         if get_worker_info() is None and not self._loaded and self._counter.last_ran_in_workers():
             raise UsageError(
                 "this pipe runs in workers, whose progress it cannot see. Use "
                 "pipe.checkpoint(epoch, step), or a StatefulDataLoader's own state_dict()."
             )
-        cursor = cursor or IterationState(self._counter.upcoming())
-        state = {**self._identity, "start": list(cursor.start), "state": cursor.state}
+        iteration = iteration or IterationState(self._counter.upcoming())
+        state = {**self._identity, "start": list(iteration.start), "state": iteration.state}
         return checkpoint.seal(state, _STATE)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -279,10 +279,10 @@ class Runner(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         if multiprocessing.context.get_spawning_popen() is None:
-            return {**vars(self), "_cursor": None}
+            return {**vars(self), "_iteration": None}
         callers.observe(self)
         self._warn_of_ranks()  # a spawned worker cannot see torch.distributed
-        return {**vars(self), "_cursor": None, "_ranks": ranks.CountForChild()}
+        return {**vars(self), "_iteration": None, "_ranks": ranks.CountForChild()}
 
     def __copy__(self) -> Self:
         twin = type(self)(self._chain, self._calls)

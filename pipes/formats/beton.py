@@ -61,7 +61,7 @@ def open_beton(shards: Sequence[Shard]) -> Dataset:
         shards,
         table.starts,
         {field.name: table.column(field) for field in parts[0].fields},
-        size=sum(shard.size for shard in shards),
+        nbytes=sum(shard.size for shard in shards),
         identity=derive("beton", *(part.identity for part in parts)),
     )
 

@@ -217,7 +217,7 @@ def open_any(
         opened,
         starts=starts,
         block_starts=blocks,
-        size=opened.size or sum(shard.size for shard in opened.shards),
+        nbytes=opened.nbytes or sum(shard.size for shard in opened.shards),
         identity=opened.identity or _identity(chosen, opened.shards, options),
     ).only(fields)
 

@@ -14,7 +14,7 @@ from .._util.randomness import scramble
 from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
 from ..core.pad import Pad, padded_length
-from ..core.plan import Context, Origin, Plan, Rows, Step
+from ..core.plan import Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
 from .buffered import buffered
 from .collator import Collator
@@ -83,11 +83,13 @@ class Batch(Stage):
             plan, length=length, select=select, padding=0, hints=plan.hints.grouped(size)
         )
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         source = self.upstream.stream(ctx, pass_index, state)
         collator = Collator(self.collate, self.upstream.traits, self.lists)
-        while len(steps := list(islice(source, self.size))) >= (self.size if self.drop_last else 1):
-            yield collator.join(steps)
+        while len(elements := list(islice(source, self.size))) >= (
+            self.size if self.drop_last else 1
+        ):
+            yield collator.join(elements)
 
 
 @dataclass(frozen=True)
@@ -124,39 +126,43 @@ class BatchByLength(Stage):
     def _traits(self) -> Traits:
         return _batch_traits(self.upstream.traits)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         key, collator = self.key(ctx, self.seed), Collator(self.collate, self.upstream.traits)
         for group in buffered(
             lambda start: self.upstream.stream(ctx, pass_index, start),
             self.buffer_size,
-            lambda steps: shuffled([g[0]._replace(item=g) for g in self._groups(steps)], key),
+            lambda elements: shuffled([g[0]._replace(item=g) for g in self._groups(elements)], key),
             state,
         ):
             yield collator.join(group.item)._replace(state=group.state)
 
-    def _groups(self, steps: list[Step]) -> Iterator[list[Step]]:
-        group: list[Step] = []
+    def _groups(self, elements: list[Element]) -> Iterator[list[Element]]:
+        group: list[Element] = []
         longest = 0
-        for _, index, padded in sorted(self._measure(step, i) for i, step in enumerate(steps)):
+        for _, index, padded in sorted(
+            self._measure(element, i) for i, element in enumerate(elements)
+        ):
             longest = max(longest, padded)
             if len(group) == self.max_size or (len(group) + 1) * longest > self.max_tokens:
                 yield group
                 group, longest = [], padded
-            group.append(steps[index])
+            group.append(elements[index])
         yield group
 
-    def _measure(self, step: Step, index: int) -> tuple[int, int, int]:
+    def _measure(self, element: Element, index: int) -> tuple[int, int, int]:
         """An item's length and index, by which it is sorted, and its length after padding."""
-        if self.length is len and isinstance(step.item, Mapping):
+        if self.length is len and isinstance(element.item, Mapping):
             raise DataError('batch_by_length() needs to know what to measure: pass length="FIELD"')
-        length = self.length(step.item) if callable(self.length) else len(step.item[self.length])
+        length = (
+            self.length(element.item) if callable(self.length) else len(element.item[self.length])
+        )
         padded = length
         if isinstance(self.collate, Pad):
-            padded = padded_length(self.collate, step.item, self.length, length)
+            padded = padded_length(self.collate, element.item, self.length, length)
         if padded > self.max_tokens:
             shown = f"{length}" if padded == length else f"{length}, which Pad makes {padded}"
             raise DataError(
-                f"{step.origin} has length {shown}, more than max_tokens={self.max_tokens}. "
+                f"{element.origin} has length {shown}, more than max_tokens={self.max_tokens}. "
                 "Cut or filter long samples first, or raise max_tokens."
             )
         return length, index, padded
@@ -196,7 +202,7 @@ class Unbatch(Stage):
         hints = plan.hints.prefetching(plan.hints.prefetch * size)
         return replace(plan, length=length, select=select, padding=0, hints=hints)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return expand(self, uncollate, ctx, pass_index, state)
 
 

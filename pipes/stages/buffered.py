@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..core.plan import Step
+from ..core.plan import Element
 
 
 def buffered(
-    open_at: Callable[[Any], Iterator[Step]],
+    open_at: Callable[[Any], Iterator[Element]],
     size: int,
-    arrange: Callable[[list[Step]], list[Step]],
+    arrange: Callable[[list[Element]], list[Element]],
     state: Any,
-) -> Iterator[Step]:
-    """`arrange` each `size` steps of a stream.
+) -> Iterator[Element]:
+    """`arrange` each `size` elements of a stream.
 
     The state is where the buffer began and how much of it is out, so it holds no items. The next
     buffer fills as this one drains, so the source works evenly and memory stays at one buffer.

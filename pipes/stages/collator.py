@@ -11,7 +11,7 @@ from typing import Any
 from ..core.collate import Collate, as_list, collate
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.pad import Pad
-from ..core.plan import Step
+from ..core.plan import Element
 from .node import Traits
 
 Path = tuple[Any, ...]
@@ -26,9 +26,9 @@ class Collator:
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
         self._watches = isinstance(fn, Pad) or (fn is None and not (traits.closed and all(fixed)))
 
-    def join(self, steps: list[Step]) -> Step:
+    def join(self, steps: list[Element]) -> Element:
         batch = self._collate([step.item for step in steps])
-        return Step(batch, steps[0].key, steps[0].origin, steps[-1].state)
+        return Element(batch, steps[0].key, steps[0].origin, steps[-1].state)
 
     def stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
         if self._lists and isinstance(items, Record):

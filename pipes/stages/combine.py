@@ -11,7 +11,7 @@ import numpy as np
 from .._util.arrays import Ints, divide, place, starts_of
 from .._util.randomness import derive, scramble
 from ..core.field import UNKNOWN, FieldSpec, common_spec
-from ..core.plan import Context, Plan, Rows, Step, gather
+from ..core.plan import Context, Element, Plan, Rows, gather
 from ..core.readahead import ReadHints
 from ..errors import UsageError
 from .node import Node, Traits, node
@@ -102,11 +102,13 @@ class Concat(Combined):
 
         return joint_plan(plans, int(starts[-1]), select)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         first, inner = state or (0, None)
         for number in range(first, len(self.sources)):
-            for step in self.sources[number].stream(
+            for element in self.sources[number].stream(
                 self.context_of(ctx, number), pass_index, inner
             ):
-                yield step._replace(key=derive(number, step.key), state=(number, step.state))
+                yield element._replace(
+                    key=derive(number, element.key), state=(number, element.state)
+                )
             inner = None

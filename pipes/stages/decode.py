@@ -20,7 +20,7 @@ from ..codecs.samples import DecodedField, Decoders, SampleDecoder
 from ..core.collate import collate
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Lazy, Record
-from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
+from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
 from .node import Node, Stage, Traits, node
 from .split import SplitByRank
@@ -77,20 +77,22 @@ class Decode(Stage):
 
         return replace(plan, select=select)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         decoder, errors = self._decoder(ctx), _ErrorCount(self, ctx)
         decode = decoder if self.on_error == "raise" else _attempting(decoder)
         start, done = (state or (None, 0)) if self.replaces else (state, 0)
         results = ordered_map(
-            lambda step: (step, decode(step.item, step.key, step.origin)),
+            lambda element: (element, decode(element.item, element.key, element.origin)),
             self.upstream.stream(ctx, pass_index, start),
             self._threads(),
         )
         if self.replaces:
-            steps = _with_repeats(results, decoder, errors, _Masks(self, ctx), start)
-            yield from islice(steps, done, None)
+            elements = _with_repeats(results, decoder, errors, _Masks(self, ctx), start)
+            yield from islice(elements, done, None)
         else:
-            yield from (step._replace(item=item) for step, item in results if errors.accepts(item))
+            yield from (
+                element._replace(item=item) for element, item in results if errors.accepts(item)
+            )
         if state is None:
             errors.finish()
 
@@ -180,23 +182,23 @@ class _Masks:
 
 
 def _with_repeats(
-    results: Iterator[tuple[Step, Any]],
+    results: Iterator[tuple[Element, Any]],
     decoder: SampleDecoder,
     errors: _ErrorCount,
     masks: _Masks,
     start: Any,
-) -> Iterator[Step]:
+) -> Iterator[Element]:
     """A stream in which the latest good sample, or the first, stands in for each bad one.
 
     The state is the position before that good sample, and how many items were yielded since.
     """
     good, before, done, owed = None, start, 0, 0
-    for step, item in results:
+    for element, item in results:
         if errors.accepts(item):
             if good is not None:
                 start, done = before, 0
-            good, done = step._replace(item=_copied(step.item)), done + 1
-            yield step._replace(item=masks.mark(item, True), state=(start, done))
+            good, done = element._replace(item=_copied(element.item)), done + 1
+            yield element._replace(item=masks.mark(item, True), state=(start, done))
         else:
             owed += 1
         while good is not None and owed:
@@ -205,8 +207,8 @@ def _with_repeats(
             again = _attempting(decoder)(_copied(good.item), key, good.origin)
             if isinstance(again, DataError):  # Another crop may meet damage that the first missed.
                 again = decoder(_copied(good.item), good.key, good.origin)
-            yield Step(masks.mark(again, False), key, good.origin, (start, done))
-        before = step.state
+            yield Element(masks.mark(again, False), key, good.origin, (start, done))
+        before = element.state
 
 
 def _copied(item: Any) -> dict[Any, Any]:

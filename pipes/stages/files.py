@@ -8,7 +8,7 @@ from typing import Any
 
 from .._util.digest import Detail, digest
 from ..core.dataset import Streamed
-from ..core.plan import Context, Step
+from ..core.plan import Context, Element
 from ..errors import UsageError
 from ..storage.shard import is_command, open_file
 from .functions import expand
@@ -53,7 +53,7 @@ class ReadStreamed(Stage):
     def advice(self, chain: Node) -> list[str]:
         return ["Convert the files once with write_paged(), so that they need no unpacking."]
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return expand(self, self.files.read, ctx, pass_index, state)
 
 

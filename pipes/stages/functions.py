@@ -21,7 +21,7 @@ from .._util.threads import ordered_map
 from ..codecs import Decoder
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
-from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
+from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
 from .node import Node, PassThrough, Stage, Traits, node
 
@@ -63,13 +63,15 @@ class Map(Stage):
 
         return replace(plan, select=select)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         on_value = self._on_value(ctx)
 
-        def on_step(step: Step) -> Step:
-            return step._replace(item=self._on_item(on_value, step.item, step.key, step.origin))
+        def on_element(element: Element) -> Element:
+            return element._replace(
+                item=self._on_item(on_value, element.item, element.key, element.origin)
+            )
 
-        return ordered_map(on_step, self.upstream.stream(ctx, pass_index, state), self.threads)
+        return ordered_map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         if isinstance(self.fn, Decoder):
@@ -142,16 +144,16 @@ class Filter(Stage):
     name = "filter"
     fn: Callable[[Any], Any]
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        def kept(step: Step) -> list[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        def kept(element: Element) -> list[Element]:
             try:
-                return [step] if self.fn(step.item) else []
+                return [element] if self.fn(element.item) else []
             except Exception as error:
-                error.add_note(f"in {self.call()}, on {step.origin}")
+                error.add_note(f"in {self.call()}, on {element.origin}")
                 raise
 
-        steps = self.upstream.stream(ctx, pass_index, state)
-        return _guard_empty_endless(self.upstream, (kept(step) for step in steps))
+        elements = self.upstream.stream(ctx, pass_index, state)
+        return _guard_empty_endless(self.upstream, (kept(element) for element in elements))
 
 
 @node
@@ -162,40 +164,40 @@ class FlatMap(Stage):
     def _traits(self) -> Traits:
         return replace(self.upstream.traits.changed(), batched=False)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return expand(self, self.fn, ctx, pass_index, state)
 
 
 def expand(
     stage: Stage, fn: Callable[[Any], Iterable[Any]], ctx: Context, pass_index: int, state: Any
-) -> Iterator[Step]:
+) -> Iterator[Element]:
     """The items of `fn(item)` for each item. Resuming runs only the current one again."""
     source, (before, done) = stage.upstream, state or (None, 0)
 
-    def parts(step: Step) -> Iterator[Step]:
+    def parts(element: Element) -> Iterator[Element]:
         nonlocal before, done
-        describe = partial("{}, sample {}".format, step.origin)
+        describe = partial("{}, sample {}".format, element.origin)
         index = done - 1
         try:
-            for index, item in islice(enumerate(fn(step.item)), done, None):
-                key, origin = derive(step.key, index), Origin(describe, index)
-                yield Step(item, key, origin, (before, index + 1))
+            for index, item in islice(enumerate(fn(element.item)), done, None):
+                key, origin = derive(element.key, index), Origin(describe, index)
+                yield Element(item, key, origin, (before, index + 1))
         except Exception as error:
             if stage.runs_user_code:  # our own readers name the place themselves
                 error.add_note(f"in {stage.call()}, on {describe(index + 1)}")
             raise
-        before, done = step.state, 0
+        before, done = element.state, 0
 
     return _guard_empty_endless(source, map(parts, source.stream(ctx, pass_index, before)))
 
 
-def _guard_empty_endless(source: Node, results: Iterator[Iterable[Step]]) -> Iterator[Step]:
+def _guard_empty_endless(source: Node, results: Iterator[Iterable[Element]]) -> Iterator[Element]:
     """What each item of `source` gave, but never an endless wait for the first."""
     waiting = source.traits.endless
-    for dropped, steps in enumerate(results, 1):
-        for step in steps:
+    for dropped, elements in enumerate(results, 1):
+        for element in elements:
             waiting = False
-            yield step
+            yield element
         if waiting and dropped == _MOST_DROPPED:
             raise DataError(
                 f"the first {dropped:,} items of an endless chain were all filtered away. If some "
@@ -213,23 +215,23 @@ class Apply(Stage):
     def _traits(self) -> Traits:
         return replace(self.upstream.traits.changed(), batched=False)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'
         latest: Origin | None = None
 
         def items() -> Iterator[Any]:
             nonlocal latest
-            for step in self.upstream.stream(ctx, pass_index):
-                latest = step.origin
+            for element in self.upstream.stream(ctx, pass_index):
+                latest = element.origin
                 if not first_key:
-                    first_key.append(step.key)
-                yield step.item
+                    first_key.append(element.key)
+                yield element.item
 
         describe = partial("item {1} of {0}".format, self.call())
         try:
             for index, item in islice(enumerate(self.fn(items())), state or 0, None):
                 key = derive(pass_index, index, *first_key)
-                yield Step(item, key, Origin(describe, index), index + 1)
+                yield Element(item, key, Origin(describe, index), index + 1)
         except Exception as error:
             error.add_note(f"in {self.call()}" + (f", after it took {latest}" if latest else ""))
             raise

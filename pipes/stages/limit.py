@@ -9,7 +9,7 @@ from typing import Any
 
 from .._util.arrays import Ints, divide
 from .._util.randomness import derive
-from ..core.plan import Context, Plan, Rows, Step
+from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError, UsageError
 from .node import Node, Stage, Traits, node
 
@@ -38,7 +38,7 @@ class LimitEpoch(Stage):
         # Passes already lie end to end, so only the length of an epoch changes.
         return replace(not_empty(self.upstream.plan(ctx), self), length=self.n, padding=0)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         done, inner = state or (0, None)
         return _first(
             cycle(self.upstream, ctx, pass_index, inner, self), done, _quota(self, ctx, self.n)
@@ -71,7 +71,7 @@ class Take(Stage):
         padding = max(0, plan.padding - (plan.length - length))
         return replace(plan, length=length, select=select, padding=padding, hints=hints)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         done, inner = state or (0, None)
         return _first(self.upstream.stream(ctx, pass_index, inner), done, _quota(self, ctx, self.n))
 
@@ -103,21 +103,21 @@ class Repeat(Stage):
 
         return replace(plan, length=length, select=select, padding=0)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return cycle(self.upstream, ctx, pass_index, state, self, self.times)
 
 
 def cycle(
     source: Node, ctx: Context, pass_index: int, state: Any, asker: Node, times: int | None = None
-) -> Iterator[Step]:
+) -> Iterator[Element]:
     """Passes over a stream, each with randomness of its own. The state starts with their count."""
     first, inner = state or (0, None)
     for turn in count(first) if times is None else range(first, times):
         empty = inner is None
-        for step in source.stream(ctx.forked("cycle", turn) if turn else ctx, pass_index, inner):
+        for element in source.stream(ctx.forked("cycle", turn) if turn else ctx, pass_index, inner):
             empty = False
-            key = derive(turn, step.key) if turn else step.key
-            yield step._replace(key=key, state=(turn, step.state))
+            key = derive(turn, element.key) if turn else element.key
+            yield element._replace(key=key, state=(turn, element.state))
         if empty and times is None:
             raise _empty(asker, f" in worker {ctx.worker}" if ctx.workers > 1 else "")
         inner = None
@@ -141,6 +141,6 @@ def _quota(stage: Stage, ctx: Context, total: int) -> int:
     return len(range(worker, total, workers))
 
 
-def _first(steps: Iterator[Step], done: int, quota: int) -> Iterator[Step]:
-    for number, step in enumerate(islice(steps, quota - done), done + 1):
-        yield step._replace(state=(number, step.state))
+def _first(elements: Iterator[Element], done: int, quota: int) -> Iterator[Element]:
+    for number, element in enumerate(islice(elements, quota - done), done + 1):
+        yield element._replace(state=(number, element.state))

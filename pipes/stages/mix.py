@@ -14,7 +14,7 @@ import numpy as np
 
 from .._util.arrays import Ints, divide, groups
 from .._util.randomness import derive, permutation
-from ..core.plan import Context, Plan, Rows, Step
+from ..core.plan import Context, Element, Plan, Rows
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
 from .limit import ENDLESS, cycle, not_empty
@@ -100,7 +100,7 @@ class Mix(Combined):
 
         return joint_plan(plans, length, select)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         assert self.weights is not None
         done, saved = state or (0, [None] * len(self.sources))
         states = list(saved)
@@ -114,11 +114,11 @@ class Mix(Combined):
             for number in schedule.round(pass_index, start, start + _ROUND)[0][
                 done - start :
             ].tolist():
-                step = next(streams[number])
-                if step.state[0]:  # the input has begun its second pass
+                element = next(streams[number])
+                if element.state[0]:  # the input has begun its second pass
                     unfinished.discard(number)
                     if self.until == "first" or not unfinished:
                         return
-                states[number], done = step.state, done + 1
-                key = derive(number, step.key)
-                yield step._replace(key=key, state=(done, tuple(states)))
+                states[number], done = element.state, done + 1
+                key = derive(number, element.key)
+                yield element._replace(key=key, state=(done, tuple(states)))

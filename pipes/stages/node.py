@@ -13,7 +13,7 @@ from .._util.digest import Detail, details_of
 from .._util.pickling import portable
 from .._util.randomness import derive
 from ..core.field import FieldSpec
-from ..core.plan import Context, Plan, Step
+from ..core.plan import Context, Element, Plan
 from ..core.walk import walk
 from ..errors import UsageError
 
@@ -212,12 +212,12 @@ class Node:
         """The output of an indexed stage. Planning reads no samples."""
         raise NotImplementedError
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         """The output of a stage that is not indexed."""
         raise NotImplementedError
 
-    def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Step]:
-        """This worker's items of pass `pass_index`, from the start or from a step's `state`."""
+    def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Element]:
+        """This worker's items of pass `pass_index`, from the start or from an element's `state`."""
         if not self.traits.indexed:
             return self._stream(ctx, pass_index, state)
         worker, workers = self.share(ctx)
@@ -339,7 +339,7 @@ class PassThrough(Stage):
     def plan(self, ctx: Context) -> Plan:
         return self.upstream.plan(ctx)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return self.upstream.stream(ctx, pass_index, state)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._util.arrays import Ints, divide, groups, place, starts_of
 from .._util.randomness import derive, permutation
-from ..core.plan import Context, Plan, Rows, Step
+from ..core.plan import Context, Element, Plan, Rows
 from ..core.readahead import request_window
 from ..errors import UsageError
 from .buffered import buffered
@@ -165,7 +165,7 @@ class Shuffle(Stage):
         hints = replace(plan.hints.scattered(), requested=plan.hints.requested or bool(read_ahead))
         return replace(_reordered(plan, order), hints=hints)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         key = self.key(ctx, self.seed)
         return buffered(
             lambda start: self.upstream.stream(ctx, pass_index, start),
@@ -175,6 +175,6 @@ class Shuffle(Stage):
         )
 
 
-def shuffled(steps: list[Step], key: int) -> list[Step]:
-    order = permutation(len(steps), derive(key, steps[0].key))(np.arange(len(steps)))
-    return [steps[index] for index in order.tolist()]
+def shuffled(elements: list[Element], key: int) -> list[Element]:
+    order = permutation(len(elements), derive(key, elements[0].key))(np.arange(len(elements)))
+    return [elements[index] for index in order.tolist()]

@@ -18,7 +18,7 @@ from .._util.digest import Detail, digest
 from .._util.randomness import derive, scramble
 from ..core.dataset import Dataset
 from ..core.lazy import Computed, Lazy, Numbers
-from ..core.plan import Applied, Context, Origin, Plan, Rows, Step
+from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..storage import Shard
 from ..storage.shard import name_of
 from .functions import with_seeded_globals
@@ -182,7 +182,7 @@ class Iterated(Node):
         call = "split_by_rank()" if self.traits.by_rank else WORKER_SPLIT
         return Reordering(call, f"the shares that a {type(self.items).__name__} makes itself")
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         describe, index = "item {}".format, (state or 0) - 1
         # Shares of a source that splits itself are numbered alike, and must not draw alike.
         rank = (ranks.of_group() or ranks.of_environment())[0] if self.traits.by_rank else 0
@@ -192,7 +192,7 @@ class Iterated(Node):
             for index, item in islice(enumerate(self.items), state or 0, None):
                 if not index and ctx.workers > 1 and not self.traits.by_worker:
                     self._compare_with_other_workers(item, ctx, pass_index)
-                yield Step(_own(item), first_key + index, Origin(describe, index), index + 1)
+                yield Element(_own(item), first_key + index, Origin(describe, index), index + 1)
         except Exception as error:
             error.add_note(f"in {type(self.items).__name__}, on {describe(index + 1)}")
             raise

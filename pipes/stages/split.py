@@ -18,7 +18,7 @@ from .._util.randomness import derive
 from ..core.collate import uncollate
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
-from ..core.plan import Applied, Context, Plan, Rows, Step, gather
+from ..core.plan import Applied, Context, Element, Plan, Rows, gather
 from ..errors import UsageError
 from .node import Node, PassThrough, Reordering, Stage, Traits, node
 
@@ -137,12 +137,18 @@ class SplitByRank(Stage):
 
         return Plan(length, select, length - own, rank, plan.hints.within(first, own))
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        steps = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        elements = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
         rank, world = self._turn(ctx)
-        for step, valid in _turns(steps, rank, world, self.remainder):
-            step = step if valid else step._replace(key=derive("repeat", rank, step.key))
-            yield step if self.mask is None else step._replace(item=self._mark(step.item, valid))
+        for element, valid in _turns(elements, rank, world, self.remainder):
+            element = (
+                element if valid else element._replace(key=derive("repeat", rank, element.key))
+            )
+            yield (
+                element
+                if self.mask is None
+                else element._replace(item=self._mark(element.item, valid))
+            )
 
     def _masked(self, rows: Rows, valid: NDArray[np.bool_]) -> Lazy:
         assert self.mask is not None
@@ -203,24 +209,24 @@ class SplitByWorker(PassThrough):
             return None
         return Reordering(WORKER_SPLIT, self.unit(ctx, in_turn=True))
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        steps = self.upstream.stream(ctx, pass_index, state)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        elements = self.upstream.stream(ctx, pass_index, state)
         if "worker" in self.upstream.traits.own_splits:
-            return steps
-        return (step for step, _ in _turns(steps, ctx.worker, ctx.workers, "keep"))
+            return elements
+        return (element for element, _ in _turns(elements, ctx.worker, ctx.workers, "keep"))
 
 
 def _turns(
-    steps: Iterator[Step], turn: int, players: int, remainder: str
-) -> Iterator[tuple[Step, bool]]:
-    """Deal the steps to `players` in turn. Yield those of `turn`, and whether each is no repeat."""
+    elements: Iterator[Element], turn: int, players: int, remainder: str
+) -> Iterator[tuple[Element, bool]]:
+    """Deal the elements to `players` in turn. Yield those of `turn`, and if each is valid."""
     dealt = 0
-    for step in steps:
+    for element in elements:
         if dealt in (0, turn):
-            held = step
+            held = element
         dealt += 1
         if dealt == players:
-            yield held._replace(state=step.state), True
+            yield held._replace(state=element.state), True
             dealt = 0
     if dealt and (remainder == "pad" or (remainder == "keep" and turn < dealt)):
-        yield held._replace(state=step.state), turn < dealt
+        yield held._replace(state=element.state), turn < dealt

@@ -9,7 +9,7 @@ from typing import Any
 from .._util.arrays import Ints
 from .._util.background import ahead
 from ..core.lazy import Computed
-from ..core.plan import Context, Plan, Rows, Step
+from ..core.plan import Context, Element, Plan, Rows
 from ..device.mover import Mover
 from .node import Stage, Traits, node
 
@@ -27,9 +27,9 @@ class Prefetch(Stage):
         plan = self.upstream.plan(ctx)
         return replace(plan, hints=plan.hints.prefetching(self.n))
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        steps = self.upstream.stream(ctx, pass_index, state)
-        return ahead(steps, self.n) if ctx.prefetch else steps
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        elements = self.upstream.stream(ctx, pass_index, state)
+        return ahead(elements, self.n) if ctx.prefetch else elements
 
 
 @node
@@ -51,6 +51,6 @@ class ToDevice(Stage):
 
         return replace(plan, select=select, hints=plan.hints.prefetching(1))
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
-        mover, steps = Mover(self.device), self.upstream.stream(ctx, pass_index, state)
-        return ahead((step._replace(item=mover(step.item)) for step in steps), 1)
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        mover, elements = Mover(self.device), self.upstream.stream(ctx, pass_index, state)
+        return ahead((element._replace(item=mover(element.item)) for element in elements), 1)

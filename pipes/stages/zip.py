@@ -11,7 +11,7 @@ from typing import Any
 from .._util.arrays import Ints, divide
 from .._util.randomness import derive
 from ..core.lazy import Computed, Lazy, Record
-from ..core.plan import Context, Plan, Rows, Step
+from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError, UsageError
 from .combine import Combined, joint_plan
 from .node import Node, Reordering, Stage, node
@@ -34,17 +34,17 @@ class Zip(Combined):
     def check(self, ctx: Context) -> None:
         """Pairs match only if every input that ends is reordered in the very same way."""
         orders = [self._order(source, ctx) for source in self.sources if not source.traits.endless]
-        seeds = [tuple(step.seed for step in order if step.is_random) for order in orders]
+        seeds = [tuple(how.seed for how in order if how.is_random) for order in orders]
         has_seeds = not any(None in each for each in seeds)
         if len(orders) < 2 or (has_seeds and all(seeds) and len(set(seeds)) == len(seeds)):
             return
         if has_seeds and len(set(orders)) == 1:
             return
         if has_seeds and len({tuple((s.call, s.seed) for s in order) for order in orders}) == 1:
-            steps = next(each for each in zip(*orders, strict=True) if len(set(each)) > 1)
-            units = " and ".join(dict.fromkeys(step.unit for step in steps))
+            differing = next(each for each in zip(*orders, strict=True) if len(set(each)) > 1)
+            units = " and ".join(dict.fromkeys(how.unit for how in differing))
             raise UsageError(
-                f"zip() would pair the wrong samples: in its inputs, {steps[0].call} works on "
+                f"zip() would pair the wrong samples: in its inputs, {differing[0].call} works on "
                 f"{units}. Zip first, and split and shuffle afterwards; or make every input "
                 "indexed, as read_tar(index=True) does."
             )
@@ -61,16 +61,16 @@ class Zip(Combined):
         order, by_worker = [], []
         indexed = [stage for stage in source.nodes() if stage.traits.indexed]
         for stage in source.nodes():
-            if (step := stage.reordering(ctx)) is None:
+            if (how := stage.reordering(ctx)) is None:
                 continue
-            if step.is_random and step.seed is None:
-                step = step._replace(seed=source.traits.seed)
-            if step.call != WORKER_SPLIT:
-                order.append(step)
+            if how.is_random and how.seed is None:
+                how = how._replace(seed=source.traits.seed)
+            if how.call != WORKER_SPLIT:
+                order.append(how)
             elif not self.traits.indexed:
                 # In an indexed chain, workers take their turns after its last stage.
                 last = indexed[-1] if stage.traits.indexed else None
-                by_worker.append(step._replace(unit=last.unit(ctx, in_turn=True)) if last else step)
+                by_worker.append(how._replace(unit=last.unit(ctx, in_turn=True)) if last else how)
         return (*order, *by_worker)
 
     def plan(self, ctx: Context) -> Plan:
@@ -94,22 +94,26 @@ class Zip(Combined):
 
         return replace(joint_plan(plans, length, select), padding=min(p.padding for p in plans))
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         states = state or [None] * len(self.sources)
         streams = [
             source.stream(self.context_of(ctx, n), pass_index, states[n])
             for n, source in enumerate(self.sources)
         ]
-        for steps in zip_longest(*streams):
+        for elements in zip_longest(*streams):
             ended = [
-                s is None for s, n in zip(steps, self.sources, strict=True) if not n.traits.endless
+                s is None
+                for s, n in zip(elements, self.sources, strict=True)
+                if not n.traits.endless
             ]
             if any(ended):
                 if all(ended):
                     return
                 raise _uneven("ended at different items")
-            item = _side_by_side([step.item for step in steps])
-            yield steps[0]._replace(item=item, state=tuple(step.state for step in steps))
+            item = _side_by_side([element.item for element in elements])
+            yield elements[0]._replace(
+                item=item, state=tuple(element.state for element in elements)
+            )
 
 
 @node

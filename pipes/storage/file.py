@@ -28,13 +28,13 @@ class File(ABC):
     def _read(self, offset: int, size: int) -> Bytes: ...
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:  # noqa: B027
-        """Start to bring these ranges near. Only a hint: errors wait for the read."""
+        """Start to load these ranges. Only a hint: errors wait for the read."""
 
-    def is_near(self, offset: int) -> bool:
+    def is_cached(self, offset: int) -> bool:
         """Whether this byte is known to have been in memory. Finding out may bring it there."""
         return False
 
-    def want(self, offsets: Ints, sizes: Ints) -> None:  # noqa: B027
+    def request(self, offsets: Ints, sizes: Ints) -> None:  # noqa: B027
         """Like `prefetch`, for ranges that are about to be read."""
 
     def check(self) -> None:  # noqa: B027

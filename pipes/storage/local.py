@@ -50,7 +50,7 @@ class LocalFile(File):
         self.path, self.size, self._version = path, size, version
         try:
             with open(path, "rb", buffering=0) as file:
-                self._admit(os.fstat(file.fileno()))
+                self._validate(os.fstat(file.fileno()))
                 self._mapping = MemoryMap(file.fileno(), size)
         except OSError as error:
             raise self._unreadable(error) from error
@@ -67,7 +67,7 @@ class LocalFile(File):
                 length = min(_ADVICE_BYTES, offset + size - start)
                 self._mapping.advise(mmap.MADV_WILLNEED, start, length)
 
-    def is_near(self, offset: int) -> bool:
+    def is_cached(self, offset: int) -> bool:
         # mincore would say yes for every file that this user may not write.
         if sys.platform != "linux":
             return False
@@ -82,11 +82,11 @@ class LocalFile(File):
         except OSError as error:
             raise self._unreadable(error) from error
         if status.st_ctime_ns != self._changed or status.st_size != self.size:
-            self._admit(status)
+            self._validate(status)
         if not next(_checks) % _TRIM_EVERY:
             _trim()
 
-    def _admit(self, status: os.stat_result) -> None:
+    def _validate(self, status: os.stat_result) -> None:
         if status.st_size != self.size or self._version not in ("", version_of(status)):
             raise DataError(
                 f"{self.path} has changed since it was listed (then {self.size} bytes, now "

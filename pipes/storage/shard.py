@@ -77,7 +77,7 @@ def settings_of(shard: Shard) -> Settings:
     return _catalog(shard).settings
 
 
-def room_for(shard: Shard) -> float:
+def cache_bytes_of(shard: Shard) -> float:
     """How many bytes fit into the cache through which `shard` is read."""
     return settings_of(shard).cache().limit if is_url(shard.path) else math.inf
 

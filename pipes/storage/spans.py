@@ -50,7 +50,7 @@ class Files:
         """Raise a DataError if these bytes are damaged. Formats with checksums override this."""
 
     def prefetch(self, spans: Spans) -> None:
-        """Start to bring these bytes near. An override adds what `verify` will read."""
+        """Start to load these bytes. An override adds what `verify` will read."""
         runs = spans.coalesced(gap=_GAP)
         for number, where in groups(runs.file):
             self[number].prefetch(runs.offset[where], runs.size[where])
@@ -91,20 +91,20 @@ class Spans:
 
     def views(self) -> Iterator[Bytes]:
         """The verified bytes of each range, read-only and perhaps not copied."""
-        opened = self._admit()
+        opened = self._validate()
         for number, offset, size in self._rows():
             yield opened[number].read(offset, size)
 
     def gather(self, out: Bytes) -> None:
         """Copy the verified bytes of ranges of one size into the rows of `out`."""
         if out.size:
-            self._copier(self._admit(), out.shape[1])(0, len(self), out)
+            self._copier(self._validate(), out.shape[1])(0, len(self), out)
 
     def copier(self, width: int) -> Copy:
         """Prepare to `gather` these ranges a slice at a time."""
         if self.files[int(self.file[0])].address is None:  # no batch waits for later ones' bytes
             return lambda start, stop, out: self[start:stop].gather(out)
-        opened = self._admit()
+        opened = self._validate()
         stamps = {number: file.stamp for number, file in opened.items()}
         prepared = self._copier(opened, width)
 
@@ -143,9 +143,9 @@ class Spans:
         return zip(self.file.tolist(), self.offset.tolist(), self.size.tolist(), strict=True)
 
     def prefetch(self) -> bool:
-        """Start to bring these bytes near, unless a sample of them shows that they already are."""
+        """Start to load these bytes, unless a sample of them shows that they are cached."""
         sample = self[:: -(-len(self) // _PROBES) or 1]
-        if all(self.files[number].is_near(offset) for number, offset, _ in sample._rows()):
+        if all(self.files[number].is_cached(offset) for number, offset, _ in sample._rows()):
             return True
         self.files.prefetch(self)
         return False
@@ -168,12 +168,12 @@ class Spans:
         last = np.append(first[1:], len(start)) - 1
         return Spans(self.files, *np.divmod(start[first], stride), stop[last] - start[first])
 
-    def _admit(self) -> dict[int, File]:
+    def _validate(self) -> dict[int, File]:
         opened = {number: self.files[number] for number in distinct(self.file)}
         for file in opened.values():
             file.check()
         if any(file.address is None for file in opened.values()):
             for number, where in groups(self.file):
-                opened[number].want(self.offset[where], self.size[where])
+                opened[number].request(self.offset[where], self.size[where])
         self.files.verify(self)
         return opened

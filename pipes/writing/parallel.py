@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from ..core.lazy import Numbers
-from ..core.plan import Context, Origin, Plan, Step
+from ..core.plan import Context, Element, Origin, Plan
 from ..core.walk import walk
 from ..errors import UsageError
 from ..stages.functions import Map
@@ -30,7 +30,7 @@ from .encoding import SampleNumber
 from .inputs import Piece, snapshot
 from .workers import dumps, worker_map
 
-Work = Callable[[Iterable[Step]], Iterator[Step]]
+Work = Callable[[Iterable[Element]], Iterator[Element]]
 """Gives one step for each step that it takes, in order."""
 
 _TASK_SECONDS = 0.05
@@ -61,7 +61,7 @@ class _Parallel(PassThrough):
     pools: ExitStack
     maps: int
 
-    def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Step]:
+    def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Element]:
         theirs, source = replace(ctx, read_ahead=None), self.upstream
         if source.traits.indexed:
             plan = source.plan(ctx)
@@ -86,7 +86,7 @@ class _Given(Node):
     name = "given"
     known: Traits
     names: tuple[str, ...]
-    steps: Iterable[Step] = ()
+    steps: Iterable[Element] = ()
 
     def _traits(self) -> Traits:
         return self.known
@@ -95,13 +95,13 @@ class _Given(Node):
         """A stage's random key depends on how many stages before it have its name."""
         return (type("Named", (Node,), {"name": name})() for name in self.names)
 
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Step]:
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return iter(self.steps)
 
 
 def _mapped(
-    given: _Given, maps: list[Stage], ctx: Context, pass_index: int, steps: Iterable[Step]
-) -> Iterator[Step]:
+    given: _Given, maps: list[Stage], ctx: Context, pass_index: int, steps: Iterable[Element]
+) -> Iterator[Element]:
     return rebase(replace(given, steps=steps), maps).stream(ctx, pass_index)
 
 
@@ -120,7 +120,7 @@ class _Select:
     def _plan(self) -> Plan:
         return self.chain.plan(self.ctx)
 
-    def __call__(self, steps: Iterable[Step]) -> Iterator[Step]:
+    def __call__(self, steps: Iterable[Element]) -> Iterator[Element]:
         steps = iter(steps)
         while some := list(itertools.islice(steps, _TASK_ITEMS)):
             items = self._plan.select(np.array([step.item for step in some])).items
@@ -136,9 +136,9 @@ class _Result(NamedTuple):
 class _Tasks:
     """Cuts a stream into tasks. Each item is pickled at once, since its buffer may be refilled."""
 
-    def __init__(self, steps: Iterator[Step]) -> None:
+    def __init__(self, steps: Iterator[Element]) -> None:
         self.size = 1
-        self.sent: deque[list[Step]] = deque()
+        self.sent: deque[list[Element]] = deque()
         self.problem = ""
         """Why the workers cannot be used, if they cannot."""
         self._rest = steps
@@ -151,7 +151,7 @@ class _Tasks:
             yield Piece.of([(step.item, step.key) for step in task], start)
             start += len(task)
 
-    def _next(self) -> list[Step]:
+    def _next(self) -> list[Element]:
         task, total = [], 0
         try:
             for step in itertools.islice(self._rest, self.size):
@@ -166,7 +166,7 @@ class _Tasks:
             self._error = error
         return task
 
-    def unfinished(self) -> Iterator[Step]:
+    def unfinished(self) -> Iterator[Element]:
         """The steps for which no result was taken."""
         for task in self.sent:
             yield from (step._replace(item=pickle.loads(step.item)) for step in task)
@@ -176,8 +176,8 @@ class _Tasks:
 
 
 def _on_workers(
-    work: Work, steps: Iterator[Step], workers: int, pools: ExitStack
-) -> Iterator[Step]:
+    work: Work, steps: Iterator[Element], workers: int, pools: ExitStack
+) -> Iterator[Element]:
     """`work(steps)`. From the first task that workers cannot do, this process does the rest.
 
     So an error in a function is raised just as it is without workers.
@@ -212,7 +212,7 @@ def _run(work: Work, piece: Piece, current: SampleNumber) -> _Result | str:
     def results() -> Iterator[Any]:
         _, given = piece.source.read(piece.start, piece.stop)
         origin = Origin("item {}".format, piece.start)
-        steps = (Step(pickle.loads(item), key, origin, None) for item, key in given or ())
+        steps = (Element(pickle.loads(item), key, origin, None) for item, key in given or ())
         return (step.item for step in work(steps))
 
     try:

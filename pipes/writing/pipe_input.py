@@ -47,7 +47,8 @@ def pipe_source(
     pipe: Runner, part: tuple[int, int] | None, workers: int, pools: ExitStack
 ) -> PipeSource | StreamSource:
     """The epoch that `set_epoch` chose, or else epoch 0. It counts as no iteration of `pipe`."""
-    traits, epoch = pipe._chain.traits, pipe._counter.pinned() or 0
+    placed = pipe._counter.placed()
+    traits, epoch = pipe._chain.traits, placed.epoch if placed else 0
     if traits.endless:
         raise UsageError(f"{pipe!r} never ends. Give repeat() a count, or end it with take(n).")
     chain = _with_fixed_ranks(pipe._chain, part, traits.indexed)

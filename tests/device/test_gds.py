@@ -14,7 +14,7 @@ from support.kvikio import build_stand_in
 from support.npy import chunks, take, values
 
 from shardpipes.device.gds import driver, gds_status, on_device
-from shardpipes.device.gds.plan import Plan
+from shardpipes.device.gds.plan import ReadPlan
 from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.formats.npy import open_npy
 from shardpipes.storage import Files, Spans, list_files
@@ -68,7 +68,7 @@ def test_plans_are_aligned_and_cover_their_ranges(tmp_path, seed):
     offset = (
         np.array([rng.integers(len(data[n]) - width + 1) for n in file]) >> seed % 4 << seed % 4
     )
-    plan = Plan.of(Spans(Files(list_files(tmp_path)), file, offset, np.full(12, width)))
+    plan = ReadPlan.of(Spans(Files(list_files(tmp_path)), file, offset, np.full(12, width)))
     buffer = np.zeros(plan.targets[-1], np.uint8)
     for at, view in zip(plan.targets, plan.reads.views(), strict=False):
         buffer[at : at + len(view)] = view
@@ -82,7 +82,7 @@ def test_a_range_outside_its_file_is_refused(tmp_path):
     (tmp_path / "a").write_bytes(bytes(5000))
     spans = Spans(Files(list_files(tmp_path)), *np.array([[0], [4990], [20]]))
     with pytest.raises(DataError, match="outside the file"):
-        Plan.of(spans)
+        ReadPlan.of(spans)
 
 
 class Machine:

@@ -146,7 +146,7 @@ def test_a_page_is_hashed_once_by_all_workers(folder, hashed):
     list(take(dataset.only(["blob", "name"]), range(600)))
     assert hashed.value == by_worker > 0
     list(take(dataset, range(600)))
-    assert hashed.value <= dataset.size // 32768 + 3
+    assert hashed.value <= dataset.nbytes // 32768 + 3
 
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "swap", "delete"])

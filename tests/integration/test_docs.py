@@ -4,6 +4,8 @@ import doctest
 import importlib
 import pkgutil
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,9 @@ BLOCK = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | r
 )
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {"__name__": "__main__"}
+    script = types.ModuleType("manual")  # so that what a page defines can be pickled
+    monkeypatch.setitem(sys.modules, "manual", script)
+    text, names = page.read_text(), vars(script)
     for block in BLOCK.finditer(text):
         code = compile("\n" * text.count("\n", 0, block.start(2)) + block[2], page, "exec")
         if not block[1]:

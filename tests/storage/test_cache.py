@@ -99,7 +99,7 @@ def test_processes_share_every_byte(remote, server):
 def test_wanted_ranges_are_in_flight_together(remote, server):
     file, together = remote(), threading.Barrier(8, timeout=30)
     server.fault = lambda method, path: together.wait() * 0 or None
-    file.want(np.arange(8) * 2 * MIB, np.full(8, 100))
+    file.request(np.arange(8) * 2 * MIB, np.full(8, 100))
     for number in range(8):
         check(file, number * 2 * MIB, 100)
     assert not together.broken
@@ -117,7 +117,7 @@ def busy(remote, server):
             free.wait(60)
 
     server.fault = hold
-    remote(name="holes").want(np.arange(_THREADS) * MIB, np.full(_THREADS, 1))
+    remote(name="holes").request(np.arange(_THREADS) * MIB, np.full(_THREADS, 1))
     until(lambda: len(held) == _THREADS)
     yield free
     free.set()

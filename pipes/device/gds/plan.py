@@ -16,7 +16,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReadPlan:
     reads: Spans
     """In file order. Each starts on a 4 KiB boundary, and ends on one or with its file."""
     targets: Ints
@@ -26,7 +26,7 @@ class Plan:
     width: int
 
     @classmethod
-    def of(cls, spans: Spans) -> Plan:
+    def of(cls, spans: Spans) -> ReadPlan:
         """Plan for one or more ranges of equal, positive size."""
         runs = spans.coalesced(gap=_GAP, align=ALIGN)
         limit = np.array([spans.files.shards[number].size for number in runs.file.tolist()])

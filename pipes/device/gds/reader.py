@@ -19,7 +19,7 @@ from ...storage.local import LocalFile
 from . import driver
 from .device import Device
 from .driver import Route
-from .plan import Plan
+from .plan import ReadPlan
 from .transfer import Transfer
 
 STRIDED = Route("host", "samples in Fortran order, interleaved or of varying shape are no ranges")
@@ -73,7 +73,7 @@ class Reader:
             values.spans.files.verify(values.spans)
         return functools.partial(self._finish, Transfer(plan, self._device, self.admit), values)
 
-    def _plan(self, values: Lazy) -> Plan | Route:
+    def _plan(self, values: Lazy) -> ReadPlan | Route:
         if not isinstance(values, Arrays):
             return STRIDED
         spans = values.spans
@@ -83,7 +83,7 @@ class Reader:
             if not isinstance(spans.files[number], LocalFile):
                 self.admit(REMOTE, spans.files.shards[number].path)
                 return REMOTE
-        plan = Plan.of(spans)
+        plan = ReadPlan.of(spans)
         small = plan.reads.size.mean() < driver.threshold(strict=not self._fallback)
         return _SMALL if small else plan
 

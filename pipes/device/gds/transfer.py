@@ -16,7 +16,7 @@ from ...errors import DataError
 from . import driver
 from .device import Device
 from .driver import Route
-from .plan import Plan
+from .plan import ReadPlan
 
 _PIECE = 4 << 20  # large reads are split so that several threads share them
 _MAX_FILES = 8  # with reads in flight; this bounds the descriptors that a batch holds
@@ -37,7 +37,7 @@ class Transfer:
     by an early exit or an error, first waits for its reads.
     """
 
-    def __init__(self, plan: Plan, device: Device, admit: Callable[[Route, str], None]) -> None:
+    def __init__(self, plan: ReadPlan, device: Device, admit: Callable[[Route, str], None]) -> None:
         self._plan, self._device = plan, device
         self._buffer = device.buffer(int(plan.targets[-1]))
         self._routes: Counter[Route] = Counter()

@@ -58,7 +58,7 @@ def open_mds(
         shards,
         starts,
         columns,
-        size=sum(shard.size for shard in shards),
+        nbytes=sum(shard.size for shard in shards),
         identity=derive(
             "mds",
             str(entries[0].columns),

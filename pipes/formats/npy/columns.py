@@ -14,7 +14,7 @@ from ...core.collate import as_list, has_tensor_type, to_tensor
 from ...core.columns import ArrayColumn, Arrays
 from ...core.dataset import Column
 from ...core.field import FieldSpec
-from ...core.lazy import Lazy, all_near
+from ...core.lazy import Lazy, prefetch_all
 from ...core.mixed import MixedColumn
 from ...memory import pool
 from ...storage import File, Spans
@@ -77,7 +77,7 @@ class Patches(Lazy):
         return self.column.arrays.take(self.ids, self.keys).stack()
 
     def prefetch(self) -> bool:
-        return all_near(self._parts())
+        return prefetch_all(self._parts())
 
     def _parts(self) -> Iterator[Arrays]:
         step = max(1, _PLANNED_RANGES // self.column.each)

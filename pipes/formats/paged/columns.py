@@ -48,7 +48,7 @@ class Locator:
             return Spans(self.files, shard, offset, np.full(len(ids), self.row_bytes))
         entries = Spans(self.files, shard, self.offsets[shard] + 8 * row, np.full(len(ids), 16))
         bounds = np.empty((len(ids), 2), np.int64)
-        self.files.approach(entries)
+        self.files.request_pages(entries)
         entries.gather(bounds.view(np.uint8))
         start, stop = (bounds & ~ABSENT).T
         if (wrong := (start > stop) | (stop > self.data_size[shard])).any():
@@ -59,7 +59,7 @@ class Locator:
     def run_starts(self) -> Iterator[tuple[int, Ints | None]]:
         """Each shard's number, with the rows at which its runs start if it has recorded them."""
         spans = Spans(self.files, np.arange(len(self.runs)), self.runs, self.runs_size)
-        self.files.want(spans)
+        self.files.request(spans)
         for shard, count in enumerate(np.diff(self.starts).tolist()):
             if not self.runs_size[shard]:
                 yield shard, None

@@ -66,10 +66,10 @@ def merged(ranges: Iterable[Range]) -> list[Range]:
 
 
 def _bad_pages(file: File, body: int, page: int) -> Iterator[int]:
-    file.want(np.array([body]), np.array([file.size - body]))
+    file.request(np.array([body]), np.array([file.size - body]))
     for start in range(0, body, _AHEAD_BYTES):
         stop = min(start + _AHEAD_BYTES, body)
-        file.want(np.array([start]), np.array([stop - start]))
+        file.request(np.array([start]), np.array([stop - start]))
         file.check()
         yield from damaged_pages(file, body, page, range(start // page, -(-stop // page)))
 

@@ -56,29 +56,29 @@ class PagedFiles(Files):
         return {**super().__getstate__(), "_stamps": {}, "_whole": set()}
 
     def verify(self, spans: Spans) -> None:
-        numbers = self.approach(spans)
+        numbers = self.request_pages(spans)
         for number in numbers:
             if self._stamps.get(number) != self[number].stamp:
-                self._admit(number)
+                self._validate(number)
         if not (all(map(self._is_whole, numbers)) or _known(self._tags(spans)[1])):
             self._hash(spans)
 
-    def approach(self, spans: Spans) -> list[int]:
+    def request_pages(self, spans: Spans) -> list[int]:
         """The shards under `spans`. If one is new, all that they need is asked for together."""
         numbers = distinct(spans.file)
         if not all(map(self._stamps.__contains__, numbers)):
-            self.want(spans)
+            self.request(spans)
         return numbers
 
     def prefetch(self, spans: Spans) -> None:
         super().prefetch(self._needed(spans))
 
-    def want(self, spans: Spans) -> None:
+    def request(self, spans: Spans) -> None:
         """Have remote storage get, in one round trip, all that verifying `spans` will read."""
         if len(spans) and self[int(spans.file[0])].address is None:
             runs = self._needed(spans).coalesced(gap=ALIGN)
             for number, where in groups(runs.file):
-                self[number].want(runs.offset[where], runs.size[where])
+                self[number].request(runs.offset[where], runs.size[where])
 
     def identify(self, number: int) -> None:
         """Raise a DataError unless the file is the shard that its entry describes."""
@@ -88,7 +88,7 @@ class PagedFiles(Files):
                 f"replaced or damaged. {RESTORE}"
             )
 
-    def _admit(self, number: int) -> None:
+    def _validate(self, number: int) -> None:
         stamp = self[number].stamp
         self.identify(number)
         self._whole.discard(number)
@@ -137,7 +137,7 @@ class PagedFiles(Files):
         if spans.size.item(spans.size.argmin()) <= 0:  # an empty value lies on no page
             self.verify(spans[np.flatnonzero(spans.size > 0)])
             return
-        self.want(spans)
+        self.request(spans)
         count, tags = self._tags(spans)
         owner = np.concatenate((spans.file,) * 2) if count is None else spans.file.repeat(count)
         unknown = _verified().take(tags & _MASK) != tags

@@ -63,7 +63,7 @@ def open_tar(
         shards,
         table.starts,
         {name: _MemberColumn(table, name, FieldSpec(kind=_kind(name))) for name in names},
-        size=sum(shard.size for shard in shards),
+        nbytes=sum(shard.size for shard in shards),
         identity=derive("tar", *(each.identity for each in indexes)),
     ).only(fields)
 

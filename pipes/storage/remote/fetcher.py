@@ -42,7 +42,7 @@ def _operations(package: str) -> dict[str, Callable[..., Any]]:
     transfers = importlib.import_module(f"{package}.transfers")
     queue = transfers.Transfers()
     return {
-        **{op: getattr(queue, op) for op in ("hint", "want", "fetch", "forget")},
+        **{op: getattr(queue, op) for op in ("hint", "request", "fetch", "forget")},
         "resolve": transfers.resolve,
         "download": lambda *arguments: bytes(stores.download(*arguments)),
         **{op: getattr(stores, op) for op in ("stat", "list_folder", "read", "put", "delete")},

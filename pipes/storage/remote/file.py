@@ -51,11 +51,11 @@ class RemoteFile(File):
             if runs := [run for run in runs if not (known and known.renew(*run))]:
                 link.call("hint", self._source, runs, _owner())
 
-    def want(self, offsets: Ints, sizes: Ints) -> None:
+    def request(self, offsets: Ints, sizes: Ints) -> None:
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._known()
             if runs := [run for run in runs if not (known and _is_cached(known, *run))]:
-                link.call("want", self._source, runs)
+                link.call("request", self._source, runs)
 
     def _fill(self, segments: Segments, start: int, out: Bytes) -> None:
         stop, fetched = start + len(out), False

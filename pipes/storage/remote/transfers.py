@@ -58,7 +58,7 @@ class Transfers:
             while len(self._hints) > _MAX_HINTS:
                 self._remove(next(iter(self._hints)))
 
-    def want(self, source: Object, ranges: list[Range]) -> None:
+    def request(self, source: Object, ranges: list[Range]) -> None:
         """Start on ranges that are about to be read, and on the whole of the hints around them."""
         with self._wake:
             for wanted in _jobs(source, ranges):
@@ -68,7 +68,7 @@ class Transfers:
     def fetch(self, source: Object, start: int, stop: int) -> None:
         """Return once the range has been in the cache, if it can be there."""
         pieces = _jobs(source, [(start, stop)])
-        self.want(source, [(piece.start, piece.stop) for piece in pieces[1:]])
+        self.request(source, [(piece.start, piece.stop) for piece in pieces[1:]])
         for piece in pieces:
             with self._wake:
                 jobs = self._promote(piece)
