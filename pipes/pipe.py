@@ -211,10 +211,16 @@ class Pipe(ReaderMethods):
         """Batch items of similar length, so that count times longest is at most `max_tokens`.
 
         Args:
+            max_tokens: The most tokens in a batch, padding included.
             length: The field whose length counts, or a function of the item.
             max_size: The most items in a batch.
             buffer_size: How many items are held and sorted at a time.
             collate: Such as `Pad()`.
+            seed: For the order of the batches. By default, the chain's seed.
+
+        >>> import shardpipes as sp
+        >>> sorted(sp.from_iterable(["a", "long", "b"]).batch_by_length(4))
+        [['a', 'b'], ['long']]
         """
         stage = batch.BatchByLength(
             self._chain,

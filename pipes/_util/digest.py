@@ -8,20 +8,23 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils import data
 
 from .randomness import derive
 
-_PROBES = 4096
-_FEWEST_PROBES = 16
+_PROBES = 1024  # of one value; its parts share them
+_FEWEST_PROBES = 4
+_KEYS = 64  # dicts and sets of up to this many always count whole
+_RUN = 64  # an array's values for each probe
 _DEPTH = 6
 _CONTAINERS = (data.Subset, data.ConcatDataset, data.TensorDataset, data.StackDataset)
 # These differ between the ranks and the runs of one job.
@@ -40,9 +43,15 @@ class Detail(NamedTuple):
 
 def digest(value: Any, objects: bool = False, probes: int = _PROBES, depth: int = _DEPTH) -> int:
     """A key for plain data. Other objects count by type or, with `objects`, by attributes too."""
+    try:
+        return _digest(value, objects, probes, depth)
+    except Exception:  # an odd value, such as a sparse tensor, must not stop a chain from running
+        return derive(type(value).__name__)
 
+
+def _digest(value: Any, objects: bool, probes: int, depth: int) -> int:
     def of_parts(parts: Iterable[Any]) -> list[int]:
-        chosen = list(islice(parts, 2 * probes if depth else 0))
+        chosen = list(parts) if depth else []
         each = max(_FEWEST_PROBES, probes // max(1, len(chosen)))
         return [digest(part, objects, each, depth - 1) for part in chosen]
 
@@ -54,14 +63,15 @@ def digest(value: Any, objects: bool = False, probes: int = _PROBES, depth: int 
         return derive(repr(value))
     if isinstance(value, bytes):
         return derive(len(value), value[:: max(1, len(value) // probes)].hex())
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return derive(*of_parts(value.flat[:: max(1, value.size // probes)].tolist()))
     if isinstance(value, np.ndarray | torch.Tensor):
-        return derive(str(tuple(value.shape)), *of_parts(_runs(value, probes)))
+        return derive(str(tuple(value.shape)), *_runs(value, probes))
     if isinstance(value, list | tuple):
         return derive(len(value), *of_parts(value[:: max(1, len(value) // probes)]))
-    if isinstance(value, set | frozenset):  # their order differs between processes
-        return derive(len(value), sum(of_parts(value)) if len(value) <= 2 * probes else 0)
-    if isinstance(value, dict):
-        return derive(len(value), sum(of_parts(value.items())) if len(value) <= 2 * probes else 0)
+    if isinstance(value, set | frozenset | dict):  # a sum, since a set's order differs by process
+        parts = value.items() if isinstance(value, dict) else value
+        return derive(len(value), sum(of_parts(parts)) if len(value) <= max(_KEYS, probes) else 0)
     if (identity := getattr(type(value), "_identity_key", None)) is not None:
         return int(identity(value))
     if isinstance(value, functools.partial):
@@ -78,15 +88,16 @@ def details_of(fn: Any) -> dict[str, Detail]:
     return {**given, "the values that it holds": Detail(digest(fn, objects=True), certain=False)}
 
 
-def _runs(array: Any, length: int) -> Iterable[Any]:
-    """A few runs of an array's values. A mapped array is then read in only a few places."""
-    flat, size = (
-        (array.flat, array.size) if isinstance(array, np.ndarray) else (None, array.numel())
-    )
-    flat = array.reshape(-1) if flat is None else flat
-    for start in range(0, size, max(length, size // _FEWEST_PROBES)):
-        values = flat[start : start + length].tolist()
-        yield values if array.dtype == object else derive(repr(values))
+def _runs(array: Any, probes: int) -> Iterator[int]:
+    """Keys for up to 16 runs of an array's values, so that a mapped one is read in few places."""
+    size, runs = math.prod(array.shape), min(16, probes // _FEWEST_PROBES)
+    length = _RUN * probes // runs
+    for start in range(0, size, max(length, size // runs)):
+        if isinstance(array, np.ndarray):
+            yield xxhash.xxh3_64_intdigest(array.flat[start : start + length].tobytes())
+        elif array.is_cpu:
+            run = array.detach().reshape(-1)[start : start + length].contiguous()
+            yield xxhash.xxh3_64_intdigest(run.view(torch.uint8).numpy().tobytes())
 
 
 def _arguments(fn: Any) -> dict[str, Any]:

@@ -42,6 +42,6 @@ def import_optional(module: str, name: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise PipeError(
-            f"{purpose} needs the package {module.partition('.')[0]} ({error}). Install it with: "
-            f"pip install 'shardpipes[{name}]' (in a clone: pip install '.[{name}]')"
+            f"{purpose} needs the package {module.partition('.')[0]} ({error}). In a clone of "
+            f"shardpipes, run: pip install '.[{name}]'"
         ) from error

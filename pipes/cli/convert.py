@@ -77,6 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--quality", type=options.at_least(1, 100), metavar="Q", help="re-encode (default: 90)")
     add("--max-side", type=options.at_least(1), metavar="N", help="re-encode, shrinking to this")
     add("--exif-transpose", action="store_true", help="re-encode, turning photos upright")
+    add("--max-pixels", type=options.at_least(1), metavar="N", help="accept images this large")
     add("--skip-bad", action="store_true", help="name and leave out images that do not decode")
     add("--image-field", metavar="NAME", help="the field that these apply to, among several")
 
@@ -107,10 +108,11 @@ def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int
         return source.pipe, args.workers or 0
     if args.pixels and (args.jpeg or args.quality):
         raise UsageError("--pixels stores no JPEGs; leave out --jpeg and --quality")
+    limit = {"max_pixels": args.max_pixels} if args.max_pixels else {}
     form = Pixels if args.pixels else partial(Jpeg, args.quality or Jpeg.quality)
-    encoder = form(args.max_side, exif_transpose=args.exif_transpose)
+    encoder = form(args.max_side, exif_transpose=args.exif_transpose, **limit)
     codecs: dict[str, Any] = dict.fromkeys(source.examples)
-    codecs[source.image_field(args.image_field)] = encoder if encode else _checked
+    codecs[source.image_field(args.image_field)] = encoder if encode else partial(_checked, **limit)
     workers = fair_share() if args.workers is None else args.workers
     # Samples that come only in order cannot be dealt to processes, so threads encode them.
     in_order = args.skip_bad or source.count is None or args.to == "tar"
@@ -121,8 +123,8 @@ def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int
     return pipe, 0 if in_order else workers
 
 
-def _checked(image: Any) -> Any:
-    FullImage().decode(image)
+def _checked(image: Any, **limit: Any) -> Any:
+    FullImage(**limit).decode(image)
     return image
 
 

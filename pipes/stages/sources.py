@@ -89,8 +89,10 @@ class Items(Node):
 
 
 def _details_of_source(items: Any) -> dict[str, Detail]:
-    held = Detail(digest(items, objects=True), certain=False)
-    return {"data": Detail(digest(items)), "the values that it holds": held}
+    details = {"data": Detail(digest(items))}
+    if not isinstance(items, _PLAIN):
+        details["the values that it holds"] = Detail(digest(items, objects=True), certain=False)
+    return details
 
 
 def _reads_batches(dataset: Any) -> bool:

@@ -81,7 +81,7 @@ def _local(pattern: str, markers: Sequence[str], catalog: Catalog) -> Iterator[S
         for path in paths:
             shard = local_shard(path, catalog)
             if shard is None or not os.path.isfile(path):
-                raise DataError(f"{path} is a broken link or not a regular file. Mend or move it.")
+                raise DataError(f"{path} is a broken link or not a regular file. Fix or move it.")
             yield shard
 
 

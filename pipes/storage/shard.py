@@ -24,6 +24,13 @@ class Shard:
     """A file's `path` (or URL) and its `size` in bytes, as they were when it was listed.
 
     A URL is shown without its password and query. A `pipe:` command has size 0.
+
+    >>> import pathlib, shardpipes as sp
+    >>> _ = pathlib.Path("note.txt").write_text("hello")
+    >>> (shard,) = sp.list_shards("note.txt")
+    >>> with shard.open() as file:
+    ...     shard.size, file.read()
+    (5, b'hello')
     """
 
     path: str

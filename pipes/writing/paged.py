@@ -47,6 +47,9 @@ class Written:
     """The dataset after a write. While other parts are missing, it is not `finished` and empty.
 
     `samples` and `shards` count the whole dataset, and `size` is its bytes.
+
+    >>> write_paged([{"x": 1}, {"x": 2}], "written").samples
+    2
     """
 
     finished: bool

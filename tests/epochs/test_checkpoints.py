@@ -170,3 +170,18 @@ def test_many_changes_of_layout_in_one_pass_cost_the_sum_of_their_ranks(times, m
         step += steps or 0
         state = pipe.checkpoint(0, step)
     assert sorted(seen) == sorted([*range(700)] * (times or 1))
+
+
+def test_odd_values_in_a_function_do_not_stop_a_chain():
+    cycle = []
+    cycle.append(cycle)
+    odd = [
+        torch.eye(2).to_sparse(),
+        torch.empty(3, device="meta"),
+        10**5000,
+        cycle,
+        np.array([len]),
+    ]
+    pipe = NUMBERS.map(partial(at_least, least=1, folder=odd))
+    pipe.restore(pipe.checkpoint(0, 38))
+    assert run(pipe) == [True, True]

@@ -9,6 +9,7 @@ import types
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import shardpipes
 
@@ -34,8 +35,38 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        file = page.parent / (target or page.name)
+        if not file.exists() or (anchor and anchor not in anchors(file)):
+            broken.append(f"{target}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_architecture_page_names_every_folder():
+    folders = {path.parent.relative_to(ROOT / "pipes") for path in ROOT.glob("pipes/*/**/*.py")}
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    assert [folder for folder in folders if f"`{folder}/`" not in text] == []
+
+
+def test_the_example_of_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(260):
+        (folder := tmp_path / "imagenet" / "train" / str(number % 2)).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (32, 24), (number % 256, 0, 0)).save(folder / f"{number}.jpg")
+    code, names = BLOCK.search((ROOT / "README.md").read_text())[2], {}
+    for full, small in [("range(90)", "range(2)"), ("(500)", "(2)"), ("workers=8", "workers=2")]:
+        assert full in code
+        code = code.replace(full, small)
+    exec(code, names)
+    assert names["batch"]["image"].shape == (256, 3, 224, 224) and len(names["loader"]) == 2
 
 
 def test_the_examples_in_docstrings_run(tmp_path, monkeypatch):

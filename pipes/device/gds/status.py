@@ -45,8 +45,16 @@ class GdsStatus:
 def gds_status(source: Any = None, *, device: Any = "cuda", timeout: float = 60) -> GdsStatus:
     """Tell the path that this process's GPU reads have taken, or else try one.
 
-    A trial reads from the largest file of `source`, or from a temporary file. It runs in a new
-    process, so it starts no CUDA here, leaves no log, and ends within `timeout` seconds.
+    A trial runs in a new process, so it starts no CUDA here and leaves no log.
+
+    Args:
+        source: Try a read from the largest of these files. By default, from a temporary file.
+        device: The device to read to.
+        timeout: The most seconds that a trial may take.
+
+    >>> import shardpipes as sp
+    >>> sp.gds_status().path in ("direct", "compat", "host", "unavailable")
+    True
     """
     if source is None and driver.carried:
         carried = dict(driver.carried.most_common())
