@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any
 
-from .._util.digest import Detail, digest
+from .._util.digest import Detail
+from .._util.randomness import derive
 from ..core.dataset import Streamed
 from ..core.plan import Context, Element
 from ..errors import UsageError
@@ -73,7 +74,7 @@ class WholeFiles(PassThrough):
         shards = next(self.nodes()).shard_list.items  # type: ignore[union-attr]
         ends = [shard for shard in (shards[0], shards[-1]) if not is_command(shard)]
         heads = [open_file(shard).read(0, min(shard.size, _HEAD_BYTES)).tobytes() for shard in ends]
-        return {"data": Detail(digest(heads))}
+        return {"data": Detail(derive(*(head.hex() for head in heads)))}
 
     def check(self, ctx: Context) -> None:
         files = self.upstream.plan(ctx).length
