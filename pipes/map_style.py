@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ._util.arrays import Ints
 from ._util.randomness import derive, scramble
-from .core.dataset import Dataset, Streamed
+from .core.dataset import Column, Dataset, Streamed
 from .core.window import Window, fields_to_open, view
 from .errors import UsageError
 from .formats.format import Format
@@ -89,6 +89,11 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     def _identity_key(self) -> int:
         """What a checkpoint of `from_iterable(self)` knows the data by."""
         return derive(self._dataset.identity, *self.fields)
+
+    @property
+    def _columns(self) -> dict[str, Column]:
+        """For stages that plan from one field of `from_iterable(self)`."""
+        return self._dataset.columns
 
     @property
     def size(self) -> int:

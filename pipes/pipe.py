@@ -19,7 +19,7 @@ from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
 from .errors import UsageError
 from .loader import make_loader
-from .readers import ReaderMethods
+from .planned import PlannedMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import OnError
 from .stages.files import whole_files
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Pipe(ReaderMethods):
+class Pipe(PlannedMethods):
     """A chain of stages, and a plain `IterableDataset`. Start one with a source function.
 
     Each stage method returns a new pipe and leaves this one as it is.

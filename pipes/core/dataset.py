@@ -10,11 +10,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from .._util.arrays import Ints, Keys, place
 from ..errors import UsageError
 from ..storage import Shard
 from ..storage.shard import cache_bytes_of
+from .collate import to_array
 from .field import FieldSpec
 from .lazy import MISSING, Lazy, Record
 from .readahead import ReadHints
@@ -41,6 +44,14 @@ class Column(ABC):
         `keys` holds a random number for each, the same for all fields of a sample.
         """
 
+    def read(self, ids: Ints) -> NDArray[Any]:
+        """The values of the samples `ids` as one array: of objects, unless they are numbers."""
+        values = self.take(ids, ids.astype(np.uint64))
+        values.prefetch()
+        if isinstance(batch := values.stack(), torch.Tensor):
+            return to_array(batch)
+        return np.fromiter(batch if isinstance(batch, list) else values, object, len(ids))
+
     def lengths(self, ids: Ints) -> Ints:
         """`len(value)` for the samples `ids`. Override this if the files tell it without a read."""
         if self.spec.shape:
@@ -57,6 +68,10 @@ class Column(ABC):
             differs = (values[1:] != values[:-1]).reshape(len(ids) - 1, -1).any(axis=1)
             found.append(ids[1:][differs])
         return np.concatenate(found)
+
+
+Measure = Callable[[Column, Ints], NDArray[Any]]
+"""Gives one value for each of some samples of a column, such as its length."""
 
 
 @dataclass(frozen=True)

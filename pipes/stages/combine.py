@@ -7,9 +7,11 @@ from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .._util.arrays import Ints, divide, place, starts_of
+from .._util.arrays import Ints, divide, groups, place, starts_of
 from .._util.randomness import derive, scramble
+from ..core.dataset import Measure
 from ..core.field import UNKNOWN, FieldSpec, common_spec
 from ..core.plan import Context, Element, Plan, Rows, gather
 from ..core.readahead import ReadHints
@@ -84,6 +86,12 @@ def from_inputs(plans: list[Plan], which: Ints, positions: Ints) -> Rows:
 @node
 class Concat(Combined):
     name = "concat"
+    is_fixed = True
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        which, within = place(starts_of([plan.length for plan in self._plans(Context())]), ids)
+        parts = [self.sources[n].scan(name, within[where], measure) for n, where in groups(which)]
+        return np.concatenate(parts)[np.argsort(np.argsort(which, kind="stable"), kind="stable")]
 
     def _endless(self, inputs: list[bool]) -> bool:
         if any(inputs[:-1]):

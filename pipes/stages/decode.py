@@ -12,12 +12,14 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .._util.arrays import Ints
+from .._util.arrays import Ints, Keys
 from .._util.randomness import derive
 from .._util.threads import fair_share, ordered_map
-from ..codecs.samples import DecodedField, Decoders, SampleDecoder
+from ..codecs.samples import DecodedField, Decoders, FieldDecoder, SampleDecoder
 from ..core.collate import collate
+from ..core.dataset import Column, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
@@ -64,6 +66,13 @@ class Decode(Stage):
         fields = {**traits.fields, **{found.name: found.spec for found in decoders if found}}
         return replace(traits, indexed=traits.indexed and self.on_error != "skip", fields=fields)
 
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        if (decoder := self._decoder(Context()).field(name)) is None:
+            return self.upstream.scan(name, ids, measure)
+        if decoder.chosen:  # it may draw at random
+            return super().scan(name, ids, measure)
+        return self.upstream.scan(name, ids, lambda c, at: measure(_DecodedColumn(c, decoder), at))
+
     def plan(self, ctx: Context) -> Plan:
         plan, decoder, threads = self.upstream.plan(ctx), self._decoder(ctx), self._threads()
         errors, masks = _ErrorCount(self, ctx), _Masks(self, ctx)
@@ -106,6 +115,15 @@ class Decode(Stage):
     def _threads(self) -> int:
         threads = fair_share() if self.threads is None else self.threads
         return threads if threads > 1 else 0
+
+
+class _DecodedColumn(Column):
+    def __init__(self, stored: Column, decoder: FieldDecoder) -> None:
+        self._stored, self._decoder, self.spec = stored, decoder, decoder.spec
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        rows = Rows.of(self._stored.take(ids, keys), keys, "sample {}".format, ids)
+        return Applied(rows, self._decoder)
 
 
 def _attempting(decoder: SampleDecoder) -> Callable[[Any, int, Origin], Any]:

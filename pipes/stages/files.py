@@ -32,7 +32,7 @@ def shard_stages(chain: Node, reader: str) -> tuple[ShardList, list[Stage]]:
                 "the reader. To shuffle files use shuffle_shards(); to choose some, put filter() "
                 "or take() right after list_shards()."
             )
-    return source.shard_list, stages
+    return source.shard_list, [replace(stage, from_shards=True) for stage in stages]
 
 
 def whole_files(chain: Node) -> Node:

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from .._util import global_rng
@@ -19,6 +20,7 @@ from .._util.arrays import Ints
 from .._util.randomness import derive
 from .._util.threads import ordered_map
 from ..codecs import Decoder
+from ..core.dataset import Measure
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
@@ -46,6 +48,11 @@ class Map(Stage):
         if self.field not in traits.fields:
             return traits
         return traits.with_field(self.field, FieldSpec(kind=traits.fields[self.field].kind))
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        if self.field in (None, name):
+            return super().scan(name, ids, measure)
+        return self.upstream.scan(name, ids, measure)
 
     def plan(self, ctx: Context) -> Plan:
         plan, on_value = self.upstream.plan(ctx), self._on_value(ctx)

@@ -7,8 +7,11 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
+from numpy.typing import NDArray
+
 from .._util.arrays import Ints, divide
 from .._util.randomness import derive
+from ..core.dataset import Measure
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError, UsageError
 from .node import Node, Stage, Traits, node
@@ -48,7 +51,11 @@ class LimitEpoch(Stage):
 @node
 class Take(Stage):
     name = "take"
+    is_fixed = True
     n: int
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        return self.upstream.scan(name, ids, measure)
 
     def _stream_length(self, ctx: Context) -> int | None:
         return self.n if self.upstream.traits.endless else super()._stream_length(ctx)

@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
+from numpy.typing import NDArray
+
+from .._util.arrays import Ints
 from .._util.digest import Detail, details_of
 from .._util.pickling import portable
 from .._util.randomness import derive
+from ..core.dataset import Measure
 from ..core.field import FieldSpec
 from ..core.plan import Context, Element, Plan
 from ..core.walk import walk
@@ -108,6 +112,19 @@ class Node:
     def replaces(self) -> bool:
         """Whether it may yield a repeat of one sample in place of another."""
         return False
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it puts the same items at the same positions in every pass and on every rank."""
+        return not self.inputs or (self.one_to_one and not self.replaces)
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        """Measure one field of the items `ids` of a fixed chain, and read no other field."""
+        raise UsageError(
+            f"field {name!r} is needed while the chain is built, but {self.call()} may change it. "
+            f"Put {self.name}() later in the chain, give map() a field=, or store the results "
+            "once with write_paged()."
+        )
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -271,6 +288,8 @@ class Stage(Node):
     """
 
     upstream: Node = field(repr=False, compare=False)
+    from_shards: bool = field(default=False, repr=False, compare=False, kw_only=True)
+    """Whether it was typed before the reader, and so follows the stages that plan the items."""
 
     before_reader: ClassVar[bool] = False
     """Whether it may be typed between `list_shards` and a reader, to work on the samples."""
@@ -332,6 +351,9 @@ class PassThrough(Stage):
     """A stage that hands its items on unchanged."""
 
     one_to_one = True
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        return self.upstream.scan(name, ids, measure)
 
     def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
         return self.with_inputs([numbered(self.upstream)])

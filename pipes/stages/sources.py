@@ -11,17 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .._util import ranks
 from .._util.arrays import Ints, divide
 from .._util.digest import Detail, digest
 from .._util.randomness import derive, scramble
-from ..core.dataset import Dataset
+from ..core.dataset import Dataset, Measure
 from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
+from ..errors import UsageError
 from ..storage import Shard
 from ..storage.shard import name_of
 from .functions import with_seeded_globals
+from .item_fields import column_of
 from .node import Node, Reordering, Traits, node
 from .split import WORKER_SPLIT
 
@@ -40,6 +43,9 @@ class Items(Node):
     @property
     def runs_user_code(self) -> bool:
         return not isinstance(self.items, _PLAIN)
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        return measure(column_of(self.items, name), ids)
 
     def plan(self, ctx: Context) -> Plan:
         length, group = len(self.items), ctx.batch_size or _GROUP
@@ -223,6 +229,13 @@ class Read(Node):
     def _traits(self) -> Traits:
         specs = {name: column.spec for name, column in self.dataset.columns.items()}
         return Traits(fields=specs, closed=True, on_device=self.on_device)
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        if name not in self.dataset.columns:
+            raise UsageError(
+                f"there is no field {name!r}; choose from {list(self.dataset.columns)}"
+            )
+        return measure(self.dataset.columns[name], ids)
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+from numpy.typing import NDArray
+
 from .._util.arrays import Ints, divide
 from .._util.randomness import derive
+from ..core.dataset import Measure
 from ..core.lazy import Computed, Lazy, Record
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError, UsageError
@@ -21,6 +25,14 @@ from .split import WORKER_SPLIT
 @node
 class Zip(Combined):
     name = "zip"
+    is_fixed = True
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        holders = [source for source in self.sources if not source.traits.lacks(name)]
+        for source in holders[:-1]:
+            with contextlib.suppress(UsageError):  # a later input may have the field
+                return source.scan(name, ids, measure)
+        return (holders or self.sources)[-1].scan(name, ids, measure)
 
     def context_of(self, ctx: Context, number: int) -> Context:
         # Inputs that are given one seed shuffle alike, in blocks of one size, and so stay aligned.

@@ -106,6 +106,9 @@ class DeviceColumn(Column):
         self._latest.take = weakref.ref(take)
         return OnDevice(self, take, 0, len(ids))
 
+    def read(self, ids: Ints) -> Any:
+        return self.source.read(ids)
+
     def lengths(self, ids: Ints) -> Ints:
         return self.source.lengths(ids)
 

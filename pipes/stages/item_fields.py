@@ -1,0 +1,56 @@
+"""One field of the items of a user's list or dataset, read without the others where that can be."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._util.arrays import Ints, Keys
+from ..core.dataset import Column
+from ..core.field import UNKNOWN
+from ..core.lazy import Computed, Lazy, Numbers
+from ..errors import UsageError
+
+
+@dataclass(frozen=True)
+class _ItemField(Column):
+    value: Callable[[int], Any]
+    spec = UNKNOWN
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return Computed(Numbers(ids), self.value)
+
+
+def column_of(items: Any, name: Any) -> Column:
+    """`items[i][name]` for every `i`."""
+    if name in (columns := getattr(items, "_columns", {})) and isinstance(columns[name], Column):
+        return columns[name]  # type: ignore[no-any-return]
+    if name == 1 and _has_plain_targets(items):
+        return _ItemField(items.targets.__getitem__)
+    table = isinstance(items, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    if table and items.format["type"] != "custom" and name in items.column_names:
+        items = items.select_columns([name])
+
+    def value(index: int) -> Any:
+        item = items[index]
+        try:
+            return item[name]
+        except (LookupError, TypeError):
+            known = list(item) if hasattr(item, "keys") else f"a {type(item).__name__}"
+            raise UsageError(
+                f"item {index} has no field {name!r}, but is {known}. Name a key of every dict, "
+                "or a place in every tuple."
+            ) from None
+
+    return _ItemField(value)
+
+
+def _has_plain_targets(items: Any) -> bool:
+    """Whether it is one of torchvision's datasets of (image, label), which list their labels."""
+    return (
+        getattr(type(items).__getitem__, "__module__", "").startswith("torchvision.")
+        and hasattr(items, "targets")
+        and getattr(items, "target_transform", None) is None
+    )
