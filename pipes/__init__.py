@@ -1,7 +1,23 @@
 """A fast and exact data loader for PyTorch, built from small chained stages."""
 
 from . import augment
-from .codecs import Array, CenterCrop, FullImage, Jpeg, Pixels, RandomResizedCrop, Resize
+from .codecs import (
+    Array,
+    Boxes,
+    ByEpoch,
+    CenterCrop,
+    FullImage,
+    InstanceMasks,
+    Jpeg,
+    Keypoints,
+    Mask,
+    Pixels,
+    RandomResizedCrop,
+    Resize,
+    ResizeAndPad,
+    ScaleJitter,
+    Views,
+)
 from .core.pad import Pad
 from .core.window import Window
 from .device.gds import gds_status
@@ -19,18 +35,26 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array",
+    "Boxes",
+    "ByEpoch",
     "CenterCrop",
     "DataError",
     "FullImage",
+    "InstanceMasks",
     "Jpeg",
+    "Keypoints",
+    "Mask",
     "Pad",
     "Pipe",
     "PipeError",
     "Pixels",
     "RandomResizedCrop",
     "Resize",
+    "ResizeAndPad",
+    "ScaleJitter",
     "Shard",
     "UsageError",
+    "Views",
     "Window",
     "augment",
     "concat",

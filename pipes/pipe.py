@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from ._util.validate import check_callable, check_choice, check_int, check_seed
 from .codecs import Decoder
 from .codecs.samples import Decoders
+from .codecs.targets import Target
 from .core.collate import Collate
 from .core.plan import Context
 from .device.mover import as_device
@@ -135,6 +136,7 @@ class Pipe(PlannedMethods):
         seed: int | None = None,
         max_errors: int | None = None,
         allow_pickle: bool = False,
+        tv_tensors: bool = False,
     ) -> Self:
         """Decode each field by its declared type or its extension.
 
@@ -148,6 +150,7 @@ class Pipe(PlannedMethods):
             max_errors: How many bad samples a worker tolerates in an epoch. By default, 100 and
                 a tenth of those that it has seen.
             allow_pickle: Also load pickled fields. Only for data that you trust.
+            tv_tensors: Give images, masks, boxes and keypoints in torchvision's classes.
 
         >>> import shardpipes as sp
         >>> samples = sp.from_iterable([{"cls": b"3", "name": b"cat"}])
@@ -158,9 +161,9 @@ class Pipe(PlannedMethods):
         if not isinstance(fields, Mapping | None):
             raise UsageError("decode() takes a dict of decoders, such as {'image': Resize(224)}")
         for name, decoder in (fields or {}).items():
-            if isinstance(decoder, type) and issubclass(decoder, Decoder):
+            if isinstance(decoder, type) and issubclass(decoder, Decoder | Target):
                 raise UsageError(f"give {name!r} an instance, such as {decoder.__name__}(...)")
-            if decoder is not None:
+            if not isinstance(decoder, Target | None):
                 check_callable(f"field {name!r} of decode()", decoder)
         stage = decode.Decode(
             self._chain,
@@ -170,6 +173,7 @@ class Pipe(PlannedMethods):
             check_seed(seed),
             None if max_errors is None else check_int("max_errors", max_errors, 0),
             allow_pickle,
+            tv_tensors,
         )
         return self._then(stage)
 
@@ -285,6 +289,20 @@ class Pipe(PlannedMethods):
         """
         times = None if times is None else check_int("times", times)
         return self._then(limit.Repeat(self._chain, times))
+
+    def repeat_each(self, times: int) -> Self:
+        """Each item several times in a row, each time with other random draws after this stage.
+
+        Before `decode`, this is repeated augmentation.
+
+        Args:
+            times: How often.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(range(2)).repeat_each(2))
+        [0, 0, 1, 1]
+        """
+        return self._then(limit.RepeatEach(self._chain, check_int("times", times)))
 
     def reindex(self, stage: IndexedStage) -> Self:
         """The items in the order that a stage of your own gives. The chain stays indexed.
@@ -464,7 +482,9 @@ class Pipe(PlannedMethods):
         'map(sleep)'
         """
         epoch = self._counter.upcoming().epoch
-        return profile(self._chain, self._chain.seeded(Context()), epoch, check_int("items", items))
+        return profile(
+            self._chain, self._chain.seeded(Context(epoch=epoch)), epoch, check_int("items", items)
+        )
 
     def check(self, *, world_size: int = 1, num_workers: int = 0) -> Check:
         """Plan the coming epoch for every rank, and report what it would hold and get wrong.
@@ -485,7 +505,7 @@ class Pipe(PlannedMethods):
             check_int("num_workers", num_workers, 0),
         )
         epoch = self._counter.upcoming().epoch
-        return check(self._chain, self._chain.seeded(Context()), epoch, world, workers)
+        return check(self._chain, self._chain.seeded(Context(epoch=epoch)), epoch, world, workers)
 
     def _choose_files(self, files: ShardList, chosen: Any, stage: Node) -> Self:
         if files.by_field is not None or not chosen:

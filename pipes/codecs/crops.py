@@ -4,7 +4,7 @@ import math
 import numbers
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
@@ -14,6 +14,7 @@ from ..errors import UsageError
 from .geometry import Box, Geometry, Shape
 from .images import ResizingDecoder
 from .limits import MAX_PIXELS, check_size
+from .operation import Draws
 
 Size = int | Sequence[int]
 
@@ -169,6 +170,126 @@ class CenterCrop(ResizingDecoder):
             shape = _resized(height, width, self.resize, self.max_pixels)
         top, left = map(_centred, shape, self.shape)
         return Geometry(Box(0, 0, height, width), shape, self.shape, False, top, left)
+
+
+@dataclass(frozen=True, repr=False)
+class _PaddedDecoder(ResizingDecoder):
+    """Keeps the proportions, and pads at the right and the bottom."""
+
+    size: Size
+    fill: int = field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(size=_size("size", self.size), fill=validate.check_int("fill", self.fill, 0))
+        if self.fill > 255:
+            raise UsageError(f"fill must be at most 255, not {self.fill}")
+
+    @property
+    def shape(self) -> Shape:
+        return _pair(self.size)
+
+    @property
+    def _fill(self) -> int:
+        return self.fill
+
+    def _fitting(self, height: int, width: int) -> float:
+        """The factor at which an image just fits."""
+        return min(self.shape[0] / height, self.shape[1] / width)
+
+    def _scaled(self, box: Box, factor: float, flip: bool = False) -> Geometry:
+        canvas = self.shape
+        height = min(canvas[0], max(1, round(box.height * factor)))
+        width = min(canvas[1], max(1, round(box.width * factor)))
+        return Geometry(box, (height, width), canvas, flip)
+
+
+@dataclass(frozen=True, repr=False)
+class ScaleJitter(_PaddedDecoder):
+    """Scale by a random factor, crop at a random place, and pad at the right and the bottom.
+
+    The defaults are large-scale jitter, as in detection.
+
+    Args:
+        size: (height, width) of the result, or an int for a square.
+        scale: The least and the greatest factor.
+        flip: Mirror half of the images, left to right.
+        fit: Whether a factor of 1 makes the image just fit `size`. Else it keeps its own size.
+        fill: The value of the padding.
+        interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
+        mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
+        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> sp.ScaleJitter(16, flip=True)(np.zeros((30, 40, 3), np.uint8), key=7).shape
+    torch.Size([3, 16, 16])
+    """
+
+    _is_random = True
+
+    scale: tuple[float, float] = (0.1, 2.0)
+    flip: bool = False
+    fit: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate.check_choice("flip", self.flip, False, True)
+        validate.check_choice("fit", self.fit, False, True)
+        self._set(scale=_range("scale", self.scale), flip=bool(self.flip))
+
+    def flips(self, key: int) -> bool:
+        """Whether the result for `key` is mirrored.
+
+        >>> ScaleJitter(224, flip=True).flips(key=7)
+        True
+        """
+        return self.flip and _heads(key)
+
+    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+        draws = Draws(int(key), b"scale jitter")
+        factor = draws.uniform(*self.scale) * (self._fitting(height, width) if self.fit else 1)
+        h, w = self._box_size(height, width, factor)
+        box = Box(draws.below(height - h + 1), draws.below(width - w + 1), h, w)
+        return self._scaled(box, factor, self.flips(key))
+
+    def _box_size(self, height: int, width: int, factor: float) -> Shape:
+        # Cropping comes before scaling, so that only the pixels that stay are decoded.
+        down, across = (math.ceil(side / factor) for side in self.shape)
+        return min(height, down), min(width, across)
+
+
+@dataclass(frozen=True, repr=False)
+class ResizeAndPad(_PaddedDecoder):
+    """The whole image, resized to fit, and padded at the right and the bottom.
+
+    Like `CenterCrop`, it is for validation and takes no short cuts.
+
+    Args:
+        size: (height, width) of the result, or an int for a square.
+        enlarge: If false, an image that fits keeps its own size.
+        fill: The value of the padding.
+        interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
+        mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
+        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        max_pixels: Larger images are a `DataError`.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> sp.ResizeAndPad(2, fill=9)(np.ones((4, 8, 3), np.uint8))[0].tolist()
+    [[1, 1], [9, 9]]
+    """
+
+    _is_exact = True
+
+    enlarge: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate.check_choice("enlarge", self.enlarge, False, True)
+
+    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+        factor = self._fitting(height, width)
+        return self._scaled(Box(0, 0, height, width), factor if self.enlarge else min(1, factor))
 
 
 def _heads(key: int) -> bool:

@@ -80,7 +80,7 @@ class Decoder(ABC):
         >>> crop(pixels, key=7).equal(crop(pixels, key=7))
         True
         """
-        out = np.empty(self.spec.shape or (), self.spec.dtype) if self._fits(source) else None
+        out = self._empty(np.empty, ()) if self._fits(source) else None
         return self._present(filled(out, self.decode(source, self._key(key), out)))
 
     def prepare(self, source: Any, key: int) -> Callable[[Out], Any]:
@@ -105,6 +105,10 @@ class Decoder(ABC):
     def _fits(self, source: Any) -> bool:
         """Whether the result for `source` has the dtype and the shape of `spec`."""
         return self.spec.dtype is not None and self.spec.shape is not None
+
+    def _empty(self, allocate: Callable[..., Any], counts: tuple[int, ...]) -> Any:
+        """Memory for results that fit, with `counts` as further axes in front."""
+        return allocate((*counts, *(self.spec.shape or ())), self.spec.dtype)
 
     def _present(self, result: Any) -> Any:
         """What callers get for a result of `decode`, or for a batch of results."""

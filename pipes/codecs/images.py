@@ -104,6 +104,11 @@ class ImageDecoder(Decoder):
 
         return augmented(self, operations)
 
+    @property
+    def _base(self) -> "ImageDecoder":
+        """This decoder without the operations of `then`."""
+        return self
+
     def _geometry(self, height: int, width: int, key: int) -> Geometry:
         """Where the pixels of an upright image of this size go."""
         return Geometry(Box(0, 0, height, width), (height, width), (height, width))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,10 +17,15 @@ from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Origin, Rows
 from ..errors import DataError
 from ..memory import pool
+from . import tv
 from .decoder import BytesDecoder, Decoder, filled, is_bad_data, is_encoded
 from .extensions import decoder_for
+from .images import FullImage, ImageDecoder
+from .scenes import Links
+from .targets import Target
+from .views import Views
 
-Decoders = Mapping[str, Decoder | Callable[[Any], Any] | None]
+Decoders = Mapping[str, Decoder | Target | Callable[[Any], Any] | None]
 """What `decode` takes for each field: a decoder, a plain function, or None to leave it alone."""
 _PREPARED = 8  # values prepared in a row; on threads, short turns at the GIL do better
 
@@ -46,10 +52,14 @@ class SampleDecoder:
         kinds: Mapping[str, str],
         allow_pickle: bool,
         seed: int,
+        tv_tensors: bool = False,
     ) -> None:
         self._chosen, self._stored, self._kinds = chosen, stored, kinds
         self._allow_pickle, self._seed = allow_pickle, seed
         self._fields: dict[Any, FieldDecoder | None] = {}
+        self.links = Links(chosen, self._parser, tv_tensors)
+        self.required = list(dict.fromkeys([*chosen, *sorted(self.links.fields)]))
+        self._crops = [n for n, d in chosen.items() if _is_image(d) and d != FullImage()]
 
     def field(self, name: Any) -> FieldDecoder | None:
         """The decoder of a field, or None if the field stays as it is."""
@@ -57,41 +67,99 @@ class SampleDecoder:
             self._fields[name] = self._field(name)
         return self._fields[name]
 
-    def _field(self, name: Any) -> FieldDecoder | None:
-        chosen, kind = name in self._chosen, self._kinds.get(name, str(name))
+    def _parser(self, name: Any) -> Decoder | None:
+        """The decoder of a field as it is stored. A target reads image files itself."""
+        kind = self._kinds.get(name, str(name))
         by = str(name) if kind == "gz" and str(name).endswith(".gz") else kind  # as in "json.gz"
-        found = self._chosen[name] if chosen else decoder_for(by, allow_pickle=self._allow_pickle)
-        if found is None:
+        default = decoder_for(by, allow_pickle=self._allow_pickle)
+        found = self._chosen.get(name, default)
+        if isinstance(found, Target):
+            return None if _is_image(default) else default
+        return found if isinstance(found, Decoder | None) else _Function(found)
+
+    def _field(self, name: Any) -> FieldDecoder | None:
+        follows, kind = name in self.links.followers, self._kinds.get(name, str(name))
+        chosen = follows or name in self._chosen
+        decoder = self.links.follower(name) if follows else self._parser(name)
+        if name in self.links.images and name not in self._chosen:
+            chosen, decoder = True, self.links.images[name]
+        if decoder is None:
             return None
-        decoder = found if isinstance(found, Decoder) else _Function(found)
         stored, spec = self._stored.get(name, UNKNOWN), decoder.spec
         if decoder.channels_last:  # The axes move, and a clip has one more.
             spec = replace(spec, shape=None)
         # JSON values might stack in one batch and not in the next, so they stay in a list.
         ragged = spec.ragged or (stored.ragged and not chosen and kind.endswith("json"))
         spec = replace(spec, ragged=ragged, kind=spec.kind or stored.kind)
-        return FieldDecoder(name, decoder, spec, chosen, self._seed)
+        return FieldDecoder(name, decoder, spec, chosen, self._seed, self.links.tv_tensors)
 
     def __call__(self, item: Any, key: int, origin: Origin) -> dict[Any, Any]:
         if not isinstance(item, Mapping):
             raise DataError(f"{origin}: decode() takes dicts, not {type(item).__name__}; use map()")
-        decoded = dict(item)
-        for name in (*item, *(name for name in self._chosen if name not in item)):
+        decoded, sources = dict(item), {**item, **self.links.scenes(item)}
+        for name in (*item, *(name for name in self.required if name not in item)):
             if decode := self.field(name):
-                decoded[name] = decode(item.get(name, MISSING), key, origin)
+                decoded[name] = decode(sources.get(name, MISSING), key, origin)
+            if self._crops and name not in self.required and tv.is_target(item.get(name)):
+                warnings.warn(
+                    f"decode() crops or resizes {self._crops[0]!r} and leaves {name!r} as it is. "
+                    "To move it along, give it Boxes(), Mask(), InstanceMasks() or Keypoints(); "
+                    "to leave it, None.",
+                    stacklevel=1,
+                )
         return decoded
 
     def of_rows(self, rows: Rows, threads: int) -> Lazy:
         """The decoded samples, field by field if `rows` holds them so."""
         items = rows.items
-        if not isinstance(items, Record) or not self._chosen.keys() <= items.fields.keys():
+        if not isinstance(items, Record) or not items.fields.keys() >= {*self.required}:
             return Applied(rows, self, threads)
+        if self.links.followers:
+            return Linked(rows, self, threads)
+        return self.by_field(rows, items, threads)
+
+    def by_field(self, rows: Rows, items: Record, threads: int) -> Record:
         fields = dict(items.fields)
         for name, values in items.fields.items():
             if decode := self.field(name):
                 own_threads = threads if decode.decoder.releases_gil else 0
                 fields[name] = DecodedField(rows.with_items(values), decode, own_threads)
         return Record(fields, len(items))
+
+
+def _is_image(decoder: Any) -> bool:
+    return isinstance(decoder, ImageDecoder | Views)
+
+
+@dataclass(frozen=True)
+class Linked(Applied):
+    """Decoded samples in which some fields need others, as boxes need the size of their image."""
+
+    by_field = True
+
+    fn: SampleDecoder
+
+    def record(self) -> Record:
+        """The samples field by field. This reads the linked fields, each once."""
+        items, links = self.rows.items, self.fn.links
+        assert isinstance(items, Record)
+        columns = {
+            name: list(values.borrow() if self._borrows(name) else values)
+            for name, values in items.fields.items()
+            if name in links.fields
+        }
+        read = {name: Results(values, False) for name, values in columns.items()}
+        scenes = list(map(links.scenes, Record({**read}, len(items))))
+        fields = {**items.fields, **{name: read[name] for name in links.images}}
+        for name in links.followers:
+            fields[name] = Results([scene[name] for scene in scenes], False)
+        return self.fn.by_field(self.rows, Record(fields, len(items)), self.threads)
+
+    def _borrows(self, name: str) -> bool:
+        return name in self.fn.links.images and self.fn.field(name) is not None
+
+    def stack(self) -> Any:
+        return self.record().stack()
 
 
 @dataclass(frozen=True)
@@ -105,12 +173,18 @@ class FieldDecoder:
     chosen: bool
     """Whether the user named the decoder. If not, values that are not encoded stay as they are."""
     seed: int
+    tv_tensors: bool
 
     def __call__(self, value: Any, key: int, origin: Origin) -> Any:
         if not self.chosen and not is_encoded(value, arrays=self.decoder.zero_copy):
             return value
-        value = self.guarded(origin, value, self.decoder, value, key ^ self.seed)
-        return as_sample(value) if isinstance(value, np.ndarray) else value
+        result = self.guarded(origin, value, self.decoder, value, key ^ self.seed)
+        return as_sample(result) if isinstance(result, np.ndarray) else self.typed(result, value)
+
+    def typed(self, result: Any, source: Any) -> Any:
+        """An image, or a batch of them, in torchvision's class if it came or is wanted so."""
+        wanted = (self.tv_tensors or tv.is_tv(source)) and _is_image(self.decoder)
+        return tv.wrap(result, "Image", source) if wanted else result
 
     def guarded(self, origin: Origin, value: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
         """Call `fn`. If `value` is at fault, the error is a DataError; any other keeps its type."""
@@ -139,14 +213,13 @@ class DecodedField(Applied):
     def stack(self) -> Any:
         return self.decode_all().stack()
 
-    def decode_all(self, errors: dict[int, str] | None = None) -> Results:
+    def decode_all(self, errors: dict[int, str] | None = None) -> Results | ViewResults:
         """Decode every row. With `errors`, bad rows are noted there and their results are void."""
-        field, decoder, spec = self.fn, self.fn.decoder, self.fn.decoder.spec
+        field, decoder = self.fn, self.fn.decoder
         values, keys = list(self._inputs()), self.rows.keys.tolist()
         origins = list(self.rows.origins)
-        dtype = np.dtype(spec.dtype)
-        in_place = all(map(decoder._fits, values)) and has_tensor_type(dtype)
-        out = pool.empty((len(values), *(spec.shape or ())), dtype) if in_place else None
+        in_place = all(map(decoder._fits, values)) and has_tensor_type(np.dtype(decoder.spec.dtype))
+        out = decoder._empty(pool.empty, (len(values),)) if in_place else None
         run = 1 if self.threads else _PREPARED
 
         def decode_run(number: int) -> None:
@@ -157,7 +230,7 @@ class DecodedField(Applied):
                     if out is None:
                         values[i] = field(values[i], keys[i], origins[i])
                     else:
-                        field.guarded(origins[i], values[i], _finish, job, out[i, ...])
+                        field.guarded(origins[i], values[i], _finish, job, _row(out, i))
                 except DataError as error:
                     if errors is None:
                         raise
@@ -166,8 +239,17 @@ class DecodedField(Applied):
         for_each(decode_run, -(-len(values) // run), self.threads)
         if out is None:
             return Results(values, field.spec.ragged)
-        batch = decoder._present(out) if decoder.channels_last else to_tensor(out)
+        batch = decoder._present(out)
+        batch = to_tensor(batch) if isinstance(batch, np.ndarray) else field.typed(batch, values[0])
+        if isinstance(batch, dict):
+            return ViewResults({n: Results(view, False) for n, view in batch.items()}, len(values))
         return Results(batch, field.spec.ragged)
+
+
+def _row(memory: Any, index: int) -> Any:
+    if isinstance(memory, dict):
+        return {name: view[index] for name, view in memory.items()}
+    return memory[index, ...]
 
 
 def _finish(job: Callable[[Any], Any], out: Any) -> None:
@@ -197,3 +279,12 @@ class Results(Lazy):
         if self.ragged:
             return as_list([None if value is MISSING else value for value in self])
         return super().stack() if isinstance(self.values, list) else self.values
+
+
+class ViewResults(Record):
+    """The results of `Views`, view by view."""
+
+    def put(self, index: int, value: Mapping[str, Any]) -> None:
+        for name, results in self.fields.items():
+            assert isinstance(results, Results)
+            results.put(index, value[name])

@@ -85,6 +85,10 @@ class Augmented(ImageDecoder):
     def spec(self) -> FieldSpec:  # type: ignore[override]
         return UNKNOWN if self.has_functions else self.decoder.spec
 
+    @property
+    def _base(self) -> ImageDecoder:
+        return self.decoder
+
     def _geometry(self, height: int, width: int, key: int) -> Geometry:
         return self.decoder._geometry(height, width, key)
 

@@ -22,6 +22,8 @@ class Context:
 
     seed: int = 0
     """For stages that have none of their own."""
+    epoch: int = 0
+    """Of this iteration. Under `limit_epoch`, passes do not count epochs."""
     branch: int = 0
     """Sets apart the inputs of a mix, and the passes of a stream that cycles."""
     rank: tuple[int, int] | None = None

@@ -73,6 +73,7 @@ def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]
 
 def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[Element]:
     epoch, step, restored = iteration.start
+    ctx = replace(ctx, epoch=epoch)
     if ctx.workers > 1 and not chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(ctx.workers))
     for stage in chain.nodes():

@@ -94,10 +94,10 @@ class Runner(IterableDataset[Any]):
         >>> sp.from_iterable(range(5)).batch(2).peek()
         tensor([0, 1])
         """
-        ctx = self._chain.seeded(Context())
+        ctx = self._chain.seeded(Context(epoch=self._counter.upcoming().epoch))
         for stage in self._chain.nodes():
             stage.check(ctx)
-        for element in self._chain.stream(ctx, self._counter.upcoming().epoch):
+        for element in self._chain.stream(ctx, ctx.epoch):
             return element.item
         raise DataError(f"there is nothing to peek at: {self!r} is empty")
 

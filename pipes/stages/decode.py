@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys
 from .._util.randomness import derive
 from .._util.threads import fair_share, ordered_map
-from ..codecs.samples import DecodedField, Decoders, FieldDecoder, SampleDecoder
+from ..codecs.samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder
+from ..codecs.views import ByEpoch
 from ..core.collate import collate
 from ..core.dataset import Column, Measure
-from ..core.field import FieldSpec
+from ..core.field import FieldSpec, common_spec
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
@@ -45,6 +46,7 @@ class Decode(Stage):
     seed: int | None = None
     max_errors: int | None = field(default=None, compare=False)
     allow_pickle: bool = False
+    tv_tensors: bool = field(default=False, compare=False)
 
     @property
     def one_to_one(self) -> bool:
@@ -55,15 +57,20 @@ class Decode(Stage):
         return self.on_error == "replace"
 
     def _traits(self) -> Traits:
-        traits, chosen = self.upstream.traits, self.fields or {}
+        traits = self.upstream.traits
         if traits.batched:
             raise UsageError("decode() works on samples; put it before batch()")
-        if unknown := sorted(filter(traits.lacks, chosen)):
+        schedules = [d for d in (self.fields or {}).values() if isinstance(d, ByEpoch)]
+        epochs = sorted({0}.union(*(schedule._schedule for schedule in schedules)))
+        decoders = [self._decoder(Context(epoch=epoch)) for epoch in epochs]
+        if unknown := sorted(filter(traits.lacks, decoders[0].required)):
             raise UsageError(
                 f"decode() finds no field {unknown[0]!r}; choose from {sorted(traits.fields)}"
             )
-        decoders = map(self._decoder(Context()).field, [*traits.fields, *chosen])
-        fields = {**traits.fields, **{found.name: found.spec for found in decoders if found}}
+        fields = dict(traits.fields)
+        for name in [*traits.fields, *decoders[0].required]:
+            if specs := [found.spec for decoder in decoders if (found := decoder.field(name))]:
+                fields[name] = common_spec(specs)
         return replace(traits, indexed=traits.indexed and self.on_error != "skip", fields=fields)
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
@@ -107,7 +114,13 @@ class Decode(Stage):
 
     def _decoder(self, ctx: Context) -> SampleDecoder:
         traits, key = self.upstream.traits, self.key(ctx, self.seed)
-        return SampleDecoder(self.fields or {}, traits.fields, traits.kinds, self.allow_pickle, key)
+        chosen = {
+            name: decoder.at(ctx.epoch) if isinstance(decoder, ByEpoch) else decoder
+            for name, decoder in (self.fields or {}).items()
+        }
+        return SampleDecoder(
+            chosen, traits.fields, traits.kinds, self.allow_pickle, key, self.tv_tensors
+        )
 
     def advice(self, chain: Node) -> list[str]:
         return ["Leave out threads=, so that it uses every core."] * (self.threads in (0, 1))
@@ -269,7 +282,7 @@ class _Replaced(Lazy):
 
     @property
     def by_field(self) -> bool:
-        return isinstance(self._decoded(), Record)
+        return isinstance(self._decoded(), Record | Linked)
 
     def _decoded(self) -> Lazy:
         return self.replacer.decoder.of_rows(self.rows, self.replacer.threads)
@@ -290,6 +303,7 @@ class _Replaced(Lazy):
     def stack(self) -> Any:
         """Decode into the batch, put replacements over the bad rows, then gather the rest."""
         record, replacer = self._decoded(), self.replacer
+        record = record.record() if isinstance(record, Linked) else record
         if not isinstance(record, Record):
             return super().stack()
         errors: dict[int, str] = {}

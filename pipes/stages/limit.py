@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, divide
-from .._util.randomness import derive
+from .._util.arrays import Ints, Keys, divide
+from .._util.randomness import derive, scramble
 from ..core.dataset import Measure
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError, UsageError
-from .node import Node, Stage, Traits, node
+from .node import Node, Reordering, Stage, Traits, node
 
 ENDLESS = 1 << 40
 """About how long an endless pass is taken to be. It leaves room in 64 bits for the epoch."""
@@ -112,6 +114,50 @@ class Repeat(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return cycle(self.upstream, ctx, pass_index, state, self, self.times)
+
+
+@node
+class RepeatEach(Stage):
+    name = "repeat_each"
+    times: int
+
+    def _length_from(self, count: int, ctx: Context) -> int:
+        return count * self.times
+
+    def _traits(self) -> Traits:
+        if self.upstream.traits.whole_files and self.upstream.traits.indexed:
+            raise UsageError("repeat_each() works on samples; put it after the reader")
+        return self.upstream.traits
+
+    def reordering(self, ctx: Context) -> Reordering:
+        return Reordering(self.call(), self.upstream.unit(ctx, in_turn=True))
+
+    def plan(self, ctx: Context) -> Plan:
+        plan, times = self.upstream.plan(ctx), self.times
+
+        def select(positions: Ints) -> Rows:
+            originals, turns = divide(positions, times)
+            rows = plan.select(originals)
+            return replace(rows, keys=_keys_of_turns(rows.keys, turns))
+
+        hints = replace(plan.hints, block_starts=None)
+        return Plan(plan.length * times, select, plan.padding * times, plan.rank, hints)
+
+    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        before, done = state or (None, 0)
+        for element in self.upstream.stream(ctx, pass_index, before):
+            keys = _keys_of_turns(
+                np.array([element.key], np.uint64), np.arange(self.times)
+            ).tolist()
+            for turn in range(done, self.times):
+                # A later stage may change an item in place.
+                item = element.item if turn == self.times - 1 else copy.deepcopy(element.item)
+                yield Element(item, keys[turn], element.origin, (before, turn + 1))
+            before, done = element.state, 0
+
+
+def _keys_of_turns(keys: Keys, turns: Ints) -> Keys:
+    return scramble(scramble(keys, 0) + turns.astype(np.uint64), 0)
 
 
 def cycle(

@@ -28,7 +28,7 @@ class PipeSource(LazySource):
     """The items of one epoch of an indexed chain."""
 
     def __init__(self, chain: Node, epoch: int) -> None:
-        self._chain, self._epoch, self._ctx = chain, epoch, chain.seeded(Context())
+        self._chain, self._epoch, self._ctx = chain, epoch, chain.seeded(Context(epoch=epoch))
         self._plan, self.kinds = chain.plan(self._ctx), chain.traits.kinds
         self.classes = chain.traits.fields.get(LABEL, UNKNOWN).classes
         super().__init__(self._plan.length)

@@ -51,6 +51,7 @@ STAGES = {
     "limit": lambda source: source(4).limit_epoch(9),
     "take": lambda source: source().take(5),
     "repeat": lambda source: source(4).repeat(3),
+    "repeat_each": lambda s: s(4).repeat_each(3).random_map(lambda i, r: (i, r.random())),
     "endless": lambda source: source(4).repeat().shuffle(3).limit_epoch(9),
     "map": lambda source: source().map(abs, field="x", threads=2),
     "random_map": lambda source: source().random_map(lambda _, rng: rng.random()),
