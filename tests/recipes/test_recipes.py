@@ -217,8 +217,8 @@ def test_segmentation_reads_masks_of_16_bits_and_names_unusable_ones(tmp_path):
     assert (first("deep.tar", np.full((40, 56), 3000, np.uint16))["label"] == 3000).all()
     with pytest.raises(sp.DataError, match=r"rgb\.tar.*has colours"):
         first("rgb.tar", np.zeros((40, 56, 3), np.uint8))
-    with pytest.raises(sp.DataError, match=r"(?s)no png of that size.*small\.tar"):
-        first("small.tar", np.zeros((4, 5), np.uint8))
+    with pytest.raises(sp.DataError, match=r"small\.tar.*other proportions"):
+        first("small.tar", np.zeros((56, 40), np.uint8))
 
 
 def test_latents_train_and_validate_at_once(train, val):
