@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+from ._util import ranks
 from ._util.background import ahead
-from ._util.validate import check_int
+from ._util.randomness import derive
+from ._util.validate import check_batch_operations, check_int
 from .device.mover import Mover, as_device
 from .epochs.iteration import NEEDS_WORKER_SPLIT
 from .epochs.runner import Runner
 from .errors import UsageError
 
+BatchOperation = Callable[[Any, np.random.Generator], Any]
+
 
 def make_loader(
-    pipe: Runner, num_workers: int, device: str | torch.device | None, options: dict[str, Any]
+    pipe: Runner,
+    num_workers: int,
+    device: str | torch.device | None,
+    then: BatchOperation | Sequence[BatchOperation] | None,
+    options: dict[str, Any],
 ) -> DataLoader[Any]:
     if check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(num_workers))
@@ -36,11 +47,64 @@ def make_loader(
         settings.setdefault("collate_fn", _unchanged)
     loader = _Loader(pipe, num_workers=num_workers, **settings)
     loader.device = None if device is None else as_device(device)
+    loader.then = [] if then is None else check_batch_operations("then=", then)
+    if loader.then:
+        loader.collate_fn = _WithStart(loader.collate_fn)
     return loader
 
 
 def _unchanged(item: Any) -> Any:
     return item
+
+
+@dataclass
+class _WithStart:
+    """Collates, and in a worker adds where the iteration began, which only workers know."""
+
+    awaits_then = True
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, item: Any) -> Any:
+        worker: Any = get_worker_info()
+        return (worker and _start(worker.dataset), self.collate(item))
+
+
+def _start(pipe: Runner) -> tuple[int, int]:
+    """The epoch and step at which the pipe's latest iteration in this process began."""
+    assert pipe._iteration is not None
+    return pipe._iteration.start[:2]
+
+
+def _next_step(pipe: Runner) -> tuple[int, int]:
+    """The epoch and step of an iteration that has just begun, perhaps from `load_state_dict`."""
+    assert pipe._iteration is not None
+    (epoch, step), state = _start(pipe), pipe._iteration.state
+    if state is not None and not pipe._traits.indexed:
+        warnings.warn(
+            "the state of a chain that is not indexed holds no step, so then= draws as from the "
+            "start of the epoch. For the same draws, use pipe.checkpoint() and pipe.restore().",
+            stacklevel=3,
+        )
+    return epoch, state if state is not None and pipe._traits.indexed else step
+
+
+def _apply(
+    then: Sequence[BatchOperation], pipe: Runner, items: Iterator[Any], own: tuple[int, int] | None
+) -> Iterator[Any]:
+    """Apply `then` to batches that come with their start. Without workers, that is `own`."""
+    ctx, split = pipe._context(), pipe._chain.rank_split
+    if split:
+        rank = split.place(ctx)[0]
+    else:
+        rank = (ranks.of_group() or ranks.of_environment())[0] if ranks.several() else 0
+    for count, (start, batch) in enumerate(items):
+        epoch, step = own or start
+        rng = np.random.default_rng(derive(ctx.seed, "then", epoch, step + count, rank))
+        for operation in then:
+            if (batch := operation(batch, rng)) is None:
+                raise UsageError(f"{operation!r} in then= returned None; return the batch")
+        yield batch
 
 
 def _locked(items: Iterator[Any], lock: threading.Lock) -> Iterator[Any]:
@@ -56,9 +120,10 @@ def _locked(items: Iterator[Any], lock: threading.Lock) -> Iterator[Any]:
 
 
 class _Loader(DataLoader[Any]):
-    """A DataLoader with a true length, which can copy its items to a device."""
+    """A DataLoader with a true length, which can copy its items to a device and change them."""
 
     device: torch.device | None = None
+    then: Sequence[BatchOperation] = ()
     _latest: Callable[[], Generator[Any, None, None] | None] = staticmethod(lambda: None)
     _fetching: threading.Lock | None = None
 
@@ -72,6 +137,13 @@ class _Loader(DataLoader[Any]):
         return sum((share + round_up) // self.batch_size for share in shares)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        items = self._moved()
+        if not self.then:
+            return items
+        pipe: Any = self.dataset
+        return _apply(self.then, pipe, items, None if self.num_workers else _next_step(pipe))
+
+    def _moved(self) -> Iterator[Any]:
         if self.device is None:
             return self._items()
         if not self.persistent_workers:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -19,7 +19,7 @@ from .core.plan import Context
 from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
 from .errors import UsageError
-from .loader import make_loader
+from .loader import BatchOperation, make_loader
 from .planned import PlannedMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import OnError
@@ -454,13 +454,21 @@ class Pipe(PlannedMethods):
         return self._then(functions.WithSeed(self._chain, check_int("seed", seed, None)))
 
     def loader(
-        self, num_workers: int = 0, *, device: str | torch.device | None = None, **kwargs: Any
+        self,
+        num_workers: int = 0,
+        *,
+        device: str | torch.device | None = None,
+        then: BatchOperation | Sequence[BatchOperation] | None = None,
+        **kwargs: Any,
     ) -> DataLoader[Any]:
         """A DataLoader that yields this pipe's items as they are, from persistent workers.
 
         Args:
             num_workers: How many worker processes to use. More than one needs `split_by_worker`.
             device: Where to copy the tensors of the next item while the model computes.
+            then: Batch operations of `shardpipes.augment`, or functions of `(batch, rng)` that
+                return the batch. They run in the main process, after the copy to `device`. `rng`
+                is a numpy generator that depends only on the seed, epoch, step and rank.
             **kwargs: Further arguments of the DataLoader. With `batch_size`, each worker batches
                 its own share. With `in_order=False`, an epoch cannot be resumed in its middle.
 
@@ -468,8 +476,12 @@ class Pipe(PlannedMethods):
         >>> loader = sp.from_iterable(range(5)).batch(2).loader(device="cpu")
         >>> len(loader), [batch.tolist() for batch in loader]
         (3, [[0, 1], [2, 3], [4]])
+        >>> images = sp.from_iterable(torch.full((2, 3, 8, 8), 255, dtype=torch.uint8))
+        >>> then = [sp.augment.Normalize(mean=0.5, std=0.25), lambda batch, rng: batch.mean()]
+        >>> list(images.batch(2).loader(then=then))
+        [tensor(2.)]
         """
-        return make_loader(self, num_workers, device, kwargs)
+        return make_loader(self, num_workers, device, then, kwargs)
 
     def profile(self, items: int = 50) -> Profile:
         """Time each stage in this process, and name the slowest. This counts as no iteration.

@@ -45,3 +45,18 @@ def import_optional(module: str, name: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package {module.partition('.')[0]} ({error}). In a clone of "
             f"shardpipes, run: pip install '.[{name}]'"
         ) from error
+
+
+def check_batch_operations(name: str, operations: Any) -> list[Any]:
+    """Functions of `(batch, rng)` as a list. One may be given alone."""
+    found = list(operations) if isinstance(operations, list | tuple) else [operations]
+    for each in found:
+        # torchvision's transforms would take the generator for part of the batch, and ignore it.
+        foreign = type(each).__module__.startswith("torchvision.")
+        if foreign or isinstance(each, type) or not callable(each):
+            raise UsageError(
+                f"{name} takes batch operations of shardpipes.augment, such as Normalize(...), and "
+                f"functions of (batch, rng); not {each!r}. Operations on one image go to a "
+                "decoder's then()."
+            )
+    return found

@@ -51,6 +51,12 @@ def observe(pipe: Runner) -> None:
     )
     if not frames:
         return
+    if any(hasattr(x.collate_fn, "awaits_then") and not hasattr(x, "then") for x in loaders):
+        warnings.warn(
+            "this loader was rebuilt from one with then=, whose operations will not run. Leave "
+            "the loader out of accelerator.prepare(), and give it device=accelerator.device.",
+            stacklevel=1,
+        )
     start = pipe._counter.upcoming()
     pipe._caller.check_position(start.step)
     if pipe._caller.splits_by_rank and (world := pipe._chain.count_ranks(pipe._context())) > 1:
