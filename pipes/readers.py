@@ -263,6 +263,50 @@ class ReaderMethods(Runner):
         arguments = {"fields": fields, "index_field": index_field, "window": window}
         return self._read(ReaderMethods.read_beton, "beton", arguments)
 
+    def read_parquet(
+        self: P,
+        fields: Fields = None,
+        *,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """The rows of Parquet files. Hugging Face's images, audio and video come as bytes.
+
+        Args:
+            fields: Read only these columns.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import pyarrow as pa, pyarrow.parquet as pq, shardpipes as sp
+        >>> pq.write_table(pa.table({"x": [1, 2], "text": ["a", "b"]}), "a.parquet")
+        >>> sp.list_shards("a.parquet").read_parquet().batch(2).peek()
+        {'x': tensor([1, 2]), 'text': ['a', 'b']}
+        """
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        return self._read(ReaderMethods.read_parquet, "parquet", arguments)
+
+    def read_arrow(
+        self: P,
+        fields: Fields = None,
+        *,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """The rows of Arrow IPC files and streams, or of a folder from `save_to_disk`.
+
+        Args:
+            fields: Read only these columns.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import pyarrow as pa, pyarrow.feather, shardpipes as sp
+        >>> pa.feather.write_feather(pa.table({"x": [1, 2]}), "a.arrow")
+        >>> list(sp.list_shards("a.arrow").read_arrow())
+        [{'x': 1}, {'x': 2}]
+        """
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        return self._read(ReaderMethods.read_arrow, "arrow", arguments)
+
     def _read(
         self: P,
         method: Callable[..., Any],

@@ -15,6 +15,7 @@ import numpy as np
 from ..codecs import is_image
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
+from ..formats.arrow import ARROW, PARQUET
 from ..formats.files.folders import open_images
 from ..formats.files.labels import Classes, LabelType
 from ..formats.files.lists import open_list
@@ -27,6 +28,7 @@ from ..writing.images import looks_like_image
 from . import options
 
 _LISTS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
+_TABLES = (*PARQUET.suffixes, *ARROW.suffixes)
 _DEPTH = 4
 _GLANCE = 64
 _NAMED = re.compile(r"(\w+)=(.+)")
@@ -88,7 +90,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="a folder of images, a list of files, or shards: files, folders, patterns or URLs",
     )
     options.add_storage(parser)
-    add = parser.add_argument_group("shards (paged, npy, tar, MDS, beton)").add_argument
+    add = parser.add_argument_group(
+        "shards (paged, npy, tar, MDS, beton, Parquet, Arrow)"
+    ).add_argument
     add("--fields", type=options.names, metavar="A,B", help="read only these fields")
     add("--file-per-sample", action="store_true", help="npy: each file is one sample")
     add("--dtype", metavar="TYPE", help="npy: the files are bare numbers of this type")
@@ -132,7 +136,8 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
 def holds_images(folder: Path) -> bool:
     """Whether the first data to be met, in the folder or a little below it, are images."""
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if any(map(is_shard_name, files)):
+        # A table beside images holds their labels.
+        if any(is_shard_name(name) and not name.lower().endswith(_TABLES) for name in files):
             return False
         if any("." in name and name[0] != "." and is_image(name) for name in files):
             return True
@@ -151,7 +156,7 @@ def _is_picture(kind: str, value: Any) -> bool:
 
 def _is_list(path: Path) -> bool:
     manifest = path.name == "index.json" or path.name.startswith("paged-")
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers", ".parquet"):
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
         raise UsageError(f"{path} cannot be read as a list; export it as CSV")
     return path.suffix.lower() in _LISTS and not manifest and path.is_file()
 
@@ -171,8 +176,8 @@ def _open_shards(args: argparse.Namespace) -> Input:
     except UsageError:
         assert isinstance(shards, list)
         raise DataError(
-            f"{shards[0].path} is not a paged, npy, tar, MDS or beton file. Give a folder of "
-            f"images, a local list ({', '.join(_LISTS)}), or a pattern that matches "
+            f"{shards[0].path} is not a paged, npy, tar, MDS, beton, Parquet or Arrow file. Give "
+            f"a folder of images, a local list ({', '.join(_LISTS)}), or a pattern that matches "
             "shards only. Files of bare numbers need --dtype."
         ) from None
     data = open_any(shards, fields=args.fields, **settings)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +16,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes, Ints, Keys, place, starts_of
+from .._util.arrays import Bytes, Ints, Keys, distinct, place, starts_of
 from .._util.pickling import portable
 from ..errors import DataError, UsageError
 from ..storage import File, Files, Shard, Spans
@@ -31,6 +33,7 @@ from .tables import read_rows, spans_of
 _PLACE = np.dtype(("<i8", (2,)))  # the offset and size of a value of varying size
 _LAYOUT = "chunk 1"
 _IDLE_SECONDS, _MAX_MAPPED = 2.0, 8192
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # these are about the cache, not the data
 
 
 class ChunkedColumn(Column):
@@ -78,7 +81,10 @@ class ChunkedColumn(Column):
             raise UsageError(f"chunks must hold a list of counts for each of {len(shards)} shards")
         fixed = spec.dtype is not None and spec.shape is not None
         self.spec = spec if fixed else replace(spec, shape=None, ragged=True)
-        self._chunks = _Chunks(name, self.spec, shards, chunks, unpack, version)
+        # What `unpack` is bound to, such as a reader's options, decides what it returns.
+        function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(portable(unpack)))
+        key = key_of(_LAYOUT, name, str(spec.dtype), str(self.spec.shape), function, version)
+        self._chunks = _Values(f"field {name!r}", key, shards, chunks, self.spec, unpack)
         self.cache_bytes = settings_of(shards[0]).cache().limit
         self._values: Column
         if fixed:
@@ -136,45 +142,42 @@ class _Packed(Lazy):
         return self.column._values.take(self.ids, self.keys)
 
 
-class _Chunks(Files):
-    """Each unpacked chunk as a file: its array, or a `_PLACE` for each value and then those."""
+class Chunks(Files, ABC):
+    """Each chunk of some shards as a file, which one process unpacks into the machine's cache.
+
+    Args:
+        what: What is unpacked, for messages.
+        key: Changes with all that decides the unpacked bytes, other than the shard.
+        shards: The dataset's files.
+        chunks: For each file, the number of samples in each of its chunks.
+    """
 
     def __init__(
-        self,
-        name: str,
-        spec: FieldSpec,
-        shards: Sequence[Shard],
-        chunks: Sequence[Sequence[int]],
-        unpack: Callable[[Shard, int, range], Any],
-        version: int,
+        self, what: str, key: int, shards: Sequence[Shard], chunks: Sequence[Sequence[int]]
     ) -> None:
         super().__init__([s for s, counts in zip(shards, chunks, strict=True) for _ in counts])
-        self._name, self._spec, self._unpack = name, spec, unpack
-        self._originals = Files(shards)
+        self._what, self._key = what, key
+        self.originals = Files(shards)
         self._firsts = starts_of([len(counts) for counts in chunks])
-        self._starts = starts_of([count for counts in chunks for count in counts])
-        # What `unpack` is bound to, such as a reader's options, decides what it returns.
-        function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(portable(unpack)))
-        self._key = key_of(_LAYOUT, name, str(spec.dtype), str(spec.shape), function, version)
+        self.starts = starts_of([count for counts in chunks for count in counts])
         self._keys: dict[int, int] = {}
 
+    @abstractmethod
+    def unpack(self, number: int, out: BinaryIO) -> None:
+        """Write a chunk's unpacked bytes."""
+
+    def as_file(self, path: str, data: Bytes) -> File:
+        """What a process keeps of a chunk for as long as it is mapped."""
+        return MemoryFile(path, data)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_unpack": portable(self._unpack), "_keys": {}}
-
-    def locate_arrays(self, ids: Ints, keys: Keys) -> Spans:
-        size = _bytes_of_one(self._spec)
-        chunk, row = place(self._starts, ids)
-        return spans_of(self, chunk, row * size, size)
-
-    def locate_blobs(self, ids: Ints) -> Spans:
-        chunk, row = place(self._starts, ids)
-        return Spans(self, chunk, *read_rows(self, chunk, row * _PLACE.itemsize, _PLACE).T)
+        return {**super().__getstate__(), "_keys": {}}
 
     def unpack_ahead(self, ids: Ints) -> bool:
         """Unpack the chunks that nobody else is unpacking. True if all were at hand already."""
-        numbers = dict.fromkeys(place(self._starts, ids)[0].tolist())
-        missing = [number for number in numbers if _mapped.get(self._key_of(number)) is None]
-        for number in missing:
+        chunk = place(self.starts, ids)[0]
+        missing = [n for n in distinct(chunk) if _mapped.get(self._key_of(n)) is None]
+        for number in sorted(missing, key=lambda n: (chunk == n).argmax()):  # in order of need
             self._load(number, wait=False)
         return not missing
 
@@ -183,18 +186,18 @@ class _Chunks(Files):
         assert file is not None
         return file
 
-    def _place(self, number: int) -> tuple[File, int, range]:
+    def place(self, number: int) -> tuple[File, int, range]:
         """A chunk's file, its number there, and its rows."""
         shard = int(np.searchsorted(self._firsts, number, "right")) - 1
         first = int(self._firsts[shard])
-        rows = range(*(self._starts[number : number + 2] - self._starts[first]).tolist())
-        return self._originals[shard], int(number) - first, rows
+        rows = range(*(self.starts[number : number + 2] - self.starts[first]).tolist())
+        return self.originals[shard], int(number) - first, rows
 
     def _key_of(self, number: int) -> int:
         if (key := self._keys.get(number)) is None:
             if len(self._keys) >= _MAX_MAPPED:
                 self._keys = {}
-            original, chunk, rows = self._place(number)
+            original, chunk, rows = self.place(number)
             key = self._keys[number] = key_of(self._key, original.stamp, chunk, str(rows))
         return key
 
@@ -202,20 +205,53 @@ class _Chunks(Files):
         shard, key = self.shards[number], self._key_of(number)
         make = partial(self._write, number)
         data = derived_bytes(settings_of(shard).cache(), key, make, wait=wait)
-        return None if data is None else _mapped.put(key, MemoryFile(shard.path, data))
+        return None if data is None else _mapped.put(key, self.as_file(shard.path, data))
 
     def _write(self, number: int, out: BinaryIO) -> None:
-        original, chunk, rows = self._place(number)
-        where = f"{original.path}, field {self._name!r}, rows {rows.start} to {rows.stop}"
+        original, _, rows = self.place(number)
+        where = f"{original.path}, {self._what}, rows {rows.start} to {rows.stop}"
         try:
-            parts = self._parts(self._unpack(self.shards[number], chunk, rows), len(rows))
+            self.unpack(number, out)
         except (OSError, ValueError, EOFError) as error:
+            if getattr(error, "errno", None) in _FULL:
+                raise
             raise DataError(f"{where} cannot be unpacked: {error}") from error
         except Exception as error:
             error.add_note(f"while unpacking {where}")
             raise
         original.check()  # a newer file's values must not be kept under the older one's key
-        out.writelines(parts)
+
+
+class _Values(Chunks):
+    """An unpacked chunk holds its array, or a `_PLACE` for each value and then those."""
+
+    def __init__(
+        self,
+        what: str,
+        key: int,
+        shards: Sequence[Shard],
+        chunks: Sequence[Sequence[int]],
+        spec: FieldSpec,
+        unpack: Callable[[Shard, int, range], Any],
+    ) -> None:
+        super().__init__(what, key, shards, chunks)
+        self._spec, self._unpack = spec, unpack
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_unpack": portable(self._unpack)}
+
+    def locate_arrays(self, ids: Ints, keys: Keys) -> Spans:
+        size = _bytes_of_one(self._spec)
+        chunk, row = place(self.starts, ids)
+        return spans_of(self, chunk, row * size, size)
+
+    def locate_blobs(self, ids: Ints) -> Spans:
+        chunk, row = place(self.starts, ids)
+        return Spans(self, chunk, *read_rows(self, chunk, row * _PLACE.itemsize, _PLACE).T)
+
+    def unpack(self, number: int, out: BinaryIO) -> None:
+        _, chunk, rows = self.place(number)
+        out.writelines(self._parts(self._unpack(self.shards[number], chunk, rows), len(rows)))
 
     def _parts(self, values: Any, count: int) -> list[Any]:
         if len(values) != count:
@@ -235,7 +271,7 @@ class _Chunks(Files):
         return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
-class _Recent:
+class Recent:
     """The chunks that this process has mapped. Idle ones are let go, to free their disk space."""
 
     def __init__(self) -> None:
@@ -256,4 +292,4 @@ class _Recent:
         return file
 
 
-_mapped = _Recent()
+_mapped = Recent()

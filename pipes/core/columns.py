@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes, Ints, Keys
+from .._util.arrays import Bytes, Ints, Keys, groups
 from ..errors import DataError
 from ..memory import pool
 from ..storage import Spans
+from ..storage.gather import gather_columns
 from .collate import as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
@@ -142,6 +143,19 @@ class Arrays(Lazy):
 
     def prefetch(self) -> bool:
         return self.spans.prefetch()
+
+
+def stack_numbers(dtypes: Sequence[np.dtype[Any]], bases: Ints, part: Ints, row: Ints) -> list[Any]:
+    """A tensor for each column of numbers, whose address in each part is in its row of `bases`."""
+    sizes = np.array([dtype.itemsize for dtype in dtypes])
+    batches: list[Any] = [None] * len(dtypes)
+    for size, columns in groups(sizes):
+        out = pool.empty((len(columns), len(row)), f"u{size}")
+        gather_columns(bases[columns], part, row, out)
+        small = len(row) * size < pool.SMALL  # a kept label must not keep all the others
+        for column, values in zip(columns.tolist(), out, strict=True):
+            batches[column] = to_tensor((values.copy() if small else values).view(dtypes[column]))
+    return batches
 
 
 @dataclass(frozen=True)

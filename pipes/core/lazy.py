@@ -85,7 +85,7 @@ class Numbers(Lazy):
         return iter(values)
 
     def stack(self) -> Any:
-        return to_tensor(self.values.copy())
+        return list(self) if self.values.dtype == object else to_tensor(self.values.copy())
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,58 @@ class Computed(Lazy):
 
     def prefetch(self) -> bool:
         return self.source.prefetch()
+
+
+class Table(ABC):
+    """Fields that are planned and read in one step, such as many columns of numbers."""
+
+    @abstractmethod
+    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+        """One field of the samples `ids`, as user code sees it."""
+
+    def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
+        """The same values for a decoder."""
+        return self.values(name, ids)
+
+    @abstractmethod
+    def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
+        """A batch of each of these fields."""
+
+    @abstractmethod
+    def prefetch(self, names: Sequence[str], ids: Ints) -> bool: ...
+
+
+@dataclass(frozen=True)
+class TableField(Lazy):
+    """A field of the samples `ids[start:stop]`. A `Record` reads those of one table together."""
+
+    table: Table
+    name: str
+    ids: Ints
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def slice(self, start: int, stop: int) -> TableField:
+        return TableField(self.table, self.name, self.ids, self.start + start, self.start + stop)
+
+    @property
+    def samples(self) -> Ints:
+        return self.ids[self.start : self.stop]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.table.values(self.name, self.samples)
+
+    def borrow(self) -> Iterator[Any]:
+        return self.table.borrow(self.name, self.samples)
+
+    def stack(self) -> Any:
+        return self.table.stack([self.name], self.samples)[0]
+
+    def prefetch(self) -> bool:
+        return self.table.prefetch([self.name], self.samples)
 
 
 @dataclass(frozen=True)
@@ -132,13 +184,29 @@ class Record(Lazy):
         return next(self.stacks([0, self.count]))
 
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        columns = [(name, values.stacks(bounds)) for name, values in self.fields.items()]
+        alone, tables = self._by_table()
+        columns = {name: values.stacks(bounds) for name, values in alone.items()}
         for span in pairwise(bounds):
-            yield {
-                name: batch
-                for name, batches in columns
-                if type(batch := next(batches)) is not list or self._has(name, batch, span)
-            }
+            batch = dict.fromkeys(self.fields)
+            for name, batches in columns.items():
+                batch[name] = values = next(batches)
+                if type(values) is list and not self._has(name, values, span):
+                    del batch[name]
+            for first, names in tables:
+                stacks = first.table.stack(list(names.values()), first.slice(*span).samples)
+                batch.update(zip(names, stacks, strict=True))
+            yield batch
+
+    def _by_table(self) -> tuple[dict[str, Lazy], list[tuple[TableField, dict[str, str]]]]:
+        """The fields that stand alone; and of each table, one field and the stored names of all."""
+        alone: dict[str, Lazy] = {}
+        tables: dict[tuple[int, ...], tuple[TableField, dict[str, str]]] = {}
+        for name, v in self.fields.items():
+            if isinstance(v, TableField):
+                tables.setdefault((id(v.table), id(v.ids), v.start), (v, {}))[1][name] = v.name
+            else:
+                alone[name] = v
+        return alone, list(tables.values())
 
     def _has(self, name: str, batch: list[Any], span: tuple[int, int]) -> bool:
         """Whether any sample has this field, be it only to hold None."""
@@ -147,7 +215,9 @@ class Record(Lazy):
         return any(value is not MISSING for value in self.fields[name].slice(*span))
 
     def prefetch(self) -> bool:
-        return prefetch_all(self.fields.values())
+        alone, tables = self._by_table()
+        cached = [v.table.prefetch(list(names.values()), v.samples) for v, names in tables]
+        return prefetch_all(alone.values()) and all(cached)
 
 
 def merge(parts: dict[int, Lazy], which: Ints) -> Lazy:

@@ -20,6 +20,7 @@ from ..storage import Shard, list_files
 from ..storage.names import COMMAND
 from ..storage.shard import is_command, name_of, open_file, sibling
 from . import mds, paged
+from .arrow import ARROW, PARQUET
 from .beton import BETON
 from .format import Format
 from .npy import NPY
@@ -33,7 +34,7 @@ _MAGIC_BYTES = 512
 _PROBED_FILES, _PROBE_BYTES = 4, 16 << 10
 _NOTES = re.compile(
     r"(readme|licen[cs]e|notice|_success)(\.\w+)?|(sizes|_info|stats|metadata|index)\.json|.*\.md"
-    r"|paged-classes\.txt",
+    r"|paged-classes\.txt|dataset_info\.json|_(common_)?metadata",
     re.IGNORECASE,
 )
 
@@ -52,7 +53,7 @@ _PAGED = Format(
     manifests={paged.MANIFEST: paged.expand, paged.UNFINISHED: _unfinished_write},
 )
 # Tar is first, as its files start with a member's name, which may look like another magic.
-_BUILT_IN = {format.name: format for format in (TAR, _PAGED, NPY, mds.MDS, BETON)}
+_BUILT_IN = {format.name: format for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW)}
 _formats = dict(_BUILT_IN)
 
 

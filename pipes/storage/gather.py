@@ -5,9 +5,11 @@ import functools
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .._util.arrays import Bytes, Ints
 
@@ -45,11 +47,32 @@ def copier(addresses: Ints, width: int, owner: object, *, alone: bool = False) -
     return copy
 
 
+def gather_columns(bases: Ints, part: Ints, row: Ints, out: NDArray[Any]) -> None:
+    """Fill `out[c, i]` with element `row[i]` of the array at the address `bases[c, part[i]]`.
+
+    The caller keeps the arrays alive, and has checked that they are aligned and hold those rows.
+    """
+    low, size = int(bases.min()), out.itemsize
+    firsts = (bases - low) // size
+    memory = _memory(low, (int(firsts.max()) + int(row.max()) + 1) * size, None).view(out.dtype)
+    # Where columns lie equally far apart in all parts, one index serves them all.
+    shifts = firsts.min(axis=1)
+    firsts -= shifts[:, None]
+    changed = [True, *(firsts[1:] != firsts[:-1]).any(axis=1).tolist()]
+    for column, shift in enumerate(shifts.tolist()):
+        if changed[column]:
+            index = firsts[column].take(part) + row
+        memory[shift:].take(index, out=out[column], mode="wrap")  # "raise" would copy twice
+
+
+def _memory(address: int, size: int, owner: object) -> Bytes:
+    interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
 def _matrix(address: int, rows: int, width: int, owner: object) -> torch.Tensor:
     """A view in which row `i` starts at `address + i`. It keeps `owner` alive."""
-    shape = (rows + width - 1,)
-    interface = {"version": 3, "shape": shape, "typestr": "|u1", "data": (address, False)}
-    memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    memory = _memory(address, rows + width - 1, owner)
     return torch.from_numpy(memory).as_strided((rows, width), (1, 1))
 
 

@@ -268,7 +268,7 @@ def _length(name: str, values: Any) -> int:
 
 
 def _is_block(values: Lazy) -> bool:
-    return isinstance(values, Numbers) or (isinstance(values, Arrays) and _is_numeric(values))
+    return isinstance(values, Arrays | Numbers) and _is_numeric(getattr(values, "values", values))
 
 
 def _is_numeric(values: Any) -> bool:

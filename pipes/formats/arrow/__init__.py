@@ -1,0 +1,67 @@
+"""Parquet and Arrow files. pyarrow is optional, so the modules that need it are imported late."""
+
+import json
+from collections.abc import Sequence
+
+from ..._util.validate import import_optional
+from ...core.dataset import Dataset
+from ...errors import DataError, UsageError
+from ...storage.shard import Shard, open_file, sibling
+from ..format import Format
+
+
+def open_parquet(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> Dataset:
+    import_optional("pyarrow", "parquet", shards[0].path)
+    from .parquet import ParquetFiles
+    from .reader import open_tables
+
+    return open_tables(ParquetFiles, shards, fields)
+
+
+def open_arrow(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> Dataset:
+    import_optional("pyarrow", "parquet", shards[0].path)
+    from .ipc import ArrowFiles
+    from .reader import open_tables
+
+    return open_tables(ArrowFiles, shards, fields)
+
+
+def _listed(manifest: Shard, key: str) -> list[object] | None:
+    """A list in a JSON file of `save_to_disk`, or None if the file is another tool's."""
+    try:
+        found = json.loads(open_file(manifest).read(0, manifest.size).tobytes())[key]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return found if isinstance(found, list) else None
+
+
+def _saved_files(state: Shard) -> list[Shard] | None:
+    """The files of a `save_to_disk` folder, which may also hold those of later `map` calls."""
+    if (entries := _listed(state, "_data_files")) is None:
+        return None
+    shards = []
+    for entry in entries:
+        name = entry.get("filename") if isinstance(entry, dict) else None
+        if not isinstance(name, str) or (shard := sibling(state, name)) is None:
+            raise DataError(f"{state.path} lists {name!r}, which is missing. Save the data again.")
+        shards.append(shard)
+    return shards
+
+
+def _saved_splits(manifest: Shard) -> None:
+    if splits := _listed(manifest, "splits"):
+        folder = manifest.path.rpartition("/")[0]
+        raise UsageError(
+            f"{folder} holds the splits {splits}. Name one, as in {folder}/{splits[0]}"
+        )
+
+
+PARQUET = Format("parquet", [".parquet", ".parq"], b"PAR1", open_parquet)
+# A stream starts with four bytes of 0xFF, as bare numbers may, so it is known by its name alone.
+ARROW = Format(
+    "arrow",
+    [".arrow", ".arrows", ".feather", ".ipc"],
+    b"ARROW1\0\0",
+    open_arrow,
+    manifests={"state.json": _saved_files, "dataset_dict.json": _saved_splits},
+)

@@ -1,0 +1,195 @@
+"""From the Arrow arrays of groups to the values of samples and batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..._util.arrays import Ints, Keys, distinct, groups, place
+from ...core.collate import as_list, collate, to_tensor
+from ...core.columns import stack_numbers
+from ...core.dataset import Column
+from ...core.field import FieldSpec
+from ...core.lazy import Lazy, Table, TableField
+from ...errors import DataError
+from ...memory import pool
+from ...storage import File
+from ...storage.gather import copier
+from .groups import ERRORS, Group, Groups, blaming, value_bytes
+from .schema import as_numbers, is_bytes, is_list
+
+RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
+"""Stands for bytes that are read where they lie in the Parquet file."""
+_STEP_ROWS, _STEP_BYTES = 1024, 256 << 10  # how much is looked up at once for single samples
+
+
+class ArrowColumn(Column):
+    def __init__(self, table: Values, name: str) -> None:
+        self._table, self._name, self.spec = table, name, table.specs[name]
+        self.cache_bytes, self.unpacked_bytes = table.groups.cache_bytes, value_bytes(self.spec)
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return TableField(self._table, self._name, ids, 0, len(ids))
+
+    def lengths(self, ids: Ints) -> Ints:
+        if self.spec.shape is not None or self.spec.dtype is None:
+            return super().lengths(ids)
+        lengths = np.empty(len(ids), np.int64)
+        group, row = place(self._table.groups.starts, ids)
+        for number, where in groups(group):
+            (opened,) = self._table.groups.open([number])
+            pieces = [getattr(p, "storage", p) for p in opened.columns[self._name].chunks]
+            found = [piece.value_lengths().fill_null(0).to_numpy() for piece in pieces]
+            lengths[where] = np.concatenate(found)[row[where]]
+        return lengths
+
+
+class Values(Table):
+    """Columns of any type, read a value at a time."""
+
+    def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
+        self.groups, self.specs, self._bytes = groups, specs, is_bytes(type)
+
+    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+        values = self.borrow(name, ids)
+        if self._bytes or self.specs[name].kind:
+            return (v.tobytes() if isinstance(v, np.ndarray) else v for v in values)
+        return values
+
+    def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
+        spec = self.specs[name]
+        convert = _media if spec.kind else _numbers if spec.dtype and spec.shape != () else None
+        for start in range(0, len(ids), _STEP_ROWS):
+            group, row = place(self.groups.starts, ids[start : start + _STEP_ROWS])
+            numbers = distinct(group)
+            opened = zip(numbers, self.groups.open(numbers), strict=True)
+            arrays = {number: each.columns[name] for number, each in opened}
+            files = self._files(arrays)
+            for number, index in zip(group.tolist(), row.tolist(), strict=True):
+                try:
+                    value = arrays[number][index]
+                    if number in files:
+                        value = files[number].read(value[0].as_py(), value[1].as_py())
+                    else:
+                        value = convert(value, spec) if convert else value.as_py()
+                except ERRORS as error:
+                    raise self._unreadable(name, number, index, error) from error
+                yield value
+
+    def _files(self, arrays: Mapping[int, pa.ChunkedArray]) -> dict[int, File]:
+        """The files of the groups that hold ranges in place of values."""
+        files = {n: self.groups.source(n) for n, array in arrays.items() if array.type == RANGE}
+        for file in set(files.values()):
+            file.check()
+        return files
+
+    def _unreadable(self, name: str, number: int, row: int, error: Exception) -> DataError:
+        path, sample = self.groups.source(number).path, self.groups.starts[number] + row
+        return DataError(f"{path}, field {name!r} of sample {sample} of the dataset: {error}")
+
+    def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
+        return [as_list(list(self.values(name, ids))) for name in names]
+
+    def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
+        cached = self.groups.read_ahead(ids)
+        if not (cached and (self._bytes or self.specs[names[0]].kind)):
+            return cached  # a group that was just indexed has been read, too
+        group, row = place(self.groups.starts, ids)
+        for number, where in groups(group):
+            array = self.groups.open([number])[0].columns[names[0]]
+            if array.type == RANGE:
+                file = self.groups.source(number)
+                offsets, sizes = (part.to_numpy()[row[where]] for part in array.flatten())
+                if not file.is_cached(int(offsets[-1] + sizes[-1] // 2)):
+                    file.prefetch(offsets, sizes)
+                    cached = False
+        return cached
+
+
+def _media(value: pa.StructScalar, spec: FieldSpec) -> Any:
+    if not value.is_valid:
+        return None
+    if (data := value["bytes"]).is_valid:
+        return np.frombuffer(data.as_buffer(), np.uint8)
+    if (path := value["path"].as_py()) is None:
+        return None
+    raise ValueError(
+        f"it holds only the path {path!r}. Store the files' bytes with `save_to_disk` or "
+        "`push_to_hub`, or give the `datasets.Dataset` itself to write_paged or from_iterable."
+    )
+
+
+def _numbers(value: pa.Scalar, spec: FieldSpec) -> Any:
+    """A list of numbers as an array of its own, unless it holds nulls."""
+    if not value.is_valid:
+        return None
+    items = (value if is_list(value.type) else value.value).values
+    shape = (len(items),) if spec.shape is None else spec.shape
+    numbers = as_numbers(items, shape[1:] if is_list(items.type) else ())
+    return items.to_pylist() if numbers is None else numbers.reshape(shape).copy()
+
+
+class Numbers(Values):
+    """Columns of single numbers, or one of arrays of one shape, gathered a batch at a time."""
+
+    def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
+        super().__init__(groups, specs, type)
+        self._order = {name: number for number, name in enumerate(specs)}
+
+    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+        step = max(1, min(_STEP_ROWS, _STEP_BYTES // value_bytes(self.specs[name])))
+        for start in range(0, len(ids), step):
+            (batch,) = self._gather([name], some := ids[start : start + step])
+            if batch is None:
+                yield from super().borrow(name, some)
+            else:
+                yield from batch.tolist() if batch.ndim == 1 else map(np.copy, batch.numpy())
+
+    def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
+        return self.values(name, ids)
+
+    def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
+        batches = self._gather(names, ids)
+        for number, name in enumerate(names):
+            if batches[number] is None:
+                samples = [{name: value} for value in super().borrow(name, ids)]
+                batches[number] = collate(samples, self.specs)[name]
+        return batches
+
+    def _gather(self, names: Sequence[str], ids: Ints) -> list[Any]:
+        """A tensor for each field, or None if these samples lie among nulls."""
+        part, row = place(self.groups.starts, ids)
+        numbers = distinct(part)
+        opened = self.groups.open(numbers)
+        firsts, addresses = zip(*map(self._addresses, opened), strict=True)
+        bases = np.concatenate(addresses, axis=1)[[self._order[name] for name in names]]
+        if bases.shape[1] > len(numbers):
+            starts = [self.groups.starts[n] + f for n, f in zip(numbers, firsts, strict=True)]
+            part, row = place(np.concatenate([*starts, self.groups.starts[-1:]]), ids)
+        else:
+            renumbered = np.empty(numbers[-1] + 1, np.int64)
+            renumbered[numbers] = np.arange(len(numbers))
+            part = renumbered.take(part)
+        whole = bases.min(axis=1) > 0
+        specs = [self.specs[name] for name, ok in zip(names, whole.tolist(), strict=True) if ok]
+        if specs and specs[0].shape:
+            found = [_stack_arrays(specs[0], each[part], row, opened) for each in bases]
+        else:
+            found = stack_numbers([np.dtype(spec.dtype) for spec in specs], bases[whole], part, row)
+        batches = iter(found)
+        return [next(batches) if ok else None for ok in whole.tolist()]
+
+    def _addresses(self, group: Group) -> tuple[Ints, Ints]:
+        if group.addresses is None:
+            with blaming(group.path, f"has a wrong column {next(iter(self.specs))!r}"):
+                group.addresses = group.numbers(self.specs)
+        return group.addresses
+
+
+def _stack_arrays(spec: FieldSpec, bases: Ints, row: Ints, owner: object) -> Any:
+    out, size = pool.empty((len(row), *(spec.shape or ())), np.dtype(spec.dtype)), value_bytes(spec)
+    copier(bases + row * size, size, owner)(0, len(row), out.reshape(len(row), -1).view(np.uint8))
+    return to_tensor(out)

@@ -1,0 +1,133 @@
+"""Arrow IPC files and streams. Their groups of rows are record batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from ..._util.arrays import Ints, distinct, groups, place, starts_of
+from ...core.chunked import Recent
+from ...core.field import FieldSpec
+from ...storage import File
+from ...storage.cache import key_of
+from .groups import Footer, Group, TableFiles, as_stream, blaming
+
+_MAGIC = b"ARROW1"
+_END = b"\0\0\0\0"
+_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+_mapped = Recent()
+
+
+class ArrowFiles(TableFiles):
+    name = "arrow"
+
+    @staticmethod
+    def read_footer(file: File) -> Footer:
+        stream = as_stream(file)
+        if _is_stream(file):
+            batches = reader = pa.ipc.open_stream(stream)
+        else:
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        counts, offsets, plain = [], [stream.tell()], file.address is not None
+        for batch in batches:
+            counts.append(batch.num_rows)
+            offsets.append(stream.tell())
+            plain = plain and all(_lies_in(file, column) for column in batch.columns)
+        # Cut between two batches, a stream would pass for a shorter one.
+        if _is_stream(file) and not (offsets[-1] < stream.tell() == file.size and _ends(file)):
+            raise ValueError("it does not end with an end-of-stream marker, so it may be cut short")
+        direct = _is_stream(file) and not reader.stats.num_dictionary_batches
+        return Footer(reader.schema.serialize().to_pybytes(), counts, offsets * direct, plain)
+
+    def batch(self, shard: int, group: int) -> pa.RecordBatch:
+        file, footer = self[shard], self.footers[shard]
+        if footer.offsets:
+            start, stop = footer.offsets[group : group + 2]
+            schema = pa.ipc.read_schema(pa.py_buffer(footer.schema))
+            return pa.ipc.read_record_batch(pa.py_buffer(file.read(start, stop - start)), schema)
+        if _is_stream(file):  # its dictionaries may change along the way
+            return next(islice(pa.ipc.open_stream(as_stream(file)), group, None))
+        return pa.ipc.open_file(as_stream(file)).get_batch(group)
+
+    def columns(
+        self, shard: int, group: int, specs: Mapping[str, FieldSpec]
+    ) -> Iterator[Iterator[pa.Array]]:
+        self[shard].check()
+        batch = self.batch(shard, group)
+        return (iter([_checked(batch, name)]) for name in specs)
+
+
+def _is_stream(file: File) -> bool:
+    return file.read(0, min(len(_MAGIC), file.size)).tobytes() != _MAGIC
+
+
+def _ends(file: File) -> bool:
+    return file.read(file.size - len(_END), len(_END)).tobytes() == _END
+
+
+def _lies_in(file: File, array: pa.Array) -> bool:
+    start = file.address or 0
+    return all(0 <= b.address - start < file.size for b in array.buffers() if b and b.size)
+
+
+def _checked(batch: pa.RecordBatch, name: str) -> pa.Array:
+    """A column whose offsets are sound, as pyarrow trusts them. Text is checked when it is read."""
+    array = batch.column(name)
+    array.validate()
+    (array.view(_AS_BYTES[array.type]) if str(array.type) in _TEXT else array).validate(full=True)
+    if len(array) != batch.num_rows:
+        raise ValueError(f"{name!r} has {len(array)} values in a batch of {batch.num_rows} rows")
+    return array
+
+
+_TEXT = set(map(str, _AS_BYTES))
+
+
+class Mapped:
+    """Record batches that are read where they lie."""
+
+    cache_bytes = math.inf
+
+    def __init__(self, files: ArrowFiles, names: Sequence[str]) -> None:
+        self._files, self._names, self._key = files, names, key_of(*names)
+        self._firsts = starts_of([len(footer.counts) for footer in files.footers])
+        self.starts = starts_of([count for footer in files.footers for count in footer.counts])
+
+    def open(self, numbers: Sequence[int]) -> list[Group]:
+        shards, batches = place(self._firsts, np.array(numbers, np.int64))
+        for shard in distinct(shards):
+            self._files[shard].check()
+        return list(map(self._open, shards.tolist(), batches.tolist()))
+
+    def _open(self, shard: int, group: int) -> Group:
+        file = self._files[shard]
+        key = (self._key << 64 | file.stamp) << 64 | group
+        if not isinstance(found := _mapped.get(key), Group):
+            with blaming(file.path, f"is damaged in its record batch {group}"):
+                batch = self._files.batch(shard, group)
+                columns = {name: pa.chunked_array([_checked(batch, name)]) for name in self._names}
+            _mapped.put(key, found := Group(file.path, file.read(0, file.size), columns))
+        return found
+
+    def source(self, number: int) -> File:
+        return self._files[int(np.searchsorted(self._firsts, number, "right")) - 1]
+
+    def read_ahead(self, ids: Ints) -> bool:
+        """Ask for the same share of each buffer as these samples have of their batch's rows."""
+        group, row = place(self.starts, ids)
+        cached = True
+        for number, where in groups(group):
+            file, count = self.source(number), self.starts[number + 1] - self.starts[number]
+            low, high = row[where].min() / count, (row[where].max() + 1) / count
+            columns = self.open([number])[0].columns.values()
+            buffers = [b for column in columns for b in column.chunk(0).buffers() if b and b.size]
+            starts = np.array([b.address - file.address + int(b.size * low) for b in buffers])
+            if buffers and not file.is_cached(int(starts[-1])):
+                file.prefetch(starts, np.array([int(b.size * (high - low)) + 1 for b in buffers]))
+                cached = False
+        return cached

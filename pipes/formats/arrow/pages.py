@@ -1,0 +1,93 @@
+"""Where the values of a plain, uncompressed Parquet column of bytes lie in its file.
+
+This only spares a copy. Whatever it does not understand, damage included, is left to pyarrow.
+"""
+
+import struct
+import zlib
+from typing import Any
+
+from ...storage import File
+
+_DATA_PAGE, _DATA_PAGE_V2 = 0, 3
+_PLAIN, _RLE = 0, 3
+_TRUE, _FALSE, _BINARY, _STRUCT = 1, 2, 8, 12
+_INTEGERS = (4, 5, 6)
+_HEADER_BYTES = 16 << 10  # a header may hold the page's least and greatest values
+_MAX_DEPTH = 4
+_LENGTH = struct.Struct("<I")
+
+
+def value_ranges(file: File, start: int, size: int, optional: bool) -> list[tuple[int, int]] | None:
+    """The offset and size of each value in a column chunk, or None if it must be unpacked.
+
+    `optional` columns have definition levels. Nulls make the answer None.
+    """
+    ranges: list[tuple[int, int]] = []
+    stop = start + size
+    try:
+        while start < stop:
+            head = file.read(start, min(_HEADER_BYTES, stop - start)).data
+            header, length = _struct(head, 0, 0)
+            start += length
+            if not 0 <= header[3] == header[2] <= stop - start:
+                return None
+            page = file.read(start, header[3]).data
+            if 4 in header and zlib.crc32(page) != header[4] & 0xFFFFFFFF:
+                return None
+            count, at = _first_value(header, page, optional)
+            for _ in range(count):
+                (length,) = _LENGTH.unpack_from(page, at)
+                ranges.append((start + at + 4, length))
+                at += 4 + length
+            if at != len(page):
+                return None
+            start += at
+    except (ValueError, LookupError, TypeError, struct.error):
+        return None
+    return ranges
+
+
+def _first_value(header: dict[int, Any], page: memoryview, optional: bool) -> tuple[int, int]:
+    """How many values a page has, and where they start. The keys are those of parquet.thrift."""
+    if header[1] == _DATA_PAGE and header[5][2] == _PLAIN:
+        if not optional:
+            return header[5][1], 0
+        if header[5][3] == _RLE:
+            return header[5][1], 4 + _LENGTH.unpack_from(page)[0]
+    elif (
+        header[1] == _DATA_PAGE_V2 and header[8][4] == _PLAIN and header[8][5] >= header[8][6] == 0
+    ):
+        return header[8][1], header[8][5]
+    raise ValueError("not a page of plain values")
+
+
+def _struct(data: memoryview, at: int, depth: int) -> tuple[dict[int, Any], int]:
+    """The integers and inner structs of a struct in Thrift's compact protocol, and its end."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while tag := data[at]:
+        step, kind, at = tag >> 4, tag & 15, at + 1
+        number += step
+        if not step or depth > _MAX_DEPTH:
+            raise ValueError("not a page header")
+        if kind in _INTEGERS:
+            value, at = _varint(data, at)
+            fields[number] = (value >> 1) ^ -(value & 1)
+        elif kind == _BINARY:
+            length, at = _varint(data, at)
+            at += length
+        elif kind == _STRUCT:
+            fields[number], at = _struct(data, at, depth + 1)
+        elif kind not in (_TRUE, _FALSE):
+            raise ValueError("not a page header")
+    return fields, at + 1
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
+            return value, at + index + 1
+    raise ValueError("not an integer")

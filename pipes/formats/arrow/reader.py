@@ -1,0 +1,162 @@
+"""From Parquet or Arrow files to a Dataset."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, BinaryIO
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..._util.arrays import Ints, Keys, place, starts_of
+from ..._util.threads import ordered_map
+from ...core.dataset import Column, Dataset
+from ...core.field import FieldSpec
+from ...core.lazy import Lazy
+from ...core.lazy import Numbers as AtHand
+from ...errors import DataError, UsageError
+from ...storage import File, Shard
+from ...storage.cache import key_of
+from ...storage.derived import derived_bytes
+from ...storage.shard import is_local, open_file, settings_of
+from .columns import ArrowColumn, Numbers, Values
+from .groups import Footer, Groups, TableFiles, Unpacked, blaming
+from .ipc import ArrowFiles, Mapped
+from .schema import specs_of, storage_type
+
+_LAYOUT = "arrow footers 1"
+_THREADS = 48
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def open_tables(
+    format: type[TableFiles], shards: Sequence[Shard], fields: Sequence[str] | None
+) -> Dataset:
+    files = format(shards, _footers(format, shards))
+    starts = starts_of([sum(footer.counts) for footer in files.footers])
+    partitions = _partitions(shards, starts)
+    types, specs = _common_schema(files, fields, partitions)
+    mapped = isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers)
+    limit = settings_of(shards[0]).cache().limit
+
+    # Single numbers are unpacked and gathered together, however many columns they fill.
+    scalars = {name: spec for name, spec in specs.items() if spec.shape == ()}
+    bundles = [scalars, *({name: spec} for name, spec in specs.items() if name not in scalars)]
+    columns: dict[str, Column] = {}
+    for bundle in filter(None, bundles):
+        groups: Groups = (
+            Mapped(files, list(bundle))
+            if mapped and isinstance(files, ArrowFiles)
+            else Unpacked(files, bundle, limit)
+        )
+        name, spec = next(iter(bundle.items()))
+        table = (Values if spec.shape is None else Numbers)(groups, bundle, types[name])
+        columns |= {name: ArrowColumn(table, name) for name in bundle}
+    columns = {name: columns[name] for name in specs}
+    columns |= {name: column for name, column in partitions.items() if name not in columns}
+    blocks = starts_of([count for footer in files.footers for count in footer.counts])
+    return Dataset(shards, starts, columns, block_starts=None if mapped else blocks)
+
+
+def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
+    """One process of a machine reads the footers, and keeps what it needs of them in the cache."""
+    threads = 0 if is_local(shards[0]) else _THREADS
+    files = list(map(open_file, shards))
+
+    def read(file: File) -> Footer:
+        with blaming(file.path, f"cannot be read as {format.name}"):
+            footer = format.read_footer(file)
+            if min(footer.counts, default=0) < 0 or sum(footer.counts) >> 48:
+                raise ValueError("its count of rows is impossible")
+            return footer
+
+    def write(out: BinaryIO) -> None:
+        schemas: dict[bytes, int] = {}
+        rows = [
+            [schemas.setdefault(f.schema, len(schemas)), f.counts, f.offsets, f.plain]
+            for f in ordered_map(read, files, threads)
+        ]
+        out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
+
+    stamps = ordered_map(
+        lambda file: file.stamp, files, threads if None in _versions(shards) else 0
+    )
+    key = key_of(_LAYOUT, format.name, pa.__version__, *stamps)
+    stored = derived_bytes(settings_of(shards[0]).cache(), key, write)
+    assert stored is not None
+    texts, rows = json.loads(stored.tobytes())
+    schemas = list(map(bytes.fromhex, texts))
+    return [Footer(schemas[schema], *rest) for schema, *rest in rows]
+
+
+def _versions(shards: Sequence[Shard]) -> set[str | None]:
+    return {shard._version for shard in shards}
+
+
+def _common_schema(
+    files: TableFiles, fields: Sequence[str] | None, partitions: Mapping[str, Column]
+) -> tuple[dict[str, pa.DataType], dict[str, FieldSpec]]:
+    """The types and specs of the columns to read, in which all files must agree."""
+    pairs = list(zip(files.shards, files.footers, strict=True))
+    paths: dict[bytes, str] = {}
+    for shard, footer in [pair for pair in pairs if sum(pair[1].counts)] or pairs[:1]:
+        paths.setdefault(footer.schema, shard.path)
+    found = []
+    for stored, path in paths.items():
+        with blaming(path, "has a schema that cannot be read"):
+            schema = pa.ipc.read_schema(pa.py_buffer(stored))
+            chosen = [field for field in schema if fields is None or field.name in fields]
+            types = {field.name: storage_type(field.type) for field in chosen}
+            specs = specs_of(pa.schema(chosen, schema.metadata))
+        if len(types) < len(chosen):
+            raise DataError(f"{path} has columns of the same name. Leave them out with fields=.")
+        if unknown := [n for n in fields or () if n not in types and n not in partitions]:
+            choices = ", ".join(map(repr, [*schema.names, *partitions]))
+            raise UsageError(f"{path} has no field {unknown[0]!r}; choose from {choices}")
+        found.append((path, types, specs))
+    first, types, specs = found[0]
+    for path, other_types, other_specs in found[1:]:
+        for name in {**types, **other_types}:
+            ours, theirs = types.get(name, "absent"), other_types.get(name, "absent")
+            if ours != theirs or specs[name] != other_specs[name]:
+                how = "has other classes" if ours == theirs else f"is {theirs} there, not {ours}"
+                raise DataError(
+                    f"{path} differs from {first}: the column {name!r} {how}. Leave it out with "
+                    "fields=, or read the files with a pipe each and join those with concat."
+                )
+    return types, specs
+
+
+@dataclass(frozen=True)
+class _Partition(Column):
+    """A value for each file, from a folder named KEY=VALUE."""
+
+    spec: FieldSpec
+    values: NDArray[Any]
+    starts: Ints
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return AtHand(self.values[place(self.starts, ids)[0]])
+
+
+def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
+    """The keys of the KEY=VALUE folders right above the files."""
+    folders = (map(_PARTITION.fullmatch, shard.path.split("/")[-2::-1]) for shard in shards)
+    found = [{unquote(m[1]): m[2] for m in [*takewhile(bool, f)][::-1] if m} for f in folders]
+    columns: dict[str, Column] = {}
+    for name in dict.fromkeys(name for keys in found for name in keys):
+        texts = [None if k.get(name, _NULL) == _NULL else unquote(k[name]) for k in found]
+        numeric = all(text is None or _INTEGER.fullmatch(text) for text in texts)
+        values = [int(text) if numeric and text else text for text in texts]
+        plain = numeric and None not in values
+        spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec(ragged=True)
+        columns[name] = _Partition(spec, np.array(values, spec.dtype or object), starts)
+    return columns

@@ -1,0 +1,81 @@
+"""What an Arrow type, and Hugging Face's description of it, make of a column's values."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ...core.field import FieldSpec
+
+_MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "pdf", "Nifti": "nii"}
+_TENSORS = ("Array2D", "Array3D", "Array4D", "Array5D")
+
+
+def specs_of(schema: pa.Schema) -> dict[str, FieldSpec]:
+    features = _features(schema)
+    return {field.name: _spec_of(field.type, features.get(field.name)) for field in schema}
+
+
+def _features(schema: pa.Schema) -> dict[str, Any]:
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
+def _spec_of(type: pa.DataType, feature: Any) -> FieldSpec:
+    feature = feature if isinstance(feature, dict) else {}
+    kind, stored = str(feature.get("_type")), storage_type(type)
+    if kind in _MEDIA and pa.types.is_struct(stored) and {"bytes", "path"} <= set(stored.names):
+        return FieldSpec(ragged=True, kind=_MEDIA[kind])
+    shape: list[int | None] = []
+    while is_list(stored):
+        shape.append(getattr(stored, "list_size", None))
+        stored = stored.value_type
+    if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or stored == pa.bool_()):
+        return FieldSpec(ragged=True)
+    dtype = np.dtype(stored.to_pandas_dtype())
+    if isinstance(type, pa.FixedShapeTensorType) and not _is_permuted(type):
+        shape = type.shape
+    elif kind in _TENSORS and isinstance(feature.get("shape"), list):
+        shape = feature["shape"]
+    sizes = tuple(size for size in shape if isinstance(size, int) and size > 0)
+    if len(sizes) < len(shape):
+        return FieldSpec(dtype if len(shape) == 1 else None, ragged=True)
+    names = feature.get("names") if kind == "ClassLabel" else None
+    return FieldSpec(dtype, sizes, classes=tuple(map(str, names)) if names else None)
+
+
+def _is_permuted(type: pa.FixedShapeTensorType) -> bool:
+    return bool(type.permutation) and type.permutation != sorted(type.permutation)
+
+
+def storage_type(type: pa.DataType) -> pa.DataType:
+    return getattr(type, "storage_type", type)
+
+
+def is_list(type: pa.DataType) -> bool:
+    types = pa.types
+    return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
+
+
+def is_bytes(type: pa.DataType) -> bool:
+    return type in (pa.binary(), pa.large_binary())
+
+
+def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
+    """Numbers, or lists of them, as one read-only array. None if some are null."""
+    count, array = len(array), getattr(array, "storage", array)
+    while is_list(array.type) and not array.null_count:
+        array = array.flatten()
+    if array.null_count:
+        return None
+    if len(array) != count * math.prod(shape):
+        raise ValueError(f"its values do not have the declared shape {shape}")
+    numbers: NDArray[Any] = array.to_numpy(zero_copy_only=False)  # only booleans are copied
+    return np.require(numbers, requirements="A").reshape(count, *shape)
