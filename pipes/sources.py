@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
-from ._util.validate import check_choice, check_seed
+from ._util.validate import check_choice, check_int, check_seed
 from .errors import UsageError
 from .formats.files.folders import open_class_folders
 from .formats.files.labels import Classes, ClassNames, LabelType
@@ -20,7 +18,7 @@ from .formats.files.lists import open_list
 from .formats.registry import find_sources
 from .pipe import Pipe
 from .stages.combine import Concat
-from .stages.mix import Mix
+from .stages.mix import Mix, check_weights
 from .stages.node import Node
 from .stages.sources import Items, Iterated, Read, ShardList
 from .stages.split import SplitByWorker
@@ -215,8 +213,9 @@ def _own_splits(items: Any, said: str | None) -> frozenset[str]:
 
 def mix(
     pipes: Sequence[Pipe],
-    weights: Sequence[float] | None = None,
+    weights: Sequence[float] | Mapping[int, Sequence[float]] | None = None,
     *,
+    length: int | None = None,
     until: Literal["first", "all"] = "first",
     seed: int | None = None,
 ) -> Pipe:
@@ -224,7 +223,9 @@ def mix(
 
     Args:
         pipes: The inputs.
-        weights: The share of each input; by default, its length.
+        weights: The share of each input; by default, its length. A dict is a schedule, from a
+            count of items to the weights from there on. Each input goes on where it was.
+        length: The items of a pass, in place of `until`. Inputs cycle as often as that takes.
         until: "first" ends when an input runs out; "all" cycles the shorter ones until every
             input has been seen whole.
         seed: By default, the chain's seed.
@@ -232,18 +233,15 @@ def mix(
     >>> import shardpipes as sp
     >>> sorted(sp.mix([sp.from_iterable([0] * 3), sp.from_iterable([1] * 9)], [3, 1]))
     [0, 0, 0, 1, 1]
+    >>> list(sp.mix([sp.from_iterable("abc"), sp.from_iterable("XY")],
+    ...     {0: [1, 0], 2: [0, 1], 5: [1, 0]}, length=7))
+    ['a', 'b', 'X', 'Y', 'X', 'c', 'a']
     """
     check_choice("until", until, "first", "all")
-    chains, shares = _chains("mix", pipes), None
-    if weights is not None:
-        valid = all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in weights)
-        if not valid or len(weights) != len(chains) or not any(weights):
-            raise UsageError(
-                f"weights must be {len(chains)} numbers, one for each pipe, none negative and not "
-                f"all zero; not {weights!r}"
-            )
-        shares = tuple(map(float, weights))
-    return _combined(Mix(chains, shares, until, check_seed(seed)), pipes)
+    chains = _chains("mix", pipes)
+    length = None if length is None else check_int("length", length)
+    shares = None if weights is None else check_weights(weights, len(chains), length)
+    return _combined(Mix(chains, shares, until, check_seed(seed), length), pipes)
 
 
 def concat(pipes: Sequence[Pipe]) -> Pipe:

@@ -1,6 +1,7 @@
 """Small array helpers that every layer uses."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,17 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     if low == high:
         yield low, np.arange(len(labels))
         return
-    # numpy sorts 16-bit integers by radix, several times faster.
-    narrow = (labels - low).astype(np.uint16) if high - low < 1 << 16 else labels
-    order = np.argsort(narrow, kind="stable")
-    for where in np.split(order, np.flatnonzero(np.diff(narrow[order])) + 1):
-        yield int(labels[where[0]]), where
+    order = sort_order(labels - low)
+    ordered = labels[order]
+    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
+    for start, stop in pairwise(starts):
+        yield ordered.item(start), order[start:stop]
+
+
+def sort_order(labels: Ints) -> Ints:
+    """A stable `argsort` of labels that are not negative."""
+    # numpy sorts integers of up to 16 bits by radix, several times faster.
+    return labels.astype(np.min_scalar_type(labels.max(initial=0))).argsort(kind="stable")
 
 
 def distinct(labels: Ints) -> list[int]:

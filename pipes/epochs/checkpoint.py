@@ -11,7 +11,7 @@ from typing import Any
 from .._util.randomness import derive
 from ..core.plan import Context
 from ..errors import DataError, UsageError
-from ..stages.node import Node
+from ..stages.node import Node, linearize, rebase
 from .elastic import Detour, ElasticLayout, Progress
 
 VERSION = 2
@@ -111,7 +111,8 @@ def unseal(state: Any, position: Sequence[str], method: str, chain: Node, ctx: C
             f"this is not what pipe.{method}() returned, or it has been changed since. Use "
             "another, or pipe.resume(epoch, step)."
         )
-    ours = fingerprint(chain, ctx)
+    rescheduled = _as_saved(chain, state["chain"])
+    ours = fingerprint(rescheduled or chain, ctx)
     for saved, here in zip_longest(state["chain"], ours["chain"], fillvalue="nothing"):
         if saved != here:
             raise UsageError(
@@ -125,6 +126,42 @@ def unseal(state: Any, position: Sequence[str], method: str, chain: Node, ctx: C
         )
     if state["version"] > 1:
         _compare_details(state["details"], method, chain)
+    if rescheduled:
+        _compare_past(state, method, rescheduled, chain, ctx)
+
+
+def _as_saved(chain: Node, calls: list[str]) -> Node | None:
+    """The chain with the checkpoint's schedule, if it starts with a mix that has another."""
+    source, stages = linearize(chain)
+    at = sum(stage.in_fingerprint for stage in source.nodes()) - 1
+    if (
+        not chain.traits.indexed
+        or at >= len(calls)
+        or calls[at] == source.call(lambda f: f.compare)
+    ):
+        return None
+    try:
+        saved = source.as_saved(calls[at])
+        earlier = saved and rebase(saved, stages)
+        return earlier if earlier and earlier.traits.indexed else None
+    except UsageError:  # no such chain can have been, and the comparison of calls will say so
+        return None
+
+
+def _compare_past(state: Any, method: str, saved: Node, chain: Node, ctx: Context) -> None:
+    elastic = ElasticLayout(saved, ctx)
+    if "progress" in state:
+        progress = Progress(*state["progress"])
+    else:  # a worker's state is the step of its next item
+        epoch, step, restored = state["start"]
+        progress = elastic.progress(epoch, state["state"] or step, detour_of(saved, ctx, restored))
+    if not elastic.shares_past(chain, progress):
+        raise UsageError(
+            f"the {method} is of another chain: it has {linearize(saved)[0].call()} where this has "
+            f"{linearize(chain)[0].call()}, which changes items that were already used. Keep the "
+            "schedule as it was up to there, and to the end of the window of any later shuffle(); "
+            "or go on regardless with pipe.resume(epoch, step)."
+        )
 
 
 def _compare_details(saved: list[dict[str, str]], method: str, chain: Node) -> None:

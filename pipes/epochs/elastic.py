@@ -104,6 +104,24 @@ class ElasticLayout:
         passes = _Detoured(self._passes, rest, start, detour.progress.pass_index, alone=False)
         return rebase(passes, [self._limit, *self._top])
 
+    def shares_past(self, chain: Node, progress: Progress) -> bool:
+        """Whether `chain`, whose source has other arguments, would have come the same way."""
+        pass_index, used = progress
+        if pass_index or not used:
+            return not pass_index
+        if len(used) > 1 and self.ordered.rank_split and not _in_turn(self.ordered):
+            return False
+        world = used[0][0]
+        needed = -(-sum(ranks * count for ranks, count in used) // world)
+        (source, stages), (saved, saved_stages) = linearize(chain), linearize(self.ordered)
+        for rank in {0, world - 1}:
+            ctx, count = replace(self._ctx, rank=(rank, world)), 0
+            for ours, theirs in zip([source, *stages], [saved, *saved_stages], strict=False):
+                count = ours.unchanged(theirs, count, ctx)
+            if count < needed:
+                return False
+        return True
+
     def _position(self, epoch: int, step: int) -> int:
         """Where a step lies in what `middle` puts out."""
         if self._limit is None:
@@ -120,6 +138,11 @@ class ElasticLayout:
 
     def _factor(self, stages: list[Stage]) -> int:
         return math.prod(stage.items_per_output(self._ctx) for stage in stages)
+
+
+def _in_turn(stage: Node) -> bool:
+    """Whether what is left is dealt in turn, so that an earlier pass or phase ends first."""
+    return stage.traits.repeats or stage.traits.scheduled
 
 
 @node
@@ -170,8 +193,7 @@ class _Leftover(Stage):
     def plan(self, ctx: Context) -> Plan:
         split, (world, count) = self.rank_split, self.used[0]
         assert split is not None
-        # Shares of several passes are dealt in turn, so that the earlier pass ends first.
-        in_turn = self.traits.repeats
+        in_turn = _in_turn(self)
         plans = [self.upstream.plan(replace(ctx, rank=(rank, world))) for rank in range(world)]
         lengths = np.array([plan.length for plan in plans])
         first = latest = _Joined(lengths - [plan.padding for plan in plans], count, in_turn)
@@ -199,7 +221,7 @@ class _Resplit(Stage):
     like: SplitByRank = field(compare=False)
 
     def plan(self, ctx: Context) -> Plan:
-        return self.like.split(self.upstream, ctx, in_turn=self.traits.repeats)
+        return self.like.split(self.upstream, ctx, _in_turn(self))
 
 
 @node

@@ -46,6 +46,7 @@ class Combined(Node):
             by_worker=each[0].by_worker,
             own_splits=frozenset().union(*(traits.own_splits for traits in each)),
             repeats=any(traits.repeats for traits in each),
+            scheduled=any(traits.scheduled for traits in each),
             shuffled=any(traits.shuffled for traits in each),
             moved=any(traits.moved for traits in each),
             on_device=any(traits.on_device for traits in each),

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from itertools import count
-from math import lcm
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Ints, divide, groups
+from .._util.arrays import Ints, divide, groups, place, sort_order
 from .._util.randomness import derive, permutation
+from .._util.validate import check_int
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
@@ -22,42 +25,115 @@ from .node import Traits, node
 
 _ROUND = 1024  # a mix meets its weights to within an item at the end of every round
 
+Weights = tuple[float, ...]
+
+
+def check_weights(weights: Any, inputs: int, length: int | None) -> Weights | dict[int, Weights]:
+    """Plain weights as a tuple, or a schedule as a sorted dict of them."""
+    if not isinstance(weights, Mapping):
+        return _plain_weights("weights", weights, inputs)
+    schedule = {
+        check_int("each count of a schedule", start, 0): _plain_weights(
+            f"the weights from item {start} on", each, inputs
+        )
+        for start, each in weights.items()
+    }
+    if 0 not in schedule:
+        raise UsageError("a schedule must give the first weights too, as in {0: [3, 1], 500: ...}")
+    if length is None or length <= max(schedule):
+        raise UsageError(
+            f"the schedule's last weights start at item {max(schedule):,}, so pass a length= "
+            "above that: the items of the whole run"
+        )
+    return dict(sorted(schedule.items()))
+
+
+def _plain_weights(name: str, weights: Any, inputs: int) -> Weights:
+    given = list(weights) if hasattr(weights, "__len__") else []
+    valid = all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in given)
+    if not valid or len(given) != inputs or not any(given):
+        raise UsageError(
+            f"{name} must be {inputs} numbers, one for each pipe, none negative and not all zero; "
+            f"not {weights!r}"
+        )
+    return tuple(map(float, given))
+
+
+def _whole(weights: Sequence[float]) -> list[int]:
+    """The smallest whole numbers in the same proportion."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    scale = math.lcm(*(weight.denominator for weight in exact))
+    scaled = [int(weight * scale) for weight in exact]
+    common = math.gcd(*scaled) or 1
+    return [weight // common for weight in scaled]
+
+
+def _counts(weights: list[int], total: int) -> Ints:
+    """How many of `total` items each input gives. No count falls as the total rises."""
+    counts, weight_left = [], sum(weights)
+    for weight in weights:
+        counts.append(weight and total * weight // weight_left)
+        total, weight_left = total - counts[-1], weight_left - weight
+    return np.array(counts)
+
 
 class _Schedule:
-    """Which input each item of a mix comes from: exact counts a round, in a random order."""
+    """Which input each item of a mix comes from: exact counts a round, in a random order.
 
-    def __init__(self, weights: Sequence[float], key: int) -> None:
-        exact = [Fraction(str(weight)) for weight in weights]
-        scale = lcm(*(weight.denominator for weight in exact))
-        self._weights, self._key = [int(weight * scale) for weight in exact], key
+    Each phase has its own weights, and starts a round. Its last round is cut short, and not drawn
+    anew, so that no item depends on where the phase ends. With `exact_end` it is drawn anew.
+    """
 
-    def counts(self, total: int) -> list[int]:
-        """How many of the first `total` items each input gives. No count ever falls."""
-        counts, weight_left = [], sum(self._weights)
-        for weight in self._weights:
-            counts.append(weight and total * weight // weight_left)
-            total, weight_left = total - counts[-1], weight_left - weight
-        return counts
+    def __init__(
+        self, phases: dict[int, list[int]], length: int, key: int, exact_end: bool = False
+    ) -> None:
+        self._weights, self._key, self._exact_end = list(phases.values()), key, exact_end
+        self.starts = np.array([*phases, length])
+        # How many items each input has given before each phase, and in the end.
+        self.given = [np.zeros(len(self._weights[0]), np.int64)]
+        for phase, size in enumerate(np.diff(self.starts).tolist()):
+            last = size - size % _ROUND
+            inputs, _ = self.round(0, int(self.starts[phase]) + last, phase)
+            counts = _counts(self._weights[phase], last)
+            self.given.append(self.given[-1] + counts + np.bincount(inputs, minlength=len(counts)))
 
-    def round(self, pass_index: int, start: int, stop: int) -> tuple[Ints, Ints]:
-        """For the items from `start` to `stop`, the input and the index in it."""
-        before = np.array(self.counts(start))
-        which = np.repeat(np.arange(len(before)), self.counts(stop) - before)
-        which = which[
-            permutation(len(which), derive(self._key, pass_index, start))(np.arange(len(which)))
-        ]
-        indexes = np.empty_like(which)
-        for number, where in groups(which):
-            indexes[where] = before[number] + np.arange(len(where))
-        return which, indexes
+    def round(self, pass_index: int, start: int, phase: int) -> tuple[Ints, Ints]:
+        """For each item of the round that begins at `start`, the input and the index in it."""
+        weights, (first, stop) = self._weights[phase], self.starts[phase : phase + 2].tolist()
+        size = min(_ROUND, stop - start)
+        drawn = size if self._exact_end else _ROUND
+        before = _counts(weights, start - first)
+        counts = _counts(weights, start - first + drawn) - before
+        inputs = np.repeat(np.arange(len(counts)), counts)
+        if size < drawn:  # every pass keeps the items that the first one kept
+            inputs = self._shuffled(inputs, 0, start)[:size]
+            counts = np.bincount(inputs, minlength=len(counts))
+        if size == drawn or pass_index:
+            inputs = self._shuffled(inputs, pass_index, start)
+        firsts = self.given[phase] + before - (np.cumsum(counts) - counts)
+        indexes = np.empty_like(inputs)
+        indexes[sort_order(inputs)] = np.repeat(firsts, counts) + np.arange(size)
+        return inputs, indexes
+
+    def _shuffled(self, inputs: Ints, pass_index: int, start: int) -> Ints:
+        order = permutation(len(inputs), derive(self._key, pass_index, start))
+        return inputs[order(np.arange(len(inputs)))]
+
+    def inputs(self, pass_index: int, done: int) -> Iterator[int]:
+        """The input of each item after the first `done`."""
+        for phase in range(len(self._weights)):
+            first, stop = self.starts[phase : phase + 2].tolist()
+            for start in range(first + max(0, done - first) // _ROUND * _ROUND, stop, _ROUND):
+                yield from self.round(pass_index, start, phase)[0][max(0, done - start) :].tolist()
 
 
 @node
 class Mix(Combined):
     name = "mix"
-    weights: tuple[float, ...] | None = None
+    weights: Weights | dict[int, Weights] | None = None
     until: str = "first"
     seed: int | None = None
+    length: int | None = None
 
     def _traits(self) -> Traits:
         traits = super()._traits()
@@ -65,60 +141,97 @@ class Mix(Combined):
             source.traits.indexed and not source.traits.endless for source in self.sources
         ):
             raise UsageError("an input of mix() has no length to weigh it by; pass weights=")
-        return traits
+        if self.length is None:
+            return traits
+        if self.until != "first":
+            raise UsageError("length= and until= both say where mix() ends; pass only one")
+        return replace(traits, scheduled=True)
 
     def _endless(self, inputs: list[bool]) -> bool:
+        if self.length is not None:
+            return False
         drawn = [endless for n, endless in enumerate(inputs) if not self.weights or self.weights[n]]
         return all(drawn) if self.until == "first" else any(drawn)
 
-    def plan(self, ctx: Context) -> Plan:
-        plans = self._plans(ctx)
-        weights = self.weights or [plan.length for plan in plans]
-        drawn = [(n, not_empty(plans[n], self).length) for n, w in enumerate(weights) if w]
-        schedule = _Schedule(weights, self.key(ctx, self.seed))
+    def _stream_length(self, ctx: Context) -> int | None:
+        return self.length
+
+    def _phases(self, plans: Sequence[Plan] = ()) -> dict[int, list[int]]:
+        weights = self.weights or tuple(plan.length for plan in plans)
+        phases = weights if isinstance(weights, dict) else {0: weights}
+        return {start: _whole(each) for start, each in phases.items()}
+
+    def _length_until(self, weights: list[int], lengths: Ints) -> int:
+        """Where the first input runs out, or the last."""
+        drawn = np.flatnonzero([weight > 0 for weight in weights])
 
         def over(total: int) -> bool:
-            counts = schedule.counts(total + (self.until == "first"))
             if self.until == "first":
-                return any(counts[number] > length for number, length in drawn)
-            return all(counts[number] >= length for number, length in drawn)
+                return bool((_counts(weights, total + 1) > lengths)[drawn].any())
+            return bool((_counts(weights, total) >= lengths)[drawn].all())
 
-        length = bisect_left(range(4 * ENDLESS), True, key=over) if drawn else 0
-        # Each pass of the mix starts every input on a new pass of its own.
-        used = zip(schedule.counts(length), plans, strict=True)
-        strides = np.array([-(-n // max(plan.length, 1)) * plan.length for n, plan in used])
+        return bisect_left(range(4 * ENDLESS), True, key=over) if len(drawn) else 0
+
+    def plan(self, ctx: Context) -> Plan:
+        plans = self._plans(ctx)
+        phases, lengths = self._phases(plans), np.array([plan.length for plan in plans])
+        for number, plan in enumerate(plans):
+            if any(w[number] or (self.length and not any(w)) for w in phases.values()):
+                not_empty(plan, self)
+        length = self.length or self._length_until(phases[0], lengths)
+        schedule = _Schedule(phases, length, self.key(ctx, self.seed), exact_end=not self.length)
+        strides = schedule.given[-1]
+        if not self.length:  # each pass of the mix starts every input on a new pass of its own
+            strides = -(-strides // np.maximum(lengths, 1)) * lengths
         round_of = functools.lru_cache(256)(schedule.round)
 
         def select(positions: Ints) -> Rows:
-            passes, indexes = divide(positions, length)
-            which, within = np.empty_like(indexes), indexes % _ROUND
+            passes, within = divide(positions, length)
+            if len(phases) > 1:
+                within = place(schedule.starts, within)[1]
+            within &= _ROUND - 1
+            which, indexes = np.empty_like(within), np.empty_like(within)
             for first, where in groups(positions - within):
                 pass_index, start = divmod(first, length)
-                inputs, offsets = round_of(pass_index, start, min(start + _ROUND, length))
-                which[where], indexes[where] = inputs[within[where]], offsets[within[where]]
+                phase = int(schedule.starts.searchsorted(start, "right")) - 1
+                inputs, offsets = round_of(pass_index, start, phase)
+                slots = within[where]
+                which[where], indexes[where] = inputs[slots], offsets[slots]
             return from_inputs(plans, which, passes * strides[which] + indexes)
 
         return joint_plan(plans, length, select)
 
+    def as_saved(self, call: str) -> Mix | None:
+        typed = ast.parse(call, mode="eval").body if call.startswith("mix(") else None
+        if not isinstance(typed, ast.Call):
+            return None
+        saved = {word.arg: ast.literal_eval(word.value) for word in typed.keywords}
+        other = Mix(self.sources, **saved)  # type: ignore[misc]
+        return other if other.seed == self.seed else None
+
+    def unchanged(self, saved: Mix, count: int, ctx: Context) -> int:
+        plans = self._plans(ctx)
+        ours, theirs = self._phases(plans), saved._phases(plans)
+        changes = [start for start in {*ours, *theirs} if ours.get(start) != theirs.get(start)]
+        ends = [m.length or m.plan(ctx).length // _ROUND * _ROUND for m in (self, saved)]
+        return min(changes + ends)
+
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        assert self.weights is not None
         done, saved = state or (0, [None] * len(self.sources))
-        states = list(saved)
-        schedule = _Schedule(self.weights, derive(self.key(ctx, self.seed), self.share(ctx)[0]))
+        states, (worker, workers) = list(saved), self.share(ctx)
+        phases = {len(range(worker, start, workers)): w for start, w in self._phases().items()}
+        quota = len(range(worker, self.length, workers)) if self.length else ENDLESS
+        schedule = _Schedule(phases, quota, derive(self.key(ctx, self.seed), worker))
         streams = [
             cycle(source, self.context_of(ctx, n), pass_index, states[n], self)
             for n, source in enumerate(self.sources)
         ]
-        unfinished = {n for n, w in enumerate(self.weights) if w and not (states[n] or [0])[0]}
-        for start in count(done - done % _ROUND, _ROUND):
-            for number in schedule.round(pass_index, start, start + _ROUND)[0][
-                done - start :
-            ].tolist():
-                element = next(streams[number])
-                if element.state[0]:  # the input has begun its second pass
-                    unfinished.discard(number)
-                    if self.until == "first" or not unfinished:
-                        return
-                states[number], done = element.state, done + 1
-                key = derive(number, element.key)
-                yield element._replace(key=key, state=(done, tuple(states)))
+        unfinished = {n for n, w in enumerate(phases[0]) if w and not (states[n] or [0])[0]}
+        for number in schedule.inputs(pass_index, done):
+            element = next(streams[number])
+            if element.state[0] and not self.length:  # the input has begun its second pass
+                unfinished.discard(number)
+                if self.until == "first" or not unfinished:
+                    return
+            states[number], done = element.state, done + 1
+            yield element._replace(key=derive(number, element.key), state=(done, tuple(states)))

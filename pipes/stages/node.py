@@ -51,6 +51,8 @@ class Traits:
     """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
     repeats: bool = False
     """Whether one pass holds several of its source's."""
+    scheduled: bool = False
+    """Whether what an item is depends on when it comes, so that ranks must take items in turn."""
     shuffled: bool = False
     whole_files: bool = False
     """Whether the chain shuffles and splits files, which it then streams."""
@@ -215,6 +217,14 @@ class Node:
         inputs = [numbered(source) for source in self.inputs]
         return inputs[0] if self.one_to_one else self.with_inputs(inputs)
 
+    def as_saved(self, call: str) -> Node | None:
+        """This stage with the arguments of a checkpoint's `call`, if they may change in a run."""
+        return None
+
+    def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
+        """How many first items are those of the stage `saved`, if `count` of the inputs' are."""
+        return 0
+
     def check(self, ctx: Context) -> None:
         """Raise or warn of what would go wrong with these ranks and workers."""
 
@@ -336,6 +346,10 @@ class Stage(Node):
     def items_per_output(self, ctx: Context) -> int:
         """How many items of its input each item uses up, in order; or 0 if it reorders them."""
         return int(self.one_to_one)
+
+    def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
+        size = saved.items_per_output(ctx)
+        return size and count // size
 
     def _stream_length(self, ctx: Context) -> int | None:
         count = self.upstream.output_length(ctx)

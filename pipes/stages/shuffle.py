@@ -60,6 +60,11 @@ class ShuffleShards(Stage):
                 "shuffle_shards() needs to know how many items there are. Put it right after the "
                 "source, or use shuffle(buffer_size) here."
             )
+        if traits.scheduled:
+            raise UsageError(
+                "shuffle_shards() would undo the order in time of mix(length=). Shuffle each of "
+                "its inputs instead."
+            )
         return replace(traits, shuffled=True)
 
     def reordering(self, ctx: Context) -> Reordering:
@@ -126,11 +131,20 @@ class Shuffle(Stage):
     def _length_from(self, count: int, ctx: Context) -> int:
         return count
 
+    def _window(self, plan: Plan) -> int:
+        """Windows have nearly one size, so that the last is not left small and poorly mixed."""
+        if self.traits.scheduled:  # or the past would depend on the length of the run
+            return self.buffer_size
+        count = plan.length - plan.padding
+        return max(1, -(-count // max(1, -(-count // self.buffer_size))))
+
+    def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
+        size, other = (stage._window(stage.upstream.plan(ctx)) for stage in (self, saved))
+        return count - count % size if size == other else 0
+
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
-        count = plan.length - plan.padding
-        # Windows of nearly one size, so that the last is not left small and poorly mixed.
-        size = max(1, -(-count // max(1, -(-count // self.buffer_size))))
+        count, size = plan.length - plan.padding, self._window(plan)
 
         @functools.lru_cache(4)
         def order_of(pass_index: int, window: int) -> Callable[[Ints], Ints]:

@@ -53,7 +53,8 @@ class SplitByRank(Stage):
     @property
     def takes_turns(self) -> bool:
         """Whether ranks take items in turn. Else each takes one range, and reads only that."""
-        return self.upstream.traits.batched or self.upstream.traits.endless
+        traits = self.upstream.traits
+        return traits.batched or traits.endless or traits.scheduled
 
     def place(self, ctx: Context) -> tuple[int, int]:
         """This process's rank and the number of ranks."""
@@ -69,6 +70,10 @@ class SplitByRank(Stage):
 
     def items_per_output(self, ctx: Context) -> int:
         return self.place(ctx)[1] if self.takes_turns else 0
+
+    def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
+        world = self.place(ctx)[1]
+        return count // world if world == 1 or (self.takes_turns and saved.takes_turns) else 0
 
     def on_whole_files(self) -> Stage:
         if self.mask is not None:

@@ -63,6 +63,7 @@ STAGES = {
     "with_seed": lambda source: source().with_seed(3),
     "mix first": lambda source: sp.mix([source(), other(source)], [1, 1]),
     "mix all": lambda source: sp.mix([source(7), other(source)], [1, 2], until="all"),
+    "mix schedule": lambda s: sp.mix([s(4), other(s)], {0: [3, 1], 6: [1, 2]}, length=13),
     "concat": lambda source: sp.concat([source(3), source(0), other(source)]),
     "zip": lambda source: sp.zip([source(), source().map(lambda s: {"y": s["x"]})]),
     "iterable": lambda source: sp.from_iterable({1: 2, 3: 4, 5: 6}.values()),
