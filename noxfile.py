@@ -72,7 +72,7 @@ def newest_torch(session: nox.Session) -> None:
 
 
 def run_suite(session: nox.Session, torch: str | None, *pins: str) -> None:
-    install(session, *pins, *TESTING, "torchvision", torch=torch)
+    install(session, *pins, *TESTING, "torchvision", "timm", torch=torch)
     if sys.platform == "linux":
         session.install("--no-deps", *KVIKIO)
     pytest(session, "-n", "auto", "--maxprocesses=4", "--dist=worksteal")

@@ -118,11 +118,12 @@ def _turn_hue(turn: float, pixels: Bytes) -> None:
 def sharpness(factor: float) -> Step:
     def step(pixels: Bytes) -> None:
         # Pillow's smooth image is 9/13 of a 3 x 3 mean and 4/13 of the pixel, but for the border.
-        cv2, share, inner = _opencv(), (1 - factor) * 9 / 13, pixels[1:-1, 1:-1]
-        if inner.size:
-            means = cv2.blur(pixels, (3, 3))[1:-1, 1:-1]
-            for rows in bands(inner, 1 << 17):
-                cv2.addWeighted(means[rows], share, inner[rows], 1 - share, 0, inner[rows])
+        cv2, share = _opencv(), (1 - factor) * 9 / 13
+        means = cv2.blur(pixels, (3, 3)).reshape(pixels.shape)
+        for edge in (0, -1):
+            means[edge], means[:, edge] = pixels[edge], pixels[:, edge]
+        for rows in bands(pixels, 1 << 17):
+            cv2.addWeighted(means[rows], share, pixels[rows], 1 - share, 0, pixels[rows])
 
     return step
 

@@ -183,6 +183,10 @@ class RandomAffine(Operation):
             axes = (shear[:2], shear[2:]) if four else (shear,)  # type: ignore[index]
             self._set(shear=sum((arguments.around("shear", a, 0.0, -89, 89) for a in axes), ()))
 
+    @property
+    def _keeps_values(self) -> bool:
+        return self.interpolation == "nearest"
+
     def _steps(self: Any, draws: Draws, height: int, width: int) -> list[Step]:
         x, y = self.translate or (0, 0)
         shear = (*(self.shear or ()), 0, 0, 0, 0)

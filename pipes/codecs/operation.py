@@ -58,6 +58,11 @@ class Operation(ABC):
     _is_geometric: ClassVar[bool] = False
     """Whether it may move pixels, so that masks and boxes would have to follow."""
 
+    @property
+    def _keeps_values(self) -> bool:
+        """Whether it makes no new values but its fill, and so suits a mask."""
+        return False
+
     @abstractmethod
     def _steps(self, draws: Draws, height: int, width: int) -> Sequence[Step]:
         """What to do to one image of this size."""

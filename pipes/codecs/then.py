@@ -38,6 +38,14 @@ def augmented(decoder: ImageDecoder, operations: Sequence[Operation | Function])
             )
     if isinstance(decoder, Augmented):
         return augmented(decoder.decoder, (*decoder.operations, *operations))
+    for operation in operations if decoder.mode == "keep" else ():
+        if not isinstance(operation, Operation):
+            break  # A function may have made a picture of the values.
+        if not operation._keeps_values:
+            raise UsageError(
+                f'{operation} would change the values that mode="keep" keeps, such as a mask\'s '
+                'classes. Use another mode, or only RandomAffine with "nearest".'
+            )
     options = {f.name: getattr(decoder, f.name) for f in fields(ImageDecoder)}
     return Augmented(decoder, tuple(operations), **options) if operations else decoder
 
@@ -68,22 +76,17 @@ class Augmented(ImageDecoder):
         return [(ours, list(group)) for ours, group in groups]
 
     @functools.cached_property
-    def has_functions(self) -> bool:
+    def _has_functions(self) -> bool:
         """Whether the user's code takes part, which may return any dtype and shape."""
         return not all(ours for ours, _ in self._groups)
 
     @property
-    def is_geometric(self) -> bool:
-        """Whether one of our operations may move pixels."""
-        return any(isinstance(op, Operation) and op._is_geometric for op in self.operations)
-
-    @property
     def shape(self) -> Shape | None:
-        return None if self.has_functions else self.decoder.shape
+        return None if self._has_functions else self.decoder.shape
 
     @property
     def spec(self) -> FieldSpec:  # type: ignore[override]
-        return UNKNOWN if self.has_functions else self.decoder.spec
+        return UNKNOWN if self._has_functions else self.decoder.spec
 
     @property
     def _base(self) -> ImageDecoder:
@@ -96,10 +99,10 @@ class Augmented(ImageDecoder):
         return self.decoder._layout(data)
 
     def _fits(self, source: Any) -> bool:
-        return not self.has_functions and self.decoder._fits(source)
+        return not self._has_functions and self.decoder._fits(source)
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
-        if _is_clip(source) or not self.has_functions:
+        if _is_clip(source) or not self._has_functions:
             return super().__call__(source, key)
         key = self._key(key)  # A function's result need not have the three axes of an image.
         return self._apply(self.decoder.decode(source, key), key)
@@ -109,10 +112,7 @@ class Augmented(ImageDecoder):
 
     def prepare(self, source: Any, key: int | None = None) -> Job:
         key = self._key(key)
-        return self.after(self.decoder.prepare(source, key), key)
-
-    def after(self, job: Job, key: int) -> Job:
-        """A job that does `job`, which gives the pixels of `self.decoder`, and the operations."""
+        job = self.decoder.prepare(source, key)
         if (shape := self.shape) is None:
             return lambda out: filled(out, _as_pixels(self._apply(job(None), key)))
         steps = _steps(self._groups[0][1], key, *shape)
@@ -174,6 +174,7 @@ def _checked(pixels: Bytes) -> Bytes:
     if pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3, 4):
         raise UsageError(
             "the operations of shardpipes.augment take uint8 images of 1, 3 or 4 channels, not "
-            f"{pixels.dtype} of {pixels.shape[2]}. Put functions that change these last in then()"
+            f"{pixels.dtype} of {pixels.shape[2]}. Choose a mode= that gives those, and put "
+            "functions that change them last in then()"
         )
     return pixels
