@@ -197,9 +197,9 @@ def _dropped_with(targets: Mapping[str, Target]) -> dict[str, str]:
 def _moves(decoder: ImageDecoder) -> list[tuple[str, list[Any]]]:
     """The operations that may move pixels, each with the arguments that decide where to."""
     moves: list[tuple[str, list[Any]]] = []
-    for step in decoder.operations if isinstance(decoder, Augmented) else ():
+    for step, label in decoder._labelled if isinstance(decoder, Augmented) else ():
         if not isinstance(step, Operation):
-            moves += [] if tv.keeps_pixels_in_place(step) else [(_name(step), [step])]
+            moves += [] if tv.keeps_pixels_in_place(step) else [(_name(step), [step, label])]
         elif step._is_geometric:
             names = [f.name for f in fields(step) if f.name not in ("fill", "interpolation")]  # type: ignore[arg-type]
             moves.append((_name(step), [getattr(step, name) for name in names]))

@@ -60,8 +60,8 @@ class Augmented(ImageDecoder):
     operations: tuple[Operation | Function, ...]
 
     @functools.cached_property
-    def _groups(self) -> list[tuple[bool, Labelled]]:
-        """Runs of our operations (True) and of functions (False), with the labels of their draws.
+    def _labelled(self) -> Labelled:
+        """The operations, each with the label of its draws.
 
         A label is a name and a count of that name, not a position: so an image and its mask draw
         the same `RandomAffine`, whatever else stands in their lists.
@@ -72,7 +72,12 @@ class Augmented(ImageDecoder):
             name = _name(operation)
             labelled.append((operation, f"then {name} number {seen[name]}".encode()))
             seen[name] += 1
-        groups = itertools.groupby(labelled, lambda pair: isinstance(pair[0], Operation))
+        return labelled
+
+    @functools.cached_property
+    def _groups(self) -> list[tuple[bool, Labelled]]:
+        """Runs of our operations (True) and of functions (False)."""
+        groups = itertools.groupby(self._labelled, lambda pair: isinstance(pair[0], Operation))
         return [(ours, list(group)) for ours, group in groups]
 
     @functools.cached_property
@@ -115,7 +120,7 @@ class Augmented(ImageDecoder):
         job = self.decoder.prepare(source, key)
         if (shape := self.shape) is None:
             return lambda out: filled(out, _as_pixels(self._apply(job(None), key)))
-        steps = _steps(self._groups[0][1], key, *shape)
+        steps = _steps(self._labelled, key, *shape)
         return lambda out: run(steps, _checked(job(out)))
 
     def _apply(self, pixels: Bytes, key: int) -> torch.Tensor:

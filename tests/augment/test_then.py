@@ -201,6 +201,16 @@ def test_a_mask_with_the_same_affine_stays_on_its_image():
             samples.decode({**decoders, "mask": mask_decoder}).peek()
 
 
+def test_one_transform_that_would_draw_differently_for_two_fields_is_refused():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    color, turn = v2.Compose([v2.ColorJitter(0.4)]), v2.Compose([v2.RandomRotation(30)])
+    samples = sp.from_iterable([{"a": PHOTO, "b": PHOTO}])
+    sample = samples.decode({"a": CROP.then(turn), "b": CROP.then(turn)}).peek()
+    assert sample["a"].equal(sample["b"])
+    with pytest.raises(sp.UsageError, match="share their crop"):
+        samples.decode({"a": CROP.then(color, turn), "b": CROP.then(turn)}).peek()
+
+
 def test_erasing_covers_one_box_with_a_color_or_with_standard_noise():
     white, box = np.full((200, 200, 3), 255, np.uint8), (1, (0.5, 0.5), (2, 2))
     assert sp.FullImage().then(A.RandomErasing(*box))(white, 0).eq(255).all()  # It cannot fit.
