@@ -1,4 +1,4 @@
-"""Where things lie in a JPEG file, and the index segment that `Jpeg` adds (docs/images.md)."""
+"""Where things lie in a JPEG file, and the index that `Jpeg` adds (docs/image-storage.md)."""
 
 import struct
 from dataclasses import dataclass
