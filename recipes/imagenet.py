@@ -3,21 +3,74 @@
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 import shardpipes as sp
+from shardpipes import augment as A
 from shardpipes.formats.files.tables import passed_over, read_text, split_lines
 
-__all__ = ["normalize", "prepare", "train", "val"]
+__all__ = ["batch_operations", "normalize", "prepare", "train", "val"]
 
+_Preset = Literal["basic", "randaugment", "timm", "torchvision"]
+_Size = int | tuple[int, int]
+
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _WNID = re.compile(r"n\d{8}")
 _LABEL = re.compile(rf"{_WNID.pattern}|\d{{1,9}}")
 
 
-def train(source: Any, batch_size: int, *, size: int | tuple[int, int] = 224) -> sp.Pipe:
-    """Random resized crops, half of them mirrored."""
+class _Settings(NamedTuple):
+    operations: tuple[Any, ...] = ()
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    train_size: int = 224
+    val_resize: int = 256
+    mixup_alpha: float | None = None
+
+
+_PRESETS = {
+    "basic": _Settings(),
+    "randaugment": _Settings((A.RandAugment(num_ops=2, magnitude=9),)),
+    "timm": _Settings(
+        (
+            A.RandAugment("rand-m9-mstd0.5-inc1", interpolation="bicubic"),
+            A.RandomErasing(0.25, (0.02, 1 / 3), (0.3, 1 / 0.3), value="random"),
+        ),
+        interpolation="bicubic",
+        mixup_alpha=0.8,
+    ),
+    "torchvision": _Settings(
+        # It erases with zeros after normalizing, which is the mean colour.
+        (
+            A.TrivialAugmentWide(interpolation="bilinear"),
+            A.RandomErasing(0.1, value=(124, 116, 104)),
+        ),
+        train_size=176,
+        val_resize=232,
+        mixup_alpha=0.2,
+    ),
+}
+
+
+def _settings(preset: _Preset) -> _Settings:
+    if preset not in list(_PRESETS):
+        raise sp.UsageError(f"preset must be one of {list(_PRESETS)}, not {preset!r}")
+    return _PRESETS[preset]
+
+
+def train(
+    source: Any, batch_size: int, *, size: _Size | None = None, preset: _Preset = "basic"
+) -> sp.Pipe:
+    """Random resized crops, half of them mirrored, and then the operations of `preset`.
+
+    Args:
+        size: (height, width), or an int for a square. By default 224, or 176 for "torchvision".
+        preset: "timm" and "torchvision" also mix batches: pass `batch_operations` to the loader.
+    """
+    settings = _settings(preset)
+    size = settings.train_size if size is None else size
+    crop = sp.RandomResizedCrop(size, flip=True, interpolation=settings.interpolation)
     return (
         sp.list_shards(source)
         .shuffle_shards()
@@ -25,22 +78,37 @@ def train(source: Any, batch_size: int, *, size: int | tuple[int, int] = 224) ->
         .split_by_worker()
         .read_paged()
         .shuffle(50_000)
-        .decode({"image": sp.RandomResizedCrop(size, flip=True)})
+        .decode({"image": crop.then(*settings.operations)})
         .batch(batch_size, drop_last=True)
     )
 
 
-def val(source: Any, batch_size: int, *, size: int | tuple[int, int] = 224) -> sp.Pipe:
-    """The middle 224 of 256 pixels, or that share at another `size`."""
-    longer = max(sp.CenterCrop(size).shape)
+def val(source: Any, batch_size: int, *, size: _Size = 224, preset: _Preset = "basic") -> sp.Pipe:
+    """The middle 224 of 256 pixels (of 232 for "torchvision"), or that share at another `size`."""
+    settings = _settings(preset)
+    resize = max(sp.CenterCrop(size).shape) * settings.val_resize // 224
     return (
         sp.list_shards(source)
         .split_by_rank(mask="valid")
         .split_by_worker()
         .read_paged()
-        .decode({"image": sp.CenterCrop(size, resize=longer * 256 // 224)})
+        .decode({"image": sp.CenterCrop(size, resize, interpolation=settings.interpolation)})
         .batch(batch_size)
     )
+
+
+def batch_operations(
+    preset: _Preset = "basic", *, num_classes: int = 1000, dtype: torch.dtype | None = None
+) -> list[Any]:
+    """For `loader(then=)`: normalize to `dtype`, and mix if `preset` does. Validate with "basic".
+
+    Mixed labels are probabilities, and already smoothed by 0.1.
+    """
+    operations: list[Any] = [A.Normalize(_MEAN, _STD, dtype=dtype)]
+    if alpha := _settings(preset).mixup_alpha:
+        labels: dict[str, Any] = {"num_classes": num_classes, "label_smoothing": 0.1}
+        operations.append(A.RandomChoice([A.MixUp(alpha=alpha, **labels), A.CutMix(**labels)]))
+    return operations
 
 
 def normalize(images: torch.Tensor) -> torch.Tensor:
@@ -49,7 +117,7 @@ def normalize(images: torch.Tensor) -> torch.Tensor:
     return (images - mean).div_(deviation)
 
 
-_STATISTICS = 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+_STATISTICS = 255 * torch.tensor([_MEAN, _STD]).view(2, 3, 1, 1)
 
 
 def prepare(

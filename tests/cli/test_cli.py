@@ -18,6 +18,7 @@ from support.cli import column, files, photos, run
 
 import shardpipes as sp
 from shardpipes import cli
+from shardpipes.recipes import imagenet
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +63,10 @@ def test_every_option_is_documented():
         ("convert photos out --storage-option a={", 2, "not valid JSON"),
         ("convert photos photos/out", 2, "lies among the input"),
         ("preview photos -o sheet.gif", 2, "ends in .png"),
+        ("preview photos --recipe imagnet", 2, "choose from cifar"),
+        ("preview photos --recipe imagenet", 2, "convert these images first"),
+        ("preview data --recipe imagenet --recipe-option p=1", 2, "unexpected keyword"),
+        ("preview photos --recipe imagenet --crop", 2, "chooses its own"),
         ("preview photos -o nowhere/a.png", 1, "No such file"),
         ("demo --images nothing", 2, "not a folder with images"),
     ],
@@ -176,6 +181,31 @@ def test_preview_spreads_over_the_dataset():
     run("preview data -n 3 --size 64")
     run("preview photos -n 3 --size 64 --crop -o crops.png")
     assert tiles("preview.png") == tiles("crops.png") == [0, 1, 2]
+
+
+def test_preview_draws_each_view_of_a_recipe():
+    photos()
+    run("convert photos data")
+    assert (
+        "20 images"
+        in run("preview data -n 2 --recipe self_supervised --recipe-option views=dino").out
+    )
+    run("preview data -n 1 --size 64 --recipe imagenet --recipe-option size=64")
+    image = imagenet.train("data", 1, size=64).peek()["image"][0]
+    assert np.array_equal(np.asarray(Image.open("preview.png"))[8:72, 8:72], image.movedim(0, -1))
+
+
+def test_preview_draws_masks_and_boxes_where_they_are(monkeypatch):
+    mask = np.zeros((1, 32, 32), np.uint8)
+    mask[0, :8, 16:] = 1
+    image, boxes = np.zeros((3, 32, 32), np.uint8), np.array([[2.0, 16, 12, 28]])
+    for fields in ({"label": mask[0], "boxes": boxes}, {"target": {"masks": mask, "boxes": boxes}}):
+        pipe = sp.from_iterable([{"image": image, **fields}]).batch(1)
+        monkeypatch.setattr(imagenet, "train", lambda source, size, pipe=pipe: pipe)
+        run("preview data --size 64 --recipe imagenet")
+        drawn = np.asarray(Image.open("preview.png"))[8:72, 8:72].any(-1)
+        assert drawn[:16, 32:].all() and drawn[:32].sum() == 16 * 32
+        assert drawn[32, 4:25].all() and drawn[32:57, 24].all() and not drawn[36:52, 8:20].any()
 
 
 def test_preview_marks_a_bad_image():

@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.recipes import VAL_LABELS, WNIDS, encoded, grey, joined, make_imagenet, numbers_of, put
+from support.recipes import (
+    VAL_LABELS,
+    WNIDS,
+    assert_same,
+    encoded,
+    grey,
+    joined,
+    make_imagenet,
+    numbers_of,
+    put,
+)
 
 import shardpipes as sp
-from shardpipes.recipes import imagenet
+from shardpipes.recipes import imagenet, self_supervised
 
 DEVKIT_IDS = [2, 3, 1]
 
@@ -133,3 +143,55 @@ def test_a_part_of_the_validation_set_keeps_its_labels(tmp_path):
     assert "left out 1 that are not JPEGs" in str(told[0].message)
     assert "6 lines whose images are not in the folder" in str(told[1].message)
     assert [sample["label"] for sample in sp.open_dataset(tmp_path / "val")] == [VAL_LABELS[1]]
+
+
+@pytest.mark.parametrize("preset", ["basic", "randaugment", "timm", "torchvision"])
+def test_a_preset_augments_mixes_and_resumes(paged, preset):
+    def loader():
+        then = imagenet.batch_operations(preset, num_classes=3)
+        return imagenet.train(paged, 4, preset=preset).loader(then=then)
+
+    first, second = loader(), loader()
+    batches, side = list(first), 176 if preset == "torchvision" else 224
+    assert batches[0]["image"].shape == (4, 3, side, side)
+    if preset in ("timm", "torchvision"):
+        assert batches[0]["label"].min().item() == pytest.approx(0.1 / 3)
+    else:
+        assert batches[0]["label"].shape == (4,)
+    second.dataset.restore(first.dataset.checkpoint(0, 1))
+    assert_same(joined(second), joined(batches[1:]))
+    images = joined(imagenet.train(paged, 7, size=32, preset=preset))["image"].flatten(1)
+    assert (images.float().std(1) > 5).any() == (preset != "basic")  # the photos are flat
+
+
+def test_batch_operations_normalize_as_the_function_does(paged):
+    val = imagenet.val(paged, 14, size=16)
+    (batch,) = val.loader(then=imagenet.batch_operations())
+    torch.testing.assert_close(batch["image"], imagenet.normalize(val.peek()["image"]))
+
+
+def test_the_default_preset_is_the_chain_that_old_checkpoints_name(paged):
+    assert "{'image': RandomResizedCrop(224, flip=True)}" in repr(imagenet.train(paged, 2))
+    assert "CenterCrop(224, resize=256)" in repr(imagenet.val(paged, 2))
+    assert "resize=232" in repr(imagenet.val(paged, 2, preset="torchvision"))
+    with pytest.raises(sp.UsageError, match="preset must be one of"):
+        imagenet.train(paged, 2, preset="deit")
+
+
+@pytest.mark.parametrize(
+    ("views", "shapes"),
+    [
+        ("simclr", {"global": (7, 2, 3, 224, 224)}),
+        ("dino", {"global": (7, 2, 3, 224, 224), "local": (7, 8, 3, 96, 96)}),
+        (self_supervised.dino(16, local_views=0), {"global": (7, 2, 3, 16, 16)}),
+    ],
+    ids=["simclr", "dino", "small"],
+)
+def test_self_supervised_views_differ_and_resume_on_workers(paged, views, shapes):
+    pipe = self_supervised.train(paged, 7, views=views)
+    _, batch = pipe
+    assert {name: view.shape for name, view in batch["image"].items()} == shapes
+    assert not any(torch.equal(view[:, 0], view[:, 1]) for view in batch["image"].values())
+    pipe.restore(pipe.checkpoint(0, 1))
+    (again,) = pipe.loader(2)
+    assert_same(again["image"], batch["image"])
