@@ -27,7 +27,7 @@ from .views import Views
 
 Decoders = Mapping[str, Decoder | Target | Callable[[Any], Any] | None]
 """What `decode` takes for each field: a decoder, a plain function, or None to leave it alone."""
-_PREPARED = 8  # values prepared in a row; on threads, short turns at the GIL do better
+_PREPARED = 8  # values prepared in a row, while the interpreter is in the processor's caches
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,8 @@ class DecodedField(Applied):
         origins = list(self.rows.origins)
         in_place = all(map(decoder._fits, values)) and has_tensor_type(np.dtype(decoder.spec.dtype))
         out = decoder._empty(pool.empty, (len(values),)) if in_place else None
-        run = 1 if self.threads else _PREPARED
+        # Each thread gets several runs, so that they all finish at about the same time.
+        run = min(_PREPARED, len(values) // (8 * self.threads) or 1) if self.threads else _PREPARED
 
         def decode_run(number: int) -> None:
             indexes = range(number * run, min(number * run + run, len(values)))
