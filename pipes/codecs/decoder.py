@@ -96,6 +96,11 @@ class Decoder(ABC):
         """
         return functools.partial(self.decode, source, key)
 
+    @property
+    def _user_functions(self) -> list[Any]:
+        """The user's own code inside this decoder, whose arguments its `repr` does not show."""
+        return []
+
     def _key(self, key: int | None) -> int:
         if key is not None:
             return key

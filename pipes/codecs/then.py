@@ -94,6 +94,10 @@ class Augmented(ImageDecoder):
         return UNKNOWN if self._has_functions else self.decoder.spec
 
     @property
+    def _user_functions(self) -> list[Any]:
+        return [step for step in self.operations if not isinstance(step, Operation)]
+
+    @property
     def _base(self) -> ImageDecoder:
         return self.decoder
 

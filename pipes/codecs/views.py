@@ -10,7 +10,7 @@ from .._util.randomness import derive
 from ..core.collate import collate
 from ..errors import DataError, UsageError
 from .decoder import Decoder, filled
-from .images import ImageDecoder
+from .images import ImageDecoder, _is_clip
 from .jpeg.crop import pixels_decoded
 from .pixels import Shared, file_bytes
 
@@ -67,8 +67,7 @@ class Views(Decoder):
         if self._fits(source):
             memory = self._empty(np.empty, ())
             return self._present(self.prepare(source, key)(memory))
-        if not isinstance(source, list) and getattr(source, "ndim", 0) != 4:
-            source = Shared(source)
+        source = source if _is_clip(source) else Shared(source)
         found = {path: d(source, derive(key, *path)) for path, d in self._decoders.items()}
         return {
             name: collate([found[name, number] for number in range(len(view))])
@@ -93,6 +92,10 @@ class Views(Decoder):
             return out
 
         return job
+
+    @property
+    def _user_functions(self) -> list[Any]:
+        return [fn for decoder in self._decoders.values() for fn in decoder._user_functions]
 
     def _fits(self, source: Any) -> bool:
         return all(decoder._fits(source) for decoder in self._decoders.values())
@@ -176,6 +179,10 @@ class ByEpoch(Decoder):
 
     def decode(self, source: Any, key: int, out: Any = None) -> Any:
         raise UsageError("only decode() knows the epoch; elsewhere use ByEpoch(...).at(epoch)")
+
+    @property
+    def _user_functions(self) -> list[Any]:
+        return [fn for decoder in self._schedule.values() for fn in decoder._user_functions]
 
     def __repr__(self) -> str:
         return f"ByEpoch({self._schedule})"

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys
 from .._util.randomness import derive
 from .._util.threads import fair_share, ordered_map
+from ..codecs import Decoder
 from ..codecs.samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder
 from ..codecs.views import ByEpoch
 from ..core.collate import collate
@@ -55,6 +56,11 @@ class Decode(Stage):
     @property
     def replaces(self) -> bool:
         return self.on_error == "replace"
+
+    @property
+    def functions(self) -> list[Any]:
+        decoders = [d for d in (self.fields or {}).values() if isinstance(d, Decoder)]
+        return [*super().functions, *(fn for d in decoders for fn in d._user_functions)]
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits

@@ -52,6 +52,13 @@ def test_jpeg_options_are_those_of_the_library_for_any_workers():
     assert files("w0") == files("w2")
 
 
+def test_pixels():
+    expected = [sp.Pixels(32)(path.read_bytes()) for path in photos()]
+    run("convert photos data --pixels --max-side 32")
+    assert column("data", "image") == expected
+    assert "--pixels stores no" in run("convert photos other --pixels --jpeg", 2).err
+
+
 def test_exif_transpose():
     os.mkdir("flat")
     exif = Image.Exif()

@@ -1,5 +1,7 @@
 """`Views`, `ByEpoch` and `repeat_each`."""
 
+from functools import partial
+
 import pytest
 import simplejpeg
 import torch
@@ -71,6 +73,14 @@ def test_views_of_unknown_shape_and_of_clips():
 def test_checkpoints_tell_views_apart():
     text = "Views(a=Resize(8), b=[Resize((4, 4))] * 2)"
     assert repr(sp.Views(a=sp.Resize(8), b=[sp.Resize((4, 4))] * 2)) == text
+
+    def build(factor):
+        views = sp.Views(a=SMALL.then(partial(torch.mul, other=factor)))
+        return sp.from_iterable([{"image": JPEG}]).decode({"image": sp.ByEpoch({0: views})})
+
+    build(2).restore(build(2).checkpoint(0, 0))
+    with pytest.raises(sp.UsageError, match="other"):
+        build(3).restore(build(2).checkpoint(0, 0))
 
 
 @pytest.mark.parametrize(
