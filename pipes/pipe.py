@@ -74,6 +74,7 @@ class Pipe(PlannedMethods):
         rank: int | None = None,
         world_size: int | None = None,
         group: ProcessGroup | None = None,
+        lanes: int | None = None,
     ) -> Self:
         """This rank's share.
 
@@ -87,6 +88,9 @@ class Pipe(PlannedMethods):
             rank: With `world_size`, this process's place.
             world_size: The number of ranks.
             group: The process group to take both from, such as the data-parallel one.
+            lanes: Cut the data into this many shares, and deal those to the ranks. At one global
+                batch size, each step then has the same samples and random draws on any number
+                of ranks that divides `lanes`. The remainder is that of `lanes` ranks.
 
         >>> import shardpipes as sp
         >>> [list(sp.from_iterable(range(5)).split_by_rank(rank=r, world_size=2)) for r in (0, 1)]
@@ -101,7 +105,9 @@ class Pipe(PlannedMethods):
             rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
             if rank >= world_size:
                 raise UsageError(f"rank must be below world_size={world_size}, not {rank}")
-        return self._then(split.SplitByRank(self._chain, remainder, mask, rank, world_size, group))
+        lanes = None if lanes is None else check_int("lanes", lanes)
+        stage = split.SplitByRank(self._chain, remainder, mask, rank, world_size, group, lanes)
+        return self._then(stage)
 
     def split_by_worker(self) -> Self:
         """This DataLoader worker's share. An indexed chain yields the same with any workers.

@@ -233,7 +233,7 @@ def mix(
     >>> import shardpipes as sp
     >>> sorted(sp.mix([sp.from_iterable([0] * 3), sp.from_iterable([1] * 9)], [3, 1]))
     [0, 0, 0, 1, 1]
-    >>> list(sp.mix([sp.from_iterable("abc"), sp.from_iterable("XY")],
+    >>> list(sp.mix([sp.from_iterable(list("abc")), sp.from_iterable(list("XY"))],
     ...     {0: [1, 0], 2: [0, 1], 5: [1, 0]}, length=7))
     ['a', 'b', 'X', 'Y', 'X', 'c', 'a']
     """

@@ -141,6 +141,8 @@ class Plan:
     rank: int = 0
     """Whose share this is."""
     hints: ReadHints = field(default_factory=ReadHints)
+    lanes: range | None = None
+    """The lanes of this rank, if it has some. They give its items in turn."""
 
 
 def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) -> Rows:

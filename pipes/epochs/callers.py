@@ -57,6 +57,14 @@ def observe(pipe: Runner) -> None:
             "the loader out of accelerator.prepare(), and give it device=accelerator.device.",
             stacklevel=1,
         )
+    if pipe._traits.lanes and any(x.num_workers > 1 and x.batch_size for x in loaders):
+        warnings.warn(
+            "despite lanes=, batches that a DataLoader's workers make depend on the number of "
+            "ranks. End the chain with batch(), and give the loader batch_size=None.",
+            stacklevel=1,
+        )
+    if pipe._traits.lanes and pipe._caller.unordered:
+        warnings.warn("with in_order=False, lanes= cannot keep the steps; remove it", stacklevel=1)
     start = pipe._counter.upcoming()
     pipe._caller.check_position(start.step)
     if pipe._caller.splits_by_rank and (world := pipe._chain.count_ranks(pipe._context())) > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import warnings
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -88,6 +89,14 @@ def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Det
 def load(chain: Node, ctx: Context, state: Any) -> dict[str, Any]:
     """Check that `state` is whole and is of this chain, and return the position in it."""
     unseal(state, _POSITION, "checkpoint", chain, ctx)
+    if chain.traits.lanes:
+        (world, _, *sizes), (now, _, *our_sizes) = state["layout"], layout(chain, ctx)
+        if (saved := world * math.prod(sizes)) != (ours := now * math.prod(our_sizes)):
+            warnings.warn(
+                f"the checkpoint has a global batch of {saved}, and this run of {ours}. It gets "
+                f"the unseen samples. For the same steps, make batch size times ranks {saved}.",
+                stacklevel=3,
+            )
     return {name: state[name] for name in _POSITION}
 
 

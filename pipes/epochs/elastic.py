@@ -131,9 +131,13 @@ class ElasticLayout:
 
     def _rest(self, progress: Progress) -> Node:
         split = self.ordered.rank_split
-        if split and progress.used:
-            return rebase(_Resplit(_Leftover(self.ordered, *progress), split), self._middle)
-        used = sum(count for _, count in progress.used)
+        used, uneven = sum(count for _, count in progress.used), len(progress.used)
+        if split and split.lanes:  # all layouts used the start of one order, and it can go on
+            total = sum(world * count for world, count in progress.used)
+            used, uneven = divmod(total, self.ordered.count_ranks(self._ctx))
+        if split and uneven:
+            like = replace(split, lanes=None)
+            return rebase(_Resplit(_Leftover(self.ordered, *progress), like), self._middle)
         return rebase(_Unused(self.ordered, progress.pass_index, used), self._middle)
 
     def _factor(self, stages: list[Stage]) -> int:
@@ -141,8 +145,8 @@ class ElasticLayout:
 
 
 def _in_turn(stage: Node) -> bool:
-    """Whether what is left is dealt in turn, so that an earlier pass or phase ends first."""
-    return stage.traits.repeats or stage.traits.scheduled
+    """Whether what is left is dealt in turn, so that passes, phases and lanes keep their order."""
+    return stage.traits.repeats or stage.traits.scheduled or bool(stage.traits.lanes)
 
 
 @node
@@ -150,6 +154,7 @@ class _Unused(Stage):
     """This rank's items of one pass, without the first `used`."""
 
     name = "unused"
+    keeps_lanes = True
     pass_index: int
     used: int
 
@@ -187,6 +192,7 @@ class _Leftover(Stage):
     """
 
     name = "leftover"
+    keeps_lanes = True
     pass_index: int
     used: list[Any]
 
@@ -218,6 +224,7 @@ class _Leftover(Stage):
 @node
 class _Resplit(Stage):
     name = "resplit"
+    keeps_lanes = True
     like: SplitByRank = field(compare=False)
 
     def plan(self, ctx: Context) -> Plan:
@@ -229,6 +236,7 @@ class _Detoured(Stage):
     """From position `start`, `rest` takes the place of what remained of pass `pass_index`."""
 
     name = "detour"
+    keeps_lanes = True
     rest: Node
     start: int
     pass_index: int

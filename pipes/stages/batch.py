@@ -31,6 +31,7 @@ def _batch_traits(traits: Traits) -> Traits:
 class Batch(Stage):
     name = "batch"
     resizable = True
+    keeps_lanes = True
     size: int
     drop_last: bool = False
     collate: Collate | None = None

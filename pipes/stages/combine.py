@@ -38,6 +38,11 @@ class Combined(Node):
                     f"only some inputs of {self.name}() have split_{split}(). Split every input, "
                     "or none of them and then the result."
                 )
+        if any(traits.lanes for traits in each):
+            raise UsageError(
+                f"with lanes=, put split_by_rank() after {self.name}() and not on its inputs, or "
+                "the steps would depend on the number of ranks"
+            )
         return Traits(
             indexed=all(traits.indexed for traits in each),
             endless=self._endless([traits.endless for traits in each]),

@@ -86,6 +86,12 @@ class Decode(Stage):
             return super().scan(name, ids, measure)
         return self.upstream.scan(name, ids, lambda c, at: measure(_DecodedColumn(c, decoder), at))
 
+    def check(self, ctx: Context) -> None:
+        if self.replaces:
+            self._warn_in_lanes(
+                "a replacement comes from the rank's share. Put decode() before split_by_rank()."
+            )
+
     def plan(self, ctx: Context) -> Plan:
         plan, decoder, threads = self.upstream.plan(ctx), self._decoder(ctx), self._threads()
         errors, masks = _ErrorCount(self, ctx), _Masks(self, ctx)

@@ -89,6 +89,14 @@ class Map(Stage):
             return with_seeded_globals(self.fn, self.key(ctx, None))
         return lambda value, key: self.fn(value)
 
+    @property
+    def is_random(self) -> bool:
+        return self.seed_globals or isinstance(self.fn, Decoder)
+
+    def check(self, ctx: Context) -> None:
+        if self.is_random and self.traits.batched:
+            self._warn_in_lanes("it draws once for a rank's batch. Put it before batch().")
+
     def advice(self, chain: Node) -> list[str]:
         if self.threads or self.seed_globals:
             return []
@@ -139,6 +147,7 @@ def with_seeded_globals(fn: Callable[[Any], Any], root: int) -> Callable[[Any, i
 @node
 class RandomMap(Map):
     name = "random_map"
+    is_random = True
     seed: int | None = None
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:

@@ -30,6 +30,10 @@ class LimitEpoch(Stage):
     n: int
 
     @property
+    def keeps_lanes(self) -> bool:
+        return self.upstream.traits.batched  # a count of samples is one rank's
+
+    @property
     def epoch_limit(self) -> int:
         return self.n
 
@@ -55,6 +59,10 @@ class Take(Stage):
     name = "take"
     is_fixed = True
     n: int
+
+    @property
+    def keeps_lanes(self) -> bool:
+        return self.upstream.traits.batched
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         return self.upstream.scan(name, ids, measure)
@@ -89,6 +97,7 @@ class Take(Stage):
 class Repeat(Stage):
     name = "repeat"
     before_reader = True
+    keeps_lanes = True
     times: int | None = None
 
     def _length_from(self, count: int, ctx: Context) -> int | None:
@@ -103,7 +112,8 @@ class Repeat(Stage):
         plan = self.upstream.plan(ctx)
         if self.times:
             return replace(plan, length=plan.length * self.times, padding=0)
-        length = plan.length * max(1, ENDLESS // not_empty(plan, self).length)
+        ranks = self.count_ranks(ctx) if self.traits.lanes else 1  # as many passes on any number
+        length = plan.length * max(1, ENDLESS // ranks // not_empty(plan, self).length)
         stride = min(length, _PASSES_APART * plan.length)
 
         def select(positions: Ints) -> Rows:

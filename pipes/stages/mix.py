@@ -205,8 +205,8 @@ class Mix(Combined):
         typed = ast.parse(call, mode="eval").body if call.startswith("mix(") else None
         if not isinstance(typed, ast.Call):
             return None
-        saved = {word.arg: ast.literal_eval(word.value) for word in typed.keywords}
-        other = Mix(self.sources, **saved)  # type: ignore[misc]
+        saved = {str(word.arg): ast.literal_eval(word.value) for word in typed.keywords}
+        other = Mix(self.sources, **saved)
         return other if other.seed == self.seed else None
 
     def unchanged(self, saved: Mix, count: int, ctx: Context) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
@@ -53,6 +54,8 @@ class Traits:
     """Whether one pass holds several of its source's."""
     scheduled: bool = False
     """Whether what an item is depends on when it comes, so that ranks must take items in turn."""
+    lanes: int | None = None
+    """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
     shuffled: bool = False
     whole_files: bool = False
     """Whether the chain shuffles and splits files, which it then streams."""
@@ -316,6 +319,13 @@ class Stage(Node):
         traits = self._traits()
         if type(self).plan is Node.plan:
             traits = replace(traits, indexed=False)
+        if self.upstream.traits.lanes and not (traits.indexed and self.keeps_lanes):
+            raise UsageError(
+                f"{self.call()} would make the steps of split_by_rank(lanes=) depend on the number "
+                "of ranks. Only shuffle(), decode(), the maps, repeat() and batch() may follow "
+                "it, and limit_epoch() or take() after batch(). Move this stage before the split, "
+                "keep the chain indexed, or leave out lanes=."
+            )
         if not traits.indexed and type(self)._stream is Node._stream:
             raise UsageError(
                 f"{self.call()} works on positions, and the chain before it is a stream, which has "
@@ -330,6 +340,18 @@ class Stage(Node):
     def batcher(self) -> Batch | None:
         batcher = self.upstream.batcher
         return batcher if batcher and (self.one_to_one or batcher.drop_last) else None
+
+    @property
+    def keeps_lanes(self) -> bool:
+        """Whether it gives the same global steps on any number of ranks, if its input does."""
+        return self.one_to_one
+
+    def _warn_in_lanes(self, problem: str) -> None:
+        if self.traits.lanes:
+            warnings.warn(
+                f"despite lanes=, {self.call()} depends on the number of ranks: {problem}",
+                stacklevel=1,
+            )
 
     @property
     def epoch_limit(self) -> int | None:
@@ -348,7 +370,7 @@ class Stage(Node):
         return int(self.one_to_one)
 
     def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
-        size = saved.items_per_output(ctx)
+        size: int = saved.items_per_output(ctx)
         return size and count // size
 
     def _stream_length(self, ctx: Context) -> int | None:

@@ -17,6 +17,8 @@ from ..errors import UsageError
 from .buffered import buffered
 from .node import Reordering, Stage, Traits, node
 
+_LEAST_IN_LANE = 64  # lanes share a buffer, but a small one must still shuffle
+
 
 def _within_runs(positions: Ints, length: int, order: Callable[[int, Ints], Ints]) -> Ints:
     """Move each position within its run of `length`, to `order(run, indexes)`."""
@@ -27,6 +29,20 @@ def _within_runs(positions: Ints, length: int, order: Callable[[int, Ints], Ints
     for run, where in groups(runs):
         indexes[where] = order(run, indexes[where])
     return runs * length + indexes
+
+
+def _in_lanes(length: int, keys: list[int]) -> Callable[[Ints], Ints]:
+    """A permutation of items that lanes give in turn, which keeps each in its lane."""
+    lanes = len(keys)
+    orders = [permutation(len(range(n, length, lanes)), key) for n, key in enumerate(keys)]
+
+    def order(slots: Ints) -> Ints:
+        indexes, which = divide(slots, lanes)
+        for lane, where in groups(which):
+            indexes[where] = orders[lane](indexes[where])
+        return indexes * lanes + which
+
+    return order if lanes > 1 else orders[0]
 
 
 def _reordered(plan: Plan, order: Callable[[int, Ints], Ints]) -> Plan:
@@ -131,12 +147,19 @@ class Shuffle(Stage):
     def _length_from(self, count: int, ctx: Context) -> int:
         return count
 
+    @property
+    def keeps_lanes(self) -> bool:
+        return not self.upstream.traits.batched
+
     def _window(self, plan: Plan) -> int:
         """Windows have nearly one size, so that the last is not left small and poorly mixed."""
+        most, count, lanes = self.buffer_size, plan.length - plan.padding, 1
+        if plan.lanes and self.traits.lanes:  # a window is made of one for each lane of the rank
+            most = max(-(-most // self.traits.lanes), min(most, _LEAST_IN_LANE))
+            count, lanes = plan.length // len(plan.lanes), len(plan.lanes)
         if self.traits.scheduled:  # or the past would depend on the length of the run
-            return self.buffer_size
-        count = plan.length - plan.padding
-        return max(1, -(-count // max(1, -(-count // self.buffer_size))))
+            return lanes * most
+        return lanes * max(1, -(-count // max(1, -(-count // most))))
 
     def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
         size, other = (stage._window(stage.upstream.plan(ctx)) for stage in (self, saved))
@@ -149,7 +172,8 @@ class Shuffle(Stage):
         @functools.lru_cache(4)
         def order_of(pass_index: int, window: int) -> Callable[[Ints], Ints]:
             length = min(size, count - window * size)
-            return permutation(length, derive(key, plan.rank, pass_index, window))
+            lanes = plan.lanes or [plan.rank]
+            return _in_lanes(length, [derive(key, lane, pass_index, window) for lane in lanes])
 
         read_ahead = ctx.read_ahead if plan.hints.suit_window(size) else None
         latest = (-1, -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
@@ -34,6 +35,9 @@ class SplitByRank(Stage):
     rank: int | None = field(default=None, compare=False)
     world_size: int | None = field(default=None, compare=False)
     group: Any = field(default=None, compare=False)
+    lanes: int | None = None
+    """Fixed shares, which give the items of a pass in turn. Ranks take those items in turn too, so
+    a lane stays with one rank, and equal global batches hold the same items on any number."""
     inherited: tuple[int, int] | None = field(default=None, repr=False, compare=False)
     """What torch.distributed said in the process that pickled this: spawned workers have none."""
 
@@ -43,12 +47,32 @@ class SplitByRank(Stage):
             raise UsageError("this chain is already split by rank; remove one split_by_rank()")
         if traits.by_worker and "worker" not in traits.own_splits:
             raise UsageError("split_by_rank() must come before split_by_worker(); swap them")
-        traits = replace(traits, own_splits=traits.own_splits - {"rank"})
+        if self.lanes and (traits.batched or not traits.indexed):
+            raise UsageError(
+                "lanes= shares out samples by position. Put split_by_rank() before batch(), and "
+                "before filter() and whatever else makes the chain a stream."
+            )
+        if self.lanes and self.remainder == "keep":
+            raise UsageError('lanes= needs equal lanes; pass remainder="pad" or "drop"')
+        if self.world_size:
+            self._check_world(self.world_size)
+        traits = replace(traits, own_splits=traits.own_splits - {"rank"}, lanes=self.lanes)
         if self.mask is None or not traits.closed:
             return replace(traits, by_rank=True)
         if self.mask in traits.fields:
             raise UsageError(f"the data has a field {self.mask!r}; choose another name for mask")
         return replace(traits.with_field(self.mask, UNKNOWN), by_rank=True)
+
+    def check(self, ctx: Context) -> None:
+        if self.lanes:
+            self._check_world(self.place(ctx)[1])
+
+    def _check_world(self, world: int) -> None:
+        if self.lanes and self.lanes % world:
+            raise UsageError(
+                f"{world} ranks cannot share lanes={self.lanes} evenly. Use a number of ranks "
+                f"that divides it, or start the run with lanes={math.lcm(self.lanes, world)}."
+            )
 
     @property
     def takes_turns(self) -> bool:
@@ -69,11 +93,12 @@ class SplitByRank(Stage):
         return self
 
     def items_per_output(self, ctx: Context) -> int:
-        return self.place(ctx)[1] if self.takes_turns else 0
+        return self.place(ctx)[1] if self.takes_turns and not self.lanes else 0
 
     def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
         world = self.place(ctx)[1]
-        return count // world if world == 1 or (self.takes_turns and saved.takes_turns) else 0
+        in_order = (self.lanes or world) == 1 or (self.takes_turns and saved.takes_turns)
+        return count // world if in_order else 0
 
     def on_whole_files(self) -> Stage:
         if self.mask is not None:
@@ -114,24 +139,28 @@ class SplitByRank(Stage):
     def split(self, source: Node, ctx: Context, in_turn: bool) -> Plan:
         rank, world = self.place(ctx)
         ctx = replace(ctx, mask=self.mask)
-        # A shuffle upstream would read ahead for all ranks.
-        plan = source.plan(ctx if world == 1 else replace(ctx, read_ahead=None))
-        if world == 1 and self.mask is None:
+        # A shuffle upstream would read ahead for all ranks, or in one lane alone.
+        plan = source.plan(ctx if (self.lanes or world) == 1 else replace(ctx, read_ahead=None))
+        if world == 1 and self.mask is None and not self.lanes:
             return plan
-        length = self.length_of(plan.length, rank, world)
-        firsts, counts, stride = self.shares(plan.length, world, in_turn)
-        first, own = int(firsts[rank]), int(counts[rank])
-        repeated = first if own else rank % max(plan.length, 1)
+        total = self.lanes or world
+        mine = range(rank % total, total, world)  # without lanes, the rank is its only one
+        length = self.length_of(plan.length, rank, total) * len(mine)
+        firsts, counts, stride = self.shares(plan.length, total, in_turn)
+        firsts, counts = firsts[mine], counts[mine]
+        repeated = np.where(counts, firsts, np.array(mine) % max(plan.length, 1))
+        salt = derive("repeat", "lanes") if self.lanes else derive("repeat", rank, world)
 
         @functools.cache
         def salted() -> Plan:
             """For repeats, which must not draw the crop or the patch of the item they repeat."""
-            return source.plan(replace(ctx, read_ahead=None, salt=derive("repeat", rank, world)))
+            return source.plan(replace(ctx, read_ahead=None, salt=salt))
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
-            valid = indexes < own
-            indexes = np.where(valid, first + indexes * stride, repeated)
+            indexes, lane = divide(indexes, len(mine)) if len(mine) > 1 else (indexes, 0)
+            valid = indexes < counts[lane]
+            indexes = np.where(valid, firsts[lane] + indexes * stride, repeated[lane])
             positions = passes * plan.length + indexes
             if valid.all():
                 rows = plan.select(positions)
@@ -140,7 +169,11 @@ class SplitByRank(Stage):
                 rows = gather(valid.astype(np.int64), positions, lambda n, p: sources[n].select(p))
             return rows if self.mask is None else rows.with_items(self._masked(rows, valid))
 
-        return Plan(length, select, length - own, rank, plan.hints.within(first, own))
+        own = int(counts.sum())
+        if self.lanes:
+            hints = replace(plan.hints, block_starts=None)
+            return Plan(length, select, length - own, rank, hints, mine)
+        return Plan(length, select, length - own, rank, plan.hints.within(int(firsts[0]), own))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         elements = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
