@@ -148,7 +148,8 @@ class Pipe(PlannedMethods):
 
         Args:
             fields: Decoders for some fields, such as `RandomResizedCrop(224)`, a `Decoder` of
-                your own or any function. None leaves a field as it is.
+                your own or any function. `Mask`, `InstanceMasks`, `Boxes` and `Keypoints` follow
+                their image's crop. None leaves a field as it is.
             threads: By default, this process's share of the cores.
             on_error: "raise", "skip" a bad sample, or "replace" it with another, which keeps
                 ranks in step.

@@ -29,7 +29,7 @@ Job = Callable[[Bytes | None], Bytes]
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 _UINT8 = np.dtype(np.uint8)
-_UNSOFTENED_SHRINK = 1.15  # Up to here, a resize without antialiasing is right to within rounding.
+_UNSOFTENED_SHRINK = 1.15  # Up to here, a resize without antialiasing loses little.
 
 
 @dataclass(frozen=True, repr=False)

@@ -25,7 +25,7 @@ from .views import Views
 
 Parser = Callable[[str], Decoder | None]
 
-_ONLY_VALUES = ("mode", "interpolation", "fill", "exif_transpose")  # They decide no draw.
+_ONLY_VALUES = ("mode", "interpolation", "fill", "exif_transpose")  # Not part of a crop.
 
 
 class Links:
