@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ._util.arrays import Ints
 from ._util.randomness import derive, scramble
 from .core.dataset import Column, Dataset, Streamed
+from .core.field import classes_in
 from .core.window import Window, fields_to_open, view
 from .errors import UsageError
 from .formats.format import Format
@@ -109,6 +110,11 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     def fields(self) -> tuple[str, ...]:
         """The names of the fields."""
         return tuple(self._dataset.columns)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of labels 0, 1, 2..., if the files hold them."""
+        return classes_in(column.spec for column in self._dataset.columns.values())
 
     @overload
     def __getitem__(self, index: slice | Sequence[Any] | NDArray[Any] | torch.Tensor) -> Any: ...

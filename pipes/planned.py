@@ -13,14 +13,14 @@ P = TypeVar("P", bound="PlannedMethods")
 
 
 class PlannedMethods(ReaderMethods):
-    """The part of `Pipe` that chooses, buckets and packs samples, and keeps the chain indexed."""
+    """The part of `Pipe` that packs samples, and keeps the chain indexed."""
 
-    def _planned(self: P, method: str, make: Callable[[Node], Stage]) -> P:
+    def _planned(self: P, method: str, make: Callable[[Node], Stage], replacing: bool = False) -> P:
         """Add what `make` builds on the samples. Stages typed before the reader follow.
 
         What it plans belongs in a field of the stage, which workers and copies then get as it is.
         """
-        fixed, later = fixed_part(self._chain, method)
+        fixed, later = fixed_part(self._chain, method, replacing)
         stage = make(fixed)
         chain = rebase(stage, later)
         for each in chain.nodes():

@@ -82,6 +82,11 @@ def _digest(value: Any, objects: bool, probes: int, depth: int) -> int:
     return derive(name)
 
 
+def digest_whole(array: np.ndarray[Any, Any]) -> int:
+    """A key for every value of an array of numbers."""
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
+
+
 def details_of(fn: Any) -> dict[str, Detail]:
     """What sets a function apart from others of its name: its arguments, and what it holds."""
     given = {name: Detail(digest(value)) for name, value in _arguments(fn).items()}

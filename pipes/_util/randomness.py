@@ -36,6 +36,11 @@ def scramble(values: NDArray[Any], key: int) -> Keys:
     return x
 
 
+def uniform(values: NDArray[Any], key: int) -> NDArray[np.float64]:
+    """A random number from 0 up to 1 for each integer."""
+    return (scramble(values, key) >> np.uint64(11)).view(np.int64).astype(np.float64) / (1 << 53)
+
+
 def permutation(size: int, key: int) -> Callable[[Ints], Ints]:
     """A random permutation of `range(size)`, as a function of positions, in bounded memory."""
     if size <= _LARGEST_TABLE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -48,3 +48,8 @@ def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
     }
     kind = next((spec.kind for spec in reversed(specs) if spec.kind), "")
     return FieldSpec(**{**agreed, "kind": kind, "ragged": any(spec.ragged for spec in specs)})
+
+
+def classes_in(specs: Iterable[FieldSpec]) -> list[str] | None:
+    """The names of the labels, if one of these fields has any."""
+    return next((list(spec.classes) for spec in specs if spec.classes), None)

@@ -36,6 +36,10 @@ class Context:
     """Gives the same items other random draws, for a stage that repeats them."""
     batch_size: int | None = None
     """Of the next `batch`, for a source that is asked for several items at once."""
+    in_blocks: bool = False
+    """Whether `shuffle_shards` follows, so that a stage that draws may keep neighbours together."""
+    peers: Callable[[int], Ints] | None = None
+    """The indexes of the samples that may replace a bad one, if not just any may."""
     worker: int = 0
     workers: int = 1
     read_ahead: Callable[[Job], None] | None = None

@@ -11,8 +11,10 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._util.arrays import Ints
 from .lazy import Lazy
@@ -69,6 +71,15 @@ class ReadHints:
         if self.block_starts is None:
             return self
         return replace(self, block_starts=np.unique(np.clip(self.block_starts - first, 0, count)))
+
+    def at(self, indexes: NDArray[Any], count: int) -> ReadHints:
+        """For the items at rising `indexes` among `count`. A block keeps what is left of it."""
+        if (self.block == 1 and self.block_starts is None) or not len(indexes):
+            return self.scattered()
+        starts = np.arange(0, count, self.block) if self.block_starts is None else self.block_starts
+        starts = np.searchsorted(indexes, starts.astype(indexes.dtype))
+        starts = np.unique(np.append(starts, len(indexes)))
+        return replace(self, block=len(indexes) // (len(starts) - 1), block_starts=starts)
 
     def prefetching(self, items: float) -> ReadHints:
         return replace(self, prefetch=max(self.prefetch, items))

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._util.arrays import Ints
+from .._util.arrays import Ints, starts_of
+from .._util.randomness import uniform
 from ..core.lazy import Numbers
 from ..core.plan import Context, Plan, Rows
 from ..epochs.iteration import NEEDS_WORKER_SPLIT
@@ -71,14 +72,24 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
     sizes: list[int] = []
     numbered = _numbered(chain, ctx, sizes)
     seen = np.zeros(sum(sizes), bool)
+    times = np.zeros(len(seen) if chain.traits.chosen else 0, np.int64)
     delivered = 0
-    spreads: list[float] = []
+    batches: list[Ints] = []
     for rank in contexts:
         for ids, bounds in _epoch(numbered, rank, pass_index):
             seen[ids] = True
             delivered += len(ids)
-            for start, stop in pairwise(bounds[: max(0, _MIXING_BATCHES + 1 - len(spreads))]):
-                spreads.append(_spread(ids[start:stop], len(seen)))
+            if len(times):
+                np.add.at(times, ids, 1)
+            for start, stop in pairwise(bounds[: max(0, _MIXING_BATCHES + 1 - len(batches))]):
+                batches.append(ids[start:stop])
+    total = len(seen)
+    if len(times):  # judge the order within what was chosen, in which a repeat is one more sample
+        firsts, total = starts_of(times), delivered
+        batches = [
+            firsts[b] + (uniform(np.arange(len(b)), 0) * times[b]).astype(int) for b in batches
+        ]
+    spreads = [] if chain.traits.bucketed else [_spread(batch, total) for batch in batches]
     mixing = float(np.mean(spreads)) if spreads else None
     if mixing is not None and mixing < 0.8 and chain.traits.shuffled:
         problems.append(

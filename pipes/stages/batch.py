@@ -23,8 +23,20 @@ from .node import Node, Stage, Traits, node
 from .shuffle import shuffled
 
 
-def _batch_traits(traits: Traits) -> Traits:
-    return replace(traits.changed(), batched=True)
+def batch_traits(traits: Traits) -> Traits:
+    changed = traits.changed()
+    fields = {n: replace(s, classes=traits.fields[n].classes) for n, s in changed.fields.items()}
+    return replace(changed, fields=fields, batched=True)
+
+
+def batch_rows(samples: Rows, bounds: Ints, collator: Collator) -> Rows:
+    """The batches of the samples between each two `bounds`."""
+    return Rows.of(
+        Batches(samples, bounds.tolist(), collator.stacks),
+        samples.keys[bounds[:-1]],
+        lambda start: f"the batch that starts with {samples.origin(start)}",
+        bounds[:-1],
+    )
 
 
 @node
@@ -43,7 +55,7 @@ class Batch(Stage):
             raise UsageError("your collate function makes the whole batch; remove it or lists=")
         if unknown := list(filter(traits.lacks, self.lists)):
             raise UsageError(f"lists names {unknown[0]!r}; choose from {sorted(traits.fields)}")
-        return _batch_traits(self.upstream.traits)
+        return batch_traits(self.upstream.traits)
 
     @property
     def batcher(self) -> Batch:
@@ -63,7 +75,8 @@ class Batch(Stage):
         return samples // self.size if self.drop_last else -(-samples // self.size)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, size = self.upstream.plan(replace(ctx, batch_size=self.size)), self.size
+        size = self.size
+        plan = self.upstream.plan(replace(ctx, batch_size=size, in_blocks=False))
         length = self.length_of(plan.length)
         collator = Collator(self.collate, self.upstream.traits, self.lists)
 
@@ -73,12 +86,7 @@ class Batch(Stage):
             bounds = starts_of(sizes)
             firsts = passes * plan.length + indexes * size
             rows = plan.select(np.repeat(firsts - bounds[:-1], sizes) + np.arange(bounds[-1]))
-            return Rows.of(
-                Batches(rows, bounds.tolist(), collator.stacks),
-                rows.keys[bounds[:-1]],
-                lambda start: f"the batch that starts with {rows.origin(start)}",
-                bounds[:-1],
-            )
+            return batch_rows(rows, bounds, collator)
 
         return replace(
             plan, length=length, select=select, padding=0, hints=plan.hints.grouped(size)
@@ -125,7 +133,7 @@ class BatchByLength(Stage):
     seed: int | None = None
 
     def _traits(self) -> Traits:
-        return _batch_traits(self.upstream.traits)
+        return batch_traits(self.upstream.traits)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         key, collator = self.key(ctx, self.seed), Collator(self.collate, self.upstream.traits)

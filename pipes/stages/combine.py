@@ -53,6 +53,8 @@ class Combined(Node):
             repeats=any(traits.repeats for traits in each),
             scheduled=any(traits.scheduled for traits in each),
             shuffled=any(traits.shuffled for traits in each),
+            chosen=any(traits.chosen for traits in each),
+            bucketed=any(traits.bucketed for traits in each),
             moved=any(traits.moved for traits in each),
             on_device=any(traits.on_device for traits in each),
             fields=_common_fields(each),

@@ -95,7 +95,7 @@ class Decode(Stage):
     def plan(self, ctx: Context) -> Plan:
         plan, decoder, threads = self.upstream.plan(ctx), self._decoder(ctx), self._threads()
         errors, masks = _ErrorCount(self, ctx), _Masks(self, ctx)
-        replacer = _Replacer(plan, decoder, threads, errors, masks, self.traits.fields)
+        replacer = _Replacer(plan, decoder, threads, errors, masks, self.traits.fields, ctx.peers)
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
@@ -268,13 +268,15 @@ class _Replacer:
     errors: _ErrorCount
     masks: _Masks
     specs: Mapping[str, FieldSpec]
+    peers: Callable[[int], Ints] | None
 
     def __call__(self, position: int) -> tuple[int, dict[Any, Any]]:
         """The position and the value of a good sample for `position`, the same in every worker."""
         pass_index, index = divmod(position, self.plan.length)
-        reach = min(_NEAR, self.plan.length)
+        pool = self.peers(index) if self.peers else range(self.plan.length)
+        start, reach = derive(index) if self.peers else index, min(_NEAR, len(pool))
         for attempt in range(min(_TRIES, reach) if reach > 4 * _TRIES else reach):
-            other = (index + (derive(position) + attempt) % reach) % self.plan.length
+            other = int(pool[(start + (derive(position) + attempt) % reach) % len(pool)])
             other += pass_index * self.plan.length
             rows = self.plan.select(np.array([other]))
             (item,) = rows.items

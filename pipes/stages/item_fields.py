@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._util.arrays import Ints, Keys
 from ..core.dataset import Column
 from ..core.field import UNKNOWN
@@ -45,6 +47,17 @@ def column_of(items: Any, name: Any) -> Column:
             ) from None
 
     return _ItemField(value)
+
+
+def classes_of(dataset: Any) -> tuple[str, ...] | None:
+    """A dataset's `classes`, if they are names. torchvision's ImageNet has several for a class."""
+    classes = getattr(dataset, "classes", None)
+    if not isinstance(classes, list | tuple | np.ndarray) or not np.iterable(classes):
+        return None
+    if getattr(dataset, "target_transform", None) is not None:  # it may number them anew
+        return None
+    names = tuple(", ".join(map(str, c)) if isinstance(c, tuple) else c for c in classes)
+    return names if all(isinstance(name, str) for name in names) else None
 
 
 def _has_plain_targets(items: Any) -> bool:

@@ -57,6 +57,10 @@ class Traits:
     lanes: int | None = None
     """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
     shuffled: bool = False
+    chosen: bool = False
+    """Whether the items are a choice among the samples of the source."""
+    bucketed: bool = False
+    """Whether batches hold samples that are alike on purpose."""
     whole_files: bool = False
     """Whether the chain shuffles and splits files, which it then streams."""
     on_device: bool = False

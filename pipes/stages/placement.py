@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints
+from ..core.collate import to_array
 from ..core.dataset import Measure
 from ..core.plan import Context
 from ..errors import UsageError
@@ -16,11 +18,12 @@ from .node import Node, Stage, linearize, rebase
 _SCAN = 1 << 18
 
 
-def fixed_part(chain: Node, method: str) -> tuple[Node, list[Stage]]:
+def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
     """The input for a stage that plans its items, and the stages that must then follow it.
 
     Those are the ones typed before the reader. What is left has the same item at each position in
-    every pass and on every rank.
+    every pass and on every rank. With `replacing`, its last stages may replace bad samples: the
+    new stage must then tell them with which, in `Context.peers`.
     """
     source, stages = linearize(chain)
     if source.shard_list and chain.traits.indexed:
@@ -32,7 +35,10 @@ def fixed_part(chain: Node, method: str) -> tuple[Node, list[Stage]]:
         )
     later = [stage for stage in stages if stage.from_shards]
     fixed = rebase(source, [stage for stage in stages if not stage.from_shards]) if later else chain
-    for stage in fixed.nodes():
+    checked = fixed
+    while replacing and checked.one_to_one:
+        (checked,) = checked.inputs
+    for stage in checked.nodes():
         if not stage.is_fixed:
             raise UsageError(
                 f"{method}() needs the same sample at each position in every pass and on every "
@@ -49,6 +55,50 @@ def length_of(fixed: Node) -> int:
 def read_field(fixed: Node, name: Any) -> NDArray[Any]:
     """The value of a field for every item: an array of objects, unless they are numbers."""
     return _scan(fixed, name, lambda column, ids: column.read(ids))
+
+
+def values_of(fixed: Node, given: Any) -> NDArray[Any]:
+    """A value for every item: from the field of this name, or as the user has listed them."""
+    if isinstance(given, str | int):
+        return read_field(fixed, given)
+    values, count = as_array(given), length_of(fixed)
+    if values.shape[:1] != (count,):
+        raise UsageError(
+            f"give the name of a field, or one value for each of the {count:,} items; not values "
+            f"of shape {values.shape}"
+        )
+    return values
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    try:
+        return to_array(values.cpu()) if isinstance(values, torch.Tensor) else np.asarray(values)
+    except ValueError as error:
+        raise UsageError(f"give values of one shape, not {values!r:.80}") from error
+
+
+def labels_of(fixed: Node, given: Any) -> Ints:
+    """Like `values_of`, with the distinct values numbered from 0."""
+    values = values_of(fixed, given)
+    if values.dtype == object and len(values) and isinstance(values[0], list | torch.Tensor):
+        if len({np.shape(value) for value in values}) > 1:
+            raise UsageError(
+                "samples are grouped by numbers, text or tuples, not by sequences of different "
+                "lengths. To batch those, give bucket() max_tokens=."
+            )
+        values = np.array([as_array(value) for value in values])
+    if values.ndim > 1 and values.dtype != object:
+        values = np.unique(values, axis=0, return_inverse=True)[1].reshape(len(values))
+    if values.dtype == object:
+        seen: dict[Any, int] = {}
+        try:
+            return np.fromiter((seen.setdefault(v, len(seen)) for v in values), np.int64)
+        except TypeError as error:
+            raise UsageError(f"samples are grouped by numbers, text or tuples: {error}") from error
+    if values.dtype.kind in "iu" and len(values) and 0 <= values.min() <= values.max() < _SCAN:
+        values = values.astype(np.int64, copy=False)  # labels are counted, which needs no sorting
+        return np.asarray((np.cumsum(np.bincount(values) > 0) - 1)[values])
+    return np.unique(values, return_inverse=True)[1]
 
 
 def read_lengths(fixed: Node, name: Any) -> Ints:

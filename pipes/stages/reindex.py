@@ -15,6 +15,8 @@ from ..core.plan import Context, Plan, Rows
 from ..errors import UsageError
 from .node import Reordering, Stage, Traits, node
 
+_PASSES = 8_388_593  # a prime that leaves room in 64 bits for the length of any pass
+
 
 class IndexedStage(ABC):
     """A stage of your own that chooses, repeats or orders items by their positions.
@@ -38,6 +40,19 @@ class IndexedStage(ABC):
             count: How many items the input has.
             key: A 64-bit number, new in each pass, from which all randomness must come.
         """
+
+
+def drawn_rows(
+    plan: Plan, positions: Ints, indexes: Ints, key: int, passes: Ints | None = None
+) -> Rows:
+    """The items `indexes` of `plan`, with other randomness at each of the `positions` they go to.
+
+    A fixed plan has the same items in every pass, so it needs no `passes`. Each item is then taken
+    from a pass of its own, and what the reader and the decoders before this stage draw differs too.
+    """
+    passes = divide(positions, _PASSES)[1] if passes is None else passes
+    rows = plan.select(passes * plan.length + indexes)
+    return replace(rows, keys=scramble(rows.keys + scramble(positions, key), key))
 
 
 @node
@@ -65,6 +80,7 @@ class Reindex(Stage):
         # A stage that keeps the length leaves padding last, where a restore can drop it.
         padding = plan.padding if length == plan.length else 0
         count = plan.length - padding
+        is_fixed = all(stage.is_fixed for stage in self.upstream.nodes())
 
         @functools.lru_cache(2)
         def order(pass_index: int) -> Ints:
@@ -80,9 +96,7 @@ class Reindex(Stage):
             passes, indexes = divide(positions, length)
             for pass_index, where in groups(passes):
                 indexes[where] = order(pass_index)[indexes[where]]
-            rows = plan.select(passes * plan.length + indexes)
-            # An item that is chosen twice must not draw the same twice.
-            return replace(rows, keys=scramble(rows.keys + scramble(positions, key), key))
+            return drawn_rows(plan, positions, indexes, key, None if is_fixed else passes)
 
         return Plan(length, select, padding, plan.rank, replace(plan.hints, block_starts=None))
 

@@ -87,7 +87,7 @@ class ShuffleShards(Stage):
         return self._shuffling(self.upstream.unit(ctx), self.seed)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
+        plan, key = self.upstream.plan(replace(ctx, in_blocks=True)), self.key(ctx, self.seed)
         count, starts = plan.length - plan.padding, plan.hints.block_starts
         if self.block or ctx.block or starts is None or starts[-1] != count:
             order = _even_blocks(count, self.block or ctx.block or plan.hints.block, key)

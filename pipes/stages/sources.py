@@ -18,13 +18,14 @@ from .._util.arrays import Ints, divide
 from .._util.digest import Detail, digest
 from .._util.randomness import derive, scramble
 from ..core.dataset import Dataset, Measure
+from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import UsageError
 from ..storage import Shard
 from ..storage.shard import name_of
 from .functions import with_seeded_globals
-from .item_fields import column_of
+from .item_fields import classes_of, column_of
 from .node import Node, Reordering, Traits, node
 from .split import WORKER_SPLIT
 
@@ -43,6 +44,9 @@ class Items(Node):
     @property
     def runs_user_code(self) -> bool:
         return not isinstance(self.items, _PLAIN)
+
+    def _traits(self) -> Traits:
+        return Traits(fields=_labelled(self.items))
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         return measure(column_of(self.items, name), ids)
@@ -92,6 +96,10 @@ class Items(Node):
             return derive(type(self.items).__name__, count)  # its items may be costly or random
         probes = range(0, count, max(1, count // 16))
         return derive(count, *(_glimpse(self.items[index]) for index in probes))
+
+
+def _labelled(items: Any) -> dict[str, FieldSpec]:
+    return {"label": FieldSpec(classes=classes)} if (classes := classes_of(items)) else {}
 
 
 def _details_of_source(items: Any) -> dict[str, Detail]:
@@ -179,7 +187,8 @@ class Iterated(Node):
 
     def _traits(self) -> Traits:
         by_rank, by_worker = "rank" in self.own_splits, "worker" in self.own_splits
-        return Traits(False, by_rank=by_rank, by_worker=by_worker, own_splits=self.own_splits)
+        traits = Traits(False, by_rank=by_rank, by_worker=by_worker, own_splits=self.own_splits)
+        return replace(traits, fields=_labelled(self.items))
 
     def _details(self) -> dict[str, Detail]:
         return {} if "rank" in self.own_splits else _details_of_source(self.items)

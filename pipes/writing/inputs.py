@@ -25,6 +25,7 @@ from ..core.lazy import Lazy, Numbers, Record
 from ..errors import DataError, UsageError
 from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
+from ..stages.item_fields import classes_of
 from ..stages.node import Traits
 from .images import reduce_image
 
@@ -95,7 +96,7 @@ class SequenceSource(Source):
 
     def __init__(self, items: Any, first: int = 0) -> None:
         self._items, self._first, self.count = items, first, first + len(items)
-        self.classes = _classes_of(items)
+        self.classes = classes_of(items)
 
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any]]:
         return {}, (self._items[index - self._first] for index in range(start, stop))
@@ -183,7 +184,7 @@ class StreamSource:
     def __init__(self, samples: Iterable[Any], traits: Traits | None = None) -> None:
         """`traits` are those of a pipe."""
         self.kinds, self.sparse = traits.kinds if traits else {}, traits is not None
-        self.classes = traits.fields.get(LABEL, UNKNOWN).classes if traits else _classes_of(samples)
+        self.classes = traits.fields.get(LABEL, UNKNOWN).classes if traits else classes_of(samples)
         self._samples = _snapshots(samples)
         self._head: list[Any] = []
         self._error: DataError | None = None
@@ -230,17 +231,6 @@ def source_of(samples: Any) -> Source | StreamSource:
         "write_paged takes a pipe, a map-style dataset, an iterable of dicts or a dict of arrays, "
         f"not {type(samples).__name__}"
     )
-
-
-def _classes_of(dataset: Any) -> Sequence[str] | None:
-    """A dataset's `classes`, if they are names. torchvision's ImageNet has several for a class."""
-    classes = getattr(dataset, "classes", None)
-    if not isinstance(classes, list | tuple | np.ndarray) or not np.iterable(classes):
-        return None
-    if getattr(dataset, "target_transform", None) is not None:  # it may number them anew
-        return None
-    names = [", ".join(map(str, c)) if isinstance(c, tuple) else c for c in classes]
-    return names if all(isinstance(name, str) for name in names) else None
 
 
 def memory_size(value: Any) -> int:

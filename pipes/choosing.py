@@ -1,0 +1,217 @@
+"""The methods of a pipe that choose samples, or batch those that are alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._util.randomness import derive
+from ._util.validate import check_callable, check_int, check_seed
+from .core.collate import Collate
+from .core.field import classes_in
+from .errors import UsageError
+from .planned import PlannedMethods
+from .stages.bucket import Bucket, equal_buckets, similar_buckets
+from .stages.choose import Sample, Select, split_parts
+from .stages.node import Node, Stage, typed_call
+from .stages.placement import as_array, fixed_part, labels_of, length_of, read_field
+
+P = TypeVar("P", bound="ChoosingMethods")
+Values = str | int | ArrayLike
+"""The name of a field, a place in tuples, or one value for each item."""
+
+
+class ChoosingMethods(PlannedMethods):
+    """The part of `Pipe` that chooses and buckets samples, and keeps the chain indexed."""
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of labels 0, 1, 2..., if the source knows them and no `map` may change labels.
+
+        >>> import shardpipes as sp
+        >>> class Pets(list):
+        ...     classes = ["cat", "dog"]
+        >>> sp.from_iterable(Pets([{"label": 1}])).batch(8).classes
+        ['cat', 'dog']
+        """
+        return classes_in(self._traits.fields.values())
+
+    def select(self: P, which: ArrayLike) -> P:
+        """Some of the items, the same in every pass.
+
+        Args:
+            which: Their positions, in the order in which you want them; or a boolean mask.
+
+        >>> import shardpipes as sp
+        >>> list(sp.from_iterable(["a", "b", "c"]).select([2, 0]))
+        ['c', 'a']
+        """
+        return self._planned("select", lambda fixed: Select.of(fixed, "select(...)", which))
+
+    def where(
+        self: P, fn: Callable[[dict[Any, NDArray[Any]]], ArrayLike], *, fields: Sequence[Any]
+    ) -> P:
+        """The items for which `fn` is true. Unlike `filter`, this keeps the length known.
+
+        Args:
+            fn: From a dict of whole columns, as numpy arrays, to a mask. It is called once, now.
+            fields: The columns that it gets. No other field is read.
+
+        >>> import shardpipes as sp
+        >>> samples = sp.from_iterable([{"x": 3}, {"x": 8}])
+        >>> list(samples.where(lambda columns: columns["x"] > 5, fields=["x"]))
+        [{'x': 8}]
+        """
+        names = [fields] if isinstance(fields, str | int) else list(fields)
+        text = typed_call(
+            ChoosingMethods.where, {"fn": check_callable("where()", fn), "fields": names}
+        )
+
+        def make(fixed: Node) -> Stage:
+            mask = as_array(fn({name: read_field(fixed, name) for name in names}))
+            if mask.dtype != bool:
+                raise UsageError(
+                    f"the function of {text} must return a boolean mask, as "
+                    f"lambda c: c['label'] < 10 does; not {mask!r:.80}"
+                )
+            return Select.of(fixed, text, mask)
+
+        return self._planned("where", make)
+
+    def random_split(
+        self: P,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        by: Values | None = None,
+        stratify: Values | None = None,
+    ) -> list[P]:
+        """Pipes that share no item and together hold all, the same in every epoch.
+
+        Args:
+            fractions: The share of each. They add up to 1.
+            seed: Decides the split. `with_seed` does not change it.
+            by: A field, or a value for each item. Items with one value stay together.
+            stratify: Likewise. Each pipe gets its share of the items with each value.
+
+        >>> import shardpipes as sp
+        >>> train, val = sp.from_iterable(range(10)).random_split([0.8, 0.2])
+        >>> len(train), len(val), sorted([*train, *val]) == list(range(10))
+        (8, 2, True)
+        """
+        shares = as_array(fractions)
+        numbers = shares.ndim == 1 and shares.dtype.kind in "iuf"
+        if not (numbers and (shares >= 0).all() and math.isclose(shares.sum(), 1, abs_tol=1e-6)):
+            raise UsageError(f"fractions must add up to 1, as [0.9, 0.1] do; not {fractions!r:.80}")
+        fixed, _ = fixed_part(self._chain, "random_split")
+        seed = check_int("seed", seed, None)
+        group, stratum = (None if v is None else labels_of(fixed, v) for v in (by, stratify))
+        parts = split_parts(fixed, shares.tolist(), derive(seed, "random_split"), group, stratum)
+        given = {"fractions": shares.tolist(), "seed": seed, "by": _named(by)}
+        text = typed_call(ChoosingMethods.random_split, {**given, "stratify": _named(stratify)})
+
+        def part(number: int) -> P:
+            if not (mask := parts == number).any() and shares[number]:
+                units = (
+                    f"{length_of(fixed)} items" if group is None else f"{len(set(group))} groups"
+                )
+                raise UsageError(f"{text} leaves part {number} of {units} empty; give it more")
+            return self._planned("random_split", lambda f: Select.of(f, f"{text}[{number}]", mask))
+
+        return [part(number) for number in range(len(shares))]
+
+    def sample(self: P, weights: Values, n: int | None = None, *, seed: int | None = None) -> P:
+        """A new weighted draw in each pass. An item that is drawn twice is augmented anew.
+
+        Args:
+            weights: A number for each item, or the field that holds it. They need not add up to 1.
+            n: The items of a pass. By default, as many as there are.
+            seed: By default, the chain's seed.
+
+        >>> import shardpipes as sp
+        >>> sorted(sp.from_iterable(["a", "b", "c", "d"]).sample([1, 0, 3, 0]))
+        ['a', 'c', 'c', 'c']
+        """
+        n, seed = None if n is None else check_int("n", n), check_seed(seed)
+        text = typed_call(
+            ChoosingMethods.sample, {"weights": _named(weights), "n": n, "seed": seed}
+        )
+        return self._planned("sample", lambda fixed: Sample.of(fixed, text, weights, n, seed))
+
+    def balance(self: P, field: Values, n: int | None = None, *, seed: int | None = None) -> P:
+        """Like `sample`, with weights that make every value of a field as likely.
+
+        Args:
+            field: Such as "label"; or a value for each item.
+            n: The items of a pass. By default, as many as there are.
+            seed: By default, the chain's seed.
+
+        >>> import shardpipes as sp
+        >>> samples = sp.from_iterable([{"label": 0}] * 3 + [{"label": 1}])
+        >>> sorted(sample["label"] for sample in samples.balance("label", 12))
+        [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1]
+        """
+        n, seed = None if n is None else check_int("n", n), check_seed(seed)
+        text = typed_call(ChoosingMethods.balance, {"field": _named(field), "n": n, "seed": seed})
+
+        def make(fixed: Node) -> Stage:
+            labels = labels_of(fixed, field)
+            return Sample.of(fixed, text, (1 / np.bincount(labels))[labels], n, seed)
+
+        return self._planned("balance", make)
+
+    def bucket(
+        self: P,
+        by: Values,
+        *,
+        size: int | None = None,
+        max_tokens: float | None = None,
+        collate: Collate | None = None,
+        seed: int | None = None,
+    ) -> P:
+        """Batches of samples that are alike, made anew in each pass and in a random order.
+
+        Args:
+            by: A field, or a value for each sample.
+            size: The most samples in a batch. Without `max_tokens`, they have equal values of `by`.
+            max_tokens: Batch samples of similar length, so that count times longest is at most
+                this. `by` holds sequences, or numbers such as durations.
+            collate: Such as `Pad()`, whose `multiple` counts towards `max_tokens`.
+            seed: By default, the chain's seed.
+
+        >>> import shardpipes as sp
+        >>> samples = sp.from_iterable([{"ids": [1] * n} for n in (2, 2, 8, 2, 8, 2, 2)])
+        >>> batches = samples.bucket("ids", max_tokens=10, collate=sp.Pad())
+        >>> sorted(tuple(batch["ids"].shape) for batch in batches)
+        [(1, 8), (1, 8), (5, 2)]
+        """
+        if size is None and max_tokens is None:
+            raise UsageError(
+                "bucket() needs max_tokens= for similar lengths, or size= for equal values"
+            )
+        if max_tokens is not None and not (
+            isinstance(max_tokens, Real) and 0 < max_tokens < math.inf
+        ):
+            raise UsageError(f"max_tokens must be a number above 0, not {max_tokens!r}")
+        size, seed = None if size is None else check_int("size", size), check_seed(seed)
+        collate = collate and check_callable("collate", collate)
+        given = {"size": size, "max_tokens": max_tokens, "collate": collate, "seed": seed}
+        text = typed_call(ChoosingMethods.bucket, {"by": _named(by), **given})
+
+        def make(fixed: Node) -> Stage:
+            if max_tokens is None:
+                return Bucket(fixed, text, collate, seed, *equal_buckets(fixed, by, size or 0))
+            buckets = similar_buckets(fixed, by, max_tokens, size, collate)
+            return Bucket(fixed, text, collate, seed, *buckets)
+
+        return self._planned("bucket", make, replacing=True)
+
+
+def _named(values: Values | None) -> Any:
+    """What stands for `values` in the text of a stage. Listed ones count by what they choose."""
+    return values if isinstance(values, str | int | None) else "..."

@@ -1,0 +1,182 @@
+"""Stages that choose samples: once for all passes, or by a new draw in each."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.arrays import Ints, divide, groups, starts_of
+from .._util.digest import Detail, digest_whole
+from .._util.randomness import derive, permutation, scramble, uniform
+from ..core.dataset import Measure
+from ..core.plan import Context, Plan, Rows
+from ..core.readahead import ReadHints
+from ..errors import UsageError
+from .node import Node, Reordering, Stage, Traits, node
+from .placement import as_array, length_of, values_of
+from .reindex import drawn_rows
+
+
+@node
+class Chosen(Stage):
+    """A stage that was planned while the chain was built, as arrays with a value for each item."""
+
+    text: str
+    """The stage as it was typed. Checkpoints hold it."""
+
+    def call(self, shown: Any = None) -> str:
+        return self.text
+
+    def _details(self) -> dict[str, Detail]:
+        arrays = [value for _, value in sorted(vars(self).items()) if type(value) is np.ndarray]
+        return {"the samples that it chooses": Detail(derive(*map(digest_whole, arrays)))}
+
+    def _traits(self) -> Traits:
+        return replace(self.upstream.traits, chosen=True)
+
+
+@node
+class Select(Chosen):
+    """The items at `indexes`, in every pass."""
+
+    name = "select"
+    is_fixed = True
+    indexes: NDArray[Any] = field(compare=False)
+    distinct: bool
+    """Whether `indexes` is known to hold no item twice."""
+    hints: ReadHints
+
+    @staticmethod
+    def of(fixed: Node, text: str, which: Any) -> Select:
+        """Keep the items at some positions, or those for which a mask is true."""
+        plan, which = fixed.plan(Context()), as_array(which)
+        if is_mask := which.dtype == bool:
+            if which.shape != (plan.length,):
+                raise UsageError(
+                    f"{text} needs a mask with one value for each of the {plan.length:,} items, "
+                    f"not one of shape {which.shape}"
+                )
+            which = np.flatnonzero(which)
+        elif which.ndim != 1 or (len(which) and which.dtype.kind not in "iu"):
+            raise UsageError(f"select() takes a list of positions or a mask, not {which!r:.80}")
+        elif len(outside := which[(which < 0) | (which >= plan.length)]):
+            raise UsageError(
+                f"select() got position {outside[0]}; give positions from 0 to {plan.length - 1}"
+            )
+        indexes = _narrowed(which, plan.length)
+        if is_mask or (indexes[1:] > indexes[:-1]).all():
+            return Select(fixed, text, indexes, True, plan.hints.at(indexes, plan.length))
+        return Select(fixed, text, indexes, False, plan.hints.scattered())
+
+    def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        return self.upstream.scan(name, self.indexes[ids].astype(np.int64), measure)
+
+    def reordering(self, ctx: Context) -> Reordering:
+        (detail,) = self.details.values()
+        return Reordering(f"select({detail.key})", "samples")
+
+    def plan(self, ctx: Context) -> Plan:
+        plan, key = self.upstream.plan(ctx), self.key(ctx, None)
+
+        def select(positions: Ints) -> Rows:
+            passes, indexes = divide(positions, len(self.indexes))
+            if self.distinct:
+                return plan.select(passes * plan.length + self.indexes.take(indexes))
+            return drawn_rows(plan, positions, self.indexes.take(indexes), key)
+
+        return Plan(len(self.indexes), select, hints=self.hints)
+
+
+@node
+class Sample(Chosen):
+    """A weighted draw, of which any part can be computed alone.
+
+    The weights lie end to end on a line, which is cut into `n` equal slots. Each slot draws one
+    point, so neighbouring slots draw neighbouring samples. A weight above the mean is cut into
+    pieces, which lie far apart, so that neighbouring slots seldom draw the same sample.
+    """
+
+    name = "sample"
+    n: int
+    seed: int | None
+    owners: NDArray[Any] = field(compare=False)
+    """The sample that each piece belongs to."""
+    ends: NDArray[np.float64] = field(compare=False)
+    """Where each piece ends on the line, which goes from 0 to 1."""
+
+    @staticmethod
+    def of(fixed: Node, text: str, weights: Any, n: int | None, seed: int | None) -> Sample:
+        weights = values_of(fixed, weights)
+        numbers = weights.ndim == 1 and weights.dtype.kind in "biuf"
+        if not (numbers and np.isfinite(weights).all() and weights.any() and weights.min() >= 0):
+            raise UsageError(
+                f"{text} needs one finite number for each sample, none negative and not all zero; "
+                f"not {weights!r:.80}"
+            )
+        weights = weights.astype(np.float64) / weights.max()
+        pieces = np.ceil(weights * (len(weights) / weights.cumsum()[-1])).astype(np.int64)
+        owners = np.repeat(_narrowed(np.arange(len(weights)), len(weights)), pieces)
+        # First come the first pieces of all samples, then the second ones, and so on.
+        turns = np.arange(len(owners)) - starts_of(pieces)[owners]
+        owners = owners[np.argsort(turns, kind="stable")]
+        ends = (weights[owners] / pieces[owners]).cumsum()
+        return Sample(fixed, text, n or len(weights), seed, owners, ends / ends[-1])
+
+    def reordering(self, ctx: Context) -> Reordering:
+        (detail,) = self.details.values()
+        return Reordering(f"sample({detail.key}, n={self.n})", "samples", True, self.seed)
+
+    def plan(self, ctx: Context) -> Plan:
+        plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
+        # With more slots than samples, the line is gone through several times.
+        laps = -(-self.n // plan.length)
+        block = max(1, min(plan.hints.block, plan.hints.block * self.n // plan.length))
+        block = block if ctx.in_blocks else 1
+        whole = self.n // block
+        order = functools.lru_cache(2)(lambda number: permutation(whole, derive(key, number)))
+
+        def select(positions: Ints) -> Rows:
+            passes, slots = divide(positions, self.n)
+            blocks, within = divide(slots, block)
+            for pass_index, where in groups(passes):
+                where = where[blocks[where] < whole]
+                slots[where] = order(pass_index)(blocks[where]) * block + within[where]
+            points = (slots + uniform(positions, key)) * (laps / self.n)
+            points -= np.floor(points)
+            rising = np.argsort(points)  # a search in this order is several times as quick
+            indexes = np.empty_like(positions)
+            indexes[rising] = self.owners[np.searchsorted(self.ends, points[rising], "right")]
+            return drawn_rows(plan, positions, indexes, key)
+
+        return Plan(self.n, select, hints=replace(plan.hints, block=block, block_starts=None))
+
+
+def split_parts(
+    fixed: Node, fractions: list[float], key: int, group: Ints | None, stratum: Ints | None
+) -> Ints:
+    """The part that each sample falls in. Groups are put in a random order, which is then cut."""
+    count = length_of(fixed)
+    sizes = np.ones(count, np.int64) if group is None else np.bincount(group)
+    order = np.argsort(scramble(np.arange(len(sizes)), key))
+    if stratum is not None and count:
+        if group is not None:
+            stratum = stratum[np.unique(group, return_index=True)[1]]
+        # Spread each stratum evenly over the order, so that any cut takes a fair share of it.
+        order = order[np.argsort(stratum[order], kind="stable")]
+        strata, totals = stratum[order], np.bincount(stratum, sizes).astype(np.int64)
+        before = starts_of(sizes[order])[:-1] - starts_of(totals)[strata]
+        places = (before + uniform(strata, derive(key)) * sizes[order]) / totals[strata]
+        order = order[np.argsort(places, kind="stable")]
+    middles = np.cumsum(sizes[order]) - sizes[order] / 2
+    parts = np.empty(len(sizes), np.int64)
+    parts[order] = np.searchsorted(np.cumsum(fractions[:-1]) * count, middles)
+    return parts if group is None else parts[group]
+
+
+def _narrowed(indexes: NDArray[Any], count: int) -> NDArray[Any]:
+    """A copy that takes half the memory, if it can."""
+    return indexes.astype(np.int32 if count < 1 << 31 else np.int64)
