@@ -25,6 +25,7 @@ from .lazy import MISSING, Lazy
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
 _READ_BLOBS = 64
 _GROUP_BYTES = 4 << 20
+_FEW_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ class ArrayColumn(Column):
 
     def take(self, ids: Ints, keys: Keys) -> Arrays:
         return Arrays(self.locate(ids, keys), len(ids), self.dtype, self.shape)
+
+    def read(self, ids: Ints) -> NDArray[Any]:
+        if len(ids) > 1 and ids[-1] - ids[0] == len(ids) - 1 and (ids[1:] > ids[:-1]).all():
+            if run := self.take_runs(ids[:1], len(ids), ids[:1].astype(np.uint64)):
+                return np.asarray(run.read()[0])
+            if self.in_order and len(ids) > _FEW_ROWS:  # one of the halves may lie in one file
+                return np.concatenate([self.read(half) for half in np.array_split(ids, 2)])
+        return super().read(ids)
 
     def take_runs(self, firsts: Ints, size: int, keys: Keys) -> Arrays | None:
         """`size` samples from each of `firsts` on, if each such run is a single range of bytes."""

@@ -15,6 +15,7 @@ import shardpipes as sp
 
 pytestmark = pytest.mark.filterwarnings("ignore:ranks may yield")
 GOLDEN = Path(__file__).parents[1] / "golden" / "checkpoint-v1.json"
+PLAIN = sp.from_iterable([{"x": x} for x in range(11)])
 
 
 def indexed(count=11):
@@ -66,6 +67,9 @@ STAGES = {
     "mix schedule": lambda s: sp.mix([s(4), other(s)], {0: [3, 1], 6: [1, 2]}, length=13),
     "concat": lambda source: sp.concat([source(3), source(0), other(source)]),
     "zip": lambda source: sp.zip([source(), source().map(lambda s: {"y": s["x"]})]),
+    "select": lambda source: PLAIN.select([4, 1, 1, 7]),
+    "balance": lambda source: PLAIN.balance([0] * 9 + [1] * 2).shuffle_shards(),
+    "bucket": lambda source: PLAIN.bucket("x", max_tokens=20),
     "iterable": lambda source: sp.from_iterable({1: 2, 3: 4, 5: 6}.values()),
 }
 
