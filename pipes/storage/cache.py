@@ -5,6 +5,7 @@ Layout, version 1, under `<cache_dir>/shardpipes-v1/`:
     usage             the bytes in use, as a little-endian u64; a hint, which eviction corrects
     XX/KEY.N          segment N of a remote object: see `segments`
     XX/KEY.made       a derived file; `KEY.part` while it is being made
+    XX/KEY.note       a small answer of a server: see `notes`
 
 Any of these may be deleted at any time. The only locks are `flock`s, which die with their holder.
 """
@@ -24,7 +25,7 @@ import xxhash
 from ..errors import PipeError
 
 _LAYOUT = "shardpipes-v1"
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(\d+|made|part)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(\d+|made|part|note)")
 _LOW_WATER = 0.85  # evicting in bulk pays for the scan
 
 

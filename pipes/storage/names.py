@@ -21,6 +21,16 @@ def is_web(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
 
 
+def is_hub(url: str) -> bool:
+    return url.startswith("hf://")
+
+
+def origin_of(url: str) -> str:
+    """The scheme and the server or bucket of `url`, without a login."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{re.split('[/?#]', rest, maxsplit=1)[0].rpartition('@')[2]}".lower()
+
+
 def redact(text: str) -> str:
     """`text` without the passwords and queries of the web URLs in it."""
     return _WEB_URL.sub(r"\1\2", text)

@@ -7,10 +7,7 @@ from typing import Any
 from ..names import is_web, split_url
 from ..settings import Settings
 from . import link
-from .objects import RefusedError
-
-Facts = tuple[int, str]
-"""An object's size and version."""
+from .objects import Facts, RefusedError
 
 _PROBES = 32  # after this many questions about one folder, listing it is likely to be quicker
 

@@ -1,6 +1,7 @@
 """The fetcher process, run as a script. It ends when the process that started it does."""
 
 import contextlib
+import functools
 import importlib
 import json
 import os
@@ -38,14 +39,18 @@ def _operations(package: str) -> dict[str, Callable[..., Any]]:
         name = name.rpartition(".")[0]
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [str(folder)]
-    stores = importlib.import_module(f"{package}.stores")
     transfers = importlib.import_module(f"{package}.transfers")
     queue = transfers.Transfers()
+
+    def request(operation: str, url: str, *arguments: Any) -> Any:
+        return getattr(transfers.backend(url), operation)(url, *arguments)
+
+    requests = ("stat", "list_folder", "read", "put", "delete", "commit_of", "card_of")
     return {
         **{op: getattr(queue, op) for op in ("hint", "request", "fetch", "forget")},
         "resolve": transfers.resolve,
-        "download": lambda *arguments: bytes(stores.download(*arguments)),
-        **{op: getattr(stores, op) for op in ("stat", "list_folder", "read", "put", "delete")},
+        "download": lambda *arguments: bytes(transfers.download(*arguments)),
+        **{op: functools.partial(request, op) for op in requests},
     }
 
 

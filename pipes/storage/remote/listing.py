@@ -10,8 +10,8 @@ from ..names import is_web, join_url, redact
 from ..patterns import glob, visible
 from ..shard import Shard, distant_shard
 from . import link
-from .catalog import Catalog, Facts
-from .objects import RefusedError
+from .catalog import Catalog
+from .objects import Facts, RefusedError
 
 _THREADS = 16
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...errors import DataError
 from ..cache import Cache, key_of
-from ..names import is_web, redact
+from ..names import is_hub, is_web, redact
 from .segments import Segments
 
 _SIGNATURE = re.compile(
@@ -15,9 +15,33 @@ _SIGNATURE = re.compile(
 )
 _PIN_BYTES = 32
 
+Facts = tuple[int, str]
+"""An object's size and version."""
+
+
+class MissingError(DataError):
+    """The server answered 404."""
+
 
 class RefusedError(DataError):
     """The server answered 401 or 403, which some also say of a file that does not exist."""
+
+
+def missing(url: str) -> MissingError:
+    return MissingError(f"{redact(url)} was not found (404). Check the URL, or restore the file.")
+
+
+def refused(url: str, cause: str) -> RefusedError:
+    return RefusedError(
+        f"{redact(url)}: access was refused ({cause}). Check the credentials, and whether a signed "
+        "URL has expired."
+    )
+
+
+def version_of(etag: str | None, timestamp: int = 0) -> str:
+    """A digest of the ETag, or else of the date. Empty if there is neither."""
+    version = (etag or "").removeprefix("W/").strip('"') or timestamp
+    return f"{key_of(version):032x}" if version else ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +78,9 @@ class Object:
 
 
 def _identity(url: str) -> str:
-    """The URL without what changes each time it is signed."""
+    """The URL without what changes each time it is signed, or its repository gets a commit."""
+    if is_hub(url):
+        return re.sub("@[0-9a-f]{40}", "", url, count=1)
     if not is_web(url):
         return url
     query = url.partition("?")[2].split("&")

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import importlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 
 from ...errors import DataError, PipeError
-from ..names import redact
-from . import stores
+from ..names import is_hub, is_web, redact
 from .objects import Object
+from .retry import trust
 from .segments import PIECE, Range, cut
 
 _THREADS = 48
@@ -142,11 +144,21 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
             return
         with segments.claim(job.start, job.stop, wait=wait) as claim:
             for start, stop in segments.gaps(claim, job.start, job.stop, verify=verify):
-                segments.write(claim, start, memoryview(stores.download(source, start, stop)))
+                segments.write(claim, start, download(source, start, stop))
     except BlockingIOError:
         raise
     except OSError as error:
         raise job.source.cache.unusable(error) from error
+
+
+def backend(url: str) -> ModuleType:
+    """The module that makes the requests for `url`. Each needs other packages."""
+    name = "hub" if is_hub(url) else "web" if is_web(url) else "buckets"
+    return importlib.import_module(f".{name}", __package__)
+
+
+def download(source: Object, start: int, stop: int) -> memoryview:
+    return memoryview(backend(source.url).download(source, start, stop))
 
 
 @functools.lru_cache(16_384)
@@ -158,7 +170,8 @@ def resolve(source: Object) -> Object:
     with pin.claim(0, pin.size) as claim:
         if known := source.pinned():
             return known
-        facts = stores.stat(source.url, source.options)
+        trust(source.url)
+        facts = backend(source.url).stat(source.url, source.options)
         if facts is None or facts[0] != source.size:
             found = f"has {facts[0]} bytes" if facts else "was not found (404)"
             raise DataError(

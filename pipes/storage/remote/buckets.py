@@ -1,0 +1,181 @@
+"""Requests to object stores, through obstore. Only the fetcher process imports this."""
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import re
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..._util.validate import import_optional
+from ...errors import PipeError, UsageError
+from .objects import Facts, MissingError, Object, missing, refused, version_of
+from .retry import BACKOFF, Unavailable, may_pass, retried, trust
+
+T = TypeVar("T")
+
+_CLIENT = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "300s"}
+# obstore repeats one page of a listing, or the rest of a body. Longer faults are left to `retried`.
+_RETRY = {"max_retries": 3, "retry_timeout": timedelta(seconds=180), "backoff": BACKOFF}
+_AWS_SOURCES = "access_key_id|skip_signature|web_identity|container_credentials|credential_provider"
+_NO_ANSWER = re.compile("error sending request|body error|error decoding response|timed out", re.I)
+_opening = threading.Lock()
+
+
+def stat(url: str, options: bytes) -> Facts | None:
+    """The facts of the file at `url`, or None if there is none."""
+    with contextlib.suppress(MissingError):
+        return _request(url, options, lambda store, key: _facts(store.head(key)) if key else None)
+    return None
+
+
+def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, Facts]:
+    """The files in the folder, or with `deep` all below it, by relative name."""
+
+    def ask(store: Any, key: str) -> dict[str, Facts]:
+        found = store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]
+        names = ((meta["path"][len(key) :].lstrip("/"), meta) for meta in found)
+        return {name: _facts(meta) for name, meta in names if name}
+
+    return _request(url, options, ask)
+
+
+def download(wanted: Object, start: int, stop: int) -> Any:
+    """These bytes of this version, as a buffer."""
+
+    def ask(store: Any, key: str) -> Any:
+        answer = store.get(key, options={"range": (start, stop)})
+        size, version = _facts(answer.meta)
+        if (size, version) != (wanted.size, wanted.version):
+            raise wanted.changed(size)
+        if len(data := answer.bytes()) != stop - start:
+            raise PipeError(f"{wanted.url}: the server sent a wrong number of bytes")
+        return data
+
+    trust(wanted.url)
+    return _request(wanted.url, wanted.options, ask)
+
+
+def read(url: str, options: bytes) -> bytes | None:
+    with contextlib.suppress(MissingError):
+        return _request(url, options, lambda store, key: bytes(store.get(key).bytes()))
+    return None
+
+
+def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool:
+    def ask(store: Any, key: str) -> bool:
+        try:
+            store.put(key, data, mode="create" if exclusive else "overwrite", max_concurrency=4)
+        except _obstore().exceptions.AlreadyExistsError:
+            return False
+        return True
+
+    return _request(url, options, ask)
+
+
+def delete(url: str, options: bytes) -> None:
+    with contextlib.suppress(MissingError):
+        _request(url, options, lambda store, key: store.delete(key))
+
+
+def _facts(meta: Any) -> Facts:
+    # obstore gives 0 for no date.
+    return meta["size"], version_of(meta["e_tag"], int(meta["last_modified"].timestamp()))
+
+
+def _request(url: str, options: bytes, ask: Callable[[Any, str], T]) -> T:
+    """`ask(store, key)`, retried. Its errors are reworded, and lose their secrets."""
+    scheme, _, bucket, key = f"{url}/".split("/", 3)
+    with _opening:
+        store, retry = _open_store(f"{scheme}//{bucket}", options)
+
+    def attempt() -> T:
+        try:
+            return ask(store, key.strip("/"))
+        except PipeError:
+            raise
+        except Exception as error:
+            raise _reworded(error, url) from None
+
+    return retried(attempt, url, retry)
+
+
+def _obstore() -> Any:
+    return import_optional("obstore", "remote", "Remote storage")
+
+
+@functools.lru_cache(8)
+def _open_store(root: str, pickled: bytes) -> tuple[Any, dict[str, Any]]:
+    """The store, and the `retry_config` for what remains after its own retries."""
+    stores = _obstore().store
+    options = pickle.loads(pickled) if pickled else {}
+    options.update(options.pop("config", None) or {})
+    retry = options.pop("retry_config", {})
+    client = {**_CLIENT, **options.pop("client_options", {})}
+    # A plain-text address that the user wrote out needs no second consent.
+    addresses = (v for k, v in {**os.environ, **options}.items() if "ENDPOINT" in k.upper())
+    if any(str(address).lower().startswith("http://") for address in addresses):
+        client.setdefault("allow_http", True)
+    try:
+        if root.startswith(("s3://", "s3a://")):
+            options = _with_aws_credentials(root, options)
+        store = stores.from_url(
+            root, client_options=client, retry_config={**_RETRY, **retry}, **options
+        )
+    except PipeError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{root} cannot be opened: {_cause(error)}. Use an s3://, gs://, az://, hf:// or "
+            "http(s):// URL, and the storage_options that obstore.store.from_url takes."
+        ) from None
+    return store, {"max_retries": 0} if "max_retries" in retry else retry
+
+
+def _with_aws_credentials(root: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Add what AWS's own tools heed and obstore does not: profiles, and the metadata switch."""
+    given = [*options, *(name for name in os.environ if name.startswith("AWS_"))]
+    if re.search(_AWS_SOURCES, " ".join(given), re.IGNORECASE):
+        return options
+    files = (
+        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
+    )
+    if any(os.path.exists(os.path.expanduser(file)) for file in files):
+        session = import_optional("boto3", "remote", "Reading an AWS profile").Session()
+        if session.get_credentials():
+            provider = importlib.import_module("obstore.auth.boto3").Boto3CredentialProvider
+            return {**options, "credential_provider": provider(session, ttl=timedelta(minutes=10))}
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        raise UsageError(
+            f"{root}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or for a public bucket pass "
+            "storage_options={'skip_signature': True}."
+        )
+    return options
+
+
+def _reworded(error: Exception, url: str) -> Exception:
+    kind, cause = type(error).__name__, _cause(error)
+    status = int(found[1]) if (found := re.match(r"status code: (\d+)", cause)) else 0
+    if isinstance(error, FileNotFoundError) or kind == "NotFoundError" or status == 404:
+        return missing(url)
+    if kind in ("PermissionDeniedError", "UnauthenticatedError") or status in (401, 403):
+        return refused(url, cause)
+    if may_pass(status) or (not status and _NO_ANSWER.search(str(error))):
+        return Unavailable(cause, answered=bool(status))
+    return PipeError(f"{url}: the request failed ({cause}). Check the address and the region.")
+
+
+def _cause(error: Exception) -> str:
+    """obstore's message without URLs, or the body of the answer, which may repeat a signature."""
+    text = str(error).partition("\n\nDebug source")[0]
+    if status := re.search(r"status code: \d+[ A-Za-z]*", text):
+        code = re.search(r"<Code>(\w+)</Code>", text)
+        return status[0] + (f", {code[1]}" if code else "")
+    return re.sub(r" ?\w+://\S+", "", text.partition("\n")[0])[:300]

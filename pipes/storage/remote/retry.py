@@ -1,0 +1,101 @@
+"""Riding out outages and rate limits. Only the fetcher process imports this."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from ...errors import PipeError
+from ..names import origin_of, redact
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(minutes=10)
+BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
+_FIRST_CONTACT = 5.0  # seconds for a server that has never answered: its address may be wrong
+_FIRST_REPORT, _NEXT_REPORT = 3.0, 30.0
+_STALE = 120.0  # an outage that no request has met for this long is taken to be over
+
+_log = logging.getLogger("shardpipes")
+
+
+class Unavailable(Exception):
+    """A fault that may pass. `wait` is how many seconds the server asked to be left alone."""
+
+    def __init__(self, cause: str, *, answered: bool, wait: float = 0.0) -> None:
+        super().__init__(cause)
+        self.answered, self.wait = answered, wait
+
+
+def may_pass(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
+
+
+@dataclass
+class _Outage:
+    """Shared by the threads that ask one server, so that they wait, report and give up together."""
+
+    since: float = field(default_factory=time.monotonic)
+    last_try: float = 0.0
+    reported: float = -math.inf
+
+
+_outages: dict[str, _Outage] = {}
+_resting: dict[str, float] = {}
+_known: set[str] = set()
+
+
+def trust(url: str) -> None:
+    """Note that the server of `url` exists, so that its silence counts as an outage."""
+    _known.add(origin_of(url))
+
+
+def retried(attempt: Callable[[], T], url: str, config: Mapping[str, Any]) -> T:
+    """The result of `attempt`, repeated as the `retry_config` allows while it is `Unavailable`."""
+    server, tries, first_fault = origin_of(url), 0, math.inf
+    backoff = {**BACKOFF, **config.get("backoff", {})}
+    step = backoff["init_backoff"].total_seconds()
+    patience = config.get("retry_timeout", _PATIENCE).total_seconds()
+    while True:
+        if (rest := _resting.get(server, 0.0) - time.monotonic()) > 0:
+            time.sleep(rest)
+        try:
+            result = attempt()
+            break
+        except Unavailable as error:
+            fault = error
+        now, tries = time.monotonic(), tries + 1
+        outage = _outages.get(server)
+        if outage is None or now > outage.last_try + _STALE:
+            outage = _outages[server] = _Outage(now)
+        first_fault = min(first_fault, outage.since)
+        if fault.answered:
+            _known.add(server)
+        limit = patience if server in _known or config else _FIRST_CONTACT
+        left = first_fault + limit - now
+        wait = max(fault.wait, min(left, step * random.uniform(0.5, 1)))
+        outage.last_try = max(outage.last_try, now + wait)
+        if tries > config.get("max_retries", math.inf) or left <= 0 or wait > left:
+            asked = f", and the server asks to wait {fault.wait:.0f} s" if fault.wait else ""
+            raise PipeError(
+                f"{redact(url)}: the request failed ({fault}) for {now - first_fault:.0f} s{asked}."
+                " Check the address, region and network, or wait longer with storage_options="
+                "{'retry_config': {'retry_timeout': timedelta(hours=1)}}."
+            )
+        if now + wait - first_fault >= _FIRST_REPORT and now - outage.reported >= _NEXT_REPORT:
+            outage.reported = now
+            message = "shardpipes: %s is unavailable (%s). Next try in %.0f s; giving up in %.0f s."
+            _log.warning(message, redact(url), fault, wait, left)
+        if fault.wait:
+            _resting[server] = now + fault.wait
+        time.sleep(wait)
+        step = min(step * backoff["base"], backoff["max_backoff"].total_seconds())
+    _known.add(server)
+    if (outage := _outages.pop(server, None)) and outage.reported > -math.inf:
+        seconds = time.monotonic() - outage.since
+        _log.warning("shardpipes: %s answers again, after %.0f s.", server, seconds)
+    return result

@@ -1,0 +1,161 @@
+"""Files on web servers. Only the fetcher process imports this."""
+
+import contextlib
+import re
+import time
+from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+from ...errors import PipeError
+from ..names import is_hub, origin_of, redact
+from .client import Client, client_for, finish, network_faults, status_of
+from .notes import note
+from .objects import Facts, Object, missing, refused, version_of
+from .retry import Unavailable, retried, trust
+
+_CHUNK = 512 << 10  # a stalled body loses at most this much
+_MOST_ADDRESSES = 65_536
+_TRUSTED_SECONDS = 60  # an older address that fails is looked up again, in case its host has gone
+
+_addresses: dict[tuple[str, str | None], list[Any]] = {}
+"""For a URL and a version: where its redirects led, and when."""
+
+
+def stat(url: str, options: bytes) -> Facts | None:
+    """The facts of the file at `url`, or None if there is none."""
+    client = client_for(url, options)
+
+    def ask(method: str, headers: Mapping[str, str]) -> Any:
+        answer = retried(lambda: client.send(method, url, headers), url, client.retry_config)
+        finish(answer)
+        return answer
+
+    answer = None if "?" in url else ask("HEAD", {})  # a signed URL is good for GET alone
+    if answer is None or not (answer.status == 404 or _size(answer) is not None):
+        answer = ask("GET", {"Range": "bytes=0-0"})
+    if answer.status == 416:  # an empty file has no first byte
+        return 0, _version(answer)
+    # Web servers answer for a folder with a page, and some for a missing file too.
+    page = answer.status < 300 and answer.headers.get("Content-Type", "").startswith("text/html")
+    if answer.status == 404 or (page and not redact(url).endswith((".html", ".htm"))):
+        return None
+    check(answer, url)
+    if (size := _size(answer)) is None:
+        raise PipeError(f"{redact(url)}: the server does not tell its size. Download the file.")
+    return size, _version(answer)
+
+
+def download(wanted: Object, start: int, stop: int, url: str | None = None) -> bytes:
+    """These bytes of this version. `url` is where to ask, if `wanted` is not a web URL."""
+    url = url or wanted.url
+    client, parts, at = client_for(url, wanted.options), [], start
+
+    def attempt() -> None:
+        nonlocal at
+        # Small files can thus be read even from a server that knows no ranges.
+        headers = {} if stop - at == wanted.size else {"Range": f"bytes={at}-{stop - 1}"}
+        answer, first = _get(client, url, wanted, headers), at
+        try:
+            _check_part(answer, wanted, at, stop)
+            with network_faults(url):
+                while at < stop and (part := answer.read(min(_CHUNK, stop - at))):
+                    parts.append(part)
+                    at += len(part)
+            if at == first:
+                raise Unavailable("the body is empty", answered=True)
+        except Unavailable:
+            answer.close()
+            if at == first:
+                raise
+        finally:
+            finish(answer)
+
+    trust(url)
+    while at < stop:  # a body that was cut goes on from its offset
+        retried(attempt, url, client.retry_config)
+    return b"".join(parts)
+
+
+def _get(client: Client, url: str, wanted: Object, headers: Mapping[str, str]) -> Any:
+    """GET `url` from where its redirects last led, until that address expires."""
+    key = url, wanted.version
+    if len(_addresses) > _MOST_ADDRESSES:
+        _addresses.clear()
+    known = _addresses.get(key)
+    while True:
+        if known and (answer := _get_from(client, url, *known, headers)):
+            return answer
+        with contextlib.ExitStack() as stack:
+            # The Hub counts these requests, so one process makes each for the whole machine.
+            shared = stack.enter_context(note(wanted.cache, url)) if is_hub(wanted.url) else None
+            newest = (shared and shared.read()) or _addresses.get(key)
+            if newest is None or newest == known:
+                answer = client.send("GET", url, headers)
+                if answer.status < 300:
+                    _addresses[key] = [answer.url, time.time()]
+                    if shared:
+                        shared.write(_addresses[key])
+                elif origin_of(answer.url) != origin_of(url) and is_hub(wanted.url):
+                    finish(answer)  # the Hub has granted access, so this is no verdict on it
+                    raise Unavailable(status_of(answer), answered=True)
+                return answer
+        known = _addresses[key] = newest
+
+
+def _get_from(
+    client: Client, url: str, address: str, since: float, headers: Mapping[str, str]
+) -> Any:
+    """The answer from a remembered address, or None if `url` should be asked again."""
+    try:
+        answer = client.send("GET", address, headers)
+    except Unavailable as fault:
+        if address == url or fault.wait or time.time() - since < _TRUSTED_SECONDS:
+            raise
+        return None
+    if answer.status < 300 or address == url:
+        return answer
+    finish(answer)
+    return None
+
+
+def check(answer: Any, url: str) -> None:
+    """Raise unless `answer` is a success."""
+    if answer.status == 404:
+        raise missing(url)
+    if answer.status in (401, 403):
+        raise refused(url, status_of(answer))
+    if answer.status >= 300:
+        raise PipeError(f"{redact(url)}: the request failed ({status_of(answer)}). Check the URL.")
+
+
+def _check_part(answer: Any, wanted: Object, start: int, stop: int) -> None:
+    """Raise unless the body of `answer` is this range of this version."""
+    if answer.status == 416:  # the file has shrunk
+        raise wanted.changed(_size(answer) or 0)
+    check(answer, wanted.url)
+    size = wanted.size if (told := _size(answer)) is None else told
+    # A commit of the Hub cannot change, and the ETags of its file servers are their own.
+    if size != wanted.size or not (is_hub(wanted.url) or _version(answer) == wanted.version):
+        raise wanted.changed(size)
+    if answer.status != 206 and stop - start != size:
+        raise PipeError(
+            f"{redact(wanted.url)}: the server ignores Range requests, so parts of the file cannot "
+            "be fetched. Use a server that honours them, or download the files."
+        )
+    sent = answer.headers.get("Content-Range", "")
+    if answer.status == 206 and not sent.startswith(f"bytes {start}-"):
+        raise PipeError(f"{redact(wanted.url)}: the server sent {sent!r:.60} for byte {start} on")
+
+
+def _size(answer: Any) -> int | None:
+    """The size of the whole file, if `answer` tells it."""
+    name = {200: "Content-Length", 206: "Content-Range", 416: "Content-Range"}.get(answer.status)
+    found = re.search(r"\d+$", answer.headers.get(name, "")) if name else None
+    return int(found[0]) if found else None
+
+
+def _version(answer: Any) -> str:
+    tag = answer.headers.get("ETag")
+    date = None if tag else parsedate_tz(answer.headers.get("Last-Modified", ""))
+    return version_of(tag, mktime_tz(date) if date else 0)
