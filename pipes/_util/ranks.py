@@ -41,6 +41,20 @@ def several() -> bool:
     return found[1] > 1 if found else os.environ.get("WORLD_SIZE", "") not in ("", "0", "1")
 
 
+def first_value(name: str, value: str) -> str | None:
+    """The value that the first rank to ask gave for `name`; None if ranks cannot meet."""
+    if not several():
+        return value
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # there before the group is
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store: Any = dist.TCPStore(*address)  # type: ignore[attr-defined, unused-ignore]
+    elif of_group():
+        store = dist.distributed_c10d._get_default_store()
+    else:
+        return None
+    return str(store.compare_set(f"shardpipes/{name}", "", value).decode())
+
+
 def on_machine() -> int:
     """How many ranks share this machine. It asks no other rank, so it may be an estimate."""
     if count := _number("LOCAL_WORLD_SIZE") or of_scheduler():

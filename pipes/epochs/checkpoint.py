@@ -13,6 +13,8 @@ from .._util.randomness import derive
 from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..stages.node import Node, linearize, rebase
+from ..storage import Shard
+from ..storage.remote.hub_catalog import commits_of, moved_from
 from .elastic import Detour, ElasticLayout, Progress
 
 VERSION = 2
@@ -32,7 +34,12 @@ def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
         if stage.in_fingerprint
     ]
     sources = [key for stage in chain.nodes() if (key := stage.identity()) is not None]
-    return {"data": f"{derive(*sources):016x}", "chain": calls}
+    hub = {"hub": commits} if (commits := commits_of(_shards(chain))) else {}
+    return {"data": f"{derive(*sources):016x}", "chain": calls, **hub}
+
+
+def _shards(chain: Node) -> list[Shard]:
+    return [shard for stage in chain.nodes() for shard in stage.shards]
 
 
 def details(chain: Node) -> list[dict[str, str]]:
@@ -102,7 +109,7 @@ def load(chain: Node, ctx: Context, state: Any) -> dict[str, Any]:
 
 def seal(state: dict[str, Any], position: Sequence[str], version: int = VERSION) -> dict[str, Any]:
     """Add the version and a checksum: a damaged position would resume in the wrong place."""
-    names = ("data", "chain", *position, *["details"] * (version > 1))
+    names = ("data", "chain", *position, *["details"] * (version > 1), *state.keys() & {"hub"})
     content = json.dumps([version, *(state[name] for name in names)], sort_keys=True)
     return {**state, "version": version, "checksum": f"{derive(content):016x}"}
 
@@ -119,6 +126,11 @@ def unseal(state: Any, position: Sequence[str], method: str, chain: Node, ctx: C
         raise DataError(
             f"this is not what pipe.{method}() returned, or it has been changed since. Use "
             "another, or pipe.resume(epoch, step)."
+        )
+    if address := moved_from(state.get("hub", {}), _shards(chain)):
+        raise UsageError(
+            f"the {method} is of another version of a dataset on the Hub, whose files have changed "
+            f"since. To go on with that version, read {address}"
         )
     rescheduled = _as_saved(chain, state["chain"])
     ours = fingerprint(rescheduled or chain, ctx)

@@ -23,6 +23,7 @@ from ..core.walk import walk
 from ..errors import UsageError
 
 if TYPE_CHECKING:
+    from ..storage import Shard
     from .batch import Batch
     from .sources import ShardList
     from .split import SplitByRank
@@ -141,6 +142,11 @@ class Node:
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         return self
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        """The files that this node reads itself."""
+        return ()
 
     @property
     def shard_list(self) -> ShardList | None:

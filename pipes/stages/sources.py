@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -162,6 +162,10 @@ class ShardList(Items):
     by_field: Mapping[str, list[Shard]] | None = field(default=None, repr=False, compare=False)
 
     @property
+    def shards(self) -> Sequence[Shard]:
+        return list(self.items)
+
+    @property
     def shard_list(self) -> ShardList:
         return self
 
@@ -234,6 +238,10 @@ class Read(Node):
     dataset: Dataset = field(repr=False, compare=False)
     seed: int | None = None
     on_device: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return self.dataset.shards
 
     def _traits(self) -> Traits:
         specs = {name: column.spec for name, column in self.dataset.columns.items()}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from .names import check_name, is_url, is_web, join_url, local_path, redact
+from .names import check_name, is_hub, is_url, is_web, join_url, local_path, redact
 from .remote import link
 from .settings import settings_from
 
@@ -128,6 +128,8 @@ def open_folder(
     text = os.fspath(location)
     if not is_url(text):
         return LocalFolder(local_path(text))
+    if is_hub(text):
+        raise UsageError(f"{text} is read-only. Write to a folder, and send it with `hf upload`.")
     if is_web(text):
         raise UsageError(
             f"{redact(text)} is on a web server, which cannot be listed or written. Use an s3://, "

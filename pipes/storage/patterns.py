@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
@@ -56,6 +57,16 @@ def glob(
                 yield from search(posixpath.join(path, name), parts, (*above, real))
 
     return sorted(set(search(start, pattern.split("/") if pattern else [])), key=natural)
+
+
+def tree_of(keys: Iterable[str]) -> dict[str, set[str]]:
+    """The names inside each folder that these keys imply."""
+    tree: dict[str, set[str]] = defaultdict(set)
+    for key in keys:
+        while key:
+            key, _, name = key.rpartition("/")
+            tree[key].add(name)
+    return tree
 
 
 def visible(names: Iterable[str]) -> list[str]:

@@ -1,9 +1,10 @@
 """The keywords that say how to reach files and where to cache them."""
 
 import os
+import pickle
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._util.validate import check_choice, check_int
@@ -48,6 +49,14 @@ def settings_from(keywords: Mapping[str, Any] | None) -> Settings:
         given.get("allow_commands", False),
         uuid.uuid4().hex,
     )
+
+
+def with_options(
+    settings: Settings, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Settings:
+    """`settings` with changed `storage_options`."""
+    options = pickle.loads(settings.options) if settings.options else {}
+    return replace(settings, options=_pickled(change(options)))
 
 
 def _pickled(options: Any) -> bytes:

@@ -5,15 +5,19 @@ import os
 import pickle
 import random
 import socket
+import time
 import traceback
 from datetime import timedelta
+from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
-from support.servers import file_server
+from support.servers import file_server, proxy, s3_options
 
 from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.storage import list_files
 from shardpipes.storage.folder import open_folder
+from shardpipes.storage.remote import retry
 from shardpipes.storage.shard import name_of, open_file, sibling
 
 DATA = random.Random(0).randbytes(3_000_001)
@@ -223,3 +227,92 @@ def test_wrong_places(server, monkeypatch, tmp_path):
     options = {"endpoint": server.url, "access_key_id": "a", "secret_access_key": "b", "typo": "c"}
     with pytest.raises(UsageError, match="typo"):
         list_files("s3://bucket/x", storage={"storage_options": options})
+
+
+@pytest.mark.parametrize("name", ["refs%2Fconvert%2Fx", "a%2Bb%3D", "a+b=", "/twice"])
+def test_urls_go_out_as_given(find, server, name):
+    file = server.root / "set" / unquote(name).lstrip("/")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(DATA[:99])
+    assert read(find(f"set/{name}?a=%2F+")[0], 0, 99) == DATA[:99]
+    assert {request.target for request in server.log} == {f"/set/{name}?a=%2F+"}
+
+
+@pytest.mark.parametrize("answer", [403, 405, 501, (200, {})])
+def test_servers_without_head(find, server, answer):
+    server.fault = lambda method, path: answer if method == "HEAD" else None
+    assert read(find()[0]) == DATA[1000:2_001_000]
+    assert find("set") == find("set/manifest")
+
+
+def test_a_redirect_is_remembered_and_gets_no_secret(find, server):
+    with file_server(server.root) as front:
+        front.fault = lambda method, path: (302, {"Location": server.url + path})
+        [shard] = find(url=front.url.replace("//", "//me:hush@"))
+        for offset in (0, 100_000, 200_000):
+            assert read(shard, offset, 9) == DATA[offset : offset + 9]
+        assert len(gets(front)) == 1
+        server.fail(403)  # it has expired
+        assert read(shard, 300_000, 9) == DATA[300_000:300_009]
+        assert len(gets(front)) == 2
+    assert {request.authorization for request in front.log} == {"Basic bWU6aHVzaA=="}
+    assert {request.authorization for request in server.log} == {None}
+
+
+def test_endless_redirects(find, server):
+    server.fault = lambda method, path: (302, {"Location": path})
+    with pytest.raises(PipeError, match="redirects over 10 times"):
+        find()
+
+
+def test_a_proxy_is_used(find, server):
+    with proxy(server.url) as between:
+        [shard] = find(options={"client_options": {"proxy_url": between.url}})
+        assert read(shard, 0, 9) == DATA[:9]
+    assert {request.target for request in between.log} == {f"{server.url}/set/data"}
+
+
+def test_retry_after_is_honoured(find, server):
+    [shard] = find()
+    server.fail((429, {"Retry-After": "1"}))
+    began = time.monotonic()
+    assert read(shard) == DATA[1000:2_001_000]
+    assert time.monotonic() - began >= 1
+    server.fail((503, {"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}))
+    with pytest.raises(PipeError, match="asks to wait"):
+        read(shard, 2_500_000, 9)
+
+
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_a_bucket_outlasts_the_retries_of_obstore(find, server, fault):
+    backoff = IMPATIENT["retry_config"]["backoff"]
+    options = {**s3_options(server.url), "retry_config": {"backoff": backoff}}
+    [shard] = find(url="s3:/", options=options)
+    server.fail(*[fault] * 30)
+    assert read(shard) == DATA[1000:2_001_000]
+    assert len(gets(server)) == 31
+
+
+@pytest.mark.parametrize(
+    ("known", "outage", "given_up"), [(True, 595, None), (True, 9999, 600), (False, 9999, 5)]
+)
+def test_ten_minutes_of_outage_are_ridden_out(monkeypatch, caplog, known, outage, given_up):
+    clock, url = SimpleNamespace(now=0.0), f"http://127.0.0.1:{outage + known}/data?sig=hush"
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(retry, "time", clock)
+
+    def attempt():
+        if clock.now < outage:
+            raise retry.Unavailable("no answer", answered=known)
+        return "bytes"
+
+    if given_up:
+        for _ in range(2):  # a request that had to queue behind the first does not wait anew
+            with pytest.raises(PipeError, match=f"no answer.* for {given_up} s"):
+                retry.retried(attempt, url, {})
+    else:
+        assert retry.retried(attempt, url, {}) == "bytes"
+        assert "answers again" in caplog.messages[-1]
+        assert 10 < len(caplog.messages) < 25
+    assert "/data is unavailable (no answer)" in caplog.text and "hush" not in caplog.text

@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
-Request = namedtuple("Request", "method path query start size")
+Request = namedtuple("Request", "method path query start size target authorization")
 
 
 class Server(ThreadingHTTPServer):
@@ -24,6 +24,7 @@ class Server(ThreadingHTTPServer):
 
     `latency` delays each answer. `fault(method, path)` may return an HTTP status, "cut" to close
     the connection half way through the body, "stall" to stop there, or "drop" to answer nothing.
+    A status may come with headers, as a pair.
     """
 
     request_queue_size = 256
@@ -72,8 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(self.server.latency)
         fault = self.server.fault(self.command, path)
-        if isinstance(fault, int):
-            status, headers, body = fault, {"Content-Length": "0"}, b""
+        if isinstance(fault, int | tuple):
+            status, headers = fault if isinstance(fault, tuple) else (fault, {})
+            headers, body = {"Content-Length": "0", **headers} if status != 200 else headers, b""
         else:
             status, headers, body = self.answer(path, sent)
         if self.command == "HEAD" or fault == "drop":
@@ -81,34 +83,41 @@ class _Handler(BaseHTTPRequestHandler):
         elif fault in ("cut", "stall"):
             body = body[: len(body) // 2]
         start = re.match(r"bytes (\d+)", headers.get("Content-Range", "bytes 0"))
-        self.server.log.append(Request(self.command, path, url.query, int(start[1]), len(body)))
+        asked = self.path, self.headers.get("Authorization")
+        self.server.log.append(
+            Request(self.command, path, url.query, int(start[1]), len(body), *asked)
+        )
         if fault != "drop":
             self.send_response_only(status)
             for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.send_body(path, body)
+            self.send_body(body)
         if fault == "stall":
             self.server.closing.wait(60)
         self.close_connection |= isinstance(fault, str)
 
-    def send_body(self, path, body):
+    def send_body(self, body):
         if not isinstance(body, range):
             self.wfile.write(body)
         elif body:
-            with (self.server.root / path.lstrip("/")).open("rb") as stream:
+            with self.file.open("rb") as stream:
                 self.connection.sendfile(stream, body.start, len(body))
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_PROPFIND = handle_any
 
 
-class _Files(_Handler):
+class FileHandler(_Handler):
     def answer(self, path, sent):
         file = self.server.root / path.lstrip("/")
         if self.command not in ("GET", "HEAD"):
             return 405, {"Content-Length": "0"}, b""
         if "list-type=2" in self.path:
             return self.listing(file, parse_qs(urlsplit(self.path).query).get("prefix", [""])[0])
+        return self.answer_with(file)
+
+    def answer_with(self, file):
+        self.file = file
         if not file.is_file():
             return 404, {"Content-Length": "0"}, b""
         facts = file.stat()
@@ -161,12 +170,12 @@ class _Proxy(_Handler):
         super().finish()
 
 
-def file_server(root):
+def file_server(root, handler=FileHandler):
     """A static server, which S3 clients can read too, with its top folders as buckets.
 
     Turn off its `ranges`, or thin out its `validators`, to make it a poorer one.
     """
-    server = Server(_Files)
+    server = Server(handler)
     server.root, server.ranges, server.validators = Path(root), True, ["ETag", "Last-Modified"]
     return server
 

@@ -22,12 +22,15 @@ class Catalog:
         """The files directly inside a folder of a bucket."""
         folder = folder.rstrip("/")
         if folder not in self._folders:
-            self._folders[folder] = link.call("list_folder", folder, self.settings.options)
+            self._folders[folder] = self._list_folder(folder, deep=False)
         return self._folders[folder]
 
     def walk(self, folder: str) -> dict[str, Facts]:
         """All files below a folder of a bucket."""
-        found: dict[str, Facts] = link.call("list_folder", folder, self.settings.options, True)
+        return self._list_folder(folder, deep=True)
+
+    def _list_folder(self, folder: str, deep: bool) -> dict[str, Facts]:
+        found: dict[str, Facts] = link.call("list_folder", folder, self.settings.options, deep)
         return found
 
     def knows(self, url: str) -> bool:

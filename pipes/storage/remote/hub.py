@@ -79,7 +79,8 @@ def _revision(url: str, options: bytes, field: str) -> Any:
 def _pages(place: HubPath, route: str, options: bytes) -> list[Any]:
     """The JSON of each page of an answer of the API; none if the repository lacks the path."""
     url = f"{_endpoint(options)}/api/datasets/{place.repository}/{route}"
-    client, pages = client_for(url, options), {}
+    client = client_for(url, options)
+    pages: dict[str, Any] = {}
 
     def get() -> tuple[Any, bytes]:
         answer = client.send("GET", url, {})

@@ -1,16 +1,16 @@
 """From URLs to files."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..._util.threads import ordered_map
 from ...errors import UsageError
-from ..names import is_web, join_url, redact
-from ..patterns import glob, visible
+from ..names import is_hub, is_web, join_url, redact
+from ..patterns import glob, tree_of, visible
 from ..shard import Shard, distant_shard
 from . import link
 from .catalog import Catalog
+from .hub_catalog import HubCatalog, open_hub
 from .objects import Facts, RefusedError
 
 _THREADS = 16
@@ -22,12 +22,22 @@ def list_urls(urls: Sequence[str], markers: Sequence[str], catalog: Catalog) -> 
         return []
     link.refresh()
     threads = _THREADS if len(urls) > 1 else 0
-    found = ordered_map(lambda url: _list(url, markers, catalog), urls, threads)
-    return [distant_shard(url, *facts, catalog) for files in found for url, facts in files.items()]
+    sources = [(url, catalog) for url in urls]
+    if any(map(is_hub, urls)):
+        hub = open_hub(catalog.settings, not all(is_hub(url) or is_web(url) for url in urls))
+        sources = [(hub.pin(url), hub) if is_hub(url) else (url, catalog) for url in urls]
+
+    def shards(source: tuple[str, Catalog]) -> list[Shard]:
+        files = _list(source[0], markers, source[1])
+        return [distant_shard(url, *facts, source[1]) for url, facts in files.items()]
+
+    return [shard for found in ordered_map(shards, sources, threads) for shard in found]
 
 
 def _list(url: str, markers: Sequence[str], catalog: Catalog) -> dict[str, Facts]:
     url = url.replace(" ", "%20") if is_web(url) else url
+    if isinstance(catalog, HubCatalog) and (files := dict(catalog.split(url, markers))):
+        return files
     refusal = None
     # Where listing is not allowed, a missing file is refused too; so every reading gets its turn.
     for reading in (_as_file, _as_glob, _as_folder, _as_marked_folder):
@@ -62,7 +72,7 @@ def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
             pattern = url[len(folder) + 1 :]
             deep = "/" in pattern or pattern == "**"
             files = catalog.walk(folder) if deep else catalog.list(folder)
-            tree = _tree(files)
+            tree = tree_of(files)
             fitting = glob("", pattern, tree.__getitem__)
             # Some stores show a folder as an empty object.
             names = [
@@ -71,16 +81,6 @@ def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
             yield from ((join_url(folder, name), files[name]) for name in names)
             if names:
                 return
-
-
-def _tree(keys: Iterable[str]) -> dict[str, set[str]]:
-    """The names inside each folder that these keys imply."""
-    tree: dict[str, set[str]] = defaultdict(set)
-    for key in keys:
-        while key:
-            key, _, name = key.rpartition("/")
-            tree[key].add(name)
-    return tree
 
 
 def _as_folder(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:

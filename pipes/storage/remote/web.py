@@ -84,7 +84,7 @@ def _get(client: Client, url: str, wanted: Object, headers: Mapping[str, str]) -
         _addresses.clear()
     known = _addresses.get(key)
     while True:
-        if known and (answer := _get_from(client, url, *known, headers)):
+        if known and (answer := _get_from(client, url, known[0], known[1], headers)):
             return answer
         with contextlib.ExitStack() as stack:
             # The Hub counts these requests, so one process makes each for the whole machine.

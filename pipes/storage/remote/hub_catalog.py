@@ -1,0 +1,130 @@
+"""Listing datasets of the Hugging Face Hub, at one commit for all ranks."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+from urllib.parse import parse_qsl
+
+from ..._util import ranks
+from ..._util.validate import import_optional
+from ...errors import UsageError
+from ..cache import key_of
+from ..names import is_hub
+from ..settings import Settings, with_options
+from ..shard import Shard
+from . import link
+from .catalog import Catalog
+from .hub_names import HubPath
+from .hub_splits import split_files
+from .objects import Facts
+
+_CHOICE = re.compile(r"(.*?)(\?(?:split|config)=.*)?", re.DOTALL)
+
+
+class HubCatalog(Catalog):
+    """Its URLs name commits, so every listing is kept in the cache."""
+
+    def __init__(self, settings: Settings, endings: dict[str, str] | None = None) -> None:
+        super().__init__(settings)
+        self.endings = endings or {}
+        """For each repository, what followed its name in the source, for messages."""
+        self._commits: dict[HubPath, str] = {}
+
+    def knows(self, url: str) -> bool:
+        return True  # one listing serves all files of a folder
+
+    def find(self, url: str) -> Facts | None:
+        place = HubPath.parse(url)
+        folder, _, name = place.path.rpartition("/")
+        return self.list(str(replace(place, path=folder))).get(name) if name else None
+
+    def _list_folder(self, folder: str, deep: bool) -> dict[str, Facts]:
+        options, cache = self.settings.options, self.settings.cache()
+        found: dict[str, Facts] = link.call("list_folder", folder, options, deep, cache)
+        return found
+
+    def pin(self, url: str) -> str:
+        """`url` with a commit for its revision."""
+        address, choice = _CHOICE.fullmatch(url).groups("")  # type: ignore[union-attr]
+        place = HubPath.parse(address)
+        root, ending = replace(place, path=""), f"/{place.path}".rstrip("/") + choice
+        if root not in self._commits:
+            self._commits[root] = root.revision if root.pinned else self._agreed_commit(root)
+        self.endings[root.repository] = "/..." if root.repository in self.endings else ending
+        return f"{replace(root, revision=self._commits[root])}{ending}"
+
+    def split(self, url: str, markers: Sequence[str]) -> Iterator[tuple[str, Facts]]:
+        """The files of the split that a pinned `url` names. None if it names a path instead."""
+        address, query = _CHOICE.fullmatch(url).groups("")  # type: ignore[union-attr]
+        place, choice = HubPath.parse(address), dict(parse_qsl(query[1:], keep_blank_values=True))
+        if choice and (place.path or choice.keys() - {"split", "config"}):
+            raise UsageError(f"{url}: give either a path, or ?split=NAME&config=NAME without one")
+        if choice or not (place.path or self.list(address).keys() & markers):
+            card = link.call("card_of", address, self.settings.options, self.settings.cache())
+            files = self.walk(address)
+            for name in split_files(f"hf://datasets/{place.repository}", card, files, **choice):
+                yield f"{address}/{name}", files[name]
+
+    def _agreed_commit(self, root: HubPath) -> str:
+        """The commit that the first rank saw. No rank waits for another."""
+        commit: str = link.call("commit_of", str(root), self.settings.options)
+        if (agreed := ranks.first_value(str(root), commit)) is None:
+            warnings.warn(
+                f"the ranks cannot agree on a commit of {root.repository}, as torch.distributed "
+                "has not started. A push while they start would give them different data. Start "
+                f"it first, or write {replace(root, revision=commit)} in the source.",
+                stacklevel=1,
+            )
+        return agreed or commit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HubCatalog, (self.settings, self.endings)
+
+
+def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
+    """A catalog with the endpoint and token that the Hub's own client would use."""
+
+    def resolved(options: dict[str, Any]) -> dict[str, Any]:
+        if beside_buckets and options.keys() & {"token", "endpoint"}:
+            raise UsageError(
+                "a token or endpoint in storage_options would go to both the Hub and a bucket. "
+                "Call list_shards() for each, and join them with concat()."
+            )
+        hub = import_optional("huggingface_hub", "hub", "Reading from hf://")
+        constants = import_optional("huggingface_hub.constants", "hub", "Reading from hf://")
+        endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
+        token = options.get("token")
+        if token is True or (token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
+            token = hub.get_token()
+        client = options.get("client_options", {})
+        login = {"Authorization": f"Bearer {token}"} if token else {}
+        client = {**client, "default_headers": {**login, **client.get("default_headers", {})}}
+        return {**options, "endpoint": endpoint.rstrip("/"), "client_options": client}
+
+    return HubCatalog(with_options(settings, resolved))
+
+
+def commits_of(shards: Sequence[Shard]) -> dict[str, str]:
+    """For each commit among these files, a key for their content. Checkpoints store it."""
+    files: dict[str, list[str]] = {}
+    for shard in shards:
+        if is_hub(shard.path):
+            place = HubPath.parse(shard.path)
+            root = f"{place.repository}@{place.revision}"
+            files.setdefault(root, []).append(f"{place.path} {shard._version}")
+    return {root: f"{key_of(*sorted(names)):032x}" for root, names in files.items()}
+
+
+def moved_from(saved: dict[str, str], shards: Sequence[Shard]) -> str | None:
+    """The address of what `commits_of` gave, if these files are another version of it."""
+    ours = commits_of(shards)
+    catalogs = (shard._catalog for shard in shards if isinstance(shard._catalog, HubCatalog))
+    endings = {name: end for catalog in set(catalogs) for name, end in catalog.endings.items()}
+    for root, content in saved.items():
+        repository = root.partition("@")[0]
+        if repository in endings and root not in ours and content not in ours.values():
+            return f"hf://datasets/{root}{endings[repository]}"
+    return None
