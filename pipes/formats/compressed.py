@@ -17,6 +17,7 @@ _MAGIC = re.compile(
 )
 _ZSTD_WINDOW = 1 << 31  # the most that `zstd --long` writes
 _PIECE = 64 << 10
+_ZSTD_PIECE = 4 << 10  # unpacks to 128 MiB at most
 _ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, MemoryError, zlib.error, lzma.LZMAError)
 
 
@@ -35,9 +36,7 @@ class Inflated:
         if codec == "zstd":
             zstandard = import_optional("zstandard", "mds", f"{path}, compressed with zstd,")
             self._errors += (zstandard.ZstdError,)
-            self._inner = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW).stream_reader(
-                stream, read_across_frames=True, closefd=False
-            )
+            self._inner = _Zstd(stream, zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW))
         else:
             openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": _Xz}
             self._inner = openers[codec](stream)
@@ -48,6 +47,33 @@ class Inflated:
         except self._errors as error:
             raise undecodable(self._path, self._codec, error) from error
         return data
+
+
+class _Zstd:
+    """zstd frames end to end. `stream_reader` takes a cut frame for the end of the file."""
+
+    def __init__(self, stream: BinaryIO | io.BufferedIOBase, decompressor: Any) -> None:
+        self._stream, self._new_frame = stream, decompressor.decompressobj
+        self._frame, self._unpacked = self._new_frame(), io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size and ((data := self._unpacked.read(size)) or self._unpack()):
+            parts.append(data)
+            size -= len(data)
+        return b"".join(parts)
+
+    def _unpack(self) -> bool:
+        """Unpack one more piece, if there is one."""
+        packed = self._frame.unused_data or self._stream.read(_ZSTD_PIECE)
+        if not packed:
+            if self._frame.eof:
+                return False
+            raise EOFError("it ends within a frame")
+        if self._frame.eof:
+            self._frame = self._new_frame()
+        self._unpacked = io.BytesIO(self._frame.decompress(packed))
+        return True
 
 
 class _Xz:
