@@ -307,6 +307,30 @@ class ReaderMethods(Runner):
         arguments = {"fields": fields, "index_field": index_field, "window": window}
         return self._read(ReaderMethods.read_arrow, "arrow", arguments)
 
+    def read_jsonl(
+        self: P,
+        fields: Fields = None,
+        *,
+        index: bool = True,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """The objects of JSON Lines files. Compressed files are streamed.
+
+        Args:
+            fields: Give only these fields.
+            index: If false, stream the files, and do not read them whole to find their lines.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import pathlib, shardpipes as sp
+        >>> _ = pathlib.Path("a.jsonl").write_text('{"x": 1, "text": "a"}\\n{"x": 2}')
+        >>> sp.list_shards("a.jsonl").read_jsonl().batch(2).peek()
+        {'x': tensor([1, 2]), 'text': ['a', None]}
+        """
+        arguments = {"fields": fields, "index_field": index_field, "window": window}
+        return self._read(ReaderMethods.read_jsonl, "jsonl", {**arguments, "index": index})
+
     def _read(
         self: P,
         method: Callable[..., Any],

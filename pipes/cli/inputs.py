@@ -19,6 +19,7 @@ from ..formats.arrow import ARROW, PARQUET
 from ..formats.files.folders import open_images
 from ..formats.files.labels import Classes, LabelType
 from ..formats.files.lists import open_list
+from ..formats.jsonl import JSONL
 from ..formats.registry import detect, find_sources, is_shard_name, open_any
 from ..pipe import Pipe
 from ..stages.files import ReadStreamed
@@ -28,7 +29,7 @@ from ..writing.images import looks_like_image
 from . import options
 
 _LISTS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
-_TABLES = (*PARQUET.suffixes, *ARROW.suffixes)
+_TABLES = (*PARQUET.suffixes, *ARROW.suffixes, *JSONL.suffixes)
 _DEPTH = 4
 _GLANCE = 64
 _NAMED = re.compile(r"(\w+)=(.+)")
@@ -91,13 +92,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     options.add_storage(parser)
     add = parser.add_argument_group(
-        "shards (paged, npy, tar, MDS, beton, Parquet, Arrow)"
+        "shards (paged, npy, tar, MDS, beton, Parquet, Arrow, JSON Lines)"
     ).add_argument
     add("--fields", type=options.names, metavar="A,B", help="read only these fields")
     add("--file-per-sample", action="store_true", help="npy: each file is one sample")
     add("--dtype", metavar="TYPE", help="npy: the files are bare numbers of this type")
     add("--dotted-keys", action="store_true", help="tar: a key ends at the last dot, not the first")
     add("--allow-pickle", action="store_true", help="MDS: load pickled fields, if you trust them")
+    add("--rows", action="store_true", help="JSON Lines: lines are samples, not a list of files")
     add = parser.add_argument_group("folders of images").add_argument
     add(
         "--extra-extensions", type=options.names, default=(), metavar=".A,.B", help="take these too"
@@ -117,13 +119,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Input:
     paths = [Path(source).expanduser() for source in args.sources if not is_url(source)]
     single = [path for path in paths if _is_list(path) or holds_images(path)]
-    if not single:
+    if args.rows or not single:
         return _open_shards(args)
     if len(args.sources) > 1:
         raise UsageError(f"{single[0]} must be the only source; add others with convert --append")
     if _is_list(path := single[0]):
         given = {name: getattr(args, name) for name in inspect.getfullargspec(open_list).kwonlyargs}
-        format, dataset = "list", open_list(path, classes or Classes(), **given)
+        try:
+            format, dataset = "list", open_list(path, classes or Classes(), **given)
+        except (DataError, UsageError) as error:
+            if path.suffix.lower() not in JSONL.suffixes:
+                raise
+            raise type(error)(f"{error} If its lines are the samples, pass --rows.") from None
     else:
         root = os.path.abspath(path)
         format, dataset = "images", open_images(root, classes or Classes(), args.extra_extensions)
@@ -172,7 +179,7 @@ def _open_shards(args: argparse.Namespace) -> Input:
     sources = _by_field(args.sources) or args.sources
     shards = find_sources(sources, storage_options=args.storage_options)
     try:
-        format = detect(shards, settings).name
+        format = JSONL.name if args.rows else detect(shards, settings).name
     except UsageError:
         assert isinstance(shards, list)
         raise DataError(
@@ -180,7 +187,7 @@ def _open_shards(args: argparse.Namespace) -> Input:
             f"a folder of images, a local list ({', '.join(_LISTS)}), or a pattern that matches "
             "shards only. Files of bare numbers need --dtype."
         ) from None
-    data = open_any(shards, fields=args.fields, **settings)
+    data = open_any(shards, JSONL if args.rows else None, fields=args.fields, **settings)
     if isinstance(data, Dataset):
         return Input(format, data, Pipe(Read(data), ()))
     return Input(format, data, Pipe(ReadStreamed(ShardList(list(data.shards)), data), ()))

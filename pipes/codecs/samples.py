@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .._util.threads import for_each
+from ..core.bad import raise_if_bad
 from ..core.collate import as_list, as_sample, has_tensor_type, to_tensor
 from ..core.field import UNKNOWN, FieldSpec
 from ..core.lazy import MISSING, Lazy, Record
@@ -96,7 +97,7 @@ class SampleDecoder:
     def __call__(self, item: Any, key: int, origin: Origin) -> dict[Any, Any]:
         if not isinstance(item, Mapping):
             raise DataError(f"{origin}: decode() takes dicts, not {type(item).__name__}; use map()")
-        decoded, sources = dict(item), {**item, **self.links.scenes(item)}
+        decoded, sources = dict(raise_if_bad(item)), {**item, **self.links.scenes(item)}
         for name in (*item, *(name for name in self.required if name not in item)):
             if decode := self.field(name):
                 decoded[name] = decode(sources.get(name, MISSING), key, origin)

@@ -6,7 +6,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -89,6 +89,7 @@ class Dataset:
             it. By default it comes from the files' names, sizes and a few of their bytes.
         block: How many neighbouring samples should be read together, if the format must insist.
         block_starts: Where each block starts, followed by the count of all, if blocks are uneven.
+        has_bad_samples: For built-in formats: whether reading some samples is known to fail.
 
     >>> import numpy as np, shardpipes as sp
     >>> from shardpipes.extend import Dataset
@@ -104,6 +105,7 @@ class Dataset:
     identity: int = 0
     block: int = 0
     block_starts: Ints | None = None
+    has_bad_samples: bool = field(default=False, kw_only=True)
 
     def __len__(self) -> int:
         return int(self.starts[-1])

@@ -46,6 +46,8 @@ class Context:
     """Runs a job that reads ahead. None where what is planned may never be read."""
     prefetch: bool = True
     """Whether items may be computed ahead on a thread, which would hide stages from a profile."""
+    keep_bad: bool = False
+    """Whether a later `decode` takes care of samples that a reader cannot parse."""
     count_bad: Callable[[], object] = lambda: None
     first_value: Callable[[str, int], int] = lambda name, value: value
     """The value that the first worker of this iteration gave for a name."""

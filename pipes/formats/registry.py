@@ -23,6 +23,7 @@ from . import mds, paged
 from .arrow import ARROW, PARQUET
 from .beton import BETON
 from .format import Format
+from .jsonl import JSONL
 from .npy import NPY
 from .paged.manifest import unfinished
 from .tar import TAR
@@ -53,7 +54,9 @@ _PAGED = Format(
     manifests={paged.MANIFEST: paged.expand, paged.UNFINISHED: _unfinished_write},
 )
 # Tar is first, as its files start with a member's name, which may look like another magic.
-_BUILT_IN = {format.name: format for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW)}
+_BUILT_IN = {
+    format.name: format for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL)
+}
 _formats = dict(_BUILT_IN)
 
 

@@ -93,7 +93,8 @@ class Decode(Stage):
             )
 
     def plan(self, ctx: Context) -> Plan:
-        plan, decoder, threads = self.upstream.plan(ctx), self._decoder(ctx), self._threads()
+        plan = self.upstream.plan(self._for_upstream(ctx))
+        decoder, threads = self._decoder(ctx), self._threads()
         errors, masks = _ErrorCount(self, ctx), _Masks(self, ctx)
         replacer = _Replacer(plan, decoder, threads, errors, masks, self.traits.fields, ctx.peers)
 
@@ -111,7 +112,7 @@ class Decode(Stage):
         start, done = (state or (None, 0)) if self.replaces else (state, 0)
         results = ordered_map(
             lambda element: (element, decode(element.item, element.key, element.origin)),
-            self.upstream.stream(ctx, pass_index, start),
+            self.upstream.stream(self._for_upstream(ctx), pass_index, start),
             self._threads(),
         )
         if self.replaces:
@@ -123,6 +124,11 @@ class Decode(Stage):
             )
         if state is None:
             errors.finish()
+
+    def _for_upstream(self, ctx: Context) -> Context:
+        """Ask for the samples that a reader cannot parse, unless user code would meet them."""
+        unseen = not any(stage.runs_user_code for stage in self.upstream.nodes())
+        return replace(ctx, keep_bad=unseen and self.on_error != "raise")
 
     def _decoder(self, ctx: Context) -> SampleDecoder:
         traits, key = self.upstream.traits, self.key(ctx, self.seed)

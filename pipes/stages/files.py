@@ -8,9 +8,11 @@ from typing import Any
 
 from .._util.digest import Detail
 from .._util.randomness import derive
+from ..core.bad import raise_if_bad
 from ..core.dataset import Streamed
 from ..core.plan import Context, Element
 from ..errors import UsageError
+from ..storage import Shard
 from ..storage.shard import is_command, open_file
 from .functions import expand
 from .node import Node, PassThrough, Stage, Traits, linearize, node, rebase
@@ -55,7 +57,11 @@ class ReadStreamed(Stage):
         return ["Convert the files once with write_paged(), so that they need no unpacking."]
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        return expand(self, self.files.read, ctx, pass_index, state)
+        def read(shard: Shard) -> Iterator[Any]:
+            samples = self.files.read(shard)
+            return samples if ctx.keep_bad else (raise_if_bad(sample) for sample in samples)
+
+        return expand(self, read, ctx, pass_index, state)
 
 
 @node

@@ -17,6 +17,7 @@ from .._util import ranks
 from .._util.arrays import Ints, divide
 from .._util.digest import Detail, digest
 from .._util.randomness import derive, scramble
+from ..core.bad import Tolerant
 from ..core.dataset import Dataset, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
@@ -260,7 +261,9 @@ class Read(Node):
         def select(positions: Ints) -> Rows:
             ids = divide(positions, len(dataset))[1]
             keys = ctx.keys(positions)
-            return Rows.of(dataset.take(ids, scramble(keys, key)), keys, dataset.describe, ids)
+            samples = dataset.take(ids, scramble(keys, key))
+            tolerant = ctx.keep_bad and dataset.has_bad_samples
+            return Rows.of(Tolerant(samples) if tolerant else samples, keys, dataset.describe, ids)
 
         return Plan(len(dataset), select, hints=dataset.read_hints())
 

@@ -1,0 +1,50 @@
+"""Samples that a reader cannot parse, on their way to a `decode` that skips or replaces them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import DataError
+from .lazy import Lazy
+
+BAD: Any = object()
+"""The one key of a bad sample, which holds its message. No stored field can have this name."""
+
+
+class BadSampleError(DataError):
+    """One sample cannot be parsed, and the others do not suffer from it."""
+
+
+def raise_if_bad(sample: Any) -> Any:
+    if BAD in sample:
+        raise BadSampleError(sample[BAD])
+    return sample
+
+
+@dataclass(frozen=True)
+class Tolerant(Lazy):
+    """`samples`, with `{BAD: message}` for each that raises a `BadSampleError`."""
+
+    samples: Lazy
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return Tolerant(self.samples.slice(start, stop))
+
+    def __iter__(self) -> Iterator[Any]:
+        done = 0
+        while done < len(self):
+            try:
+                for sample in self.samples.slice(done, len(self)):
+                    done += 1
+                    yield sample
+            except BadSampleError as error:
+                done += 1
+                yield {BAD: str(error)}
+
+    def prefetch(self) -> bool:
+        return self.samples.prefetch()

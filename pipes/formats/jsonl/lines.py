@@ -1,0 +1,56 @@
+"""From bytes to lines, and from a line to a sample."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from ...errors import DataError
+from ..compressed import codec_of
+
+MAX_LINE = 256 << 20
+_decode = json.JSONDecoder().decode
+
+
+def lines(stream: BinaryIO, path: str) -> Iterator[tuple[int, int, bytes]]:
+    """The offset, number and bytes of each line that is not blank, without a byte order mark."""
+    end = number = 0
+    while stored := stream.readline(MAX_LINE + 1):
+        number, end = number + 1, end + len(stored)
+        if number == 1:
+            _check_text(stored, path)
+        if len(stored) > MAX_LINE:
+            raise DataError(
+                f"{path}, line {number} is longer than {MAX_LINE >> 20} MiB. Write the file with "
+                "one JSON object on each line."
+            )
+        line = stored.removeprefix(codecs.BOM_UTF8)  # joined files have one on later lines too
+        if line and not line.isspace():
+            yield end - len(line), number, line
+
+
+def _check_text(first: bytes, path: str) -> None:
+    if codec := codec_of(first):
+        raise DataError(f"{path} is compressed. Let its name end in .{codec}, or pass index=False.")
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in first[:2]:
+        raise DataError(f"{path} is UTF-16 or binary. JSON Lines must be saved as UTF-8.")
+
+
+def parse(line: bytes) -> dict[str, Any]:
+    """The object on a line, or a ValueError that says what is wrong with it."""
+    try:
+        row = _decode(line.decode())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error.msg.removesuffix(' at')} at character {error.pos + 1}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if type(row) is not dict:
+        raise ValueError(f"it holds a {type(row).__name__}")
+    return row
+
+
+def bad_line(path: str, number: int, cause: object) -> str:
+    return (
+        f"{path}, line {number} is not one JSON object in UTF-8: {cause}. Mend it, or pass over "
+        'such lines with decode(on_error="skip") before any map or filter.'
+    )

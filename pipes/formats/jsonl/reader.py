@@ -1,0 +1,188 @@
+"""JSON Lines files as a dataset, or as a stream if they are compressed."""
+
+from __future__ import annotations
+
+import io
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._util.arrays import Ints, Keys, place, starts_of
+from ..._util.randomness import derive
+from ..._util.threads import ordered_map
+from ..._util.validate import check_choice
+from ...core.bad import BAD, BadSampleError
+from ...core.collate import to_tensor
+from ...core.dataset import Column, Dataset, Streamed
+from ...core.field import FieldSpec
+from ...core.lazy import MISSING, Lazy
+from ...core.tables import read_rows
+from ...storage import Files, Shard, Spans
+from ...storage.shard import is_command, is_local, name_of
+from ..compressed import Inflated, codec_of
+from .index import HEAD, ROW, Summary, dtype_of, open_index, summary_of
+from .lines import bad_line, lines, parse
+
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_PARSED = 64  # lines that are read at once when samples are taken one by one
+_REMOTE_SCANS = 16
+_BUFFER_BYTES = 256 << 10
+
+
+def open_jsonl(
+    shards: Sequence[Shard], fields: Sequence[str] | None = None, *, index: bool = True
+) -> Dataset | Streamed:
+    """The lines of these files as samples. Without `index`, they are streamed."""
+    check_choice("index", index, True, False)
+    packed = (s for s in shards if is_command(s) or name_of(s).lower().endswith(COMPRESSED))
+    if (first := next(packed, None)) or not index:
+        why = (
+            f"{first.path} can only be streamed. Unpack it." if first else "Leave out index=False."
+        )
+        return Streamed(shards, partial(_stream, fields=fields), why)
+
+    summaries = _summaries(shards)
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for summary in summaries:
+        for name, counts in summary.fields.items():
+            kinds[name].update(counts)
+    starts = starts_of([summary.rows for summary in summaries])
+    bad = sum(summary.bad for summary in summaries)
+    table = _Table(shards, starts, list(fields or kinds))
+    if bad and not kinds:  # without a column, nothing else would read the bad lines and raise
+        list(_Values(_Field(table, "", FieldSpec()), np.arange(starts[-1])))
+    dtypes = {name: dtype_of(counts, int(starts[-1]) - bad) for name, counts in kinds.items()}
+    columns: dict[str, Column] = {
+        name: _Field(table, name, FieldSpec(ragged=True) if dtype is None else FieldSpec(dtype, ()))
+        for name, dtype in dtypes.items()
+    }
+    identity = derive("jsonl", *(summary.checksum for summary in summaries))
+    return Dataset(shards, starts, columns, identity=identity, has_bad_samples=bool(bad))
+
+
+def _summaries(shards: Sequence[Shard]) -> list[Summary]:
+    # Ranks start at different files, so that they share the work of indexing.
+    cut = os.getpid() * 7919 % len(shards)
+    turned, threads = [*shards[cut:], *shards[:cut]], 0 if is_local(shards[0]) else _REMOTE_SCANS
+    found = list(ordered_map(lambda shard: summary_of(open_index(shard)), turned, threads))
+    return found[-cut:] + found[:-cut]
+
+
+class _Table:
+    """Reads lines through the indexes, and parses each once for all fields."""
+
+    def __init__(self, shards: Sequence[Shard], starts: Ints, names: list[str]) -> None:
+        self._files, self._indexes = Files(shards), Files(shards, open_index)
+        self._starts, self._names = starts, names
+        self._latest: tuple[bytes, list[Any], dict[str, bool]] = b"", [], {}
+
+    def locate(self, ids: Ints) -> tuple[Spans, Ints]:
+        """Where these samples lie, and the numbers of their lines."""
+        file, row = place(self._starts, ids)
+        rows = read_rows(self._indexes, file, len(HEAD) + row * ROW.itemsize, ROW)
+        return Spans(self._files, file, rows["offset"], rows["size"].astype(np.int64)), rows["line"]
+
+    def _parse(self, ids: Ints) -> list[Any]:
+        """For each sample its object, or its error."""
+        spans, numbers = self.locate(ids)
+        rows: list[Any] = []
+        for at, view in enumerate(spans.views()):
+            try:
+                rows.append(parse(view.tobytes()))
+            except ValueError as cause:
+                path = self._files.shards[spans.file[at]].path
+                rows.append(BadSampleError(bad_line(path, numbers[at], cause)))
+        return rows
+
+    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+        """The values of one field. No value is given out twice, as callers may change it."""
+        key, rows, unused = self._latest
+        if key != ids.tobytes() or not unused.pop(name, False):
+            rows = self._parse(ids)
+            self._latest = ids.tobytes(), rows, {other: other != name for other in self._names}
+        for row in rows:
+            if type(row) is not dict:
+                raise BadSampleError(str(row))
+            yield row.get(name, MISSING)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": (b"", [], {})}
+
+
+@dataclass(frozen=True)
+class _Field(Column):
+    table: _Table
+    name: str
+    spec: FieldSpec
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return _Values(self, ids)
+
+
+@dataclass(frozen=True)
+class _Values(Lazy):
+    field: _Field
+    ids: Ints
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return replace(self, ids=self.ids[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        field = self.field
+        for start in range(0, len(self), _PARSED):
+            values = field.table.values(field.name, self.ids[start : start + _PARSED])
+            yield from map(float, values) if field.spec.dtype == "f8" else values
+
+    def stack(self) -> Any:
+        values, spec = self.field.table.values(self.field.name, self.ids), self.field.spec
+        if spec.ragged:
+            return [None if value is MISSING else value for value in values]
+        return to_tensor(np.fromiter(values, spec.dtype, len(self)))
+
+    def prefetch(self) -> bool:
+        return self.field.table.locate(self.ids)[0].prefetch()
+
+
+def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, Any]]:
+    unseen, row = set(fields or ()), None
+    with shard.open() as stored:
+        stream: Any = stored
+        if codec := codec_of(stream.peek(6)):
+            stream = io.BufferedReader(
+                _Readable(Inflated(stored, codec, shard.path)), _BUFFER_BYTES
+            )
+        for _, number, line in lines(stream, shard.path):
+            try:
+                row = parse(line)
+            except ValueError as cause:
+                yield {BAD: bad_line(shard.path, number, cause)}
+                continue
+            if unseen:
+                unseen -= row.keys()
+            yield row if fields is None else {name: row[name] for name in fields if name in row}
+    if unseen and row is not None:
+        warnings.warn(f"no line of {shard.path} has the field {min(unseen)!r}", stacklevel=1)
+
+
+class _Readable(io.RawIOBase):
+    """What `io.BufferedReader` needs to find the lines of a compressed stream."""
+
+    def __init__(self, source: Inflated) -> None:
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
