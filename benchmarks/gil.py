@@ -4,7 +4,7 @@ python benchmarks/gil.py FOLDER_OF_PHOTOS
 
 Two py-spy processes sample one busy child at the same rate, without stopping it. One counts the
 threads that are working, the other those that also hold the GIL. Two loads whose shares are known
-check the method. It needs py-spy, and the right to trace a child.
+check the method. It needs py-spy, the right to trace a child, and an idle machine.
 """
 
 import argparse
@@ -14,26 +14,29 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import shardpipes as sp
 from shardpipes.codecs import is_image
 
 
-def spin(seconds: float) -> None:
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        sum(range(200))
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.thread_time()
+    for _ in range(50):
+        work()
+    return time.thread_time() - start
 
 
 def known(share: float) -> None:
     """Hold the GIL for `share` of the CPU time: hashing a large buffer frees it."""
-    data = bytes(1 << 23)
+    data = bytes(1 << 21)
+    ratio = cpu_seconds(lambda: hashlib.sha256(data)) / cpu_seconds(lambda: sum(range(50_000)))
+    count = round(50_000 * ratio * share / (1 - share))
     print(flush=True)
-    while True:
-        start = time.thread_time()
+    while True:  # It reads no clock, since a busy machine would suspend it just there.
         hashlib.sha256(data)
-        spin((time.thread_time() - start) * share / (1 - share))
+        sum(range(count))
 
 
 def crop_and_flip(folder: str) -> None:
