@@ -17,6 +17,7 @@ from ..errors import DataError
 from ..memory import pool
 from ..storage import Spans
 from ..storage.gather import gather_columns
+from ..storage.joined import joined
 from .collate import as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
@@ -138,6 +139,13 @@ class Arrays(Lazy):
                 # A kept label must not keep the whole group.
                 yield to_tensor(batch.copy() if batch_bytes < pool.SMALL else batch)
 
+    def joined(self, parts: Sequence[Arrays], order: Ints) -> Lazy | None:
+        if len({(p.dtype, p.shape, len(p.spans) // p.count) for p in parts}) > 1:
+            return None
+        each = len(self.spans) // self.count
+        ranges = order if each == 1 else (order[:, None] * each + np.arange(each)).ravel()
+        return replace(self, spans=joined([p.spans for p in parts])[ranges], count=len(order))
+
     def read(self) -> NDArray[Any]:
         """All the values as one array, in native byte order."""
         return self._filled(self.count, self.spans.gather)
@@ -203,6 +211,8 @@ class BlobColumn(Column):
 
 @dataclass(frozen=True)
 class Blobs(Lazy):
+    listed = True
+
     column: BlobColumn
     spans: Spans
 

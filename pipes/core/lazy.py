@@ -6,18 +6,19 @@ the end, either for one value at a time or for a whole batch at once.
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from itertools import islice, pairwise
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, groups
-from .collate import alike, collate, empty_like_rows, to_tensor, uncollate
+from .._util.arrays import Ints, groups, sort_order
+from .collate import alike, as_list, collate, empty_like_rows, to_tensor, uncollate
 
 
 class _Missing:
@@ -58,6 +59,18 @@ class Lazy(ABC):
         """Whether `stack` makes a batch of dicts one field at a time."""
         return False
 
+    @property
+    def listed(self) -> bool:
+        """Whether `stack` gives a list, whatever the values are."""
+        return False
+
+    def joined(self, parts: Sequence[Self], order: Ints) -> Lazy | None:
+        """`parts`, which start with this one, laid end to end and taken in `order`.
+
+        None if they cannot be read as one.
+        """
+        return None
+
     def prefetch(self) -> bool:
         """Start to load the stored bytes, on any thread. True if they were cached already."""
         return True
@@ -86,6 +99,11 @@ class Numbers(Lazy):
 
     def stack(self) -> Any:
         return list(self) if self.values.dtype == object else to_tensor(self.values.copy())
+
+    def joined(self, parts: Sequence[Numbers], order: Ints) -> Lazy | None:
+        if len({(part.values.dtype, part.values.shape[1:]) for part in parts}) > 1:
+            return None
+        return Numbers(np.concatenate([part.values for part in parts])[order])
 
 
 @dataclass(frozen=True)
@@ -224,34 +242,49 @@ def merge(parts: dict[int, Lazy], which: Ints) -> Lazy:
     """Interleave `parts`: value `i` is the next one of `parts[which[i]]`."""
     if len(parts) == 1:
         return next(iter(parts.values()))
-    rank = np.empty_like(which)
-    for _, where in groups(which):
-        rank[where] = np.arange(len(where))
-    records = {number: part.fields for number, part in parts.items() if isinstance(part, Record)}
-    if len(records) < len(parts) or len({frozenset(fields) for fields in records.values()}) > 1:
-        return _Merged(parts, which, rank)
-    names = records[min(records)]
-    columns = {name: {n: fields[name] for n, fields in records.items()} for name in names}
-    return Record({name: _Merged(c, which, rank) for name, c in columns.items()}, len(which))
+    order = np.empty_like(which)
+    order[sort_order(which)] = np.arange(len(which))
+    return _merge(dict(sorted(parts.items())), which, order)
+
+
+def _merge(parts: dict[int, Any], which: Ints, order: Ints) -> Lazy:
+    each: list[Any] = list(parts.values())
+    first: Lazy = each[0]
+    if len(set(map(type, each))) > 1:
+        return _Merged(parts, which)
+    if isinstance(first, Record) and all(p.fields.keys() == first.fields.keys() for p in each):
+        fields = {
+            name: {n: part.fields[name] for n, part in parts.items()} for name in first.fields
+        }
+        return Record({name: _merge(f, which, order) for name, f in fields.items()}, len(which))
+    return first.joined(each, order) or _Merged(parts, which)
 
 
 @dataclass(frozen=True)
 class _Merged(Lazy):
+    """Parts that each read their own values."""
+
     parts: dict[int, Lazy]
     which: Ints
-    rank: Ints
+
+    @functools.cached_property
+    def _indexes(self) -> Ints:
+        """Of each value in its part."""
+        indexes = np.empty_like(self.which)
+        for _, where in groups(self.which):
+            indexes[where] = np.arange(len(where))
+        return indexes
 
     def __len__(self) -> int:
         return len(self.which)
 
     def slice(self, start: int, stop: int) -> Lazy:
-        which, rank = self.which[start:stop], self.rank[start:stop].copy()
+        which, indexes = self.which[start:stop], self._indexes[start:stop]
         parts = {}
         for number, where in groups(which):
-            first = int(rank[where[0]])
+            first = indexes.item(where[0])
             parts[number] = self.parts[number].slice(first, first + len(where))
-            rank[where] -= first
-        return next(iter(parts.values())) if len(parts) == 1 else _Merged(parts, which, rank)
+        return next(iter(parts.values())) if len(parts) == 1 else _Merged(parts, which)
 
     def __iter__(self) -> Iterator[Any]:
         return self._interleave({number: iter(part) for number, part in self.parts.items()})
@@ -273,6 +306,16 @@ class _Merged(Lazy):
         rows = {number: iter(batch) for number, batch in stacks.items()}
         out = empty_like_rows(batches[0][0], len(self))
         return torch.stack(list(self._interleave(rows)), out=out)
+
+    @property
+    def listed(self) -> bool:
+        return all(part.listed for part in self.parts.values())
+
+    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        if not self.listed:
+            return super().stacks(bounds)
+        values = (None if v is MISSING else v for v in self.slice(bounds[0], bounds[-1]))
+        return (as_list(list(islice(values, stop - start))) for start, stop in pairwise(bounds))
 
     def prefetch(self) -> bool:
         return prefetch_all(self.parts.values())

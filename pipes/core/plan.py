@@ -153,10 +153,16 @@ class Plan:
 
 def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) -> Rows:
     """Rows from several sources: row `i` is at `positions[i]` of source `which[i]`."""
+    if len(which) and (which == which[0]).all():
+        return select(int(which[0]), positions)
     keys = np.empty(len(which), np.uint64)
     parts = {}
     for source, where in groups(which):
         parts[source] = select(source, positions[where])
         keys[where] = parts[source].keys
     items = merge({source: rows.items for source, rows in parts.items()}, which)
-    return Rows(items, keys, merge({n: rows.origins for n, rows in parts.items()}, which))
+
+    def describe(row: int) -> str:
+        return str(parts[which[row]].origin(int((which[:row] == which[row]).sum())))
+
+    return Rows.of(items, keys, describe, np.arange(len(which)))

@@ -24,6 +24,8 @@ Job = Iterator[None]
 
 # Planning costs much the same for one item as for thousands, so it is done for many at a time.
 _CHUNK_RANGES = 1 << 14
+_CHUNK_INPUTS = 16  # a chunk of more inputs is larger,
+_LARGEST_CHUNK = 16  # up to this many times
 _CHUNK_BYTES = 256 << 20
 _FIRST_CHUNK = 32  # the first chunk is this much smaller, for a quick first item
 _CACHE_SHARE = 16  # each reader has two chunks in flight; most of the cache is for shuffle windows
@@ -52,6 +54,8 @@ class ReadHints:
     """Whether a stage already requests the items ahead."""
     prefetch: float = 0
     """How many items to compute ahead on a thread."""
+    inputs: int = 1
+    """How many plans give the items by turns. Each takes time of its own for every chunk."""
 
     def scattered(self) -> ReadHints:
         """For the same items in an order in which neighbours are not stored together."""
@@ -94,12 +98,14 @@ class ReadHints:
             cache_bytes=min(each.cache_bytes for each in hints),
             requested=all(each.requested for each in hints),
             prefetch=max(each.prefetch for each in hints),
+            inputs=sum(each.inputs for each in hints),
         )
 
     def chunk_sizes(self, readers: int) -> Iterator[int]:
         """How many items to plan at a time, when `readers` processes share the cache."""
         nbytes = int(min(_CHUNK_BYTES, self.cache_bytes / (_CACHE_SHARE * readers)))
-        most = max(1, min(_CHUNK_RANGES // self.ranges, nbytes // self.nbytes))
+        ranges = _CHUNK_RANGES * min(-(-self.inputs // _CHUNK_INPUTS), _LARGEST_CHUNK)
+        most = max(1, min(ranges // self.ranges, nbytes // self.nbytes))
         size = max(1, most // _FIRST_CHUNK)
         while True:
             yield size

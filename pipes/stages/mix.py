@@ -88,22 +88,23 @@ class _Schedule:
         self, phases: dict[int, list[int]], length: int, key: int, exact_end: bool = False
     ) -> None:
         self._weights, self._key, self._exact_end = list(phases.values()), key, exact_end
+        self._counts = functools.lru_cache(2)(lambda n, total: _counts(self._weights[n], total))
         self.starts = np.array([*phases, length])
         # How many items each input has given before each phase, and in the end.
         self.given = [np.zeros(len(self._weights[0]), np.int64)]
         for phase, size in enumerate(np.diff(self.starts).tolist()):
             last = size - size % _ROUND
             inputs, _ = self.round(0, int(self.starts[phase]) + last, phase)
-            counts = _counts(self._weights[phase], last)
+            counts = self._counts(phase, last)
             self.given.append(self.given[-1] + counts + np.bincount(inputs, minlength=len(counts)))
 
     def round(self, pass_index: int, start: int, phase: int) -> tuple[Ints, Ints]:
         """For each item of the round that begins at `start`, the input and the index in it."""
-        weights, (first, stop) = self._weights[phase], self.starts[phase : phase + 2].tolist()
+        first, stop = self.starts[phase : phase + 2].tolist()
         size = min(_ROUND, stop - start)
         drawn = size if self._exact_end else _ROUND
-        before = _counts(weights, start - first)
-        counts = _counts(weights, start - first + drawn) - before
+        before = self._counts(phase, start - first)
+        counts = self._counts(phase, start - first + drawn) - before
         inputs = np.repeat(np.arange(len(counts)), counts)
         if size < drawn:  # every pass keeps the items that the first one kept
             inputs = self._shuffled(inputs, 0, start)[:size]

@@ -102,7 +102,8 @@ class Spans:
 
     def copier(self, width: int) -> Copy:
         """Prepare to `gather` these ranges a slice at a time."""
-        if self.files[int(self.file[0])].address is None:  # no batch waits for later ones' bytes
+        # With remote files, no batch waits for the bytes of later ones.
+        if any(self.files[number].address is None for number in distinct(self.file)):
             return lambda start, stop, out: self[start:stop].gather(out)
         opened = self._validate()
         stamps = {number: file.stamp for number, file in opened.items()}

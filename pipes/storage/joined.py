@@ -1,0 +1,56 @@
+"""Byte ranges of several datasets as one set, so that a batch of them is one copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .._util.arrays import Ints, distinct, groups
+from .file import File
+from .spans import Files, Spans
+
+
+def joined(parts: Sequence[Spans]) -> Spans:
+    """The ranges of `parts`, laid end to end."""
+    file = np.concatenate([part.file for part in parts])
+    offset = np.concatenate([part.offset for part in parts])
+    size = np.concatenate([part.size for part in parts])
+    if all(part.files is parts[0].files for part in parts):
+        return Spans(parts[0].files, file, offset, size)
+    firsts = np.cumsum([0] + [len(part.files.shards) for part in parts])
+    file += np.repeat(firsts[:-1], [len(part) for part in parts])
+    used = np.array(distinct(file))
+    renumbered = np.empty(firsts[-1], np.int64)
+    renumbered[used] = np.arange(len(used))
+    owner = firsts.searchsorted(used, "right") - 1
+    files = _JoinedFiles([part.files for part in parts], owner, used - firsts[owner])
+    return Spans(files, renumbered[file], offset, size)
+
+
+class _JoinedFiles(Files):
+    """File `i` is file `numbers[i]` of `parts[owner[i]]`, which opens and verifies it."""
+
+    def __init__(self, parts: Sequence[Files], owner: Ints, numbers: Ints) -> None:
+        self._parts, self._owner, self._numbers = parts, owner, numbers
+        self._places = [
+            (parts[o], n) for o, n in zip(owner.tolist(), numbers.tolist(), strict=True)
+        ]
+        super().__init__([files.shards[number] for files, number in self._places])
+
+    def __getitem__(self, number: int) -> File:
+        files, own = self._places[number]
+        return files[own]
+
+    def verify(self, spans: Spans) -> None:
+        for part in self._split(spans):
+            part.files.verify(part)
+
+    def prefetch(self, spans: Spans) -> None:
+        for part in self._split(spans):
+            part.files.prefetch(part)
+
+    def _split(self, spans: Spans) -> Iterator[Spans]:
+        numbers = self._numbers[spans.file]
+        for owner, at in groups(self._owner[spans.file]):
+            yield Spans(self._parts[owner], numbers[at], spans.offset[at], spans.size[at])
