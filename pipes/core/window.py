@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
 from typing import Any, Literal
@@ -33,12 +33,22 @@ class Window:
             between them, or the positions at which they start.
         edge: With "drop" only whole runs count. With "repeat" a run starts at every stride of an
             episode, and is padded with the episode's last sample.
+        pad_before: Runs start up to this many samples before their episode, and repeat its first.
+        pad_after: Runs end up to this many samples after their episode, and repeat its last.
+        mask: The name of a boolean field to add, which is false where a run is padded. A field
+            with `offsets` gets a mask of its own, named `<field>_<mask>`.
+        offsets: For some fields, the samples to take in place of the run's, counted from its
+            start. They are padded at both ends of the episode, and do not change which runs exist.
 
     >>> import numpy as np, shardpipes as sp
     >>> np.save("steps.npy", np.arange(7))
     >>> runs = sp.list_shards("steps.npy").read_npy(window=sp.Window(3, stride=2, within=[4]))
     >>> [run["data"].tolist() for run in runs]
     [[0, 1, 2], [4, 5, 6]]
+    >>> window = sp.Window(1, mask="real", offsets={"data": [-1, 0, 2]})
+    >>> first = sp.list_shards("steps.npy").read_npy(window=window).peek()
+    >>> first["data"].tolist(), first["data_real"].tolist()
+    ([0, 0, 2], [False, True, True])
     """
 
     size: int
@@ -47,11 +57,41 @@ class Window:
     dilation: int = 1
     within: str | Sequence[int] | NDArray[Any] | None = None
     edge: Literal["drop", "repeat"] = "drop"
+    pad_before: int = 0
+    pad_after: int = 0
+    mask: str | None = None
+    offsets: Mapping[str, Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         for name in ("size", "stride", "dilation"):
             check_int(name, getattr(self, name))
         check_choice("edge", self.edge, "drop", "repeat")
+        reach = (self.size - 1) * self.dilation
+        for name in ("pad_before", "pad_after"):
+            if check_int(name, getattr(self, name), 0) > reach:
+                raise UsageError(
+                    f"{name} must be at most {reach}, or some runs would be nothing but padding"
+                )
+        if self.pad_after and self.edge == "repeat":
+            raise UsageError(f'edge="repeat" already means pad_after={reach}; pass only one')
+        if not isinstance(self.mask, str | None):
+            raise UsageError(f"mask must be the name of a field, such as 'real', not {self.mask!r}")
+        if self.offsets is not None:
+            object.__setattr__(self, "offsets", _checked_offsets(self.offsets))
+
+
+def _checked_offsets(offsets: Any) -> dict[str, tuple[int, ...]]:
+    if not isinstance(offsets, Mapping) or not all(
+        np.ndim(each) == 1 and len(each) for each in offsets.values()
+    ):
+        raise UsageError(
+            "offsets must give each of some fields a list that is not empty, as in "
+            f"{{'image': [-1, 0], 'action': range(16)}}, not {offsets!r}"
+        )
+    return {
+        name: tuple(check_int(f"each offset of {name!r}, in samples,", n, None) for n in each)
+        for name, each in offsets.items()
+    }
 
 
 def fields_to_open(fields: Sequence[str] | None, window: Window | None) -> list[str] | None:
@@ -83,15 +123,34 @@ def view(
     return _Windowed(
         shards=dataset.shards,
         starts=np.array([0, runs.starts[-1]]),
-        columns={
-            name: _RunColumn(c, runs, runs.spec_of(c.spec)) for name, c in chosen.columns.items()
-        },
+        columns=_columns(chosen, runs),
         nbytes=dataset.nbytes,
         identity=derive(dataset.identity, runs.identity()),
         block=max(1, dataset.block_size() // window.stride),
         samples=dataset,
         runs=runs,
     )
+
+
+def _columns(chosen: Dataset, runs: _Runs) -> dict[str, Column]:
+    """Each field as runs, followed by the masks."""
+    window = runs.window
+    own = {name: np.array(each) for name, each in (window.offsets or {}).items()}
+    if unknown := [name for name in own if name not in chosen.columns]:
+        raise UsageError(f"offsets names {unknown[0]!r}; choose from {sorted(chosen.columns)}")
+    columns: dict[str, Column] = {}
+    for name, column in chosen.columns.items():
+        offsets, spec = own.get(name, runs.offsets), column.spec
+        if spec.shape is not None:
+            spec = replace(spec, shape=(len(offsets), *spec.shape))
+        columns[name] = _RunColumn(column, runs, offsets, spec)
+    if window.mask is not None:
+        masks = {window.mask: runs.offsets} | {f"{n}_{window.mask}": o for n, o in own.items()}
+        for name, offsets in masks.items():
+            if name in columns:
+                raise UsageError(f"the data has a field {name!r}; choose another name for mask")
+            columns[name] = _Mask(runs, offsets, FieldSpec(np.dtype(bool), offsets.shape))
+    return columns
 
 
 class _Positions(Column):
@@ -122,28 +181,22 @@ class _Runs:
 
     def __init__(self, window: Window, episodes: Ints) -> None:
         self.window, self.episodes = replace(window, within=None), episodes
-        reach = (window.size - 1) * window.dilation if window.edge == "drop" else 0
-        self.starts = starts_of(np.maximum(0, -((reach - np.diff(episodes)) // window.stride)))
+        self.offsets = np.arange(window.size) * window.dilation
+        overhang = 0 if window.edge == "repeat" else int(self.offsets[-1]) - window.pad_after
+        room = np.diff(episodes) + window.pad_before - overhang
+        self.starts = starts_of(np.maximum(0, -(-room // window.stride)))
 
-    def bounds(self, ids: Ints) -> tuple[Ints, Ints]:
-        """The first sample of each run, and the end of its episode."""
+    def bounds(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
+        """Where each run starts, padding included, and its episode's first and last sample."""
         episode, number = place(self.starts, ids)
-        return self.episodes[episode] + number * self.window.stride, self.episodes[episode + 1]
-
-    def samples(self, ids: Ints) -> Ints:
-        first, stop = self.bounds(ids)
-        samples = first[:, None] + np.arange(self.window.size) * self.window.dilation
-        if self.window.edge == "repeat":
-            np.minimum(samples, stop[:, None] - 1, out=samples)
-        return samples.ravel()
-
-    def spec_of(self, spec: FieldSpec) -> FieldSpec:
-        """What runs of a field's values are."""
-        return spec if spec.shape is None else replace(spec, shape=(self.window.size, *spec.shape))
+        first, last = self.episodes[episode], self.episodes[episode + 1] - 1
+        return first + number * self.window.stride - self.window.pad_before, first, last
 
     def identity(self) -> int:
         window = self.window
-        shape = (window.size, window.stride, window.dilation, window.edge)
+        shape: list[Any] = [window.size, window.stride, window.dilation, window.edge]
+        if window.pad_before or window.pad_after or window.offsets:
+            shape += [window.pad_before, window.pad_after, sorted((window.offsets or {}).items())]
         return derive(*shape, len(self.episodes), int(self.episodes.sum()))
 
 
@@ -153,8 +206,8 @@ class _Windowed(Dataset):
     runs: _Runs
 
     def describe(self, sample: int) -> str:
-        first = int(self.runs.samples(np.array([sample]))[0])
-        return f"the window that starts at {self.samples.describe(first)}"
+        start, first, _ = np.ravel(self.runs.bounds(np.array([sample]))).tolist()
+        return f"the window that starts at {self.samples.describe(max(start, first))}"
 
     @property
     def cache_bytes(self) -> float:
@@ -163,24 +216,45 @@ class _Windowed(Dataset):
     def cost(self) -> tuple[int, int]:
         ranges, size = self.samples.cost()
         window = self.runs.window
+        frames = max([window.size, *map(len, (window.offsets or {}).values())])
+        padded = window.pad_before or window.pad_after or window.offsets
         # Neighbours are mostly planned as one range.
-        return ranges * (1 + window.size // (16 if window.dilation == 1 else 1)), size * window.size
+        return ranges * (1 + frames // (1 if padded or window.dilation > 1 else 16)), size * frames
 
 
 @dataclass(frozen=True)
 class _RunColumn(Column):
     column: Column
     runs: _Runs
+    offsets: Ints
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        size = self.runs.window.size
-        if isinstance(self.column, ArrayColumn) and self.runs.window.dilation == 1:
-            first, stop = self.runs.bounds(ids)
-            if (first + size <= stop).all() and (runs := self.column.take_runs(first, size, keys)):
+        (start, first, last), size = self.runs.bounds(ids), len(self.offsets)
+        if isinstance(self.column, ArrayColumn) and (np.diff(self.offsets) == 1).all():
+            low = start + self.offsets[0]
+            inside = ((low >= first) & (low + size - 1 <= last)).all()
+            if inside and (runs := self.column.take_runs(low, size, keys)):
                 return runs
-        values = self.column.take(self.runs.samples(ids), np.repeat(keys, size))
+        samples = (start[:, None] + self.offsets).clip(first[:, None], last[:, None])
+        values = self.column.take(samples.ravel(), np.repeat(keys, size))
         return _Grouped(values, size, self.spec.ragged)
+
+
+@dataclass(frozen=True)
+class _Mask(Column):
+    """Whether each of these offsets lies within the run's episode."""
+
+    runs: _Runs
+    offsets: Ints
+    spec: FieldSpec
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        start, first, last = self.runs.bounds(ids)
+        real = (self.offsets >= (first - start)[:, None]) & (
+            self.offsets <= (last - start)[:, None]
+        )
+        return _Grouped(Numbers(real.ravel()), len(self.offsets), ragged=False)
 
 
 @dataclass(frozen=True)
@@ -206,10 +280,15 @@ class _Grouped(Lazy):
         return self._lists(self.values.borrow()) if self.ragged else iter(self)
 
     def stack(self) -> Any:
-        batch = self.values.stack()
+        return self._grouped(self.values.stack())
+
+    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        return map(self._grouped, self.values.stacks([bound * self.size for bound in bounds]))
+
+    def _grouped(self, batch: Any) -> Any:
         if isinstance(batch, list):
-            return list(self._lists(iter(batch)))
-        return batch.reshape(len(self), self.size, *batch.shape[1:])
+            return [batch[at : at + self.size] for at in range(0, len(batch), self.size)]
+        return batch.reshape(len(batch) // self.size, self.size, *batch.shape[1:])
 
     def prefetch(self) -> bool:
         return self.values.prefetch()

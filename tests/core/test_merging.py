@@ -35,6 +35,7 @@ def test_local_and_remote_inputs_give_their_own_values(tmp_path, join):
     assert flat(batches, "r") == [[1] * (n % 3) for n in ids]
 
 
+@pytest.mark.filterwarnings("ignore:.*was list, and is now")
 def test_inputs_of_other_types_are_not_read_as_one(tmp_path):
     pipe = sp.mix([read(write(tmp_path, 0)), read(write(tmp_path, 1, "i4"))]).take(60)
     check_laws(pipe, num_workers=0)
