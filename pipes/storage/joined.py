@@ -33,7 +33,7 @@ class _JoinedFiles(Files):
 
     def __init__(self, parts: Sequence[Files], owner: Ints, numbers: Ints) -> None:
         self._parts, self._owner, self._numbers = parts, owner, numbers
-        self._places = [
+        self._places: list[tuple[Files, int]] = [
             (parts[o], n) for o, n in zip(owner.tolist(), numbers.tolist(), strict=True)
         ]
         super().__init__([files.shards[number] for files, number in self._places])
