@@ -119,6 +119,7 @@ class ReaderMethods(Runner):
         seed: int | None = None,
         dtype: DTypeLike | None = None,
         shape: Sequence[int] = (),
+        offset: int | None = None,
         fields: Fields = None,
         index_field: str | None = None,
         window: Window | None = None,
@@ -132,6 +133,7 @@ class ReaderMethods(Runner):
             seed: For the places of patches; by default the pipe's.
             dtype: The element type of files that have no header.
             shape: The shape of one sample in such files.
+            offset: How many bytes to pass over at the start of each such file.
             fields: Read only these fields.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
@@ -143,7 +145,7 @@ class ReaderMethods(Runner):
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
         npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
-        return self._read(ReaderMethods.read_npy, "npy", {**arguments, **npy})
+        return self._read(ReaderMethods.read_npy, "npy", {**arguments, **npy, "offset": offset})
 
     def read_npy_gds(
         self: P,
@@ -154,6 +156,7 @@ class ReaderMethods(Runner):
         seed: int | None = None,
         dtype: DTypeLike | None = None,
         shape: Sequence[int] = (),
+        offset: int | None = None,
         device: str | torch.device = "cuda",
         output: Literal["torch", "cupy"] = "torch",
         fallback: bool = True,
@@ -167,7 +170,7 @@ class ReaderMethods(Runner):
             device: Where the arrays go.
             output: "torch" for tensors, or "cupy".
             fallback: If false, any path but GPUDirect Storage is an error.
-            field, stacked, patch, seed, dtype, shape, fields, index_field, window: As for
+            field, stacked, patch, seed, dtype, shape, offset, fields, index_field, window: As for
                 `read_npy`.
 
         >>> import numpy as np, shardpipes as sp
@@ -178,7 +181,40 @@ class ReaderMethods(Runner):
         arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
         npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
         gds = {"device": device, "output": output, "fallback": fallback}
-        return self._read(ReaderMethods.read_npy_gds, "npy", {**arguments, **npy}, gds)
+        return self._read(
+            ReaderMethods.read_npy_gds, "npy", {**arguments, **npy, "offset": offset}, gds
+        )
+
+    def read_tokens(
+        self: P,
+        dtype: DTypeLike | None = None,
+        *,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """The `input_ids` of Megatron's, llm.c's, flat npy or headerless token files.
+
+        A sample is a document where an `.idx` file, `bos_id` or `eos_id` marks them. Otherwise it
+        is one token, and `window` makes sequences of those.
+
+        Args:
+            dtype: The type of the tokens in files that have neither a header nor an index.
+            bos_id: The token that starts each document, as in llm.c's files.
+            eos_id: The token that ends each document, as in nanoGPT's files.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import numpy as np, shardpipes as sp
+        >>> np.array([5, 6, 0, 7, 0], "uint16").tofile("ids.bin")
+        >>> documents = sp.list_shards("ids.bin").read_tokens("uint16", eos_id=0)
+        >>> [document["input_ids"].tolist() for document in documents]
+        [[5, 6, 0], [7, 0]]
+        """
+        arguments = {"fields": None, "index_field": index_field, "window": window}
+        tokens = {"dtype": dtype, "bos_id": bos_id, "eos_id": eos_id}
+        return self._read(ReaderMethods.read_tokens, "tokens", {**arguments, **tokens})
 
     def read_tar(
         self: P,

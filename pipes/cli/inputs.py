@@ -92,7 +92,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     options.add_storage(parser)
     add = parser.add_argument_group(
-        "shards (paged, npy, tar, MDS, beton, Parquet, Arrow, JSON Lines)"
+        "shards (paged, npy, tar, MDS, beton, Parquet, Arrow, JSON Lines, tokens)"
     ).add_argument
     add("--fields", type=options.names, metavar="A,B", help="read only these fields")
     add("--file-per-sample", action="store_true", help="npy: each file is one sample")

@@ -205,6 +205,10 @@ class BlobColumn(Column):
     def lengths(self, ids: Ints) -> Ints:
         return super().lengths(ids) if self.parse else np.maximum(0, self.locate(ids).size)
 
+    def view(self, data: Bytes) -> Any:
+        """A value for a reader that keeps nothing of it. An override may return a view."""
+        return self.parse(data) if self.parse else data
+
     def take(self, ids: Ints, keys: Keys) -> Blobs:
         return Blobs(self, self.locate(ids))
 
@@ -226,7 +230,7 @@ class Blobs(Lazy):
         return self._values(self.column.parse or np.ndarray.tobytes)
 
     def borrow(self) -> Iterator[Any]:
-        return self._values(self.column.parse or (lambda view: view))
+        return self._values(self.column.view)
 
     def stack(self) -> Any:
         return as_list([None if value is MISSING else value for value in self])

@@ -27,6 +27,7 @@ from .jsonl import JSONL
 from .npy import NPY
 from .paged.manifest import unfinished
 from .tar import TAR
+from .tokens import TOKENS
 
 Shards = Sequence[Shard] | Mapping[str, Sequence[Shard]]
 """The files of a dataset, or those of each of its fields."""
@@ -55,7 +56,8 @@ _PAGED = Format(
 )
 # Tar is first, as its files start with a member's name, which may look like another magic.
 _BUILT_IN = {
-    format.name: format for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL)
+    format.name: format
+    for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL, TOKENS)
 }
 _formats = dict(_BUILT_IN)
 

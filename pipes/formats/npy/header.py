@@ -92,16 +92,32 @@ def read_npy(file: File, start: int, stop: int, where: str) -> Stored:
     return Stored(start + text_start + length, array.dtype, array.shape, array.strides)
 
 
-def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Stored:
-    """A file without a header, as rows of `shape`."""
-    row = math.prod(shape) * dtype.itemsize
-    if file.size % row:
+def bare_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """The argument that names the type of files without a header."""
+    if dtype is None:
+        return None
+    try:
+        parsed: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"dtype must be a numpy type such as 'uint16', not {dtype!r}") from error
+    if parsed.hasobject or not parsed.itemsize:
+        raise UsageError(f"dtype must have a fixed size and hold no objects, unlike {dtype!r}")
+    return parsed
+
+
+def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> Stored:
+    """A file from `offset` on, as rows of `shape`."""
+    row, size = math.prod(shape) * dtype.itemsize, file.size - offset
+    if size < 0:
+        raise DataError(f"{file.path} has {file.size} bytes, fewer than offset={offset}. Lower it.")
+    if size % row:
         raise DataError(
-            f"{file.path} has {file.size} bytes, which is no whole number of {row}-byte rows of "
-            f"{dtype} {shape}. It is cut short, or dtype= or shape= is wrong."
+            f"{file.path} has {size} bytes{' after the offset' * bool(offset)}, which is no whole "
+            f"number of {row}-byte rows of {dtype} {shape}. It is cut short, or dtype= or shape= "
+            "is wrong."
         )
-    shape = (file.size // row, *shape)
-    return Stored(0, dtype, shape, c_strides(shape, dtype.itemsize))
+    shape = (size // row, *shape)
+    return Stored(offset, dtype, shape, c_strides(shape, dtype.itemsize))
 
 
 def npz_members(file: Shard) -> dict[str, zipfile.ZipInfo]:

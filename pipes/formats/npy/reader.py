@@ -17,6 +17,7 @@ from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard
 from ...storage.shard import is_local, name_of, open_file
+from ..token_headers import refuse_header
 from . import header
 from .chunks import Chunks
 from .columns import column_of
@@ -37,6 +38,7 @@ def open_npy(
     patch: Sequence[int] | None = None,
     dtype: Any = None,
     shape: Sequence[int] = (),
+    offset: int | None = None,
 ) -> Dataset:
     """Read the headers of aligned sets of npy, npz or headerless files.
 
@@ -45,9 +47,12 @@ def open_npy(
     check_choice("stacked", stacked, True, False)
     sizes = () if patch is None else _sizes("patch", patch)
     sources = shards if isinstance(shards, Mapping) else {field: shards}
-    contents = _Contents(
-        sources, fields, _bare_dtype(dtype, shape), _sizes("shape", shape), stacked
-    )
+    shape = _sizes("shape", shape)
+    offset = None if offset is None else check_int("offset", offset, 0)
+    if dtype is None and (shape or offset):
+        name = "shape= describes the rows" if shape else "offset= describes the start"
+        raise UsageError(f"{name} of headerless files; give dtype= with it")
+    contents = _Contents(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
     files = Files(contents.shards)
     tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()}
     _check_counts(tables)
@@ -72,6 +77,7 @@ class _Contents:
         fields: Sequence[str] | None,
         dtype: np.dtype[Any] | None,
         shape: tuple[int, ...],
+        offset: int | None,
         stacked: bool,
     ) -> None:
         if not sources or not all(sources.values()):
@@ -80,7 +86,7 @@ class _Contents:
         self._source = [name for name, group in sources.items() for _ in group]
         self._alone = len(sources) == 1
         self._fields = [fields] if isinstance(fields, str) else fields
-        self._dtype, self._shape, self._stacked = dtype, shape, stacked
+        self._dtype, self._shape, self._offset, self._stacked = dtype, shape, offset, stacked
         self._empty: set[int] = set()
         self._found: list[dict[str, Stored]] = [{} for _ in self.shards]
         self._keys = [0] * len(self.shards)
@@ -89,7 +95,7 @@ class _Contents:
         for_each(self._visit, len(self.shards), _REQUESTS if remote else 1)
 
     def identity(self) -> int:
-        return derive(*self._keys)
+        return derive(*self._keys, *filter(None, [self._offset]))
 
     def arrays(self) -> dict[str, dict[int, Stored]]:
         """For each field, its arrays by file number."""
@@ -154,7 +160,11 @@ class _Contents:
 
     def _array(self, file: File, head: bytes) -> Stored:
         if self._dtype is not None and not head.startswith(header.MAGIC):
-            return header.read_bare(file, self._dtype, self._shape)
+            if self._offset is None:
+                refuse_header(file.path, head)
+            return header.read_bare(file, self._dtype, self._shape, self._offset or 0)
+        if self._offset and self._alone:
+            raise UsageError(f"{file.path} has a header that says where it ends; leave offset= out")
         array = header.read_npy(file, 0, file.size, file.path)
         if self._has_no_rows(array):
             return array
@@ -180,20 +190,6 @@ def _probe(file: File) -> bytes:
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
     sizes = sizes if isinstance(sizes, Sequence) or np.ndim(sizes) else [sizes]
     return tuple(check_int(f"each size in {name}", size) for size in sizes)
-
-
-def _bare_dtype(dtype: Any, shape: Sequence[int]) -> np.dtype[Any] | None:
-    if dtype is None:
-        if _sizes("shape", shape):
-            raise UsageError("shape= describes the rows of headerless files; give dtype= with it")
-        return None
-    try:
-        parsed: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"dtype must be a numpy type such as 'uint16', not {dtype!r}") from error
-    if parsed.hasobject or not parsed.itemsize:
-        raise UsageError(f"dtype must have a fixed size and hold no objects, unlike {dtype!r}")
-    return parsed
 
 
 def _check_counts(tables: dict[str, Chunks]) -> None:
