@@ -26,6 +26,7 @@ from .formats.tar import index_tar
 from .map_style import open_dataset
 from .pipe import Pipe
 from .sources import concat, file_list, from_iterable, image_folder, list_shards, mix, zip
+from .stages.pack import flatten_packed
 from .storage import Shard
 from .writing import write_paged
 from .writing.npy import write_npy
@@ -59,6 +60,7 @@ __all__ = [
     "augment",
     "concat",
     "file_list",
+    "flatten_packed",
     "from_iterable",
     "gds_status",
     "image_folder",

@@ -76,13 +76,13 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
     delivered = 0
     batches: list[Ints] = []
     for rank in contexts:
-        for ids, bounds in _epoch(numbered, rank, pass_index):
+        for ids, places, bounds in _epoch(numbered, rank, pass_index):
             seen[ids] = True
             delivered += len(ids)
             if len(times):
                 np.add.at(times, ids, 1)
             for start, stop in pairwise(bounds[: max(0, _MIXING_BATCHES + 1 - len(batches))]):
-                batches.append(ids[start:stop])
+                batches.append(places[start:stop])
     total = len(seen)
     if len(times):  # judge the order within what was chosen, in which a repeat is one more sample
         firsts, total = starts_of(times), delivered
@@ -161,27 +161,31 @@ def _spread(ids: Ints, total: int) -> float:
     return len(np.unique(ids * stretches // total)) / (stretches * (1 - float(missed)))
 
 
-def _epoch(chain: Node, ctx: Context, pass_index: int) -> Iterator[tuple[Ints, list[int]]]:
-    """The numbers of the samples of an epoch, a chunk at a time, and the bounds of its batches."""
+def _epoch(chain: Node, ctx: Context, pass_index: int) -> Iterator[tuple[Ints, Ints, list[int]]]:
+    """A chunk at a time: an epoch's samples, its items' places in the data, its batches' bounds.
+
+    A sample is its own place. The samples of a packed row lie together, and count as one place.
+    """
     plan = chain.plan(ctx)
     step = max(1, _CHUNK // plan.hints.ranges)
     for start in range(0, plan.length, step):
         positions = pass_index * plan.length + np.arange(start, min(start + step, plan.length))
         items = plan.select(positions).items
         if isinstance(items, Batches) and isinstance(items.samples.items, Numbers):
-            yield items.samples.items.values, items.bounds
+            yield items.samples.items.values, items.samples.items.values, items.bounds
         elif isinstance(items, Numbers):
-            yield items.values, []
+            yield items.values, items.values, []
         else:
-            parts = [_flat(item) for item in items]
+            whole = list(items)
+            parts = [_flat(item, "place") for item in whole]
             bounds = np.cumsum([0, *map(len, parts)]).tolist() if chain.traits.batched else []
-            yield np.concatenate(parts), bounds
+            yield _flat(whole, "samples"), np.concatenate(parts), bounds
 
 
-def _flat(item: Any) -> Ints:
+def _flat(item: Any, part: str) -> Ints:
     if isinstance(item, list | tuple):
-        return np.concatenate([_flat(part) for part in item])
-    return np.asarray(item).ravel()
+        return np.concatenate([_flat(each, part) for each in item])
+    return np.asarray(getattr(item, part, item)).ravel()
 
 
 def _numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:

@@ -21,6 +21,8 @@ from ..core.field import FieldSpec
 from ..core.plan import Context, Element, Plan
 from ..core.walk import walk
 from ..errors import UsageError
+from ..storage.cache import Cache
+from ..storage.settings import settings_from
 
 if TYPE_CHECKING:
     from ..storage import Shard
@@ -170,6 +172,10 @@ class Node:
     def block_size(self) -> int | None:
         """The least number of neighbours that any reader of the chain wants kept together."""
         return min(filter(None, (source.block_size() for source in self.inputs)), default=None)
+
+    def cache(self) -> Cache:
+        """The machine's cache, as the first source of the chain was given it."""
+        return self.inputs[0].cache() if self.inputs else settings_from(None).cache()
 
     def output_length(self, ctx: Context) -> int | None:
         """How many items all workers of this rank yield together, if that is known."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Ints
 from ..core.collate import to_array
-from ..core.dataset import Measure
+from ..core.dataset import Column, Measure
 from ..core.plan import Context
 from ..errors import UsageError
 from .node import Node, Stage, linearize, rebase
@@ -103,8 +104,17 @@ def labels_of(fixed: Node, given: Any) -> Ints:
 
 def read_lengths(fixed: Node, name: Any) -> Ints:
     """`len(item[name])` for every item. Most formats tell it without reading the values."""
+    return _scan(fixed, name, partial(_lengths, name))
+
+
+def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
+    """`read_lengths` for the items `ids` alone."""
+    return fixed.scan(name, ids, partial(_lengths, name))
+
+
+def _lengths(name: Any, column: Column, ids: Ints) -> Ints:
     try:
-        return _scan(fixed, name, lambda column, ids: column.lengths(ids))
+        return column.lengths(ids)
     except TypeError as error:
         raise UsageError(f"field {name!r} must hold sequences, but {error}") from error
 

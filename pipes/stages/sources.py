@@ -24,7 +24,8 @@ from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import UsageError
 from ..storage import Shard
-from ..storage.shard import name_of
+from ..storage.cache import Cache
+from ..storage.shard import name_of, settings_of
 from .functions import with_seeded_globals
 from .item_fields import classes_of, column_of
 from .node import Node, Reordering, Traits, node
@@ -273,6 +274,10 @@ class Read(Node):
         if len(self.dataset.columns) == 1:
             return []
         return [f"If you do not need all of {list(self.dataset.columns)}, pass fields=."]
+
+    def cache(self) -> Cache:
+        shards = self.dataset.shards
+        return settings_of(shards[0]).cache() if shards else super().cache()
 
     def block_size(self) -> int:
         return self.dataset.block_size()

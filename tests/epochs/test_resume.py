@@ -69,6 +69,7 @@ STAGES = {
     "zip": lambda source: sp.zip([source(), source().map(lambda s: {"y": s["x"]})]),
     "select": lambda source: PLAIN.select([4, 1, 1, 7]),
     "balance": lambda source: PLAIN.balance([0] * 9 + [1] * 2).shuffle_shards(),
+    "pack": lambda source: sp.from_iterable([{"input_ids": [n] * n} for n in range(1, 9)]).pack(6),
     "bucket": lambda source: PLAIN.bucket("x", max_tokens=20),
     "iterable": lambda source: sp.from_iterable({1: 2, 3: 4, 5: 6}.values()),
 }

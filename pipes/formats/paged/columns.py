@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -148,6 +149,13 @@ class _RaggedColumn(BlobColumn):
 
     locate: Locator
     parse: _RaggedParser
+
+    def view(self, data: Bytes) -> Any:
+        """Flat arrays of integers are not copied: a packed row may need little of a long one."""
+        dtype = np.dtype(self.spec.dtype)
+        count, rest = divmod(len(data) - 16, dtype.itemsize)
+        flat = not rest and data[:16].tobytes() == struct.pack("<qq", 1, count)
+        return data[16:].view(dtype) if flat and dtype.kind in "iu" else self.parse(data)
 
     def lengths(self, ids: Ints) -> Ints:
         if not self.parse.examined:

@@ -1,0 +1,252 @@
+"""Which pieces of which documents make up each packed row. It needs only their lengths.
+
+Documents are planned a section at a time, so planning takes little memory. A section of a large
+dataset is kept in the machine's cache, under a hash of its lengths, where all ranks and workers map
+it. Checkpoints store positions, so the rows that these functions give must never change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from .._util.arrays import Bytes, Ints, groups, place, starts_of
+from .._util.randomness import derive
+from ..errors import DataError
+from ..storage.cache import Cache, key_of
+from ..storage.derived import derived_bytes
+
+_VERSION = 1  # of the cached form
+_SECTION = 1 << 17  # documents
+_SCAN = 1 << 12  # lengths read at once
+_UNCACHED = 1 << 15  # so few documents are planned by each rank, and pickled to its workers
+_FEW = 1 << 13  # pieces
+_GROUP_ROWS = 512  # enough to fill rows well, and few enough to read their documents together
+
+Table = NDArray[np.uint32]
+
+
+class Section(NamedTuple):
+    """The rows of some neighbouring documents."""
+
+    pieces: Table
+    """For each piece: its document, its first token there, its size, and the document's length."""
+    rows: NDArray[Any]
+    """The first piece of each row, followed by the count of all."""
+    blocks: NDArray[Any]
+    """The first row of each group of rows that share their documents' stretch of the files."""
+
+    def encode(self) -> bytes:
+        counts = np.array([self.pieces.size, len(self.rows)])
+        return b"".join(part.astype("<u4", copy=False).data for part in (counts, *self))
+
+    @staticmethod
+    def decode(data: Bytes) -> Section:
+        numbers = data.view("<u4")
+        pieces, rows, blocks = np.split(numbers[2:], np.cumsum(numbers[:2]))
+        return Section(pieces.reshape(-1, 4), rows, blocks)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How documents become rows."""
+
+    length: int
+    mode: str
+    overflow: str
+
+    def section(self, lengths: Table, skip: int) -> Section:
+        """The rows of these documents, without the first `skip` tokens."""
+        sizes = lengths.astype(np.int64)
+        if self.overflow != "split":
+            sizes[sizes > self.length] = self.length if self.overflow == "truncate" else 0
+        sizes[0] -= skip
+        # How far into a row each document starts, and so where it must be cut.
+        phase = (np.cumsum(sizes) - sizes) % self.length if self.mode == "concat" else 0
+        counts = -(-(phase + sizes) // self.length) * (sizes > 0)
+        pieces = np.empty((counts.sum(), 4), np.uint32)
+        pieces[:, 0] = document = np.repeat(np.arange(len(sizes), dtype=np.int32), counts)
+        pieces[:, 3] = lengths[document]
+        cut = np.repeat((counts - np.cumsum(counts)) * self.length - phase, counts)
+        cut += np.arange(0, len(cut) * self.length, self.length)
+        pieces[:, 1] = cut.clip(0)
+        pieces[:, 2] = np.minimum(cut + self.length, sizes[document]) - pieces[:, 1]
+        pieces[: counts[0], 1] += skip
+        if self.mode == "concat":
+            rows = np.append(np.flatnonzero(cut >= 0), len(cut))
+            return Section(pieces, rows, np.arange(0, len(rows) - 1, _GROUP_ROWS))
+        del counts, cut, document, sizes
+        firsts = _group(pieces[:, 2], self.length)
+        order, rows = _best_fit(pieces[:, 2], firsts, self.length)
+        return Section(pieces.take(order, axis=0), rows, np.searchsorted(rows, firsts[:-1]))
+
+
+def _group(sizes: Table, length: int) -> Ints:
+    """Cut pieces into groups of `_GROUP_ROWS` rows or more: the first of each, then the count."""
+    # Large pieces count for less, since it takes more of them to find some that fit together.
+    ends = starts_of(np.minimum(sizes, -(-length // 4)))
+    count = max(1, int(ends[-1]) // (length * _GROUP_ROWS))
+    return np.unique(np.searchsorted(ends, np.arange(count + 1) * ends[-1] // count))
+
+
+def _best_fit(sizes: Table, firsts: Ints, length: int) -> tuple[Ints, Ints]:
+    """Pack each group: the pieces in the order of their rows, and where each row starts.
+
+    A row stands where its longest piece did, so the order of rows says nothing about their lengths.
+    """
+    if not len(sizes):
+        return np.empty(0, np.int64), np.zeros(1, np.int64)
+    room = (length - sizes).astype(np.uint16 if length < 1 << 15 else np.uint32)
+    order = np.concatenate([a + room[a:b].argsort(kind="stable") for a, b in pairwise(firsts)])
+    bins, runs = _runs(sizes[order].astype(room.dtype), firsts, length)
+    starts = starts_of(runs)[:-1]
+    _, opening, which = np.unique(bins, return_index=True, return_inverse=True)
+    places = order[starts[opening]][which]
+    by_row = np.argsort(places, kind="stable")
+    bounds = starts_of(runs[by_row])
+    rows = np.append(bounds[:-1][np.diff(places[by_row], prepend=-1) > 0], len(sizes))
+    return order[_ranges(starts[by_row], bounds)], rows
+
+
+def _runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
+    """Best-fit decreasing, for all groups at once. `sizes` fall within each group.
+
+    In a step, each group's next piece goes into the fullest bin that has room for it, and so do as
+    many of the following pieces as fit there. Few pieces are placed singly, which fills rows a
+    little better. Returns the bin and the count of each such run.
+    """
+    ends, at, stop = starts_of(sizes), firsts[:-1], firsts[1:]
+    # No two bins are both half empty, so there are fewer than twice the ideal count.
+    most = 2 * int(np.diff(ends[firsts]).max()) // length + 2
+    free, offsets = np.full((len(at), most), length, sizes.dtype), np.arange(len(at)) * most
+    bins, reached, width = [], [at], 1
+    while (at < stop).any():
+        # Where the piece does not fit, the difference wraps around to a large number.
+        best = (free[:, :width] - sizes.take(at, mode="clip")[:, None]).argmin(axis=1)
+        width = max(width, int(best.max()) + 2)
+        best += offsets
+        limit = ends[at] + free.take(best)
+        at = np.minimum(
+            ends.searchsorted(limit, "right") - 1 if len(sizes) > _FEW else at + 1, stop
+        )
+        free.put(best, limit - ends[at])
+        bins.append(best)
+        reached.append(at)
+    runs = np.diff(reached, axis=0).T
+    return np.transpose(bins)[runs > 0], runs[runs > 0]
+
+
+def _ranges(firsts: Ints, bounds: Ints) -> Ints:
+    """The ranges that start at `firsts`, laid end to end at `bounds`."""
+    return np.repeat(firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
+
+
+class _Source(NamedTuple):
+    """What a section is made of."""
+
+    documents: range
+    skip: int
+    key: int
+
+
+class Layout:
+    """The rows of a whole dataset.
+
+    Args:
+        lengths_of: Gives the lengths of some documents, by their numbers.
+        count: How many documents there are.
+        cache: Opens the cache, if it is needed.
+    """
+
+    def __init__(
+        self, rule: Rule, lengths_of: Callable[[Ints], Ints], count: int, cache: Callable[[], Cache]
+    ) -> None:
+        self._rule, self._lengths_of = rule, lengths_of
+        self._cache = cache() if count > _UNCACHED else None
+        self._sources: list[_Source] = []
+        self._sections: dict[int, Section] = {}
+        self.empty = 0
+        """How many documents have no tokens."""
+        counts: list[int] = []
+        blocks: list[Ints] = []
+        first = skip = 0
+        while first < count:
+            source = _Source(range(first, min(first + _SECTION, count)), skip, 0)
+            lengths, key = self._read(source)
+            self._sources.append(source._replace(key=key))
+            section = self._section(len(counts), lengths)
+            rows, first, skip = len(section.rows) - 1, source.documents.stop, 0
+            if rule.mode == "concat" and first < count and rows > 1:
+                rows -= 1  # the next section starts with this unfinished row
+                document, skip = section.pieces[section.rows[rows], :2].tolist()
+                first = source.documents.start + document
+            self.empty += int((lengths[: first - source.documents.start] == 0).sum())
+            blocks.append(sum(counts) + section.blocks.astype(np.int64))
+            counts.append(rows)
+            del lengths
+        self._starts = starts_of(counts)
+        self.block_starts: Ints = np.unique(np.concatenate([*blocks, [0, len(self)]]))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def identity(self) -> int:
+        return derive(*(source.key for source in self._sources))
+
+    def pieces(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The pieces of these rows, as in `Section`, and where each row's start among them."""
+        numbers, within = place(self._starts, rows)
+        firsts, counts = np.empty_like(rows), np.empty_like(rows)
+        for number, where in groups(numbers):
+            section = self._section(number)
+            firsts[where] = section.rows[within[where]]
+            counts[where] = section.rows[within[where] + 1] - firsts[where]
+        bounds = starts_of(counts)
+        wanted = _ranges(firsts, bounds)
+        pieces = np.empty((len(wanted), 4), np.int64)
+        for number, where in groups(np.repeat(numbers, counts)):
+            pieces[where] = self._sections[number].pieces[wanted[where]]
+            pieces[where, 0] += self._sources[number].documents.start
+        return pieces, bounds
+
+    def _read(self, source: _Source) -> tuple[Table, int]:
+        """The lengths of a section's documents, and a key for all that decides its rows."""
+        lengths = np.empty(len(source.documents), "<u4")
+        for at in range(0, len(lengths), _SCAN):
+            ids = source.documents[at : at + _SCAN]
+            lengths[at : at + _SCAN] = found = self._lengths_of(np.arange(ids.start, ids.stop))
+            if found.max() >> 32:
+                raise DataError(
+                    f"document {ids[found.argmax()]} has {found.max()} tokens, and the limit of "
+                    "pack() is 2**32 - 1. Cut it when you write it."
+                )
+        digest = xxhash.xxh3_128_intdigest(lengths.data)
+        return lengths, key_of(*astuple(self._rule), source.skip, digest)
+
+    def _section(self, number: int, lengths: Table | None = None) -> Section:
+        if number in self._sections:
+            return self._sections[number]
+        source = self._sources[number]
+
+        def make() -> Section:
+            # Only a worker whose entry was evicted must read the lengths again.
+            known, key = self._read(source) if lengths is None else (lengths, source.key)
+            if key != source.key:
+                raise DataError("documents changed in length after pack(); build the pipe again")
+            return self._rule.section(known, source.skip)
+
+        if self._cache is None:
+            return self._sections.setdefault(number, make())
+        entry = key_of("pack", _VERSION, source.key)
+        data = derived_bytes(self._cache, entry, lambda out: out.writelines([make().encode()]))
+        assert data is not None
+        return self._sections.setdefault(number, Section.decode(data))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_sections": {}} if self._cache else vars(self)

@@ -1,0 +1,222 @@
+"""Packing documents into rows."""
+
+import json
+import pickle
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.chains import run
+from support.tokens import documents_of, pieces_of, write_megatron
+
+import shardpipes as sp
+from shardpipes._util.randomness import derive, scramble
+from shardpipes.stages import packing
+from shardpipes.testing import check_laws
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "pack-v1.json"
+MODES = ["best_fit", "concat"]
+
+
+def some_lengths(count, longest):
+    """Mostly short ones, and the same with any numpy."""
+    a, b = (scramble(np.arange(count), key) % np.uint64(longest) for key in (1, 2))
+    return (1 + a * b // np.uint64(longest)).astype(int)
+
+
+def listed(lengths):
+    return sp.from_iterable([{"input_ids": ids} for ids in documents_of(lengths)])
+
+
+def stored(folder, lengths):
+    tokens = np.arange(1, sum(lengths) + 1, dtype="int32")
+    path = write_megatron(folder / "a.bin", tokens, lengths)
+    return sp.list_shards(path, cache_dir=folder / "cache")
+
+
+def tokens_of(rows):
+    return sorted(token for ids, _ in pieces_of(rows) for token in ids)
+
+
+@pytest.fixture
+def in_small_parts(monkeypatch):
+    for name, value in {"_SECTION": 70, "_UNCACHED": 10, "_GROUP_ROWS": 4}.items():
+        monkeypatch.setattr(packing, name, value)
+
+
+@pytest.mark.usefixtures("in_small_parts")
+@pytest.mark.parametrize("length", [1, 7, 32, 40_000])
+@pytest.mark.parametrize("mode", MODES)
+def test_every_token_once(mode, length, tmp_path):
+    lengths = some_lengths(200, 12 if length == 1 else 50)
+    pipe = stored(tmp_path, lengths).read_tokens().pack(length, mode=mode)
+    rows, documents = list(pipe), [ids.tolist() for ids in documents_of(lengths)]
+    pieces = [ids for ids, _ in pieces_of(rows)]
+    assert len(rows) == len(pipe)
+    assert all(labels[1:] == ids[1:] for ids, labels in pieces_of(rows))
+    if mode == "best_fit":
+        cut = [ids[at : at + length] for ids in documents for at in range(0, len(ids), length)]
+        assert sorted(pieces) == cut
+    else:
+        assert [token for ids in pieces for token in ids] == list(range(1, sum(lengths) + 1))
+        assert {ids[0] for ids in pieces} >= {ids[0] for ids in documents}
+        assert len(rows) == -(-sum(lengths) // length) or length > sum(lengths)
+
+
+@pytest.mark.parametrize("in_runs", [False, True])
+@pytest.mark.parametrize("length", [64, 50_000])
+def test_each_group_is_packed_as_a_plain_loop_does(length, in_runs, monkeypatch):
+    monkeypatch.setattr(packing, "_FEW", 0 if in_runs else 300)
+    sizes, firsts = some_lengths(300, length).astype(np.uint32), np.array([0, 90, 91, 210, 300])
+    expected = []
+    for first, stop in pairwise(firsts):
+        rows, row = [], None
+        for piece in sorted(range(first, stop), key=lambda n: -int(sizes[n])):
+            fits = [row for row in rows if sizes[row].sum() + sizes[piece] <= length]
+            if not fits:
+                rows.append(row := [])
+            elif not (in_runs and row in fits):
+                row = max(fits, key=lambda row: sizes[row].sum())
+            row.append(piece)
+        expected += sorted(rows)
+    order, bounds = packing._best_fit(sizes, firsts, length)
+    assert [row.tolist() for row in np.split(order, bounds[1:-1])] == expected
+
+
+@pytest.mark.parametrize("longest", [100, 4000])
+def test_best_fit_fills_its_rows(longest):
+    lengths = some_lengths(50_000, longest)
+    rows = len(packing.Rule(2048, "best_fit", "split").section(lengths, 0).rows) - 1
+    assert lengths.sum() / (rows * 2048) > 0.995
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_rows_never_change(mode, tmp_path):
+    """Checkpoints hold positions. These lengths span two sections and many groups."""
+    pipe = stored(tmp_path, some_lengths(135_000, 40)).shuffle_shards().read_tokens()
+    pipe = pipe.pack(32, mode=mode)
+    found = {"rows": len(pipe), "checkpoint": pipe.checkpoint(0, 0)["data"], "keys": []}
+    for step in range(0, len(pipe), len(pipe) // 12):
+        pipe.resume(0, step)
+        found["keys"].append(f"{derive(*next(iter(pipe))['input_ids'].tolist()):016x}")
+    assert found == json.loads(GOLDEN.read_text())[mode]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_long_documents_are_cut_or_dropped_only_if_asked(mode):
+    def packed(overflow):
+        return listed([2, 9, 4]).pack(4, mode=mode, overflow=overflow)
+
+    assert tokens_of(packed("truncate")) == [1, 2, 3, 4, 5, 6, 12, 13, 14, 15]
+    assert tokens_of(packed("drop")) == [1, 2, 12, 13, 14, 15]
+    reports = [packed(overflow).batch(2).check() for overflow in ("split", "drop")]
+    assert [(r.samples, r.repeated, r.dropped) for r in reports] == [(3, 0, 0), (3, 0, 1)]
+    assert len(listed([9]).pack(4, mode=mode, overflow="drop")) == 0
+    assert list(sp.from_iterable([]).pack(4, mode=mode)) == []
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_own_labels_are_carried(paged, tmp_path):
+    samples = [
+        {"ids": ids, "labels": np.where(ids % 3, ids + 100, -100)}
+        for ids in documents_of([3, 9, 2])
+    ]
+    del samples[2]["labels"]
+    pipe = sp.from_iterable(samples)
+    if paged:
+        sp.write_paged(samples, tmp_path, types={"labels": "ragged?"})
+        pipe = sp.list_shards(tmp_path).read_paged()
+    assert sorted(pieces_of(pipe.pack(6, field="ids"))) == [
+        ([1, 2, 3], [-100, 102, -100]),
+        ([4, 5, 6, 7, 8, 9], [-100, 105, -100, 107, 108, -100]),
+        ([10, 11, 12], [-100, 111, -100]),
+        ([13, 14], [-100, 14]),
+    ]
+
+
+def test_batches_are_rows_of_int64_and_flatten():
+    pipe = listed([3, 2, 4]).pack(6, pad_id=77)
+    (batch,) = pipe.batch(2)
+    assert batch["input_ids"].tolist() == [[1, 2, 3, 77, 77, 77], [6, 7, 8, 9, 4, 5]]
+    assert {(value.dtype, value.shape) for value in batch.values()} == {(torch.int64, (2, 6))}
+    flat = sp.flatten_packed(batch)
+    assert flat["cu_seq_lens_q"].tolist() == flat["cu_seq_lens_k"].tolist() == [0, 3, 6, 10, 12]
+    assert (flat["cu_seq_lens_q"].dtype, flat["max_length_k"]) == (torch.int32, 4)
+    assert flat["labels"].tolist() == [batch["labels"].ravel().tolist()]
+    with pytest.raises(sp.UsageError, match="after pack"):
+        pipe.map(sp.flatten_packed).peek()
+
+
+def test_what_is_left_out_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="2 document") as caught:
+        assert listed([0, 3, 0]).pack(4).check().dropped == 2
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="'at'"):
+        stored(tmp_path, [3]).read_tokens(index_field="at").pack(4)
+    with pytest.warns(UserWarning, match="'mask'"):
+        sp.from_iterable([{"input_ids": [1], "mask": [0]}]).pack(4).peek()
+
+
+def test_bad_input_is_refused(tmp_path):
+    np.arange(9, dtype="uint16").tofile(tmp_path / "flat.bin")
+    for build, message in [
+        (lambda: sp.list_shards(tmp_path / "flat.bin").read_tokens("uint16").pack(4), "eos_id="),
+        (lambda: listed([3]).pack(0), "at least 1"),
+        (lambda: listed([3]).pack(1 << 30), "at most"),
+        (lambda: listed([3]).pack(4, mode="bfd"), "best_fit"),
+        (lambda: listed([3]).pack(4, field="ids"), "'ids'"),
+        (lambda: listed([3]).shuffle(2).pack(4), r"pack\(\) first"),
+        (lambda: listed([3]).map(dict).pack(4), "write_paged"),
+    ]:
+        with pytest.raises(sp.UsageError, match=message):
+            build()
+    for sample in [{"input_ids": [1.5]}, {"input_ids": "ab"}, {"input_ids": [1, 2], "labels": [1]}]:
+        with pytest.raises(sp.DataError, match=r"item 0: pack\(\) needs"):
+            sp.from_iterable([sample]).pack(4).peek()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_laws_hold(mode, tmp_path):
+    shards = stored(tmp_path, some_lengths(60, 40))
+    check_laws(shards.shuffle_shards().read_tokens().pack(24, mode=mode).shuffle(9).batch(3))
+
+
+def test_ranks_share_the_tokens_also_after_a_restore_on_more(tmp_path):
+    lengths = some_lengths(90, 40)
+    shards = stored(tmp_path, lengths).shuffle_shards()
+
+    def share(rank, world, length=24):
+        split = shards.split_by_rank(remainder="keep", rank=rank, world_size=world)
+        return split.read_tokens().pack(length).shuffle(8)
+
+    rows = [row for rank in range(2) for row in list(share(rank, 2))[:5]]
+    state = share(0, 2).checkpoint(0, 5)
+    for rank in range(3):
+        (pipe := share(rank, 3)).restore(state)
+        rows += pipe
+    assert tokens_of(rows) == list(range(1, sum(lengths) + 1))
+    with pytest.raises(sp.UsageError, match=r"pack\(24\) where this has pack\(25\)"):
+        share(0, 2, 25).restore(state)
+
+
+@pytest.mark.usefixtures("in_small_parts")
+def test_processes_share_one_plan_and_outlast_its_eviction(tmp_path, monkeypatch):
+    shards = stored(tmp_path, some_lengths(3000, 20))
+    pipe = shards.read_tokens().pack(256)
+    expected, pickled = run(pipe), pickle.dumps(pipe)
+    assert len(pickled) < 3000 * 8
+    with monkeypatch.context() as patch:
+        patch.delattr(packing, "_best_fit")
+        assert run(pickle.loads(pickled)) == run(shards.read_tokens().pack(256)) == expected
+    shutil.rmtree(tmp_path / "cache")
+    assert run(pickle.loads(pickled)) == run(pipe) == expected
+
+
+def test_check_tells_how_rows_are_mixed(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_GROUP_ROWS", 8)
+    rows = stored(tmp_path, some_lengths(6000, 16)).shuffle_shards().read_tokens().pack(32)
+    assert rows.shuffle(500).batch(8).check().problems == []
+    assert "poorly mixed" in rows.batch(8).check().problems[0]
