@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import DataError, UsageError
 from .names import COMMAND, is_url, local_path, redact
-from .patterns import expand_braces, glob, visible
+from .patterns import expand_braces, glob, holds_only_markers, visible
 from .remote.catalog import Catalog
 from .remote.listing import list_urls
 from .settings import settings_from
@@ -98,7 +98,11 @@ def _files_in(folder: str, markers: Sequence[str]) -> list[str]:
         if os.path.isfile(path := os.path.join(folder, marker)):
             return [path]
     paths = (os.path.join(folder, name) for name in visible(_names_in(folder)))
-    return [path for path in paths if os.path.isfile(path) or not os.path.exists(path)]
+    files = [path for path in paths if os.path.isfile(path) or not os.path.exists(path)]
+    if not holds_only_markers(map(os.path.basename, files)):
+        return files
+    parts = (os.path.join(folder, name) for name in visible(_names_in(folder)) if "=" in name)
+    return [path for part in parts for path in _files_in(part, markers)] or files
 
 
 def _names_in(folder: str) -> list[str]:

@@ -74,6 +74,11 @@ def visible(names: Iterable[str]) -> list[str]:
     return sorted((name for name in names if not _is_ignored(name)), key=natural)
 
 
+def holds_only_markers(names: Iterable[str]) -> bool:
+    """Whether a folder with these files may be the root of KEY=VALUE folders, as Spark writes."""
+    return all(name.startswith("_") for name in visible(names))
+
+
 def natural(path: str) -> tuple[list[list[str | int]], str]:
     """A sort key that puts 2 before 10, and depends on no locale. Checkpoints rely on it."""
     parts = (re.split("([0-9]+)", part) for part in path.split("/"))

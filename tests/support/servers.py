@@ -133,12 +133,14 @@ class FileHandler(_Handler):
         return status, {**headers, "Content-Length": str(stop - start)}, range(start, stop)
 
     def listing(self, bucket, prefix):
-        """Enough of S3's ListObjectsV2 for one folder, on one page."""
+        """Enough of S3's ListObjectsV2 for one folder or all below it, on one page."""
+        folder = bucket / prefix
         entries = [
-            f"<Contents><Key>{escape(prefix + file.name)}</Key><Size>{file.stat().st_size}</Size>"
+            f"<Contents><Key>{escape(prefix + str(file.relative_to(folder)))}</Key>"
+            f"<Size>{file.stat().st_size}</Size>"
             f"<ETag>{_etag(file.stat())}</ETag>"
             "<LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
-            for file in (bucket / prefix).glob("*")
+            for file in folder.glob("*" if "delimiter=" in self.path else "**/*")
             if file.is_file()
         ]
         body = f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ..._util.threads import ordered_map
 from ...errors import UsageError
 from ..names import is_hub, is_web, join_url, redact
-from ..patterns import glob, tree_of, visible
+from ..patterns import glob, holds_only_markers, natural, tree_of, visible
 from ..shard import Shard, distant_shard
 from . import link
 from .catalog import Catalog
@@ -14,6 +14,7 @@ from .hub_catalog import HubCatalog, open_hub
 from .objects import Facts, RefusedError
 
 _THREADS = 16
+_IN_PARTITION = re.compile(r"([^/=]+=[^/]*/)+[^/=]+")
 
 
 def list_urls(urls: Sequence[str], markers: Sequence[str], catalog: Catalog) -> list[Shard]:
@@ -86,6 +87,11 @@ def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
 def _as_folder(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:
     files = {} if is_web(url) else catalog.list(url)
     names = [name for name in markers if name in files][:1]
+    if not is_web(url) and holds_only_markers(files):
+        below = catalog.walk(url.rstrip("/"))
+        parts = (key for key in below if _IN_PARTITION.fullmatch(key) and below[key][0])
+        names = sorted((key for key in parts if visible([key.split("/")[-1]])), key=natural)
+        files = below if names else files
     for name in names or visible(files):
         yield join_url(url, name), files[name]
 
