@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from ._util.validate import check_choice, check_int, check_seed
 from .errors import UsageError
+from .formats.arrow.held import rows_of_table
 from .formats.files.folders import open_class_folders
 from .formats.files.labels import Classes, ClassNames, LabelType
 from .formats.files.lists import open_list
@@ -159,7 +160,7 @@ def from_iterable(
 
     Args:
         items: A dataset's `__getitems__` is used, if it has one. An iterable must start anew in
-            each `iter()`.
+            each `iter()`. An Arrow table or a DataFrame gives its rows, as dicts.
         already_split: How an iterable splits itself. `split_by_worker` and `split_by_rank` then
             leave it alone. A Hugging Face stream is recognised without this.
         seed_globals: Seed the global generators for each item of a dataset, as `map` can.
@@ -187,7 +188,8 @@ def from_iterable(
                 f"already_split= is for iterables. Pass the whole {kind}, and split it with "
                 "split_by_rank() and split_by_worker()."
             )
-        source = Items(items, seed_globals=seed_globals)
+        rows = rows_of_table(items)
+        source = Items(items, seed_globals=seed_globals) if rows is None else Read(rows)
     elif not isinstance(items, Iterable):
         raise UsageError(f"from_iterable() takes a sequence, a dataset or an iterable, not {kind}")
     elif seed_globals:

@@ -38,6 +38,13 @@ def distinct(labels: Ints) -> list[int]:
     return np.bincount(labels).nonzero()[0].tolist()
 
 
+def renumbered(labels: Ints, known: list[int]) -> Ints:
+    """The place of each label among `known`, which `distinct` gave."""
+    places = np.empty(known[-1] + 1, np.int64)
+    places[known] = np.arange(len(known))
+    return places.take(labels)
+
+
 def starts_of(counts: Any) -> Ints:
     """Where each of the runs of these lengths starts, followed by their total."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, Self
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Ints, groups, sort_order
 from .collate import alike, as_list, collate, empty_like_rows, to_tensor, uncollate
+from .field import FieldSpec
 
 
 class _Missing:
@@ -98,7 +99,7 @@ class Numbers(Lazy):
         return iter(values)
 
     def stack(self) -> Any:
-        return list(self) if self.values.dtype == object else to_tensor(self.values.copy())
+        return to_tensor(self.values.copy())
 
     def joined(self, parts: Sequence[Numbers], order: Ints) -> Lazy | None:
         if len({(part.values.dtype, part.values.shape[1:]) for part in parts}) > 1:
@@ -128,6 +129,8 @@ class Computed(Lazy):
 
 class Table(ABC):
     """Fields that are planned and read in one step, such as many columns of numbers."""
+
+    specs: Mapping[str, FieldSpec]
 
     @abstractmethod
     def values(self, name: str, ids: Ints) -> Iterator[Any]:

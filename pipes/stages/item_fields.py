@@ -14,6 +14,7 @@ from ..core.dataset import Column
 from ..core.field import UNKNOWN
 from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import UsageError
+from ..formats.arrow.held import label_names
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def column_of(items: Any, name: Any) -> Column:
 
 def classes_of(dataset: Any) -> tuple[str, ...] | None:
     """A dataset's `classes`, if they are names. torchvision's ImageNet has several for a class."""
-    classes = getattr(dataset, "classes", None)
+    classes = getattr(dataset, "classes", label_names(dataset))
     if not isinstance(classes, list | tuple | np.ndarray) or not np.iterable(classes):
         return None
     if getattr(dataset, "target_transform", None) is not None:  # it may number them anew

@@ -23,6 +23,7 @@ from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import UsageError
+from ..formats.arrow.held import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
 from ..storage.shard import name_of, settings_of
@@ -55,7 +56,8 @@ class Items(Node):
 
     def plan(self, ctx: Context) -> Plan:
         length, group = len(self.items), ctx.batch_size or _GROUP
-        seeded = with_seeded_globals(self._item, self.key(ctx, None))
+        source = replace(self, items=with_own_bytes(self.items))
+        seeded = with_seeded_globals(source._item, self.key(ctx, None))
 
         def select(positions: Ints) -> Rows:
             ids = positions % length
@@ -63,8 +65,8 @@ class Items(Node):
             if self.seed_globals:
                 return rows.with_items(Applied(rows, lambda index, key, _: seeded(index, key)))
             if _reads_batches(self.items):
-                return rows.with_items(_Grouped(ids, self._items, group))
-            return rows.with_items(Computed(rows.items, self._item))
+                return rows.with_items(_Grouped(ids, source._items, group))
+            return rows.with_items(Computed(rows.items, source._item))
 
         return Plan(length, select)
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,11 @@ from torch.utils.data import IterableDataset
 
 from ..core.collate import to_array
 from ..core.columns import Arrays
+from ..core.dataset import Dataset
 from ..core.field import UNKNOWN
-from ..core.lazy import Lazy, Numbers, Record
+from ..core.lazy import Lazy, Numbers, Record, TableField
 from ..errors import DataError, UsageError
+from ..formats.arrow.held import rows_of_table, with_own_bytes
 from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
 from ..stages.item_fields import classes_of
@@ -165,13 +167,25 @@ class LazySource(Source):
         lazy.prefetch()
         if not isinstance(lazy, Record):
             return {}, lazy
-        rest = {name: values for name, values in lazy.fields.items() if not _is_block(values)}
-        columns = {
-            name: values.read() if isinstance(values, Arrays) else values.values
-            for name, values in lazy.fields.items()
-            if isinstance(values, Arrays | Numbers) and name not in rest
-        }
+        columns = {n: a for n, v in lazy.fields.items() if (a := _block(v)) is not None}
+        rest = {name: values for name, values in lazy.fields.items() if name not in columns}
         return columns, Record(rest, len(lazy)) if rest else None
+
+
+class TableSource(LazySource):
+    """The rows of an Arrow table or a DataFrame."""
+
+    def __init__(self, rows: Dataset) -> None:
+        self._rows, specs = rows, {name: column.spec for name, column in rows.columns.items()}
+        self.kinds = {name: spec.kind for name, spec in specs.items() if spec.kind}
+        self.classes = specs.get(LABEL, UNKNOWN).classes
+        super().__init__(len(rows))
+
+    def take(self, start: int, stop: int) -> Lazy:
+        return self._rows.take(ids := np.arange(start, stop), ids.astype(np.uint64))
+
+    def fingerprint(self) -> str:
+        return str(self._rows.identity)
 
 
 class StreamSource:
@@ -212,7 +226,8 @@ class StreamSource:
             yield Piece.of(items, start)
 
 
-def source_of(samples: Any) -> Source | StreamSource:
+def source_of(samples: Any, decoded: Collection[str] = ()) -> Source | StreamSource:
+    """The fields named in `decoded` go to functions of the user's."""
     if isinstance(samples, str | bytes | os.PathLike):
         raise UsageError(
             f"write_paged takes samples, not the path {samples!r:.200}. Give it a pipe such as "
@@ -222,9 +237,11 @@ def source_of(samples: Any) -> Source | StreamSource:
         return samples
     if isinstance(samples, Mapping):
         return ColumnSource(samples)
+    if (rows := rows_of_table(samples)) is not None:
+        return TableSource(rows)
     by_number = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
     if by_number and not isinstance(samples, IterableDataset):
-        return SequenceSource(samples)
+        return SequenceSource(with_own_bytes(samples, decoded=decoded))
     if isinstance(samples, Iterable):
         return StreamSource(samples)
     raise UsageError(
@@ -258,7 +275,18 @@ def _length(name: str, values: Any) -> int:
 
 
 def _is_block(values: Lazy) -> bool:
-    return isinstance(values, Arrays | Numbers) and _is_numeric(getattr(values, "values", values))
+    if isinstance(values, TableField):
+        return values.table.specs[values.name].shape is not None
+    return isinstance(values, Numbers) or (isinstance(values, Arrays) and _is_numeric(values))
+
+
+def _block(values: Lazy) -> NDArray[Any] | None:
+    """Numbers as one array of their stored dtype, unless some are None."""
+    if not _is_block(values):
+        return None
+    if isinstance(values, Arrays | Numbers):
+        return values.read() if isinstance(values, Arrays) else values.values
+    return None if isinstance(batch := values.stack(), list) else to_array(batch)
 
 
 def _is_numeric(values: Any) -> bool:

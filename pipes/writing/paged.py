@@ -111,7 +111,8 @@ def write_paged(
             place = None if part is None else (mine.start, mine.step)
             source: Source | StreamSource = pipe_source(samples, place, workers, pools)
         else:
-            source = source_of(samples)
+            own = [n for n, fn in prepare.encode.items() if not _is_built_in(fn)]
+            source = source_of(samples, own)
         if executor is not None and (workers or isinstance(source, StreamSource)):
             raise UsageError(
                 "an executor takes the place of workers=, and needs samples that can be read by "
@@ -314,3 +315,7 @@ def _summary(output: Output) -> Written:
     entries = list(manifest.entries.values()) if manifest else []
     samples, size = sum(entry.count for entry in entries), sum(entry.size for entry in entries)
     return Written(manifest is not None, samples, len(entries), size)
+
+
+def _is_built_in(encoder: Any) -> bool:
+    return type(encoder).__module__.startswith("shardpipes.")

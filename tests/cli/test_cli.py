@@ -49,7 +49,7 @@ def test_every_option_is_documented():
     [
         ("frobnicate", 2, "invalid choice"),
         ("info nothing", 2, "no file matches"),
-        ("info photos/cat/0.jpg", 1, "is not a paged, npy, tar, MDS or beton file"),
+        ("info photos/cat/0.jpg", 1, "is not a paged, npy, tar, MDS, beton, Parquet or Arrow file"),
         ("info labels.xlsx", 2, "export it as CSV"),
         ("info photos photos", 2, "must be the only source"),
         ("verify photos/cat", 2, "not a paged dataset"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..._util.arrays import Ints, Keys, distinct, groups, place
+from ..._util.arrays import Ints, Keys, distinct, groups, place, renumbered
 from ...core.collate import as_list, collate, to_tensor
 from ...core.columns import stack_numbers
 from ...core.dataset import Column
@@ -170,9 +170,7 @@ class Numbers(Values):
             starts = [self.groups.starts[n] + f for n, f in zip(numbers, firsts, strict=True)]
             part, row = place(np.concatenate([*starts, self.groups.starts[-1:]]), ids)
         else:
-            renumbered = np.empty(numbers[-1] + 1, np.int64)
-            renumbered[numbers] = np.arange(len(numbers))
-            part = renumbered.take(part)
+            part = renumbered(part, numbers)
         whole = bases.min(axis=1) > 0
         specs = [self.specs[name] for name, ok in zip(names, whole.tolist(), strict=True) if ok]
         if specs and specs[0].shape:

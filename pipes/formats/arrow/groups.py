@@ -6,7 +6,7 @@ import contextlib
 import io
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -20,11 +20,13 @@ from ...errors import DataError
 from ...storage import File, Files, Shard
 from ...storage.cache import key_of
 from ...storage.file import MemoryFile
+from ...storage.shard import settings_of
 from .schema import as_numbers
 
 ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 """What pyarrow raises for bad data."""
 _LAYOUT = "arrow group 1"
+_TOGETHER_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class TableFiles(Files, ABC):
 class Group(MemoryFile):
     """Some columns of a group of rows, each in pieces, with the memory that they lie in."""
 
-    def __init__(self, path: str, data: Bytes, columns: dict[str, pa.ChunkedArray]) -> None:
+    def __init__(self, path: str, data: Bytes | bytes, columns: dict[str, pa.ChunkedArray]) -> None:
         super().__init__(path, data)
         self.columns = columns
         self.addresses: tuple[Ints, Ints] | None = None
@@ -71,14 +73,22 @@ class Group(MemoryFile):
 
     def numbers(self, specs: Mapping[str, FieldSpec]) -> tuple[Ints, Ints]:
         """The first row of each piece, and each column's address in it: 0 if it holds a null."""
-        arrays = [
-            [as_numbers(piece, spec.shape or ()) for piece in self.columns[name].chunks]
-            for name, spec in specs.items()
-        ]
-        self._arrays.append(arrays)  # some are copies, which must live as long as their addresses
-        addresses = [[0 if a is None else a.ctypes.data for a in pieces] for pieces in arrays]
-        lengths = [len(piece) for piece in self.columns[next(iter(specs))].chunks]
-        return starts_of(lengths)[:-1], np.array(addresses)
+        addresses = []
+        for name, spec in specs.items():
+            pieces = self.columns[name].chunks
+            addresses.append([self._address(piece, spec) for piece in pieces])
+        return starts_of(list(map(len, pieces)))[:-1], np.array(addresses)
+
+    def _address(self, piece: pa.Array, spec: FieldSpec) -> int:
+        dtype = np.dtype(spec.dtype)
+        if not (spec.shape or piece.null_count or dtype.kind == "b"):
+            address = int(piece.buffers()[1].address + piece.offset * dtype.itemsize)
+            if not address % dtype.itemsize:
+                return address
+        if (array := as_numbers(piece, spec.shape or ())) is None:
+            return 0
+        self._arrays.append(array)  # it may be a copy, which must live as long as its address
+        return int(array.ctypes.data)
 
 
 class Groups(Protocol):
@@ -97,13 +107,14 @@ class Groups(Protocol):
 
 
 class Unpacked(Chunks):
-    """Groups that a machine unpacks once. An entry holds an IPC stream for each column."""
+    """Groups that a machine unpacks once. An entry holds IPC streams of their columns."""
 
-    def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec], limit: float) -> None:
+    def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
         key = key_of(_LAYOUT, pa.__version__, *specs)
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
-        self.originals, self._files, self._specs, self.cache_bytes = files, files, specs, limit
+        self.originals, self._files, self._specs = files, files, specs
+        self.cache_bytes: float = settings_of(files.shards[0]).cache().limit
 
     def open(self, numbers: Sequence[int]) -> list[Any]:
         return [self[number] for number in numbers]
@@ -118,10 +129,15 @@ class Unpacked(Chunks):
         _, group, rows = self.place(number)
         shard = int(np.searchsorted(self._firsts, number, "right")) - 1
         columns = self._files.columns(shard, group, self._specs)
+        named = zip(self._specs, columns, strict=True)
         try:
-            for name, pieces in zip(self._specs, columns, strict=True):
-                if (count := _write_column(name, pieces, out)) != len(rows):
-                    raise ValueError(f"{name!r} has {count} values")
+            # One stream for all columns is quicker to map, but they must be in memory at once.
+            if 0 < len(rows) * sum(map(value_bytes, self._specs.values())) <= _TOGETHER_BYTES:
+                table = pa.table({name: pa.chunked_array(list(pieces)) for name, pieces in named})
+                _write_stream(table.to_batches(), len(rows), out)
+            else:
+                for name, pieces in named:
+                    _write_stream((pa.record_batch([p], [name]) for p in pieces), len(rows), out)
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(error) from error
         finally:
@@ -129,20 +145,47 @@ class Unpacked(Chunks):
 
     def as_file(self, path: str, data: Bytes) -> Group:
         stream = pa.BufferReader(pa.py_buffer(data))
-        columns = {name: pa.ipc.open_stream(stream).read_all().column(0) for name in self._specs}
-        return Group(path, data, columns)
+        columns: list[pa.ChunkedArray] = []
+        while len(columns) < len(self._specs):
+            columns += pa.ipc.open_stream(stream).read_all().columns
+        return Group(path, data, dict(zip(self._specs, columns, strict=True)))
 
 
-def _write_column(name: str, pieces: Iterator[pa.Array], out: BinaryIO) -> int:
+class InMemory:
+    """The record batches of a table."""
+
+    cache_bytes = math.inf
+
+    def __init__(self, batches: Sequence[pa.RecordBatch], specs: Mapping[str, FieldSpec]) -> None:
+        self._batches, self._specs = batches, specs
+        self.starts = starts_of([batch.num_rows for batch in batches])
+        self._groups = [
+            Group("the table", b"", {name: pa.chunked_array([batch[name]]) for name in specs})
+            for batch in batches
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InMemory, (self._batches, self._specs)  # addresses are those of one process
+
+    def open(self, numbers: Sequence[int]) -> list[Group]:
+        return [self._groups[number] for number in numbers]
+
+    def source(self, number: int) -> File:
+        return self._groups[number]
+
+    def read_ahead(self, ids: Ints) -> bool:
+        return True
+
+
+def _write_stream(batches: Iterable[pa.RecordBatch], rows: int, out: BinaryIO) -> None:
     count, writer = 0, None
-    for piece in pieces:
-        batch = pa.record_batch([piece], [name])
+    for batch in batches:
         writer = writer or pa.ipc.new_stream(out, batch.schema)
         writer.write_batch(batch)
-        count += len(piece)
-    if writer:
-        writer.close()
-    return count
+        count += len(batch)
+    if writer is None or count != rows:
+        raise ValueError(f"it has {count} values")
+    writer.close()
 
 
 def value_bytes(spec: FieldSpec) -> int:

@@ -18,7 +18,7 @@ from .groups import Footer, Group, TableFiles, as_stream, blaming
 
 _MAGIC = b"ARROW1"
 _END = b"\0\0\0\0"
-_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+_AS_BYTES = {"string": pa.binary(), "large_string": pa.large_binary()}
 _mapped = Recent()
 
 
@@ -79,13 +79,11 @@ def _checked(batch: pa.RecordBatch, name: str) -> pa.Array:
     """A column whose offsets are sound, as pyarrow trusts them. Text is checked when it is read."""
     array = batch.column(name)
     array.validate()
-    (array.view(_AS_BYTES[array.type]) if str(array.type) in _TEXT else array).validate(full=True)
+    as_bytes = _AS_BYTES.get(str(array.type))
+    (array.view(as_bytes) if as_bytes else array).validate(full=True)
     if len(array) != batch.num_rows:
         raise ValueError(f"{name!r} has {len(array)} values in a batch of {batch.num_rows} rows")
     return array
-
-
-_TEXT = set(map(str, _AS_BYTES))
 
 
 class Mapped:
@@ -93,8 +91,8 @@ class Mapped:
 
     cache_bytes = math.inf
 
-    def __init__(self, files: ArrowFiles, names: Sequence[str]) -> None:
-        self._files, self._names, self._key = files, names, key_of(*names)
+    def __init__(self, files: ArrowFiles, specs: Mapping[str, FieldSpec]) -> None:
+        self._files, self._names, self._key = files, list(specs), key_of(*specs)
         self._firsts = starts_of([len(footer.counts) for footer in files.footers])
         self.starts = starts_of([count for footer in files.footers for count in footer.counts])
 

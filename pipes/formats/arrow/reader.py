@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.threads import ordered_map
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
 from ...core.lazy import Lazy
-from ...core.lazy import Numbers as AtHand
 from ...errors import DataError, UsageError
 from ...storage import File, Shard
 from ...storage.cache import key_of
 from ...storage.derived import derived_bytes
 from ...storage.shard import is_local, open_file, settings_of
+from ..files.columns import ValueColumn
 from .columns import ArrowColumn, Numbers, Values
-from .groups import Footer, Groups, TableFiles, Unpacked, blaming
+from .groups import Footer, Groups, InMemory, TableFiles, Unpacked, blaming
 from .ipc import ArrowFiles, Mapped
 from .schema import specs_of, storage_type
 
@@ -44,26 +44,36 @@ def open_tables(
     starts = starts_of([sum(footer.counts) for footer in files.footers])
     partitions = _partitions(shards, starts)
     types, specs = _common_schema(files, fields, partitions)
-    mapped = isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers)
-    limit = settings_of(shards[0]).cache().limit
+    blocks = None
+    if isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers):
+        columns = _columns(types, specs, partial(Mapped, files))
+    else:
+        columns = _columns(types, specs, partial(Unpacked, files))
+        blocks = starts_of([count for footer in files.footers for count in footer.counts])
+    columns |= {name: column for name, column in partitions.items() if name not in columns}
+    return Dataset(shards, starts, columns, block_starts=blocks)
 
+
+def table_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Column]:
+    types = {field.name: storage_type(field.type) for field in table.schema}
+    batches = [batch for batch in pa.table(table).to_batches() if batch.num_rows]
+    return _columns(types, specs_of(table.schema), partial(InMemory, batches))
+
+
+def _columns(
+    types: Mapping[str, pa.DataType],
+    specs: Mapping[str, FieldSpec],
+    groups: Callable[[Mapping[str, FieldSpec]], Groups],
+) -> dict[str, Column]:
     # Single numbers are unpacked and gathered together, however many columns they fill.
     scalars = {name: spec for name, spec in specs.items() if spec.shape == ()}
     bundles = [scalars, *({name: spec} for name, spec in specs.items() if name not in scalars)]
-    columns: dict[str, Column] = {}
+    tables: dict[str, Values] = {}
     for bundle in filter(None, bundles):
-        groups: Groups = (
-            Mapped(files, list(bundle))
-            if mapped and isinstance(files, ArrowFiles)
-            else Unpacked(files, bundle, limit)
-        )
         name, spec = next(iter(bundle.items()))
-        table = (Values if spec.shape is None else Numbers)(groups, bundle, types[name])
-        columns |= {name: ArrowColumn(table, name) for name in bundle}
-    columns = {name: columns[name] for name in specs}
-    columns |= {name: column for name, column in partitions.items() if name not in columns}
-    blocks = starts_of([count for footer in files.footers for count in footer.counts])
-    return Dataset(shards, starts, columns, block_starts=None if mapped else blocks)
+        table = (Values if spec.shape is None else Numbers)(groups(bundle), bundle, types[name])
+        tables |= dict.fromkeys(bundle, table)
+    return {name: ArrowColumn(tables[name], name) for name in specs}
 
 
 def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
@@ -86,19 +96,13 @@ def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
 
-    stamps = ordered_map(
-        lambda file: file.stamp, files, threads if None in _versions(shards) else 0
-    )
+    stamps = ordered_map(lambda file: file.stamp, files, threads)
     key = key_of(_LAYOUT, format.name, pa.__version__, *stamps)
     stored = derived_bytes(settings_of(shards[0]).cache(), key, write)
     assert stored is not None
     texts, rows = json.loads(stored.tobytes())
     schemas = list(map(bytes.fromhex, texts))
     return [Footer(schemas[schema], *rest) for schema, *rest in rows]
-
-
-def _versions(shards: Sequence[Shard]) -> set[str | None]:
-    return {shard._version for shard in shards}
 
 
 def _common_schema(
@@ -140,11 +144,11 @@ class _Partition(Column):
     """A value for each file, from a folder named KEY=VALUE."""
 
     spec: FieldSpec
-    values: NDArray[Any]
+    of_file: Column
     starts: Ints
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return AtHand(self.values[place(self.starts, ids)[0]])
+        return self.of_file.take(place(self.starts, ids)[0], keys)
 
 
 def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
@@ -157,6 +161,7 @@ def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
         numeric = all(text is None or _INTEGER.fullmatch(text) for text in texts)
         values = [int(text) if numeric and text else text for text in texts]
         plain = numeric and None not in values
-        spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec(ragged=True)
-        columns[name] = _Partition(spec, np.array(values, spec.dtype or object), starts)
+        spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec()
+        of_file = ValueColumn(np.array(values) if plain else values, spec)
+        columns[name] = _Partition(spec, of_file, starts)
     return columns

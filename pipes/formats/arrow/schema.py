@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ...core.field import FieldSpec
 
-_MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "pdf", "Nifti": "nii"}
+_MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "pdf"}
 _TENSORS = ("Array2D", "Array3D", "Array4D", "Array5D")
 
 

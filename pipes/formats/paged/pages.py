@@ -43,7 +43,7 @@ class PagedFiles(Files):
     def __init__(self, shards: Sequence[Shard], entries: Sequence[Entry], page: int) -> None:
         super().__init__(shards)
         self._shift = page.bit_length() - 1
-        self._bodies, self._sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
+        self._bodies, self.sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
         self._digests = [entry.digest for entry in entries]
         # Timestamps are coarse and disks decay, so a dataset opened anew trusts nothing.
         self._salt = int.from_bytes(os.urandom(8))
@@ -62,6 +62,10 @@ class PagedFiles(Files):
                 self._validate(number)
         if not (all(map(self._is_whole, numbers)) or _known(self._tags(spans)[1])):
             self._hash(spans)
+
+    def are_verified(self, numbers: Sequence[int]) -> bool:
+        """Whether these shards were found good as a whole, so that no span needs verifying."""
+        return all(self._stamps.get(n) == self[n].stamp and self._is_whole(n) for n in numbers)
 
     def request_pages(self, spans: Spans) -> list[int]:
         """The shards under `spans`. If one is new, all that they need is asked for together."""
@@ -125,11 +129,11 @@ class PagedFiles(Files):
         pages = spans.coalesced(align=1 << self._shift)
         file, body = pages.file, self._bodies[pages.file]
         new = np.array([n for n in distinct(file) if n not in self._stamps], np.int64)
-        tail = np.minimum(self._sizes[new] - self._bodies[new], _TAIL_BYTES)
+        tail = np.minimum(self.sizes[new] - self._bodies[new], _TAIL_BYTES)
         parts = (
             (file, pages.offset, np.minimum(pages.size, body - pages.offset)),
             (file, body + 8 * (pages.offset >> self._shift), 8 * (pages.size >> self._shift)),
-            (new, self._sizes[new] - tail, tail),
+            (new, self.sizes[new] - tail, tail),
         )
         return Spans(self, *map(np.concatenate, zip(*parts, strict=True)))
 

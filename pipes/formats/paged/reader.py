@@ -15,6 +15,7 @@ from ...storage.shard import Shard, name_of, open_file, sibling
 from .classes import LABEL, Names, read_classes
 from .columns import Locator, column_of
 from .manifest import MANIFEST, UNFINISHED, Manifest, read_manifest, unfinished
+from .numbers import with_joined_numbers
 from .pages import PagedFiles
 from .schema import Schema
 from .shard import RESTORE, Entry, read_footer
@@ -49,7 +50,8 @@ def assemble(
         for field, where in zip(schema.fields, regions, strict=True)
     }
     identity = xxhash.xxh3_64_intdigest(np.array([e.digest for e in entries], "<u8").data)
-    return Dataset(files.shards, starts, columns, sum(entry.size for entry in entries), identity)
+    dataset = Dataset(files.shards, starts, columns, sum(e.size for e in entries), identity)
+    return with_joined_numbers(dataset, schema.page)
 
 
 def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, Entry]]:
