@@ -312,8 +312,9 @@ def test_tokens_are_never_guessed(sources, tmp_path):
     with pytest.raises(sp.PipeError, match="dtype"):
         tokens.val(sources[tokens], 1)
     header = np.pad(np.array([20240520, 1, 100], "<i4"), (0, 253))
-    with pytest.raises(sp.DataError, match=r"llm\.c"):
-        tokens.val(put(tmp_path / "a.bin", header.tobytes() + bytes(200)), 1, dtype="uint16")
+    path = put(tmp_path / "a.bin", header.tobytes() + np.arange(100, dtype="<u2").tobytes())
+    for dtype in None, "uint16":
+        assert tokens.val(path, 1, length=3, dtype=dtype).peek()["target"].tolist() == [[1, 2, 3]]
 
 
 @pytest.mark.parametrize("ids", [np.zeros(64), np.zeros((64, 4), int)], ids=["floats", "rows"])

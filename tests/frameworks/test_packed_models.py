@@ -1,0 +1,127 @@
+"""Packed batches in real models, and the chat recipe with a real tokenizer."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+import shardpipes as sp
+from shardpipes.recipes import chat
+
+pytestmark = [
+    pytest.mark.frameworks,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers"),
+]
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{% if m.role == 'assistant' %}BEGIN{{ m.content }}</s>"
+    "END{% else %}{{ m.content }}</s>{% endif %}{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def tiny(kind="llama", attention="sdpa"):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    # With large weights, a document that sees another has a clearly different loss.
+    config = AutoConfig.for_model(kind, intermediate_size=32, initializer_range=0.5, **sizes)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def documents():
+    rng = np.random.default_rng(0)
+    samples = [{"input_ids": rng.integers(0, 50, n)} for n in (9, 3, 14, 2, 7, 5, 11, 1)]
+    for sample in samples[::2]:
+        sample["labels"] = np.where(
+            np.arange(len(sample["input_ids"])) < 3, -100, sample["input_ids"]
+        )
+    return samples
+
+
+def one_by_one(model):
+    """The mean loss of all labelled tokens, with each document alone in the model."""
+    logits, targets = [], []
+    for sample in documents():
+        logits.append(model(torch.tensor(sample["input_ids"])[None]).logits[0, :-1])
+        targets.append(torch.tensor(sample.get("labels", sample["input_ids"]))[1:])
+    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(targets))
+
+
+def rows():
+    return sp.from_iterable(documents()).pack(20)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_packed_batch_has_the_loss_of_its_documents(kind, attention):
+    model, (batch,) = tiny(kind, attention), rows().batch(3)
+    expected = pytest.approx(one_by_one(model).item(), rel=1e-5)
+    assert model(**batch, use_cache=False).loss.item() == expected
+    assert model(**sp.flatten_packed(batch), use_cache=False).loss.item() == expected
+    seeing = model(**batch, attention_mask=torch.ones(3, 20), use_cache=False)
+    assert seeing.loss.item() != expected
+
+
+def test_cumulative_lengths_are_those_of_transformers():
+    from transformers import DataCollatorWithFlattening
+
+    samples = [{"input_ids": [n] * n} for n in (5, 3, 6, 2)]
+    ours = sp.flatten_packed(sp.from_iterable(samples).pack(8, mode="concat").batch(2).peek())
+    theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(samples)
+    torch.testing.assert_close(ours, dict(theirs))
+
+
+@pytest.mark.parametrize("form", ["rows", "batches", "flat"])
+def test_a_trainer_takes_the_step_of_the_documents(form, tmp_path):
+    from transformers import TrainingArguments
+
+    from shardpipes.frameworks.transformers import PipeTrainer
+
+    pipe = {
+        "rows": rows(),
+        "batches": rows().batch(3),
+        "flat": rows().batch(3).map(sp.flatten_packed),
+    }[form]
+    args = TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=3,
+        max_steps=1,
+        optim="sgd",
+        learning_rate=1,
+        max_grad_norm=0,
+        remove_unused_columns=form != "flat",
+        save_strategy="no",
+        use_cpu=True,
+    )
+    trainer, model = PipeTrainer(tiny(), args, train_dataset=pipe), tiny()
+    (loss := one_by_one(model)).backward()
+    assert trainer.evaluate(pipe)["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert trainer.train().training_loss == pytest.approx(loss.item(), rel=1e-5)
+    for trained, start in zip(trainer.model.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(trained, start - start.grad, atol=1e-4, rtol=1e-4)
+
+
+def tokenizer_with(template):
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(["user assistant yes no"] * 3, special_tokens=["<s>", "</s>"])
+    return PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, chat_template=template)
+
+
+@pytest.mark.parametrize("marks", [("", ""), ("{% generation %}", "{% endgeneration %}")])
+def test_chat_labels_the_turns_of_the_assistant(marks, tmp_path):
+    tokenizer = tokenizer_with(TEMPLATE.replace("BEGIN", marks[0]).replace("END", marks[1]))
+    turns = [("user", "yes?"), ("assistant", "yes é"), ("user", "no"), ("assistant", "no 猫")]
+    samples = [{"messages": [{"role": role, "content": text} for role, text in turns]}]
+    chat.prepare(samples, tmp_path / "chat", tokenizer, workers=1)
+    labels = chat.train(tmp_path / "chat", 1, length=64).peek()["labels"]
+    assert tokenizer.decode(labels[labels >= 0]) == "yes é</s>no 猫</s>"
+    tokenizer.chat_template = "{{ messages | length }}{% for m in messages %}{{ m }}{% endfor %}"
+    with pytest.raises(sp.DataError, match="generation"):
+        chat.prepare(samples, tmp_path / "other", tokenizer)
