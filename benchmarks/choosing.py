@@ -32,7 +32,7 @@ def labelled(data: Path, count: int) -> Path:
 
 
 def where(pipe: sp.Pipe) -> sp.Pipe:
-    return pipe.where(lambda columns: columns["label"] % 2 == 0, fields=["label"])
+    return pipe.where(lambda columns: columns["label"] < CLASSES // 4, fields=["label"])
 
 
 def measure(folder: Path, choice: Choice, batches: int) -> tuple[float, float, float]:

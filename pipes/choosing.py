@@ -17,9 +17,9 @@ from .core.field import classes_in
 from .errors import UsageError
 from .planned import PlannedMethods
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
-from .stages.choose import Sample, Select, split_parts
+from .stages.choose import Sample, Select, mask_of, split_parts
 from .stages.node import Node, Stage, typed_call
-from .stages.placement import as_array, fixed_part, labels_of, length_of, read_field
+from .stages.placement import as_array, fixed_part, labels_of, length_of
 
 P = TypeVar("P", bound="ChoosingMethods")
 Values = str | int | ArrayLike
@@ -59,7 +59,7 @@ class ChoosingMethods(PlannedMethods):
         """The items for which `fn` is true. Unlike `filter`, this keeps the length known.
 
         Args:
-            fn: From a dict of whole columns, as numpy arrays, to a mask. It is called once, now.
+            fn: From a dict of columns, as numpy arrays, to a mask. It is called now, not later.
             fields: The columns that it gets. No other field is read.
 
         >>> import shardpipes as sp
@@ -73,7 +73,7 @@ class ChoosingMethods(PlannedMethods):
         )
 
         def make(fixed: Node) -> Stage:
-            mask = as_array(fn({name: read_field(fixed, name) for name in names}))
+            mask = mask_of(fixed, fn, names)
             if mask.dtype != bool:
                 raise UsageError(
                     f"the function of {text} must return a boolean mask, as "

@@ -75,7 +75,8 @@ class ArrayColumn(Column):
     def read(self, ids: Ints) -> NDArray[Any]:
         if len(ids) > 1 and ids[-1] - ids[0] == len(ids) - 1 and (ids[1:] > ids[:-1]).all():
             if run := self.take_runs(ids[:1], len(ids), ids[:1].astype(np.uint64)):
-                return np.asarray(run.read()[0])
+                values = next(run.spans.views()).view(self.dtype).reshape(run.shape)
+                return values.astype(self.dtype.newbyteorder("="))
             if self.in_order and len(ids) > _FEW_ROWS:  # one of the halves may lie in one file
                 return np.concatenate([self.read(half) for half in np.array_split(ids, 2)])
         return super().read(ids)

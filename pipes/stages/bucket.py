@@ -20,7 +20,7 @@ from .batch import batch_rows, batch_traits
 from .choose import Chosen
 from .collator import Collator
 from .node import Node, Reordering, Traits, node
-from .placement import labels_of, length_of, read_lengths, values_of
+from .placement import labels_of, length_of, read_at, read_lengths, values_of
 
 _SHORTEST = 0.95  # of a bucket's longest sample, where there are enough samples
 _FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can differ
@@ -127,10 +127,9 @@ def similar_buckets(
 
 def _lengths(fixed: Node, by: Any) -> NDArray[Any]:
     """The numbers that `by` gives, or the lengths of the sequences in that field."""
-    if isinstance(by, str | int) and length_of(fixed):
-        first = fixed.scan(by, np.zeros(1, np.int64), lambda column, ids: column.read(ids))
-        if not _are_numbers(first):
-            return read_lengths(fixed, by)
+    is_field = isinstance(by, str | int) and length_of(fixed) > 0
+    if is_field and not _are_numbers(read_at(fixed, by, np.zeros(1, np.int64))):
+        return read_lengths(fixed, by)
     lengths = values_of(fixed, by)
     if not (_are_numbers(lengths) and (lengths >= 0).all()):
         raise UsageError(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import field, replace
 from typing import Any
 
@@ -17,8 +19,12 @@ from ..core.plan import Context, Plan, Rows
 from ..core.readahead import ReadHints
 from ..errors import UsageError
 from .node import Node, Reordering, Stage, Traits, node
-from .placement import as_array, length_of, values_of
+from .placement import as_array, length_of, read_at, read_field, values_of
 from .reindex import drawn_rows
+
+_WHOLE = 1 << 22  # the longest columns that `where` holds without need
+_PART = 1 << 18
+_PROBES = 16
 
 
 @node
@@ -60,14 +66,13 @@ class Select(Chosen):
                     f"{text} needs a mask with one value for each of the {plan.length:,} items, "
                     f"not one of shape {which.shape}"
                 )
-            which = np.flatnonzero(which)
         elif which.ndim != 1 or (len(which) and which.dtype.kind not in "iu"):
             raise UsageError(f"select() takes a list of positions or a mask, not {which!r:.80}")
         elif len(outside := which[(which < 0) | (which >= plan.length)]):
             raise UsageError(
                 f"select() got position {outside[0]}; give positions from 0 to {plan.length - 1}"
             )
-        indexes = _narrowed(which, plan.length)
+        indexes = _true_at(which) if is_mask else which.astype(_index_type(plan.length))
         if is_mask or (indexes[1:] > indexes[:-1]).all():
             return Select(fixed, text, indexes, True, plan.hints.at(indexes, plan.length))
         return Select(fixed, text, indexes, False, plan.hints.scattered())
@@ -119,7 +124,7 @@ class Sample(Chosen):
             )
         weights = weights.astype(np.float64) / weights.max()
         pieces = np.ceil(weights * (len(weights) / weights.cumsum()[-1])).astype(np.int64)
-        owners = np.repeat(_narrowed(np.arange(len(weights)), len(weights)), pieces)
+        owners = np.repeat(np.arange(len(weights), dtype=_index_type(len(weights))), pieces)
         # First come the first pieces of all samples, then the second ones, and so on.
         turns = np.arange(len(owners)) - starts_of(pieces)[owners]
         owners = owners[np.argsort(turns, kind="stable")]
@@ -177,6 +182,45 @@ def split_parts(
     return parts if group is None else parts[group]
 
 
-def _narrowed(indexes: NDArray[Any], count: int) -> NDArray[Any]:
-    """A copy that takes half the memory, if it can."""
-    return indexes.astype(np.int32 if count < 1 << 31 else np.int64)
+def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) -> NDArray[Any]:
+    """What `fn` returns for whole columns. Long ones are not held, if it judges each row alone."""
+    if (count := length_of(fixed)) > _WHOLE:
+        mask = np.empty(count, bool)
+        # Any error comes again below, unless `fn` only failed for want of whole columns.
+        with contextlib.suppress(Exception):
+            for start in range(0, count, _PART):
+                ids = np.arange(start, min(start + _PART, count))
+                columns = {name: read_at(fixed, name, ids) for name in names}
+                part = as_array(fn(columns))
+                if part.dtype != bool or part.shape != ids.shape or _compares(fn, columns, part):
+                    break
+                mask[start : start + _PART] = part
+            else:
+                if mask.any() and not mask.all():  # else `_compares` had nothing to tell apart
+                    return mask
+    return as_array(fn({name: read_field(fixed, name) for name in names}))
+
+
+def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[Any]) -> bool:
+    """Whether kept or dropped rows fare otherwise by themselves, as they do against a median."""
+    spread = np.append(np.arange(0, len(mask), _PART // _PROBES), [mask.argmin(), mask.argmax()])
+    for kept in (False, True):
+        if len(rows := spread[mask[spread] == kept]):
+            again = fn({name: column[rows] for name, column in columns.items()})
+            if (as_array(again) != kept).any():
+                return True
+    return False
+
+
+def _true_at(mask: NDArray[Any]) -> NDArray[Any]:
+    """`np.flatnonzero`, in a third of the memory that it and a narrower copy would take."""
+    indexes, done = np.empty(np.count_nonzero(mask), _index_type(len(mask))), 0
+    for start in range(0, len(mask), _PART):
+        found = start + np.flatnonzero(mask[start : start + _PART])
+        indexes[done : done + len(found)] = found
+        done += len(found)
+    return indexes
+
+
+def _index_type(count: int) -> type[np.signedinteger[Any]]:
+    return np.int32 if count < 1 << 31 else np.int64

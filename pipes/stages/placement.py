@@ -55,7 +55,16 @@ def length_of(fixed: Node) -> int:
 
 def read_field(fixed: Node, name: Any) -> NDArray[Any]:
     """The value of a field for every item: an array of objects, unless they are numbers."""
-    return _scan(fixed, name, lambda column, ids: column.read(ids))
+    return _scan(fixed, name, _read)
+
+
+def read_at(fixed: Node, name: Any, ids: Ints) -> NDArray[Any]:
+    """The same for the items `ids`."""
+    return fixed.scan(name, ids, _read)
+
+
+def _read(column: Column, ids: Ints) -> NDArray[Any]:
+    return column.read(ids)
 
 
 def values_of(fixed: Node, given: Any) -> NDArray[Any]:

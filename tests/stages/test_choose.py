@@ -13,6 +13,7 @@ from support.chains import epoch_of, flat, run
 
 import shardpipes as sp
 from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
+from shardpipes.stages import choose
 from shardpipes.testing import check_laws
 
 COUNT = 640
@@ -101,6 +102,24 @@ def test_a_long_column_is_read_right_across_shards(tmp_path):
     assert xs(pipe) == np.flatnonzero(values == 7).tolist()
 
 
+@pytest.mark.parametrize(
+    ("fn", "longest"),
+    [
+        (lambda v: v % 3 == 0, 64),
+        (lambda v: v > np.median(v), COUNT),
+        (lambda v: np.bincount(v // 100)[v // 100] > 70, COUNT),
+        (lambda v: np.isin(np.arange(len(v)), np.unique(v % 9, return_index=True)[1]), COUNT),
+        (lambda v: (v > 5) & (LABELS == 1), COUNT),
+    ],
+)
+def test_where_takes_long_columns_in_parts_unless_rows_are_compared(monkeypatch, data, fn, longest):
+    monkeypatch.setattr(choose, "_WHOLE", 100)
+    monkeypatch.setattr(choose, "_PART", 64)
+    sizes = []
+    pipe = data.where(lambda c: sizes.append(len(c["x"])) or fn(c["x"]), fields=["x"])
+    assert xs(pipe) == np.flatnonzero(fn(np.arange(COUNT))).tolist() and max(sizes) == longest
+
+
 def test_random_split_is_exact_grouped_and_stratified(data):
     parts = [xs(part) for part in data.random_split([0.7, 0.2, 0.1])]
     assert list(map(len, parts)) == [448, 128, 64]
@@ -144,13 +163,13 @@ def test_what_a_seed_draws_never_changes():
     assert found == {"the samples that it chooses": "52f4a62d2583"}
 
 
-@pytest.mark.parametrize("choose", [lambda p: p.select([0] * 9), lambda p: p.sample([1, 0], 9)])
-def test_a_repeated_sample_gets_other_patches_and_crops(tmp_path, choose):
+@pytest.mark.parametrize("repeat", [lambda p: p.select([0] * 9), lambda p: p.sample([1, 0], 9)])
+def test_a_repeated_sample_gets_other_patches_and_crops(tmp_path, repeat):
     np.save(tmp_path / "a.npy", np.arange(2 * 10**5).reshape(2, -1))
     patches = sp.list_shards(tmp_path).read_npy(patch=(1,))
-    assert len({sample["data"].item() for sample in choose(patches)}) == 9
+    assert len({sample["data"].item() for sample in repeat(patches)}) == 9
     noisy = sp.from_iterable([0, 0]).random_map(lambda _, rng: rng.random())
-    assert len({*epoch_of(choose(noisy), 0), *epoch_of(choose(noisy), 1)}) == 18
+    assert len({*epoch_of(repeat(noisy), 0), *epoch_of(repeat(noisy), 1)}) == 18
 
 
 def test_choices_keep_blocks_together(tmp_path, data):
