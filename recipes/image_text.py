@@ -4,9 +4,13 @@ Batches hold `image`, `text` and, with `tokenize`, `tokens`. A sample whose imag
 caption is missing is replaced with another, so that ranks stay in step.
 """
 
-from collections.abc import Callable
+import json
+import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 import shardpipes as sp
 
@@ -16,14 +20,26 @@ _Tokenize = Callable[[list[str]], Any] | None
 
 
 def train(
-    source: Any, batch_size: int, *, size: int = 224, tokenize: _Tokenize = None, image: str = "jpg"
+    source: Any,
+    batch_size: int,
+    *,
+    size: int = 224,
+    tokenize: _Tokenize = None,
+    image: str = "jpg",
+    buckets: Sequence[tuple[int, int]] = (),
 ) -> sp.Pipe:
     """Mild random crops, never mirrored, since a caption may speak of left and right.
 
     Args:
         tokenize: Takes a batch's captions. It runs in the workers.
         image: The extension of the images, which is img2dataset's `encode_format`.
+        buckets: Sizes as (height, width), in place of `size`. Each image goes to the one nearest
+            to its own proportions, and each batch has one size.
     """
+    finish = partial(_finish, image=image, tokenize=tokenize)
+    if buckets:
+        batches = _by_aspect(sp.list_shards(source), batch_size, image, buckets)
+        return batches.split_by_rank().split_by_worker().map(finish)
     crop = sp.RandomResizedCrop(size, scale=(0.9, 1.0))
     return (
         sp.list_shards(source)
@@ -34,8 +50,47 @@ def train(
         .shuffle(20_000)
         .decode({image: crop, "txt": bytes.decode}, on_error="replace")
         .batch(batch_size, drop_last=True)
-        .map(partial(_finish, image=image, tokenize=tokenize))
+        .map(finish)
     )
+
+
+def _by_aspect(
+    shards: sp.Pipe, batch_size: int, image: str, buckets: Sequence[tuple[int, int]]
+) -> sp.Pipe:
+    """A mix of one chain for each bucket, which decodes straight into batches of its size."""
+    ratios = [width / height for height, width in buckets]
+    # Every rank needs the bucket of every sample.
+    notes = shards.split_by_rank(rank=0, world_size=1).read_tar(["__key__", "json"], index=True)
+    nearest = np.fromiter((_nearest(ratios, sample) for sample in notes), int)
+    samples = shards.shuffle_shards().read_tar([image, "txt"], index=True)
+    chains = []
+    for number, (size, ratio) in enumerate(zip(buckets, ratios, strict=True)):
+        crop = sp.RandomResizedCrop(size, scale=(0.9, 1.0), ratio=(ratio, ratio))
+        chain = samples.select(nearest == number).shuffle(20_000)
+        chain = chain.decode({image: crop, "txt": bytes.decode}, on_error="replace")
+        if len(chain) >= batch_size:
+            chains.append(chain.batch(batch_size, drop_last=True))
+        elif len(chain):
+            warnings.warn(
+                f"the bucket {size} has {len(chain)} images, which fill no batch and are never "
+                "used. Leave it out, and they go to the next nearest.",
+                stacklevel=3,
+            )
+    if not chains:
+        raise sp.UsageError(f"no bucket fills a batch of {batch_size}; use fewer or smaller ones")
+    return sp.mix(chains)
+
+
+def _nearest(ratios: list[float], sample: dict[str, Any]) -> int:
+    try:
+        note = json.loads(sample["json"])
+        own = note["width"] / note["height"]
+        return min(range(len(ratios)), key=lambda n: max(ratios[n] / own, own / ratios[n]))
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise sp.DataError(
+            f"buckets= needs the width and height in each sample's json, as img2dataset writes "
+            f"them, but {sample['__key__']} gives {error!r}"
+        ) from error
 
 
 def val(

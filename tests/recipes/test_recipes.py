@@ -1,12 +1,13 @@
 """What all recipes promise, and what each makes of its own data."""
 
+import json
 from collections import Counter
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from support.peer_writers import make_tar
+from support.peer_writers import make_tar, tar_bytes
 from support.recipes import (
     EPISODES,
     RECIPES,
@@ -164,6 +165,28 @@ def test_image_text_replaces_bad_samples_and_keeps_pairs(extension, tmp_path):
     assert batch["tokens"].tolist() == [len(caption(n)) for n in numbers]
     batch = joined(image_text.val(source, 4, **options))
     assert numbers_of(batch["image"][batch["valid"]]).tolist() == good
+
+
+def test_image_text_buckets_by_aspect(tmp_path, monkeypatch):
+    shapes, members = [(20, 44), (30, 30), (50, 24)], []
+    for n in range(24):
+        height, width = shapes[n % 3]
+        photo = b"<html>" if n == 4 else encoded(np.full((height, width, 3), 9, np.uint8), "JPEG")
+        note = json.dumps({"width": width, "height": height}).encode()
+        members += [(f"{n}.jpg", photo), (f"{n}.txt", b"%d" % n), (f"{n}.json", note)]
+    put(tmp_path / "0.tar", tar_bytes(members))
+    buckets = [(8, 16), (12, 12), (16, 8)]
+    pipe, seen = image_text.train(tmp_path, 4, buckets=[*buckets, (1, 99)]), []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        pipe.set_epoch(1)
+        for batch in pipe:
+            seen += (numbers := list(map(int, batch["text"])))
+            assert {(4, 3, *buckets[n % 3]) for n in numbers} == {batch["image"].shape}
+    assert len(seen) == 24 and set(seen) == set(range(24)) - {4}
+    with pytest.raises(sp.DataError, match="width and height"):
+        image_text.train(make_image_text(tmp_path / "bare"), 4, buckets=buckets)
 
 
 @pytest.mark.parametrize("recipe", [image_text, segmentation])
