@@ -138,7 +138,7 @@ def count(batches: Iterable[dict[str, Any]]) -> int:
 
 
 def rates(make: Callable[[], Epochs], rows: int) -> tuple[float, float]:
-    """The rows a second, and a second of CPU time, of a second epoch."""
+    """The rows a second, and a second of CPU time, over whole epochs."""
 
     def cpu() -> float:
         return sum(over_tree(os.getpid(), lambda process: sum(process.cpu_times()[:2])))
@@ -155,6 +155,8 @@ def rates(make: Callable[[], Epochs], rows: int) -> tuple[float, float]:
 
 def race(field: Field, rows: int, rounds: int) -> list[dict[str, Any]]:
     """Interleaved turns. After the first round, each contender keeps its best setting."""
+    if not rounds:
+        return [{"Prepared": name} for name in field]
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in field}
     for number in range(rounds):
         for name in reversed(field) if number % 2 else field:
@@ -176,9 +178,9 @@ def race(field: Field, rows: int, rounds: int) -> list[dict[str, Any]]:
     ]
 
 
-def warmed(make: Callable[[], Epochs]) -> Callable[[], Epochs]:
+def warmed(make: Callable[..., Epochs]) -> Callable[[], Epochs]:
     """Ours, once the machine's cache holds its row groups."""
-    isolated(lambda: count(make()()))
+    isolated(lambda: count(make(decode=None)()))
     return make
 
 
@@ -300,7 +302,7 @@ def memory(data: Path, size: int, workload: Workload, workers: int) -> list[dict
 def main() -> None:
     parser = command.parser(__spec__.name, __doc__)
     parser.add_argument("--only", default="photos,numbers,text,memory", metavar="A,B")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=1, help="0 only writes the data")
     options = parser.parse_args()
     machine.pin()
     datasets.disable_progress_bars()

@@ -255,7 +255,7 @@ def test_hugging_face_files(tmp_path, pets, saved, capsys):
 def test_a_folder_of_splits_and_an_image_without_bytes_are_refused(tmp_path, pets):
     (tmp_path / "dataset_dict.json").write_text(json.dumps({"splits": ["train"]}))
     with pytest.raises(UsageError, match="/train"):
-        sp.list_shards(tmp_path)
+        sp.open_dataset(tmp_path)
     rows = pa.Table.from_pylist([{"image": {"path": "a.jpg"}}], pets.data.schema)
     with pytest.raises(DataError, match=r"only the path 'a\.jpg'"):
         list(sp.from_iterable(rows))

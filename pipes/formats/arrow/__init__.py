@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from ..._util.validate import import_optional
 from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
-from ...storage.shard import Shard, open_file, sibling
+from ...storage.shard import Shard, name_of, open_file, sibling
 from ..format import Format
+
+_SPLITS = "dataset_dict.json"
 
 
 def open_parquet(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> Dataset:
@@ -19,6 +21,9 @@ def open_parquet(shards: Sequence[Shard], fields: Sequence[str] | None = None) -
 
 
 def open_arrow(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> Dataset:
+    if name_of(shards[0]) == _SPLITS and (splits := _listed(shards[0], "splits")):
+        folder = shards[0].path.rpartition("/")[0]
+        raise UsageError(f"{folder} holds the splits {splits}. Name one: {folder}/{splits[0]}")
     import_optional("pyarrow", "parquet", shards[0].path)
     from .ipc import ArrowFiles
     from .reader import open_tables
@@ -48,14 +53,6 @@ def _saved_files(state: Shard) -> list[Shard] | None:
     return shards
 
 
-def _saved_splits(manifest: Shard) -> None:
-    if splits := _listed(manifest, "splits"):
-        folder = manifest.path.rpartition("/")[0]
-        raise UsageError(
-            f"{folder} holds the splits {splits}. Name one, as in {folder}/{splits[0]}"
-        )
-
-
 PARQUET = Format("parquet", [".parquet", ".parq"], b"PAR1", open_parquet)
 # A stream starts with four bytes of 0xFF, as bare numbers may, so it is known by its name alone.
 ARROW = Format(
@@ -63,5 +60,6 @@ ARROW = Format(
     [".arrow", ".arrows", ".feather", ".ipc"],
     b"ARROW1\0\0",
     open_arrow,
-    manifests={"state.json": _saved_files, "dataset_dict.json": _saved_splits},
+    manifests={"state.json": _saved_files},
+    claims=lambda shard, options: name_of(shard) == _SPLITS,
 )

@@ -95,8 +95,9 @@ class Values(Table):
 
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
         cached = self.groups.read_ahead(ids)
-        if not (cached and (self._bytes or self.specs[names[0]].kind)):
-            return cached  # a group that was just indexed has been read, too
+        # Groups that another process is still scanning are not waited for: it reads their bytes.
+        if not (self._bytes or self.specs[names[0]].kind) or not self.groups.read_ahead(ids):
+            return cached
         group, row = place(self.groups.starts, ids)
         for number, where in groups(group):
             array = self.groups.open([number])[0].columns[names[0]]
@@ -152,6 +153,8 @@ class Numbers(Values):
         return self.values(name, ids)
 
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
+        if not len(ids):
+            return [[] for _ in names]
         batches = self._gather(names, ids)
         for number, name in enumerate(names):
             if batches[number] is None:

@@ -96,7 +96,8 @@ def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
 
-    stamps = ordered_map(lambda file: file.stamp, files, threads)
+    asks = any(shard._version is None for shard in shards)  # else a stamp needs no request
+    stamps = ordered_map(lambda file: file.stamp, files, threads * asks)
     key = key_of(_LAYOUT, format.name, pa.__version__, *stamps)
     stored = derived_bytes(settings_of(shards[0]).cache(), key, write)
     assert stored is not None
