@@ -16,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
@@ -112,7 +113,7 @@ def trl(folder: Path, cache: str, *, ahead: bool) -> Batches:
     packed, collate = pack() if ahead else None, DataCollatorForLanguageModeling(0)
 
     def batches() -> Iterator[Any]:
-        rows = (packed or pack()).with_format("numpy")  # several times as fast as its lists
+        rows = (packed or pack()).with_format("numpy")
 
         def listed(samples: list[dict[str, Any]]) -> Any:
             return collate([{**s, "seq_lengths": s["seq_lengths"].tolist()} for s in samples])
@@ -163,7 +164,7 @@ def epoch(batches: Batches) -> tuple[int, float, float]:
     """The tokens of one epoch without padding, and its seconds by the clock and of CPU."""
     began = time.perf_counter(), time.process_time()
     tokens = sum(np.count_nonzero(ids) for ids in batches())
-    return tokens, time.perf_counter() - began[0], time.process_time() - began[1]
+    return int(tokens), time.perf_counter() - began[0], time.process_time() - began[1]
 
 
 def throughput(data: Path, count: int, rounds: int, peers: bool) -> list[dict[str, Any]]:
@@ -192,7 +193,8 @@ def throughput(data: Path, count: int, rounds: int, peers: bool) -> list[dict[st
 def main() -> None:
     options = command.parser(__spec__.name, __doc__).parse_args()
     machine.pin()
-    planned, read, rounds = (100_000, 2000, 1) if options.quick else (10_000_000, 100_000, 3)
+    torch.set_num_threads(1)  # as in a worker
+    planned, read, rounds = (100_000, 2000, 1) if options.quick else (10_000_000, 20_000, 3)
     plans = [planning(options.data, count, rounds) for count in (planned // 10, planned)]
     rates = [throughput(options.data, n, rounds, not options.quick) for n in (read // 10, read)]
     tables = {

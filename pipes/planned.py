@@ -32,6 +32,7 @@ class PlannedMethods(ReaderMethods):
 
         Positions restart with each document. Labels are the documents' own `labels`, or else their
         tokens, with -100 on padding and on each first token. The rows are the same in every pass.
+        A model of transformers keeps the documents apart only with `use_cache=False`.
 
         Args:
             length: The tokens in a row.

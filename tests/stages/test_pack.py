@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support.chains import run
+from support.servers import file_server
 from support.tokens import documents_of, pieces_of, write_megatron
 
 import shardpipes as sp
@@ -220,3 +221,19 @@ def test_check_tells_how_rows_are_mixed(tmp_path, monkeypatch):
     rows = stored(tmp_path, some_lengths(6000, 16)).shuffle_shards().read_tokens().pack(32)
     assert rows.shuffle(500).batch(8).check().problems == []
     assert "poorly mixed" in rows.batch(8).check().problems[0]
+
+
+def test_a_rank_fetches_little_more_than_its_share(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_GROUP_ROWS", 32)
+    local = stored(tmp_path, some_lengths(12_000, 4000))
+
+    def share(shards):
+        split = shards.shuffle_shards().split_by_rank(rank=1, world_size=8)
+        return [
+            batch["input_ids"] for batch in split.read_tokens().pack(4096).shuffle(200).batch(8)
+        ]
+
+    with file_server(tmp_path) as server:
+        fetched = share(sp.list_shards(f"{server.url}/a.bin", cache_dir=tmp_path / "cache"))
+        assert server.fetched(".bin") < 2 * local.peek().size / 8
+    assert torch.equal(torch.cat(fetched), torch.cat(share(local)))
