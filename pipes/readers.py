@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ._util.validate import check_seed
 from .core.dataset import Streamed
@@ -116,6 +116,7 @@ class ReaderMethods(Runner):
         *,
         stacked: bool = True,
         patch: Sequence[int] | None = None,
+        around: ArrayLike | None = None,
         seed: int | None = None,
         dtype: DTypeLike | None = None,
         shape: Sequence[int] = (),
@@ -130,6 +131,8 @@ class ReaderMethods(Runner):
             field: The name of the array in each sample, unless `list_shards` was given a dict.
             stacked: If false, each file is one sample.
             patch: Read only a random patch of this size from the last axes.
+            around: Points of shape (samples, points, axes of the patch). A patch then holds a
+                random one of its sample's points, or lies anywhere if that one is negative.
             seed: For the places of patches; by default the pipe's.
             dtype: The element type of files that have no header.
             shape: The shape of one sample in such files.
@@ -145,7 +148,8 @@ class ReaderMethods(Runner):
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
         npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
-        return self._read(ReaderMethods.read_npy, "npy", {**arguments, **npy, "offset": offset})
+        npy |= {"around": around, "offset": offset}
+        return self._read(ReaderMethods.read_npy, "npy", {**arguments, **npy})
 
     def read_npy_gds(
         self: P,
@@ -153,6 +157,7 @@ class ReaderMethods(Runner):
         *,
         stacked: bool = True,
         patch: Sequence[int] | None = None,
+        around: ArrayLike | None = None,
         seed: int | None = None,
         dtype: DTypeLike | None = None,
         shape: Sequence[int] = (),
@@ -170,8 +175,8 @@ class ReaderMethods(Runner):
             device: Where the arrays go.
             output: "torch" for tensors, or "cupy".
             fallback: If false, any path but GPUDirect Storage is an error.
-            field, stacked, patch, seed, dtype, shape, offset, fields, index_field, window: As for
-                `read_npy`.
+            field, stacked, patch, around, seed, dtype, shape, offset, fields, index_field, window:
+                As for `read_npy`.
 
         >>> import numpy as np, shardpipes as sp
         >>> sp.write_npy("scans.npy", np.zeros((10, 64, 64), "f4"))
@@ -180,10 +185,9 @@ class ReaderMethods(Runner):
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
         npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
+        npy |= {"around": around, "offset": offset}
         gds = {"device": device, "output": output, "fallback": fallback}
-        return self._read(
-            ReaderMethods.read_npy_gds, "npy", {**arguments, **npy, "offset": offset}, gds
-        )
+        return self._read(ReaderMethods.read_npy_gds, "npy", {**arguments, **npy}, gds)
 
     def read_tokens(
         self: P,

@@ -33,6 +33,8 @@ class Chunks:
     shape: Ints
     strides: Ints
     patch: tuple[int, ...] = ()
+    around: Ints | None = None
+    """For each sample, points of which its patch holds one. A negative one stands for anywhere."""
 
     @classmethod
     def of(cls, name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> Chunks:
@@ -102,10 +104,17 @@ class Chunks:
         else:
             chunk = np.searchsorted(self.starts[1:], ids, side="right")
             offset = self.origin[chunk] + ids * self.step[chunk]
+        if self.around is not None:
+            choice = scramble(keys, derive("around")) % np.uint64(self.around.shape[1])
+            points = self.around[ids, choice]
         # Axes count from the end, so fields with other leading axes draw the same place.
         for axis in range(-len(self.patch), 0):
             room = (self.shape[chunk, axis] - self.patch[axis] + 1).astype(np.uint64)
-            corner = (scramble(keys, derive("patch", axis)) % room).astype(np.int64)
+            draw = scramble(keys, derive("patch", axis))
+            corner = (draw % room).astype(np.int64)
+            if self.around is not None:
+                near = points[:, axis] - (draw % np.uint64(self.patch[axis])).astype(np.int64)
+                corner = np.where(points[:, axis] < 0, corner, near.clip(0, room.astype(int) - 1))
             offset += corner * self.strides[chunk, axis]
         return chunk, offset
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..._util.digest import digest
 from ..._util.randomness import derive
 from ..._util.threads import for_each
 from ..._util.validate import check_choice, check_int
@@ -36,6 +37,7 @@ def open_npy(
     field: str = "data",
     stacked: bool = True,
     patch: Sequence[int] | None = None,
+    around: Any = None,
     dtype: Any = None,
     shape: Sequence[int] = (),
     offset: int | None = None,
@@ -56,15 +58,16 @@ def open_npy(
     files = Files(contents.shards)
     tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()}
     _check_counts(tables)
-    if sizes:
-        tables |= _patched(tables, sizes)
+    if sizes or around is not None:
+        tables |= _patched(tables, sizes, around)
+    places = str(sizes) if around is None else f"{sizes} {digest(np.asarray(around))}"
     first = next(iter(tables.values()))
     return Dataset(
         [files.shards[number] for number in first.file],
         first.starts,
         {name: column_of(chunks) for name, chunks in tables.items()},
         sum(shard.size for shard in files.shards),
-        derive("npy", contents.identity(), bool(stacked), str(sizes), str(first.dtype), len(first)),
+        derive("npy", contents.identity(), bool(stacked), places, str(first.dtype), len(first)),
     )
 
 
@@ -203,8 +206,10 @@ def _check_counts(tables: dict[str, Chunks]) -> None:
             )
 
 
-def _patched(tables: dict[str, Chunks], patch: tuple[int, ...]) -> dict[str, Chunks]:
+def _patched(tables: dict[str, Chunks], patch: tuple[int, ...], around: Any) -> dict[str, Chunks]:
     """The fields that have enough axes for the patch. Those with fewer, as labels, stay whole."""
+    if not patch:
+        raise UsageError("around= places patches; give patch= with it")
     cut = {n: replace(c, patch=patch) for n, c in tables.items() if c.shape.shape[1] >= len(patch)}
     if not cut:
         raise UsageError(
@@ -224,4 +229,16 @@ def _patched(tables: dict[str, Chunks], patch: tuple[int, ...]) -> dict[str, Chu
                 f"{other.describe(chunk)}, but {first.describe(chunk)}. A patch is cut at one "
                 f"place in all fields, so their last {len(patch)} axes must agree."
             )
-    return cut
+    if around is None:
+        return cut
+    points = np.asarray(around)
+    expected = (len(first), len(patch))
+    if points.ndim != 3 or points.shape[::2] != expected or points.dtype.kind not in "iu":
+        raise UsageError(
+            f"around must be whole numbers of shape ({len(first)}, points, {len(patch)}): some "
+            f"points for each sample; not {points.dtype} {points.shape}"
+        )
+    if not points.size or (points >= np.repeat(tails, np.diff(first.starts), 0)[:, None]).any():
+        raise UsageError("around must give each sample a point, and none outside it")
+    points = points.astype(np.int64)
+    return {name: replace(chunks, around=points) for name, chunks in cut.items()}
