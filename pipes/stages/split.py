@@ -50,7 +50,8 @@ class SplitByRank(Stage):
         if self.lanes and (traits.batched or not traits.indexed):
             raise UsageError(
                 "lanes= shares out samples by position. Put split_by_rank() before batch(), and "
-                "before filter() and whatever else makes the chain a stream."
+                "before filter() and whatever else makes the chain a stream. With bucket() or "
+                "streamed files, leave out lanes=."
             )
         if self.lanes and self.remainder == "keep":
             raise UsageError('lanes= needs equal lanes; pass remainder="pad" or "drop"')
