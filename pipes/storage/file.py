@@ -24,6 +24,10 @@ class File(ABC):
             raise self.out_of_bounds(offset, size)
         return self._read(offset, size)
 
+    def read_once(self, offset: int, size: int) -> Bytes:
+        """Like `read`, for bytes that are not worth a place in the cache."""
+        return self.read(offset, size)
+
     @abstractmethod
     def _read(self, offset: int, size: int) -> Bytes: ...
 

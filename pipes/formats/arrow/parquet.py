@@ -30,7 +30,7 @@ class ParquetFiles(TableFiles):
 
     @staticmethod
     def read_footer(file: File) -> Footer:
-        metadata = _metadata(file)
+        metadata = _metadata(file, once=True)  # most files are other ranks' to read
         counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         schema = _open(file, metadata).schema_arrow
         return Footer(schema.serialize().to_pybytes(), counts, [], False)
@@ -68,14 +68,15 @@ class ParquetFiles(TableFiles):
             yield (batch.column(0) for batch in batches)
 
 
-def _metadata(file: File) -> pq.FileMetaData:
-    tail = file.read(max(0, file.size - _TAIL_BYTES), min(file.size, _TAIL_BYTES)).tobytes()
+def _metadata(file: File, once: bool = False) -> pq.FileMetaData:
+    read = file.read_once if once else file.read
+    tail = read(max(0, file.size - _TAIL_BYTES), min(file.size, _TAIL_BYTES)).tobytes()
     if tail.endswith(b"PARE"):
         raise ValueError("it is encrypted")
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
         raise ValueError("it does not end with a footer, so it is cut short or still being written")
-    footer = tail[-size:] if size <= len(tail) else file.read(file.size - size, size).tobytes()
+    footer = tail[-size:] if size <= len(tail) else read(file.size - size, size).tobytes()
     return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
 
 

@@ -31,7 +31,7 @@ from .ipc import ArrowFiles, Mapped
 from .schema import specs_of, storage_type
 
 _LAYOUT = "arrow footers 1"
-_THREADS = 48
+_THREADS = 64
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -77,5 +77,9 @@ def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
         return None
     if len(array) != count * math.prod(shape):
         raise ValueError(f"its values do not have the declared shape {shape}")
-    numbers: NDArray[Any] = array.to_numpy(zero_copy_only=False)  # only booleans are copied
+    plain = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    # `to_numpy` imports pandas, which delays each process's first batch by almost half a second.
+    numbers: NDArray[Any] = (
+        np.from_dlpack(array) if plain and count else array.to_numpy(zero_copy_only=False)
+    )
     return np.require(numbers, requirements="A").reshape(count, *shape)

@@ -30,6 +30,7 @@ _REDIRECTS = 10
 _SHORT_BODY = 64 << 10
 _SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_NO_RETRIES = urllib3.Retry(False)
 _opening = threading.Lock()
 
 
@@ -55,7 +56,7 @@ class Client:
             connect=_seconds(self._options.get("connect_timeout", "10s")),
             read=_seconds(self._options.get("read_timeout", self._options.get("timeout", "30s"))),
         )
-        self._pools: dict[str, Any] = {}
+        self._pools: dict[str, tuple[Any, bool]] = {}
 
     def send(self, method: str, url: str, headers: Mapping[str, str]) -> Any:
         """The answer after any redirects, with its final `url` and its body unread."""
@@ -63,12 +64,14 @@ class Client:
             origin = origin_of(url)
             own = self._headers if origin == self._home else self._public
             with network_faults(url):
-                answer = self._pool(origin).urlopen(
+                pool, proxied = self._pool(origin)
+                answer = pool.urlopen(
                     method,
-                    url,
+                    url if proxied else _target(url),
                     headers={**own, **headers},
                     timeout=self._timeout,
-                    retries=False,
+                    retries=_NO_RETRIES,
+                    assert_same_host=False,
                     redirect=False,
                     preload_content=False,
                     decode_content=False,
@@ -89,7 +92,7 @@ class Client:
                 )
         raise PipeError(f"{redact(url)} redirects over {_REDIRECTS} times. Check the address.")
 
-    def _pool(self, origin: str) -> Any:
+    def _pool(self, origin: str) -> tuple[Any, bool]:
         with _opening:
             if origin not in self._pools:
                 self._pools[origin] = _open_pool(origin, self._options)
@@ -99,7 +102,8 @@ class Client:
 _client = functools.lru_cache(32)(Client)
 
 
-def _open_pool(origin: str, options: Mapping[str, Any]) -> Any:
+def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
+    """The connections to one server, and whether they lead through a proxy."""
     scheme, _, host = origin.partition("://")
     settings: dict[str, Any] = {"maxsize": _CONNECTIONS}
     if scheme == "https":  # one context for all connections, as loading certificates is slow
@@ -114,9 +118,15 @@ def _open_pool(origin: str, options: Mapping[str, Any]) -> Any:
         proxies = {"all": options["proxy_url"], "no": options.get("proxy_excludes", "")}
     proxy = proxies.get(scheme) or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass_environment(host, proxies):  # type: ignore[attr-defined]
-        return urllib3.PoolManager(**settings)
+        return urllib3.connection_from_url(origin, **settings), False
     proxy = proxy if "://" in proxy else f"http://{proxy}"
-    return urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, "Proxy-"), **settings)
+    return urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, "Proxy-"), **settings), True
+
+
+def _target(url: str) -> str:
+    """The path and query, untouched."""
+    target = re.sub("^[^/]*//[^/?#]*", "", url).partition("#")[0]
+    return target if target.startswith("/") else f"/{target}"
 
 
 def _login(url: str, prefix: str = "") -> dict[str, str]:

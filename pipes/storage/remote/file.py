@@ -44,6 +44,14 @@ class RemoteFile(File):
             data.flags.writeable = False
         return data
 
+    def read_once(self, offset: int, size: int) -> Bytes:
+        if not 0 <= offset < offset + size <= self.size:
+            return self.read(offset, size)
+        self._resolve()
+        return np.frombuffer(
+            link.call("download", self._versioned, offset, offset + size), np.uint8
+        )
+
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         """What is still queued when the calling thread has ended gives way to later calls."""
         with contextlib.suppress(PipeError, OSError):
@@ -65,7 +73,7 @@ class RemoteFile(File):
                 link.call("fetch", self._source, *widen(low, stop, self.size))
                 part, fetched = view(segments, low, high), True
             if part is None:  # the cache is too small, or too busy, to have held it until now
-                part = np.frombuffer(link.call("download", self._versioned, low, high), np.uint8)
+                part = self.read_once(low, high - low)
             out[low - start : high - start] = part
 
     def _runs(self, offsets: Ints, sizes: Ints) -> list[Range]:

@@ -153,7 +153,11 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
 
 def backend(url: str) -> ModuleType:
     """The module that makes the requests for `url`. Each needs other packages."""
-    name = "hub" if is_hub(url) else "web" if is_web(url) else "buckets"
+    return _module("hub" if is_hub(url) else "web" if is_web(url) else "buckets")
+
+
+@functools.cache
+def _module(name: str) -> ModuleType:
     return importlib.import_module(f".{name}", __package__)
 
 
