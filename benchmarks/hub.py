@@ -24,8 +24,10 @@ RANKS = 8
 ROWS, DISTINCT = 1000, 16
 
 
-def write(count: int, quick: bool, folder: Path) -> None:
+def write(count: int, folder: Path) -> None:
     """Files of 1,000 texts of 1 KB. All but the first few are hard links, to spare the disk."""
+    import datasets
+
     (folder / "data").mkdir()
     paths = [folder / f"data/train-{n:05}-of-{count:05}.parquet" for n in range(count)]
     for number, path in enumerate(paths):
@@ -34,14 +36,7 @@ def write(count: int, quick: bool, folder: Path) -> None:
             continue
         rng = np.random.default_rng(number)
         rows = {"id": list(range(ROWS)), "text": [rng.bytes(500).hex() for _ in range(ROWS)]}
-        if quick:
-            import pyarrow.parquet
-
-            pyarrow.parquet.write_table(pyarrow.table(rows), path)
-        else:
-            import datasets
-
-            datasets.Dataset.from_dict(rows).to_parquet(path)
+        datasets.Dataset.from_dict(rows).to_parquet(path)
 
 
 def chain(source: str, options: dict[str, Any], cache: str) -> sp.Pipe:
@@ -79,7 +74,7 @@ def main() -> None:
     options = command.parser(__spec__.name, __doc__).parse_args()
     machine.pin()
     count, rounds = (24, 1) if options.quick else (2000, 3)
-    folder = synthetic.kept(options.data / f"hub-{count}", partial(write, count, options.quick))
+    folder = synthetic.kept(options.data / f"hub-{count}", partial(write, count))
     files = list(folder.glob("data/*"))
     with Hub() as hub, file_server(options.data) as bucket:
         os.environ.update(HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN, AWS_EC2_METADATA_DISABLED="true")

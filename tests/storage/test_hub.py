@@ -1,5 +1,6 @@
 """hf:// sources, against a Hub on loopback."""
 
+import io
 import json
 import os
 import subprocess
@@ -8,12 +9,16 @@ import time
 import traceback
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from support.hub import TOKEN, Hub
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes.cli import main
+from shardpipes.recipes import hub_images
 from shardpipes.storage.remote import link
 from shardpipes.storage.remote.hub_splits import split_files
 
@@ -138,6 +143,33 @@ def test_paged_datasets_odd_names_and_small_files(hub, tmp_path, capsys):
     assert len(sp.open_dataset(tmp_path / "out")) == 20
     with pytest.raises(sp.UsageError, match="read-only"):
         sp.write_paged([{"x": 1}], REPO)
+
+
+def test_the_recipe_goes_from_a_name_to_batches(hub, tmp_path):
+    (tmp_path / "photos/data").mkdir(parents=True)
+    for split, labels in {"train": range(12), "validation": range(12, 17)}.items():
+        images = []
+        for label in labels:
+            Image.new("RGB", (60, 40), (10 * label, 0, 0)).save(file := io.BytesIO(), "PNG")
+            images.append({"bytes": file.getvalue(), "path": None})
+        features = {"img": {"_type": "Image"}, "label": {"_type": "Value", "dtype": "int64"}}
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        table = pa.table({"img": images, "label": list(labels)}, metadata=metadata)
+        pq.write_table(table, tmp_path / f"photos/data/{split}-00000-of-00001.parquet", 5)
+    hub.push("me/pets", tmp_path / "photos")
+    train = hub_images.train(f"{REPO}?split=train", 4, size=16, image="img")
+    val = hub_images.val(f"{REPO}?split=validation", 4, size=16, image="img")
+    for batches, labels in [(list(train), range(12)), (list(val), range(12, 17))]:
+        assert sorted(label for batch in batches for label in batch["label"]) == list(labels)
+        assert batches[0]["img"].shape == (4, 3, 16, 16)
+        assert all((batch["img"][:, 0, 8, 8] == 10 * batch["label"]).all() for batch in batches)
+    assert len(hub.resolved()) == 2
+
+    state = train.checkpoint(0, 1)
+    (tmp_path / "photos/README.md").write_text("new")
+    hub.push("me/pets", tmp_path / "photos")
+    (again := hub_images.train(f"{REPO}?split=train", 4, size=16, image="img")).restore(state)
+    assert len(list(again)) == 2
 
 
 def test_a_machine_resolves_each_file_once_until_it_expires(hub):
