@@ -4,7 +4,10 @@ import multiprocessing
 import os
 import pickle
 import random
+import shutil
 import socket
+import ssl
+import subprocess
 import time
 import traceback
 from datetime import timedelta
@@ -270,6 +273,35 @@ def test_a_proxy_is_used(find, server):
         [shard] = find(options={"client_options": {"proxy_url": between.url}})
         assert read(shard, 0, 9) == DATA[:9]
     assert {request.target for request in between.log} == {f"{server.url}/set/data"}
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_tls(find, server, tmp_path):
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    context, secure = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), file_server(server.root)
+    context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    url, pem = secure.url.replace("http", "https"), (tmp_path / "cert.pem").read_bytes()
+    with secure:
+        with pytest.raises(PipeError, match="certificate is not trusted"):
+            find(url=url, options={})
+        for client in ({"allow_invalid_certificates": True}, {"root_certificate": pem}):
+            assert (
+                read(find(url=url, options={"client_options": client})[0]) == DATA[1000:2_001_000]
+            )
+        secure.fault = lambda method, path: (302, {"Location": server.url + path})
+        with pytest.raises(PipeError, match="which is not https"):
+            find(url=url, options={"client_options": client})
+
+
+@pytest.mark.slow
+def test_a_large_upload_may_take_longer_than_a_read(server):
+    server.latency = 32
+    server.fault = lambda method, path: (200, {"ETag": '"1"', "Content-Length": "0"})
+    assert open_folder("s3://set", s3_options(server.url)).put("a", 2 * DATA, exclusive=True)
+    assert [request.method for request in server.log] == ["PUT"]
 
 
 def test_retry_after_is_honoured(find, server):

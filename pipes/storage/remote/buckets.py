@@ -19,7 +19,9 @@ from .retry import BACKOFF, Unavailable, may_pass, retried, trust
 
 T = TypeVar("T")
 
-_CLIENT = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "300s"}
+_READ_SECONDS = 30
+_SLOWEST_UPLOAD = 64 << 10  # bytes a second
+_CLIENT = {"connect_timeout": "10s", "read_timeout": f"{_READ_SECONDS}s", "timeout": "300s"}
 # obstore repeats one page of a listing, or the rest of a body. Longer faults are left to `retried`.
 _RETRY = {"max_retries": 3, "retry_timeout": timedelta(seconds=180), "backoff": BACKOFF}
 _AWS_SOURCES = "access_key_id|skip_signature|web_identity|container_credentials|credential_provider"
@@ -75,7 +77,10 @@ def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool:
             return False
         return True
 
-    return _request(url, options, ask)
+    # obstore's timeouts run while a body is being sent, so they must grow with its size.
+    size = data.stat().st_size if isinstance(data, Path) else len(data)
+    seconds = 1 << (size // _SLOWEST_UPLOAD).bit_length()  # rounded, so that clients are shared
+    return _request(url, options, ask, seconds if seconds > _READ_SECONDS else 0)
 
 
 def delete(url: str, options: bytes) -> None:
@@ -88,11 +93,11 @@ def _facts(meta: Any) -> Facts:
     return meta["size"], version_of(meta["e_tag"], int(meta["last_modified"].timestamp()))
 
 
-def _request(url: str, options: bytes, ask: Callable[[Any, str], T]) -> T:
+def _request(url: str, options: bytes, ask: Callable[[Any, str], T], seconds: int = 0) -> T:
     """`ask(store, key)`, retried. Its errors are reworded, and lose their secrets."""
     scheme, _, bucket, key = f"{url}/".split("/", 3)
     with _opening:
-        store, retry = _open_store(f"{scheme}//{bucket}", options)
+        store, retry = _open_store(f"{scheme}//{bucket}", options, seconds)
 
     def attempt() -> T:
         try:
@@ -110,13 +115,17 @@ def _obstore() -> Any:
 
 
 @functools.lru_cache(8)
-def _open_store(root: str, pickled: bytes) -> tuple[Any, dict[str, Any]]:
-    """The store, and the `retry_config` for what remains after its own retries."""
+def _open_store(root: str, pickled: bytes, seconds: int) -> tuple[Any, dict[str, Any]]:
+    """The store, and the `retry_config` for what remains after its own retries.
+
+    `seconds`, unless 0, is how long a request may take.
+    """
     stores = _obstore().store
     options = pickle.loads(pickled) if pickled else {}
     options.update(options.pop("config", None) or {})
     retry = options.pop("retry_config", {})
-    client = {**_CLIENT, **options.pop("client_options", {})}
+    longer = {"read_timeout": f"{seconds}s", "timeout": f"{seconds}s"} if seconds else {}
+    client = {**_CLIENT, **longer, **options.pop("client_options", {})}
     # A plain-text address that the user wrote out needs no second consent.
     addresses = (v for k, v in {**os.environ, **options}.items() if "ENDPOINT" in k.upper())
     if any(str(address).lower().startswith("http://") for address in addresses):
