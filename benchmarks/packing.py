@@ -113,7 +113,7 @@ def trl(folder: Path, cache: str, *, ahead: bool) -> Batches:
     packed, collate = pack() if ahead else None, DataCollatorForLanguageModeling(0)
 
     def batches() -> Iterator[Any]:
-        rows = (packed or pack()).with_format("numpy")
+        rows = (packed or pack()).with_format("numpy")  # its fastest
 
         def listed(samples: list[dict[str, Any]]) -> Any:
             return collate([{**s, "seq_lengths": s["seq_lengths"].tolist()} for s in samples])
@@ -143,7 +143,7 @@ def zephon(folder: Path, cache: str) -> Batches:
     shard = InMemoryShard([{"input_ids": ids} for ids in pieces(folder)])
 
     def batches() -> Iterator[Any]:
-        work = StaticMixtureWorkSource([Dataset.from_dict("web", {0: shard})], {"web": 1.0}, 1024)
+        work = StaticMixtureWorkSource([Dataset.from_dict("web", {0: shard})], {"web": 1.0}, 500)
         rows = Pipeline(work).pack_flat(LENGTH, num_bins=128, algorithm="best_fit", pad_token_id=0)
         for batch in rows.batch(BATCH):
             yield batch.to_training()["input_ids"].numpy()
@@ -194,7 +194,7 @@ def main() -> None:
     options = command.parser(__spec__.name, __doc__).parse_args()
     machine.pin()
     torch.set_num_threads(1)  # as in a worker
-    planned, read, rounds = (100_000, 2000, 1) if options.quick else (10_000_000, 20_000, 3)
+    planned, read, rounds = (100_000, 2000, 1) if options.quick else (10_000_000, 50_000, 3)
     plans = [planning(options.data, count, rounds) for count in (planned // 10, planned)]
     rates = [throughput(options.data, n, rounds, not options.quick) for n in (read // 10, read)]
     tables = {

@@ -7,6 +7,7 @@ it. Checkpoints store positions, so the rows that these functions give must neve
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from itertools import pairwise
@@ -104,7 +105,9 @@ def _best_fit(sizes: Table, firsts: Ints, length: int) -> tuple[Ints, Ints]:
         return np.empty(0, np.int64), np.zeros(1, np.int64)
     room = (length - sizes).astype(np.uint16 if length < 1 << 15 else np.uint32)
     order = np.concatenate([a + room[a:b].argsort(kind="stable") for a, b in pairwise(firsts)])
-    bins, runs = _runs(sizes[order].astype(room.dtype), firsts, length)
+    bins, runs = (_in_runs if len(sizes) > _FEW else _singly)(
+        sizes[order].astype(room.dtype), firsts, length
+    )
     starts = starts_of(runs)[:-1]
     _, opening, which = np.unique(bins, return_index=True, return_inverse=True)
     places = order[starts[opening]][which]
@@ -114,12 +117,24 @@ def _best_fit(sizes: Table, firsts: Ints, length: int) -> tuple[Ints, Ints]:
     return order[_ranges(starts[by_row], bounds)], rows
 
 
-def _runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
-    """Best-fit decreasing, for all groups at once. `sizes` fall within each group.
+def _singly(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
+    """Best-fit decreasing, of `sizes` that fall within each group: the bins, as runs of one."""
+    bins: list[int] = []
+    for first, stop in pairwise(firsts):
+        free: list[tuple[int, int]] = []
+        for size in sizes[first:stop].tolist():
+            best = bisect_left(free, (size, 0))
+            room, number = free.pop(best) if best < len(free) else (length, len(bins))
+            insort(free, (room - size, number))
+            bins.append(number)
+    return np.array(bins), np.ones(len(bins), np.int64)
+
+
+def _in_runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
+    """Nearly what `_singly` gives, for many pieces: all groups are packed at once.
 
     In a step, each group's next piece goes into the fullest bin that has room for it, and so do as
-    many of the following pieces as fit there. Few pieces are placed singly, which fills rows a
-    little better. Returns the bin and the count of each such run.
+    many of the following pieces as fit there. Returns the bin and the count of each such run.
     """
     ends, at, stop = starts_of(sizes), firsts[:-1], firsts[1:]
     # No two bins are both half empty, so there are fewer than twice the ideal count.
@@ -132,9 +147,7 @@ def _runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
         width = max(width, int(best.max()) + 2)
         best += offsets
         limit = ends[at] + free.take(best)
-        at = np.minimum(
-            ends.searchsorted(limit, "right") - 1 if len(sizes) > _FEW else at + 1, stop
-        )
+        at = np.minimum(ends.searchsorted(limit, "right") - 1, stop)
         free.put(best, limit - ends[at])
         bins.append(best)
         reached.append(at)
