@@ -181,6 +181,15 @@ class Chunks(Files, ABC):
             self._load(number, wait=False)
         return not missing
 
+    def open(self, numbers: Sequence[int]) -> list[Any]:
+        """The chunks of one batch. However long some take to load, none is let go as idle."""
+        keys = list(map(self._key_of, numbers))
+        files = list(map(_mapped.get, keys))
+        if all(files):
+            return files
+        loaded = [file or self[number] for file, number in zip(files, numbers, strict=True)]
+        return list(map(_mapped.put, keys, loaded))
+
     def __getitem__(self, number: int) -> File:
         file = _mapped.get(self._key_of(number)) or self._load(number, wait=True)
         assert file is not None

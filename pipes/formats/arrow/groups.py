@@ -80,8 +80,8 @@ class Group(MemoryFile):
         return starts_of(list(map(len, pieces)))[:-1], np.array(addresses)
 
     def _address(self, piece: pa.Array, spec: FieldSpec) -> int:
-        dtype = np.dtype(spec.dtype)
-        if not (spec.shape or piece.null_count or dtype.kind == "b"):
+        dtype = spec.dtype
+        if dtype is not None and not (spec.shape or piece.null_count or dtype.kind == "b"):
             address = int(piece.buffers()[1].address + piece.offset * dtype.itemsize)
             if not address % dtype.itemsize:
                 return address
@@ -115,9 +115,6 @@ class Unpacked(Chunks):
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self._specs = files, files, specs
         self.cache_bytes: float = settings_of(files.shards[0]).cache().limit
-
-    def open(self, numbers: Sequence[int]) -> list[Any]:
-        return [self[number] for number in numbers]
 
     def source(self, number: int) -> File:
         return self.place(number)[0]
