@@ -11,6 +11,8 @@ Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
+_MANY = 1024
+
 
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct label, in rising order, with the indexes at which it stands."""
@@ -57,7 +59,16 @@ def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
         even = np.arange(len(starts)) * starts[1]
         if np.array_equal(starts[:-1], even[:-1]) and positions.max() < min(starts[-1], even[-1]):
             return divide(positions, int(starts[1]))
-    run = np.searchsorted(starts, positions, side="right") - 1
+    run: Ints | None = None
+    if len(positions) >= _MANY:
+        low, high = int(positions.min()), int(positions.max())
+        if starts[0] <= low and high < min(starts[-1], low + 8 * len(positions)):
+            # Positions that lie close together, as in a shuffle window, are looked up in a table.
+            first, last = np.searchsorted(starts, [low, high], side="right") - 1
+            sizes = np.diff(starts[first : last + 2].clip(low, high + 1))
+            run = np.repeat(np.arange(first, last + 1), sizes).take(positions - low)
+    if run is None:
+        run = np.searchsorted(starts, positions, side="right") - 1
     return run, positions - starts[run]
 
 
