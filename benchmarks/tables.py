@@ -85,7 +85,10 @@ def hugging_face(folder: Path, streaming: bool, buffer: int = 1000) -> Any:
     files = sorted(map(str, folder.iterdir()))
     cache = str(folder.parent / "datasets-cache")
     data = datasets.Dataset.from_parquet(files, cache_dir=cache, streaming=streaming)
-    return data.shuffle(seed=0, buffer_size=buffer) if streaming else data
+    if not streaming:
+        return data
+    # By default it joins up to ten files into one shard, which leaves other workers idle.
+    return data.shuffle(seed=0, buffer_size=buffer, max_buffer_input_shards=1)
 
 
 def hugging_face_photos(folder: Path, batch: int, streaming: bool, decoder: str) -> Epochs:
