@@ -17,6 +17,7 @@ from PIL import Image
 from .core.collate import collate, to_array, uncollate
 from .errors import UsageError
 from .pipe import Pipe
+from .stages.node import linearize
 
 __all__ = ["check_laws"]
 
@@ -115,7 +116,8 @@ def _check_ranks(pipe: Pipe, world_size: int) -> None:
 
     whole, parts = Counter(_keys(_at(pipe))), [_keys(share) for share in shares(world_size)]
     _once([key for part in parts for key in part], whole, f"{world_size} ranks")
-    if traits.indexed:
+    # After a restore, a limited epoch leaves some of its items to the next one.
+    if traits.indexed and not any(stage.epoch_limit for stage in linearize(pipe._chain)[1]):
         step = min(map(len, parts)) // 2
         seen, state = [k for part in parts for k in part[:step]], shares(world_size)[0]
         for share in shares(world_size + 1):

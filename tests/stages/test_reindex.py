@@ -108,6 +108,7 @@ def test_shuffle_shards_keeps_uneven_blocks_whole(tmp_path, world):
     "build",
     [
         lambda data: data.read_paged(),
+        lambda data: data.read_paged().shuffle(30).batch(3).limit_epoch(16),
         lambda data: data.shuffle_shards().split_by_rank().split_by_worker().read_paged().batch(4),
         lambda data: data.read_paged().split_by_worker().filter(len).shuffle(8).batch(4),
         lambda data: data.read_paged().filter(len),
