@@ -77,8 +77,9 @@ def planning(data: Path, count: int, rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=data) as cache:
         build = partial(rows_of, folder, cache)
         planner, other = peak_bytes(build), peak_bytes(build)
-        rows, pickled = isolated(lambda: (len(pipe := build()), pickle.dumps(pipe)))
-        worker = peak_bytes(lambda: pickle.loads(pickled))
+        rows, sent = isolated(lambda: len(build())), Path(cache, "pipe.pickle")
+        isolated(lambda: sent.write_bytes(pickle.dumps(build())))
+        worker = peak_bytes(lambda: pickle.loads(sent.read_bytes()))
         shared = sum(file.stat().st_size for file in Path(cache).rglob("*.made"))
     in_all = shared + planner + (RANKS - 1) * other + RANKS * WORKERS * worker
     return {
