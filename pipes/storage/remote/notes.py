@@ -16,6 +16,7 @@ from ..cache import Cache, key_of, locked
 
 _VERSION = 1
 _BLOCK = 4096
+_SHARING = 32
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,16 @@ class Note:
     def write(self, value: Any) -> None:
         """Keep `value`, if there is room."""
         text = json.dumps(value).encode()
-        with contextlib.suppress(OSError), self.cache.room(len(text) + _BLOCK) as fits:
+        checksum = xxh3_64_digest(text)
+        # Making room locks the whole cache, so one small note in many does it for them all.
+        size = (
+            len(text) if len(text) > _BLOCK else _BLOCK * _SHARING * (checksum[0] % _SHARING == 0)
+        )
+        room = self.cache.room(size) if size else contextlib.nullcontext(True)
+        with contextlib.suppress(OSError), room as fits:
             if fits:
-                os.ftruncate(self.descriptor, 0)
-                os.pwrite(self.descriptor, xxh3_64_digest(text) + text, 0)
+                os.pwrite(self.descriptor, checksum + text, 0)
+                os.ftruncate(self.descriptor, 8 + len(text))
 
 
 @contextlib.contextmanager
