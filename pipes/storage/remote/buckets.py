@@ -23,7 +23,7 @@ _READ_SECONDS = 30
 _SLOWEST_UPLOAD = 64 << 10  # bytes a second
 _CLIENT = {"connect_timeout": "10s", "read_timeout": f"{_READ_SECONDS}s", "timeout": "300s"}
 # obstore repeats one page of a listing, or the rest of a body. Longer faults are left to `retried`.
-_RETRY = {"max_retries": 3, "retry_timeout": timedelta(seconds=180), "backoff": BACKOFF}
+_RETRY = {"max_retries": 8, "retry_timeout": timedelta(seconds=180), "backoff": BACKOFF}
 _AWS_SOURCES = "access_key_id|skip_signature|web_identity|container_credentials|credential_provider"
 _NO_ANSWER = re.compile("error sending request|body error|error decoding response|timed out", re.I)
 _opening = threading.Lock()
