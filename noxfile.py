@@ -81,7 +81,9 @@ def run_suite(session: nox.Session, torch: str | None, *pins: str) -> None:
 @nox.session
 def slow(session: nox.Session) -> None:
     """Installation from a wheel and from git, a Dask cluster, and other long tests."""
-    install(session, *TESTING, "pip", "distributed", "-r", "benchmarks/requirements.txt")
+    install(
+        session, *TESTING, "pip", "distributed", "torchvision", "-r", "benchmarks/requirements.txt"
+    )
     pytest(session, "-m", "slow and not s3")
 
 

@@ -12,7 +12,7 @@ import xxhash
 from . import command, machine, race, report
 from .isolated import ContenderError
 from .rows import MAP_STYLE, ROWS, Row
-from .workloads import workloads
+from .workloads import RECIPE_BATCHES, workloads
 
 
 def parse() -> argparse.Namespace:
@@ -38,7 +38,8 @@ def parse() -> argparse.Namespace:
         for prefix in prefixes:
             if not any(row.name.startswith(prefix) for row in ROWS):
                 parser.error(f"there is no row {prefix!r}; --help lists them")
-    if not (options.photos or options.quick) and any(r.workload == "photos" for r in options.rows):
+    needs_photos = any(row.workload in ("photos", *RECIPE_BATCHES) for row in options.rows)
+    if needs_photos and not (options.photos or options.quick):
         parser.error("give --photos DIR, or --quick")
     missing = [name for name in machine.PEERS if name not in machine.describe()["versions"]]
     if missing and not options.quick and options.tune is None:
@@ -56,9 +57,7 @@ def narrowed(row: Row, options: argparse.Namespace) -> Row:
         ]
     if options.quick:
         contenders = [
-            replace(each, settings=each.settings[:1])
-            for each in contenders
-            if not each.needs_peers and each.name != "torchvision"
+            replace(each, settings=each.settings[:1]) for each in contenders if not each.needs_peers
         ]
     return replace(row, contenders=contenders)
 

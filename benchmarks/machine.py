@@ -11,6 +11,7 @@ import psutil
 
 CORES = 2
 PEERS = ["ffcv", "nvidia-dali-cuda130", "webdataset", "mosaicml-streaming", "litdata", "spdl"]
+PEERS += ["timm", "turboloader"]
 _OTHERS = ["shardpipes", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba"]
 
 

@@ -103,15 +103,18 @@ class Process:
         """User and system time of the whole tree, ended workers included."""
         return sum(over_tree(self._child.pid, lambda each: sum(each.cpu_times()[:4])))
 
-    def memory(self) -> int:
-        """Without the page cache. Of a worker, only pages that it does not share are counted."""
+    def memory(self) -> list[int]:
+        """Of each process, the main one first, without the page cache.
+
+        Of a worker, only pages that it does not share are counted.
+        """
 
         def size(process: psutil.Process) -> int:
             sizes = rollup(process)
             own = "Anonymous" if process.pid == self._child.pid else "Private_Dirty"
             return sizes.get(own, 0) + sizes.get("Pss_Shmem", 0)
 
-        return sum(over_tree(self._child.pid, size))
+        return over_tree(self._child.pid, size)
 
     def gil_held(self, seconds: int) -> float | None:
         """The share of a turn in which the main process holds its GIL, if py-spy can attach."""

@@ -144,7 +144,8 @@ class _Lane:
     def __init__(self, process: Process, mode: str, source: Path) -> None:
         process.wait()
         self.process, self.mode, self.source = process, mode, source
-        self.imports = self.peak = process.memory()
+        self.imports = sum(process.memory())
+        self.peak = self.process_peak = 0
         self.first_batch: float | None = None
         self.turns: list[tuple[int, float, float]] = []
 
@@ -168,7 +169,9 @@ class _Lane:
             page_cache.fill(self.source)
 
     def _look_at_memory(self) -> None:
-        self.peak = max(self.peak, self.process.memory())
+        main, *workers = self.process.memory() or [0]
+        sizes = [main - self.imports, *workers]
+        self.peak, self.process_peak = max(self.peak, sum(sizes)), max(self.process_peak, *sizes)
 
     def result(self, gil: bool) -> Result:
         samples, elapsed, cpu = map(sum, zip(*self.turns, strict=True))
@@ -180,7 +183,8 @@ class _Lane:
         }
         if self.mode == "stream":
             result["first_batch_seconds"] = self.first_batch
-            result["peak_bytes"] = self.peak - self.imports
+            result["peak_bytes"] = self.peak
+            result["process_peak_bytes"] = self.process_peak
             result["cores_busy"] = cpu / elapsed
         if gil and (held := self.process.gil_held(2)) is not None:
             result["gil_share"] = held / result["cores_busy"]

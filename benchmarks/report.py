@@ -6,15 +6,17 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from .rows import FIRST_BATCH_SECONDS, ROWS, Row
+from .rows import ROWS, Row
 
 Results = dict[str, Any]
 
 _NOTES = """\
 A ratio is the median of the ratios of each round, with their range. Memory is the peak of the
-process tree beyond its imports, without the page cache. *Serial* is the share of work that Amdahl's
-law gives for the cores kept busy. *GIL* is the time for which the main process holds its GIL, as a
-share of all CPU time. *Checked* loaders gave every sample of an epoch once, shuffled."""
+process tree beyond its imports, with the batches in flight and without the page cache; *in one
+process* is the most of it that any process holds. *Serial* is the share of work that Amdahl's law
+gives for the cores kept busy. *GIL* is the time for which the main process holds its GIL, as a
+share of all CPU time. *Checked* loaders gave every sample of an epoch once, shuffled; for a recipe,
+512 samples that show the traces of its operations."""
 
 
 def save(results: Results, folder: Path) -> None:
@@ -36,20 +38,19 @@ def _rows(results: Results, *modes: str) -> Iterator[tuple[Row, dict[str, Any]]]
 
 
 def ratios(results: Results) -> Iterator[dict[str, Any]]:
-    """One for each target whose contenders all ran, against the rival with the best median."""
+    """One for each comparison whose contenders all ran, against the rival with the best median."""
     for row, ran in _rows(results, "stream", "cold", "write"):
-        for target in row.targets:
-            if not ran.keys() >= {target.ours, *target.rivals}:
+        for comparison in row.comparisons:
+            if not ran.keys() >= {comparison.ours, *comparison.rivals}:
                 continue
-            rival = max(target.rivals, key=lambda name: median(ran[name]["rates"]))
-            pairs = zip(ran[target.ours]["rates"], ran[rival]["rates"], strict=True)
+            rival = max(comparison.rivals, key=lambda name: median(ran[name]["rates"]))
+            pairs = zip(ran[comparison.ours]["rates"], ran[rival]["rates"], strict=True)
             rounds = [ours / theirs for ours, theirs in pairs]
             yield {
                 "row": row.name,
-                "ours": target.ours,
+                "ours": comparison.ours,
                 "rival": rival,
-                "best_of": len(target.rivals),
-                "target": target.ratio,
+                "best_of": len(comparison.rivals),
                 "median": median(rounds),
                 "range": [min(rounds), max(rounds)],
             }
@@ -72,31 +73,30 @@ def hardware(results: Results) -> str:
 
 def markdown(results: Results) -> str:
     parts = [hardware(results)]
-    if lines := list(_verdicts(results)):
-        parts.append(table(["Row", "Ours", "Against", "Target", "Measured", "Range", "Met"], lines))
+    if lines := list(_summary(results)):
+        parts.append(table(["Row", "Ours", "Against", "Measured", "Range"], lines))
     for row, ran in _rows(results, "stream", "cold", "write"):
         parts += [f"### {row.name}", _details(ran, results["machine"]["cores"])]
     return "\n\n".join([*parts, _NOTES])
 
 
-def _verdicts(results: Results) -> Iterator[list[str]]:
+def _summary(results: Results) -> Iterator[list[str]]:
     for each in ratios(results):
         rival = each["rival"] + (f" (best of {each['best_of']})" if each["best_of"] > 1 else "")
-        figures = [f"{each['target']:g}x", f"{each['median']:.2f}x", _span(each["range"])]
-        yield [each["row"], each["ours"], rival, *figures, _met(each["median"] >= each["target"])]
+        yield [each["row"], each["ours"], rival, f"{each['median']:.2f}x", _span(each["range"])]
     for row, ran in _rows(results, "first"):
         for name, result in ran.items():
-            seconds = median(result["seconds"])
-            figures = [f"{FIRST_BATCH_SECONDS:g} s", f"{seconds:.2f} s", _span(result["seconds"])]
-            yield [row.name, name, "", *figures, _met(seconds < FIRST_BATCH_SECONDS)]
+            yield [
+                row.name,
+                name,
+                "",
+                f"{median(result['seconds']):.2f} s",
+                _span(result["seconds"]),
+            ]
 
 
 def _span(values: Sequence[float]) -> str:
     return f"{min(values):.2f} to {max(values):.2f}"
-
-
-def _met(met: bool) -> str:
-    return "yes" if met else "**no**"
 
 
 def _details(ran: dict[str, Any], cores: int) -> str:
@@ -107,6 +107,7 @@ def _details(ran: dict[str, Any], cores: int) -> str:
         "Samples/s": ("rates", lambda rates: f"{median(rates):,.0f}"),
         "CPU µs a sample": ("cpu_seconds_a_sample", lambda seconds: f"{seconds * 1e6:,.1f}"),
         "Memory, MB": ("peak_bytes", lambda size: f"{size / 1e6:,.0f}"),
+        "In one process, MB": ("process_peak_bytes", lambda size: f"{size / 1e6:,.0f}"),
         "First batch, s": ("first_batch_seconds", "{:.2f}".format),
         "Cores busy": ("cores_busy", "{:.2f}".format),
         "Serial": ("cores_busy", serial),

@@ -1,4 +1,4 @@
-"""What is run beside what, and the ratio that each comparison aims for."""
+"""What is run beside what, and which ratios are reported."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,15 +9,21 @@ Setting = dict[str, Any]
 STORES: dict[str, tuple[str, Setting]] = {
     "npy": ("plain.write_npy", {}),
     "files": ("plain.write_files", {}),
+    "files-encoded": ("plain.write_files", {"encode": True}),
     "tar": ("plain.write_tar", {}),
     "tar-encoded": ("plain.write_tar", {"encode": True}),
     "paged": ("ours.write", {}),
     "paged-encoded": ("ours.write", {"encode": True, "workers": 2}),
+    "paged-raw": ("ours.write", {"raw": True, "workers": 2}),
     "beton": ("ffcv.write", {}),
+    "beton-raw": ("ffcv.write", {"raw": True}),
+    "turbo": ("turboloader.write", {}),
+    "turbo-encoded": ("turboloader.write", {"encode": True}),
+    "turbo-raw": ("turboloader.write", {"raw": True}),
     "mds": ("streaming.write", {}),
     "litdata": ("litdata.write", {}),
 }
-PEER_STORES = ("beton", "mds", "litdata")
+_OWN = ("ours.", "plain.")
 
 
 @dataclass(frozen=True)
@@ -36,15 +42,15 @@ class Contender:
 
     @property
     def needs_peers(self) -> bool:
-        return not self.job.startswith(("ours.", "plain.")) or self.store in PEER_STORES
+        jobs = [self.job, *([STORES[self.store][0]] if self.store else [])]
+        return "decoder" in self.settings[0] or not all(job.startswith(_OWN) for job in jobs)
 
 
 @dataclass(frozen=True)
-class Target:
-    """`ours` should be `ratio` times as fast as the fastest of `rivals`."""
+class Comparison:
+    """`ours` is set against the fastest of `rivals`."""
 
     ours: str
-    ratio: float
     rivals: list[str]
 
 
@@ -54,15 +60,13 @@ class Row:
     workload: str
     mode: Literal["stream", "cold", "write", "first"]
     contenders: list[Contender]
-    targets: list[Target]
+    comparisons: list[Comparison]
 
-
-FIRST_BATCH_SECONDS = 1.0
 
 PAGED, WORKERS, NPY = "ours, paged", "ours, paged, 2 workers", "ours, npy"
 TAR, MDS, BETON = "ours, tar", "ours, MDS", "ours, beton"
 TAKE, MAP_STYLE, READ = "np.take limit", "map-style, 2 workers", "sequential read"
-PHOTO_PEERS = ["DALI", "WebDataset", "Streaming", "LitData", "torchvision"]
+PHOTO_PEERS = ["DALI", "WebDataset", "Streaming", "LitData", "TurboLoader", "torchvision"]
 ARRAY_PEERS = ["FFCV", "DALI", "WebDataset", "Streaming", "LitData", "SPDL"]
 ARRAY_PEERS += [MAP_STYLE, "map-style, no workers", "fancy index"]
 
@@ -75,33 +79,72 @@ def _each(key: str, *values: Any, **fixed: Any) -> list[Setting]:
     return [{key: value, **fixed} for value in values]
 
 
+_DALI = [*_each("threads", 2, 3, antialias=False), {"threads": 2, "antialias": True}]
+_ENCODED = [_ours(PAGED, "paged-encoded"), _ours(WORKERS, "paged-encoded", workers=2)]
+
+
+def _each_against_each(ours: list[Contender], peers: list[Contender]) -> list[Comparison]:
+    return [Comparison(each.name, [peer.name]) for peer in peers for each in ours]
+
+
 def _photos() -> list[Row]:
-    dali = [*_each("threads", 2, 3, antialias=False), {"threads": 2, "antialias": True}]
     torch = [*_each("workers", 2, 3, decoder="torchvision"), {"workers": 2, "decoder": "pillow"}]
-    encoded = [
-        _ours(PAGED, "paged-encoded"),
-        _ours(WORKERS, "paged-encoded", workers=2),
-        _ours(BETON, "beton"),
+    turbo = _each("output_format", "pytorch", "numpy")
+    peers = [
         Contender("FFCV", "ffcv.load", "beton", _each("threads", 2, 4)),
-        Contender("DALI", "dali.load", "tar-encoded", dali),
+        Contender("DALI", "dali.load", "tar-encoded", _DALI),
+        Contender("TurboLoader", "turboloader.load", "turbo-encoded", turbo),
     ]
     untouched = [
         _ours(PAGED, "paged"),
         _ours(TAR, "tar"),
         _ours(MDS, "mds"),
-        Contender("DALI", "dali.load", "tar", dali),
+        Contender("DALI", "dali.load", "tar", _DALI),
+        Contender("TurboLoader", "turboloader.load", "turbo", turbo),
         Contender("WebDataset", "webdataset.load", "tar", torch),
         Contender("Streaming", "streaming.load", "mds", torch),
         Contender("LitData", "litdata.load", "litdata", torch),
         Contender("torchvision", "plain.map_style", "files", torch),
     ]
-    twice = [Target(ours, 2, [peer]) for peer in ("FFCV", "DALI") for ours in (WORKERS, PAGED)]
-    ahead = [Target(ours, 1.2, PHOTO_PEERS) for ours in (PAGED, TAR)]
-    own_loaders = [Target(TAR, 1, ["WebDataset"]), Target(MDS, 1, ["Streaming"])]
+    encoded = [*_ENCODED, _ours(BETON, "beton"), *peers]
+    compared = [*_each_against_each(_ENCODED, peers), Comparison(BETON, ["FFCV"])]
+    ahead = [Comparison(ours, PHOTO_PEERS) for ours in (PAGED, TAR)]
+    own_loaders = [Comparison(TAR, ["WebDataset"]), Comparison(MDS, ["Streaming"])]
     return [
-        Row("photos", "photos", "stream", encoded, [*twice, Target(BETON, 1, ["FFCV"])]),
+        Row("photos", "photos", "stream", encoded, compared),
         Row("untouched", "photos", "stream", untouched, ahead + own_loaders),
     ]
+
+
+def _recipes() -> list[Row]:
+    def row(name: str, *peers: Contender) -> Row:
+        return Row(
+            name, name, "stream", [*_ENCODED, *peers], _each_against_each(_ENCODED, [*peers])
+        )
+
+    def map_style(name: str, settings: list[Setting]) -> Contender:
+        return Contender(name, "plain.map_style", "files-encoded", settings)
+
+    pillow = _each("workers", 2, 3, decoder="pillow")
+    torch = map_style("torchvision", [*pillow, {"workers": 2, "decoder": "torchvision"}])
+    views = [*_each("once", True, False, threads=2, antialias=False), {"threads": 2, "once": True}]
+    return [
+        row("randaugment", torch, Contender("DALI", "dali.load", "tar-encoded", _DALI)),
+        row("simclr", torch, Contender("DALI", "dali.load", "tar-encoded", views)),
+        row("dino", torch, Contender("DALI", "dali.load", "tar-encoded", views)),
+        row("timm", map_style("timm", pillow)),
+    ]
+
+
+def _pixels() -> Row:
+    ours = [_ours(PAGED, "paged-raw"), _ours(WORKERS, "paged-raw", workers=2)]
+    ours.append(_ours(BETON, "beton-raw"))
+    turbo = [*_each("dtype", "float16", "float32", channels_last=True), {"dtype": "float16"}]
+    peers = [
+        Contender("FFCV", "ffcv.load", "beton-raw", _each("threads", 2, 4)),
+        Contender("TurboLoader", "turboloader.load", "turbo-raw", turbo),
+    ]
+    return Row("pixels", "photos", "stream", ours + peers, _each_against_each(ours, peers))
 
 
 def _arrays() -> list[Row]:
@@ -124,16 +167,17 @@ def _arrays() -> list[Row]:
     stock = _ours(WORKERS, "paged", workers=2)
     formats = [_ours(BETON, "beton"), _ours(MDS, "mds"), _ours(TAR, "tar")]
     small = [
-        Target(PAGED, 2, ["FFCV"]),
-        Target(WORKERS, 6, [MAP_STYLE]),
-        Target(PAGED, 1, ARRAY_PEERS),
-        Target(BETON, 1, ["FFCV"]),
-        Target(MDS, 1, ["Streaming"]),
-        Target(TAR, 1, ["WebDataset"]),
+        Comparison(PAGED, ["FFCV"]),
+        Comparison(WORKERS, ["FFCV"]),
+        Comparison(WORKERS, [MAP_STYLE]),
+        Comparison(PAGED, ARRAY_PEERS),
+        Comparison(BETON, ["FFCV"]),
+        Comparison(MDS, ["Streaming"]),
+        Comparison(TAR, ["WebDataset"]),
     ]
-    large = [Target(ours, 0.8, [TAKE]) for ours in (PAGED, NPY)]
-    large += [Target(ours, 1, ARRAY_PEERS) for ours in (PAGED, NPY)]
-    latents = [*large, Target(WORKERS, 4, [MAP_STYLE])]
+    large = [Comparison(ours, [TAKE]) for ours in (PAGED, NPY)]
+    large += [Comparison(ours, ARRAY_PEERS) for ours in (PAGED, NPY)]
+    latents = [*large, Comparison(WORKERS, [MAP_STYLE])]
     return [
         Row("records", "records", "stream", [paged, stock, *formats, *rivals], small),
         Row("latents", "latents", "stream", [paged, npy, stock, *rivals], latents),
@@ -145,13 +189,15 @@ def _cold(workload: str) -> Row:
     """Photos stay undecoded here, since decoding them is slower than any disk."""
     read = Contender(READ, "plain.sequential_read", "paged", limit=True)
     contenders = [_ours(PAGED, "paged", decode=False), read]
-    return Row(f"cold-{workload}", workload, "cold", contenders, [Target(PAGED, 0.8, [READ])])
+    return Row(f"cold-{workload}", workload, "cold", contenders, [Comparison(PAGED, [READ])])
 
 
 def _writing() -> list[Row]:
     def row(name: str, workload: str, ours: list[Setting], peers: list[Contender]) -> Row:
         contenders = [Contender(PAGED, "ours.write", None, ours), *peers]
-        return Row(name, workload, "write", contenders, [Target(PAGED, 1, [p.name for p in peers])])
+        return Row(
+            name, workload, "write", contenders, [Comparison(PAGED, [p.name for p in peers])]
+        )
 
     ffcv = Contender("FFCV", "ffcv.write", None, _each("workers", 2, 1))
     mds = Contender("Streaming", "streaming.write", None)
@@ -171,4 +217,5 @@ def _first(workload: str) -> Row:
 
 
 _ALL_FOUR = ("photos", "records", "latents", "volumes")
-ROWS = [*_photos(), *_arrays(), *map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]
+ROWS = [*_photos(), *_recipes(), _pixels(), *_arrays()]
+ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]

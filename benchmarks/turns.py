@@ -111,7 +111,7 @@ MODES = {"stream": Stream, "cold": Cold, "write": Write, "first": First}
 
 
 def _count(batches: Iterable[dict[str, Any]]) -> int:
-    return sum(len(next(iter(batch.values()))) for batch in batches)
+    return sum(len(batch.get("label", next(iter(batch.values())))) for batch in batches)
 
 
 def serve(connection: Connection, mode: str, *description: Any) -> None:

@@ -1,5 +1,7 @@
-"""Whether an epoch holds the workload's samples: each of them once, shuffled."""
+"""Whether an epoch holds the workload's samples: each of them once, shuffled and augmented."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,7 +9,10 @@ import numpy as np
 import xxhash
 from PIL import Image
 
-from .workloads import CROP, Workload
+from .traces import TRACES
+from .workloads import CROP, VIEWS, Workload
+
+_AUGMENTED = 512  # samples that are checked of a recipe, whose epochs take long
 
 
 class WrongSamplesError(Exception):
@@ -15,22 +20,31 @@ class WrongSamplesError(Exception):
 
 
 def verify(workload: Workload, batches: Iterable[dict[str, Any]]) -> None:
+    expected = workload.count
+    if workload.recipe in TRACES:
+        expected = min(expected, _AUGMENTED)
+        batches = itertools.islice(batches, -(-expected // workload.batch))
     columns = (_columns(workload, batch) for batch in batches)
     identify = _identify_photos if workload.photos else _identify_arrays
     order = identify(workload, columns)
     # A loader that only makes full batches fills the last one from its next epoch.
-    if len(order) == -(-workload.count // workload.batch) * workload.batch:
-        order = order[: workload.count]
-    if sorted(order) != list(range(workload.count)):
-        found = len(set(order) - {-1})
-        raise WrongSamplesError(f"{len(order)} samples held {found} of the {workload.count}.")
+    if len(order) == -(-expected // workload.batch) * workload.batch:
+        order = order[:expected]
+    if not len(order) == (found := len(set(order) & set(range(workload.count)))) == expected:
+        raise WrongSamplesError(f"{len(order)} samples held {found} of the {expected}.")
     if np.mean(np.diff(order) == 1) > 0.5:
         raise WrongSamplesError("The samples are not shuffled.")
 
 
 def _columns(workload: Workload, batch: dict[str, Any]) -> list[np.ndarray]:
+    """The arrays of a batch. Each view of an image is one."""
     by_name = {key.split(".")[0]: value for key, value in batch.items()}
-    return [np.asarray(by_name[name]) for name in workload.fields]
+    if workload.recipe not in VIEWS:
+        return [np.asarray(by_name[name]) for name in workload.fields]
+    views = by_name["image"]
+    if isinstance(views, dict):
+        views = [view for stacked in views.values() for view in stacked.unbind(1)]
+    return [*map(np.asarray, views), np.asarray(by_name["label"])]
 
 
 def _identify_arrays(workload: Workload, batches: Iterable[list[np.ndarray]]) -> list[int]:
@@ -46,19 +60,36 @@ def _digests(columns: Iterable[np.ndarray]) -> Iterator[tuple[int, ...]]:
 
 def _identify_photos(workload: Workload, batches: Iterable[list[np.ndarray]]) -> list[int]:
     """By label. Crops are random, so their colours can only be expected to follow the photos'."""
-    order, colours = [], []
-    for images, labels in batches:
-        images = images.transpose(0, 2, 3, 1) if images.shape[1] == 3 else images
-        if images.shape[1:] != (CROP, CROP, 3) or images.dtype != np.uint8:
-            raise WrongSamplesError(f"A batch of images is {images.dtype} {images.shape}.")
-        order += labels.ravel().tolist()
-        colours += list(images[:, ::8, ::8].mean(axis=(1, 2)))
+    sizes = [view.size for view in VIEWS.get(workload.recipe, [])] or [CROP]
+    traces = TRACES.get(workload.recipe, {})
     originals = np.array([_mean_colour(Image.open(path)) for path in workload.photos])
+    order, colours, seen = [], [], Counter[str]()
+    for *views, labels in batches:
+        views = list(map(_as_pixels, views))
+        if (shapes := [view.shape[1:] for view in views]) != [(n, n, 3) for n in sizes]:
+            raise WrongSamplesError(f"A sample's images are {shapes}.")
+        order += labels.ravel().tolist()
+        colours += list(np.mean([view[:, ::8, ::8].mean(axis=(1, 2)) for view in views], axis=0))
+        for view in views:
+            for image, colour in zip(view, originals[labels.ravel() % len(originals)], strict=True):
+                seen.update(name for name, (has, _) in traces.items() if has(image, colour))
     expected = originals[np.array(order) % len(originals)]
-    for what, weights in {"brightness": (1, 1, 1), "hue": (1, 0, -1)}.items():
-        if not np.corrcoef(np.dot(colours, weights), expected @ weights)[0, 1] > 0.7:
+    # Augmentation changes colours, and brightness the most.
+    measures = {"hue": (1, 0, -1)} | ({} if traces else {"brightness": (1, 1, 1)})
+    least = 0.25 if traces else 0.7
+    for what, weights in measures.items():
+        if not np.corrcoef(np.dot(colours, weights), expected @ weights)[0, 1] > least:
             raise WrongSamplesError(f"The {what} of the crops is not that of their photos.")
+    for name, (_, least) in traces.items():
+        if (share := seen[name] / len(order) / len(sizes)) < least:
+            raise WrongSamplesError(f"Only {share:.0%} of the images are {name}.")
     return order
+
+
+def _as_pixels(images: np.ndarray) -> np.ndarray:
+    """(B, H, W, 3) on the scale of uint8. TurboLoader has only floats, from 0 to 1."""
+    images = images.transpose(0, 2, 3, 1) if images.shape[1] == 3 else images
+    return images if images.dtype == np.uint8 else images * np.float32(255)
 
 
 def _mean_colour(image: Image.Image) -> np.ndarray:

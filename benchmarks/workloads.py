@@ -1,10 +1,10 @@
-"""The four workloads. Each is a map-style dataset, from which every format is written."""
+"""The workloads. Each is a map-style dataset, from which every format is written."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,6 +13,33 @@ from PIL import Image
 CROP = 224
 QUALITY = 90
 MAX_SIDE = 500
+PIXELS_SIDE = 256
+TIMM_POLICY = "rand-m9-mstd0.5-inc1"
+SIGMAS = (0.1, 2.0)
+
+
+class View(NamedTuple):
+    """One view of `recipes/self_supervised.py`, for the peers. The last two are chances."""
+
+    size: int
+    scale: tuple[float, float]
+    interpolation: str
+    jitter: tuple[float, float, float, float]
+    blur: float
+    solarize: float = 0
+
+
+_DINO = View(CROP, (0.4, 1), "bicubic", (0.4, 0.4, 0.2, 0.1), blur=1)
+VIEWS = {
+    "simclr": [View(CROP, (0.08, 1), "bilinear", (0.8, 0.8, 0.8, 0.2), blur=0.5)] * 2,
+    "dino": [
+        _DINO,
+        _DINO._replace(blur=0.1, solarize=0.2),
+        *[_DINO._replace(size=96, scale=(0.05, 0.4), blur=0.5)] * 8,
+    ],
+}
+# Batches of views are small, so that the slowest peer makes several in a turn.
+RECIPE_BATCHES = {"randaugment": 64, "timm": 64, "simclr": 32, "dino": 16}
 
 Epochs = Callable[[], Iterable[Any]]
 """What a loader is to the harness: each call gives the batches of one more epoch."""
@@ -28,6 +55,8 @@ class Workload:
     """Repeated up to `count`. A photo's label is its position, so that it can be recognised."""
     folder: Path = Path()
     """Holds one folder for each format."""
+    recipe: str = "crop"
+    """What is done to photos: crop and flip, or one of `RECIPE_BATCHES`."""
 
     @property
     def fields(self) -> list[str]:
@@ -82,7 +111,10 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
         Workload("volumes", 256, 4, {"volume": ("float32", (128, 128, 128))}),
     ]
     sized = [replace(each, count=each.count // 16) for each in full] if quick else full
-    return {each.name: replace(each, folder=data / _folder_name(each)) for each in sized}
+    found = {each.name: replace(each, folder=data / _folder_name(each)) for each in sized}
+    for recipe, batch in RECIPE_BATCHES.items():
+        found[recipe] = replace(found["photos"], recipe=recipe, batch=batch)
+    return found
 
 
 def _folder_name(workload: Workload) -> str:

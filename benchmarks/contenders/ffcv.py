@@ -1,4 +1,7 @@
-"""FFCV. It hangs on float16 fields, so those are stored as int16."""
+"""FFCV. It hangs on float16 fields, so those are stored as int16.
+
+Of the recipes, it can do only crop and flip: it has no RandAugment, hue, gray or blur.
+"""
 
 import io
 from pathlib import Path
@@ -12,7 +15,7 @@ from ffcv.loader import OrderOption
 from ffcv.transforms import RandomHorizontalFlip, ToTensor, ToTorchImage
 from PIL import Image
 
-from ..workloads import CROP, MAX_SIDE, QUALITY, Epochs, Workload
+from ..workloads import CROP, MAX_SIDE, PIXELS_SIDE, QUALITY, Epochs, Workload
 
 
 class _Tuples:
@@ -32,7 +35,7 @@ def _storable(value: Any) -> Any:
     return value.view(np.int16) if getattr(value, "dtype", None) == np.float16 else value
 
 
-def write(workload: Workload, folder: Path, *, workers: int = 2) -> None:
+def write(workload: Workload, folder: Path, *, workers: int = 2, raw: bool = False) -> None:
     fields, size = {}, 0
     for name, value in zip(workload.fields, _Tuples(workload)[0], strict=True):
         if isinstance(value, int):
@@ -40,6 +43,8 @@ def write(workload: Workload, folder: Path, *, workers: int = 2) -> None:
         elif isinstance(value, np.ndarray):
             fields[name] = NDArrayField(value.dtype, value.shape)
             size += value.nbytes
+        elif raw:
+            fields[name] = RGBImageField("raw", max_resolution=PIXELS_SIDE)
         else:
             fields[name] = RGBImageField("jpg", max_resolution=MAX_SIDE, jpeg_quality=QUALITY)
     page = max(8 << 20, 4 << (size - 1).bit_length())

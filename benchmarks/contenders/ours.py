@@ -5,12 +5,28 @@ from pathlib import Path
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
+from shardpipes import augment as A
+from shardpipes.recipes import self_supervised
 
-from ..workloads import CROP, MAX_SIDE, QUALITY, Epochs, Workload
+from ..workloads import CROP, MAX_SIDE, PIXELS_SIDE, QUALITY, TIMM_POLICY, Epochs, Workload
+
+_CROP = sp.RandomResizedCrop(CROP, flip=True)
+RECIPES = {
+    "crop": _CROP,
+    "randaugment": _CROP.then(A.RandAugment(2, 9)),
+    "timm": sp.RandomResizedCrop(CROP, flip=True, interpolation="bicubic").then(
+        A.RandAugment(TIMM_POLICY, interpolation="bicubic")
+    ),
+    "simclr": self_supervised.simclr(),
+    "dino": self_supervised.dino(),
+}
 
 
-def write(workload: Workload, folder: Path, *, encode: bool = False, workers: int = 0) -> None:
-    codecs = {"image": sp.Jpeg(quality=QUALITY, max_side=MAX_SIDE)} if encode else None
+def write(
+    workload: Workload, folder: Path, *, encode: bool = False, raw: bool = False, workers: int = 0
+) -> None:
+    encoder = sp.Pixels(PIXELS_SIDE) if raw else sp.Jpeg(quality=QUALITY, max_side=MAX_SIDE)
+    codecs = {"image": encoder} if encode or raw else None
     sp.write_paged(workload, folder, encode=codecs, workers=workers)
 
 
@@ -34,7 +50,7 @@ def load(
 
 def _decoders(workload: Workload, reader: str) -> dict[str, object]:
     if workload.photos:
-        return {"image.jpg" if reader == "tar" else "image": sp.RandomResizedCrop(CROP, flip=True)}
+        return {"image.jpg" if reader == "tar" else "image": RECIPES[workload.recipe]}
     if reader != "tar":
         return {}
     return {f"{name}.bin": sp.Array(*kind) for name, kind in workload.arrays.items() if kind[1]}

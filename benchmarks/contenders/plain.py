@@ -1,5 +1,6 @@
 """What needs no loading library: the limits of the machine, and PyTorch's own way."""
 
+import functools
 import io
 import os
 import tarfile
@@ -13,7 +14,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from ..workloads import CROP, MAX_SIDE, QUALITY, Epochs, Workload, map_arrays
+from ..workloads import MAX_SIDE, QUALITY, Epochs, Workload, map_arrays
 
 TAR_SHARDS = 12  # divides evenly among 2, 3 or 4 workers
 
@@ -29,9 +30,10 @@ def write_npy(workload: Workload, folder: Path) -> None:
         np.save(folder / f"{name}.npy", values)
 
 
-def write_files(workload: Workload, folder: Path) -> None:
+def write_files(workload: Workload, folder: Path, *, encode: bool = False) -> None:
     for index in range(workload.count):
-        (folder / f"{index}.jpg").write_bytes(workload[index]["image"])
+        photo = workload[index]["image"]
+        (folder / f"{index}.jpg").write_bytes(reencode(photo) if encode else photo)
 
 
 def write_tar(workload: Workload, folder: Path, *, encode: bool = False) -> None:
@@ -42,8 +44,10 @@ def write_tar(workload: Workload, folder: Path, *, encode: bool = False) -> None
             for index in indexes.tolist():
                 members = tar_members(workload[index])
                 if encode:
-                    members["image.jpg"] = _reencode(members["image.jpg"])
-                lines.append(" ".join(_add(tar, index, *member) for member in members.items()))
+                    members["image.jpg"] = reencode(members["image.jpg"])
+                lines.append(
+                    " ".join(add_member(tar, index, *member) for member in members.items())
+                )
         (folder / f"{number:02}.idx").write_text("\n".join(lines) + "\n")
 
 
@@ -60,7 +64,7 @@ def tar_members(sample: dict[str, Any]) -> dict[str, bytes]:
     return members
 
 
-def _add(tar: tarfile.TarFile, index: int, extension: str, content: bytes) -> str:
+def add_member(tar: tarfile.TarFile, index: int, extension: str, content: bytes) -> str:
     member = tarfile.TarInfo(f"{index:08}.{extension}")
     member.size = len(content)
     offset = tar.offset + tarfile.BLOCKSIZE
@@ -68,7 +72,8 @@ def _add(tar: tarfile.TarFile, index: int, extension: str, content: bytes) -> st
     return f"{extension} {offset} {member.size} {member.name}"
 
 
-def _reencode(photo: bytes) -> bytes:
+@functools.lru_cache(256)  # photos are repeated
+def reencode(photo: bytes) -> bytes:
     image = Image.open(io.BytesIO(photo)).convert("RGB")
     image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.BILINEAR)
     image.save(file := io.BytesIO(), "JPEG", quality=QUALITY)
@@ -139,7 +144,7 @@ class _MapStyle(torch.utils.data.Dataset):
 
 def map_style(workload: Workload, folder: Path, *, workers: int, decoder: str = "") -> Epochs:
     arrays = map_arrays(workload, folder)
-    crop = photo_decoder(decoder) if workload.photos else None
+    crop = photo_decoder(decoder, workload.recipe) if workload.photos else None
 
     def get(index: int) -> dict[str, Any]:
         if crop:
@@ -156,20 +161,7 @@ def worker_options(workers: int) -> dict[str, Any]:
     return {"num_workers": workers, "persistent_workers": workers > 0}
 
 
-def photo_decoder(decoder: str) -> Callable[[bytes], torch.Tensor]:
-    """torchvision's random resized crop and flip, after "pillow" or "torchvision" has decoded."""
-    from torchvision.io import ImageReadMode, decode_image
-    from torchvision.transforms import v2
+def photo_decoder(decoder: str, recipe: str = "crop") -> Callable[[bytes], Any]:
+    from . import transforms  # only now, since nothing else here needs torchvision
 
-    crop, flip = v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip()
-
-    def by_pillow(photo: bytes) -> torch.Tensor:
-        image = Image.open(io.BytesIO(photo))
-        image = image if image.mode == "RGB" else image.convert("RGB")
-        return v2.functional.pil_to_tensor(flip(crop(image)))
-
-    def by_torchvision(photo: bytes) -> torch.Tensor:
-        encoded = torch.frombuffer(photo, dtype=torch.uint8)
-        return flip(crop(decode_image(encoded, ImageReadMode.RGB)))
-
-    return {"pillow": by_pillow, "torchvision": by_torchvision}[decoder]
+    return transforms.photo_decoder(recipe, decoder)

@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+
+import shardpipes as sp
 
 ROOT = Path(__file__).parents[2]
 pytest.importorskip("psutil")
@@ -15,9 +18,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness rea
 sys.path.append(str(ROOT))
 
 from benchmarks import report, rows  # noqa: E402
-from benchmarks.contenders import plain  # noqa: E402
+from benchmarks.contenders import ours, plain  # noqa: E402
 from benchmarks.verify import WrongSamplesError, verify  # noqa: E402
-from benchmarks.workloads import CROP, Workload, workloads  # noqa: E402
+from benchmarks.workloads import CROP, VIEWS, Workload, workloads  # noqa: E402
 
 
 @pytest.fixture
@@ -68,11 +71,22 @@ def test_the_check_matches_crops_to_their_photos(tmp_path):
             verify(photos, [{"image": wrong, "label": labels}])
 
 
-def test_targets_name_contenders_of_their_row():
+@pytest.mark.parametrize("recipe", ["randaugment", "timm", "simclr"])
+def test_the_check_sees_whether_a_recipe_was_applied(tmp_path, monkeypatch, recipe):
+    workload = replace(workloads(tmp_path, None, quick=True)[recipe], count=128)
+    ours.write(workload, tmp_path / "paged")
+    verify(workload, ours.load(workload, tmp_path / "paged", reader="paged")())
+    crop = ours.RECIPES["crop"]
+    monkeypatch.setitem(ours.RECIPES, recipe, sp.Views(a=[crop] * 2) if recipe in VIEWS else crop)
+    with pytest.raises(WrongSamplesError, match="of the images are"):
+        verify(workload, ours.load(workload, tmp_path / "paged", reader="paged")())
+
+
+def test_comparisons_name_contenders_of_their_row():
     for row in rows.ROWS:
         names = [each.name for each in row.contenders]
         assert len(set(names)) == len(names)
-        assert all({target.ours, *target.rivals} <= set(names) for target in row.targets)
+        assert all({each.ours, *each.rivals} <= set(names) for each in row.comparisons)
 
 
 def results_of(row, rates):
@@ -100,7 +114,7 @@ def test_results_merge_only_with_those_of_the_same_machine(tmp_path):
 
     assert saved_after("cold-records", "a") == ["cold-records"]
     assert saved_after("cold-latents", "a") == ["cold-records", "cold-latents"]
-    assert (tmp_path / "results.md").read_text().count("| 0.50x | 0.50 to 0.50 | **no** |") == 2
+    assert (tmp_path / "results.md").read_text().count("| 0.50x | 0.50 to 0.50 |\n") == 2
     assert saved_after("cold-volumes", "b") == ["cold-volumes"]
 
 
@@ -113,7 +127,7 @@ def run_quickly(module, folder, *arguments):
 @pytest.mark.timeout(900)
 def test_a_quick_run_measures_and_checks(tmp_path):
     pytest.importorskip("matplotlib")
-    names = ["photos", "records", "write-records", "first-records"]
+    names = ["photos", "randaugment", "dino", "pixels", "records", "write-records", "first-records"]
     run_quickly("benchmarks", tmp_path, "--only", ",".join(names))
     text = (tmp_path / "out/results.json").read_text()
     results = json.loads(text)
@@ -136,3 +150,10 @@ def test_the_small_benchmarks_run(tmp_path, name):
     tables = json.loads((tmp_path / f"out/{name}.json").read_text())["tables"]
     assert tables and all(tables.values())
     assert "failed" not in json.dumps(tables)
+
+
+@pytest.mark.slow
+def test_the_accuracy_benchmark_runs(tmp_path):
+    pytest.importorskip("torchvision")
+    run_quickly("benchmarks.accuracy", tmp_path)
+    assert len(json.loads((tmp_path / "out/accuracy.json").read_text())["tables"]["Accuracy"]) == 4
