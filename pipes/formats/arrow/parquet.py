@@ -102,5 +102,9 @@ def _extent(chunk: Any) -> tuple[int, int]:
 def _ranges(file: File, chunk: Any, optional: bool) -> pa.Array | None:
     if chunk.compression != "UNCOMPRESSED":
         return None
-    ranges = value_ranges(file, *_extent(chunk), optional)
-    return pa.array(ranges, RANGE) if ranges else None
+    if not (ranges := value_ranges(file, *_extent(chunk), optional)):
+        return None
+    # `pa.array` would import pandas, which costs each worker half a second.
+    buffers = map(pa.py_buffer, np.array(ranges, np.int64).T.copy())
+    parts = [pa.Array.from_buffers(pa.int64(), len(ranges), [None, each]) for each in buffers]
+    return pa.StructArray.from_arrays(parts, fields=list(RANGE))
