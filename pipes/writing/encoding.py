@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..codecs.jpeg.layout import without_metadata
 from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values
@@ -69,6 +70,8 @@ class BlockEncoder:
     optional: frozenset[str]
     """The fields that samples may lack. None counts as lacking, except in JSON."""
     write_image: ImageWriter
+    keeps_metadata: bool = True
+    """False in a write that the first release began, since its `Jpeg` dropped metadata."""
 
     def __call__(self, piece: Piece, current: SampleNumber | None = None) -> Block:
         warnings: set[str] = set()
@@ -120,7 +123,7 @@ class BlockEncoder:
         def pack_file(value: Any) -> bytes:
             value = as_image(value) if field.kind == "image" else value
             if not isinstance(value, Image.Image):
-                return pack(value)
+                return pack(value) if self.keeps_metadata else without_metadata(pack(value))
             try:
                 data, texts = self.write_image(value)
             except (OSError, ValueError) as error:

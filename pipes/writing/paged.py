@@ -30,7 +30,7 @@ from ..formats.paged.classes import (
     parse_classes,
 )
 from .encoding import Preparer
-from .images import ImageWriter, image_file, pixels_only
+from .images import pixels_only
 from .inference import Inferred, infer, parse_types, read_examples
 from .inputs import Piece, Source, StreamSource, source_of
 from .pipe_input import pipe_source
@@ -153,23 +153,25 @@ def write_paged(
 
 def _layout(
     source: Source | StreamSource,
-    infer_with: Callable[[ImageWriter], Inferred],
+    infer_with: Callable[[bool], Inferred],
     output: Output,
     shard_bytes: int,
     append: bool,
 ) -> tuple[Inferred, int, str]:
     """How samples are stored, how many make a shard, and the fingerprint of the write."""
-    begun, layouts = output.marker(), []
-    for write_image in (image_file, pixels_only):
-        inferred = infer_with(write_image)
-        if write_image is pixels_only and isinstance(source, Source):
+
+    def layout(keeps_metadata: bool) -> tuple[Inferred, int, str]:
+        inferred = infer_with(keeps_metadata)
+        if not keeps_metadata and isinstance(source, Source):
             encoder = replace(inferred.encoder, write_image=partial(pixels_only, copy=False))
             inferred = replace(inferred, encoder=encoder)
         per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
-        layouts.append((inferred, per_shard, _fingerprint(source, inferred, per_shard, append)))
-        if begun is None or begun.fingerprint == layouts[-1][2]:
-            return layouts[-1]
-    return layouts[0]
+        return inferred, per_shard, _fingerprint(source, inferred, per_shard, append)
+
+    begun = output.marker()
+    if begun and not begun.keeps_metadata and (old := layout(False))[2] == begun.fingerprint:
+        return old
+    return layout(True)
 
 
 def _raise_unless_committed(transaction: Transaction, error: Exception) -> None:

@@ -102,6 +102,8 @@ class Marker:
     key: str
     first: int
     """The number of its first shard: above 0 when it appends."""
+    keeps_metadata: bool = True
+    """False if the first release began the write. It must then end as that would have ended it."""
 
     @classmethod
     def new(cls, fingerprint: str, present: Iterable[str], *, append: bool) -> Marker:
@@ -112,12 +114,14 @@ class Marker:
         return cls(fingerprint, key, max([len(names), *numbers]) if append else 0)
 
     def to_bytes(self) -> bytes:
-        return seal("plan", {"recipe": self.fingerprint, "key": self.key, "first": self.first})
+        content = {"recipe": self.fingerprint, "key": self.key, "first": self.first}
+        return seal("plan", {**content, "metadata": True} if self.keeps_metadata else content)
 
     @classmethod
     def from_bytes(cls, data: bytes, path: str) -> Marker:
         with unsealed("plan", data, path, "Delete it, and write again.") as content:
-            marker = cls(text(content["recipe"]), text(content["key"]), natural(content["first"]))
+            recipe, key = text(content["recipe"]), text(content["key"])
+            marker = cls(recipe, key, natural(content["first"]), "metadata" in content)
             require(_ours(marker.name(0)), "its key is impossible")
             return marker
 

@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from PIL import Image, ImageDraw
 from support.paged import contents, read
 
 import shardpipes as sp
-from shardpipes.writing import images, paged
+from shardpipes.codecs.jpeg import writer
+from shardpipes.writing import images, inference, paged
+from shardpipes.writing.transaction import Output
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 48, 3), np.uint8)
 
@@ -152,7 +155,39 @@ def test_a_write_that_began_with_pngs_ends_with_them(tmp_path, monkeypatch):
         return sp.write_paged(samples, tmp_path / name, shard_bytes=8000, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(paged, "image_file", images.pixels_only)
+        patch.setattr(inference, "image_file", images.pixels_only)
         assert write("whole").finished and not write("begun", part=(0, 2)).finished
+    as_the_first_release_left_it(tmp_path / "begun")
     assert write("begun").finished
     assert contents(tmp_path / "begun") == contents(tmp_path / "whole")
+
+
+def as_the_first_release_left_it(folder):
+    marker = replace(Output(folder, None).marker(), keeps_metadata=False)
+    assert b"metadata" not in marker.to_bytes()
+    (folder / "paged-unfinished.json").write_bytes(marker.to_bytes())
+
+
+@pytest.mark.parametrize("in_map", [False, True])
+@pytest.mark.parametrize("with_metadata", [range(100), [1, 98]], ids=["all", "none examined"])
+def test_a_write_that_began_without_metadata_ends_without(
+    tmp_path, monkeypatch, with_metadata, in_map
+):
+    rich = file_of(exif=turned(), icc_profile=bytes(200), comment=b"text")
+    photos = [{"image": rich if n in with_metadata else file_of()} for n in range(100)]
+
+    def write(name, **options):
+        samples = sp.from_iterable(photos).map(sp.Jpeg(), field="image") if in_map else photos
+        encode = None if in_map else {"image": sp.Jpeg()}
+        return sp.write_paged(
+            samples, tmp_path / name, encode=encode, shard_bytes=50_000, **options
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "metadata_segments", lambda *_: b"")
+        assert write("whole").finished and not write("begun", part=(0, 2)).finished
+    as_the_first_release_left_it(tmp_path / "begun")
+    assert write("begun").finished
+    assert contents(tmp_path / "begun") == contents(tmp_path / "whole")
+    assert write("begun", append=True).samples == 200
+    assert [b"maker" in s["image"] for s in sp.open_dataset(tmp_path / "begun")[1::100]] == [0, 1]
