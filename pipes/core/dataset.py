@@ -90,6 +90,8 @@ class Dataset:
         block: How many neighbouring samples should be read together, if the format must insist.
         block_starts: Where each block starts, followed by the count of all, if blocks are uneven.
         has_bad_samples: For built-in formats: whether reading some samples is known to fail.
+        added: For built-in formats: finds how many samples, and which fields, the first release
+            passed over. Its checkpoints know the data without them.
 
     >>> import numpy as np, shardpipes as sp
     >>> from shardpipes.extend import Dataset
@@ -106,6 +108,7 @@ class Dataset:
     block: int = 0
     block_starts: Ints | None = None
     has_bad_samples: bool = field(default=False, kw_only=True)
+    added: Callable[[], tuple[int, set[str]]] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return int(self.starts[-1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -33,9 +33,12 @@ def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
         for stage in chain.nodes()
         if stage.in_fingerprint
     ]
-    sources = [key for stage in chain.nodes() if (key := stage.identity()) is not None]
     hub = {"hub": commits} if (commits := commits_of(_shards(chain))) else {}
-    return {"data": f"{derive(*sources):016x}", "chain": calls, **hub}
+    return {"data": _data(stage.identity() for stage in chain.nodes()), "chain": calls, **hub}
+
+
+def _data(identities: Iterable[int | None]) -> str:
+    return f"{derive(*(key for key in identities if key is not None)):016x}"
 
 
 def _shards(chain: Node) -> list[Shard]:
@@ -141,9 +144,16 @@ def unseal(state: Any, position: Sequence[str], method: str, chain: Node, ctx: C
                 "the same chain, or go on regardless with pipe.resume(epoch, step)."
             )
     if state["data"] != ours["data"]:
-        raise UsageError(
-            f"the {method} is of other data, or other fields of it. Read the same, or go on "
-            "regardless with pipe.resume(epoch, step)."
+        first = (stage.first_identity() for stage in chain.nodes())
+        if state["version"] > 1 or state["data"] != _data(first):
+            raise UsageError(
+                f"the {method} is of other data, or other fields of it. Read the same, or go on "
+                "regardless with pipe.resume(epoch, step)."
+            )
+        warnings.warn(
+            f"the {method} is from when links in tar files were left out, and they are now read. "
+            "If they add samples, the rest of this pass may repeat some samples and miss others.",
+            stacklevel=4,
         )
     if state["version"] > 1:
         _compare_details(state["details"], method, chain)

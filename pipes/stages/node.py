@@ -295,6 +295,10 @@ class Node:
         """A key for the data of a source."""
         return None
 
+    def first_identity(self) -> int | None:
+        """`identity` as checkpoints of version 1 hold it. It may be slow."""
+        return self.identity()
+
     def call(self, shown: Callable[[dataclasses.Field[Any]], bool] = lambda f: f.repr) -> str:
         """This stage as it is typed."""
         arguments = [

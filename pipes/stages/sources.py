@@ -286,3 +286,10 @@ class Read(Node):
 
     def identity(self) -> int:
         return derive(self.dataset.identity, len(self.dataset), *sorted(self.dataset.columns))
+
+    def first_identity(self) -> int:
+        dataset = self.dataset
+        samples, fields = dataset.added() if dataset.added else (0, set())
+        return derive(
+            dataset.identity, len(dataset) - samples, *sorted({*dataset.columns} - fields)
+        )

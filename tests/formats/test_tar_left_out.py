@@ -1,6 +1,7 @@
 """Links are read, and every member that reaches no sample is counted, by every route."""
 
 import gzip
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -156,3 +157,16 @@ def test_a_command_whose_output_changes_gives_no_wrong_target(tmp_path):
     command = f"pipe:cd {tmp_path}; n=$(ls | grep -c ran); touch ran$n; cat $n.tar"
     with pytest.raises(sp.DataError, match="gave other members when it was read again"):
         list(sp.list_shards(command, allow_commands=True).read_tar())
+
+
+def test_a_checkpoint_from_before_links_added_samples_restores_with_a_warning(tmp_path):
+    def build(text):
+        members = [("0.txt", text), link("1.txt", "0.txt"), ("2.txt", b"b"), link("2.id", "0.txt")]
+        return sp.list_shards(make_tar(tmp_path / f"{text.decode()}.tar", members)).read_tar()
+
+    state = json.loads((GOLDEN / "checkpoint-v1-links.json").read_text())
+    with pytest.warns(UserWarning, match="links in tar files were left out"):
+        (pipe := build(b"a")).restore(state)
+    assert [sample["__key__"] for sample in pipe] == ["1", "2"]
+    with pytest.raises(sp.UsageError, match="other data"):
+        build(b"c").restore(state)

@@ -19,9 +19,9 @@ from ...storage.folder import open_folder
 from ...storage.names import is_url, split_url
 from ...storage.shard import is_command, name_of, open_file, sibling
 from . import dali
-from .index import SUFFIX, Summary, scan, summary_of, unusable
+from .index import SUFFIX, Summary, build, scan, summary_of, unusable
 from .left_out import LeftOut, Reporter
-from .members import BLOCK, reader_of
+from .members import BLOCK, members, reader_of
 from .stream import compression_of
 
 # A scan is cheap if the unindexed files cost no more than this, by their listed sizes alone.
@@ -100,6 +100,20 @@ def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool)
             index = _held(shard, index.converted())
         indexes.append(index)
     return indexes
+
+
+def added_by_links(indexes: Sequence[Index]) -> tuple[int, set[str]]:
+    """How many samples, and which fields, only links give. Tars with index files are not read."""
+    samples, fields = 0, {name for index in indexes for name in index.fields}
+    for index in indexes:
+        before = index
+        if isinstance(index.source, bytes) and index.left_out is not None:
+            tar = index.tar
+            files = [m for m in members(reader_of(open_file(tar)), tar.path) if m.type == "file"]
+            before = _held(tar, build(files, tar.path, tar.size, index.dotted_keys))
+        samples += index.samples - before.samples
+        fields -= set(before.fields)
+    return samples, fields
 
 
 def index_tar(

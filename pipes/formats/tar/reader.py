@@ -21,7 +21,7 @@ from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from .catalog import Index, NoIndex, indexes_of
+from .catalog import Index, NoIndex, added_by_links, indexes_of
 from .gaps import unlisted
 from .index import CELL, Summary, cells_of, checks_of, unusable
 from .left_out import LeftOut, Reporter
@@ -65,6 +65,7 @@ def open_tar(
         {name: _MemberColumn(table, name, FieldSpec(kind=_kind(name))) for name in names},
         nbytes=sum(shard.size for shard in shards),
         identity=derive("tar", *(each.identity for each in indexes)),
+        added=partial(added_by_links, indexes),
     ).only(fields)
 
 
