@@ -29,11 +29,18 @@ def seeded(key: int) -> Iterator[None]:
             torch.set_rng_state(states[2])
 
 
-def snapshot() -> bytes:
-    """Bytes that change with every draw from any of the three."""
+def snapshot(seeds: int = 0) -> bytes:
+    """Bytes that change with every draw from any of the three.
+
+    Args:
+        seeds: Give them as they will be once this many DataLoaders have each drawn their seed.
+    """
     with _lock:
-        states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state().numpy()
-    return pickle.dumps(states)
+        states = random.getstate(), np.random.get_state(legacy=False)
+        generator = torch.Generator().set_state(torch.get_rng_state())
+    for _ in range(seeds):
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+    return pickle.dumps((*states, generator.get_state().numpy()))
 
 
 def _after_fork() -> None:

@@ -56,9 +56,13 @@ def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]
     suspects = [stage.call() for stage in chain.nodes() if stage.runs_user_code]
     # On another thread, only the first item is made while the training code surely waits.
     watched = _WATCHED if threading.current_thread() is threading.main_thread() else 1
+    loaders = sum(stage.is_loader for stage in chain.nodes())
     for _ in range(watched if suspects else 0):
-        before, first = global_rng.snapshot(), list(islice(items, 1))
-        if global_rng.snapshot() != before:
+        harmless = [global_rng.snapshot(seeds) for seeds in range(loaders + 1)]
+        first = list(islice(items, 1))
+        if (after := global_rng.snapshot()) in harmless:
+            loaders -= harmless.index(after)
+        else:
             warn(
                 f"{' or '.join(suspects)} draws from the global generators of Python, numpy or "
                 "torch, so results depend on the workers, may be alike on all ranks, and differ "

@@ -208,6 +208,11 @@ class Node:
     def runs_user_code(self) -> bool:
         return bool(self.functions)
 
+    @property
+    def is_loader(self) -> bool:
+        """Whether it reads a DataLoader, which draws a seed at its start even if it needs none."""
+        return False
+
     @functools.cached_property
     def details(self) -> dict[str, Detail]:
         """What the output depends on besides `call` and `identity`, by name.

@@ -193,6 +193,10 @@ class Iterated(Node):
 
     runs_user_code = True
 
+    @property
+    def is_loader(self) -> bool:
+        return isinstance(self.items, torch.utils.data.DataLoader)
+
     def _traits(self) -> Traits:
         by_rank, by_worker = "rank" in self.own_splits, "worker" in self.own_splits
         traits = Traits(False, by_rank=by_rank, by_worker=by_worker, own_splits=self.own_splits)

@@ -111,3 +111,15 @@ def test_the_repeats_that_pad_ranks_draw_their_own_patches(tmp_path, volumes):
 def test_the_repeats_that_pad_a_stream_draw_anew():
     shares = [NUMBERS.take(1).filter(str).split_by_rank(rank=r, world_size=4) for r in range(4)]
     assert len({share.random_map(lambda _, rng: rng.random()).peek() for share in shares}) == 4
+
+
+def test_the_seed_that_every_dataloader_draws_gives_no_warning(recwarn):
+    def source(**options):
+        return sp.from_iterable(torch.utils.data.DataLoader(range(6), batch_size=None, **options))
+
+    assert list(source().map(abs)) == list(range(6))
+    assert len(list(sp.mix([source(), source()], [1, 1], until="first"))) >= 6
+    assert not recwarn
+    for pipe in (source(shuffle=True), source().map(lambda x: torch.rand(2))):
+        with pytest.warns(UserWarning, match="draws from the global generators"):
+            list(pipe)
