@@ -5,6 +5,7 @@ Checkpoints store them, so they must never change. Large values are sampled at e
 
 import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import inspect
@@ -12,6 +13,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,20 +121,47 @@ def _arguments(fn: Any) -> dict[str, Any]:
 
 
 def _held(value: Any) -> dict[str, Any]:
-    """The variables that a function has captured, or the public attributes of an object."""
+    """The variables that a function has captured, or the public attributes of an object.
+
+    Those that it assigns as it runs, such as a counter or a lazily opened file, are left out.
+    """
+    entries = ["__call__", "forward", "__len__", "__getitem__", "__getitems__", "__iter__"]
     if inspect.ismethod(value):
-        value = value.__self__
+        entries, value = [value.__name__], value.__self__
     if inspect.isfunction(value):
         held = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {})}
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is not assigned yet
                 held[name] = cell.cell_contents
-        return _essential(held)
+        state = _assigned(value.__code__, "STORE_DEREF")
+        return _essential({name: part for name, part in held.items() if name not in state})
     if inspect.ismodule(value) or inspect.isclass(value):
         return {}
     attributes = getattr(value, "__dict__", {})
+    cls: type = type(value)
+    state = _assigned_by_methods(cls, *entries) if attributes else set()
+    public = {n: v for n, v in attributes.items() if n[:1] != "_" and n not in state}
     # Hugging Face datasets keep a hash of their content in `_fingerprint`.
-    return _essential({n: v for n, v in attributes.items() if n[:1] != "_" or n == "_fingerprint"})
+    return _essential(public | {n: v for n, v in attributes.items() if n == "_fingerprint"})
+
+
+@functools.lru_cache(256)
+def _assigned_by_methods(cls: type, *entries: str) -> set[str]:
+    """The attributes that these methods assign, or the methods and properties that they name."""
+    names, assigned = list(entries), set()
+    for name in names:
+        for base in cls.__mro__:
+            member = vars(base).get(name)
+            if isinstance(member, functools.cached_property):
+                assigned.add(name)
+            elif inspect.isfunction(method := getattr(member, "fget", member)):
+                assigned |= _assigned(method.__code__, "STORE_ATTR")
+                names += {*method.__code__.co_names} - {*names, "__init__"}
+    return assigned
+
+
+def _assigned(code: CodeType, operation: str) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == operation}
 
 
 def _essential(named: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a checkpoint refuses, what a derived pipe keeps, and many changes of layout."""
 
+import io
 import json
 from dataclasses import dataclass
 from functools import partial
@@ -87,6 +88,47 @@ def test_ranks_folders_and_what_a_function_has_collected_may_differ():
     run(first)
     second.restore(first.checkpoint(0, 5))
     assert run(second) == list(range(7, 40))
+
+
+class OpensLazily:
+    def __init__(self, scale):
+        self.scale, self.file, self.reads = scale, None, 0
+
+    def __len__(self):
+        return 9
+
+    @property
+    def opened(self):
+        self.file = self.file or io.BytesIO(bytes(range(9)))
+        return self.file
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.opened.getvalue()[index] * self.scale
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_code_assigns_as_it_runs_may_differ():
+    def parts(scale):
+        calls = 0
+
+        def count(x):
+            nonlocal calls
+            calls += 1
+            return x
+
+        return OpensLazily(scale), count
+
+    def build(dataset, count):
+        return sp.from_iterable(dataset).map(count)
+
+    used = parts(2)
+    run(build(*used))
+    state = build(*used).checkpoint(1, 7)
+    (pipe := build(*parts(2))).restore(state)
+    assert run(pipe) == [14, 16]
+    with pytest.warns(UserWarning, match="differs in the values that it holds"):
+        build(*parts(3)).restore(state)
 
 
 def golden_chain():
