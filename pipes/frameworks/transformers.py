@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -18,9 +17,8 @@ from transformers import Trainer
 from .._util.randomness import derive
 from ..errors import UsageError
 from ..pipe import Pipe
-from ..stages.limit import LimitEpoch, Take
-from ..stages.node import Stage, linearize, rebase
-from ..stages.split import SplitByRank, SplitByWorker
+from ..stages.node import Node, linearize, rebase
+from ..stages.split import SplitByRank
 from ._evaluation import EvaluationLoader
 
 __all__ = ["PipeTrainer"]
@@ -51,7 +49,7 @@ class PipeTrainer(Trainer):
         if not isinstance(pipe := self.train_dataset, Pipe):
             return super().get_train_dataloader()
         if not pipe._traits.by_rank and self.args.world_size > 1:
-            pipe = _edited(pipe, SplitByWorker).split_by_rank(**self._place())
+            pipe = _edited(pipe, "worker").split_by_rank(**self._place())
         if not (_has_length(pipe) or pipe._traits.endless):
             pipe = pipe.repeat()  # Trainer takes all of `max_steps` for one epoch
         collate, prune = self._collators(pipe, "Training")
@@ -112,12 +110,12 @@ class PipeTrainer(Trainer):
             raise UsageError(f"{purpose} of {pipe!r} would never end. Remove repeat() from it.")
         # Ranks that take whole batches in turn keep the pipe's order. A pipe's own splits stay
         # where they save reading, or where a limit or a mask depends on them.
-        splits = [stage for stage in chain.nodes() if isinstance(stage, SplitByRank)]
-        limited = any(isinstance(s, Take | LimitEpoch) and s.traits.by_rank for s in chain.nodes())
+        splits = _rank_splits(chain)
+        limited = any(stage.is_limit and stage.traits.by_rank for stage in chain.nodes())
         if not pipe._traits.by_rank and place["world_size"] > 1:
-            pipe = _edited(pipe, SplitByWorker)
+            pipe = _edited(pipe, "worker")
         elif pipe._traits.indexed and not limited and not any(split.mask for split in splits):
-            pipe = _edited(pipe, SplitByRank, SplitByWorker)
+            pipe = _edited(pipe, "rank", "worker")
         else:
             pipe = _edited(pipe)
         if pipe._traits.by_rank and place["world_size"] > 1:
@@ -222,20 +220,20 @@ def _has_length(sized: Any) -> bool:
     return True
 
 
-def _edited(pipe: Pipe, *removed: type[Stage]) -> Pipe:
-    """The pipe without stages of these kinds, and with no split that pads or drops samples."""
+def _edited(pipe: Pipe, *removed: str) -> Pipe:
+    """The pipe without its splits by these, and with no split that pads or drops samples."""
     source, stages = linearize(pipe._chain)
-    kept = [
-        replace(stage, remainder="keep") if isinstance(stage, SplitByRank) else stage
-        for stage in stages
-        if not isinstance(stage, removed)
-    ]
+    kept = [stage.keeping_remainder() for stage in stages if stage.splits_by not in removed]
     return type(pipe)(rebase(source, kept), pipe._calls)
+
+
+def _rank_splits(chain: Node) -> set[SplitByRank]:
+    return {split for stage in chain.nodes() if (split := stage.rank_split)}
 
 
 def _check_own_split(pipe: Pipe, ranks: int, purpose: str) -> None:
     """Refuse a split that would count samples twice or never, and warn if the order matters."""
-    splits = [stage for stage in pipe._chain.nodes() if isinstance(stage, SplitByRank)]
+    splits = _rank_splits(pipe._chain)
     if splits and (
         any(split.remainder != "keep" for split in splits)
         or pipe._chain.count_ranks(pipe._context()) != ranks

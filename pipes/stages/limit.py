@@ -26,6 +26,7 @@ _PASSES_APART = 1 << 16  # the epochs of an endless chain, so that a source's po
 @node
 class LimitEpoch(Stage):
     name = "limit_epoch"
+    is_limit = True
     resizable = True
     n: int
 
@@ -57,6 +58,7 @@ class LimitEpoch(Stage):
 @node
 class Take(Stage):
     name = "take"
+    is_limit = True
     is_fixed = True
     n: int
 

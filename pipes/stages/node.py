@@ -114,6 +114,10 @@ class Node:
     """Whether a checkpoint is refused by a chain that differs in this stage."""
     resizable: ClassVar[bool] = False
     """Whether its size may differ from a checkpoint's, where it stands at the end of a chain."""
+    is_limit: ClassVar[bool] = False
+    """Whether it ends an epoch after a given number of items."""
+    splits_by: ClassVar[str | None] = None
+    """Either "rank" or "worker", if it shares the items out."""
 
     @property
     def one_to_one(self) -> bool:
@@ -388,6 +392,10 @@ class Stage(Node):
 
     def on_whole_files(self) -> Stage:
         """This stage as it works on files that are then streamed."""
+        return self
+
+    def keeping_remainder(self) -> Stage:
+        """This stage as it neither pads nor drops items to keep ranks in step."""
         return self
 
     def items_per_output(self, ctx: Context) -> int:

@@ -29,6 +29,7 @@ WORKER_SPLIT = "split_by_worker()"
 @node
 class SplitByRank(Stage):
     name = "split_by_rank"
+    splits_by = "rank"
     before_reader = True
     remainder: str = "pad"
     mask: str | None = None
@@ -101,6 +102,9 @@ class SplitByRank(Stage):
         in_order = (self.lanes or world) == 1 or (self.takes_turns and saved.takes_turns)
         return count // world if in_order else 0
 
+    def keeping_remainder(self) -> Stage:
+        return replace(self, remainder="keep")
+
     def on_whole_files(self) -> Stage:
         if self.mask is not None:
             raise UsageError(
@@ -108,7 +112,7 @@ class SplitByRank(Stage):
                 "them, or put split_by_rank() after the reader."
             )
         # Padding with a file would repeat all its samples, and still not keep ranks in step.
-        return replace(self, remainder="keep") if self.remainder == "pad" else self
+        return self.keeping_remainder() if self.remainder == "pad" else self
 
     def _length_from(self, count: int, ctx: Context) -> int:
         return self.length_of(count, *self._turn(ctx))
@@ -234,6 +238,7 @@ class SplitByWorker(PassThrough):
     """In an indexed chain only a mark: workers take the chain's output items in turn."""
 
     name = "split_by_worker"
+    splits_by = "worker"
     before_reader = True
     in_fingerprint = False
 
