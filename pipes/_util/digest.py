@@ -91,7 +91,9 @@ def digest_whole(array: np.ndarray[Any, Any]) -> int:
 
 def details_of(fn: Any) -> dict[str, Detail]:
     """What sets a function apart from others of its name: its arguments, and what it holds."""
-    given = {name: Detail(digest(value)) for name, value in _arguments(fn).items()}
+    # A partial may be given a cache or a log, which it fills as it runs.
+    fillable = (list, dict, set) if isinstance(fn, functools.partial) else ()
+    given = {n: Detail(digest(v), not isinstance(v, fillable)) for n, v in _arguments(fn).items()}
     return {**given, "the values that it holds": Detail(digest(fn, objects=True), certain=False)}
 
 

@@ -90,6 +90,16 @@ def test_ranks_folders_and_what_a_function_has_collected_may_differ():
     assert run(second) == list(range(7, 40))
 
 
+def test_a_cache_that_a_partial_has_filled_is_not_refused():
+    def build(cache):
+        return NUMBERS.map(partial(lambda x, cache: cache.setdefault(x, x), cache=cache))
+
+    run(build(filled := {}))
+    with pytest.warns(UserWarning, match="differs in (cache|the values)"):
+        (pipe := build({})).restore(build(filled).checkpoint(1, 38))
+    assert run(pipe) == [38, 39]
+
+
 class OpensLazily:
     def __init__(self, scale):
         self.scale, self.file, self.reads = scale, None, 0
