@@ -61,7 +61,7 @@ def open_dataset(
     dataset = open_any(shards, format, fields=fields_to_open(fields, window), **options)
     if isinstance(dataset, Streamed):
         raise UsageError(f"open_dataset needs access by index, and cannot stream: {dataset.why}")
-    return MapDataset(view(dataset, fields, index_field, window), options.get("patch") is not None)
+    return MapDataset(view(dataset, fields, index_field, window))
 
 
 class MapDataset(torch.utils.data.Dataset[Sample]):
@@ -72,7 +72,6 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
 
     Args:
         dataset: The samples, as their format opened them.
-        random: Whether reading draws from torch's generator, as a patch does.
 
     >>> import numpy as np, shardpipes as sp
     >>> sp.write_npy("squares.npy", np.arange(10) ** 2)
@@ -81,8 +80,8 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     ([{'data': 9}, {'data': 81}], ('data',), 10)
     """
 
-    def __init__(self, dataset: Dataset, random: bool = False) -> None:
-        self._dataset, self._random = dataset, random
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -169,7 +168,7 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     def _read(self, ids: Ints) -> Iterator[Sample]:
         # Like a torchvision transform, a patch draws on torch's generator, which a DataLoader
         # seeds anew for each worker and epoch.
-        key = int(torch.randint(1 << 62, ())) if self._random else 0
+        key = int(torch.randint(1 << 62, ())) if self._dataset.is_random else 0
         samples = self._dataset.take(ids, scramble(np.arange(len(ids)), key))
         if len(ids) > 1:
             samples.prefetch()

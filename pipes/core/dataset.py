@@ -89,6 +89,7 @@ class Dataset:
             it. By default it comes from the files' names, sizes and a few of their bytes.
         block: How many neighbouring samples should be read together, if the format must insist.
         block_starts: Where each block starts, followed by the count of all, if blocks are uneven.
+        is_random: Whether a column reads a random part of each sample, such as a patch.
         has_bad_samples: For built-in formats: whether reading some samples is known to fail.
         added: For built-in formats: finds how many samples, and which fields, the first release
             passed over. Its checkpoints know the data without them.
@@ -107,6 +108,7 @@ class Dataset:
     identity: int = 0
     block: int = 0
     block_starts: Ints | None = None
+    is_random: bool = field(default=False, kw_only=True)
     has_bad_samples: bool = field(default=False, kw_only=True)
     added: Callable[[], tuple[int, set[str]]] | None = field(default=None, kw_only=True)
 

@@ -127,6 +127,7 @@ def view(
         nbytes=dataset.nbytes,
         identity=derive(dataset.identity, runs.identity()),
         block=max(1, dataset.block_size() // window.stride),
+        is_random=dataset.is_random,
         samples=dataset,
         runs=runs,
     )

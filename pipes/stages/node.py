@@ -169,6 +169,11 @@ class Node:
         """The `batch` that made the items, if their sizes still follow from it."""
         return None
 
+    @property
+    def reads_patches(self) -> bool:
+        """Whether a reader of the chain takes a random part of each sample."""
+        return any(source.reads_patches for source in self.inputs)
+
     def count_ranks(self, ctx: Context) -> int:
         """Among how many ranks the chain is split."""
         return self.rank_split.place(ctx)[1] if self.rank_split else 1

@@ -285,6 +285,10 @@ class Read(Node):
         shards = self.dataset.shards
         return settings_of(shards[0]).cache() if shards else super().cache()
 
+    @property
+    def reads_patches(self) -> bool:
+        return self.dataset.is_random
+
     def block_size(self) -> int:
         return self.dataset.block_size()
 

@@ -155,10 +155,12 @@ class SplitByRank(Stage):
         firsts, counts = firsts[mine], counts[mine]
         repeated = np.where(counts, firsts, np.array(mine) % max(plan.length, 1))
         salt = derive("repeat", "lanes") if self.lanes else derive("repeat", rank, world)
+        # A rank's one repeat of its own sample keeps the draws that checkpoints know. Repeats draw
+        # anew where they can be much of the data: on ranks with no sample, and among patches.
+        draws_anew = self.lanes or not counts.all() or source.reads_patches
 
         @functools.cache
         def salted() -> Plan:
-            """For repeats, which must not draw the crop or the patch of the item they repeat."""
             return source.plan(replace(ctx, read_ahead=None, salt=salt))
 
         def select(positions: Ints) -> Rows:
@@ -167,7 +169,7 @@ class SplitByRank(Stage):
             valid = indexes < counts[lane]
             indexes = np.where(valid, firsts[lane] + indexes * stride, repeated[lane])
             positions = passes * plan.length + indexes
-            if valid.all():
+            if not draws_anew or valid.all():
                 rows = plan.select(positions)
             else:
                 sources = (salted(), plan)

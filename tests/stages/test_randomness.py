@@ -123,3 +123,12 @@ def test_the_seed_that_every_dataloader_draws_gives_no_warning(recwarn):
     for pipe in (source(shuffle=True), source().map(lambda x: torch.rand(2))):
         with pytest.warns(UserWarning, match="draws from the global generators"):
             list(pipe)
+
+
+def test_a_repeat_keeps_the_draws_of_stored_orders_unless_ranks_share_its_sample():
+    def draws(count, rank):
+        share = NUMBERS.take(count).split_by_rank(rank=rank, world_size=4)
+        return run(share.random_map(lambda _, rng: rng.random()))
+
+    first, repeat = draws(5, 3)
+    assert first == repeat and len({draws(1, rank)[0] for rank in range(4)}) == 4

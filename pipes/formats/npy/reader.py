@@ -68,6 +68,7 @@ def open_npy(
         {name: column_of(chunks) for name, chunks in tables.items()},
         sum(shard.size for shard in files.shards),
         derive("npy", contents.identity(), bool(stacked), places, str(first.dtype), len(first)),
+        is_random=bool(sizes),
     )
 
 
