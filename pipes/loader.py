@@ -126,6 +126,7 @@ class _Loader(DataLoader[Any]):
     then: Sequence[BatchOperation] = ()
     _latest: Callable[[], Generator[Any, None, None] | None] = staticmethod(lambda: None)
     _fetching: threading.Lock | None = None
+    _mover: Mover | None = None
 
     def __len__(self) -> int:
         if self.batch_size is None or self.num_workers < 2:
@@ -147,7 +148,7 @@ class _Loader(DataLoader[Any]):
         if self.device is None:
             return self._items()
         if not self.persistent_workers:
-            return ahead(map(Mover(self.device), self._items()), 1)
+            return ahead(Mover(self.device).each(self._items()), 1)
         # Persistent workers have one iterator, which an abandoned epoch's thread must leave first,
         # however long it waits for its batch.
         if latest := self._latest():
@@ -155,7 +156,8 @@ class _Loader(DataLoader[Any]):
         self._fetching = self._fetching or threading.Lock()
         with self._fetching:
             source = _locked(self._items(), self._fetching)
-        items = ahead(map(Mover(self.device), source), 1)
+        self._mover = self._mover or Mover(self.device)  # keeps these workers' memory pinned
+        items = ahead(self._mover.each(source), 1)
         self._latest = weakref.ref(items)
         return items
 

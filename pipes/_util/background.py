@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from .containers import tensors_in
+
 T = TypeVar("T")
 
 _JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
@@ -40,6 +42,20 @@ class _Thread(threading.Thread):
 
     def wake(self) -> None:
         self._calls.put(None)
+
+    def hand_over(self, item: Any) -> None:
+        """Make an item's GPU tensors safe on the caller's stream, if that has changed meanwhile."""
+        ours = self._stream or torch.cuda.default_stream(0)
+        if torch.cuda.current_stream() == ours:
+            return
+        for tensor in tensors_in(item):
+            if tensor.is_cuda:
+                stream = torch.cuda.current_stream(tensor.device)
+                same = ours.device == tensor.device
+                made_on = ours if same else torch.cuda.default_stream(tensor.device)
+                if stream != made_on:
+                    stream.wait_stream(made_on)
+                    tensor.record_stream(stream)
 
     def stop(self) -> None:
         self.stopping = True
@@ -75,6 +91,8 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
                 return
             if error is not None:
                 raise error
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                thread.hand_over(item)
             thread.wake()
             yield item
     finally:

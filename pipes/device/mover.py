@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from .._util.containers import has_tensor, map_parts, tensors_in
 from ..core.collate import as_list
 from ..errors import UsageError
+from . import pinned
+from .streams import side_stream, started
+
+_END: Any = object()
 
 
 def as_device(device: str | torch.device) -> torch.device:
@@ -33,36 +40,57 @@ class Mover:
     def __init__(self, device: str | torch.device) -> None:
         if get_worker_info() is not None:
             raise UsageError(self.IN_WORKER)
-        self._device = torch.device(device)
-        self._side: torch.cuda.Stream | None = None
+        self._target = torch.device(device)
 
-    def __call__(self, item: Any) -> Any:
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        if self._target.type == "cuda" and not torch.cuda.is_available():
+            raise UsageError(f"there is no CUDA device for {self._target}; pass the device 'cpu'")
+        return started(self._target)
+
+    @functools.cached_property
+    def _registrations(self) -> pinned.Registrations:
+        return pinned.Registrations(self._device)
+
+    def each(self, items: Iterable[Any]) -> Iterator[Any]:
+        """The moved items. Those that this thread builds are built in pinned memory."""
+        items = iter(items)
+        while True:
+            with pinned.batches_for(self._device):
+                item = next(items, _END)
+            if item is _END:
+                return
+            item = self._moved(item)  # frees the host's memory for the next
+            yield item
+
+    def _moved(self, item: Any) -> Any:
         if self._device.type != "cuda":
             return self._move(item, None)
-        if not torch.cuda.is_available():
-            raise UsageError(f"there is no CUDA device for {self._device}; pass the device 'cpu'")
-        self._side = self._side or torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
         user = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(self._side):
-            moved = self._move(item, user)
-        # Only this thread waits. After it the source may be reused, and any stream may read.
-        self._side.synchronize()
-        return moved
+        with side_stream(self._device):  # `item` lives until its copies have ended
+            return self._move(item, user)
 
     def _move(self, item: Any, user: torch.cuda.Stream | None) -> Any:
         if isinstance(item, np.ndarray):
             (item,) = as_list([item])
         if isinstance(item, torch.Tensor):
-            if user is None:
-                return item.to(self._device)
-            if not item.is_cpu:
-                torch.cuda.current_stream(self._device).wait_stream(user)
-            moved = (item.pin_memory() if item.is_cpu else item).to(self._device, non_blocking=True)
-            moved.record_stream(user)
-            return moved
-        if isinstance(item, Mapping):
-            return {name: self._move(value, user) for name, value in item.items()}
-        if isinstance(item, list | tuple):
-            parts = [self._move(value, user) for value in item]
-            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-        return item
+            if user is not None:
+                self._registrations.add(item)
+            moved = pinned.upload(item, self._device)
+        elif _moves_itself(item):
+            moved = copy.copy(item)  # some do it in place
+            moved = moved if (result := moved.to(self._device)) is None else result
+        else:
+            return map_parts(lambda part: self._move(part, user), item)
+        if user is not None:
+            for tensor in tensors_in(moved):
+                if tensor.device == self._device:
+                    tensor.record_stream(user)  # or its memory could serve the next batch too soon
+        return moved
+
+
+def _moves_itself(item: Any) -> bool:
+    """A mapping's own method counts only where torch's pinning would use its own, too."""
+    if not callable(getattr(item, "to", None)):
+        return False
+    return (hasattr(item, "pin_memory") or not isinstance(item, Mapping)) and has_tensor(item)

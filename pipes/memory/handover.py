@@ -49,17 +49,22 @@ class _Address(NamedTuple):
     size: int
 
 
-class _SharedSlot(pool.Slot):
+class SharedSlot(pool.Slot):
     """A slot in a slab, after a header that holds its counts."""
 
     def __init__(self, slab: MemoryMap, address: _Address) -> None:
         self.slab, self.address = slab, address
+        self.pointer = slab.address + address.start + _HEADER
         memory = slab.array()[address.start : address.start + _HEADER + address.size]
         self.counts = memory[:_HEADER].data.cast("q")
         super().__init__(memory[_HEADER:])
 
     def is_free(self) -> bool:
         return super().is_free() and self.counts[_SENT] == self.counts[_RELEASED]
+
+    def is_retired(self) -> bool:
+        """Whether a slot that was once sent will never be again. Discarding clears its counts."""
+        return bool(self.counts[_RETIRED] or not self.counts[_SENT])
 
     def discard(self) -> None:
         """Give the memory back to the system."""
@@ -90,15 +95,15 @@ class _WorkerPool(pool.Pool):
         slab = (self._slab_start, self._slab.size)
         address = _Address(self.pid, self._fd, self._token, *slab, self._used, size)
         self._used += _HEADER + size
-        return _SharedSlot(self._slab, address)
+        return SharedSlot(self._slab, address)
 
     def _retire(self, slot: pool.Slot) -> None:
-        assert isinstance(slot, _SharedSlot)
+        assert isinstance(slot, SharedSlot)
         slot.when_unused(lambda: _orphan(slot))
 
     def close(self) -> None:
         for slot in self._slots:
-            assert isinstance(slot, _SharedSlot)
+            assert isinstance(slot, SharedSlot)
             _orphan(slot)
 
     def send(self, tensor: torch.Tensor) -> tuple[_Address, int] | None:
@@ -106,15 +111,14 @@ class _WorkerPool(pool.Pool):
         pointer = tensor.data_ptr()
         with self._lock:
             for slot in self._slots:
-                assert isinstance(slot, _SharedSlot)
-                offset = pointer - slot.slab.address - slot.address.start - _HEADER
-                if 0 <= offset < slot.address.size:
+                assert isinstance(slot, SharedSlot)
+                if 0 <= (offset := pointer - slot.pointer) < slot.address.size:
                     slot.counts[_SENT] += 1
                     return slot.address, offset
         return None
 
 
-def _orphan(slot: _SharedSlot) -> None:
+def _orphan(slot: SharedSlot) -> None:
     """Leave it to whichever side lets go last to discard a slot."""
     slot.counts[_RETIRED] = 1
     if slot.counts[_SENT] == slot.counts[_RELEASED]:
@@ -193,21 +197,31 @@ def _from_bytes(data: bytes, dtype: torch.dtype, shape: Any, stride: Any) -> tor
 # What follows runs in the parent.
 
 _slabs: dict[tuple[str, int], tuple[_Address, MemoryMap]] = {}
+_received: weakref.WeakSet[SharedSlot] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
 def _receive(
     address: _Address, offset: int, dtype: torch.dtype, shape: Any, stride: Any
 ) -> torch.Tensor:
-    slot = _SharedSlot(_slab_at(address), address)
+    slot = SharedSlot(_slab_at(address), address)
     span = (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * dtype.itemsize
     lease = slot.lend(address.size)
     weakref.finalize(lease, _release, slot, os.getpid()).atexit = False
     forks.protect(lease)
+    with _lock:
+        _received.add(slot)
     return _view(lease[offset : offset + span], dtype, shape, stride)
 
 
-def _release(slot: _SharedSlot, receiver: int) -> None:
+def slot_of(tensor: torch.Tensor) -> SharedSlot | None:
+    """The slot in which a worker sent this tensor, if one did."""
+    pointer = tensor.data_ptr()
+    with _lock:
+        return next((s for s in _received if 0 <= pointer - s.pointer < s.address.size), None)
+
+
+def _release(slot: SharedSlot, receiver: int) -> None:
     if receiver != os.getpid():  # a later worker's inherited copy of the batch
         return
     with _lock:
@@ -250,6 +264,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _slabs.clear()
+    _received.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

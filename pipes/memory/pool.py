@@ -8,7 +8,9 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -84,17 +86,29 @@ class Pool:
 
 
 _pool = Pool()
+_of_thread: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
 def use(pool: Pool) -> None:
     """Make `pool` serve this process."""
     global _pool
     _pool = pool
+    _of_thread.set(None)
+
+
+@contextmanager
+def using(pool: Pool) -> Iterator[None]:
+    """Make `pool` serve this thread for a while."""
+    token = _of_thread.set(pool)
+    try:
+        yield
+    finally:
+        _of_thread.reset(token)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Like `np.empty`, for the memory of a batch."""
-    return _pool.empty(shape, dtype)
+    return (_of_thread.get() or _pool).empty(shape, dtype)
 
 
 os.register_at_fork(after_in_child=lambda: use(Pool()))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._util.arrays import Ints
 from .._util.background import ahead
-from ..core.lazy import Computed
+from ..core.lazy import Lazy
 from ..core.plan import Context, Element, Plan, Rows
 from ..device.mover import Mover
 from .node import Stage, Traits, node
@@ -47,10 +47,35 @@ class ToDevice(Stage):
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
-            return rows.with_items(Computed(rows.items, mover))
+            return rows.with_items(_Moved(rows.items, mover))
 
         return replace(plan, select=select, hints=plan.hints.prefetching(1))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         mover, elements = Mover(self.device), self.upstream.stream(ctx, pass_index, state)
-        return ahead((element._replace(item=mover(element.item)) for element in elements), 1)
+        taken: list[Element] = []
+
+        def items() -> Iterator[Any]:
+            for element in elements:
+                taken.append(element._replace(item=None))
+                yield element.item
+
+        return ahead((taken.pop()._replace(item=item) for item in mover.each(items())), 1)
+
+
+@dataclass(frozen=True)
+class _Moved(Lazy):
+    source: Lazy
+    mover: Mover
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Moved(self.source.slice(start, stop), self.mover)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.mover.each(self.source)
+
+    def prefetch(self) -> bool:
+        return self.source.prefetch()

@@ -5,6 +5,9 @@ import gc
 import multiprocessing
 import os
 import pickle
+import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import kvikio
@@ -12,12 +15,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support import stand_in_gpu
 from support.npy import chunks, take, values
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes.core.window import Window, view
 from shardpipes.device.gds import driver, gds_status, on_device
+from shardpipes.device.gds.reader import Reader
 from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.formats.npy import open_npy
 from shardpipes.formats.registry import find_shards, open_any
@@ -25,8 +30,25 @@ from shardpipes.storage import list_files
 from shardpipes.writing.npy import write_npy
 from shardpipes.writing.paged import write_paged
 
+READERS = weakref.WeakSet()
 DEVICE = os.environ["GDS_CASES_DEVICE"]
 ROW = 8192  # float32 elements: 32 KiB, which is above kvikio's threshold
+if "STAND_IN_LOG" in os.environ:
+    stand_in_gpu.install()
+
+
+def settle():
+    """Wait until no reader's thread has work left."""
+    for reader in list(READERS):
+        reader._thread.submit(time.sleep, 0).result(30)
+
+
+@pytest.fixture(autouse=True)
+def readers(monkeypatch):
+    begin = Reader.__init__
+    monkeypatch.setattr(Reader, "__init__", lambda r, *a: (begin(r, *a), READERS.add(r))[0])
+    yield
+    settle()
 
 
 class Watched:
@@ -79,7 +101,7 @@ def test_batches_equal_the_hosts(tmp_path, reads, dtype):
 def test_bfloat16_and_rows_larger_than_one_read(tmp_path, reads):
     write_npy(tmp_path / "a.npy", torch.randn(2, 5 << 19).bfloat16())
     assert_same(*both({"x": list_files(tmp_path)}, dtype=ml_dtypes.bfloat16), [1])
-    assert [read.size for read in reads] == [4 << 20, 1 << 20]
+    assert [read.size for read in reads] == [5 << 19, 5 << 19]
 
 
 def test_patches_and_labels(tmp_path, reads):
@@ -130,8 +152,8 @@ def test_the_next_batch_is_in_flight_and_nothing_is_read_twice(tmp_path, reads):
     batches = []
     for lazy, start in [(first, 0), (first, 4), (second, 0)]:
         batches.append(lazy.slice(start, start + 4).stack()["x"])
-        waiting = [False] if lazy is first else []
-        assert [read.waited for read in reads] == [True] * len(batches) + waiting
+        settle()
+        assert [read.waited for read in reads] == [True] * min(len(batches) + 1, 3)
     np.testing.assert_array_equal(torch.cat(batches).cpu(), array)
 
 
@@ -143,10 +165,10 @@ def test_planning_on_another_thread_does_not_stop_reading_ahead(tmp_path, reads)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(column.take, ids[2], ids[2]).result()
     second = column.take(ids[1], ids[1])
-    first.stack()
-    assert [read.waited for read in reads] == [True, False]
-    second.stack()
-    assert [read.waited for read in reads] == [True, True]
+    for lazy in (first, second):
+        lazy.stack()
+        settle()
+        assert len(reads) == 2
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -162,7 +184,8 @@ def test_a_chain_gives_the_hosts_batches_and_reads_ahead(tmp_path, reads, mapped
     ahead = []
     for expected, found in zip(host, device, strict=True):
         assert torch.equal(found["data"].cpu(), expected["data"])
-        ahead.append(not reads[-1].waited)
+        settle()
+        ahead.append(sum(read.size for read in reads) > sum(driver.carried.values()))
     # Samples that are taken one by one come from longer reads, of which the last has no sequel.
     assert ahead == sorted(ahead, reverse=True) and sum(ahead) in (
         range(1, 151) if mapped else [150]
@@ -184,13 +207,15 @@ def test_batches_out_of_order_and_single_samples(tmp_path):
     np.testing.assert_array_equal([sample["x"].cpu() for sample in lazy.slice(2, 9)], array[2:9])
 
 
-def test_an_early_exit_waits_for_its_reads(tmp_path, reads):
+def test_an_early_exit_keeps_its_buffers_until_read_and_leaves_no_thread(tmp_path, reads):
+    before = set(threading.enumerate())
     _, device = both({"x": chunks(tmp_path, values((12, ROW)), [12])})
-    lazy = take(device, range(12))
-    lazy.slice(0, 4).stack()
-    assert not reads[-1].waited
-    del lazy
-    assert reads[-1].waited
+    take(device, range(12)).slice(0, 4).stack()
+    (thread,) = set(threading.enumerate()) - before
+    del device
+    thread.join(30)
+    assert not thread.is_alive() and [read.waited for read in reads] == [True, True]
+    assert sum(gds_status().carried.values()) <= 4 * (4 * ROW + 4096)  # only what was delivered
 
 
 def test_descriptors_are_bounded(tmp_path, monkeypatch):
@@ -284,7 +309,7 @@ if DEVICE == "cuda":
         with torch.cuda.stream(stream):
             for start in range(0, 64, 4):
                 batch = lazy.slice(start, start + 4).stack()["x"]
-                assert type(batch).__module__.startswith(output)
+                assert isinstance(batch, torch.Tensor) == (output == "torch")
                 torch.cuda._sleep(20_000_000)
                 copies.append(torch.from_dlpack(batch).clone())
                 del batch

@@ -20,8 +20,8 @@ from ...core.lazy import Lazy
 from ...errors import PipeError, UsageError
 from ...formats.npy.columns import PatchColumn, StridedColumn
 from ...storage.names import is_url
-from .device import choose, import_cupy
 from .reader import REMOTE, STRIDED, Reader
+from .target import choose, import_cupy
 
 _READ_BYTES = 16 << 20  # how much is read at once when samples are taken one by one
 _MAX_ROWS = 1024
@@ -84,9 +84,7 @@ def _sample_bytes(column: Column) -> int | None:
 class DeviceColumn(Column):
     """Guesses that batches are stacked in order and in one size, and starts the next one early.
 
-    That happens on the caller's thread and not on one of our own, because each direct read waits
-    for the default stream, which a model that runs meanwhile would keep busy. A wrong guess costs
-    only its reads.
+    A wrong guess costs only its reads.
     """
 
     def __init__(self, source: Column, reader: Reader, sample_bytes: int) -> None:
@@ -137,7 +135,7 @@ class _Latest(threading.local):
 
 
 class _Take:
-    """The samples of many batches. Reads that were started early end with it."""
+    """The samples of many batches. Batches that were started early are dropped with it."""
 
     def __init__(self, source: Column, ids: Ints, keys: Keys) -> None:
         self.source, self.ids, self.keys = source, ids, keys

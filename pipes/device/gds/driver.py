@@ -7,14 +7,21 @@ import functools
 import os
 import threading
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+
+import torch
 
 from ..._util.validate import import_optional
 from ...errors import DataError, PipeError, UsageError
 from ...storage import File
 
 _THREADS = 8  # kvikio's own default is one read at a time
-_MAX_OPEN = 32  # each holds two descriptors
+MAX_OPEN = 32  # each holds two descriptors
+_ALLOW_COMPAT_MODE = 1 << 1  # of cufile.h's CUfileDriverControlFlags
+_NVME, _NVME_P2P = 4, 1 << 11  # of its CUfileDriverStatusFlags
+_P2PDMA_OR_C2C = 1 << 0 | 1 << 3  # of its CUfileP2PFlags
 
 
 class Route(NamedTuple):
@@ -25,7 +32,7 @@ class Route(NamedTuple):
 CERTAIN = Route("direct", "cuFile accepted the file, and its compatibility mode is off")
 LIKELY = Route(
     "direct",
-    "nvidia-fs is loaded and cuFile accepted the file, but cuFile may still fall back unseen; "
+    "GDS is set up and cuFile accepted the file, but cuFile may still fall back unseen; "
     "to rule that out, set allow_compat_mode to false in /etc/cufile.json",
 )
 _HOST_BUFFERS = Route("compat", "device='cpu' reads into host memory")
@@ -34,13 +41,13 @@ carried: Counter[Route] = Counter()
 """The bytes that each route has delivered in this process."""
 
 _lock = threading.RLock()
-_files: OrderedDict[tuple[str, int, bool], tuple[Any, Route]] = OrderedDict()
+_files: OrderedDict[tuple[str, int, Route], tuple[Any, Route]] = OrderedDict()
 _started_in: int | None = None
 
 
-def count(route: Route, size: int) -> None:
+def count(sizes: Counter[Route]) -> None:
     with _lock:
-        carried[route] += size
+        carried.update(sizes)
 
 
 def refuse_fork(owner: int) -> None:
@@ -68,22 +75,39 @@ def obstacle() -> str | None:
 def threshold(strict: bool) -> int:
     """The size under which kvikio makes a device read itself, through the host and blocking."""
     with _lock:
-        defaults = _start().defaults
+        defaults = start().defaults
         if strict:
             defaults.set("gds_threshold", 1)
         return int(defaults.get("gds_threshold"))
 
 
-def open_handle(file: File, cuda: bool) -> tuple[Any, Route]:
-    """A kvikio handle for `file`, which closes when the last reference to it is dropped."""
-    key = (file.path, file.stamp, cuda)
+@functools.cache
+def has_expandable_segments() -> bool:
+    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    return any("expandable_segments:True" in os.environ.get(n, "").replace(" ", "") for n in names)
+
+
+def best_route(device: torch.device) -> Route:
+    """The best route that this machine's set-up allows."""
     with _lock:
+        kvikio = start()
+        if device.type != "cuda":
+            return _HOST_BUFFERS
+        with torch.cuda.device(device):  # cuFile starts in the current context
+            return _driver_route(kvikio)
+
+
+def open_handle(file: File, device: torch.device) -> tuple[Any, Route]:
+    """A kvikio handle for `file`, which closes when the last reference to it is dropped."""
+    with _lock:
+        route = best_route(device)
+        key = (file.path, file.stamp, route)
         if key not in _files:
             try:
-                _files[key] = _open(_start(), file.path, cuda)
+                _files[key] = _open(start(), file.path, route)
             except RuntimeError as error:
                 raise DataError(f"{file.path} cannot be opened by kvikio: {error}") from error
-            if len(_files) > _MAX_OPEN:
+            if len(_files) > MAX_OPEN:
                 _files.popitem(last=False)
         _files.move_to_end(key)
         return _files[key]
@@ -95,7 +119,8 @@ def _kvikio() -> Any:
     return import_optional("kvikio", "gds", "GPUDirect Storage")
 
 
-def _start() -> Any:
+def start() -> Any:
+    """The kvikio module. From here on it cannot be used in a forked child."""
     global _started_in
     kvikio = _kvikio()
     if _started_in is None:
@@ -106,9 +131,8 @@ def _start() -> Any:
     return kvikio
 
 
-def _open(kvikio: Any, path: str, cuda: bool) -> tuple[Any, Route]:
+def _open(kvikio: Any, path: str, route: Route) -> tuple[Any, Route]:
     """Left to itself kvikio falls back in silence, so each mode is asked for by name."""
-    route = _driver_route(kvikio) if cuda else _HOST_BUFFERS
     if route.path == "direct":
         try:
             with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
@@ -121,7 +145,6 @@ def _open(kvikio: Any, path: str, cuda: bool) -> tuple[Any, Route]:
 
 
 def _driver_route(kvikio: Any) -> Route:
-    """The best route that this machine's set-up allows."""
     if kvikio.defaults.get("compat_mode") == kvikio.CompatMode.ON:
         return Route("compat", "kvikio's compatibility mode is switched on (KVIKIO_COMPAT_MODE)")
     if kvikio.defaults.is_compat_mode_preferred():
@@ -135,17 +158,57 @@ def _driver_route(kvikio: Any) -> Route:
     return _cufile_route(kvikio.cufile_driver)
 
 
+class _Properties(ctypes.Structure):
+    """The start of cufile.h's CUfileDrvProps_t."""
+
+    _fields_ = (
+        ("nvidia_fs_version", ctypes.c_uint * 2),
+        ("sizes", ctypes.c_size_t * 2),
+        ("status", ctypes.c_uint),
+        ("control", ctypes.c_uint),
+        ("rest", ctypes.c_uint * 64),
+    )
+
+
 @functools.cache
 def _cufile_route(cufile: Any) -> Route:
     try:
-        cufile.driver_open()  # until then its properties read as zero
-        if not cufile.get("allow_compat_mode"):
-            return CERTAIN
-        if cufile.get("is_gds_available"):
-            return LIKELY
+        with _keeping_stdin():
+            cufile.driver_open()
     except RuntimeError as error:
         return Route("compat", f"cuFile did not start: {error}")
-    return Route("compat", "the nvidia-fs kernel module is not loaded")
+    # Not through kvikio, which keeps its first answer: all zeros, if the driver was not yet open.
+    library, found, nvme = ctypes.CDLL("libcufile.so.0"), _Properties(), ctypes.c_uint()
+    if error_code := library.cuFileDriverGetProperties(ctypes.byref(found)):
+        return Route("compat", f"cuFile does not tell its set-up (error {error_code})")
+    if not found.control & _ALLOW_COMPAT_MODE:
+        return CERTAIN
+    if hasattr(library, "cuFileDriverGetP2PFlags"):  # older versions have a bit of `status`
+        library.cuFileDriverGetP2PFlags(_NVME, ctypes.byref(nvme))
+    if any(found.nvidia_fs_version) or found.status & _NVME_P2P or nvme.value & _P2PDMA_OR_C2C:
+        return LIKELY
+    return Route(
+        "compat",
+        "neither the nvidia-fs kernel module nor PCI P2PDMA is set up; if GDS works here in "
+        "another way, set allow_compat_mode to false in /etc/cufile.json",
+    )
+
+
+@contextmanager
+def _keeping_stdin() -> Iterator[None]:
+    """cuFile may close descriptor 0 when it cannot open nvidia-fs's devices."""
+    saved = None
+    with suppress(OSError):
+        saved = os.dup(0)
+    try:
+        yield
+    finally:
+        if saved is not None:
+            try:
+                os.fstat(0)
+            except OSError:
+                os.dup2(saved, 0)
+            os.close(saved)
 
 
 def _after_fork() -> None:

@@ -9,10 +9,10 @@ import torch
 
 from ..._util.arrays import Ints, starts_of
 from ...storage import Spans
+from ..pinned import WORDS
 
 ALIGN = 4096
 _GAP = 16 << 10  # reading this much in vain costs less than another request
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,6 @@ class ReadPlan:
         """The wanted bytes, in order, copied out of the filled buffer on its own device."""
         word = int(np.gcd.reduce(self.rows, initial=np.gcd(self.width, 8)))
         # A view in which a row starts at every word makes this a single indexing kernel.
-        matrix = buffer.view(_WORDS[word]).unfold(0, self.width // word, 1)
+        matrix = buffer.view(WORDS[word]).unfold(0, self.width // word, 1)
         rows = matrix[torch.from_numpy(self.rows // word).to(buffer.device)]
         return rows.reshape(-1).view(torch.uint8)

@@ -5,44 +5,65 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from ...core.collate import to_tensor
 from ...core.columns import Arrays
 from ...core.lazy import Lazy
 from ...errors import PipeError
 from ...storage.local import LocalFile
+from .. import pinned
+from ..streams import numbered, side_stream, started
 from . import driver
-from .device import Device
 from .driver import Route
 from .plan import ReadPlan
+from .target import hand_over
 from .transfer import Transfer
 
 STRIDED = Route("host", "samples in Fortran order, interleaved or of varying shape are no ranges")
 REMOTE = Route("host", "the files are not on a local file system")
 _SMALL = Route("host", "the ranges are under kvikio's gds_threshold, where one copy is faster")
 
+_Loaded = tuple[torch.Tensor | list[torch.Tensor], Counter[Route]]
+"""A batch on the device, and the bytes that each route carried for it."""
+
 
 class Reader:
-    """The settings of one dataset. It starts CUDA and kvikio on first use, in the using process."""
+    """The settings of one dataset. It starts CUDA and kvikio on first use, in the using process.
+
+    Batches are loaded on a thread, which ends with this object.
+    """
 
     def __init__(self, device: torch.device, output: str, fallback: bool, verify: bool) -> None:
-        self._settings = (device, output, fallback, verify)
-        self._target, self._output, self._fallback, self._verify = self._settings
+        self._target, self._output, self._fallback, self._verify = device, output, fallback, verify
         self._owner = os.getpid()
         self._obstacle = driver.obstacle()
         self.uses_page_cache = self._obstacle is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, self._settings
+        # A spawned worker starts on the first GPU, whichever its parent has chosen by now.
+        return Reader, (numbered(self._target), self._output, self._fallback, self._verify)
 
     @functools.cached_property
-    def _device(self) -> Device:
-        return Device(self._target)
+    def _device(self) -> torch.device:
+        if self._output == "cupy" and get_worker_info():
+            warnings.warn(
+                "cupy arrays leave a worker through host memory, which undoes the direct read. "
+                "Use num_workers=0, or output='torch'.",
+                stacklevel=1,
+            )
+        return started(self._target)
+
+    @functools.cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "shardpipes")
 
     def announce(self, path: str) -> None:
         """Say now if kvikio is out of reach."""
@@ -65,13 +86,17 @@ class Reader:
     def start(self, values: Lazy) -> Callable[[], Any]:
         """Start to read. The function that is returned waits, once, and gives the batch."""
         self.check_process()
-        plan = self._plan(values)
+        plan, device = self._plan(values), self._device
         if isinstance(plan, Route):
-            return functools.partial(self._through_host, values, plan)
+            job = self._thread.submit(_through_host, values, plan, device)
+            return functools.partial(self._deliver, job)
         assert isinstance(values, Arrays)
-        if self._verify:
-            values.spans.files.verify(values.spans)
-        return functools.partial(self._finish, Transfer(plan, self._device, self.admit), values)
+        transfer = Transfer(plan, device, self.admit)
+        # kvikio waits for the default stream before each direct read. Here, between two steps, it
+        # waits once. On the thread it would wait again for whatever the model had queued since.
+        if driver.best_route(device).path == "direct":
+            transfer.start()
+        return functools.partial(self._deliver, self._thread.submit(self._finish, transfer, values))
 
     def _plan(self, values: Lazy) -> ReadPlan | Route:
         if not isinstance(values, Arrays):
@@ -87,19 +112,30 @@ class Reader:
         small = plan.reads.size.mean() < driver.threshold(strict=not self._fallback)
         return _SMALL if small else plan
 
-    def _finish(self, transfer: Transfer, values: Arrays) -> Any:
+    def _finish(self, transfer: Transfer, values: Arrays) -> _Loaded:
         data, dtype = transfer.result(), values.dtype
+        if self._verify:
+            values.spans.files.verify(values.spans)
         if not dtype.isnative:
-            with self._device.working():
+            with side_stream(self._device):
                 data = data.view(-1, dtype.itemsize // (2 if dtype.kind == "c" else 1)).flip(1)
             dtype = dtype.newbyteorder("=")
         batch = data.view(-1).view(to_tensor(np.empty(0, dtype)).dtype)
-        return self._device.hand_over(batch.view(len(values), *values.shape), self._output)
+        return batch.view(len(values), *values.shape), transfer.carried
 
-    def _through_host(self, values: Lazy, route: Route) -> Any:
-        def move(tensor: torch.Tensor) -> Any:
-            driver.count(route, tensor.nbytes)
-            return self._device.hand_over(self._device.upload(tensor), self._output)
+    def _deliver(self, job: Future[_Loaded]) -> Any:
+        batch, carried = job.result()
+        driver.count(carried)
+        if isinstance(batch, list):
+            return [hand_over(tensor, self._output) for tensor in batch]
+        return hand_over(batch, self._output)
 
+
+def _through_host(values: Lazy, route: Route, device: torch.device) -> _Loaded:
+    with pinned.batches_for(device):
         batch = values.stack()
-        return [move(tensor) for tensor in batch] if isinstance(batch, list) else move(batch)
+    tensors = batch if isinstance(batch, list) else [batch]
+    with side_stream(device):
+        moved = [pinned.upload(tensor, device) for tensor in tensors]
+    carried = Counter({route: sum(tensor.nbytes for tensor in tensors)})
+    return moved if tensors is batch else moved[0], carried

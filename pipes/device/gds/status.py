@@ -20,8 +20,8 @@ from ...errors import PipeError, UsageError
 from ...storage import Files, Shard, Spans, list_files
 from ...storage.names import is_url
 from . import driver
-from .device import choose
 from .reader import REMOTE, Reader
+from .target import choose
 
 _PROBE_BYTES = 1 << 20
 
@@ -31,7 +31,7 @@ class GdsStatus:
     """How bytes reach the GPU."""
 
     path: str
-    """One of "direct", "compat" (kvikio reads through a host buffer), "host" (a host read and a
+    """One of "direct", "compat" (kvikio reads into pinned memory), "host" (a host read and a
     pinned copy) and "unavailable". Of several, the one that carried the most."""
     reason: str
     carried: Mapping[tuple[str, str], int] = field(default_factory=dict)

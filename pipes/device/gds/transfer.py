@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._util.arrays import groups
 from ...errors import DataError
+from .. import pinned
+from ..streams import side_stream
 from . import driver
-from .device import Device
 from .driver import Route
-from .plan import ReadPlan
+from .plan import ALIGN, ReadPlan
 
 _PIECE = 4 << 20  # large reads are split so that several threads share them
-_MAX_FILES = 8  # with reads in flight; this bounds the descriptors that a batch holds
+_SEGMENT = 2 << 20  # with expandable segments, GPU memory is mapped in multiples of this
+_SHORT = Route("compat", "these pieces are under kvikio's gds_threshold")
 
 
 class _Read(NamedTuple):
@@ -31,54 +35,83 @@ class _Read(NamedTuple):
 
 
 class Transfer:
-    """Starts the reads of `plan`. `admit(route, path)` may raise to refuse a file.
+    """The reads of `plan`. `admit(route, path)` may raise to refuse a file.
 
-    kvikio's futures keep neither their buffer nor their file alive, so a transfer that is dropped,
-    by an early exit or an error, first waits for its reads.
+    What cannot be read directly is read into pinned memory and copied on the side stream: kvikio's
+    own copies would wait for the model. Its futures keep neither their buffer nor their file alive,
+    so a transfer that is dropped first waits for its reads.
     """
 
-    def __init__(self, plan: ReadPlan, device: Device, admit: Callable[[Route, str], None]) -> None:
-        self._plan, self._device = plan, device
-        self._buffer = device.buffer(int(plan.targets[-1]))
-        self._routes: Counter[Route] = Counter()
+    def __init__(
+        self, plan: ReadPlan, device: torch.device, admit: Callable[[Route, str], None]
+    ) -> None:
+        self._plan, self._device, self._admit = plan, device, admit
+        self.carried: Counter[Route] = Counter()
+        self._buffers: list[torch.Tensor] = []
+        self._staged: list[slice] = []
         self._pending: deque[deque[_Read]] = deque()
-        self._release = weakref.finalize(self, _drain, self._pending, self._buffer, os.getpid())
-        cuda = self._buffer.is_cuda
-        memory = self._buffer if cuda else self._buffer.numpy()
-        for number, where in groups(plan.reads.file):
-            file = plan.reads.files[number]
-            handle, route = driver.open_handle(file, cuda)
+        self._release = weakref.finalize(self, _drain, self._pending, self._buffers, os.getpid())
+
+    @functools.cached_property
+    def _buffer(self) -> torch.Tensor:
+        # torch lends freed memory at once, and kvikio writes outside any stream. So the work that
+        # last used this memory must end first, as it does on leaving the side stream.
+        size = int(self._plan.targets[-1])
+        with side_stream(self._device):
+            memory = torch.empty(size + ALIGN, dtype=torch.uint8, device=self._device)
+        self._buffers.append(memory)
+        return memory[-memory.data_ptr() % ALIGN :][:size]
+
+    @functools.cached_property
+    def _on_host(self) -> torch.Tensor:
+        if not self._buffer.is_cuda:
+            return self._buffer
+        self._buffers.append(pinned.empty(len(self._buffer), self._device))
+        return self._buffers[-1]
+
+    def start(self) -> None:
+        reads, targets = self._plan.reads, self._plan.targets
+        threshold = driver.threshold(strict=False)
+        for number, where in groups(reads.file):
+            file = reads.files[number]
+            self._wait(leave=driver.MAX_OPEN - 1)  # bounds the descriptors that a batch holds
+            handle, route = driver.open_handle(file, self._device)
             file.check()  # after opening, so that the handle is for the file that was listed
-            admit(route, file.path)
-            self._wait(leave=_MAX_FILES - 1)
+            self._admit(route, file.path)
             self._pending.append(deque())
-            reads, targets = plan.reads[where], plan.targets[where].tolist()
-            for offset, size, at in zip(
-                reads.offset.tolist(), reads.size.tolist(), targets, strict=True
-            ):
-                self._issue(handle, file.path, offset, memory[at : at + size])
-            self._routes[route] += int(reads.size.sum())
+            columns = (column[where].tolist() for column in (reads.offset, reads.size, targets))
+            for offset, size, at in zip(*columns, strict=True):
+                for start, stop in pairwise(_cuts(self._buffer.data_ptr() + at, size)):
+                    taken = _SHORT if route.path == "direct" and stop - start < threshold else route
+                    piece = slice(at + start, at + stop)
+                    self._issue(handle, file.path, offset + start, piece, taken)
 
     def result(self) -> torch.Tensor:
-        """Wait, and return the wanted bytes."""
+        """Start if that is still to do, wait, and return the wanted bytes."""
         try:
+            if not self._buffers:
+                self.start()
             self._wait(leave=0)
         finally:
             self._release()
-        for route, size in self._routes.items():
-            driver.count(route, size)
-        with self._device.working():
+        with side_stream(self._device):
+            for piece in self._staged if self._buffer.is_cuda else ():
+                self._buffer[piece].copy_(self._on_host[piece], non_blocking=True)
             return self._plan.gather(self._buffer)
 
-    def _issue(self, handle: Any, path: str, offset: int, out: Any) -> None:
-        for start in range(0, len(out), _PIECE):
-            size = min(_PIECE, len(out) - start)
-            try:
-                # One task a future: when it fails, no other is still writing.
-                future = handle.pread(out[start : start + size], size, offset + start, _PIECE)
-            except RuntimeError as error:
-                raise _failed(path, offset + start, error) from error
-            self._pending[-1].append(_Read(future, handle, path, offset + start, size))
+    def _issue(self, handle: Any, path: str, offset: int, piece: slice, route: Route) -> None:
+        size, direct = piece.stop - piece.start, route.path == "direct"
+        out = self._buffer[piece] if direct else self._on_host[piece].numpy()
+        try:
+            # One task a future: when it fails, no other is still writing.
+            future = handle.pread(out, size, offset, _PIECE)
+        except RuntimeError as error:
+            raise _failed(path, offset, error) from error
+        self._pending[-1].append(_Read(future, handle, path, offset, size))
+        self.carried[route] += size
+        if not direct:
+            joined = self._staged and self._staged[-1].stop == piece.start
+            self._staged.append(slice((self._staged.pop() if joined else piece).start, piece.stop))
 
     def _wait(self, leave: int) -> None:
         while len(self._pending) > leave:
@@ -95,7 +128,15 @@ class Transfer:
             self._pending.popleft()
 
 
-def _drain(pending: deque[deque[_Read]], buffer: torch.Tensor, owner: int) -> None:
+def _cuts(address: int, size: int) -> list[int]:
+    """Where to cut a read to `address`: into aligned pieces of about one size, with no tail."""
+    if driver.has_expandable_segments():  # cuFile is told of one mapping only
+        return [0, *range(-address % _SEGMENT or _SEGMENT, size, _SEGMENT), size]
+    blocks, count = -(-size // ALIGN), -(-size // _PIECE)
+    return [*(number * blocks // count * ALIGN for number in range(count)), size]
+
+
+def _drain(pending: deque[deque[_Read]], buffers: list[torch.Tensor], owner: int) -> None:
     if os.getpid() != owner:
         return  # a forked child has none of the threads that would finish these
     for reads in pending:
