@@ -2,6 +2,9 @@
 
 It shows cores, shared memory, file limits, JPEG speed, optional packages, and whether a trial read
 really goes through GPUDirect Storage. Advice does not change the exit code.
+
+With --gpu it then checks that every route to a GPU gives the host's bytes, and times each beside a
+model step. That writes 1 GiB into a temporary folder in DATA. A failed check gives exit code 1.
 """
 
 import argparse
@@ -19,7 +22,7 @@ from PIL import Image
 from .._util.threads import cores
 from ..codecs import Jpeg, RandomResizedCrop
 from ..device.gds import gds_status
-from . import options
+from . import doctor_gpu, options
 from .report import in_bytes, print_table, version_of
 
 _CORE = ("shardpipes", "torch", "numpy", "pillow", "simplejpeg")
@@ -36,11 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DATA",
         help="a file or folder on the disk that GPU reads should be tried from",
     )
+    parser.add_argument("--gpu", action="store_true", help="check and time every route to the GPU")
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    gds = gds_status(args.source)
+    gpu = doctor_gpu.examine(args.source) if args.gpu else None
+    gds = gpu.pop("status") if gpu else gds_status(args.source)
     facts: dict[str, Any] = {
         "python": platform.python_version(),
         "platform": platform.platform(),
@@ -53,11 +58,13 @@ def run(args: argparse.Namespace) -> int:
         "gds": {"path": gds.path, "reason": gds.reason},
     }
     facts["advice"] = _advice(facts)
+    if gpu:
+        facts["gpu"] = gpu
     if args.json:
         print(json.dumps(facts, indent=2))
     else:
         _print(facts)
-    return 0
+    return int(bool(gpu and gpu["failures"]))
 
 
 def _crops_a_second() -> int:
@@ -100,3 +107,5 @@ def _print(facts: dict[str, Any]) -> None:
     print_table(row for row in rows.items() if row[1])
     for advice in facts["advice"]:
         print(f"\n{advice}")
+    if "gpu" in facts:
+        doctor_gpu.report(facts["gpu"])

@@ -3,14 +3,13 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support.kvikio import build_stand_in
+from support.cli import run
+from support.kvikio import build_stand_ins
 from support.npy import chunks, take, values
 
 from shardpipes.device.gds import driver, gds_status, on_device
@@ -24,21 +23,49 @@ from shardpipes.storage import Files, Spans, list_files
 def libcuda(tmp_path_factory):
     if not importlib.util.find_spec("kvikio") or not shutil.which("cc"):
         pytest.skip("needs kvikio and a C compiler")
-    return build_stand_in(tmp_path_factory.mktemp("driver"))
+    return build_stand_ins(tmp_path_factory.mktemp("driver"))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_real_kvikio(tmp_path, libcuda, device):
-    cases = Path(__file__).with_name("gds_cases.py")
+def run_cases(folder, *names, **env):
+    cases = [Path(__file__).with_name(name) for name in names]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--basetemp=t", cases],
-        cwd=tmp_path,
-        env={**os.environ, "LD_PRELOAD": libcuda, "GDS_CASES_DEVICE": device},
+        [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--basetemp=t", *cases],
+        cwd=folder,
+        env=os.environ | env,
         capture_output=True,
         text=True,
-        timeout=170,
+        timeout=280,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_real_kvikio_into_host_memory(tmp_path, libcuda):
+    run_cases(tmp_path, "gds_cases.py", LD_PRELOAD=libcuda, GDS_CASES_DEVICE="cpu")
+
+
+def test_real_kvikio_over_stand_in_cuda(tmp_path, libcuda):
+    env = {"STAND_IN_LOG": str(tmp_path / "log"), "KVIKIO_COMPAT_MODE": "OFF"}
+    (tmp_path / "log").touch()
+    cases = "gds_cases.py", "stream_cases.py"
+    run_cases(tmp_path, *cases, LD_PRELOAD=libcuda, GDS_CASES_DEVICE="cuda", **env)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["AUTO", "ON"])
+def test_real_kvikio_on_a_gpu(tmp_path, mode):
+    run_cases(tmp_path, "gds_cases.py", GDS_CASES_DEVICE="cuda", KVIKIO_COMPAT_MODE=mode)
+
+
+@pytest.mark.gpu
+def test_the_doctor_on_a_gpu(tmp_path):
+    command = [sys.executable, "-m", "shardpipes", "doctor", "--gpu", "."]
+    subprocess.run(command, cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_doctor_says_that_it_needs_a_gpu_and_a_local_folder():
+    assert "needs a CUDA device" in run("doctor --gpu", 1).err
+    assert "not a local file or folder" in run("doctor --gpu no/such/folder", 2).err
 
 
 def test_a_trial_read_names_its_path_and_leaves_nothing(tmp_path, libcuda, monkeypatch):
@@ -85,57 +112,13 @@ def test_a_range_outside_its_file_is_refused(tmp_path):
         ReadPlan.of(spans)
 
 
-class Machine:
-    """Answers as kvikio would on a machine with this set-up. It reads nothing."""
-
-    CompatMode = SimpleNamespace(ON="on", OFF="off")
-
-    def __init__(self, mode="auto", cufile=True, module=True, compat=True, accepts=True):
-        self.settings = {"compat_mode": mode, "is_gds_available": module}
-        self.settings["allow_compat_mode"] = compat
-        self.get, self.accepts = self.settings.get, accepts
-        self.is_compat_mode_preferred = lambda: not cufile
-        self.defaults = self.cufile_driver = self
-
-    def driver_open(self):
-        pass
-
-    @contextmanager
-    def set(self, name, value):
-        old, self.settings[name] = self.settings[name], value
-        yield
-        self.settings[name] = old
-
-    def CuFile(self, path, flags):
-        if self.settings["compat_mode"] == "off" and not self.accepts:
-            raise RuntimeError("cuFile error at: file.cpp: unsupported file type")
-        return self.settings["compat_mode"]
-
-
-@pytest.mark.parametrize(
-    ("machine", "path", "reason"),
-    [
-        (Machine(compat=False), "direct", "compatibility mode is off"),
-        (Machine(), "direct", "may still fall back"),
-        (Machine(mode="on"), "compat", "KVIKIO_COMPAT_MODE"),
-        (Machine(cufile=False), "compat", "/run/udev"),
-        (Machine(module=False), "compat", "nvidia-fs"),
-        (Machine(accepts=False), "compat", "unsupported file type"),
-    ],
-)
-def test_the_route_follows_the_machine(machine, path, reason):
-    mode, route = driver._open(machine, "a.npy", cuda=True)
-    assert route.path == path and reason in route.reason
-    assert mode == {"direct": "off", "compat": "on"}[path]
-
-
 def test_without_kvikio_the_host_reads_or_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kvikio.defaults", None)
     monkeypatch.setattr(driver, "carried", type(driver.carried)())
     host = open_npy({"x": chunks(tmp_path, values((4, 3)), [4])})
-    with pytest.raises(PipeError, match=r"fallback=False.*shardpipes\[gds\]"):
+    with pytest.raises(PipeError, match=r"fallback=False.*\.\[gds\]"):
         on_device(host, device="cpu", fallback=False)
-    with pytest.warns(UserWarning, match=r"shardpipes\[gds\]"):
+    with pytest.warns(UserWarning, match=r"\.\[gds\]"):
         device = on_device(host, device="cpu")
     np.testing.assert_array_equal(take(device, [3, 1]).stack()["x"], values((4, 3))[[3, 1]])
     assert str(gds_status()).startswith("host, 24 bytes: ")

@@ -157,3 +157,11 @@ def test_the_accuracy_benchmark_runs(tmp_path):
     pytest.importorskip("torchvision")
     run_quickly("benchmarks.accuracy", tmp_path)
     assert len(json.loads((tmp_path / "out/accuracy.json").read_text())["tables"]["Accuracy"]) == 4
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_on_the_host(tmp_path):
+    sizes = ["--volumes=20", "--side=32", "--rounds=1"]
+    command = [sys.executable, "-m", "benchmarks.gds", tmp_path, "--device=cpu", *sizes]
+    told = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert told.count("with a step of") == 2 and told.count("read_npy_gds ") == 2
