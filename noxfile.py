@@ -9,6 +9,8 @@ import nox
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 TORCH = {"oldest": "torch==2.6.0", "newest": "torch==2.16.0"}
+# 2.16.0 pins another cuBLAS than its own CUDA toolkit does, and cupy asks for the toolkit's.
+GPU = [".[gds]", "torch==2.15.0"]
 EXTRAS = ".[hub,mds,parquet,remote,torchdata,webdataset]"
 # Without their CUDA libraries these are 17 MB, and enough to read into host buffers.
 KVIKIO = ["kvikio-cu13==26.10.*", "libkvikio-cu13==26.10.*", "rapids-logger==0.3.*"]
@@ -81,9 +83,8 @@ def run_suite(session: nox.Session, torch: str | None, *pins: str) -> None:
 @nox.session
 def slow(session: nox.Session) -> None:
     """Installation from a wheel and from git, a Dask cluster, and other long tests."""
-    install(
-        session, *TESTING, "pip", "distributed", "torchvision", "-r", "benchmarks/requirements.txt"
-    )
+    tools = ["pip", "uv", "distributed", "torchvision"]
+    install(session, *TESTING, *tools, "-r", "benchmarks/requirements.txt")
     pytest(session, "-m", "slow and not s3")
 
 
@@ -125,7 +126,7 @@ def s3(session: nox.Session) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """The tests that need a CUDA device."""
-    install(session, *TESTING, ".[gds]")
+    install(session, *TESTING, *GPU, torch=None)
     pytest(session, "-m", "gpu")
 
 

@@ -1,6 +1,8 @@
 """The package as users get it."""
 
+import ast
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -35,3 +37,22 @@ def test_an_install_outside_the_checkout_runs_the_main_job(origin, tmp_path):
     where = "import shardpipes.recipes.imagenet as m; print(m.__file__)"
     assert python("-c", where, PYTHONPATH=str(site)).startswith(str(site))
     assert "accuracy" in python("-m", "shardpipes", "demo", PYTHONPATH=str(site))
+
+
+def gpu_session():
+    """What `nox -s gpu` installs."""
+    nodes = ast.parse((ROOT / "noxfile.py").read_text()).body
+    named = {ast.unparse(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
+    return [ast.literal_eval(named["EXTRAS"]), *ast.literal_eval(named["GPU"]), *groups["test"]]
+
+
+@pytest.mark.slow
+def test_the_gds_extras_resolve_as_documented_and_in_the_gpu_session():
+    manual = (ROOT / "docs" / "gpu.md").read_text()
+    documented = re.findall(r"pip install '(\.\[gds[^']*)' (torch==[\d.]+)", manual)
+    assert len(documented) == 2 and set(documented[0]) <= set(gpu_session())
+    for wanted in (gpu_session(), documented[1]):
+        command = ["uv", "pip", "compile", "--python-platform=x86_64-manylinux_2_28", "-q", "-"]
+        pins = subprocess.check_output(command, cwd=ROOT, input="\n".join(wanted), text=True)
+        assert "kvikio-cu1" in pins and "cupy-cuda1" in pins
