@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._util.validate import check_callable, check_choice, check_int, check_seed
-from .choosing import ChoosingMethods
 from .codecs import Decoder
 from .codecs.samples import Decoders
 from .codecs.targets import Target
@@ -21,6 +20,7 @@ from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
 from .errors import UsageError
 from .loader import BatchOperation, make_loader
+from .planning import PlanningMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import OnError
 from .stages.files import whole_files
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Pipe(ChoosingMethods):
+class Pipe(PlanningMethods):
     """A chain of stages, and a plain `IterableDataset`. Start one with a source function.
 
     Each stage method returns a new pipe and leaves this one as it is.

@@ -1,33 +1,35 @@
-"""The methods of a pipe that choose samples, or batch those that are alike."""
+"""The methods of a pipe that plan its items while the chain is built."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._util.randomness import derive
-from ._util.validate import check_callable, check_int, check_seed
+from ._util.validate import check_callable, check_choice, check_int, check_seed
 from .core.collate import Collate
 from .core.field import classes_in
 from .errors import UsageError
-from .planned import PlannedMethods
+from .readers import ReaderMethods
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
 from .stages.choose import Sample, Select, mask_of, split_parts
-from .stages.node import Node, Stage, typed_call
+from .stages.node import Node, Stage, rebase, typed_call
+from .stages.pack import Pack
+from .stages.packing import Rule
 from .stages.placement import as_array, fixed_part, labels_of, length_of
 
-P = TypeVar("P", bound="ChoosingMethods")
+P = TypeVar("P", bound="PlanningMethods")
 Values = str | int | ArrayLike
 """The name of a field, a place in tuples, or one value for each item."""
 
 
-class ChoosingMethods(PlannedMethods):
-    """The part of `Pipe` that chooses and buckets samples, and keeps the chain indexed."""
+class PlanningMethods(ReaderMethods):
+    """The part of `Pipe` that chooses, buckets and packs samples, and keeps the chain indexed."""
 
     @property
     def classes(self) -> list[str] | None:
@@ -69,7 +71,7 @@ class ChoosingMethods(PlannedMethods):
         """
         names = [fields] if isinstance(fields, str | int) else list(fields)
         text = typed_call(
-            ChoosingMethods.where, {"fn": check_callable("where()", fn), "fields": names}
+            PlanningMethods.where, {"fn": check_callable("where()", fn), "fields": names}
         )
 
         def make(fixed: Node) -> Stage:
@@ -113,7 +115,7 @@ class ChoosingMethods(PlannedMethods):
         group, stratum = (None if v is None else labels_of(fixed, v) for v in (by, stratify))
         parts = split_parts(fixed, shares.tolist(), derive(seed, "random_split"), group, stratum)
         given = {"fractions": shares.tolist(), "seed": seed, "by": _named(by)}
-        text = typed_call(ChoosingMethods.random_split, {**given, "stratify": _named(stratify)})
+        text = typed_call(PlanningMethods.random_split, {**given, "stratify": _named(stratify)})
 
         def part(number: int) -> P:
             if not (mask := parts == number).any() and shares[number]:
@@ -139,7 +141,7 @@ class ChoosingMethods(PlannedMethods):
         """
         n, seed = None if n is None else check_int("n", n), check_seed(seed)
         text = typed_call(
-            ChoosingMethods.sample, {"weights": _named(weights), "n": n, "seed": seed}
+            PlanningMethods.sample, {"weights": _named(weights), "n": n, "seed": seed}
         )
         return self._planned("sample", lambda fixed: Sample.of(fixed, text, weights, n, seed))
 
@@ -157,7 +159,7 @@ class ChoosingMethods(PlannedMethods):
         [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1]
         """
         n, seed = None if n is None else check_int("n", n), check_seed(seed)
-        text = typed_call(ChoosingMethods.balance, {"field": _named(field), "n": n, "seed": seed})
+        text = typed_call(PlanningMethods.balance, {"field": _named(field), "n": n, "seed": seed})
 
         def make(fixed: Node) -> Stage:
             labels = labels_of(fixed, field)
@@ -201,7 +203,7 @@ class ChoosingMethods(PlannedMethods):
         size, seed = None if size is None else check_int("size", size), check_seed(seed)
         collate = collate and check_callable("collate", collate)
         given = {"size": size, "max_tokens": max_tokens, "collate": collate, "seed": seed}
-        text = typed_call(ChoosingMethods.bucket, {"by": _named(by), **given})
+        text = typed_call(PlanningMethods.bucket, {"by": _named(by), **given})
 
         def make(fixed: Node) -> Stage:
             if max_tokens is None:
@@ -210,6 +212,58 @@ class ChoosingMethods(PlannedMethods):
             return Bucket(fixed, text, collate, seed, *buckets)
 
         return self._planned("bucket", make, replacing=True)
+
+    def pack(
+        self: P,
+        length: int,
+        *,
+        field: str = "input_ids",
+        mode: Literal["best_fit", "concat"] = "best_fit",
+        overflow: Literal["split", "truncate", "drop"] = "split",
+        pad_id: int = 0,
+    ) -> P:
+        """Fill rows of `length` tokens with documents: `input_ids`, `position_ids` and `labels`.
+
+        Positions restart with each document. Labels are the documents' own `labels`, or else their
+        tokens, with -100 on padding and on each first token. The rows are the same in every pass.
+        A model of transformers keeps the documents apart only with `use_cache=False`.
+
+        Args:
+            length: The tokens in a row.
+            field: The field that holds each document's tokens.
+            mode: "best_fit" cuts only documents that are longer than a row. "concat" joins them in
+                their order and cuts anywhere.
+            overflow: Whether such long documents go on in other rows, lose their ends, or are
+                left out.
+            pad_id: Fills what is left of a row.
+
+        >>> import shardpipes as sp
+        >>> documents = sp.from_iterable([{"input_ids": ids} for ids in ([1, 2, 3], [4, 5])])
+        >>> for name, values in documents.pack(6).peek().items():
+        ...     print(name, values.tolist())
+        input_ids [1, 2, 3, 4, 5, 0]
+        position_ids [0, 1, 2, 0, 1, 0]
+        labels [-100, 2, 3, -100, 5, -100]
+        """
+        check_choice("mode", mode, "best_fit", "concat")
+        check_choice("overflow", overflow, "split", "truncate", "drop")
+        rule = Rule(check_int("length", length), mode, overflow)
+        pad_id = check_int("pad_id", pad_id, 0)
+        if length > 1 << 24:
+            raise UsageError(f"length counts the tokens of one row, at most 2**24, not {length}")
+        return self._planned("pack", lambda documents: Pack.of(documents, rule, field, pad_id))
+
+    def _planned(self: P, method: str, make: Callable[[Node], Stage], replacing: bool = False) -> P:
+        """Add what `make` builds on the samples. Stages typed before the reader follow.
+
+        What it plans belongs in a field of the stage, which workers and copies then get as it is.
+        """
+        fixed, later = fixed_part(self._chain, method, replacing)
+        stage = make(fixed)
+        chain = rebase(stage, later)
+        for each in chain.nodes():
+            _ = each.details  # before its functions run
+        return type(self)(chain, (*self._calls, stage.call()))._following([self], False)
 
 
 def _named(values: Values | None) -> Any:
