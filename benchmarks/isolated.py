@@ -34,11 +34,13 @@ def isolated(fn: Callable[[], Any], meanwhile: Callable[[int], None] | None = No
     while not receiver.poll(0.02) and process.is_alive() and time.monotonic() < deadline:
         if meanwhile:
             meanwhile(process.pid)
-    process.join(10 if receiver.poll() else 0)
+    # A large result fills the pipe, so the process cannot end before it is read.
+    answer = receiver.recv() if receiver.poll() else None
+    process.join(10 if answer else 0)
     process.kill()
-    if not receiver.poll():
+    if answer is None:
         raise ContenderError(f"The process hung or died, with exit code {process.exitcode}.")
-    error, result = receiver.recv()
+    error, result = answer
     if error:
         raise ContenderError(error)
     return result

@@ -19,6 +19,7 @@ sys.path.append(str(ROOT))
 
 from benchmarks import report, rows  # noqa: E402
 from benchmarks.contenders import ours, plain  # noqa: E402
+from benchmarks.isolated import isolated  # noqa: E402
 from benchmarks.verify import WrongSamplesError, verify  # noqa: E402
 from benchmarks.workloads import CROP, VIEWS, Workload, workloads  # noqa: E402
 
@@ -165,3 +166,7 @@ def test_the_gpu_benchmark_runs_on_the_host(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gds", tmp_path, "--device=cpu", *sizes]
     told = subprocess.check_output(command, cwd=ROOT, text=True)
     assert told.count("with a step of") == 2 and told.count("read_npy_gds ") == 2
+
+
+def test_an_isolated_result_may_be_larger_than_the_buffer_of_a_pipe():
+    assert isolated(lambda: bytes(1 << 20)) == bytes(1 << 20)
