@@ -34,7 +34,8 @@ class Folder(ABC):
     def put(self, name: str, data: bytes | Path, *, exclusive: bool = False) -> bool:
         """Store `data` atomically and durably. A Path is consumed, even when it is refused.
 
-        With `exclusive`, a file that exists is kept and the answer is False.
+        With `exclusive`, a file that exists is kept and the answer is False. That file may be this
+        call's own: an upload whose answer was lost is sent again.
         """
 
     @abstractmethod
