@@ -25,9 +25,19 @@ def prepare(
 
     Args:
         source: Files that `open_dataset` opens, a pipe, or a dataset or iterable of dicts.
+        out_dir: The folder to write.
         tokenizer: One of transformers, with a chat template.
         field: Holds each conversation, as a list of dicts with `role` and `content`.
         **options: For `write_paged`.
+
+    >>> from shardpipes.recipes import chat
+    >>> class Tokenizer:  # in place of AutoTokenizer.from_pretrained(...)
+    ...     def get_chat_template(self, tools):
+    ...         return "{% generation %}"
+    ...     def apply_chat_template(self, messages, **options):
+    ...         return {"input_ids": [5, 6, 7], "assistant_masks": [0, 0, 1]}
+    >>> turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    >>> _ = chat.prepare([{"messages": turns}] * 4, "data", Tokenizer())
     """
     if isinstance(source, str | os.PathLike):
         source = sp.open_dataset(source)
@@ -40,7 +50,18 @@ def prepare(
 def train(
     source: Any, batch_size: int, *, length: int = 4096, overflow: Overflow = "split"
 ) -> sp.Pipe:
-    """Shuffled rows of `length` tokens. `overflow` is for longer conversations, as in `pack`."""
+    """Shuffled rows of packed conversations.
+
+    Args:
+        source: The folder that `prepare` wrote.
+        batch_size: The rows in a batch of one rank.
+        length: The tokens in a row.
+        overflow: What becomes of longer conversations, as in `Pipe.pack`.
+
+    >>> from shardpipes.recipes import chat
+    >>> chat.train("data", 1, length=6).peek()["labels"].tolist()
+    [[-100, -100, 7, -100, -100, 7]]
+    """
     return (
         sp.list_shards(source)
         .shuffle_shards()
@@ -56,7 +77,15 @@ def train(
 def val(
     source: Any, batch_size: int, *, length: int = 4096, overflow: Overflow = "split"
 ) -> sp.Pipe:
-    """Every row once."""
+    """Every row once.
+
+    Args:
+        source, batch_size, length, overflow: As in `train`.
+
+    >>> from shardpipes.recipes import chat
+    >>> chat.val("data", 2, length=6).peek()["input_ids"].shape
+    torch.Size([2, 6])
+    """
     return (
         sp.list_shards(source)
         .split_by_rank(mask="valid")

@@ -26,7 +26,16 @@ _FILES = {
 
 
 def train(source: Any, batch_size: int) -> sp.Pipe:
-    """Random crops of images padded by 4 black pixels, half of them mirrored."""
+    """Random crops of images padded by 4 black pixels, half of them mirrored.
+
+    Args:
+        source: The folder train that `prepare` wrote.
+        batch_size: The samples in a batch of one rank.
+
+    >>> from shardpipes.recipes import cifar
+    >>> cifar.train("data/train", 2).peek()["image"].shape
+    torch.Size([2, 3, 32, 32])
+    """
     return (
         sp.list_shards(source)
         .read_paged()
@@ -39,7 +48,16 @@ def train(source: Any, batch_size: int) -> sp.Pipe:
 
 
 def val(source: Any, batch_size: int) -> sp.Pipe:
-    """The images as they are."""
+    """The images as they are.
+
+    Args:
+        source: The folder val that `prepare` wrote.
+        batch_size: The samples in a batch of one rank.
+
+    >>> from shardpipes.recipes import cifar
+    >>> cifar.val("data/val", 2).peek()["image"].shape
+    torch.Size([2, 3, 32, 32])
+    """
     return (
         sp.list_shards(source)
         .split_by_rank(mask="valid")
@@ -63,7 +81,17 @@ def prepare(source: str | Path, out_dir: str | Path, **options: Any) -> None:
     """Convert cifar-10-binary.tar.gz or cifar-100-binary.tar.gz to `out_dir`/train and /val.
 
     Args:
+        source: The path of the archive.
+        out_dir: The folder to write into.
         options: For `write_paged`, such as `overwrite`.
+
+    >>> from shardpipes.recipes import cifar
+    >>> import pathlib, tarfile
+    >>> _ = pathlib.Path("records").write_bytes(bytes(4 * 3074))  # four black images
+    >>> with tarfile.open("cifar.tar.gz", "w:gz") as archive:
+    ...     for name in ("train.bin", "test.bin"):
+    ...         archive.add("records", name)
+    >>> cifar.prepare("cifar.tar.gz", "data")
     """
     splits: dict[str, dict[str, np.ndarray[Any, Any]]] = {"train": {}, "val": {}}
     try:

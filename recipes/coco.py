@@ -3,6 +3,15 @@
 `target` is a list with a dict for each image: `boxes`, `labels`, `category_ids`, `iscrowd` and
 perhaps `masks` for its objects; its `image_id`; its first `size`; and `extent`, the box that it
 covers in `image`. Labels count from 1 in the order of `categories`, and 0 is the background.
+
+The examples below use this data:
+
+>>> import json, pathlib, PIL.Image
+>>> PIL.Image.new("RGB", (64, 32)).save("1.jpg")
+>>> _ = pathlib.Path("instances.json").write_text(json.dumps({
+...     "images": [{"id": 1, "file_name": "1.jpg", "width": 64, "height": 32}],
+...     "categories": [{"id": 17, "name": "cat"}],
+...     "annotations": [{"image_id": 1, "category_id": 17, "bbox": [8, 8, 16, 16]}]}))
 """
 
 import json
@@ -38,9 +47,15 @@ def train(
     """Large-scale jitter. Crowds, and objects that leave the crop, are left out.
 
     Args:
+        source: The folder that `prepare` wrote.
+        batch_size: The samples in a batch of one rank.
         size: (height, width) of the padded images, or an int for a square.
         scale: The least and the greatest factor. At 1, a photo just fits.
         masks: Also give a mask for each object.
+
+    >>> from shardpipes.recipes import coco
+    >>> coco.train("data", 1, size=32).peek()["image"].shape
+    torch.Size([1, 3, 32, 32])
     """
     decoders = _decoders(sp.ScaleJitter(size, scale, flip=True), masks, drop_with=_OF_OBJECTS)
     return (
@@ -57,7 +72,15 @@ def train(
 
 
 def val(source: Any, batch_size: int, *, size: _Size = 1024, masks: bool = False) -> sp.Pipe:
-    """Whole photos, resized to fit `size` and padded, with all their objects."""
+    """Whole photos, resized to fit `size` and padded, with all their objects.
+
+    Args:
+        source, batch_size, size, masks: As in `train`.
+
+    >>> from shardpipes.recipes import coco
+    >>> coco.val("data", 1, size=32).peek()["target"][0]["boxes"].tolist()
+    [[4.0, 4.0, 12.0, 12.0]]
+    """
     decoders = _decoders(sp.ResizeAndPad(size), masks, min_size=0)
     return (
         sp.list_shards(source)
@@ -78,8 +101,12 @@ def prepare(
     Args:
         annotations: A file such as annotations/instances_train2017.json.
         images: The folder of its photos, such as train2017.
+        out: The folder to write.
         max_side: Re-encode the photos, so that only a crop is decoded, and shrink them to this.
         options: For `write_paged`.
+
+    >>> from shardpipes.recipes import coco
+    >>> coco.prepare("instances.json", ".", "data")
     """
     content = _read(annotations)
     labels = {c["id"]: label for label, c in enumerate(_categories(content), 1)}
@@ -98,7 +125,15 @@ def prepare(
 
 
 def categories(annotations: _Path) -> list[dict[str, Any]]:
-    """The `id` and `name` of each category. That of label `n` is at `n - 1`."""
+    """The `id` and `name` of each category. That of label `n` is at `n - 1`.
+
+    Args:
+        annotations: The file that `prepare` was given.
+
+    >>> from shardpipes.recipes import coco
+    >>> coco.categories("instances.json")
+    [{'id': 17, 'name': 'cat'}]
+    """
     return _categories(_read(annotations))
 
 
@@ -110,8 +145,16 @@ def results(
     """A model's boxes for a batch of `val`, in COCO's result format and the photos' own pixels.
 
     Args:
+        batch: What the model was given.
         predictions: For each image, `boxes`, `labels` and `scores`.
         categories: What `categories()` gave, or None if the model predicts COCO's own ids.
+
+    >>> from shardpipes.recipes import coco
+    >>> import torch
+    >>> batch = coco.val("data", 1, size=32).peek()
+    >>> perfect = [{**batch["target"][0], "scores": torch.ones(1)}]
+    >>> coco.results(batch, perfect, coco.categories("instances.json"))
+    [{'image_id': 1, 'category_id': 17, 'bbox': [8.0, 8.0, 16.0, 16.0], 'score': 1.0}]
     """
     found = []
     for target, valid, predicted in zip(batch["target"], batch["valid"], predictions, strict=True):

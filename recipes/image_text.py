@@ -2,6 +2,12 @@
 
 Batches hold `image`, `text` and, with `tokenize`, `tokens`. A sample whose image is bad or whose
 caption is missing is replaced with another, so that ranks stay in step.
+
+The examples below use this data:
+
+>>> import io, PIL.Image, shardpipes as sp
+>>> PIL.Image.new("RGB", (64, 48)).save(jpg := io.BytesIO(), "JPEG")
+>>> _ = sp.write_tar([{"__key__": "a", "jpg": jpg.getvalue(), "txt": "a dark room"}], "tars")
 """
 
 import json
@@ -31,10 +37,17 @@ def train(
     """Mild random crops, never mirrored, since a caption may speak of left and right.
 
     Args:
+        source: The tars, or their folder.
+        batch_size: The samples in a batch of one rank.
+        size: The side of the square crops.
         tokenize: Takes a batch's captions. It runs in the workers.
         image: The extension of the images, which is img2dataset's `encode_format`.
         buckets: Sizes as (height, width), in place of `size`. Each image goes to the one nearest
             to its own proportions, and each batch has one size.
+
+    >>> from shardpipes.recipes import image_text
+    >>> image_text.train("tars", 1, size=32).peek()["image"].shape
+    torch.Size([1, 3, 32, 32])
     """
     finish = partial(_finish, image=image, tokenize=tokenize)
     if buckets:
@@ -96,7 +109,15 @@ def _nearest(ratios: list[float], sample: dict[str, Any]) -> int:
 def val(
     source: Any, batch_size: int, *, size: int = 224, tokenize: _Tokenize = None, image: str = "jpg"
 ) -> sp.Pipe:
-    """The middle square of each image. `valid` is false on replacements too."""
+    """The middle square of each image. `valid` is false on replacements too.
+
+    Args:
+        source, batch_size, size, tokenize, image: As in `train`.
+
+    >>> from shardpipes.recipes import image_text
+    >>> image_text.val("tars", 1, size=32).peek()["text"]
+    ['a dark room']
+    """
     return (
         sp.list_shards(source)
         .split_by_rank(mask="valid")
@@ -116,6 +137,13 @@ def _finish(batch: dict[str, Any], image: str, tokenize: _Tokenize) -> dict[str,
 
 
 def prepare(source: Any) -> None:
-    """Write an index beside each shard. Without them, every start scans all the shards."""
+    """Write an index beside each shard. Without them, every start scans all the shards.
+
+    Args:
+        source: The tars, or their folder.
+
+    >>> from shardpipes.recipes import image_text
+    >>> image_text.prepare("tars")
+    """
     for shard in sp.list_shards(source):
         sp.index_tar(shard)

@@ -65,8 +65,14 @@ def train(
     """Random resized crops, half of them mirrored, and then the operations of `preset`.
 
     Args:
+        source: The folder that `prepare` wrote.
+        batch_size: The samples in a batch of one rank.
         size: (height, width), or an int for a square. By default 224, or 176 for "torchvision".
         preset: "timm" and "torchvision" also mix batches: pass `batch_operations` to the loader.
+
+    >>> from shardpipes.recipes import imagenet
+    >>> imagenet.train("data", 1, size=32, preset="randaugment").peek()["image"].shape
+    torch.Size([1, 3, 32, 32])
     """
     settings = _settings(preset)
     size = settings.train_size if size is None else size
@@ -84,7 +90,18 @@ def train(
 
 
 def val(source: Any, batch_size: int, *, size: _Size = 224, preset: _Preset = "basic") -> sp.Pipe:
-    """The middle 224 of 256 pixels (of 232 for "torchvision"), or that share at another `size`."""
+    """The middle 224 of 256 pixels (of 232 for "torchvision"), or that share at another `size`.
+
+    Args:
+        source: The folder that `prepare` wrote.
+        batch_size: The samples in a batch of one rank.
+        size: (height, width), or an int for a square.
+        preset: That of `train`. It decides the resizing.
+
+    >>> from shardpipes.recipes import imagenet
+    >>> imagenet.val("data", 1).peek()["image"].shape
+    torch.Size([1, 3, 224, 224])
+    """
     settings = _settings(preset)
     resize = max(sp.CenterCrop(size).shape) * settings.val_resize // 224
     return (
@@ -103,6 +120,15 @@ def batch_operations(
     """For `loader(then=)`: normalize to `dtype`, and mix if `preset` does. Validate with "basic".
 
     Mixed labels are probabilities, and already smoothed by 0.1.
+
+    Args:
+        preset: That of `train`.
+        num_classes: The length of a mixed label.
+        dtype: The type of the images. By default float32.
+
+    >>> from shardpipes.recipes import imagenet
+    >>> [type(operation).__name__ for operation in imagenet.batch_operations("timm")]
+    ['Normalize', 'RandomChoice']
     """
     operations: list[Any] = [A.Normalize(_MEAN, _STD, dtype=dtype)]
     if alpha := _settings(preset).mixup_alpha:
@@ -112,7 +138,16 @@ def batch_operations(
 
 
 def normalize(images: torch.Tensor) -> torch.Tensor:
-    """uint8 images as float32 of mean 0 and deviation 1. Call it after the copy to the device."""
+    """uint8 images as float32 of mean 0 and deviation 1. Call it after the copy to the device.
+
+    Args:
+        images: A batch of shape (B, 3, H, W).
+
+    >>> from shardpipes.recipes import imagenet
+    >>> import torch
+    >>> imagenet.normalize(torch.zeros(1, 3, 1, 1, dtype=torch.uint8)).flatten()
+    tensor([-2.1179, -2.0357, -1.8044])
+    """
     mean, deviation = _STATISTICS.to(images.device, non_blocking=True).unbind()
     return (images - mean).div_(deviation)
 
@@ -132,11 +167,18 @@ def prepare(
 
     Args:
         source: A folder of class folders, or with `labels` the flat validation folder.
+        out_dir: The folder to write.
         labels: Kaggle's LOC_val_solution.csv, Caffe's val.txt, a WordNet id a line, or the
             devkit's ILSVRC2012_validation_ground_truth.txt with its meta.mat beside it.
         max_side: Shrink photos to this and store them for fast crops. By default files stay as
             they are, as comparable validation scores need.
         options: For `write_paged`, such as `workers` and `overwrite`.
+
+    >>> from shardpipes.recipes import imagenet
+    >>> import os, PIL.Image
+    >>> os.makedirs("photos/cat")
+    >>> PIL.Image.new("RGB", (64, 48)).save("photos/cat/1.jpg")
+    >>> imagenet.prepare("photos", "data")
     """
     samples = sp.image_folder(source) if labels is None else _labelled(Path(source), Path(labels))
     encode = None if max_side is None else {"image": sp.Jpeg(quality=90, max_side=max_side)}

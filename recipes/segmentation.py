@@ -1,4 +1,12 @@
-"""Photos and their masks in tars. Batches hold `image`, and `label` with a class for each pixel."""
+"""Photos and their masks in tars. Batches hold `image`, and `label` with a class for each pixel.
+
+The examples below use this data:
+
+>>> import io, PIL.Image, shardpipes as sp
+>>> PIL.Image.new("RGB", (64, 48)).save(jpg := io.BytesIO(), "JPEG")
+>>> PIL.Image.new("L", (64, 48), 7).save(png := io.BytesIO(), "PNG")
+>>> _ = sp.write_tar([{"__key__": "a", "jpg": jpg.getvalue(), "png": png.getvalue()}], "tars")
+"""
 
 from functools import partial
 from typing import Any
@@ -26,10 +34,16 @@ def train(
     """One random scale, crop and mirroring for both photo and mask.
 
     Args:
+        source: The tars, or their folder.
+        batch_size: The samples in a batch of one rank.
         size: (height, width) of the crop, or an int for a square.
         scale: The least and the greatest factor by which a photo is enlarged.
         ignore: The class of the padding, where a photo does not fill the crop.
         image: With `label`, the extensions of the two members.
+
+    >>> from shardpipes.recipes import segmentation
+    >>> segmentation.train("tars", 1, size=32).peek()["label"].shape
+    torch.Size([1, 32, 32])
     """
     crop = sp.ScaleJitter(size, scale, flip=True, fit=False)
     return keeping_checkpoints(
@@ -54,7 +68,15 @@ def val(
     image: str = "jpg",
     label: str = "png",
 ) -> sp.Pipe:
-    """Whole photos, padded to `size`, and shrunk only if they do not fit."""
+    """Whole photos, padded to `size`, and shrunk only if they do not fit.
+
+    Args:
+        source, batch_size, size, ignore, image, label: As in `train`.
+
+    >>> from shardpipes.recipes import segmentation
+    >>> segmentation.val("tars", 1, size=64).peek()["label"].unique().tolist()
+    [7, 255]
+    """
     fit = sp.ResizeAndPad(size, enlarge=False)
     return keeping_checkpoints(
         sp.list_shards(source)
@@ -68,7 +90,14 @@ def val(
 
 
 def prepare(source: Any) -> None:
-    """Write an index beside each shard. Without them, every start scans all the shards."""
+    """Write an index beside each shard. Without them, every start scans all the shards.
+
+    Args:
+        source: The tars, or their folder.
+
+    >>> from shardpipes.recipes import segmentation
+    >>> segmentation.prepare("tars")
+    """
     for shard in sp.list_shards(source):
         sp.index_tar(shard)
 

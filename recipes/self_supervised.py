@@ -2,6 +2,12 @@
 
 In a training batch, `image` is a dict of views, each (B, V, 3, H, W): two `global` ones, and for
 DINO `local` ones too.
+
+The examples below use this data:
+
+>>> import io, PIL.Image, shardpipes as sp
+>>> PIL.Image.new("RGB", (64, 48)).save(jpg := io.BytesIO(), "JPEG")
+>>> _ = sp.write_paged([{"image": jpg.getvalue(), "label": 0}], "data")
 """
 
 from typing import Any, Literal
@@ -16,7 +22,17 @@ __all__ = ["dino", "prepare", "simclr", "train", "val"]
 def train(
     source: Any, batch_size: int, *, views: Literal["simclr", "dino"] | sp.Views = "simclr"
 ) -> sp.Pipe:
-    """Batches of `views`: a name, or what `simclr()` or `dino()` gave for other sizes."""
+    """Batches with several views of each photo.
+
+    Args:
+        source: The folder that `prepare` wrote.
+        batch_size: The samples in a batch of one rank.
+        views: A name, or what `simclr()` or `dino()` gave for other sizes.
+
+    >>> from shardpipes.recipes import self_supervised
+    >>> self_supervised.train("data", 1).peek()["image"]["global"].shape
+    torch.Size([1, 2, 3, 224, 224])
+    """
     if not isinstance(views, sp.Views):
         if views not in ("simclr", "dino"):
             raise sp.UsageError(f"views must be 'simclr', 'dino' or a Views, not {views!r}")
@@ -34,7 +50,17 @@ def train(
 
 
 def simclr(size: int = 224, *, strength: float = 1.0) -> sp.Views:
-    """Two views, each cropped, mirrored, jittered by `strength`, and perhaps gray or blurred."""
+    """Two views, each cropped, mirrored, jittered, and perhaps gray or blurred.
+
+    Args:
+        size: The side of a view.
+        strength: Scales the colour jitter.
+
+    >>> from shardpipes.recipes import self_supervised
+    >>> views = self_supervised.simclr(32, strength=0.5)
+    >>> self_supervised.train("data", 1, views=views).peek()["image"]["global"].shape
+    torch.Size([1, 2, 3, 32, 32])
+    """
     most = 0.8 * strength
     view = sp.RandomResizedCrop(size, flip=True).then(
         A.ColorJitter(most, most, most, 0.2 * strength, p=0.8),
@@ -45,7 +71,18 @@ def simclr(size: int = 224, *, strength: float = 1.0) -> sp.Views:
 
 
 def dino(size: int = 224, *, local_size: int = 96, local_views: int = 8) -> sp.Views:
-    """Two views of at least 40% of the photo, and `local_views` of 5% to 40%."""
+    """Two global views of at least 40% of the photo, and local ones of 5% to 40%.
+
+    Args:
+        size: The side of a global view.
+        local_size: The side of a local view.
+        local_views: How many local views there are.
+
+    >>> from shardpipes.recipes import self_supervised
+    >>> views = self_supervised.dino(32, local_size=16, local_views=4)
+    >>> self_supervised.train("data", 1, views=views).peek()["image"]["local"].shape
+    torch.Size([1, 4, 3, 16, 16])
+    """
 
     def view(side: int, scale: tuple[float, float], blur: float) -> Any:
         return sp.RandomResizedCrop(side, scale, flip=True, interpolation="bicubic").then(

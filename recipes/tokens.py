@@ -34,11 +34,15 @@ def prepare(
 
     Args:
         source: Files that `open_dataset` opens, a pipe, or a dataset or iterable of texts or dicts.
+        out_dir: The folder to write.
         tokenizer: A function from a text to its ids, or an object with such a method `encode`.
         field: Holds the text of a dict.
         eos_id: Ends each document. By default, the tokenizer's `eos_token_id` if it has one.
         dtype: The type in which ids are stored. "uint16" halves the files, where it fits.
         **options: For `write_paged`.
+
+    >>> from shardpipes.recipes import tokens
+    >>> _ = tokens.prepare(["some text", "more"] * 4, "data", str.encode, eos_id=0)
     """
     if isinstance(source, str | os.PathLike):
         source = sp.open_dataset(source, fields=[field])
@@ -63,6 +67,9 @@ def train(
     """Shuffled sequences of `length` tokens.
 
     Args:
+        source: Files of token ids, or the folder that `prepare` wrote.
+        batch_size: The sequences in a batch of one rank.
+        length: The tokens in a sequence.
         dtype: The type of the ids, such as "uint16", in files that have no header.
         weights: Makes `source` a list of corpora, and gives the share of each. An epoch lasts
             until all have been seen, and repeats those that end sooner. A dict is a schedule, from
@@ -70,6 +77,10 @@ def train(
         sequences: How many an epoch has on all ranks together. A schedule needs it.
         pack: Fill the sequences with documents, in this mode of `Pipe.pack`.
         bos_id, eos_id: For `pack`, the token that starts or ends each document of flat files.
+
+    >>> from shardpipes.recipes import tokens
+    >>> tokens.train("data", 2, length=16, pack="best_fit").peek()["input_ids"].shape
+    torch.Size([2, 16])
     """
     if weights is not None and not isinstance(source, list | tuple):
         raise sp.UsageError("with weights, source must be a list with one corpus for each weight")
@@ -97,7 +108,17 @@ def val(
     bos_id: int | None = None,
     eos_id: int | None = None,
 ) -> sp.Pipe:
-    """Each token once. Without `pack`, not the first, nor a last part shorter than `length`."""
+    """Each token once. Without `pack`, not the first, nor a last part shorter than `length`.
+
+    Args:
+        source, batch_size, length, dtype, pack, bos_id, eos_id: As in `train`.
+
+    >>> from shardpipes.recipes import tokens
+    >>> import numpy as np
+    >>> np.save("ids.npy", np.arange(7))
+    >>> tokens.val("ids.npy", 2, length=3).peek()["target"].tolist()
+    [[1, 2, 3], [4, 5, 6]]
+    """
     (corpus,) = _corpora([source], length, dtype, pack, bos_id=bos_id, eos_id=eos_id)
     batches = corpus.split_by_rank(mask="valid").split_by_worker().batch(batch_size)
     return batches if pack else batches.map(_shifted)

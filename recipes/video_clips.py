@@ -19,7 +19,19 @@ __all__ = ["prepare", "train", "val"]
 def train(
     source: Any, batch_size: int, *, size: int = 224, frames: int = 16, dilation: int = 1
 ) -> sp.Pipe:
-    """A clip from every frame on, with every `dilation`-th frame and one random crop for all."""
+    """A clip from every frame on, with one random crop for all its frames.
+
+    Args:
+        source: The folder that `prepare` wrote.
+        batch_size: The clips in a batch of one rank.
+        size: The side of the square crops.
+        frames: The frames in a clip.
+        dilation: A clip takes every `dilation`-th frame.
+
+    >>> from shardpipes.recipes import video_clips
+    >>> video_clips.train("data", 2, size=32, frames=4).peek()["image"].shape
+    torch.Size([2, 4, 3, 32, 32])
+    """
     window = sp.Window(frames, dilation=dilation, within="episode", edge="repeat")
     return (
         sp.list_shards(source)
@@ -37,7 +49,15 @@ def train(
 def val(
     source: Any, batch_size: int, *, size: int = 224, frames: int = 16, dilation: int = 1
 ) -> sp.Pipe:
-    """Clips laid end to end over each episode, with the middle square of each frame."""
+    """Clips laid end to end over each episode, with the middle square of each frame.
+
+    Args:
+        source, batch_size, size, frames, dilation: As in `train`.
+
+    >>> from shardpipes.recipes import video_clips
+    >>> video_clips.val("data", 2, size=32, frames=2).peek()["padding"].tolist()
+    [[False, False], [False, True]]
+    """
     stride = frames * dilation
     window = sp.Window(frames, stride=stride, dilation=dilation, within="episode", edge="repeat")
     return (
@@ -64,8 +84,17 @@ def prepare(
     """Convert `source`/EPISODE/FRAME.jpg or .png. Frames are in natural order: 2 before 10.
 
     Args:
+        source: A folder with a folder of frames for each episode.
+        out_dir: The folder to write.
         max_side: Shrink frames to this and store them as JPEGs for fast crops.
         options: For `write_paged`, such as `workers` and `overwrite`.
+
+    >>> from shardpipes.recipes import video_clips
+    >>> import os, PIL.Image
+    >>> os.makedirs("frames/pour")
+    >>> for frame in range(3):
+    ...     PIL.Image.new("RGB", (64, 48)).save(f"frames/pour/{frame}.jpg")
+    >>> video_clips.prepare("frames", "data")
     """
     files = [Path(shard) for shard in sp.list_shards(f"{source}/*/*")]
     files = [file for file in files if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp")]

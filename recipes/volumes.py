@@ -2,6 +2,11 @@
 
 `source` is like `{"image": "scans/image_*.npy", "label": "scans/label_*.npy"}`, and batches hold
 its keys. With `device="cuda"` they are read straight into GPU memory; use no workers then.
+
+The examples below use this data:
+
+>>> import numpy as np
+>>> np.save("scans.npy", np.ones((2, 8, 8, 8), np.float32))
 """
 
 import warnings
@@ -33,11 +38,20 @@ def train(
     """Random patches, each at the same place in all fields. Only they are read.
 
     Args:
+        source: The files of each field.
+        batch_size: The patches in a batch of one rank.
+        patch: The size of a patch along the last axes.
         patches: How many to take from each volume in an epoch. Ranks share out patches, so there
             may be more ranks than volumes.
         foreground: The share of patches that are made to hold a voxel whose `label` is above 0.
             The labels are then read once, while the pipe is built.
+        label: The field that holds the mask, for `foreground`.
         stacked: If false, each file is one volume, and they may differ in size.
+        device: Where batches are read to: "cpu" or a GPU.
+
+    >>> from shardpipes.recipes import volumes
+    >>> volumes.train({"image": "scans.npy"}, 2, patch=(4, 4, 4)).peek()["image"].shape
+    torch.Size([2, 4, 4, 4])
     """
     if not 0 <= foreground <= 1:
         raise sp.UsageError(f"foreground must be a share from 0 to 1, not {foreground!r}")
@@ -58,7 +72,15 @@ def train(
 def val(
     source: Any, batch_size: int, *, stacked: bool = True, device: str | torch.device = "cpu"
 ) -> sp.Pipe:
-    """Whole volumes."""
+    """Whole volumes.
+
+    Args:
+        source, batch_size, stacked, device: As in `train`.
+
+    >>> from shardpipes.recipes import volumes
+    >>> volumes.val({"image": "scans.npy"}, 2).peek()["image"].shape
+    torch.Size([2, 8, 8, 8])
+    """
     shards = sp.list_shards(source).split_by_rank(mask="valid").split_by_worker()
     return _read(shards, device, stacked=stacked).batch(batch_size)
 

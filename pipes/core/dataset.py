@@ -116,6 +116,7 @@ class Dataset:
         return int(self.starts[-1])
 
     def take(self, ids: Ints, keys: Keys) -> Record:
+        """The samples `ids`, not yet read. `keys` holds a random key for each."""
         return Record({name: c.take(ids, keys) for name, c in self.columns.items()}, len(ids))
 
     def describe(self, sample: int) -> str:
@@ -144,6 +145,7 @@ class Dataset:
         return self.block or max(1, min(by_bytes, _MAX_BLOCK, len(self) // _MIN_BLOCKS))
 
     def read_hints(self) -> ReadHints:
+        """What shuffling and reading ahead need to know about the layout of the files."""
         return ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
 
     def only(self, fields: Sequence[str] | None) -> Dataset:

@@ -28,9 +28,8 @@ class Shard:
     >>> import pathlib, shardpipes as sp
     >>> _ = pathlib.Path("note.txt").write_text("hello")
     >>> (shard,) = sp.list_shards("note.txt")
-    >>> with shard.open() as file:
-    ...     shard.size, file.read()
-    (5, b'hello')
+    >>> shard.size
+    5
     """
 
     path: str
@@ -40,7 +39,14 @@ class Shard:
     _address: str = field(default="", repr=False)
 
     def open(self) -> BinaryIO:
-        """The file as a binary stream, wherever it is stored."""
+        """The file as a binary stream, wherever it is stored.
+
+        >>> import pathlib, shardpipes as sp
+        >>> _ = pathlib.Path("note.txt").write_text("hello")
+        >>> with sp.list_shards("note.txt").peek().open() as file:
+        ...     file.read()
+        b'hello'
+        """
         if is_command(self):
             if not settings_of(self).allow_commands:
                 raise UsageError(f"{self.path} runs a shell command; pass allow_commands=True")

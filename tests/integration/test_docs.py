@@ -70,10 +70,13 @@ def test_the_example_of_the_readme_runs(tmp_path, monkeypatch):
 
 
 def test_the_examples_in_docstrings_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
     names = [module.name for module in pkgutil.walk_packages(shardpipes.__path__, "shardpipes.")]
     names = [name for name in names if ".frameworks." not in name]  # tests/frameworks runs these
     modules = [importlib.import_module(name) for name in names if "__main__" not in name]
-    results = [doctest.testmod(module) for module in modules]
+    results = []
+    for module in modules:
+        (folder := tmp_path / module.__name__).mkdir()
+        monkeypatch.chdir(folder)
+        results.append(doctest.testmod(module))
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) > 0
