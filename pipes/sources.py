@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset
 
-from ._util.validate import check_choice, check_int, check_seed
+from ._util.validate import check_choice, check_int, check_seed, is_a
 from .errors import UsageError
 from .formats.arrow.held import rows_of_table
 from .formats.files.folders import open_class_folders
@@ -206,7 +205,7 @@ def from_iterable(
 def _own_splits(items: Any, said: str | None) -> frozenset[str]:
     if said:
         return frozenset(["worker", "rank"] if said == "both" else [said])
-    if not isinstance(items, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+    if not is_a(items, "datasets", "IterableDataset"):
         return frozenset()
     # `split_dataset_by_node` leaves this note on a Hugging Face stream.
     by_rank = getattr(getattr(items, "_distributed", None), "world_size", 1) > 1

@@ -52,6 +52,11 @@ def starts_of(counts: Any) -> Ints:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
+def ranges(firsts: Ints, bounds: Ints) -> Ints:
+    """The ranges that start at `firsts`, laid end to end at `bounds`."""
+    return np.repeat(firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
+
+
 def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
     """The run that each position falls in, and its offset there. Empty runs are passed over."""
     if 1 < len(starts) <= len(positions) >> 6 and starts[0] == 0 and starts[1] > 0:

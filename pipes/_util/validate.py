@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -45,6 +46,11 @@ def import_optional(module: str, name: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package {module.partition('.')[0]} ({error}). In a clone of "
             f"shardpipes, run: pip install '.[{name}]'"
         ) from error
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a class of an optional package, which is not imported for it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def check_batch_operations(name: str, operations: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 """Pieces of messages that read well from Python and from a command."""
 
 from contextvars import ContextVar
+from dataclasses import fields
+from typing import Any
 
 IN_COMMAND = ContextVar("in_command", default=False)
 
@@ -16,3 +18,12 @@ def option(name: str, value: str | bool | list[str] | None = None) -> str:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def typed_repr(value: Any) -> str:
+    """A dataclass as it is typed. Checkpoints hold this text.
+
+    Leaving defaults out lets later versions add arguments.
+    """
+    given = [f.name for f in fields(value) if f.repr and getattr(value, f.name) != f.default]
+    return f"{type(value).__name__}({', '.join(f'{n}={getattr(value, n)!r}' for n in given)})"

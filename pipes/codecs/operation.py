@@ -4,13 +4,13 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from .._util.arrays import Bytes
+from .._util.wording import typed_repr
 from .resize import _opencv
 
 T = TypeVar("T")
@@ -70,10 +70,7 @@ class Operation(ABC):
     def _set(self, **values: Any) -> None:
         vars(self).update(values)
 
-    def __repr__(self) -> str:
-        # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
-        given = [f.name for f in fields(self) if f.repr and getattr(self, f.name) != f.default]  # type: ignore[arg-type]
-        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in given)})"
+    __repr__ = typed_repr
 
 
 class Spatial(ABC):

@@ -4,7 +4,7 @@ import numbers
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._util import validate
+from .._util.wording import typed_repr
 from ..core.collate import to_array
 from ..core.field import UNKNOWN, FieldSpec
 from ..errors import DataError, UsageError
@@ -88,10 +89,7 @@ class Target(ABC):
     @abstractmethod
     def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]: ...
 
-    def __repr__(self) -> str:
-        # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
-        given = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
-        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in given)})"
+    __repr__ = typed_repr
 
 
 @dataclass(frozen=True, repr=False)

@@ -26,7 +26,7 @@ def codec_of(head: bytes) -> str | None:
     return match.lastgroup if (match := _MAGIC.match(head)) else None
 
 
-class Inflated:
+class Inflated(io.RawIOBase):
     """The bytes inside a gz, bz2, xz or zstd stream, of any number of parts."""
 
     def __init__(self, stream: BinaryIO | io.BufferedIOBase, codec: str, path: str) -> None:
@@ -41,7 +41,15 @@ class Inflated:
             openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": _Xz}
             self._inner = openers[codec](stream)
 
-    def read(self, size: int) -> bytes:
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read(self, size: int) -> bytes:  # type: ignore[override]
         try:
             data: bytes = self._inner.read(size)
         except self._errors as error:

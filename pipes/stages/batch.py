@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Ints, divide, starts_of
+from .._util.arrays import Ints, divide, ranges, starts_of
 from .._util.randomness import scramble
 from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
@@ -85,7 +85,7 @@ class Batch(Stage):
             sizes = np.minimum(size, plan.length - indexes * size)
             bounds = starts_of(sizes)
             firsts = passes * plan.length + indexes * size
-            rows = plan.select(np.repeat(firsts - bounds[:-1], sizes) + np.arange(bounds[-1]))
+            rows = plan.select(ranges(firsts, bounds))
             return batch_rows(rows, bounds, collator)
 
         return replace(
@@ -102,12 +102,11 @@ class Batch(Stage):
 
 
 @dataclass(frozen=True)
-class Batches(Lazy):
-    """Batches of the samples between each two `bounds`."""
+class Grouped(Lazy):
+    """Items that are each made of the samples between two `bounds`."""
 
     samples: Rows
     bounds: list[int]
-    stack_all: Callable[[Lazy, list[int]], Iterator[Any]]
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -115,11 +114,16 @@ class Batches(Lazy):
     def slice(self, start: int, stop: int) -> Lazy:
         return replace(self, bounds=self.bounds[start : stop + 1])
 
-    def __iter__(self) -> Iterator[Any]:
-        return self.stack_all(self.samples.items, self.bounds)
-
     def prefetch(self) -> bool:
         return self.samples.items.slice(self.bounds[0], self.bounds[-1]).prefetch()
+
+
+@dataclass(frozen=True)
+class Batches(Grouped):
+    stack_all: Callable[[Lazy, list[int]], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.stack_all(self.samples.items, self.bounds)
 
 
 @node

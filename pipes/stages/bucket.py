@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, divide, groups, place, starts_of
+from .._util.arrays import Ints, divide, groups, place, ranges, starts_of
 from .._util.randomness import derive, permutation
 from ..core.collate import Collate
 from ..core.pad import Pad
@@ -77,7 +77,7 @@ class Bucket(Chosen):
             first = numbers * self.sizes[buckets]
             sizes = np.minimum(self.sizes[buckets], counts[buckets] - first)
             bounds = starts_of(sizes)
-            slots = np.repeat(first - bounds[:-1], sizes) + np.arange(bounds[-1])
+            slots = ranges(first, bounds)
             for label, where in groups(np.repeat(passes * len(counts) + buckets, sizes)):
                 pass_index, bucket = divmod(label, len(counts))
                 chosen = self.starts[bucket] + orders(pass_index)(bucket)(slots[where])

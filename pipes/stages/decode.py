@@ -27,7 +27,6 @@ from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
 from .node import Node, Stage, Traits, node
-from .split import SplitByRank
 
 OnError = Literal["raise", "skip", "replace"]
 
@@ -205,7 +204,7 @@ class _Masks:
     """The fields of `split_by_rank(mask=)`, which must be false on a replacement."""
 
     def __init__(self, stage: Decode, ctx: Context) -> None:
-        self.earlier = {s.mask for s in stage.nodes() if isinstance(s, SplitByRank) and s.mask}
+        self.earlier = {s.mask for each in stage.nodes() if (s := each.rank_split) and s.mask}
         self.later = ctx.mask
 
     def mark(self, item: dict[Any, Any], valid: bool) -> dict[Any, Any]:

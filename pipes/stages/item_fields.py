@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Ints, Keys
+from .._util.validate import is_a
 from ..core.dataset import Column
 from ..core.field import UNKNOWN
 from ..core.lazy import Computed, Lazy, Numbers
@@ -32,7 +32,7 @@ def column_of(items: Any, name: Any) -> Column:
         return columns[name]  # type: ignore[no-any-return]
     if name == 1 and _has_plain_targets(items):
         return _ItemField(items.targets.__getitem__)
-    table = isinstance(items, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    table = is_a(items, "datasets", "Dataset")
     if table and items.format["type"] != "custom" and name in items.column_names:
         items = items.select_columns([name])
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Ints, divide, groups, place, sort_order
+from .._util.arrays import Ints, divide, groups, place, ranges, sort_order, starts_of
 from .._util.randomness import derive, permutation
 from .._util.validate import check_int
 from ..core.plan import Context, Element, Plan, Rows
@@ -111,9 +111,8 @@ class _Schedule:
             counts = np.bincount(inputs, minlength=len(counts))
         if size == drawn or pass_index:
             inputs = self._shuffled(inputs, pass_index, start)
-        firsts = self.given[phase] + before - (np.cumsum(counts) - counts)
         indexes = np.empty_like(inputs)
-        indexes[sort_order(inputs)] = np.repeat(firsts, counts) + np.arange(size)
+        indexes[sort_order(inputs)] = ranges(self.given[phase] + before, starts_of(counts))
         return inputs, indexes
 
     def _shuffled(self, inputs: Ints, pass_index: int, start: int) -> Ints:

@@ -20,6 +20,7 @@ from ..core.lazy import MISSING, Computed, Lazy, Numbers, Record
 from ..core.plan import Context, Plan, Rows
 from ..errors import DataError, UsageError
 from ..memory import pool
+from .batch import Grouped
 from .node import Node, Reordering, Stage, Traits, node
 from .packing import Layout, Rule
 from .placement import length_of, lengths_at
@@ -100,7 +101,7 @@ class Pack(Stage):
         if isinstance(items := documents.items, Record):
             used = {n: values for n, values in items.fields.items() if n in (self.field, "labels")}
             documents = documents.with_items(Record(used, len(items)))
-        return _Packed(self, documents, pieces, bounds)
+        return _Packed(documents, bounds, self, pieces)
 
 
 def _warn_of_others(names: Iterable[Any], field: str) -> None:
@@ -113,21 +114,13 @@ def _warn_of_others(names: Iterable[Any], field: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Packed(Lazy):
-    """Rows of the pieces between each two `bounds`. `documents` has one for each piece."""
+class _Packed(Grouped):
+    """Rows of the pieces between each two `bounds`. `samples` has the document of each."""
 
     by_field = True
 
     stage: Pack
-    documents: Rows
     pieces: Ints
-    bounds: list[int]
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return replace(self, bounds=self.bounds[start : stop + 1])
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._arrays(range(len(self) + 1))
@@ -139,9 +132,6 @@ class _Packed(Lazy):
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
         for batch in self._arrays(bounds):
             yield {name: torch.from_numpy(rows) for name, rows in batch.items()}
-
-    def prefetch(self) -> bool:
-        return self.documents.items.slice(self.bounds[0], self.bounds[-1]).prefetch()
 
     def _arrays(self, cuts: Sequence[int]) -> Iterator[dict[str, Ints]]:
         """The batches of the rows between each two `cuts`."""
@@ -167,7 +157,7 @@ class _Packed(Lazy):
 
     def _read(self, first: int, stop: int) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
         """The tokens of each piece, and its labels if the document has its own."""
-        items, field = self.documents.items.slice(first, stop), self.stage.field
+        items, field = self.samples.items.slice(first, stop), self.stage.field
         pairs: Iterable[tuple[Any, Any]]
         if isinstance(items, Record):
             own = items.fields["labels"].borrow() if "labels" in items.fields else repeat(None)
@@ -192,7 +182,7 @@ class _Packed(Lazy):
         array = np.asarray(value)
         if array.shape != (length,) or array.dtype.kind not in "iu":
             raise DataError(
-                f"{self.documents.origin(number)}: pack() needs {length} integers in {name!r}, one "
+                f"{self.samples.origin(number)}: pack() needs {length} integers in {name!r}, one "
                 f"for each token, but found {array.dtype} of shape {array.shape}. Store flat "
                 "arrays of ids, and labels of the same length."
             )

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes, Ints, groups, place, starts_of
+from .._util.arrays import Bytes, Ints, groups, place, ranges, starts_of
 from .._util.randomness import derive
 from ..errors import DataError
 from ..storage.cache import Cache, key_of
@@ -114,7 +114,7 @@ def _best_fit(sizes: Table, firsts: Ints, length: int) -> tuple[Ints, Ints]:
     by_row = np.argsort(places, kind="stable")
     bounds = starts_of(runs[by_row])
     rows = np.append(bounds[:-1][np.diff(places[by_row], prepend=-1) > 0], len(sizes))
-    return order[_ranges(starts[by_row], bounds)], rows
+    return order[ranges(starts[by_row], bounds)], rows
 
 
 def _singly(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
@@ -153,11 +153,6 @@ def _in_runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints
         reached.append(at)
     runs = np.diff(reached, axis=0).T
     return np.transpose(bins)[runs > 0], runs[runs > 0]
-
-
-def _ranges(firsts: Ints, bounds: Ints) -> Ints:
-    """The ranges that start at `firsts`, laid end to end at `bounds`."""
-    return np.repeat(firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
 
 
 class _Source(NamedTuple):
@@ -221,7 +216,7 @@ class Layout:
             firsts[where] = section.rows[within[where]]
             counts[where] = section.rows[within[where] + 1] - firsts[where]
         bounds = starts_of(counts)
-        wanted = _ranges(firsts, bounds)
+        wanted = ranges(firsts, bounds)
         pieces = np.empty((len(wanted), 4), np.int64)
         for number, where in groups(np.repeat(numbers, counts)):
             pieces[where] = self._sections[number].pieces[wanted[where]]

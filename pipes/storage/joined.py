@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .._util.arrays import Ints, distinct, groups
+from .._util.arrays import Ints, distinct, groups, renumbered, starts_of
 from .file import File
 from .spans import Files, Spans
 
@@ -18,14 +18,12 @@ def joined(parts: Sequence[Spans]) -> Spans:
     size = np.concatenate([part.size for part in parts])
     if all(part.files is parts[0].files for part in parts):
         return Spans(parts[0].files, file, offset, size)
-    firsts = np.cumsum([0] + [len(part.files.shards) for part in parts])
+    firsts = starts_of([len(part.files.shards) for part in parts])
     file += np.repeat(firsts[:-1], [len(part) for part in parts])
-    used = np.array(distinct(file))
-    renumbered = np.empty(firsts[-1], np.int64)
-    renumbered[used] = np.arange(len(used))
+    used = distinct(file)
     owner = firsts.searchsorted(used, "right") - 1
     files = _JoinedFiles([part.files for part in parts], owner, used - firsts[owner])
-    return Spans(files, renumbered[file], offset, size)
+    return Spans(files, renumbered(file, used), offset, size)
 
 
 class _JoinedFiles(Files):

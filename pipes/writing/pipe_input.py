@@ -19,7 +19,6 @@ from ..epochs.runner import Runner
 from ..errors import UsageError
 from ..formats.paged.classes import LABEL
 from ..stages.node import Node
-from ..stages.split import SplitByRank
 from .inputs import LazySource, StreamSource
 from .parallel import with_parallel_maps
 
@@ -65,22 +64,22 @@ def _with_fixed_ranks(chain: Node, part: tuple[int, int] | None, indexed: bool) 
     """The chain with an explicit rank in each split, so that every process reads the same."""
     if not chain.traits.by_rank:
         return chain
-    if not isinstance(chain, SplitByRank):
+    if (split := chain.rank_split) is None or split is not chain:
         return chain.with_inputs([_with_fixed_ranks(each, part, indexed) for each in chain.inputs])
-    if chain.rank is not None:
+    if split.rank is not None:
         # A part that is also this rank divides the whole input, as the split would.
         return (
-            replace(chain, rank=0, world_size=1)
-            if (chain.rank, chain.world_size) == part
-            else chain
+            replace(split, rank=0, world_size=1)
+            if (split.rank, split.world_size) == part
+            else split
         )
     rank, world = 0, 1
     if part is None and ranks.several():
-        rank, world = (0, 1) if indexed else chain.place(Context())
+        rank, world = (0, 1) if indexed else split.place(Context())
         written = "the samples of all ranks" if indexed else "only this rank's share of a stream"
         warnings.warn(
             f"write_paged writes {written}. To say which share you mean, pass rank= and "
             'world_size= to split_by_rank(). To write one dataset on all ranks, pass part="rank".',
             stacklevel=2,
         )
-    return replace(chain, rank=rank, world_size=world, group=None)
+    return replace(split, rank=rank, world_size=world, group=None)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
-import sys
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from ..._util.digest import digest
+from ..._util.validate import is_a
 from ...core.collate import has_tensor_type
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
@@ -27,10 +27,6 @@ from ..files.columns import ValueColumn
 _PROBES = 64
 
 
-def _is(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 class _Held(Dataset):
     def describe(self, sample: int) -> str:
         return f"row {sample}"
@@ -38,11 +34,11 @@ class _Held(Dataset):
 
 def rows_of_table(table: Any) -> Dataset | None:
     """The rows of an Arrow table or a DataFrame. None for anything else."""
-    if _is(table, "pandas", "DataFrame"):
+    if is_a(table, "pandas", "DataFrame"):
         named = [name for name in table.index.names if name is not None and name not in table]
         table = table.reset_index(named) if named else table
         names, columns = list(table.columns), {n: _series(s) for n, s in table.items()}
-    elif _is(table, "pyarrow", "Table") or _is(table, "pyarrow", "RecordBatch"):
+    elif is_a(table, "pyarrow", "Table") or is_a(table, "pyarrow", "RecordBatch"):
         from .reader import table_columns
 
         names, columns = table.column_names, table_columns(table)
@@ -66,7 +62,7 @@ def _series(series: Any) -> Column:
 
 def label_names(dataset: Any) -> Sequence[str] | None:
     """The names of a `datasets.Dataset`'s labels, unless a transform may number them anew."""
-    if not _is(dataset, "datasets", "Dataset") or dataset.format["type"] == "custom":
+    if not is_a(dataset, "datasets", "Dataset") or dataset.format["type"] == "custom":
         return None
     return getattr(dataset.features.get("label"), "names", None)
 
@@ -76,7 +72,7 @@ def with_own_bytes(dataset: Any, *, decoded: Collection[str] | None = None) -> A
 
     With `decoded`, audio, video and undecoded images come as bytes, but for the fields named there.
     """
-    if not _is(dataset, "datasets", "Dataset"):
+    if not is_a(dataset, "datasets", "Dataset"):
         return dataset
     features = dict(dataset.features)
     raw = decoded is not None and dataset.format["type"] != "custom"

@@ -157,9 +157,7 @@ def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, An
     with shard.open() as stored:
         stream: Any = stored
         if codec := codec_of(stream.peek(6)):
-            stream = io.BufferedReader(
-                _Readable(Inflated(stored, codec, shard.path)), _BUFFER_BYTES
-            )
+            stream = io.BufferedReader(Inflated(stored, codec, shard.path), _BUFFER_BYTES)
         for _, number, line in lines(stream, shard.path):
             try:
                 row = parse(line)
@@ -171,18 +169,3 @@ def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, An
             yield row if fields is None else {name: row[name] for name in fields if name in row}
     if unseen and row is not None:
         warnings.warn(f"no line of {shard.path} has the field {min(unseen)!r}", stacklevel=1)
-
-
-class _Readable(io.RawIOBase):
-    """What `io.BufferedReader` needs to find the lines of a compressed stream."""
-
-    def __init__(self, source: Inflated) -> None:
-        self._source = source
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._source.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
