@@ -296,9 +296,9 @@ def _heads(key: int) -> bool:
     return xxhash.xxh3_64_intdigest(b"flip", int(key)) >> 63 == 1
 
 
-def _centred(have: int, want: int) -> int:
-    """Where `have` pixels start in the middle of `want`, rounded as torchvision rounds."""
-    return -round((have - want) / 2) if have > want else (want - have) // 2
+def _centred(side: int, target: int) -> int:
+    """Where `side` pixels start in the middle of `target`, rounded as torchvision rounds."""
+    return -round((side - target) / 2) if side > target else (target - side) // 2
 
 
 def _resized(height: int, width: int, size: Size, max_pixels: int) -> Shape:

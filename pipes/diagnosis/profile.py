@@ -42,8 +42,8 @@ class Profile:
 def profile(chain: Node, ctx: Context, pass_index: int, items: int) -> Profile:
     watch = _Watch()
     before = global_rng.snapshot()
-    steps = _probed(chain, watch).stream(replace(ctx, prefetch=False), pass_index)
-    count = sum(1 for _ in islice(steps, items))
+    elements = _probed(chain, watch).stream(replace(ctx, prefetch=False), pass_index)
+    count = sum(1 for _ in islice(elements, items))
     if not count:
         raise DataError("there is nothing to profile: the pipe is empty")
     stages = [(stage, watch.seconds.get(stage, 0.0)) for stage in dict.fromkeys(chain.nodes())]

@@ -138,7 +138,7 @@ class Sample(Chosen):
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
         # With more slots than samples, the line is gone through several times.
-        laps = -(-self.n // plan.length)
+        rounds = -(-self.n // plan.length)
         block = max(1, min(plan.hints.block, plan.hints.block * self.n // plan.length))
         block = block if ctx.in_blocks else 1
         whole = self.n // block
@@ -150,7 +150,7 @@ class Sample(Chosen):
             for pass_index, where in groups(passes):
                 where = where[blocks[where] < whole]
                 slots[where] = order(pass_index)(blocks[where]) * block + within[where]
-            points = (slots + uniform(positions, key)) * (laps / self.n)
+            points = (slots + uniform(positions, key)) * (rounds / self.n)
             points -= np.floor(points)
             rising = np.argsort(points)  # a search in this order is several times as quick
             indexes = np.empty_like(positions)

@@ -26,9 +26,9 @@ class Collator:
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
         self._watches = isinstance(fn, Pad) or (fn is None and not (traits.closed and all(fixed)))
 
-    def join(self, steps: list[Element]) -> Element:
-        batch = self._collate([step.item for step in steps])
-        return Element(batch, steps[0].key, steps[0].origin, steps[-1].state)
+    def join(self, elements: list[Element]) -> Element:
+        batch = self._collate([element.item for element in elements])
+        return Element(batch, elements[0].key, elements[0].origin, elements[-1].state)
 
     def stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
         if self._lists and isinstance(items, Record):

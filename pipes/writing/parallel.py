@@ -31,7 +31,7 @@ from .inputs import Piece, snapshot
 from .workers import dumps, worker_map
 
 Work = Callable[[Iterable[Element]], Iterator[Element]]
-"""Gives one step for each step that it takes, in order."""
+"""Gives one element for each element that it takes, in order."""
 
 _TASK_SECONDS = 0.05
 _TASK_BYTES = 2 << 20
@@ -66,8 +66,8 @@ class _Parallel(PassThrough):
         if source.traits.indexed:
             plan = source.plan(ctx)
             plan = replace(plan, select=partial(_positions, plan))
-            steps = walk(plan, ctx, pass_index, range(state or 0, plan.length))
-            return _on_workers(_Select(source, theirs), steps, self.workers, self.pools)
+            elements = walk(plan, ctx, pass_index, range(state or 0, plan.length))
+            return _on_workers(_Select(source, theirs), elements, self.workers, self.pools)
         maps: list[Stage] = []
         for _ in range(self.maps):
             assert isinstance(source, Stage)
@@ -86,7 +86,7 @@ class _Given(Node):
     name = "given"
     known: Traits
     names: tuple[str, ...]
-    steps: Iterable[Element] = ()
+    elements: Iterable[Element] = ()
 
     def _traits(self) -> Traits:
         return self.known
@@ -96,13 +96,13 @@ class _Given(Node):
         return (type("Named", (Node,), {"name": name})() for name in self.names)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        return iter(self.steps)
+        return iter(self.elements)
 
 
 def _mapped(
-    given: _Given, maps: list[Stage], ctx: Context, pass_index: int, steps: Iterable[Element]
+    given: _Given, maps: list[Stage], ctx: Context, pass_index: int, elements: Iterable[Element]
 ) -> Iterator[Element]:
-    return rebase(replace(given, steps=steps), maps).stream(ctx, pass_index)
+    return rebase(replace(given, elements=elements), maps).stream(ctx, pass_index)
 
 
 def _positions(plan: Plan, positions: Any) -> Any:
@@ -111,7 +111,7 @@ def _positions(plan: Plan, positions: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Select:
-    """Reads the items of an indexed chain, for steps that hold their positions."""
+    """Reads the items of an indexed chain, for elements that hold their positions."""
 
     chain: Node
     ctx: Context
@@ -120,12 +120,12 @@ class _Select:
     def _plan(self) -> Plan:
         return self.chain.plan(self.ctx)
 
-    def __call__(self, steps: Iterable[Element]) -> Iterator[Element]:
-        steps = iter(steps)
-        while some := list(itertools.islice(steps, _TASK_ITEMS)):
-            items = self._plan.select(np.array([step.item for step in some])).items
+    def __call__(self, elements: Iterable[Element]) -> Iterator[Element]:
+        elements = iter(elements)
+        while some := list(itertools.islice(elements, _TASK_ITEMS)):
+            items = self._plan.select(np.array([element.item for element in some])).items
             items.prefetch()
-            yield from (step._replace(item=item) for step, item in zip(some, items, strict=True))
+            yield from (each._replace(item=item) for each, item in zip(some, items, strict=True))
 
 
 class _Result(NamedTuple):
@@ -136,30 +136,30 @@ class _Result(NamedTuple):
 class _Tasks:
     """Cuts a stream into tasks. Each item is pickled at once, since its buffer may be refilled."""
 
-    def __init__(self, steps: Iterator[Element]) -> None:
+    def __init__(self, elements: Iterator[Element]) -> None:
         self.size = 1
         self.sent: deque[list[Element]] = deque()
         self.problem = ""
         """Why the workers cannot be used, if they cannot."""
-        self._rest = steps
+        self._rest = elements
         self._error: Exception | None = None
 
     def __iter__(self) -> Iterator[Piece]:
         start = 0
         while not (self.problem or self._error) and (task := self._next()):
             self.sent.append(task)
-            yield Piece.of([(step.item, step.key) for step in task], start)
+            yield Piece.of([(element.item, element.key) for element in task], start)
             start += len(task)
 
     def _next(self) -> list[Element]:
         task, total = [], 0
         try:
-            for step in itertools.islice(self._rest, self.size):
+            for element in itertools.islice(self._rest, self.size):
                 try:
-                    task.append(step._replace(item=dumps(step.item)))
+                    task.append(element._replace(item=dumps(element.item)))
                 except Exception as error:
                     self.problem = f"an item cannot be pickled ({error})"
-                    self._rest = itertools.chain([step], self._rest)
+                    self._rest = itertools.chain([element], self._rest)
                 if self.problem or (total := total + len(task[-1].item)) > _TASK_BYTES:
                     break
         except Exception as error:  # it must come after the items before it
@@ -167,22 +167,22 @@ class _Tasks:
         return task
 
     def unfinished(self) -> Iterator[Element]:
-        """The steps for which no result was taken."""
+        """The elements for which no result was taken."""
         for task in self.sent:
-            yield from (step._replace(item=pickle.loads(step.item)) for step in task)
+            yield from (element._replace(item=pickle.loads(element.item)) for element in task)
         if self._error:
             raise self._error
         yield from self._rest
 
 
 def _on_workers(
-    work: Work, steps: Iterator[Element], workers: int, pools: ExitStack
+    work: Work, elements: Iterator[Element], workers: int, pools: ExitStack
 ) -> Iterator[Element]:
-    """`work(steps)`. From the first task that workers cannot do, this process does the rest.
+    """`work(elements)`. From the first task that workers cannot do, this process does the rest.
 
     So an error in a function is raised just as it is without workers.
     """
-    tasks = _Tasks(steps)
+    tasks = _Tasks(elements)
     try:
         with pools.enter_context(ExitStack()) as pool:
             results_of = pool.enter_context(worker_map(partial(_run, work), None, workers))
@@ -195,15 +195,15 @@ def _on_workers(
                     result.seconds / _TASK_SECONDS, sum(map(len, result.items)) / _TASK_BYTES
                 )
                 tasks.size = max(1, min(int(len(task) / load), 4 * len(task), _TASK_ITEMS))
-                for step, item in zip(task, result.items, strict=True):
-                    yield step._replace(item=pickle.loads(item))
+                for element, item in zip(task, result.items, strict=True):
+                    yield element._replace(item=pickle.loads(item))
     except UsageError as error:  # a function cannot be sent
         tasks.problem = str(error.__cause__)
     failed = len(tasks.sent[0]) if tasks.sent else 1
-    for count, step in enumerate(work(tasks.unfinished()), 1):
+    for count, element in enumerate(work(tasks.unfinished()), 1):
         if count == failed:  # so the problem is with the workers, and not with the data
             warnings.warn(f"map() runs without the writer's workers: {tasks.problem}", stacklevel=1)
-        yield step
+        yield element
 
 
 def _run(work: Work, piece: Piece, current: SampleNumber) -> _Result | str:
@@ -212,8 +212,8 @@ def _run(work: Work, piece: Piece, current: SampleNumber) -> _Result | str:
     def results() -> Iterator[Any]:
         _, given = piece.source.read(piece.start, piece.stop)
         origin = Origin("item {}".format, piece.start)
-        steps = (Element(pickle.loads(item), key, origin, None) for item, key in given or ())
-        return (step.item for step in work(steps))
+        elements = (Element(pickle.loads(item), key, origin, None) for item, key in given or ())
+        return (element.item for element in work(elements))
 
     try:
         generators = _global_generators()

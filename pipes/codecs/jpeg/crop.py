@@ -182,6 +182,6 @@ def _gain(eighths: int) -> NDArray[np.float64]:
     response to the other's, over each frequency and its aliases.
     """
     frequencies = np.arange(8)[:, None] / 16 + np.arange(-2, 3)
-    have, want = np.sinc(frequencies) ** 2, np.sinc(frequencies * eighths / 8) ** 2
-    gain: NDArray[np.float64] = (have * want).sum(1) / (have * have).sum(1)
+    actual, ideal = np.sinc(frequencies) ** 2, np.sinc(frequencies * eighths / 8) ** 2
+    gain: NDArray[np.float64] = (actual * ideal).sum(1) / (actual * actual).sum(1)
     return np.minimum(gain, 1)

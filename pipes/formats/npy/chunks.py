@@ -113,8 +113,8 @@ class Chunks:
             draw = scramble(keys, derive("patch", axis))
             corner = (draw % room).astype(np.int64)
             if self.around is not None:
-                near = points[:, axis] - (draw % np.uint64(self.patch[axis])).astype(np.int64)
-                corner = np.where(points[:, axis] < 0, corner, near.clip(0, room.astype(int) - 1))
+                start = points[:, axis] - (draw % np.uint64(self.patch[axis])).astype(np.int64)
+                corner = np.where(points[:, axis] < 0, corner, start.clip(0, room.astype(int) - 1))
             offset += corner * self.strides[chunk, axis]
         return chunk, offset
 

@@ -89,26 +89,26 @@ class Transfers:
 
     def _promote(self, wanted: _Job) -> list[_Job]:
         """Take the jobs that overlap `wanted` off the queues, and add it unless one covers it."""
-        near = self._places.get(wanted.place, ())
-        jobs = [job for job in near if job.start < wanted.stop and wanted.start < job.stop]
+        queued = self._places.get(wanted.place, ())
+        jobs = [job for job in queued if job.start < wanted.stop and wanted.start < job.stop]
         for job in jobs:
             self._remove(job)
         covered = any(job.start <= wanted.start and wanted.stop <= job.stop for job in jobs)
         return jobs if covered else [*jobs, wanted]
 
     def _add(self, job: _Job, queue: _Queue) -> None:
-        near = self._places.setdefault(job.place, {})
-        if job not in near:
-            near[job], queue[job] = queue, None
+        queued = self._places.setdefault(job.place, {})
+        if job not in queued:
+            queued[job], queue[job] = queue, None
             self._wake.notify()
             if self._threads < _THREADS:  # a fetcher that only lists or writes needs none
                 threading.Thread(target=self._work, daemon=True).start()
                 self._threads += 1
 
     def _remove(self, job: _Job) -> None:
-        near = self._places[job.place]
-        del near.pop(job)[job]
-        if not near:
+        queued = self._places[job.place]
+        del queued.pop(job)[job]
+        if not queued:
             del self._places[job.place]
 
     def _next_queue(self) -> _Queue:
