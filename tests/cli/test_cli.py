@@ -63,7 +63,7 @@ def test_every_option_is_documented():
         ("convert photos out --storage-option a={", 2, "not valid JSON"),
         ("convert photos photos/out", 2, "lies among the input"),
         ("preview photos -o sheet.gif", 2, "ends in .png"),
-        ("preview photos --recipe imagnet", 2, "choose from cifar"),
+        ("preview photos --recipe imagnet", 2, "cifar, coco"),
         ("preview photos --recipe imagenet", 2, "convert these images first"),
         ("preview data --recipe imagenet --recipe-option p=1", 2, "unexpected keyword"),
         ("preview photos --recipe imagenet --crop", 2, "chooses its own"),

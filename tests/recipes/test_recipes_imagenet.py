@@ -41,7 +41,7 @@ def test_labels_follow_the_sorted_folders(paged):
 def test_a_size_is_a_side_or_a_pair(paged, recipe):
     assert recipe(paged, 2, size=(16, 24)).peek()["image"].shape == (2, 3, 16, 24)
     with pytest.raises(sp.UsageError, match="size"):
-        recipe(paged, 2, size=None)
+        recipe(paged, 2, size="large")
 
 
 def write_labels(folder, kind):

@@ -75,7 +75,7 @@ class Reader:
         """Refuse anything but a direct read, if fallbacks are forbidden."""
         if not self._fallback and route != driver.CERTAIN:
             raise PipeError(
-                f"{path} cannot surely be read by GPUDirect Storage, and fallback=False: "
+                f"{path} may not be read by GPUDirect Storage, and fallback=False: "
                 f"{route.reason}. Mend that, or pass fallback=True."
             )
         self.uses_page_cache |= route.path != "direct"
