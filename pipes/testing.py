@@ -116,8 +116,10 @@ def _check_ranks(pipe: Pipe, world_size: int) -> None:
 
     whole, parts = Counter(_keys(_at(pipe))), [_keys(share) for share in shares(world_size)]
     _once([key for part in parts for key in part], whole, f"{world_size} ranks")
-    # After a restore, a limited epoch leaves some of its items to the next one.
-    if traits.indexed and not any(stage.epoch_limit for stage in linearize(pipe._chain)[1]):
+    # After a restore, a limited epoch leaves items to the next, and replacements may differ.
+    stages = linearize(pipe._chain)[1]
+    varies = any(s.epoch_limit for s in stages) or any(s.replaces for s in pipe._chain.nodes())
+    if traits.indexed and not varies:
         step = min(map(len, parts)) // 2
         seen, state = [k for part in parts for k in part[:step]], shares(world_size)[0]
         for share in shares(world_size + 1):

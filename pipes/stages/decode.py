@@ -61,6 +61,10 @@ class Decode(Stage):
         decoders = [d for d in (self.fields or {}).values() if isinstance(d, Decoder)]
         return [*super().functions, *(fn for d in decoders for fn in d._user_functions)]
 
+    @property
+    def draws(self) -> bool:
+        return any(getattr(each, "_is_random", False) for each in (self.fields or {}).values())
+
     def _traits(self) -> Traits:
         traits = self.upstream.traits
         if traits.batched:

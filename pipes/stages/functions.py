@@ -80,6 +80,10 @@ class Map(Stage):
 
         return ordered_map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
 
+    @property
+    def draws(self) -> bool:
+        return self.seed_globals or (isinstance(self.fn, Decoder) and self.fn._is_random)
+
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         if isinstance(self.fn, Decoder):
             # As in one decode(), an image and its mask get the same draws from two stages.
@@ -147,6 +151,7 @@ def with_seeded_globals(fn: Callable[[Any], Any], root: int) -> Callable[[Any, i
 @node
 class RandomMap(Map):
     name = "random_map"
+    draws = True
     is_random = True
     seed: int | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, islice
@@ -140,6 +141,14 @@ class RepeatEach(Stage):
         if self.upstream.traits.whole_files and self.upstream.traits.indexed:
             raise UsageError("repeat_each() works on samples; put it after the reader")
         return self.upstream.traits
+
+    def check(self, ctx: Context) -> None:
+        if not ctx.worker and (drawing := [stage for stage in self.nodes() if stage.draws]):
+            warnings.warn(
+                f"{drawing[0].call()} stands before {self.call()}, so the repeats of an item share "
+                "its random draws. Put repeat_each() first.",
+                stacklevel=1,
+            )
 
     def reordering(self, ctx: Context) -> Reordering:
         return Reordering(self.call(), self.upstream.unit(ctx, in_turn=True))

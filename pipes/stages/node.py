@@ -170,6 +170,11 @@ class Node:
         return None
 
     @property
+    def draws(self) -> bool:
+        """Whether this stage changes each item at random."""
+        return False
+
+    @property
     def reads_patches(self) -> bool:
         """Whether a reader of the chain takes a random part of each sample."""
         return any(source.reads_patches for source in self.inputs)

@@ -43,7 +43,8 @@ def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node,
         if not stage.is_fixed:
             raise UsageError(
                 f"{method}() needs the same sample at each position in every pass and on every "
-                f"rank, which {stage.call()} before it does not give. Put {method}() first."
+                f"rank, which {stage.call()} before it does not give. Put {method}() first. To "
+                "weigh samples, select() their positions with repeats, or mix() several pipes."
             )
     return fixed, later
 

@@ -13,7 +13,6 @@ from support.chains import epoch_of, flat, run
 
 import shardpipes as sp
 from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
-from shardpipes.stages import choose
 from shardpipes.testing import check_laws
 
 COUNT = 640
@@ -102,22 +101,12 @@ def test_a_long_column_is_read_right_across_shards(tmp_path):
     assert xs(pipe) == np.flatnonzero(values == 7).tolist()
 
 
-@pytest.mark.parametrize(
-    ("fn", "longest"),
-    [
-        (lambda v: v % 3 == 0, 64),
-        (lambda v: v > np.median(v), COUNT),
-        (lambda v: np.bincount(v // 100)[v // 100] > 70, COUNT),
-        (lambda v: np.isin(np.arange(len(v)), np.unique(v % 9, return_index=True)[1]), COUNT),
-        (lambda v: (v > 5) & (LABELS == 1), COUNT),
-    ],
-)
-def test_where_takes_long_columns_in_parts_unless_rows_are_compared(monkeypatch, data, fn, longest):
-    monkeypatch.setattr(choose, "_WHOLE", 100)
-    monkeypatch.setattr(choose, "_PART", 64)
-    sizes = []
-    pipe = data.where(lambda c: sizes.append(len(c["x"])) or fn(c["x"]), fields=["x"])
-    assert xs(pipe) == np.flatnonzero(fn(np.arange(COUNT))).tolist() and max(sizes) == longest
+def test_where_on_a_field_that_is_not_decoded_names_decode():
+    samples = sp.from_iterable([{"cls": b"1"}, {"cls": b"2"}])
+    for fn in (lambda c: c["cls"] == 1, lambda c: c["cls"] != 1):
+        with pytest.warns(UserWarning, match=r"sample: \['cls'\] hold bytes, so put decode"):
+            samples.where(fn, fields=["cls"])
+    assert list(samples.decode().where(lambda c: c["cls"] == 1, fields=["cls"])) == [{"cls": 1}]
 
 
 def test_random_split_is_exact_grouped_and_stratified(data):

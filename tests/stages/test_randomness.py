@@ -132,3 +132,11 @@ def test_a_repeat_keeps_the_draws_of_stored_orders_unless_ranks_share_its_sample
 
     first, repeat = draws(5, 3)
     assert first == repeat and len({draws(1, rank)[0] for rank in range(4)}) == 4
+
+
+def test_repeats_that_share_their_draws_give_a_warning():
+    images = sp.from_iterable([{"image": np.zeros((9, 9, 3), np.uint8)}])
+    for pipe in (images.decode({"image": sp.RandomResizedCrop(4)}), images.random_map(slice)):
+        with pytest.warns(UserWarning, match=r"Put repeat_each\(\) first"):
+            pipe.repeat_each(2).peek()
+    assert images.decode({"image": sp.Resize(4)}).repeat_each(2).check().problems == []
