@@ -243,7 +243,7 @@ class ResizingDecoder(ImageDecoder):
             return out
         box = geometry.box.of(pixels)
         if self._suits_linear(geometry) and is_stored_decoded(source):
-            resize.linear(box, visible)
+            resize.quick(box, visible)
         else:
             visible[...] = geometry.trim(
                 resize.antialiased(box, geometry.shape, self.interpolation)

@@ -49,9 +49,11 @@ def within(pixels: Bytes, max_side: int | None) -> Bytes:
     return antialiased(pixels, (max(1, round(height * factor)), max(1, round(width * factor))))
 
 
-def linear(pixels: Bytes, out: Bytes) -> None:
+def quick(pixels: Bytes, out: Bytes, interpolation: Interpolation = "bilinear") -> None:
     """A quicker resize that aliases, so for pixels that are enlarged or already softened."""
-    _opencv().resize(pixels, out.shape[1::-1], out)
+    cv2 = _opencv()
+    flag = cv2.INTER_CUBIC if interpolation == "bicubic" else cv2.INTER_LINEAR
+    cv2.resize(pixels, out.shape[1::-1], out, interpolation=flag)
 
 
 def pick(pixels: NDArray[Any], rows: Ints, columns: Ints) -> NDArray[Any]:

@@ -40,7 +40,7 @@ def test_modes_and_interpolations_are_pillows(name, mode):
     data = FILES[name]
     whole = np.atleast_3d(Image.open(io.BytesIO(data)).convert("RGBA").convert(mode))
     assert np.array_equal(sp.FullImage(mode=mode).decode(data), whole)
-    for how, floor in [("bilinear", 34), ("bicubic", 44), ("nearest", 99)]:
+    for how, floor in [("bilinear", 34), ("bicubic", 42), ("nearest", 99)]:
         crop = sp.RandomResizedCrop((64, 128), flip=True, mode=mode, interpolation=how)
         for key in range(6):
             assert psnr(crop.decode(data, key), by_pillow(crop, data, key)) > floor

@@ -1,4 +1,4 @@
-"""Decoding little more of a JPEG than one box, ready for a linear resize.
+"""Decoding little more of a JPEG than one box, ready for a quick resize.
 
 libjpeg is handed an edited copy of the file. The edits drop the tiles outside the box and make the
 decoder blur what is about to shrink.
@@ -76,7 +76,7 @@ class Excerpt(NamedTuple):
                 return False
         pixels = np.ndarray((height, width, channels), np.uint8, buffer)[rows, columns]
         if is_softened:
-            resize.linear(pixels, out)
+            resize.quick(pixels, out, interpolation)
         else:
             out[...] = resize.antialiased(pixels, (out.shape[0], out.shape[1]), interpolation)
         return True
@@ -96,11 +96,11 @@ def excerpt(
     SIZE.pack_into(jpeg, layout.size_at, height, width)
 
     soften = step == 1 and max(down, across) <= _MAX_LINEAR_SHRINK
-    soften &= shape[0] * shape[1] < resize.LINEAR_PIXELS and interpolation == "bilinear"
+    soften &= shape[0] * shape[1] < resize.LINEAR_PIXELS and interpolation != "nearest"
     if soften:
         table = slice(layout.luma_table_at, layout.luma_table_at + 64)
         eighths = max(8, round(8 * down)), max(8, round(8 * across))
-        jpeg[table] = _softened(data[table].tobytes(), *eighths)
+        jpeg[table] = _softened(data[table].tobytes(), *eighths, interpolation)
 
     top, left = box.top - top + step // 2, box.left - left + step // 2
     rows = slice(top // step, (top + box.height) // step)
@@ -165,23 +165,34 @@ def _splice(
 
 
 @functools.lru_cache(maxsize=4096)
-def _softened(table: bytes, down: int, across: int) -> bytes:
+def _softened(table: bytes, down: int, across: int, interpolation: str) -> bytes:
     """A quantisation table that also blurs, for a reduction given in eighths.
 
     The decoder multiplies each frequency by its entry anyway, so this filter is free.
     """
-    gain = _gain(down)[_DOWN] * _gain(across)[_ACROSS]
+    gain = _gain(down, interpolation)[_DOWN] * _gain(across, interpolation)[_ACROSS]
     return bytes(np.rint(np.frombuffer(table, np.uint8) * gain).astype(np.uint8))
 
 
 @functools.cache
-def _gain(eighths: int) -> NDArray[np.float64]:
-    """For a block's 8 frequencies, the factors that bring a linear resize nearest to Pillow's.
+def _gain(eighths: int, interpolation: str) -> NDArray[np.float64]:
+    """For a block's 8 frequencies, the factors that bring OpenCV's resize nearest to Pillow's.
 
-    Both are triangle filters, of different widths. This is the least-squares fit of one's
+    Pillow widens its filter to shrink, and OpenCV does not. This is the least-squares fit of one's
     response to the other's, over each frequency and its aliases.
     """
     frequencies = np.arange(8)[:, None] / 16 + np.arange(-2, 3)
-    actual, ideal = np.sinc(frequencies) ** 2, np.sinc(frequencies * eighths / 8) ** 2
+    if interpolation == "bicubic":
+        actual, ideal = _cubic(frequencies, -0.75), _cubic(frequencies * eighths / 8, -0.5)
+    else:
+        actual, ideal = np.sinc(frequencies) ** 2, np.sinc(frequencies * eighths / 8) ** 2
     gain: NDArray[np.float64] = (actual * ideal).sum(1) / (actual * actual).sum(1)
     return np.minimum(gain, 1)
+
+
+def _cubic(frequencies: NDArray[np.float64], a: float) -> NDArray[np.float64]:
+    """The frequency response of Keys's cubic filter, whose `a` differs between libraries."""
+    x = (np.arange(128) + 0.5) / 64
+    weights = np.where(x < 1, ((a + 2) * x - a - 3) * x * x + 1, a * (x - 1) * (x - 2) ** 2)
+    response: NDArray[np.float64] = np.cos(2 * np.pi * frequencies[..., None] * x) @ weights / 32
+    return response
