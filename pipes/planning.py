@@ -18,11 +18,11 @@ from .core.field import classes_in
 from .errors import UsageError
 from .readers import ReaderMethods
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
-from .stages.choose import Sample, Select, split_parts
+from .stages.choose import Sample, Select, mask_of, split_parts
 from .stages.node import Node, Stage, rebase, typed_call
 from .stages.pack import Pack
 from .stages.packing import Rule
-from .stages.placement import as_array, fixed_part, labels_of, length_of, read_field
+from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at
 
 P = TypeVar("P", bound="PlanningMethods")
 Values = str | int | ArrayLike
@@ -62,7 +62,7 @@ class PlanningMethods(ReaderMethods):
         """The items for which `fn` is true. Unlike `filter`, this keeps the length known.
 
         Args:
-            fn: From a dict of whole columns, as numpy arrays, to a mask. It is called at once.
+            fn: From a dict of columns, as numpy arrays, to a mask. It is called at once.
             fields: The columns that it gets. No other field is read.
 
         >>> import shardpipes as sp
@@ -76,14 +76,14 @@ class PlanningMethods(ReaderMethods):
         )
 
         def make(fixed: Node) -> Stage:
-            columns = {name: read_field(fixed, name) for name in names}
-            mask = as_array(fn(columns))
+            mask = mask_of(fixed, fn, names)
             if mask.dtype != bool:
                 raise UsageError(
                     f"the function of {text} must return a boolean mask, as "
                     f"lambda c: c['label'] < 10 does; not {mask!r:.80}"
                 )
-            raw = [name for name, c in columns.items() if len(c) and isinstance(c[0], bytes)]
+            first = np.zeros(1, np.int64)
+            raw = [n for n in names if len(mask) and isinstance(read_at(fixed, n, first)[0], bytes)]
             if not mask.any() or (raw and mask.all()):
                 hint = f": {raw} hold bytes, so put decode() before it" if raw else ""
                 kept = "every" if mask.any() else "no"

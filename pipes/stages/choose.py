@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import field, replace
 from typing import Any
 
@@ -17,10 +19,12 @@ from ..core.plan import Context, Plan, Rows
 from ..core.readahead import ReadHints
 from ..errors import UsageError
 from .node import Node, Reordering, Stage, Traits, node
-from .placement import as_array, length_of, values_of
+from .placement import as_array, length_of, read_at, read_field, values_of
 from .reindex import drawn_rows
 
+_WHOLE = 1 << 22  # the longest columns that `where` holds without need
 _PART = 1 << 18
+_PROBES = 16
 
 
 @node
@@ -176,6 +180,36 @@ def split_parts(
     parts = np.empty(len(sizes), np.int64)
     parts[order] = np.searchsorted(np.cumsum(fractions[:-1]) * count, middles)
     return parts if group is None else parts[group]
+
+
+def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) -> NDArray[Any]:
+    """What `fn` returns for whole columns. Long ones are not held, if it judges each row alone."""
+    if (count := length_of(fixed)) > _WHOLE:
+        mask = np.empty(count, bool)
+        # Any error comes again below, unless `fn` only failed because it needs whole columns.
+        with contextlib.suppress(Exception):
+            for start in range(0, count, _PART):
+                ids = np.arange(start, min(start + _PART, count))
+                columns = {name: read_at(fixed, name, ids) for name in names}
+                part = as_array(fn(columns))
+                if part.dtype != bool or part.shape != ids.shape or _compares(fn, columns, part):
+                    break
+                mask[start : start + _PART] = part
+            else:
+                if mask.any() and not mask.all():  # else `_compares` had nothing to tell apart
+                    return mask
+    return as_array(fn({name: read_field(fixed, name) for name in names}))
+
+
+def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[Any]) -> bool:
+    """Whether kept or dropped rows fare otherwise by themselves, as they do against a median."""
+    spread = np.append(np.arange(0, len(mask), _PART // _PROBES), [mask.argmin(), mask.argmax()])
+    for kept in (False, True):
+        if len(rows := spread[mask[spread] == kept]):
+            again = fn({name: column[rows] for name, column in columns.items()})
+            if (as_array(again) != kept).any():
+                return True
+    return False
 
 
 def _true_at(mask: NDArray[Any]) -> NDArray[Any]:

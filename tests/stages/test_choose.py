@@ -13,6 +13,7 @@ from support.chains import epoch_of, flat, run
 
 import shardpipes as sp
 from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
+from shardpipes.stages import choose
 from shardpipes.testing import check_laws
 
 COUNT = 640
@@ -99,6 +100,24 @@ def test_a_long_column_is_read_right_across_shards(tmp_path):
     sp.write_paged({"v": values, "x": np.arange(len(values))}, tmp_path, shard_bytes=3 << 20)
     pipe = sp.list_shards(tmp_path).read_paged().where(lambda c: c["v"] == 7, fields=["v"])
     assert xs(pipe) == np.flatnonzero(values == 7).tolist()
+
+
+@pytest.mark.parametrize(
+    ("fn", "longest"),
+    [
+        (lambda v: v % 3 == 0, 64),
+        (lambda v: v > np.median(v), COUNT),
+        (lambda v: np.bincount(v // 100)[v // 100] > 70, COUNT),
+        (lambda v: np.isin(np.arange(len(v)), np.unique(v % 9, return_index=True)[1]), COUNT),
+        (lambda v: (v > 5) & (LABELS == 1), COUNT),
+    ],
+)
+def test_where_takes_long_columns_in_parts_unless_rows_are_compared(monkeypatch, data, fn, longest):
+    monkeypatch.setattr(choose, "_WHOLE", 100)
+    monkeypatch.setattr(choose, "_PART", 64)
+    sizes = []
+    pipe = data.where(lambda c: sizes.append(len(c["x"])) or fn(c["x"]), fields=["x"])
+    assert xs(pipe) == np.flatnonzero(fn(np.arange(COUNT))).tolist() and max(sizes) == longest
 
 
 def test_where_on_a_field_that_is_not_decoded_names_decode():
