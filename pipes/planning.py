@@ -82,13 +82,13 @@ class PlanningMethods(ReaderMethods):
                     f"the function of {text} must return a boolean mask, as "
                     f"lambda c: c['label'] < 10 does; not {mask!r:.80}"
                 )
-            first = np.zeros(1, np.int64)
+            stage, first = Select.of(fixed, text, mask), np.zeros(1, np.int64)
             raw = [n for n in names if len(mask) and isinstance(read_at(fixed, n, first)[0], bytes)]
             if not mask.any() or (raw and mask.all()):
                 hint = f": {raw} hold bytes, so put decode() before it" if raw else ""
                 kept = "every" if mask.any() else "no"
                 warnings.warn(f"{text} keeps {kept} sample{hint}", stacklevel=4)
-            return Select.of(fixed, text, mask)
+            return stage
 
         return self._planned("where", make)
 
