@@ -9,6 +9,7 @@ from .formats.format import Format
 from .formats.registry import register_format
 from .stages.reindex import IndexedStage
 from .storage import Files, Spans
+from .storage.source import Source
 
 __all__ = [
     "ArrayColumn",
@@ -20,6 +21,7 @@ __all__ = [
     "Files",
     "Format",
     "IndexedStage",
+    "Source",
     "Spans",
     "register_format",
 ]

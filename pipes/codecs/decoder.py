@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..core.collate import to_tensor
 from ..core.field import UNKNOWN, FieldSpec
 from ..errors import DataError, PipeError
+from ..storage.source import Source, as_source
 
 Out = NDArray[Any] | None
 
@@ -31,6 +32,8 @@ class Decoder(ABC):
             (..., C, H, W) tensor on that memory. `spec.shape` is the shape that `decode` makes.
         zero_copy: Whether `decode` also takes bytes as a read-only uint8 array, which saves a
             copy. The result must not be a view of that array.
+        seeks: Whether `decode` takes bytes as a `Source`: a seekable file, of which only the
+            parts that it reads are fetched.
 
     >>> import shardpipes as sp
     >>> class Excerpt(Decoder):
@@ -49,6 +52,7 @@ class Decoder(ABC):
     releases_gil: ClassVar[bool] = False
     channels_last: ClassVar[bool] = False
     zero_copy: ClassVar[bool] = False
+    seeks: ClassVar[bool] = False
     _is_random: ClassVar[bool] = True
 
     @abstractmethod
@@ -80,8 +84,9 @@ class Decoder(ABC):
         >>> crop(pixels, key=7).equal(crop(pixels, key=7))
         True
         """
+        source = as_source(source) if self.seeks else source
         out = self._empty(np.empty, ()) if self._fits(source) else None
-        return self._present(filled(out, self.decode(source, self._key(key), out)))
+        return self._present(filled(out, checked(source, self.decode, source, self._key(key), out)))
 
     def prepare(self, source: Any, key: int) -> Callable[[Out], Any]:
         """`decode` in two halves: `prepare(source, key)(out)`. Only the second half may fail.
@@ -118,6 +123,15 @@ class Decoder(ABC):
     def _present(self, result: Any) -> Any:
         """What callers get for a result of `decode`, or for a batch of results."""
         return to_tensor(result).movedim(-1, -3) if self.channels_last else result
+
+
+def checked(source: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `fn`. If a read of `source` failed meanwhile, that is the error, whatever `fn` did."""
+    try:
+        return fn(*arguments)
+    finally:
+        if type(source) is Source:
+            source._raise_failure()
 
 
 def filled(out: Out, result: Any) -> Any:

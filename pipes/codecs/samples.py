@@ -18,8 +18,9 @@ from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Origin, Rows
 from ..errors import DataError
 from ..memory import pool
+from ..storage.source import UnreadableError, as_source
 from . import tv
-from .decoder import BytesDecoder, Decoder, filled, is_bad_data, is_encoded
+from .decoder import BytesDecoder, Decoder, checked, filled, is_bad_data, is_encoded
 from .extensions import decoder_for
 from .images import FullImage, ImageDecoder
 from .scenes import Links
@@ -179,6 +180,7 @@ class FieldDecoder:
     def __call__(self, value: Any, key: int, origin: Origin) -> Any:
         if not self.chosen and not is_encoded(value, arrays=self.decoder.zero_copy):
             return value
+        value = as_source(value) if self.decoder.seeks else value
         result = self.guarded(origin, value, self.decoder, value, key ^ self.seed)
         return as_sample(result) if isinstance(result, np.ndarray) else self.typed(result, value)
 
@@ -192,7 +194,9 @@ class FieldDecoder:
         try:
             if value is MISSING:
                 raise DataError("the sample has no such field")
-            return fn(*arguments)
+            return checked(value, fn, *arguments)
+        except UnreadableError:
+            raise
         except Exception as error:
             where = f"{origin}, field {self.name!r}"
             if not is_bad_data(error):
@@ -209,6 +213,8 @@ class DecodedField(Applied):
     fn: FieldDecoder
 
     def _inputs(self) -> Iterator[Any]:
+        if self.fn.decoder.seeks:
+            return map(as_source, self.rows.items.borrow())
         return self.rows.items.borrow() if self.fn.decoder.zero_copy else iter(self.rows.items)
 
     def stack(self) -> Any:
@@ -234,7 +240,7 @@ class DecodedField(Applied):
                     else:
                         field.guarded(origins[i], values[i], _finish, job, _row(out, i))
                 except DataError as error:
-                    if errors is None:
+                    if errors is None or isinstance(error, UnreadableError):
                         raise
                     errors.setdefault(i, str(error))
 

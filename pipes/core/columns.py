@@ -22,6 +22,7 @@ from .collate import as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
 from .lazy import MISSING, Lazy
+from .seekable import Sources
 
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
 _READ_BLOBS = 64
@@ -232,6 +233,9 @@ class Blobs(Lazy):
 
     def borrow(self) -> Iterator[Any]:
         return self._values(self.column.view)
+
+    def seekable(self) -> Lazy:
+        return self if self.column.parse else Sources(self.spans)
 
     def stack(self) -> Any:
         return as_list([None if value is MISSING else value for value in self])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, Self
@@ -46,6 +46,10 @@ class Lazy(ABC):
     def borrow(self) -> Iterator[Any]:
         """The values for a decoder: bytes may come as read-only uint8 arrays, without a copy."""
         return iter(self)
+
+    def seekable(self) -> Lazy:
+        """The values for a decoder that seeks: bytes may come as a `Source`, not yet read."""
+        return self
 
     def stack(self) -> Any:
         """The values as a batch. Overrides are faster ways to this same result."""
@@ -140,6 +144,10 @@ class Table(ABC):
         """The same values for a decoder."""
         return self.values(name, ids)
 
+    def seekable(self) -> Table:
+        """The same table for a decoder that seeks."""
+        return self
+
     @abstractmethod
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
         """A batch of each of these fields."""
@@ -173,6 +181,9 @@ class TableField(Lazy):
 
     def borrow(self) -> Iterator[Any]:
         return self.table.borrow(self.name, self.samples)
+
+    def seekable(self) -> Lazy:
+        return TableField(self.table.seekable(), self.name, self.ids, self.start, self.stop)
 
     def stack(self) -> Any:
         return self.table.stack([self.name], self.samples)[0]
@@ -217,6 +228,11 @@ class Record(Lazy):
                 stacks = first.table.stack(list(names.values()), first.slice(*span).samples)
                 batch.update(zip(names, stacks, strict=True))
             yield batch
+
+    def seeking(self, names: Container[str]) -> Record:
+        """These samples, with the fields `names` made `seekable`."""
+        fields = {name: v.seekable() if name in names else v for name, v in self.fields.items()}
+        return Record(fields, self.count)
 
     def _by_table(self) -> tuple[dict[str, Lazy], list[tuple[TableField, dict[str, str]]]]:
         """The fields that stand alone; and of each table, one field and the stored names of all."""
@@ -294,6 +310,9 @@ class _Merged(Lazy):
 
     def borrow(self) -> Iterator[Any]:
         return self._interleave({number: part.borrow() for number, part in self.parts.items()})
+
+    def seekable(self) -> Lazy:
+        return _Merged({n: part.seekable() for n, part in self.parts.items()}, self.which)
 
     def stack(self) -> Any:
         # Each part stacks itself, so a field has one type whether or not a batch spans parts.

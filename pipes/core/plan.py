@@ -48,6 +48,8 @@ class Context:
     """Whether items may be computed ahead on a thread, which would hide stages from a profile."""
     keep_bad: bool = False
     """Whether a later `decode` takes care of samples that a reader cannot parse."""
+    seeks: frozenset[str] = frozenset()
+    """The fields that a later `decode` takes as a `Source`, so that a reader need not read them."""
     count_bad: Callable[[], object] = lambda: None
     first_value: Callable[[str, int], int] = lambda name, value: value
     """The value that the first worker of this iteration gave for a name."""

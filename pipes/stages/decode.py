@@ -26,6 +26,8 @@ from ..core.field import FieldSpec, common_spec
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
+from ..storage.source import UnreadableError
+from .functions import Map
 from .node import Node, Stage, Traits, node
 
 OnError = Literal["raise", "skip", "replace"]
@@ -129,9 +131,18 @@ class Decode(Stage):
             errors.finish()
 
     def _for_upstream(self, ctx: Context) -> Context:
-        """Ask for the samples that a reader cannot parse, unless user code would meet them."""
-        unseen = not any(stage.runs_user_code for stage in self.upstream.nodes())
-        return replace(ctx, keep_bad=unseen and self.on_error != "raise")
+        """Ask for bad samples and for unread values, unless user code would meet them."""
+        users = [stage for stage in self.upstream.nodes() if stage.runs_user_code]
+        seen = {stage.field for stage in self.upstream.nodes() if isinstance(stage, Map)}
+        seen |= {None for stage in users if not isinstance(stage, Map)}
+        decoder = self._decoder(ctx)
+        seeks = frozenset(
+            name
+            for name in {*ctx.seeks, *(self.fields or ())}
+            if (own.decoder.seeks if (own := decoder.field(name)) else name in ctx.seeks)
+            and not seen & {None, name}
+        )
+        return replace(ctx, keep_bad=not users and self.on_error != "raise", seeks=seeks)
 
     def _decoder(self, ctx: Context) -> SampleDecoder:
         traits, key = self.upstream.traits, self.key(ctx, self.seed)
@@ -166,6 +177,8 @@ def _attempting(decoder: SampleDecoder) -> Callable[[Any, int, Origin], Any]:
     def attempt(item: Any, key: int, origin: Origin) -> Any:
         try:
             return decoder(item, key, origin)
+        except UnreadableError:
+            raise
         except DataError as error:
             return DataError(str(error))  # without the traceback, which holds the sample
 

@@ -269,6 +269,7 @@ class Read(Node):
             ids = divide(positions, len(dataset))[1]
             keys = ctx.keys(positions)
             samples = dataset.take(ids, scramble(keys, key))
+            samples = samples.seeking(ctx.seeks) if ctx.seeks else samples
             tolerant = ctx.keep_bad and dataset.has_bad_samples
             return Rows.of(Tolerant(samples) if tolerant else samples, keys, dataset.describe, ids)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ from ...core.columns import stack_numbers
 from ...core.dataset import Column
 from ...core.field import FieldSpec
 from ...core.lazy import Lazy, Table, TableField
+from ...core.seekable import ends
 from ...errors import DataError
 from ...memory import pool
 from ...storage import File
 from ...storage.gather import copier
+from ...storage.source import Source
 from .groups import ERRORS, Group, Groups, blaming, value_bytes
 from .schema import as_numbers, is_bytes, is_list
 
@@ -52,10 +55,16 @@ class Values(Table):
 
     def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
         self.groups, self.specs, self._bytes = groups, specs, is_bytes(type)
+        self._seeks = False
+
+    def seekable(self) -> Table:
+        table = copy.copy(self)
+        table._seeks = True
+        return table
 
     def values(self, name: str, ids: Ints) -> Iterator[Any]:
         values = self.borrow(name, ids)
-        if self._bytes or self.specs[name].kind:
+        if (self._bytes or self.specs[name].kind) and not self._seeks:
             return (v.tobytes() if isinstance(v, np.ndarray) else v for v in values)
         return values
 
@@ -72,7 +81,8 @@ class Values(Table):
                 try:
                     value = arrays[number][index]
                     if number in files:
-                        value = files[number].read(value[0].as_py(), value[1].as_py())
+                        place_in_file = files[number], value[0].as_py(), value[1].as_py()
+                        value = (Source._within if self._seeks else File.read)(*place_in_file)
                     else:
                         value = convert(value, spec) if convert else value.as_py()
                 except ERRORS as error:
@@ -104,6 +114,7 @@ class Values(Table):
             if array.type == RANGE:
                 file = self.groups.source(number)
                 offsets, sizes = (part.to_numpy()[row[where]] for part in array.flatten())
+                offsets, sizes = ends(offsets, sizes) if self._seeks else (offsets, sizes)
                 if not file.is_cached(int(offsets[-1] + sizes[-1] // 2)):
                     file.prefetch(offsets, sizes)
                     cached = False

@@ -9,6 +9,8 @@ from typing import Any
 
 from ...storage import File
 
+LONG_VALUE = 1 << 20
+"""Values of this size are found by their lengths alone: a decoder may need little of them."""
 _DATA_PAGE, _DATA_PAGE_V2 = 0, 3
 _PLAIN, _RLE = 0, 3
 _TRUE, _FALSE, _BINARY, _STRUCT = 1, 2, 8, 12
@@ -32,15 +34,20 @@ def value_ranges(file: File, start: int, size: int, optional: bool) -> list[tupl
             start += length
             if not 0 <= header[3] == header[2] <= stop - start:
                 return None
-            page = file.read(start, header[3]).data
+            count, at = _first_value(header, file.read(start, min(4, header[3])).data, optional)
+            is_sparse = 4 not in header and header[3] >= count * LONG_VALUE
+            page = file.read(start, 0 if is_sparse else header[3]).data
             if 4 in header and zlib.crc32(page) != header[4] & 0xFFFFFFFF:
                 return None
-            count, at = _first_value(header, page, optional)
             for _ in range(count):
-                (length,) = _LENGTH.unpack_from(page, at)
+                if at + 4 > header[3]:
+                    return None
+                (length,) = _LENGTH.unpack(
+                    file.read(start + at, 4) if is_sparse else page[at : at + 4]
+                )
                 ranges.append((start + at + 4, length))
                 at += 4 + length
-            if at != len(page):
+            if at != header[3]:
                 return None
             start += at
     except (ValueError, LookupError, TypeError, struct.error):

@@ -15,7 +15,7 @@ from ...core.field import FieldSpec
 from ...storage import File
 from .columns import RANGE
 from .groups import Footer, TableFiles, as_stream, value_bytes
-from .pages import value_ranges
+from .pages import LONG_VALUE, value_ranges
 from .schema import is_bytes
 
 _MAGIC = b"PAR1"
@@ -50,7 +50,9 @@ class ParquetFiles(TableFiles):
         extents = np.array([_extent(chunk) for chunk in chunks.values()], np.int64).reshape(-1, 2)
         if (extents < 0).any() or (extents.sum(axis=1) > file.size).any():
             raise ValueError("a column lies outside the file")
-        file.prefetch(*extents.T)
+        sizes = extents[:, 1] // max(1, row_group.num_rows)
+        plain = np.array([chunk.compression == "UNCOMPRESSED" for chunk in chunks.values()], bool)
+        file.prefetch(*extents[~(plain & (sizes >= LONG_VALUE))].T)
         for name, spec in specs.items():
             numbers = list(leaves[name].values())
             size = sum(chunks[n].total_uncompressed_size for n in numbers) // row_group.num_rows

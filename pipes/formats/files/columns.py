@@ -1,8 +1,9 @@
 """The columns of a dataset that has one file for each sample."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ...core.dataset import Column, Dataset
 from ...core.field import UNKNOWN, FieldSpec
 from ...core.lazy import Computed, Lazy, Numbers
 from ...errors import DataError
+from ...storage.source import Source
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class FileColumn(Column):
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return Computed(Numbers(ids), self._read)
+        return _Contents(self, ids)
 
     def path(self, sample: int) -> str:
         return os.path.join(self.root, os.fsdecode(self.names[sample]))
@@ -53,6 +55,24 @@ class FileColumn(Column):
             raise DataError(
                 f"{self.path(sample)} cannot be read: {error.strerror}. Restore or remove it."
             ) from error
+
+
+@dataclass(frozen=True)
+class _Contents(Lazy):
+    column: FileColumn
+    ids: Ints
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Contents(self.column, self.ids[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.column._read, self.ids.tolist())
+
+    def seekable(self) -> Lazy:
+        return Computed(Numbers(self.ids), lambda sample: Source(Path(self.column.path(sample))))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from ...core.columns import BlobColumn, Blobs
 from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
 from ...core.lazy import MISSING, Lazy
+from ...core.seekable import Sources
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
@@ -226,3 +227,17 @@ class _Members(_Sealed):
                 path = self.spans.files.shards[self.spans.file[at]].path
                 raise _stale(path, f"the header at offset {self.spans.offset[at]} differs")
             yield view if view is MISSING else view[BLOCK:]
+
+    def seekable(self) -> Lazy:
+        return _MemberSources(self.spans, self.seals)
+
+
+class _MemberSources(_Sealed):
+    def __iter__(self) -> Iterator[Any]:
+        spans = self.spans
+        headers = _Members(replace(spans, size=np.minimum(spans.size, BLOCK)), self.seals)
+        bodies = Sources(replace(spans, offset=spans.offset + BLOCK, size=spans.size - BLOCK))
+        return (body for _, body in zip(headers.borrow(), bodies, strict=True))
+
+    def prefetch(self) -> bool:
+        return Sources(self.spans).prefetch()

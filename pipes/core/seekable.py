@@ -1,0 +1,50 @@
+"""Stored values for a decoder that seeks: each is a `Source`, and little of it is read ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._util.arrays import Ints
+from ..storage import Spans
+from ..storage.source import Source
+from .lazy import MISSING, Lazy
+
+_END_BYTES = 32 << 10
+_SHORT_BYTES = 256 << 10  # a second round trip costs more than this many bytes
+
+
+def ends(offsets: Ints, sizes: Ints) -> tuple[Ints, Ints]:
+    """What to read ahead of these ranges: short ones whole; else both ends, where indexes lie.
+
+    The first halves of the results are the heads, and the second halves the tails.
+    """
+    head = np.where(sizes <= _SHORT_BYTES, sizes, _END_BYTES)
+    tail = np.minimum(sizes, _END_BYTES)
+    return np.concatenate([offsets, offsets + sizes - tail]), np.concatenate([head, tail])
+
+
+@dataclass(frozen=True)
+class Sources(Lazy):
+    """A `Source` for each of `spans`. A negative size means that the sample lacks the field."""
+
+    spans: Spans
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return Sources(self.spans[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        for index, size in enumerate(self.spans.size.tolist()):
+            yield MISSING if size < 0 else Source._of_span(self.spans, index)
+
+    def prefetch(self) -> bool:
+        spans = self.spans[np.flatnonzero(self.spans.size > 0)]
+        return Spans(
+            spans.files, np.tile(spans.file, 2), *ends(spans.offset, spans.size)
+        ).prefetch()
