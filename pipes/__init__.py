@@ -6,6 +6,7 @@ from .codecs import (
     Boxes,
     ByEpoch,
     CenterCrop,
+    Clip,
     FullImage,
     InstanceMasks,
     Jpeg,
@@ -16,6 +17,7 @@ from .codecs import (
     Resize,
     ResizeAndPad,
     ScaleJitter,
+    Video,
     Views,
 )
 from .core.pad import Pad
@@ -39,6 +41,7 @@ __all__ = [
     "Boxes",
     "ByEpoch",
     "CenterCrop",
+    "Clip",
     "DataError",
     "FullImage",
     "InstanceMasks",
@@ -55,6 +58,7 @@ __all__ = [
     "ScaleJitter",
     "Shard",
     "UsageError",
+    "Video",
     "Views",
     "Window",
     "augment",

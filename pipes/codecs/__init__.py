@@ -7,6 +7,7 @@ from .images import FullImage, ImageDecoder
 from .jpeg.writer import Jpeg
 from .raw import Pixels
 from .targets import Boxes, InstanceMasks, Keypoints, Mask
+from .video import Clip, Video
 from .views import ByEpoch, Views
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Boxes",
     "ByEpoch",
     "CenterCrop",
+    "Clip",
     "Decoder",
     "FullImage",
     "ImageDecoder",
@@ -26,6 +28,7 @@ __all__ = [
     "Resize",
     "ResizeAndPad",
     "ScaleJitter",
+    "Video",
     "Views",
     "decoder_for",
     "is_image",

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from .._util import ranks
 from .._util.validate import check_callable, check_int
-from ..codecs import ImageDecoder, Jpeg, Pixels
+from ..codecs import ImageDecoder, Jpeg, Pixels, Video
 from ..epochs.runner import Runner
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.classes import (
@@ -288,7 +288,7 @@ def _fingerprint(
     """A hash that differs, as far as can be told without reading it all, for other input."""
     # Users' functions have no stable description. The examples' digest shows their effect.
     encoders = sorted(
-        (name, repr(fn) if isinstance(fn, Jpeg | Pixels | ImageDecoder) else "")
+        (name, repr(fn) if isinstance(fn, Jpeg | Pixels | Video | ImageDecoder) else "")
         for name, fn in inferred.encoder.prepare.encode.items()
     )
     facts = (

@@ -1,0 +1,158 @@
+"""The decoder of clips."""
+
+import numbers
+import warnings
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from ..._util import validate
+from ..._util.arrays import Ints
+from ..._util.wording import typed_repr
+from ...core.collate import to_tensor
+from ...core.field import UNKNOWN, FieldSpec
+from ...errors import DataError, UsageError
+from ..decoder import Decoder
+from ..images import ImageDecoder
+from ..operation import Draws
+from .containers import MAX_FRAMES, MAX_PIXELS, pyav
+from .frames import frames_of, video_source
+from .track import Track, track_of
+
+
+@dataclass(frozen=True, repr=False)
+class Clip(Decoder):
+    """Some frames of a video, as uint8 (T, 3, H, W). Only what they need is read and decoded.
+
+    Args:
+        frames: How many.
+        step: Take every `step`-th frame.
+        rate: Instead take this many frames a second: for each time, the nearest.
+        start: "random", "center", or the number of the first frame.
+        image: An image decoder, with any augmentations. It draws once for all frames.
+        mask: Give a dict of `frames` and `mask`. A video that is too short repeats its last
+            frame, and `mask` is false there. Without a mask, that gives a warning.
+        max_pixels: Larger frames are a `DataError`.
+
+    >>> import numpy as np, shardpipes as sp
+    >>> video = sp.Video(rate=25)(np.zeros((5, 48, 64, 3), np.uint8))
+    >>> sp.Clip(2, step=2, image=sp.RandomResizedCrop(32))(video).shape
+    torch.Size([2, 3, 32, 32])
+    >>> sp.Clip(4, step=2, mask=True)(video)["mask"].tolist()
+    [True, True, True, False]
+    """
+
+    releases_gil = channels_last = seeks = True
+
+    frames: int
+    _: KW_ONLY
+    step: int = 1
+    rate: float | None = None
+    start: Literal["random", "center"] | int = "random"
+    image: ImageDecoder | None = None
+    mask: bool = False
+    max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed job may raise it.
+
+    def __post_init__(self) -> None:
+        whole = ["frames", "step", "max_pixels"]
+        vars(self).update({name: validate.check_int(name, getattr(self, name)) for name in whole})
+        if isinstance(self.start, str):
+            validate.check_choice("start", self.start, "random", "center")
+        else:
+            vars(self)["start"] = validate.check_int("start", self.start, 0)
+        if (self.frames - 1) * self.step >= MAX_FRAMES:
+            raise UsageError(f"a clip may span at most {MAX_FRAMES:,} frames")
+        if self.rate is not None:
+            vars(self)["rate"] = check_rate(self.rate)
+            if self.step != 1:
+                raise UsageError("pass step= or rate=, not both")
+        if not isinstance(self.image, ImageDecoder | None):
+            raise UsageError(
+                f"image takes an image decoder, such as RandomResizedCrop(224); not {self.image!r}"
+            )
+        validate.check_choice("mask", self.mask, False, True)
+        pyav()
+
+    __repr__ = typed_repr
+
+    @property
+    def spec(self) -> FieldSpec:  # type: ignore[override]
+        one = self.image.spec if self.image else FieldSpec(np.dtype(np.uint8))
+        return (
+            UNKNOWN if self.mask else FieldSpec(one.dtype, one.shape and (self.frames, *one.shape))
+        )
+
+    @property
+    def _is_random(self) -> bool:  # type: ignore[override]
+        return self.start == "random" or bool(self.image and self.image._is_random)
+
+    @property
+    def _user_functions(self) -> list[Any]:
+        return self.image._user_functions if self.image else []
+
+    def decode(self, source: Any, key: int, out: Any = None) -> Any:
+        source = video_source(source)
+        track = track_of(source, self.max_pixels)
+        wanted, valid = self._choose(track, key)
+        if not (self.mask or valid.all()):
+            warnings.warn(
+                f"{self} pads a video that is too short with its last frame. Pass mask=True to "
+                "learn which frames are padding.",
+                stacklevel=1,
+            )
+        if not self.mask:
+            return frames_of(source, track, wanted, self.image, key, out)
+        frames = frames_of(source, track, wanted, self.image, key, out and out["frames"])
+        if out is None:
+            return {"frames": frames, "mask": valid}
+        out["mask"][:] = valid
+        return out
+
+    def _choose(self, track: Track, key: int) -> tuple[Ints, Any]:
+        """The numbers of the frames, and which of them are not padding."""
+        if self.rate is None:
+            offsets = self.step * np.arange(self.frames)
+            wanted = self._start(len(track) - offsets.item(-1), len(track), key) + offsets
+            return np.minimum(wanted, len(track) - 1), wanted < len(track)
+        times, offsets = track.times, np.arange(self.frames) / self.rate
+        # The last frame is the nearest for half a frame more.
+        end = times[-1] + (times[-1] - times[-2] if len(times) > 1 else 0) / 2 + 1e-9
+        start = self._start(int(times.searchsorted(end - offsets[-1], "right")), len(track), key)
+        return track.nearest(times[start] + offsets), times[start] <= end - offsets
+
+    def _start(self, choices: int, count: int, key: int) -> int:
+        """The first frame, if a whole clip can start at any of the first `choices`."""
+        if self.start == "random":
+            return Draws(int(key), b"clip start").below(max(1, choices))
+        if self.start == "center":
+            return max(0, choices - 1) // 2
+        if self.start >= count:
+            raise DataError(f"the video has {count:,} frames, so it ends before start={self.start}")
+        return self.start
+
+    def _fits(self, source: Any) -> bool:
+        return self.image is not None and self.image._fits(None)
+
+    def _empty(self, allocate: Callable[..., Any], counts: tuple[int, ...]) -> Any:
+        assert self.image is not None
+        frames = self.image._empty(allocate, (*counts, self.frames))
+        if not self.mask:
+            return frames
+        return {"frames": frames, "mask": allocate((*counts, self.frames), np.dtype(bool))}
+
+    def _present(self, result: Any) -> Any:
+        if not self.mask:
+            return super()._present(result)
+        return {"frames": super()._present(result["frames"]), "mask": to_tensor(result["mask"])}
+
+
+def check_rate(rate: Any) -> float:
+    if (
+        isinstance(rate, bool)
+        or not isinstance(rate, numbers.Real)
+        or not 1e-4 <= float(rate) <= 1e4
+    ):
+        raise UsageError(f"rate counts frames a second, 0.0001 to 10,000; not {rate!r}")
+    return float(rate)

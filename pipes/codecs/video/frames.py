@@ -1,0 +1,77 @@
+"""Frames of a video, by number or by time, as one array."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..._util.arrays import Ints
+from ...errors import DataError
+from ...storage.source import Source, as_source
+from ..decoder import Out, checked
+from ..images import ImageDecoder
+from .containers import MAX_PIXELS
+from .picture import Painter
+from .track import Track, track_of
+
+
+def video_source(value: Any) -> Source:
+    if not isinstance(source := as_source(value), Source):
+        raise DataError(f"a video must be a file's bytes or a Path, not {type(value).__name__}")
+    return source
+
+
+def frames_at(
+    video: Any,
+    times: ArrayLike,
+    tolerance: float,
+    *,
+    image: ImageDecoder | None = None,
+    key: int = 0,
+    out: NDArray[Any] | None = None,
+    max_pixels: int = MAX_PIXELS,
+) -> NDArray[Any]:
+    """The (T, H, W, C) frames nearest to `times`, which may repeat and come in any order.
+
+    Args:
+        video: A `Source`, or what one takes. Unless it is in memory, its index is cached.
+        times: Seconds on the file's clock, which need not start at 0.
+        tolerance: A frame further away than this many seconds is a `DataError`.
+        image: Crops, resizes and augments every frame alike. By default they are whole, in RGB.
+        key: For the draws of `image`.
+        out: Memory for the result. Each of its frames must be contiguous.
+        max_pixels: Larger frames are a `DataError`.
+    """
+    source, wanted = video_source(video), np.asarray(times, np.float64).reshape(-1)
+    track = checked(source, track_of, source, max_pixels)
+    numbers = track.nearest(wanted)
+    if not (near := abs(track.times[numbers] - wanted) <= tolerance).all():
+        raise DataError(
+            f"the video has no frame within {tolerance:g} s of {wanted[near.argmin()]:.5f} s; the "
+            f"nearest is at {track.times[numbers[near.argmin()]]:.5f} s"
+        )
+    return frames_of(source, track, numbers, image, key, out)
+
+
+def frames_of(
+    source: Source, track: Track, numbers: Ints, image: ImageDecoder | None, key: int, out: Out
+) -> NDArray[Any]:
+    """Like `frames_at`, for the frames `numbers`."""
+    paint, in_place = Painter(image, key, track.packets.turn), image and image._fits(None)
+    rows: dict[int, list[int]] = {}
+    for row, number in enumerate(numbers.tolist()):
+        rows.setdefault(number, []).append(row)
+    for number, frame in track.decode(source, np.array(sorted(rows))):
+        first, *repeats = rows[number]
+        pixels = paint(frame, out[first] if in_place and out is not None else None)
+        if out is None:
+            out = np.empty((len(numbers), *pixels.shape), pixels.dtype)
+        if pixels.shape != out.shape[1:]:
+            raise DataError(
+                f"frame {number} of the video has the shape {pixels.shape}, not {out.shape[1:]}. "
+                "Give all frames one size with an image decoder, such as Resize((224, 224))."
+            )
+        for row in (first, *repeats):
+            out[row] = pixels
+    assert out is not None
+    return out

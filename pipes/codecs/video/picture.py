@@ -1,0 +1,152 @@
+"""From a decoded frame to pixels. Planes are cropped and resized first, and only then coloured."""
+
+import functools
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.arrays import Bytes
+from ..geometry import Geometry, Shape
+from ..images import _UNSOFTENED_SHRINK, FullImage, ImageDecoder, ResizingDecoder
+from ..operation import bands
+from ..resize import LINEAR_PIXELS, _opencv, mirror
+from ..then import Augmented
+from .containers import pyav
+from .packets import Turn
+
+_PLANAR = re.compile(r"yuvj?4[0-4][0-4]p(?:(\d+)le)?")
+_FULL_RANGE = 2
+_BT601 = (0.299, 0.114)
+# The shares of red and blue in luma, by FFmpeg's number of the colour space.
+_LUMA = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+
+
+class Scaler:
+    """FFmpeg's scaler on the calling thread. It is quick while its arguments stay the same."""
+
+    def __init__(self) -> None:
+        self._reformat = pyav().video.reformatter.VideoReformatter().reformat
+        self._options = {"threads": 1} if _scales_on_threads() else {}
+
+    def __call__(self, frame: Any, **options: Any) -> Any:
+        return self._reformat(frame, **options, **self._options)
+
+    def rgb(self, frame: Any) -> Bytes:
+        # PyAV 15 heeds a frame's colour space and range only if they differ from the result's.
+        result = self(frame, format="rgb24", src_color_range=frame.color_range, dst_colorspace=5)
+        return pixels_of(result.planes[0], np.uint8, 3).reshape(frame.height, frame.width, 3)
+
+
+@functools.cache
+def _scales_on_threads() -> bool:
+    return int(pyav().__version__.partition(".")[0]) >= 17
+
+
+def pixels_of(plane: Any, dtype: Any = np.uint8, channels: int = 1) -> NDArray[Any]:
+    """A view of a plane, without the padding of its rows."""
+    return np.frombuffer(plane, dtype).reshape(plane.height, -1)[:, : channels * plane.width]
+
+
+def upright(pixels: NDArray[Any], turn: Turn) -> NDArray[Any]:
+    pixels = _opencv().transpose(pixels) if turn.transpose else pixels
+    if turn.mirror or turn.upside_down:
+        pixels = _opencv().flip(pixels, turn.mirror - 2 * (turn.mirror and turn.upside_down))
+    return pixels
+
+
+class Painter:
+    """Applies an image decoder, with one key, to the frames of one video."""
+
+    def __init__(self, image: ImageDecoder | None, key: int, turn: Turn) -> None:
+        self._image, self._key, self._turn = image or FullImage(), key, turn
+        self._base, self._then = self._image._base, None
+        if isinstance(image, Augmented):
+            self._then = replace(image, decoder=FullImage())
+        self._scaler = Scaler()
+        self._size: Shape | None = None
+        self._geometry: Geometry | None = None
+        self._shrinkers: dict[tuple[Shape, Shape], tuple[Any, Bytes, Scaler]] = {}
+
+    def __call__(self, frame: Any, out: Bytes | None) -> NDArray[Any]:
+        """The (H, W, C) result, in `out` if there is one."""
+        size = (frame.height, frame.width)[:: -1 if self._turn.transpose else 1]
+        if size != self._size:
+            self._size, self._geometry = size, self._resizing(*size)
+        planar = _PLANAR.fullmatch(frame.format.name)
+        if not (planar and (geometry := self._geometry)) or frame.colorspace in (0, 8):
+            return self._image.decode(upright(self._scaler.rgb(frame), self._turn), self._key, out)
+        pixels = np.empty((*geometry.canvas, 3), np.uint8) if out is None else out
+        visible = geometry.pad(pixels, getattr(self._base, "_fill", 0))
+        bits, planes = int(planar[1] or 8), []
+        for plane in frame.planes:
+            stored = upright(pixels_of(plane, np.uint8 if bits == 8 else np.uint16), self._turn)
+            planes.append(self._resized(stored, bits, geometry, size))
+        is_full = frame.color_range == _FULL_RANGE or "j" in planar[0]
+        cv2 = _opencv()
+        cv2.transform(cv2.merge(planes), _to_rgb(frame.colorspace, is_full), visible)
+        if geometry.flip:
+            mirror(visible)
+        return self._then.decode(pixels, self._key, out) if self._then else pixels
+
+    def _resizing(self, height: int, width: int) -> Geometry | None:
+        """Where the pixels go, if they are resized in a way that planes allow."""
+        base = self._base
+        if not isinstance(base, ResizingDecoder) or base.mode != "RGB":
+            return None
+        geometry = base._geometry(height, width, self._key)
+        is_plain = base.interpolation == "nearest" or geometry.box[2:] == geometry.shape
+        return None if is_plain else geometry
+
+    def _resized(self, plane: NDArray[Any], bits: int, geometry: Geometry, size: Shape) -> Bytes:
+        """The visible part of one plane, at the result's resolution."""
+        base, cv2, box = self._base, _opencv(), geometry.box
+        assert isinstance(base, ResizingDecoder)
+        # A chroma plane is smaller, so the box may start and end within its pixels.
+        down, across = plane.shape[0] / size[0], plane.shape[1] / size[1]
+        top, left, height, width = (
+            box.top * down,
+            box.left * across,
+            box.height * down,
+            box.width * across,
+        )
+        y, x = int(top), int(left)
+        plane = plane[y : int(top + height + 0.99), x : int(left + width + 0.99)]
+        if bits > 8:
+            plane = cv2.convertScaleAbs(plane, alpha=2.0 ** (8 - bits))
+        down, across = height / geometry.shape[0], width / geometry.shape[1]
+        aliases = max(down, across) > (1 if base._is_exact else _UNSOFTENED_SHRINK)
+        if aliases or (base.interpolation == "bicubic" and plane.shape == box[2:]):
+            return geometry.trim(self._filtered(plane, geometry.shape, base.interpolation))
+        visible = geometry.visible
+        top += (visible.top - geometry.top + 0.5) * down - 0.5 - y
+        left += (visible.left - geometry.left + 0.5) * across - 0.5 - x
+        out, flags = np.empty(visible[2:], np.uint8), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        for rows in bands(out, LINEAR_PIXELS - 1):
+            matrix = np.array([[across, 0, left], [0, down, top + rows.start * down]])
+            cv2.warpAffine(
+                plane, matrix, out[rows].shape[::-1], out[rows], flags, cv2.BORDER_REPLICATE
+            )
+        return out
+
+    def _filtered(self, plane: Bytes, shape: Shape, interpolation: str) -> Bytes:
+        """An antialiased resize."""
+        if (key := (plane.shape, shape)) not in self._shrinkers:
+            grey = pyav().VideoFrame(plane.shape[1], plane.shape[0], "gray")
+            self._shrinkers[key] = grey, pixels_of(grey.planes[0]), Scaler()
+        grey, pixels, scaler = self._shrinkers[key]
+        pixels[...] = plane
+        result = scaler(grey, height=shape[0], width=shape[1], interpolation=interpolation.upper())
+        return pixels_of(result.planes[0]).copy() if result is grey else pixels_of(result.planes[0])
+
+
+@functools.lru_cache(32)
+def _to_rgb(colorspace: int, is_full: bool) -> NDArray[np.float32]:
+    """The affine map from Y, U and V to R, G and B."""
+    red, blue = _LUMA.get(9 if colorspace == 10 else colorspace, _BT601)
+    v, u, green = 2 * (1 - red), 2 * (1 - blue), 1 - red - blue
+    matrix = np.array([[1, 0, v], [1, -u * blue / green, -v * red / green], [1, u, 0]])
+    matrix *= 1 if is_full else 255 / np.array([219, 224, 224])
+    return np.column_stack([matrix, -matrix @ [0 if is_full else 16, 128, 128]]).astype(np.float32)

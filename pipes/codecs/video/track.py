@@ -1,0 +1,195 @@
+"""A video's frames by number: when each is shown, and how to decode just those that are wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._util.arrays import Ints
+from ...errors import DataError
+from ...storage.source import Source
+from . import containers, mp4
+from .containers import REENCODE, as_data_errors, check_frame, pyav
+from .packets import Packets
+from .scan import scan
+
+_ONE_FRAME_A_PACKET = ("h264", "hevc", "libdav1d", "vp8", "vp9", "prores", "ffv1", "mjpeg")
+_READ_BYTES = 4 << 20
+_CACHE_BYTES = 32 << 20  # in each of two generations
+_TRACK_BYTES, _PACKET_BYTES = 4096, 50
+
+
+class Track:
+    """The index of one video. It holds nothing of FFmpeg's, so threads and forks may share it."""
+
+    def __init__(self, source: Source, max_pixels: int) -> None:
+        container = containers.container_of(source)
+        packets = container == "mov" and mp4.read_tables(source)
+        self.packets = packets = packets or scan(source, container, max_pixels)
+        self._max_pixels = max_pixels
+        check_frame(packets.coding.height, packets.coding.width, max_pixels)
+        if packets.size.sum() > 2 * source.size:  # an edit list may show a part twice
+            raise DataError("the video's index is damaged: its frames overlap. Restore it.")
+        shown = np.flatnonzero(packets.is_shown)
+        self._order = shown[packets.pts[shown].argsort(kind="stable")]
+        pts = packets.pts[self._order]
+        if len(pts) and (container == "avi" or not _is_regular(packets, pts)):
+            self._order = self._decoded_order(source)
+            pts = np.sort(packets.pts[self._order])
+        if not len(pts):
+            raise DataError("the video has no frames")
+        self.times = pts * float(packets.time_base)
+        """When each frame is shown, in seconds on the file's clock."""
+        self._frame_of = np.full(len(packets.pts), -1)
+        self._frame_of[self._order] = np.arange(len(pts))
+        # A keyframe serves the frames from its own on. Those shown before it need an earlier one.
+        self._keys = np.union1d(np.flatnonzero(packets.is_key), [0])
+        own = np.where(self._frame_of < 0, len(pts), self._frame_of)
+        own = np.where(own == len(pts), np.minimum.accumulate(own[::-1])[::-1], own)
+        self._serves = np.maximum.accumulate(np.where(self._keys > 0, own[self._keys], 0))
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def nearest(self, times: Any) -> Ints:
+        """The numbers of the frames that are shown closest to `times`."""
+        after = np.minimum(self.times.searchsorted(times), len(self) - 1)
+        before = np.maximum(after - 1, 0)
+        return np.where(times - self.times[before] <= self.times[after] - times, before, after)
+
+    def decode(self, source: Source, numbers: Ints) -> Iterator[tuple[int, Any]]:
+        """Each of the rising, distinct frames `numbers`, with its number."""
+        packets = self._order[numbers]
+        keys = (
+            np.minimum(
+                self._serves.searchsorted(numbers, "right"),
+                self._keys.searchsorted(packets, "right"),
+            )
+            - 1
+        )
+        # A run goes on until the next keyframe that is needed lies beyond what it has decoded.
+        reach = np.maximum.accumulate(packets)
+        starts = [0, *(np.flatnonzero(self._keys[keys[1:]] > reach[:-1] + 1) + 1).tolist()]
+        with as_data_errors():
+            decoder = self._decoder()
+            for start, stop in zip(starts, [*starts[1:], len(numbers)], strict=True):
+                yield from self._run(decoder, source, keys.item(start), numbers[start:stop])
+
+    def _run(
+        self, decoder: Any, source: Source, key: int, numbers: Ints
+    ) -> Iterator[tuple[int, Any]]:
+        waiting, wanted = numbers.tolist()[::-1], set(self._order[numbers].tolist())
+        # A video that refreshes gradually has no whole picture until its next "keyframe".
+        for first in self._keys[max(0, key - 1) : key + 1].tolist()[::-1]:
+            latest = -1
+            for frame in self._frames(decoder, source, range(first, max(wanted) + 1), wanted):
+                if (number := self._frame_of.item(frame.pts)) < 0:
+                    continue
+                if number <= latest:
+                    raise DataError(f"its frames are not in the order of their times. {REENCODE}")
+                if number > waiting[-1] or (frame.is_corrupt and number >= self._serves[key]):
+                    break
+                if (latest := number) == waiting[-1]:
+                    yield waiting.pop(), frame
+                    if not waiting:
+                        return
+        raise DataError(f"the video is damaged at or before frame {waiting[-1]}. Restore it.")
+
+    def _decoded_order(self, source: Source) -> Ints:
+        """The packet of each frame, as a plain decode shows it."""
+        everything = range(len(self.packets.pts))
+        with as_data_errors():
+            frames = self._frames(self._decoder(), source, everything, everything)
+            order = np.fromiter((frame.pts for frame in frames), np.int64)
+        if len(np.unique(order)) < len(order):
+            raise DataError(f"its frames cannot be told apart. {REENCODE}")
+        shown: Ints = order[self.packets.is_shown[order]]
+        return shown
+
+    def _decoder(self) -> Any:
+        coding = self.packets.coding
+        decoder = pyav().CodecContext.create(coding.codec, "r")
+        decoder.thread_count, decoder.options = 1, containers.decoder_options(self._max_pixels)
+        if coding.codec == "h264":  # or it guesses how far frames are reordered, and drops some
+            decoder.options["strict"] = "1"
+        decoder.height, decoder.width = coding.height, coding.width
+        decoder.colorspace, decoder.color_range = coding.colorspace, coding.color_range
+        if coding.extradata:
+            decoder.extradata = coding.extradata
+        if coding.tag:
+            decoder.codec_tag = coding.tag
+        return decoder
+
+    def _frames(
+        self, decoder: Any, source: Source, run: range, wanted: Container[int]
+    ) -> Iterator[Any]:
+        """Decode a run of packets. Each frame has the number of its packet as its `pts`."""
+        coding, new_packet = self.packets.coding, pyav().Packet
+        # In HEVC with temporal layers, a higher layer may refer to a "non-reference" frame.
+        is_flat = coding.codec == "hevc" and int.from_bytes(coding.extradata[21:22]) & 56 == 8
+        may_skip = coding.codec == "h264" or is_flat
+        if decoder.is_open:
+            decoder.flush_buffers()
+        for number, data in self._read(source, run):
+            if may_skip:
+                decoder.skip_frame = "DEFAULT" if number in wanted else "NONREF"
+            packet = new_packet(len(data))  # decoders read past the end, so FFmpeg must pad it
+            packet.update(data)
+            packet.pts = number
+            yield from self._checked(decoder.decode(packet), run)
+        yield from self._checked(decoder.decode(None), run)
+
+    def _checked(self, frames: list[Any], run: range) -> list[Any]:
+        for frame in frames:
+            check_frame(frame.height, frame.width, self._max_pixels)
+            if frame.pts is None or frame.pts not in run:
+                raise DataError(f"its frames cannot be told apart. {REENCODE}")
+        return frames
+
+    def _read(self, source: Source, run: range) -> Iterator[tuple[int, memoryview]]:
+        """The packets that are not empty, fetched a few megabytes at a time."""
+        offsets, sizes = (
+            each[run.start : run.stop] for each in (self.packets.offset, self.packets.size)
+        )
+        end, start, data = int((offsets + sizes).max()), 0, memoryview(b"")
+        for number, offset, size in zip(run, offsets.tolist(), sizes.tolist(), strict=True):
+            if not start <= offset <= start + len(data) - size:
+                start, length = offset, max(size, min(end - offset, _READ_BYTES))
+                source.prefetch(start, length)
+                data = source.read_at(start, length).data
+            if size:
+                yield number, data[offset - start : offset - start + size]
+
+
+def _is_regular(packets: Packets, pts: Ints) -> bool:
+    """Whether the timestamps alone tell which frames a plain decode gives, and in which order."""
+    starts_well = packets.is_key[0] and packets.pts[0] <= pts[0]
+    distinct = packets.size.all() and (pts[1:] > pts[:-1]).all()
+    return bool(packets.coding.codec in _ONE_FRAME_A_PACKET and starts_well and distinct)
+
+
+class _Recent:
+    """The tracks that this process used lately. It has no lock, which a fork could inherit."""
+
+    def __init__(self) -> None:
+        self._new: dict[Hashable, Track] = {}
+        self._old: dict[Hashable, Track] = {}
+        self._bytes = 0
+
+    def __call__(self, source: Source, max_pixels: int) -> Track:
+        if (identity := source.identity) is None:
+            return Track(source, max_pixels)
+        key = identity, max_pixels
+        if (track := self._new.get(key)) is None:
+            track = self._old.get(key) or Track(source, max_pixels)
+            source._raise_failure()
+            if self._bytes > _CACHE_BYTES:
+                self._old, self._new, self._bytes = self._new, {}, 0
+            self._new[key] = track
+            self._bytes += _TRACK_BYTES + _PACKET_BYTES * len(track.packets.pts)
+        return track
+
+
+track_of = _Recent()
