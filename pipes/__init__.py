@@ -1,5 +1,10 @@
 """A fast and exact data loader for PyTorch, built from small chained stages."""
 
+import sys as _sys
+
+if _sys.platform == "win32":
+    raise ImportError("shardpipes needs Linux or macOS. On Windows, run it under WSL 2.")
+
 from . import augment
 from .codecs import (
     Array,

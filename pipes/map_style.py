@@ -34,6 +34,7 @@ def open_dataset(
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int | None = None,
+    access: str | None = None,
     **options: Any,
 ) -> MapDataset:
     """Open files of any indexed format for access by index.
@@ -47,6 +48,7 @@ def open_dataset(
         storage_options: Settings and credentials for remote storage.
         cache_dir: Where remote and unpacked data is kept on this machine.
         cache_bytes: How much of it is kept.
+        access: "map" or "read", as in `list_shards`.
         **options: Those of the format's reader, such as `patch` or `allow_pickle`.
 
     >>> import numpy as np, shardpipes as sp
@@ -56,7 +58,11 @@ def open_dataset(
     (100, {'label': 99})
     """
     shards = find_sources(
-        source, storage_options=storage_options, cache_dir=cache_dir, cache_bytes=cache_bytes
+        source,
+        storage_options=storage_options,
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
+        access=access,
     )
     dataset = open_any(shards, format, fields=fields_to_open(fields, window), **options)
     if isinstance(dataset, Streamed):

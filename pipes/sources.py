@@ -32,6 +32,7 @@ def list_shards(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int | None = None,
     allow_commands: bool = False,
+    access: str | None = None,
 ) -> Pipe:
     """The files that `source` names, as `Shard`s in natural order.
 
@@ -42,6 +43,8 @@ def list_shards(
         cache_dir: Where remote data is kept on this machine.
         cache_bytes: How much of it is kept.
         allow_commands: Run sources that start with "pipe:" in a shell, as WebDataset does.
+        access: "map" to map files into memory, or "read" for positional reads. By default, those
+            on a disk are mapped and those on a network mount are read.
 
     >>> import pathlib, shardpipes as sp
     >>> for name in ("part-10.txt", "part-9.txt"):
@@ -55,6 +58,7 @@ def list_shards(
         cache_dir=cache_dir,
         cache_bytes=cache_bytes,
         allow_commands=allow_commands or None,
+        access=access,
     )
     by_field = found if isinstance(found, dict) else None
     shards = [s for part in found.values() for s in part] if isinstance(found, dict) else found

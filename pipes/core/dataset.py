@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys, place
 from ..errors import UsageError
 from ..storage import Shard
-from ..storage.shard import cache_bytes_of
+from ..storage.shard import cache_bytes_of, held_bytes_of
 from .collate import to_array
 from .field import FieldSpec
 from .lazy import MISSING, Lazy, Record
@@ -146,7 +146,8 @@ class Dataset:
 
     def read_hints(self) -> ReadHints:
         """What shuffling and reading ahead need to know about the layout of the files."""
-        return ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
+        hints = ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
+        return replace(hints, held_bytes=held_bytes_of(self.shards[0])) if self.shards else hints
 
     def only(self, fields: Sequence[str] | None) -> Dataset:
         """The same samples with just these fields."""

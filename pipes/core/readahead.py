@@ -29,6 +29,8 @@ _LARGEST_CHUNK = 16  # up to this many times
 _CHUNK_BYTES = 256 << 20
 _FIRST_CHUNK = 32  # the first chunk is this much smaller, for a quick first item
 _CACHE_SHARE = 16  # each reader has two chunks in flight; most of the cache is for shuffle windows
+_HELD_CHUNKS = 3  # the one in use, the next, and the last, which must make room first
+_RANGE_BYTES = 32 << 10  # about what comes with a scattered range, to verify it
 
 _LONGEST_WINDOW = 1 << 20
 _PROBES = 8  # samples that tell whether a window is already in memory
@@ -56,6 +58,8 @@ class ReadHints:
     """How many items to compute ahead on a thread."""
     inputs: int = 1
     """How many plans give the items by turns. Each takes time of its own for every chunk."""
+    held_bytes: float = math.inf
+    """What each process may hold of its own, where no cache is shared between them."""
 
     def scattered(self) -> ReadHints:
         """For the same items in an order in which neighbours are not stored together."""
@@ -99,6 +103,7 @@ class ReadHints:
             requested=all(each.requested for each in hints),
             prefetch=max(each.prefetch for each in hints),
             inputs=sum(each.inputs for each in hints),
+            held_bytes=min(each.held_bytes for each in hints),
         )
 
     def chunk_sizes(self, readers: int) -> Iterator[int]:
@@ -106,6 +111,7 @@ class ReadHints:
         nbytes = int(min(_CHUNK_BYTES, self.cache_bytes / (_CACHE_SHARE * readers)))
         ranges = _CHUNK_RANGES * min(-(-self.inputs // _CHUNK_INPUTS), _LARGEST_CHUNK)
         most = max(1, min(ranges // self.ranges, nbytes // self.nbytes))
+        most = max(1, int(min(most, self._held_items())))
         size = max(1, most // _FIRST_CHUNK)
         while True:
             yield size
@@ -113,8 +119,15 @@ class ReadHints:
 
     def suit_window(self, size: int) -> bool:
         """Whether shuffle windows of `size` span several blocks, and stay cached until used."""
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), self.held_bytes)
         return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= memory // 4
+
+    def suit_chunks(self) -> bool:
+        """Whether to request the next chunk: nobody else does, and it stays until it is used."""
+        return not self.requested and self._held_items() >= 1
+
+    def _held_items(self) -> float:
+        return self.held_bytes / _HELD_CHUNKS / (self.nbytes + self.ranges * _RANGE_BYTES)
 
 
 def request_chunk(items: Lazy) -> Job:

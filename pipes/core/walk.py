@@ -27,7 +27,7 @@ def _elements(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iter
     rows = next(chunks, None)
     while rows is not None:
         following = next(chunks, None)
-        if following is not None and ctx.read_ahead and not plan.hints.requested:
+        if following is not None and ctx.read_ahead and plan.hints.suit_chunks():
             ctx.read_ahead(request_chunk(following.items))
         for item, key, origin in zip(rows.items, rows.keys.tolist(), rows.origins, strict=True):
             yield Element(item, key, origin, next(states))

@@ -15,6 +15,7 @@ from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
 from ..stages.node import Node
+from ..storage.local import begin_iteration
 from .checkpoint import detour_of
 from .counter import Start
 from .elastic import ElasticLayout
@@ -42,6 +43,7 @@ def iterate(chain: Node, ctx: Context, iteration: IterationState) -> Generator[A
 
     Errors wait for the first item: from `iter()` itself, a persistent worker cannot report them.
     """
+    begin_iteration()
     jobs = BackgroundJobs()
     try:
         for element in _elements(chain, replace(ctx, read_ahead=jobs.add), iteration):

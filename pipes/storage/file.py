@@ -41,6 +41,9 @@ class File(ABC):
     def request(self, offsets: Ints, sizes: Ints) -> None:  # noqa: B027
         """Like `prefetch`, for ranges that are about to be read."""
 
+    def load(self, offset: int, size: int) -> None:  # noqa: B027
+        """Raise a DataError if these bytes of a mapped file cannot be had: a read would crash."""
+
     def check(self) -> None:  # noqa: B027
         """Raise a DataError if the file is no longer the one that was listed."""
 

@@ -143,10 +143,11 @@ def open_folder(
 def _create(staged: Path, target: Path) -> None:
     try:
         os.link(staged, target)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        # Without hard links (FAT, many FUSE mounts) the test and the move are two steps.
+    except FileExistsError:
+        raise
+    except OSError:
+        # Mounts without hard links say so with any error. There the test and the move are two
+        # steps, and a real fault shows in the move.
         if target.exists():
             raise FileExistsError(target) from None
         os.replace(staged, target)
@@ -164,7 +165,7 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a directory
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
             raise
     finally:
         os.close(descriptor)

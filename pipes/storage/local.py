@@ -1,101 +1,171 @@
-"""Local files, mapped read-only."""
+"""Files in the file system, and whether each is still the one that was listed."""
 
-import itertools
-import mmap
+from __future__ import annotations
+
+import functools
 import os
-import re
-import resource
-import sys
-import weakref
+import time
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from operator import attrgetter
 
-from .._util.arrays import Bytes, Ints
+import xxhash
+
 from .._util.randomness import derive
 from ..errors import DataError
-from ..memory.memory_map import MemoryMap
 from .file import File
+from .mounts import Mount
+from .watch import changes, watch
 
-_ADVICE_BYTES = 512 << 10  # the kernel cuts longer advice down to the device's read-ahead size
-_MADV_POPULATE_READ = 22
-_PAGE_TABLE_KIB = 16 << 10  # enough for 8 GiB of files
-_TRIM_EVERY = 64
-
-_mappings: weakref.WeakValueDictionary[int, MemoryMap] = weakref.WeakValueDictionary()
-_checks = itertools.count(1)
-_least_page_tables = [1 << 62]
+_SAMPLE = 4096
+_WHOLE = 64 << 10  # files up to this size are sampled whole
+_ASK_SECONDS = 0.5
+_ASKED_AN_ITERATION = 16
 
 
-def _trim() -> None:
-    """Keep page tables from growing with the data that was read. The page cache is not touched."""
-    try:
-        with open("/proc/self/status", "rb", buffering=0) as file:
-            size = int(re.findall(rb"VmPTE:\s*(\d+)", file.read())[0])
-    except (OSError, IndexError):
-        return
-    _least_page_tables[0] = min(_least_page_tables[0], size)
-    if size > _least_page_tables[0] + _PAGE_TABLE_KIB:
-        for reference in _mappings.valuerefs():
-            if mapping := reference():
-                mapping.advise(mmap.MADV_DONTNEED, 0, mapping.size)
-        _least_page_tables[0] = 1 << 62
+@dataclass
+class Seen:
+    """What a listed file looked like when it was last opened. Workers get a copy."""
+
+    device: int = 0
+    times: tuple[int, int] | None = None
+    starts: tuple[int, ...] = ()
+    """Where the bytes of `sample` lie."""
+    sample: int = 0
 
 
 def version_of(status: os.stat_result) -> str:
     return str(status.st_mtime_ns)
 
 
+def unreadable(path: str, error: OSError) -> DataError:
+    fix = "Check the disk or the mount that holds it."
+    if isinstance(error, FileNotFoundError | PermissionError):
+        fix = "Restore it or its permissions."
+    return DataError(f"{path} cannot be read: {error.strerror}. {fix}")
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A file as it was listed. With `checksummed`, its reader notices any change of its bytes."""
+
+    path: str
+    size: int
+    version: str
+    seen: Seen
+    checksummed: bool
+
+
 class LocalFile(File):
-    """A mapped file that still has the size and version with which it was listed."""
+    """A file that still has the bytes with which it was listed, however they are read."""
 
-    def __init__(self, path: str, size: int, version: str) -> None:
-        self.path, self.size, self._version = path, size, version
-        try:
-            with open(path, "rb", buffering=0) as file:
-                self._validate(os.fstat(file.fileno()))
-                self._mapping = MemoryMap(file.fileno(), size)
-        except OSError as error:
-            raise self._unreadable(error) from error
-        self._bytes = self._mapping.array()
-        self.address = self._mapping.address
-        _mappings[self.address] = self._mapping
+    fragile = False
+    """Whether reading it after it was cut short would kill the process."""
 
-    def _read(self, offset: int, size: int) -> Bytes:
-        return self._bytes[offset : offset + size]
-
-    def prefetch(self, offsets: Ints, sizes: Ints) -> None:
-        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-            for start in range(offset, offset + size, _ADVICE_BYTES):
-                length = min(_ADVICE_BYTES, offset + size - start)
-                self._mapping.advise(mmap.MADV_WILLNEED, start, length)
-
-    def is_cached(self, offset: int) -> bool:
-        # mincore would say yes for every file that this user may not write.
-        if sys.platform != "linux":
-            return False
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-        mapped = 0 <= offset < self.size and self._mapping.advise(_MADV_POPULATE_READ, offset, 1)
-        return mapped and resource.getrusage(resource.RUSAGE_THREAD).ru_majflt == before
+    def __init__(self, listed: Listed, mount: Mount) -> None:
+        self.path, self.size, self.mount = listed.path, listed.size, mount
+        self._listed, self._changes, self._asked = listed, 0, 0.0
+        self._status: tuple[int | str, ...] = ()
 
     def check(self) -> None:
-        # Touching a mapped page past the end of a shortened file would kill the process.
+        check_all((self,))
+
+    def examine(self, descriptor: int | None = None) -> None:
+        """Ask the file system about the file, or about a descriptor just opened for it."""
+        count, self._asked = changes(), time.monotonic()
+        watched = watch(self.path if descriptor is None else f"/proc/self/fd/{descriptor}")
         try:
-            status = os.stat(self.path)
+            status = os.stat(self.path if descriptor is None else descriptor)
+            if status.st_size != self.size:
+                raise self.changed(f"then {self.size} bytes, now {status.st_size}")
+            # Mounts may number a file anew whenever they are asked.
+            place = f"{status.st_dev} {status.st_ino}" if self.mount.is_disk else self.path
+            now = place, self.size, status.st_mtime_ns, status.st_ctime_ns
+            if now != self._status:
+                self._compare(status, descriptor)
+                if self._status:
+                    self._forget()
+                self._status, self.stamp = now, derive(*now)
         except OSError as error:
-            raise self._unreadable(error) from error
-        if status.st_ctime_ns != self._changed or status.st_size != self.size:
-            self._validate(status)
-        if not next(_checks) % _TRIM_EVERY:
-            _trim()
+            raise unreadable(self.path, error) from error
+        self._changes = count if watched or not self.fragile else 0
 
-    def _validate(self, status: os.stat_result) -> None:
-        if status.st_size != self.size or self._version not in ("", version_of(status)):
-            raise DataError(
-                f"{self.path} has changed since it was listed (then {self.size} bytes, now "
-                f"{status.st_size}). Restore it, or build the pipe again to read the new file."
-            )
-        self._changed: int = status.st_ctime_ns
-        self.stamp = derive(status.st_dev, status.st_ino, self.size, status.st_ctime_ns)
-
-    def _unreadable(self, error: OSError) -> DataError:
+    def changed(self, how: str) -> DataError:
         return DataError(
-            f"{self.path} cannot be read: {error.strerror}. Restore it or its permissions."
+            f"{self.path} has changed since it was listed ({how}). Restore it, or build the pipe "
+            "again to read the new file."
         )
+
+    def _forget(self) -> None:
+        """Drop what is kept of a file whose times have changed."""
+
+    def _compare(self, status: os.stat_result, descriptor: int | None) -> None:
+        """New times do not mean new bytes: `touch` and `rsync` give them, and so do some mounts."""
+        listed, seen = self._listed, self._listed.seen
+        times = status.st_mtime_ns, status.st_ctime_ns
+        if times == seen.times and not self._status:
+            return
+        if descriptor is None:
+            with open(self.path, "rb", buffering=0) as file:
+                sample = self._sample(file.fileno())
+        else:
+            sample = self._sample(descriptor)
+        if seen.times and sample != seen.sample:
+            raise self.changed("it has other bytes")
+        before = str(seen.times[0]) if seen.times else listed.version
+        certain = listed.checksummed or (seen.times and self.size <= _WHOLE)
+        if before not in ("", version_of(status)) and not certain:
+            _warn_once(os.path.dirname(self.path))
+        seen.sample, seen.times = sample, times
+
+    def _sample(self, descriptor: int) -> int:
+        """A hash of a few bytes. The end of a checksummed file depends on all the others."""
+        if self.size <= _WHOLE:
+            return xxhash.xxh3_64_intdigest(os.pread(descriptor, self.size, 0))
+        seen, last = self._listed.seen, self.size - _SAMPLE
+        seen.starts = seen.starts or ((last,) if self._listed.checksummed else (0, last // 2, last))
+        parts = (os.pread(descriptor, _SAMPLE, start) for start in seen.starts)
+        return xxhash.xxh3_64_intdigest(b"".join(parts))
+
+
+@functools.cache
+def _warn_once(folder: str) -> None:
+    warnings.warn(
+        f"A file in {folder} has a new modification time. Its size is the same and no other bytes "
+        "were found, so reading goes on. If you have rewritten it, build the pipe again.",
+        stacklevel=1,
+    )
+
+
+class _Rounds:
+    """When to ask about files unprompted: the kernel cannot report what another machine does."""
+
+    due = 0.0
+    began = 0.0
+    credit = 0
+
+
+def begin_iteration() -> None:
+    """Ask about the first few files again: between epochs is when data is most often replaced."""
+    _Rounds.began, _Rounds.credit = time.monotonic(), _ASKED_AN_ITERATION
+
+
+def check_all(files: Collection[File]) -> None:
+    """`check` these files, with at most one `stat` unless something has happened to one."""
+    count, local = changes(), []
+    for file in files:
+        if not isinstance(file, LocalFile):
+            file.check()
+            continue
+        local.append(file)
+        if file._changes != count:
+            file.examine()
+        elif _Rounds.credit > 0 and file._asked < _Rounds.began:
+            _Rounds.credit -= 1
+            file.examine()
+    if local and (now := time.monotonic()) > _Rounds.due:
+        _Rounds.due = now + _ASK_SECONDS
+        oldest = min(local, key=attrgetter("_asked"))
+        if now - oldest._asked > _ASK_SECONDS:
+            oldest.examine()

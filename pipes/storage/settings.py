@@ -12,7 +12,7 @@ from ..errors import UsageError
 from .cache import Cache, open_cache
 from .names import local_path
 
-KEYWORDS = ("storage_options", "cache_dir", "cache_bytes", "allow_commands")
+KEYWORDS = ("storage_options", "cache_dir", "cache_bytes", "allow_commands", "access")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Settings:
     allow_commands: bool = False
     listing: str = ""
     """Tells this listing from every other."""
+    access: str = "auto"
+    """How files in the file system are read: "map", "read", or as suits their mount."""
 
     def cache(self) -> Cache:
         return open_cache(self.cache_dir, self.cache_bytes)
@@ -42,12 +44,16 @@ def settings_from(keywords: Mapping[str, Any] | None) -> Settings:
     if isinstance(limit, str) and limit.isdecimal():
         limit = int(limit)
     check_choice("allow_commands", given.get("allow_commands", False), True, False)
+    access = given.get("access", os.environ.get("SHARDPIPES_ACCESS") or "auto")
+    name = "access" if "access" in given else "SHARDPIPES_ACCESS"
+    check_choice(name, access, "auto", "map", "read")
     return Settings(
         _pickled(given.get("storage_options", {})),
         None if directory is None else local_path(directory),
         None if limit is None else check_int("cache_bytes", limit, least=0),
         given.get("allow_commands", False),
         uuid.uuid4().hex,
+        access,
     )
 
 

@@ -1,16 +1,22 @@
 """One file of a dataset."""
 
+import contextlib
 import io
 import math
 import os
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
-from ..errors import DataError, UsageError
+from ..errors import UsageError
 from .command import CommandStream
+from .descriptors import Descriptor
 from .file import File
-from .local import LocalFile, version_of
+from .held import HELD_BYTES
+from .local import Listed, LocalFile, Seen, unreadable, version_of
+from .mapped import MappedFile, has_room
+from .mounts import Mount, mount_of
 from .names import COMMAND, check_name, is_url, join_url, redact, split_url
+from .reads import ReadFile, Stream
 from .remote.catalog import Catalog
 from .remote.file import RemoteFile, RemoteStream
 from .remote.objects import Object, RefusedError
@@ -37,6 +43,7 @@ class Shard:
     _version: str | None = field(default=None, repr=False, compare=False)
     _catalog: Catalog | None = field(default=None, repr=False, compare=False)
     _address: str = field(default="", repr=False)
+    _seen: Seen = field(default_factory=Seen, repr=False, compare=False)
 
     def open(self) -> BinaryIO:
         """The file as a binary stream, wherever it is stored.
@@ -54,7 +61,7 @@ class Shard:
             return io.BufferedReader(CommandStream(command, self.path), _BUFFER_BYTES)
         if is_url(self.path):
             return io.BufferedReader(RemoteStream(_object(self)), _BUFFER_BYTES)
-        return open(self.path, "rb")
+        return io.BufferedReader(Stream(self.path), _BUFFER_BYTES)
 
     def __fspath__(self) -> str:
         return self.path
@@ -71,10 +78,8 @@ def local_shard(path: str, catalog: Catalog | None) -> Shard | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise DataError(
-            f"{path} cannot be read: {error.strerror}. Restore it or its permissions."
-        ) from error
-    return Shard(path, status.st_size, version_of(status), catalog)
+        raise unreadable(path, error) from error
+    return Shard(path, status.st_size, version_of(status), catalog, _seen=Seen(status.st_dev))
 
 
 def is_command(shard: Shard) -> bool:
@@ -95,8 +100,24 @@ def cache_bytes_of(shard: Shard) -> float:
     return settings_of(shard).cache().limit if is_url(shard.path) else math.inf
 
 
-def open_file(shard: Shard) -> File:
-    """Open `shard` for reads by byte range."""
+def held_bytes_of(shard: Shard) -> float:
+    """How much of `shard` can be read ahead, if each process must hold that by itself."""
+    if not is_local(shard) or _mount(shard).takes_advice or wants_map(shard):
+        return math.inf
+    return HELD_BYTES
+
+
+def wants_map(shard: Shard) -> bool:
+    access = settings_of(shard).access
+    return _mount(shard).is_disk if access == "auto" else access == "map"
+
+
+def open_file(shard: Shard, *, checksummed: bool = False, mapped: bool = True) -> File:
+    """Open `shard` for reads by byte range.
+
+    With `checksummed`, the caller notices other bytes by itself once the `stamp` has changed.
+    Without `mapped`, no fault of the storage can be more than an error.
+    """
     if is_command(shard):
         raise UsageError(
             f"{shard.path} is a stream, which only read_tar can read. Name the file by its path "
@@ -104,7 +125,27 @@ def open_file(shard: Shard) -> File:
         )
     if is_url(shard.path):
         return RemoteFile(_object(shard))
-    return LocalFile(shard.path, shard.size, shard._version or "")
+    return _open_local(shard, checksummed, mapped and wants_map(shard) and has_room(shard.size))
+
+
+def _open_local(shard: Shard, checksummed: bool, mapped: bool) -> LocalFile:
+    listed = Listed(shard.path, shard.size, shard._version or "", shard._seen, checksummed)
+    try:
+        descriptor = Descriptor(shard.path)
+    except OSError as error:
+        raise unreadable(shard.path, error) from error
+    if mapped:
+        with contextlib.suppress(OSError):
+            return MappedFile(listed, _mount(shard), descriptor.number)
+    return ReadFile(listed, _mount(shard), descriptor)
+
+
+def _mount(shard: Shard) -> Mount:
+    if not shard._seen.device:  # it was not listed
+        with contextlib.suppress(OSError):
+            shard._seen.device = os.stat(shard.path).st_dev
+    listing = shard._catalog.settings.listing if shard._catalog else ""
+    return mount_of(shard.path, shard._seen.device, listing)
 
 
 def name_of(shard: Shard) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,21 @@ import numpy as np
 from .._util.arrays import Bytes, Ints, distinct, groups, place
 from .file import File
 from .gather import Copy, copier
+from .local import check_all
+from .mapped import trim
+from .reads import SMALL, ReadFile, read_rows
 from .shard import Shard, open_file
 
 _MAX_OPEN = 16_384  # a process may hold 65,530 maps, and a mapped file takes no descriptor
 _GAP = 4096  # cheaper to read than to pass over
 _FEW = 4
 _PROBES = 16
+
+
+def check(files: Collection[File]) -> None:
+    """Raise a DataError if one of the files that are about to be read has changed."""
+    check_all(files)
+    trim()
 
 
 class Files:
@@ -91,29 +100,30 @@ class Spans:
 
     def views(self) -> Iterator[Bytes]:
         """The verified bytes of each range, read-only and perhaps not copied."""
-        opened = self._validate()
+        opened = self._validate(request=True)
         for number, offset, size in self._rows():
             yield opened[number].read(offset, size)
 
     def gather(self, out: Bytes) -> None:
         """Copy the verified bytes of ranges of one size into the rows of `out`."""
         if out.size:
-            self._copier(self._validate(), out.shape[1])(0, len(self), out)
+            width = out.shape[1]
+            self._copier(self._validate(request=width < SMALL), width)(0, len(self), out)
 
     def copier(self, width: int) -> Copy:
         """Prepare to `gather` these ranges a slice at a time."""
         # With remote files, no batch waits for the bytes of later ones.
         if any(self.files[number].address is None for number in distinct(self.file)):
             return lambda start, stop, out: self[start:stop].gather(out)
-        opened = self._validate()
+        opened = self._validate(request=False)
         stamps = {number: file.stamp for number, file in opened.items()}
         prepared = self._copier(opened, width)
 
         def copy(start: int, stop: int, out: Bytes) -> None:
-            for number in opened if len(opened) <= _FEW else distinct(self.file[start:stop]):
-                opened[number].check()
-                if opened[number].stamp != stamps[number]:
-                    return self[start:stop].gather(out)
+            numbers = opened if len(opened) <= _FEW else distinct(self.file[start:stop])
+            check([opened[number] for number in numbers])
+            if any(opened[number].stamp != stamps[number] for number in numbers):
+                return self[start:stop].gather(out)
             return prepared(start, stop, out)
 
         return copy
@@ -127,6 +137,8 @@ class Spans:
         mapped = {number: file.address for number, file in opened.items() if file.address}
         if len(mapped) == len(opened):
             return copier(self._of_file(mapped) + self.offset, width, opened)
+        if width >= SMALL and any(isinstance(file, ReadFile) for file in opened.values()):
+            return lambda a, b, out: read_rows(opened, self.file[a:b], self.offset[a:b], out)
         runs = replace(self, size=np.full(len(self), width)).coalesced(gap=_GAP)
         parts = [opened[number].read(offset, size) for number, offset, size in runs._rows()]
         stride = int(self.offset.max()) + 1
@@ -169,11 +181,12 @@ class Spans:
         last = np.append(first[1:], len(start)) - 1
         return Spans(self.files, *np.divmod(start[first], stride), stop[last] - start[first])
 
-    def _validate(self) -> dict[int, File]:
+    def _validate(self, *, request: bool) -> dict[int, File]:
+        """The files, checked. Without `request`, local bytes are left to go straight to a batch."""
         opened = {number: self.files[number] for number in distinct(self.file)}
-        for file in opened.values():
-            file.check()
-        if any(file.address is None for file in opened.values()):
+        check(opened.values())
+        distant = [file for file in opened.values() if file.address is None]
+        if distant and (request or not all(isinstance(file, ReadFile) for file in distant)):
             for number, where in groups(self.file):
                 opened[number].request(self.offset[where], self.size[where])
         self.files.verify(self)

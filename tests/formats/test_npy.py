@@ -15,7 +15,7 @@ from shardpipes.core.columns import ArrayColumn
 from shardpipes.errors import DataError, UsageError
 from shardpipes.formats.npy import open_npy
 from shardpipes.storage import File, list_files
-from shardpipes.storage.local import LocalFile
+from shardpipes.storage.reads import ReadFile
 from shardpipes.writing.npy import write_npy
 
 
@@ -48,9 +48,8 @@ def reads(request, monkeypatch):
         return File.read(self, offset, size)
 
     if request.param == "ranges":
-        unmapped = property(lambda self: None, lambda self, value: None)
-        monkeypatch.setattr(LocalFile, "address", unmapped, raising=False)
-        monkeypatch.setattr(LocalFile, "read", read)
+        monkeypatch.setenv("SHARDPIPES_ACCESS", "read")
+        monkeypatch.setattr(ReadFile, "read", read)
     return sizes
 
 

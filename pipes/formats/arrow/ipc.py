@@ -109,7 +109,9 @@ class Mapped:
             with blaming(file.path, f"is damaged in its record batch {group}"):
                 batch = self._files.batch(shard, group)
                 columns = {name: pa.chunked_array([_checked(batch, name)]) for name in self._names}
-            _mapped.put(key, found := Group(file.path, file.read(0, file.size), columns))
+            # With no room left for maps, the columns are copies.
+            data = file.read(0, file.size) if file.address else b""
+            _mapped.put(key, found := Group(file.path, data, columns))
         return found
 
     def source(self, number: int) -> File:
@@ -121,6 +123,8 @@ class Mapped:
         cached = True
         for number, where in groups(group):
             file, count = self.source(number), self.starts[number + 1] - self.starts[number]
+            if file.address is None:
+                continue
             low, high = row[where].min() / count, (row[where].max() + 1) / count
             columns = self.open([number])[0].columns.values()
             buffers = [b for column in columns for b in column.chunk(0).buffers() if b and b.size]

@@ -98,7 +98,8 @@ def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
 
     asks = any(shard._version is None for shard in shards)  # else a stamp needs no request
     stamps = ordered_map(lambda file: file.stamp, files, threads * asks)
-    key = key_of(_LAYOUT, format.name, pa.__version__, *stamps)
+    mapped = all(file.address for file in files)  # only then is it seen whether they are plain
+    key = key_of(_LAYOUT, format.name, pa.__version__, str(mapped), *stamps)
     stored = derived_bytes(settings_of(shards[0]).cache(), key, write)
     assert stored is not None
     texts, rows = json.loads(stored.tobytes())

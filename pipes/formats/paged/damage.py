@@ -37,7 +37,7 @@ def examine(shard: Shard, schema: Schema, entry: Entry) -> list[Damage]:
     if shard.size != entry.size:
         return [Damage(f"it has {shard.size} bytes, not {entry.size}", everything)]
     try:
-        file = open_file(shard)
+        file = open_file(shard, checksummed=True, mapped=False)
         pages = np.fromiter(_bad_pages(file, entry.body, schema.page), np.int64)
         found = _lost_samples(file, schema, entry, pages) if len(pages) else []
         table = file.read(entry.body, table_bytes(entry.body, schema.page))

@@ -14,6 +14,7 @@ from ...core.columns import ArrayColumn, stack_numbers
 from ...core.dataset import Dataset
 from ...core.lazy import Record, Table, TableField
 from ...storage import Spans
+from ...storage.spans import check
 from .columns import Locator
 
 _FEWEST = 8  # fewer fields are quicker one by one
@@ -76,8 +77,7 @@ class _Numbers(Table):
         if not opened or any(file.address is None for file in opened):
             self._files.request(self._spans(names, ids))
             return [self.columns[name].take(ids, ids.astype(np.uint64)).stack() for name in names]
-        for file in opened:
-            file.check()
+        check(opened)
         if not self._files.are_verified(numbers):
             self._files.verify(self._spans(names, ids))
         bases = self._offsets[chosen][:, numbers] + [file.address for file in opened]

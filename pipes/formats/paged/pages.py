@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from ..._util.arrays import Ints, distinct, groups
 from ...errors import DataError
 from ...storage import File, Files, Shard, Spans
+from ...storage.shard import open_file
 from .shard import ALIGN, RESTORE, Entry, read_trailer
 
 _SLOTS = 1 << 22
@@ -41,7 +42,7 @@ class PagedFiles(Files):
     """Shards whose bytes are handed out only from pages that match their checksums."""
 
     def __init__(self, shards: Sequence[Shard], entries: Sequence[Entry], page: int) -> None:
-        super().__init__(shards)
+        super().__init__(shards, functools.partial(open_file, checksummed=True))
         self._shift = page.bit_length() - 1
         self._bodies, self.sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
         self._digests = [entry.digest for entry in entries]
@@ -167,6 +168,8 @@ def damaged_pages(file: File, body: int, size: int, pages: Sequence[int]) -> Ite
         first, stop = run[0], run[-1] + 1
         checksums = file.read(body + 8 * first, 8 * (stop - first)).data.cast("Q")
         data = file.read(first * size, min(stop * size, body) - first * size).data
+        for near in _neighbours(run, len(run)) if file.address else ():
+            file.load(near[0] * size, len(near) * size)
         for page in run:
             start = (page - first) * size
             if xxh3_64_intdigest(data[start : start + size]) != checksums[page - first]:

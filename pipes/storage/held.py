@@ -1,0 +1,151 @@
+"""Reads in flight, and the bytes that this process holds of the files that it does not map."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from .._util.arrays import Bytes
+
+HELD_BYTES = 256 << 20
+THREADS = 16
+_RUN_BYTES = 1 << 20
+_OVERHEAD = 1024  # of the objects around a run
+_IDLE_SECONDS = 1.0
+
+
+class Task:
+    """Work that a thread may do early. Whoever needs it first does it, and sees its error."""
+
+    __slots__ = ("_lock", "_value", "work")
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.work: Callable[[], Any] | None = work
+        self._lock = threading.Lock()
+
+    def result(self) -> Any:
+        if self.work:
+            with self._lock:
+                if self.work:
+                    self._value = self.work()
+                    self.work = None
+        return self._value
+
+    def begin(self) -> None:
+        _State.queue.put(self)
+        if _State.threads < THREADS:
+            with _State.lock, contextlib.suppress(RuntimeError):  # no more threads may be started
+                threading.Thread(target=_serve, name="shardpipes-read", daemon=True).start()
+                _State.threads += 1
+
+
+def _serve() -> None:
+    with contextlib.suppress(Empty):
+        while True:
+            _attempt(_State.queue.get(timeout=_IDLE_SECONDS))
+    with _State.lock:
+        _State.threads -= 1
+
+
+def _attempt(task: Task) -> None:
+    with contextlib.suppress(Exception):
+        if not isinstance(task, Run) or task in _State.runs:
+            task.result()
+
+
+class Run(Task):
+    """Some bytes of a file, read or still to be read."""
+
+    __slots__ = ("start", "stop")
+
+    def __init__(self, fetch: Callable[[int, int], Bytes], start: int, stop: int) -> None:
+        super().__init__(partial(fetch, start, stop))
+        self.start, self.stop = start, stop
+
+
+class _State:
+    lock = threading.RLock()  # the collector may drop a file's runs at any moment
+    queue: SimpleQueue[Task] = SimpleQueue()
+    threads = 0
+    runs: OrderedDict[Run, Held] = OrderedDict()  # noqa: RUF012
+    size = 0
+
+
+class Held:
+    """The runs of one file, which do not overlap. Those used longest ago make room for others."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._runs: list[Run] = []
+
+    def find(self, start: int, stop: int) -> list[Run] | None:
+        """The runs that cover a range, if they leave no gap."""
+        if not self._runs:
+            return None
+        found = []
+        with _State.lock:
+            at = bisect_right(self._starts, start) - 1
+            while start < stop:
+                if not 0 <= at < len(self._runs):
+                    return None
+                if not (run := self._runs[at]).start <= start < run.stop:
+                    return None
+                _State.runs.move_to_end(run)
+                found.append(run)
+                start, at = run.stop, at + 1
+        return found
+
+    def cover(self, start: int, stop: int, fetch: Callable[[int, int], Bytes]) -> list[Run]:
+        """Add runs, not yet read, for the gaps in a range. Return those."""
+        added = []
+        with _State.lock:
+            while start < stop:
+                at = bisect_right(self._starts, start)
+                if at and start < (run := self._runs[at - 1]).stop:
+                    _State.runs.move_to_end(run)
+                else:
+                    run = Run(
+                        fetch, start, min(stop, start + _RUN_BYTES, *self._starts[at : at + 1])
+                    )
+                    self._starts.insert(at, start)
+                    self._runs.insert(at, run)
+                    _State.runs[run] = self
+                    _State.size += run.stop - start + _OVERHEAD
+                    added.append(run)
+                start = run.stop
+            while _State.size > HELD_BYTES:
+                oldest, owner = next(iter(_State.runs.items()))
+                owner._drop(oldest)
+        return added
+
+    def clear(self) -> None:
+        with _State.lock:
+            for run in self._runs[::-1]:
+                self._drop(run)
+
+    def _drop(self, run: Run) -> None:
+        if _State.runs.pop(run, None) is not None:
+            at = bisect_right(self._starts, run.start) - 1
+            del self._starts[at], self._runs[at]
+            _State.size -= run.stop - run.start + _OVERHEAD
+
+
+def _in_child() -> None:
+    _State.lock, _State.queue, _State.threads = threading.RLock(), SimpleQueue(), 0
+    for run, owner in list(_State.runs.items()):
+        if run.work:  # one of the parent's threads may hold its lock
+            owner._drop(run)
+
+
+os.register_at_fork(
+    before=lambda: _State.lock.acquire(),
+    after_in_parent=lambda: _State.lock.release(),
+    after_in_child=_in_child,
+)

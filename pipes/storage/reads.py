@@ -1,0 +1,191 @@
+"""Files that are read by position: a fault is then an error, and they take no addresses."""
+
+import contextlib
+import io
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._util.arrays import Bytes, Ints
+from ..errors import DataError
+from . import descriptors
+from .descriptors import Descriptor
+from .file import File
+from .held import HELD_BYTES, THREADS, Held, Task
+from .local import Listed, LocalFile, unreadable
+from .mapped import ADVICE_BYTES
+from .mounts import Mount
+
+SMALL = 1024
+"""Smaller values are mostly entries of a table, so their neighbours are read with them."""
+_GRAIN = 16 << 10
+_TASK_BYTES = 1 << 20
+_MOST_BUFFERS = 512  # one call takes 1,024
+
+_keys = itertools.count()
+
+
+class ReadFile(LocalFile):
+    """A file whose descriptor comes and goes, and of which a few ranges are held in memory."""
+
+    def __init__(self, listed: Listed, mount: Mount, descriptor: Descriptor) -> None:
+        super().__init__(listed, mount)
+        self._key, self._held = next(_keys), Held()
+        weakref.finalize(self, _let_go, self._key, self._held).atexit = False
+        self.examine(descriptor.number)
+        descriptors.keep(self._key, descriptor)
+        # What is still to be read must not keep the file alive.
+        self._fetch = partial(_fetch, weakref.proxy(self))
+
+    def _read(self, offset: int, size: int) -> Bytes:
+        stop = offset + size
+        runs = self._held.find(offset, stop)
+        if runs is None and 0 < size < SMALL:
+            self._held.cover(*self._widened(offset, size), self._fetch)
+            runs = self._held.find(offset, stop)
+        if not runs:
+            return _fetch(self, offset, stop)
+        parts = [run.result()[max(0, offset - run.start) : stop - run.start] for run in runs]
+        data: Bytes = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        data.flags.writeable = False
+        return data
+
+    def read_into(self, offset: int, buffers: list[memoryview], size: int) -> None:
+        """Fill buffers of `size` bytes in all, from held bytes or else straight from the file."""
+        runs = self._held.find(offset, offset + size)
+        if not runs:
+            return self._pread(offset, buffers, size)
+        for buffer in buffers:
+            buffer[:] = self._read(offset, len(buffer)).data
+            offset += len(buffer)
+
+    def request(self, offsets: Ints, sizes: Ints) -> None:
+        if self.mount.is_slow:
+            self._begin(offsets, sizes)
+
+    def prefetch(self, offsets: Ints, sizes: Ints) -> None:
+        if not self.mount.takes_advice:
+            return self._begin(offsets, sizes)
+        with contextlib.suppress(DataError, OSError):
+            descriptor = self._descriptor()
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+                for start in range(offset, offset + size, ADVICE_BYTES):
+                    length = min(ADVICE_BYTES, offset + size - start)
+                    os.posix_fadvise(descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
+
+    def _begin(self, offsets: Ints, sizes: Ints) -> None:
+        room, ranges = HELD_BYTES // 4, list[list[int]]()
+        for offset, size in sorted(zip(offsets.tolist(), sizes.tolist(), strict=True)):
+            if size > 0 and 0 <= offset < self.size and (room := room - size) >= 0:
+                start, stop = self._widened(offset, size)
+                if ranges and start <= ranges[-1][1]:
+                    ranges[-1][1] = max(stop, ranges[-1][1])
+                else:
+                    ranges.append([start, stop])
+        for start, stop in ranges:
+            for run in self._held.cover(start, stop, self._fetch):
+                run.begin()
+
+    def _widened(self, offset: int, size: int) -> tuple[int, int]:
+        grain = _GRAIN if size < SMALL else 1
+        return offset - offset % grain, min(self.size, -(-(offset + size) // grain) * grain)
+
+    def _pread(self, offset: int, buffers: list[memoryview], size: int) -> None:
+        descriptor, began = self._descriptor(), time.perf_counter()
+        try:
+            count = os.preadv(descriptor.number, buffers, offset)
+        except OSError:  # a handle goes stale when its file is replaced, or the server restarts
+            descriptors.drop(self._key)
+            descriptor = self._descriptor()
+            try:
+                count = os.preadv(descriptor.number, buffers, offset)
+            except OSError as error:
+                raise unreadable(f"{self.path}, offset {offset},", error) from error
+        self.mount.note_read(size, time.perf_counter() - began)
+        if count == size:
+            return
+        if not count:
+            raise self.changed(f"then {self.size} bytes, now at most {offset}")
+        done, rest = count, []
+        for buffer in buffers:
+            rest += [buffer[max(done, 0) :]] * (done < len(buffer))
+            done -= len(buffer)
+        self._pread(offset + count, rest, size - count)
+
+    def _descriptor(self) -> Descriptor:
+        if (descriptor := descriptors.kept(self._key)) is None:
+            try:
+                descriptor = Descriptor(self.path)
+            except OSError as error:
+                raise unreadable(self.path, error) from error
+            self.examine(descriptor.number)
+            descriptors.keep(self._key, descriptor)
+        return descriptor
+
+    def _forget(self) -> None:
+        _let_go(self._key, self._held)
+
+
+def _let_go(key: int, held: Held) -> None:
+    descriptors.drop(key)
+    held.clear()
+
+
+def _fetch(file: ReadFile, start: int, stop: int) -> Bytes:
+    data = np.empty(stop - start, np.uint8)
+    if len(data):
+        file._pread(start, [data.data], len(data))
+    data.flags.writeable = False
+    return data
+
+
+def read_rows(files: Mapping[int, File], file: Ints, offset: Ints, out: Bytes) -> None:
+    """Fill each row of `out` from its file and offset. Neighbours in a file share one call."""
+    width, memory = out.shape[1], out.reshape(-1).data
+    order = np.lexsort((offset, file))
+    file, offset = file[order], offset[order]
+    apart = (file[1:] != file[:-1]) | (offset[1:] != offset[:-1] + width)
+    most = max(1, min(_MOST_BUFFERS, _TASK_BYTES // width))
+    apart[most - 1 :: most] = True
+    firsts = np.flatnonzero(np.append(True, apart))
+    rows = [memory[start : start + width] for start in (order * width).tolist()]
+    bounds = itertools.pairwise([*firsts.tolist(), len(rows)])
+    calls = list(zip(file[firsts].tolist(), offset[firsts].tolist(), bounds, strict=True))
+
+    def read(first: int, stop: int) -> None:
+        for number, start, (low, high) in calls[first:stop]:
+            if isinstance(source := files[number], ReadFile):
+                source.read_into(start, rows[low:high], (high - low) * width)
+            else:
+                out[order[low:high]] = source.read(start, (high - low) * width).reshape(-1, width)
+
+    slow = any(isinstance(each, ReadFile) and each.mount.is_slow for each in files.values())
+    count = min(len(calls), THREADS if slow else out.size // (4 * _TASK_BYTES) + 1, THREADS)
+    cuts = [len(calls) * part // count for part in range(count + 1)]
+    tasks = [Task(partial(read, *cut)) for cut in itertools.pairwise(cuts)]
+    for task in tasks[:0:-1]:
+        task.begin()
+    for task in tasks:
+        task.result()
+
+
+class Stream(io.FileIO):
+    """A file to read from front to back, whose faults name it."""
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except OSError as error:
+            raise unreadable(str(self.name), error) from error
+
+    def readall(self) -> bytes:
+        try:
+            return super().readall()
+        except OSError as error:
+            raise unreadable(str(self.name), error) from error

@@ -1,0 +1,75 @@
+"""Learns from the kernel that a file has changed, so that no batch needs to ask about each file.
+
+Events are never taken from inotify's queue: its length counts them. So forked workers can share
+their parent's queue, of which a user may have only 128. A watch reports once, and is set again by
+whoever looks at its file next.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import itertools
+import os
+import sys
+import termios
+import time
+import weakref
+from pathlib import Path
+
+_MODIFY, _ATTRIB, _CLOSE_WRITE, _DELETE_SELF, _MOVE_SELF = 0x2, 0x4, 0x8, 0x400, 0x800
+_ONCE = 1 << 31
+_EVENTS = ctypes.c_uint32(_MODIFY | _ATTRIB | _CLOSE_WRITE | _DELETE_SELF | _MOVE_SELF | _ONCE)
+_LONGEST = 16 << 10  # bytes of events; the kernel walks through them to count them
+_SHARE = 16  # of the user's watches
+_RETRY_SECONDS = 60
+
+_libc = ctypes.CDLL(None)
+_serials = itertools.count(1)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.first, self.made = next(_serials) << 32, time.monotonic()
+        self.descriptor, self.full, self.most = -1, True, 0
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, ValueError):
+                limits = Path("/proc/sys/fs/inotify")
+                if int((limits / "max_queued_events").read_text()) * 16 > _LONGEST:
+                    self.most = int((limits / "max_user_watches").read_text()) // _SHARE
+                    self.descriptor = _libc.inotify_init1(os.O_CLOEXEC)
+        if self.descriptor >= 0:
+            self.full = False
+            weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    def length(self) -> int:
+        if self.descriptor < 0:
+            return 0
+        return int.from_bytes(
+            fcntl.ioctl(self.descriptor, termios.FIONREAD, b"1234"), sys.byteorder
+        )
+
+
+_queue: _Queue | None = None
+
+
+def changes() -> int:
+    """A number that is different once any watched file has been changed from this machine."""
+    global _queue
+    queue = _queue
+    if queue is None or (length := queue.length()) > _LONGEST:
+        queue = _queue = _Queue()
+        length = 0
+    return queue.first + length
+
+
+def watch(path: str) -> bool:
+    """Have the next change of this file counted, if the system allows. Call `changes` first."""
+    global _queue
+    queue = _queue
+    if queue is None or queue.full:
+        if queue and queue.most and time.monotonic() - queue.made > _RETRY_SECONDS:
+            _queue = None  # most of its files are no longer read
+        return False
+    number: int = _libc.inotify_add_watch(queue.descriptor, os.fsencode(path), _EVENTS)
+    queue.full = number >= queue.most
+    return number >= 0
