@@ -9,3 +9,9 @@ def fetcher_of_its_own():
     yield
     if link._fetcher:
         link._retire(link._fetcher)
+
+
+@pytest.fixture
+def mapped(monkeypatch):
+    """For what holds only of maps, when the suite runs with SHARDPIPES_ACCESS=read."""
+    monkeypatch.setenv("SHARDPIPES_ACCESS", "map")

@@ -226,6 +226,7 @@ def test_a_row_of_a_long_fortran_array_is_read_in_pieces(tmp_path, reads):
     assert sum(reads) < 4096
 
 
+@pytest.mark.usefixtures("mapped")
 def test_a_huge_file_costs_only_what_is_read(tmp_path):
     shape = (1200, 512, 512, 512)  # 600 GiB, sparse
     volumes = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "f4", shape)

@@ -136,6 +136,7 @@ def test_a_row_group_is_unpacked_in_pieces(tmp_path, monkeypatch):
     ("name", "copied"),
     [("plain.parquet", 0), ("v2.parquet", 0), ("file.arrow", 0), ("snappy.parquet", 1)],
 )
+@pytest.mark.usefixtures("mapped")
 def test_bytes_are_copied_only_if_compressed_and_only_once(tmp_path, cache, name, copied):
     WRITERS[name](every_type(), tmp_path / name)
     loader = DataLoader(

@@ -5,6 +5,7 @@ from itertools import takewhile
 import numpy as np
 
 from ...storage import File
+from ...storage.local import LocalFile
 from .index import Summary, cells_of
 from .left_out import LeftOut
 from .members import BLOCK, Member, members, reader_of
@@ -31,7 +32,7 @@ def unlisted(tar: File, index: File, summary: Summary) -> LeftOut:
     usual = sizes == np.median(sizes)
     if 2 * usual.sum() > len(cells) and not within(gaps[usual.argmax()]):
         gaps = gaps[~usual]
-    limit = _REMOTE_GAPS if tar.address is None else _LOCAL_GAPS
+    limit = _LOCAL_GAPS if isinstance(tar, LocalFile) else _REMOTE_GAPS
     left_out = LeftOut()
     for member in (member for gap in gaps[:limit] for member in within(gap)):
         if not split_name(member.name, summary.dotted_keys):
