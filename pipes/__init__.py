@@ -8,6 +8,7 @@ if _sys.platform == "win32":
 from . import augment
 from .codecs import (
     Array,
+    Audio,
     Boxes,
     ByEpoch,
     CenterCrop,
@@ -43,6 +44,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array",
+    "Audio",
     "Boxes",
     "ByEpoch",
     "CenterCrop",

@@ -19,10 +19,11 @@ from .errors import UsageError
 from .readers import ReaderMethods
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
 from .stages.choose import Sample, Select, mask_of, split_parts
+from .stages.durations import seconds_of
 from .stages.node import Node, Stage, rebase, typed_call
 from .stages.pack import Pack
 from .stages.packing import Rule
-from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at
+from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers
 
 P = TypeVar("P", bound="PlanningMethods")
 Values = str | int | ArrayLike
@@ -174,6 +175,22 @@ class PlanningMethods(ReaderMethods):
 
         return self._planned("balance", make)
 
+    def durations(self, field: str) -> NDArray[np.float64]:
+        """The seconds of every sample's sound, for `bucket` and `select`. A bad file has NaN.
+
+        They are read from the files' headers, once for each machine.
+
+        Args:
+            field: The field that holds WAV, FLAC, MP3, Ogg Vorbis or Opus files.
+
+        >>> import io, numpy as np, soundfile, shardpipes as sp
+        >>> soundfile.write(file := io.BytesIO(), np.zeros(4000), 8000, format="FLAC")
+        >>> sp.from_iterable([{"sound": file.getvalue()}]).durations("sound")
+        array([0.5])
+        """
+        fixed, _ = fixed_part(self._chain, "durations", replacing=True)
+        return seconds_of(read_headers(fixed, field), field)
+
     def bucket(
         self: P,
         by: Values,
@@ -189,7 +206,8 @@ class PlanningMethods(ReaderMethods):
             by: A field, or a value for each sample.
             size: The most samples in a batch. Without `max_tokens`, they have equal values of `by`.
             max_tokens: Batch samples of similar length, so that count times longest is at most
-                this. `by` holds sequences, or numbers such as durations.
+                this. `by` holds sequences, sound that `Audio` decodes, or numbers such as
+                durations.
             collate: Such as `Pad()`, whose `multiple` counts towards `max_tokens`.
             seed: By default, the chain's seed.
 

@@ -226,6 +226,7 @@ class ReaderMethods(Runner):
         *,
         index: bool | Literal["auto"] = "auto",
         dotted_keys: bool = False,
+        merge: Mapping[str, Sequence[str]] | None = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -236,6 +237,8 @@ class ReaderMethods(Runner):
             index: True to read by position, scanning tars that have no index; False to stream.
                 "auto" scans only when that is cheap.
             dotted_keys: A key ends at the last dot of a member's name, not the first.
+            merge: Fields that each sample takes from the first of several extensions that it has,
+                as in `{"audio": ["flac", "mp3"]}`.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -247,7 +250,7 @@ class ReaderMethods(Runner):
         [{'__key__': 'cat', 'txt': 'a cat'}]
         """
         arguments = {"fields": fields, "index_field": index_field, "window": window}
-        tar = {"index": index, "dotted_keys": dotted_keys}
+        tar = {"index": index, "dotted_keys": dotted_keys, "merge": merge}
         return self._read(ReaderMethods.read_tar, "tar", {**arguments, **tar})
 
     def read_mds(

@@ -1,5 +1,6 @@
 """What bytes mean: images and other encoded values."""
 
+from .audio import Audio
 from .crops import CenterCrop, RandomResizedCrop, Resize, ResizeAndPad, ScaleJitter
 from .decoder import Decoder
 from .extensions import Array, decoder_for, is_image
@@ -12,6 +13,7 @@ from .views import ByEpoch, Views
 
 __all__ = [
     "Array",
+    "Audio",
     "Boxes",
     "ByEpoch",
     "CenterCrop",

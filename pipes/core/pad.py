@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._util.validate import check_int
+from .._util.validate import check_choice, check_int
 from ..errors import DataError, UsageError
 from .collate import alike, as_list, collate, has_tensor_type, same_metadata, wrap_like
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Pad:
-    """A `collate` function that pads arrays along their first axis to the batch's longest.
+    """A `collate` function that pads arrays along one axis to the batch's longest.
 
     Each padded field `x` gains a field `x_length`.
 
@@ -27,6 +27,7 @@ class Pad:
         value: What to pad with, or a dict with a value for some fields; the others get 0. A field
             whose dtype cannot hold its value gets a wider one: uint16 with -100 becomes int64.
         multiple: Round the padded length up to a multiple of this.
+        axis: 0 for the first axis, or -1 for the last, as sound needs.
 
     >>> import shardpipes as sp
     >>> samples = [{"ids": [5, 6], "labels": [1, 2]}, {"ids": [7], "labels": [3]}]
@@ -39,9 +40,11 @@ class Pad:
     _: KW_ONLY
     value: float | Mapping[str, float] = 0
     multiple: int = 1
+    axis: int = 0
 
     def __post_init__(self) -> None:
         check_int("multiple", self.multiple)
+        check_choice("axis", self.axis, 0, -1)
         if isinstance(self.fields, str):
             object.__setattr__(self, "fields", (self.fields,))
 
@@ -61,6 +64,12 @@ class Pad:
             batch[name], batch[f"{name}_length"] = padded
         return batch
 
+    def __repr__(self) -> str:
+        axis = f", axis={self.axis}" if self.axis else ""  # checkpoints hold this text
+        return (
+            f"Pad(fields={self.fields!r}, value={self.value!r}, multiple={self.multiple!r}{axis})"
+        )
+
     def _padded_fields(self, items: Sequence[Any]) -> Sequence[str]:
         return self.fields or [n for n in items[0] if all(_is_sequence(i.get(n)) for i in items)]
 
@@ -71,9 +80,10 @@ class Pad:
         if not all(map(_is_sequence, values)):
             raise DataError(f"cannot pad {what}: each value must be an array or a list of numbers")
         rows = _tensors(what, values)
+        rows = [row.movedim(-1, 0) for row in rows] if self.axis else rows
         filled = [row for row in rows if len(row)] or rows[:1]
         if not alike(filled, 1):
-            raise DataError(f"cannot pad {what}: the values differ in type or in a later axis")
+            raise DataError(f"cannot pad {what}: the values differ in type or in another axis")
         lengths, first = [len(row) for row in rows], filled[0]
         fill = fill.item() if hasattr(fill, "item") else fill
         shape = (len(rows), self._rounded(max(lengths)), *first.shape[1:])
@@ -83,6 +93,7 @@ class Pad:
                 target[: len(row)] = row
                 if row.dtype in (torch.int64, torch.uint64) and row.dtype != out.dtype:
                     _check_exact(what, row.flatten().tolist(), target[: len(row)])
+        out = out.movedim(1, -1).contiguous() if self.axis else out
         if same_metadata(filled):
             return wrap_like(out, first), torch.tensor(lengths)
         warnings.warn(
@@ -105,11 +116,14 @@ def padded_length(pad: Pad, item: Any, measure: Any, length: int) -> int:
         values = [
             item.get(n) for n in pad._padded_fields([item]) if callable(measure) or n == measure
         ]
-    return (
-        pad._rounded(length)
-        if any(_is_sequence(v) and len(v) == length for v in values)
-        else length
-    )
+    is_padded = any(_is_sequence(v) and length_along(pad, v) == length for v in values)
+    return pad._rounded(length) if is_padded else length
+
+
+def length_along(collate: Any, value: Any) -> int:
+    """`len(value)`, or the length of its last axis if that is the one that `collate` pads."""
+    is_last = isinstance(collate, Pad) and collate.axis and getattr(value, "ndim", 0)
+    return int(value.shape[-1]) if is_last else len(value)
 
 
 def _is_sequence(value: Any) -> bool:

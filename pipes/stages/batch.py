@@ -13,7 +13,7 @@ from .._util.arrays import Ints, divide, ranges, starts_of
 from .._util.randomness import scramble
 from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
-from ..core.pad import Pad, padded_length
+from ..core.pad import Pad, length_along, padded_length
 from ..core.plan import Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
 from .buffered import buffered
@@ -166,9 +166,11 @@ class BatchByLength(Stage):
         """An item's length and index, by which it is sorted, and its length after padding."""
         if self.length is len and isinstance(element.item, Mapping):
             raise DataError('batch_by_length() needs to know what to measure: pass length="FIELD"')
-        length = (
-            self.length(element.item) if callable(self.length) else len(element.item[self.length])
-        )
+        if callable(self.length) and self.length is not len:
+            length = self.length(element.item)
+        else:
+            value = element.item if self.length is len else element.item[self.length]
+            length = length_along(self.collate, value)
         padded = length
         if isinstance(self.collate, Pad):
             padded = padded_length(self.collate, element.item, self.length, length)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, divide, groups, place, ranges, starts_of
 from .._util.randomness import derive, permutation
 from ..core.collate import Collate
+from ..core.field import UNKNOWN
 from ..core.pad import Pad
 from ..core.plan import Context, Plan, Rows
 from ..errors import UsageError
@@ -20,7 +21,7 @@ from .batch import batch_rows, batch_traits
 from .choose import Chosen
 from .collator import Collator
 from .node import Node, Reordering, Traits, node
-from .placement import labels_of, length_of, read_at, read_lengths, values_of
+from .placement import labels_of, length_of, read_at, read_headers, read_lengths, values_of
 
 _SHORTEST = 0.95  # of a bucket's longest sample, where there are enough samples
 _FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can differ
@@ -103,7 +104,7 @@ def similar_buckets(
     fixed: Node, by: Any, max_tokens: float, size: int | None, collate: Collate | None
 ) -> tuple[Ints, Ints, Ints]:
     """The same for buckets of similar lengths. Only the last one has a short batch."""
-    lengths = _lengths(fixed, by)
+    lengths = _lengths(fixed, by, collate)
     if isinstance(collate, Pad) and lengths.dtype.kind == "i":
         lengths = -(-lengths // collate.multiple) * collate.multiple
     members = np.argsort(falling := -lengths, kind="stable")
@@ -125,16 +126,27 @@ def similar_buckets(
     return members, np.array(starts), np.array(sizes, np.int64)
 
 
-def _lengths(fixed: Node, by: Any) -> NDArray[Any]:
+def _lengths(fixed: Node, by: Any, collate: Collate | None) -> NDArray[Any]:
     """The numbers that `by` gives, or the lengths of the sequences in that field."""
     is_field = isinstance(by, str | int) and length_of(fixed) > 0
-    if is_field and not _are_numbers(read_at(fixed, by, np.zeros(1, np.int64))):
+    spec = fixed.traits.fields.get(by, UNKNOWN) if is_field else UNKNOWN
+    if spec.kind == "audio" and spec.dtype is not None:  # decoded, so `Audio` tells the lengths
+        samples = read_headers(fixed, by)[:, 0]
+        # A bad file is for decode(on_error=) to deal with, which needs good ones around it.
+        good = samples[samples > 0]
+        return np.where(samples > 0, samples, np.resize(good, len(samples)))
+    if is_field and not _are_numbers(first := read_at(fixed, by, np.zeros(1, np.int64))):
+        if isinstance(collate, Pad) and collate.axis and np.ndim(first[0]) > 1:
+            raise UsageError(
+                f"bucket() measures the first axis of {by!r}, but Pad pads the last. Give it a "
+                "field of lengths, or one length for each sample."
+            )
         return read_lengths(fixed, by)
     lengths = values_of(fixed, by)
     if not (_are_numbers(lengths) and (lengths >= 0).all()):
         raise UsageError(
             "with max_tokens, bucket() needs sequences, or one length of at least 0 for each "
-            f"sample; not {lengths!r:.80}"
+            f"sample; not {lengths!r:.80}. Leave out those that are NaN with select()."
         )
     return lengths.astype(np.float64 if lengths.dtype.kind == "f" else np.int64, copy=False)
 

@@ -14,6 +14,7 @@ from ..core.collate import to_array
 from ..core.dataset import Column, Measure
 from ..core.plan import Context
 from ..errors import UsageError
+from .durations import headers
 from .node import Node, Stage, linearize, rebase
 
 _SCAN = 1 << 18
@@ -120,6 +121,11 @@ def read_lengths(fixed: Node, name: Any) -> Ints:
 def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
     """`read_lengths` for the items `ids` alone."""
     return fixed.scan(name, ids, partial(_lengths, name))
+
+
+def read_headers(fixed: Node, name: Any) -> Ints:
+    """For every item, the samples of one channel and the rate of a field of sound."""
+    return _scan(fixed, name, headers).reshape(-1, 2)
 
 
 def _lengths(name: Any, column: Column, ids: Ints) -> Ints:

@@ -27,6 +27,7 @@ from ..formats.arrow.held import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
 from ..storage.shard import name_of, settings_of
+from .durations import headers, kept_headers
 from .functions import with_seeded_globals
 from .item_fields import classes_of, column_of
 from .node import Node, Reordering, Traits, node
@@ -260,6 +261,8 @@ class Read(Node):
             raise UsageError(
                 f"there is no field {name!r}; choose from {list(self.dataset.columns)}"
             )
+        if measure is headers:
+            return kept_headers(self.dataset, name, ids, self.cache())
         return measure(self.dataset.columns[name], ids)
 
     def plan(self, ctx: Context) -> Plan:

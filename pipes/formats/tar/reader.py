@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..._util import validate
 from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ..._util.randomness import derive
+from ...codecs import is_image
 from ...core.columns import BlobColumn, Blobs
 from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
@@ -27,6 +28,7 @@ from .gaps import unlisted
 from .index import CELL, Summary, cells_of, checks_of, unusable
 from .left_out import LeftOut, Reporter
 from .members import BLOCK, MAX_NAME, has_seal, members, reader_of, seal
+from .merge import checked, merged, stored_fields, stream_merged
 from .names import KEY, MAX_FIELDS, hidden_by_dots, split_name, too_many_fields
 from .stream import stream_samples
 
@@ -37,13 +39,17 @@ def open_tar(
     *,
     index: bool | Literal["auto"] = "auto",
     dotted_keys: bool = False,
+    merge: Mapping[str, Sequence[str]] | None = None,
 ) -> Dataset | Streamed:
     """The samples of WebDataset shards, with `__key__` and the bytes of each member.
 
     `index=True` scans every file that has no index, however long that takes; False streams.
     """
     validate.check_choice("index", index, "auto", True, False)
-    stream = partial(stream_samples, fields=fields, dotted_keys=dotted_keys, reporter=Reporter())
+    merges = checked(merge) if merge else {}
+    stored = stored_fields(fields, merges)
+    stream = partial(stream_samples, fields=stored, dotted_keys=dotted_keys, reporter=Reporter())
+    stream = partial(stream_merged, stream, merges, fields) if merges else stream
     if not index:
         why = "index=False was passed. Leave it out, and run `shardpipes index` on large files."
         return Streamed(shards, stream, why)
@@ -57,21 +63,28 @@ def open_tar(
     names = dict.fromkeys([KEY, *(name for each in indexes for name in each.fields)])
     if len(names) > MAX_FIELDS:
         raise too_many_fields(shards[0].path)
-    table = _Table(indexes, fields or (), expected=None if fields else frozenset(names))
-    if fields and names.keys() & fields and not all(each.fields for each in indexes):
-        names |= dict.fromkeys(fields)  # an index that is yet to be parsed may have the others
+    table = _Table(indexes, stored or (), expected=None if stored else frozenset(names))
+    if stored and names.keys() & stored and not all(each.fields for each in indexes):
+        names |= dict.fromkeys(stored)  # an index that is yet to be parsed may have the others
+    columns: dict[str, Column] = {
+        name: _MemberColumn(table, parts, FieldSpec(kind=_kind(parts)))
+        for name, parts in merged(names, merges, fields, shards[0].path).items()
+    }
     return Dataset(
         shards,
         table.starts,
-        {name: _MemberColumn(table, name, FieldSpec(kind=_kind(name))) for name in names},
+        columns,
         nbytes=sum(shard.size for shard in shards),
-        identity=derive("tar", *(each.identity for each in indexes)),
+        identity=derive("tar", *(each.identity for each in indexes), *map(str, merges.items())),
         added=partial(added_by_links, indexes),
     ).only(fields)
 
 
-def _kind(field: str) -> str:
-    return "" if field == KEY else field.rpartition(".")[2]
+def _kind(fields: list[str]) -> str:
+    """What `decode` takes them for. Several extensions have a kind only if all are of images."""
+    if len(fields) > 1:
+        return "image" if all(map(is_image, fields)) else "bin"
+    return "" if fields == [KEY] else fields[0].rpartition(".")[2]
 
 
 class _Table:
@@ -172,13 +185,17 @@ def _stale(path: str, cause: str) -> DataError:
 @dataclass(frozen=True)
 class _MemberColumn(Column):
     table: _Table
-    field: str
+    fields: list[str]
+    """Each sample gives the first of these that it has."""
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        file, cells = self.table.cells(self.field, ids)
+        file, cells = self.table.cells(self.fields[0], ids)
+        for field in self.fields[1:]:
+            if len(lacking := np.flatnonzero(cells["size"] < 0)):
+                cells[lacking] = self.table.cells(field, ids[lacking])[1]
         offset, size = cells["offset"].astype(np.int64), cells["size"].astype(np.int64)
-        if self.field == KEY:
+        if self.fields == [KEY]:
             return _Keys(Spans(self.table.indexes, file, offset, size), cells["seal"])
         # Each member is read with its header, so that a stale index never delivers wrong bytes.
         size = np.where(size < 0, -1, size + BLOCK)

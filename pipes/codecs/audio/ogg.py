@@ -1,0 +1,112 @@
+"""Ogg Vorbis and Opus, whose pages are checked here: libsndfile leaves out the damaged ones."""
+
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...errors import DataError
+from .sound import Samples, Sound, Stream, cut_short
+
+_HEADER = struct.Struct("<4sxBqIIIB")
+_MAX_PAGE = 65_307
+_NEAR = 1 << 14  # bytes that are quicker to walk than to bisect
+_LEAD_SECONDS = 3  # before a segment, in which the decoder may start
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+class _Page(NamedTuple):
+    offset: int
+    end: int
+    is_last: bool
+    granule: int
+    """The time at its end, or -1 if no packet ends in it."""
+    serial: int
+    number: int
+
+
+class Ogg(Sound):
+    magic = re.compile(b"OggS")
+
+    def __init__(self, stream: Stream) -> None:
+        first = next(_walk(stream, 0))
+        codec = stream.at(28, 8)
+        if not codec.startswith((b"\x01vorbis", b"OpusHead")):
+            raise DataError("this Ogg file holds neither Vorbis nor Opus. Convert it with ffmpeg.")
+        self._last = _last_page(stream)
+        if self._last.serial != first.serial:
+            raise _several()
+        # The first page of sound tells at what time the file starts.
+        next((page for page in _walk(stream, 0) if page.granule > 0), None)
+        super().__init__(stream)
+        self._granules = 48_000 // self.rate if codec == b"OpusHead" else 1
+
+    def read(self, start: int, out: Samples) -> None:
+        stream, stop = self._stream, start + out.shape[1]
+        begin, low, high = self._granule(start - _LEAD_SECONDS * self.rate), 0, stream.size
+        while high - low > _NEAR:
+            page = _page_in(stream, middle := (low + high) // 2, high)
+            low, high = (page.offset, high) if page and page.granule < begin else (low, middle)
+        for page in _walk(stream, low):
+            if page.is_last and page != self._last:
+                raise _several()
+            if page.granule > self._granule(stop):
+                break
+        super().read(start, out)
+
+    def _granule(self, sample: int) -> int:
+        return self._last.granule - (self.frames - sample) * self._granules
+
+
+def _several() -> DataError:
+    return DataError("this Ogg file holds several streams. Make them one with ffmpeg.")
+
+
+def _page(stream: Stream, offset: int) -> _Page | None:
+    """The page that starts here, if it is whole and has the right checksum."""
+    head = stream.at(offset, _HEADER.size + 255)
+    if len(head) < _HEADER.size or not head.startswith(b"OggS"):
+        return None
+    _, flags, granule, serial, number, checksum, count = _HEADER.unpack_from(head)
+    size = _HEADER.size + count + sum(head[_HEADER.size : _HEADER.size + count])
+    data = head[:22] + bytes(4) + stream.at(offset + 26, size - 26)
+    # Ogg's checksum is zlib's with the bits in the other order, and without its inversions.
+    crc = zlib.crc32(data.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    if int.from_bytes(crc.to_bytes(4, "little").translate(_MIRRORED)) != checksum:
+        return None
+    return _Page(offset, offset + size, bool(flags & 4), granule, serial, number)
+
+
+def _walk(stream: Stream, offset: int) -> Iterator[_Page]:
+    """The pages from here to the last, of which none may be missing."""
+    before = None
+    while not (before and before.is_last):
+        page = _page(stream, offset)
+        if page and before and page.serial != before.serial:
+            raise _several()
+        if not page or (before and page.number != before.number + 1):
+            raise cut_short(f"the page at byte {offset:,} is wrong or missing")
+        yield page
+        before, offset = page, page.end
+
+
+def _page_in(stream: Stream, start: int, stop: int) -> _Page | None:
+    """The first page with a time that starts between these offsets, and not far from the first."""
+    for offset in range(start, min(stop, start + 2 * _MAX_PAGE), _NEAR):
+        data, at = stream.at(offset, min(_NEAR, stop - offset) + 3), -1
+        while (at := data.find(b"OggS", at + 1)) >= 0:
+            if (page := _page(stream, offset + at)) and page.granule >= 0:
+                return page
+    return None
+
+
+def _last_page(stream: Stream) -> _Page:
+    start = max(0, stream.size - _MAX_PAGE - 128)  # a tag may follow
+    tail, page = stream.at(start, stream.size), None
+    at = len(tail)
+    while not page and (at := tail.rfind(b"OggS", 0, at)) >= 0:
+        page = _page(stream, start + at)
+    if not (page and page.is_last):
+        raise cut_short("its last page is missing")
+    return page

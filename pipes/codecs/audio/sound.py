@@ -1,0 +1,143 @@
+"""A sound file as libsndfile reads it. Each format adds its own checks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.validate import import_optional
+from ...errors import DataError
+from ...storage.source import Source
+
+Samples = NDArray[np.float32]
+
+_WINDOW = 1 << 15
+_BLOCK = 1 << 17  # values that are decoded at once, and mixed while the processor still has them
+
+
+class Stream:
+    """A source from `start` on, which libsndfile reads as a file, in many small pieces."""
+
+    def __init__(self, source: Source, start: int = 0) -> None:
+        self._source, self._start, self.size = source, start, max(0, source.size - start)
+        self._position, self._window_start, self._window = 0, 0, memoryview(b"")
+        self.error: BaseException | None = None
+
+    def at(self, offset: int, size: int) -> bytes:
+        """These bytes, or those of them that there are."""
+        size = min(size, self.size - offset)
+        return bytes(self._fetch(offset, size)) if size > 0 else b""
+
+    def _fetch(self, offset: int, size: int) -> memoryview:
+        at = offset - self._window_start
+        if at < 0 or at + size > len(self._window):
+            self._window = self._source.read_at(self._start + offset, max(size, _WINDOW)).data
+            self._window_start, at = offset, 0
+        return self._window[at : at + size]
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> None:
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+
+    def readinto(self, buffer: Any) -> int:
+        if (size := min(len(buffer), self.size - self._position)) <= 0 or self.error:
+            return 0
+        try:
+            buffer[:size] = self._fetch(self._position, size)
+        except BaseException as error:  # It cannot pass through C, so it is kept for later.
+            self.error = error
+            return 0
+        self._position += size
+        return size
+
+
+def cut_short(cause: str) -> DataError:
+    return DataError(f"the file is cut short or damaged: {cause}. Restore it from a copy.")
+
+
+class Sound:
+    """An open file. It is read once."""
+
+    magic: ClassVar[re.Pattern[bytes]]
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        with self._errors():
+            self._file = sound_file()(stream)
+        self.rate: int = self._file.samplerate
+        self.channels: int = self._file.channels
+        self.frames: int = self._file.frames
+        """The samples of one channel."""
+
+    def read(self, start: int, out: Samples) -> None:
+        """Fill `out`, of (channels, samples), from sample `start` on. One row gets their mean."""
+        # Opus takes a while to forget that it started in the middle.
+        lead = self.rate // 2 if self._file.subtype == "OPUS" else 0
+        if start > lead and self._file.can_seek():
+            with self._errors():
+                self._file.seek(start - lead)
+            start = lead
+        self.read_on(start, out)
+
+    def read_on(self, skipped: int, out: Samples) -> None:
+        """Decode and drop this many samples, then fill `out`."""
+        with self._errors():
+            for _ in self._blocks(skipped):
+                pass
+            done = 0
+            for block in self._blocks(out.shape[1]):
+                _put(block, out[:, done : done + len(block)])
+                done += len(block)
+
+    def _blocks(self, count: int) -> Iterator[Samples]:
+        step = _BLOCK // self.channels
+        buffer = np.empty((min(step, count), self.channels), np.float32)
+        for done in range(0, count, step):
+            block = buffer[: count - done]
+            if self._file.buffer_read_into(block, "float32") < len(block):
+                raise cut_short("it holds fewer samples than its header says")
+            yield block
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise cut_short(getattr(error, "error_string", str(error)).rstrip(".")) from error
+        finally:
+            if self._stream.error:
+                raise self._stream.error
+
+
+def _put(block: Samples, out: Samples) -> None:
+    channels = block.shape[1]
+    if len(out) == channels:
+        out[...] = block.T
+        return
+    mean = np.add(block[:, 0], block[:, 1], out=out[0])  # many times quicker than `block.mean(1)`
+    for channel in range(2, channels):
+        mean += block[:, channel]
+    mean /= channels
+
+
+@functools.cache
+def sound_file() -> Any:
+    base: Any = import_optional("soundfile", "audio", "Decoding audio").SoundFile
+
+    class SoundFile(base):  # type: ignore[misc]
+        # The lock only guards the text of an error. A fork could leave it held for ever.
+        _sf_error_lock = contextlib.nullcontext()
+        can_seek = base.seekable
+
+        def seekable(self) -> bool:
+            return False  # or it seeks after each read, which is slow and disturbs lossy codecs
+
+    return SoundFile

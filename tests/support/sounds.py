@@ -1,0 +1,45 @@
+"""Sound files, made from a seed."""
+
+import functools
+import io
+
+import numpy as np
+import soundfile
+
+FORMATS = {
+    "wav": {"format": "WAV"},
+    "flac": {"format": "FLAC"},
+    "mp3": {"format": "MP3", "bitrate_mode": "VARIABLE", "compression_level": 0.5},
+    "cbr.mp3": {"format": "MP3", "bitrate_mode": "CONSTANT", "compression_level": 0.7},
+    "low.mp3": {"format": "MP3", "bitrate_mode": "CONSTANT", "compression_level": 0.97},
+    "ogg": {"format": "OGG", "subtype": "VORBIS"},
+    "opus": {"format": "OGG", "subtype": "OPUS", "compression_level": 0.4},
+}
+
+
+@functools.cache
+def sound(kind, seconds=3.0, rate=48_000, channels=2, seed=0, **options):
+    """A rising tone in noise, which is nowhere like another place or another channel."""
+    time = np.arange(round(seconds * rate))[:, None] / rate
+    noise = np.random.default_rng(seed).normal(0, 0.05, (len(time), channels))
+    samples = noise + 0.4 * np.sin((900 + 500 * np.arange(channels)) * time * (1 + time / 9))
+    settings = {**FORMATS.get(kind, {}), **options}
+    with soundfile.SoundFile(file := io.BytesIO(), "w", rate, channels, **settings) as out:
+        for start in range(0, len(samples), 1 << 14):  # libvorbis puts a write on the stack
+            out.write(samples[start : start + (1 << 14)])
+    return file.getvalue()
+
+
+def plain(data):
+    """What soundfile decodes in one go, as (channels, samples)."""
+    return soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0].T
+
+
+def without_tag(mp3):
+    """An MP3 without its first frame, which says how long it is."""
+    return mp3[mp3.index(mp3[:2], 100) :]
+
+
+def without_length(flac):
+    """A FLAC as it is written to a pipe."""
+    return flac[:21] + bytes([flac[21] & 0xF0, 0, 0, 0, 0]) + flac[26:]
