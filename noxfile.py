@@ -9,8 +9,6 @@ import nox
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 TORCH = {"oldest": "torch==2.6.0", "newest": "torch==2.16.0"}
-# 2.16.0 pins another cuBLAS than its own CUDA toolkit does, and cupy asks for the toolkit's.
-GPU = [".[gds]", "torch==2.15.0"]
 EXTRAS = ".[audio,hub,mds,parquet,remote,torchdata,video,webdataset]"
 # Without their CUDA libraries these are 17 MB, and enough to read into host buffers.
 KVIKIO = ["kvikio-cu13==26.10.*", "libkvikio-cu13==26.10.*", "rapids-logger==0.3.*"]
@@ -126,7 +124,7 @@ def s3(session: nox.Session) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """The tests that need a CUDA device."""
-    install(session, *TESTING, *GPU, torch=None)
+    install(session, *TESTING, ".[gds]")
     pytest(session, "-m", "gpu")
 
 

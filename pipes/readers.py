@@ -169,7 +169,7 @@ class ReaderMethods(Runner):
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
-        """Like `read_npy`, read by byte range into GPU memory through kvikio.
+        """Like `read_npy`, read by byte range into GPU memory through kvikio and cuFile.
 
         Args:
             device: Where the arrays go.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..device.gds import gds_status
-from ..diagnosis.gpu import Trial, drop_from_cache, table
+from ..diagnosis.gpu import DEFAULT, Trial, drop_from_cache, table
 from ..errors import PipeError, UsageError
 from .report import note, print_table, version_of
 
@@ -40,6 +40,7 @@ def examine(source: str | None) -> dict[str, Any]:
         "settings": {name: v for name, v in os.environ.items() if name.startswith(_SETTINGS)},
         "folder": str(place.resolve()),
         "checks": {},
+        "captures": {},
         "failures": {},
     }
 
@@ -53,8 +54,11 @@ def examine(source: str | None) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory(prefix="shardpipes-", dir=place) as folder:
         trial = Trial(Path(folder), device, **_SIZES)
-        facts["status"] = gds_status(folder, device=device)
-        for route in list(trial.routes):
+        status = facts["status"] = gds_status(folder, device=device)
+        if status.path == "unavailable":  # it could hang or end this process, and lose the report
+            facts["failures"][DEFAULT] = f"{status.reason}\n"
+            del trial.routes[DEFAULT]
+        for route in trial.routes:
             for output in trial.outputs(route):
                 name = f"{route}, as {output}"
                 facts["checks"][name] = attempt(name, trial.check, route, output)
@@ -62,6 +66,10 @@ def examine(source: str | None) -> dict[str, Any]:
             facts["drive"] = trial.drive_bytes_a_second()
             arguments = drop_from_cache, _ROUNDS, _EPOCH_SECONDS
             facts["timing"] = attempt("timing", trial.measure, *arguments)
+        for route in trial.routes:  # last, since CUDA may not work after a failed capture
+            if not facts["failures"]:
+                name = f"{route}, during a capture"
+                facts["captures"][route] = attempt(name, trial.check_capture, route)
     facts["contexts"] = [n for n in range(device.index + 1) if torch._C._cuda_hasPrimaryContext(n)]
     return facts
 
@@ -84,7 +92,15 @@ def report(facts: dict[str, Any]) -> None:
     if facts.get("timing"):
         print("\nShuffled epochs, each after dropping its files from the page cache:")
         print_table(table(facts["timing"]))
-        drive = f"{facts['drive'] / 1e9:.2f} GB/s" if facts["drive"] else "refused here"
-        print(f"A plain direct read of the same files: {drive}")
+        if drive := facts["drive"]:
+            share = facts["timing"]["routes"][DEFAULT]["alone"] / drive
+            print(
+                f"A plain direct read: {drive / 1e9:.2f} GB/s; read_npy_gds has {share:.0%} of it"
+            )
+        else:
+            print("A plain direct read is refused here")
+    if facts["captures"]:
+        print("\nA CUDA graph, while the next batch loads:")
+        print_table((route, how or "FAILED") for route, how in facts["captures"].items())
     for name, failure in facts["failures"].items():
         print(f"\n{name} FAILED:\n{failure}", end="")

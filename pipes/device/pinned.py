@@ -17,7 +17,7 @@ import torch
 
 from .._util.arrays import Bytes
 from ..memory import handover, pool
-from .streams import side_stream
+from .streams import libcuda, side_stream, working_on
 
 _MOST_BYTES = 4 << 30  # of a pool, or of a loader's workers; the system cannot swap them out
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
@@ -27,7 +27,7 @@ WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 
 def empty(size: int, device: torch.device) -> torch.Tensor:
     """Pinned bytes, allocated in the context of `device`."""
-    with torch.cuda.device(device):
+    with working_on(device):
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
 
@@ -121,6 +121,6 @@ def _call_driver(device: torch.device, name: str, *arguments: Any) -> bool:
     try:
         with side_stream(device) as stream:
             stream.synchronize()  # ends our copies, and gives this thread the device's context
-            return bool(ctypes.CDLL("libcuda.so.1")[name](*arguments) == 0)
-    except (OSError, RuntimeError):  # another maker's GPU, or CUDA has failed before
+            return bool(libcuda() and libcuda()[name](*arguments) == 0)
+    except RuntimeError:  # CUDA has failed before
         return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,16 @@ import torch
 
 # One for each GPU, since torch reuses freed memory only on the stream that allocated it.
 _side_streams: dict[torch.device, Any] = {}
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@functools.cache
+def libcuda() -> Any:
+    """NVIDIA's driver, or None, as with another maker's GPU."""
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
 
 
 def numbered(device: torch.device) -> torch.device:
@@ -27,6 +39,22 @@ def started(device: torch.device) -> torch.device:
 
 
 @contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Make a GPU current, and let this thread allocate and wait while another captures a graph.
+
+    Otherwise CUDA would refuse those calls, and the capture would fail too.
+    """
+    driver, mode = libcuda(), ctypes.c_int(_RELAXED)
+    relaxed = driver and driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)) == 0
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        if relaxed:
+            driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@contextmanager
 def side_stream(device: torch.device) -> Iterator[Any]:
     """Work on the side stream of `device`. Afterwards the results are complete, on any stream.
 
@@ -36,7 +64,7 @@ def side_stream(device: torch.device) -> Iterator[Any]:
         yield None
         return
     # Outside of its device, leaving a stream would create a context on the first GPU.
-    with torch.cuda.device(device):
+    with working_on(device):
         if device not in _side_streams:
             # With a high priority, a small kernel need not queue behind the model's.
             new = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]

@@ -27,11 +27,12 @@ from ..errors import PipeError
 from ..sources import list_shards
 from ..writing.npy import write_npy
 
-PINNED_COPY, WORKERS = "to_device", "loader, 2 workers"
+PINNED_COPY, WORKERS, DEFAULT = "to_device", "loader, 2 workers", "read_npy_gds"
 _CHUNK = 16  # volumes in a file
 _CHECKED = 12  # batches
 _MATRIX = 2048
 _BUSY = 50  # matrix products before a batch is used
+_CAPTURE = 0.1  # seconds, in which the next batch loads
 _BLOCK = 4 << 20
 
 
@@ -48,7 +49,7 @@ class Trial:
             write_npy(folder / f"{start}.npy", chunk)
         rows = _MATRIX if device.type == "cuda" else _MATRIX // 16
         self._weights = torch.empty(2, rows, rows, device=device).normal_()
-        self.routes: dict[str, dict[str, Any]] = {PINNED_COPY: {}, WORKERS: {}, "read_npy_gds": {}}
+        self.routes: dict[str, dict[str, Any]] = {PINNED_COPY: {}, WORKERS: {}, DEFAULT: {}}
         """By name, with the settings of kvikio that force it."""
         if not driver.obstacle():
             kvikio = driver.start()
@@ -73,6 +74,22 @@ class Trial:
             if route == WORKERS:
                 return "from registered memory" if pinned.registered else "through a host copy"
         return "; ".join(f"{path}: {why}" for path, why in driver.carried - before)
+
+    def check_capture(self, route: str) -> str:
+        """Raise unless a CUDA graph can be captured while the route loads its next batch."""
+        cuda: Any = torch.cuda
+        with cuda.device(self.device), self._batches(route) as batches:
+            graph, stream, epoch = cuda.CUDAGraph(), cuda.Stream(), iter(batches)
+            next(epoch)
+            with cuda.stream(stream):
+                graph.capture_begin()
+                try:
+                    self._weights[1].zero_()
+                    time.sleep(_CAPTURE)
+                finally:
+                    graph.capture_end()
+            next(epoch)
+        return "captured"
 
     def measure(
         self, prepare: Callable[[Path], None], rounds: int, limit: float = math.inf
@@ -121,6 +138,7 @@ class Trial:
 
     @contextmanager
     def _batches(self, route: str, output: str = "torch") -> Iterator[Any]:
+        gc.collect()  # a forked worker would abort if it freed a CUDA tensor
         settings, shards = self.routes[route], self._shards()
         if route in (PINNED_COPY, WORKERS):
             pipe = shards.read_npy().batch(self.batch)

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes.core.window import Window, view
-from shardpipes.device.gds import driver, gds_status, on_device
+from shardpipes.device.gds import cufile, driver, gds_status, on_device
 from shardpipes.device.gds.reader import Reader
 from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.formats.npy import open_npy
@@ -40,11 +40,12 @@ if "STAND_IN_LOG" in os.environ:
 def settle():
     """Wait until no reader's thread has work left."""
     for reader in list(READERS):
-        reader._thread.submit(time.sleep, 0).result(30)
+        reader._finisher.submit(time.sleep, 0).result(30)
 
 
 @pytest.fixture(autouse=True)
 def readers(monkeypatch):
+    monkeypatch.setattr("shardpipes.device.gds.reader._COMPAT_BYTES", 0)  # our rows are short
     begin = Reader.__init__
     monkeypatch.setattr(Reader, "__init__", lambda r, *a: (begin(r, *a), READERS.add(r))[0])
     yield
@@ -62,16 +63,21 @@ class Watched:
         return self.future.get()
 
 
+def around_reads(monkeypatch, function):
+    """Call `function(pread, handle, *arguments)` for every read that reaches kvikio or cuFile."""
+    for kind in (kvikio.CuFile, cufile.DirectFile):
+        monkeypatch.setattr(kind, "pread", lambda *a, pread=kind.pread: function(pread, *a))
+
+
 @pytest.fixture
 def reads(monkeypatch):
-    """Every read that reaches the real kvikio."""
-    made, pread = [], kvikio.CuFile.pread
+    made = []
 
-    def watch(self, buffer, size, offset, task_size):
-        made.append(Watched(pread(self, buffer, size, offset, task_size), offset, size))
+    def watch(pread, handle, buffer, size, offset, task_size):
+        made.append(Watched(pread(handle, buffer, size, offset, task_size), offset, size))
         return made[-1]
 
-    monkeypatch.setattr(kvikio.CuFile, "pread", watch)
+    around_reads(monkeypatch, watch)
     driver.carried.clear()
     return made
 
@@ -211,23 +217,25 @@ def test_an_early_exit_keeps_its_buffers_until_read_and_leaves_no_thread(tmp_pat
     before = set(threading.enumerate())
     _, device = both({"x": chunks(tmp_path, values((12, ROW)), [12])})
     take(device, range(12)).slice(0, 4).stack()
-    (thread,) = set(threading.enumerate()) - before
+    threads = [t for t in set(threading.enumerate()) - before if t.name.startswith("shardpipes")]
     del device
-    thread.join(30)
-    assert not thread.is_alive() and [read.waited for read in reads] == [True, True]
+    for thread in threads:
+        thread.join(30)
+    assert [thread.is_alive() for thread in threads] == [False, False]
+    assert [read.waited for read in reads] == [True, True]
     assert sum(gds_status().carried.values()) <= 4 * (4 * ROW + 4096)  # only what was delivered
 
 
 def test_descriptors_are_bounded(tmp_path, monkeypatch):
     host, device = both({"x": chunks(tmp_path, values((200, ROW)), [1] * 200)})
     gc.collect()
-    before, counts, pread = len(os.listdir("/proc/self/fd")), [], kvikio.CuFile.pread
+    before, counts = len(os.listdir("/proc/self/fd")), []
 
-    def counting(*arguments):
+    def counting(pread, *arguments):
         counts.append(len(os.listdir("/proc/self/fd")))
         return pread(*arguments)
 
-    monkeypatch.setattr(kvikio.CuFile, "pread", counting)
+    around_reads(monkeypatch, counting)
     assert_same(host, device, range(200))
     assert len(counts) == 200 and max(counts) - before <= 80
 
@@ -243,14 +251,13 @@ def test_a_changed_file_fails_its_own_batch_and_no_earlier_one(tmp_path):
 
 def test_a_file_cut_during_the_read_is_an_error(tmp_path, monkeypatch):
     _, device = both({"x": chunks(tmp_path, values((8, ROW)), [8])})
-    pread = kvikio.CuFile.pread
 
-    def cutting(*arguments):
+    def cutting(pread, *arguments):
         os.truncate(tmp_path / "0.npy", 200)
         return pread(*arguments)
 
-    monkeypatch.setattr(kvikio.CuFile, "pread", cutting)
-    with pytest.raises(DataError, match=r"0\.npy: kvikio could not read"):
+    around_reads(monkeypatch, cutting)
+    with pytest.raises(DataError, match=r"0\.npy: could not read"):
         take(device, [1, 5]).stack()
 
 
@@ -316,9 +323,8 @@ if DEVICE == "cuda":
         stream.synchronize()
         np.testing.assert_array_equal(torch.cat(copies).cpu(), array)
 
-    def test_the_reported_path_agrees_with_kvikios_own_count(tmp_path, reads):
+    def test_the_reported_path_is_the_one_that_read(tmp_path, reads):
         write_npy(tmp_path / "a.npy", values((8, ROW)))
-        with kvikio.SummaryMonitor() as monitor:
-            assert_same(*both({"x": list_files(tmp_path)}), [1, 5])
-            direct = monitor.get().by_backend["GDS"]["bytes_transferred"]
-        assert direct == (8 * ROW if gds_status().path == "direct" else 0)
+        assert_same(*both({"x": list_files(tmp_path)}), [1, 5])
+        direct = [isinstance(read.future, cufile.Reading) for read in reads]
+        assert direct == [gds_status().path == "direct"] * 2

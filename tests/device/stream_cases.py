@@ -21,14 +21,15 @@ from support.stand_in_gpu import calls
 
 import shardpipes as sp
 from shardpipes.cli import doctor_gpu
-from shardpipes.device import pinned
-from shardpipes.device.gds import GdsStatus, driver, reader, transfer
+from shardpipes.device import pinned, streams
+from shardpipes.device.gds import GdsStatus, cufile, driver, reader, transfer
 from shardpipes.diagnosis import gpu
 
 stand_in_gpu.install()
 gc.freeze()  # so that collecting is quick
 MAIN = threading.get_native_id()
 GPU = torch.device("cuda:1")
+COMPAT_BYTES = reader._COMPAT_BYTES
 ARRAY = values((24, 8192))
 SETTINGS = {
     "direct": {"compat_mode": kvikio.CompatMode.OFF},
@@ -39,12 +40,14 @@ SETTINGS = {
 
 @pytest.fixture(autouse=True)
 def fresh(tmp_path, monkeypatch):
+    driver._files.clear()
     monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "log"))
     (tmp_path / "log").touch()
-    for cache in (driver._cufile_route, driver.has_expandable_segments, pinned._pool_for):
+    caches = driver._cufile_route, driver.has_expandable_segments, pinned._pool_for, cufile._context
+    monkeypatch.setattr(reader, "_COMPAT_BYTES", 0)  # our rows are short
+    for cache in caches:
         cache.cache_clear()
     driver.carried.clear()
-    driver._files.clear()
     stand_in_gpu.current.__init__()
     with kvikio.defaults.set("gds_threshold", 16384):
         yield
@@ -102,22 +105,25 @@ def test_every_route_loads_ahead_on_one_side_stream_from_pinned_memory(shards, r
     assert all(call.b for call in calls("copy")) and not calls("staged")
     assert {call.a for call in calls("context")} | {call.b for call in calls("pin")} == {1}
     assert [call.a for call in calls("record_stream")] == [0] * 18
+    assert not calls("breaks_capture")
     # kvikio's own streams and copies would wait for the model.
-    assert not calls("cuStreamCreate", "cuMemcpyAsync", "wait_stream")
-    waits = {(call.thread, call.a) for call in calls("cuStreamSynchronize")}
-    assert waits == ({(MAIN, 0)} if route == "direct" else set())
-    if route != "direct":
-        assert MAIN not in {call.thread for call in calls("synchronize")}
+    assert not calls("cuStreamCreate", "cuMemcpyAsync", "cuStreamSynchronize", "wait_stream")
+    assert {call.name for call in calls() if call.thread == MAIN} <= {"record_stream"}
     for thread in {call.thread for call in calls("copy", "gather")}:
         own = [c.name for c in calls("copy", "gather", "synchronize") if c.thread == thread]
         assert own[-1] == "synchronize"
 
 
-def test_kvikios_own_copies_would_wait_for_the_model(tmp_path, shards):
-    with kvikio.defaults.set(SETTINGS["compat"]), kvikio.CuFile(tmp_path / "data/0.npy") as file:
+@pytest.mark.parametrize("route", ["direct", "compat"])
+def test_kvikios_own_reads_to_a_gpu_would_wait_for_the_model(tmp_path, shards, route):
+    cufile.bind(GPU)
+    with kvikio.defaults.set(SETTINGS[route]), kvikio.CuFile(tmp_path / "data/0.npy") as file:
         file.read(torch.empty(1 << 16, dtype=torch.uint8, device=GPU))
-    assert [call.a for call in calls("cuStreamCreate")] == [0]  # not CU_STREAM_NON_BLOCKING
-    assert calls("cuMemcpyAsync") and calls("cuStreamSynchronize")
+    (wait,) = calls("cuStreamSynchronize")
+    if route == "direct":
+        assert wait.a == 0  # the default stream
+    else:
+        assert [call.a for call in calls("cuStreamCreate")] == [0]  # not CU_STREAM_NON_BLOCKING
 
 
 def test_the_loop_runs_while_storage_stalls_on_the_next_batch(shards):
@@ -127,7 +133,7 @@ def test_the_loop_runs_while_storage_stalls_on_the_next_batch(shards):
     wait_until(lambda: len(calls("gather")) == 2)
     paused.value = 1
     next(epoch)
-    time.sleep(0.05)  # the reader's thread now waits in kvikio, and must not hold the GIL there
+    time.sleep(0.05)  # the reader's thread now waits for cuFile, which must not hold the GIL
     done, paused.value = len(calls("cuFileRead")), 0
     assert done == 2
     np.testing.assert_array_equal(joined(epoch), ARRAY[8:])
@@ -136,10 +142,36 @@ def test_the_loop_runs_while_storage_stalls_on_the_next_batch(shards):
 def test_a_direct_read_starts_only_once_its_memory_is_idle(shards):
     next(iter(chain(shards, "direct")))
     wait_until(lambda: len(calls("gather")) == 2)
-    own = [
-        c.name for c in calls("allocate", "synchronize", "cuStreamSynchronize") if c.thread == MAIN
-    ]
-    assert own == ["allocate", "synchronize", "cuStreamSynchronize"] * 2
+    issuer, idle = calls("allocate")[0].thread, []
+    for call in calls("allocate", "synchronize", "cuFileRead"):
+        if call.name == "cuFileRead":
+            assert idle.pop(0) == "allocate" and idle.pop(0) == "synchronize"
+        elif call.thread == issuer:
+            idle.append(call.name)
+    assert len(calls("cuFileRead")) == 2
+
+
+@pytest.mark.parametrize(("code", "cause"), [(-1, "Input/output error"), (-5030, "error 5030")])
+def test_a_failed_direct_read_names_the_file_and_the_cause(shards, monkeypatch, code, cause):
+    monkeypatch.setenv("STAND_IN_READ_ERROR", str(code))
+    with pytest.raises(sp.DataError, match=rf"0\.npy: could not read.*{cause}"):
+        chain(shards, "direct").peek()
+
+
+def test_a_file_is_registered_once_and_deregistered_before_it_closes(shards):
+    list(chain(shards, "direct"))
+    (registered,) = calls("cuFileHandleRegister")
+    driver._files.clear()
+    wait_until(lambda: (registered.a, True) in [c[2:] for c in calls("cuFileHandleDeregister")])
+    wait_until(lambda: not os.path.exists(f"/proc/self/fd/{registered.a}"))
+
+
+def test_a_threads_capture_mode_is_put_back():
+    with streams.side_stream(GPU):
+        pinned.empty(8, GPU)
+    assert not calls("breaks_capture")
+    torch.empty(8, device=GPU)
+    assert calls("breaks_capture")
 
 
 def test_the_side_stream_is_the_same_for_all_pipes(shards):
@@ -148,7 +180,7 @@ def test_the_side_stream_is_the_same_for_all_pipes(shards):
     assert len({call.a for call in calls("synchronize")}) == 1
 
 
-def test_large_rows_leave_no_tail_and_short_reads_are_not_counted_as_direct(tmp_path):
+def test_large_rows_leave_no_tail_and_only_what_cufile_read_counts_as_direct(tmp_path):
     for name, array in {"a": values((2, 1 << 20)), "b": values((4, 1024))}.items():
         chunks(tmp_path / name, array, [2] if name == "a" else [3, 1])
     rows = sp.list_shards(tmp_path / "a").read_npy_gds(device=GPU).batch(1)
@@ -157,9 +189,33 @@ def test_large_rows_leave_no_tail_and_short_reads_are_not_counted_as_direct(tmp_
     with kvikio.defaults.set("gds_threshold", 8000):  # the second file is shorter
         short = sp.list_shards(tmp_path / "b").read_npy_gds(device=GPU).batch(4)
         np.testing.assert_array_equal(joined(short), values((4, 1024)))
+    list(short)  # under the usual threshold
     carried = {path: size for (path, _), size in sp.gds_status().carried.items()}
-    assert carried == {"direct": sum(call.a for call in calls("cuFileRead")), "compat": 4096 + 128}
+    direct = sum(call.a for call in calls("cuFileRead"))
+    assert carried == {"direct": direct, "host": 4 * 4096}
     assert not calls("cuStreamCreate", "cuMemcpyAsync")
+
+
+@pytest.mark.parametrize(
+    ("refuses", "row", "path"), [(1, 8192, "host"), (1, 1 << 17, "compat"), (0, 8192, "direct")]
+)
+def test_short_rows_that_cannot_go_directly_take_the_host(
+    tmp_path, monkeypatch, refuses, row, path
+):
+    monkeypatch.setattr(reader, "_COMPAT_BYTES", COMPAT_BYTES)
+    monkeypatch.setenv("STAND_IN_REFUSES_FILES", str(refuses))
+    chunks(tmp_path / "a", array := values((3, row)), [3])
+    pipe = sp.list_shards(tmp_path / "a").read_npy_gds(device=GPU).batch(1)
+    np.testing.assert_array_equal(joined(pipe), array)
+    ((found, reason),) = sp.gds_status().carried
+    assert found == path and ("refused the file" in reason) == refuses
+
+
+def test_no_fallback_reads_even_labels_directly_and_leaves_kvikios_threshold(tmp_path):
+    chunks(tmp_path / "a", labels := np.arange(8), [8])
+    pipe = sp.list_shards(tmp_path / "a").read_npy_gds(device=GPU, fallback=False).batch(8)
+    np.testing.assert_array_equal(joined(pipe), labels)
+    assert len(calls("cuFileRead")) == 1 and kvikio.defaults.get("gds_threshold") == 16384
 
 
 def test_no_read_crosses_a_mapping_of_an_expandable_segment(tmp_path, monkeypatch):
@@ -292,7 +348,7 @@ def test_cupy_in_a_worker_warns(shards, monkeypatch):
 def small_doctor(monkeypatch):
     monkeypatch.setattr(doctor_gpu, "_SIZES", {"count": 20, "side": 24, "batch": 4})
     monkeypatch.setattr(doctor_gpu, "_ROUNDS", 1)
-    for name, value in {"_MATRIX": 256, "_BUSY": 1, "_CHECKED": 3}.items():
+    for name, value in {"_MATRIX": 256, "_BUSY": 1, "_CHECKED": 3, "_CAPTURE": 0}.items():
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr("shardpipes.cli.doctor._TRIAL_SECONDS", 0.01)
     # Its trial is a new process, which has no stand-in for torch.
@@ -301,9 +357,24 @@ def small_doctor(monkeypatch):
 
 def test_the_doctor_checks_and_times_every_route(tmp_path, small_doctor):
     told = run(f"doctor --gpu {tmp_path}").out
-    assert told.count(" same ") == 8 and told.count("GB/s") >= 10 and "FAILED" not in told
+    assert told.count("  same") == 8 and told.count("GB/s") >= 10 and "FAILED" not in told
     assert all(words in told for words in ("direct: ", "compat: ", "host: ", "registered memory"))
+    assert told.count(" captured\n") == 5 and "% of it" in told
     assert os.listdir(tmp_path) == ["log"] and {call.a for call in calls("context")} == {1}
+
+
+def test_the_doctor_stays_off_a_route_whose_trial_hung(tmp_path, small_doctor, monkeypatch):
+    status = GdsStatus("unavailable", "a trial read did not finish")
+    monkeypatch.setattr(doctor_gpu, "gds_status", lambda *_, **__: status)
+    told = run(f"doctor --gpu {tmp_path}", 1).out
+    assert "read_npy_gds FAILED:\na trial read did not finish" in told
+    assert told.count("  same") == 6 and not calls("cuFileHandleRegister")
+
+
+def test_the_doctor_finds_a_broken_capture(tmp_path, small_doctor, monkeypatch):
+    monkeypatch.setattr(streams, "_RELAXED", 0)
+    facts = json.loads(run(f"doctor --gpu --json {tmp_path}", 1).out)["gpu"]
+    assert list(facts["failures"]) == ["to_device, during a capture"] and facts["timing"]
 
 
 def test_the_doctor_finds_wrong_bytes(tmp_path, small_doctor, monkeypatch):

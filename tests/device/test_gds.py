@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,41 @@ def test_real_kvikio_over_stand_in_cuda(tmp_path, libcuda):
     (tmp_path / "log").touch()
     cases = "gds_cases.py", "stream_cases.py"
     run_cases(tmp_path, *cases, LD_PRELOAD=libcuda, GDS_CASES_DEVICE="cuda", **env)
+
+
+SMALL_MACHINE = f"""
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+from support import stand_in_gpu
+stand_in_gpu.install()
+from shardpipes.cli import doctor_gpu
+from shardpipes.diagnosis import gpu
+doctor_gpu._SIZES["side"], doctor_gpu._ROUNDS, gpu._MATRIX = 52, 1, 128
+doctor_gpu._SIZES["count"] = 32
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("versions", [("26.6", "0.2"), ("26.10", "0.3")], ids=lambda v: v[0])
+def test_the_installed_doctor_over_stand_in_cuda(tmp_path, versions):
+    """With each kvikio that the extra may bring. Only the sizes differ from a user's run."""
+    site, work, log = tmp_path / "site", tmp_path / "work", tmp_path / "log"
+    pins = [f"{name}-cu13=={versions[0]}.*" for name in ("kvikio", "libkvikio")]
+    pins += [f"rapids-logger=={versions[1]}.*", f"git+{Path(__file__).parents[2].as_uri()}"]
+    install = ["uv", "pip", "install", "-q", "--no-deps", "--python", sys.executable]
+    subprocess.run([*install, "--target", site, *pins], check=True)
+    (site / "sitecustomize.py").write_text(SMALL_MACHINE + f"assert {str(site)!r} in gpu.__file__")
+    work.mkdir()
+    log.touch()
+    env = {"LD_PRELOAD": build_stand_ins(tmp_path), "STAND_IN_LOG": log, "PYTHONPATH": site}
+    env = os.environ | env | {"KVIKIO_COMPAT_MODE": "OFF"}
+    command = [site / "bin" / "shardpipes", "doctor", "--gpu", "."]
+    result = subprocess.run(command, cwd=work, env=env, capture_output=True, text=True)
+    print(told := result.stdout, result.stderr)
+    assert result.returncode == 0 and "sitecustomize" not in result.stderr and not os.listdir(work)
+    assert re.search("GPUDirect Storage +direct: ", told) and re.search("contexts +cuda:1\n", told)
+    assert f"kvikio-cu13 {versions[0]}." in told
+    assert told.count("  same") == 8 and told.count(" captured\n") == 5 and "GPU busy" in told
 
 
 @pytest.mark.gpu

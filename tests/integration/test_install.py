@@ -41,18 +41,29 @@ def test_an_install_outside_the_checkout_runs_the_main_job(origin, tmp_path):
 
 def gpu_session():
     """What `nox -s gpu` installs."""
-    nodes = ast.parse((ROOT / "noxfile.py").read_text()).body
+    source = (ROOT / "noxfile.py").read_text()
+    assert 'install(session, *TESTING, ".[gds]")' in source
+    nodes = ast.parse(source).body
     named = {ast.unparse(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}
+    extras, torch = (ast.literal_eval(named[name]) for name in ("EXTRAS", "TORCH"))
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
-    return [ast.literal_eval(named["EXTRAS"]), *ast.literal_eval(named["GPU"]), *groups["test"]]
+    return [extras, torch["newest"], *groups["test"], ".[gds]"]
+
+
+def resolved(*wanted):
+    command = ["uv", "pip", "compile", "--python-platform=x86_64-manylinux_2_28", "-q", "-"]
+    pins = subprocess.check_output(command, cwd=ROOT, input="\n".join(wanted), text=True)
+    return dict(re.findall(r"^(\S+)==(\S+)", pins, re.M))
 
 
 @pytest.mark.slow
 def test_the_gds_extras_resolve_as_documented_and_in_the_gpu_session():
     manual = (ROOT / "docs" / "gpu.md").read_text()
-    documented = re.findall(r"pip install '(\.\[gds[^']*)' (torch==[\d.]+)", manual)
-    assert len(documented) == 2 and set(documented[0]) <= set(gpu_session())
-    for wanted in (gpu_session(), documented[1]):
-        command = ["uv", "pip", "compile", "--python-platform=x86_64-manylinux_2_28", "-q", "-"]
-        pins = subprocess.check_output(command, cwd=ROOT, input="\n".join(wanted), text=True)
-        assert "kvikio-cu1" in pins and "cupy-cuda1" in pins
+    rows = re.findall(r"`pip install '(\S+)' (torch==\S+)` \| (\d+) \| ([\d.]+) \|", manual)
+    assert {row[0] for row in rows} == {".[gds]", ".[gds-cu12]"}
+    for extra, torch, cuda, kvikio in rows:
+        pins = resolved(extra, torch)
+        assert pins[f"kvikio-cu{cuda}"].startswith(f"{kvikio}.") and f"cupy-cuda{cuda}x" in pins
+        assert f"nvidia-cudnn-cu{cuda}" in pins  # so torch is built for the same CUDA
+    assert set(rows[0][:2]) <= set(gpu_session())
+    assert {"kvikio-cu13", "cupy-cuda13x"} <= resolved(*gpu_session()).keys()

@@ -7,8 +7,8 @@ from pathlib import Path
 _UNUSED = {
     "libcuda.so.1": """
         cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v4 cuCtxDestroy cuCtxDestroy_v2
-        cuCtxPopCurrent cuCtxPushCurrent cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount
-        cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain
+        cuCtxPopCurrent cuCtxPushCurrent cuDeviceGetAttribute cuDeviceGetCount
+        cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2
         cuEventCreate cuEventDestroy cuEventDestroy_v2 cuEventQuery cuEventRecord cuEventSynchronize
         cuGetErrorName cuGetErrorString cuMemGetAddressRange cuMemHostRegister cuMemcpyBatchAsync
         cuMemcpyAsync cuMemcpyDtoHAsync cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync
@@ -16,7 +16,7 @@ _UNUSED = {
         cuCtxGetDevice cuLaunchHostFunc cuMemcpyHtoDAsync_v2
     """,
     "libcufile.so.0": """
-        cuFileHandleDeregister cuFileWrite cuFileBufRegister cuFileBufDeregister cuFileDriverClose
+        cuFileWrite cuFileBufRegister cuFileBufDeregister cuFileDriverClose
         cuFileDriverClose_v2 cuFileDriverSetPollMode cuFileDriverSetMaxCacheSize
         cuFileDriverSetMaxPinnedMemSize cuFileBatchIOSetUp cuFileBatchIOSubmit
         cuFileBatchIOGetStatus cuFileBatchIOCancel cuFileBatchIODestroy cuFileReadAsync

@@ -36,6 +36,8 @@ class Call(NamedTuple):
 
 
 def note(name, a=0, b=0):
+    if name in ("allocate", "blocking_copy", "pin", "synchronize"):
+        ctypes.CDLL("libcuda.so.1").unsafe_in_capture()
     with open(os.environ["STAND_IN_LOG"], "a") as log:
         log.write(f"{threading.get_native_id()} {name} {int(a)} {int(b)}\n")
 
@@ -96,6 +98,17 @@ def current_stream(device=None):
 def set_stream(stream):
     set_device(stream.device)
     current.streams[current.device] = stream
+
+
+class CUDAGraph:
+    """A capture fails if any other thread has made a call that is unsafe during one."""
+
+    def capture_begin(self):
+        pass
+
+    def capture_end(self):
+        if {call.thread for call in calls("breaks_capture")} - {threading.get_native_id()}:
+            raise RuntimeError("operation failed due to a previous error during capture")
 
 
 class OnGpu(torch.Tensor):
@@ -206,6 +219,7 @@ def install():
     torch.from_dlpack = torch.utils.dlpack.from_dlpack = lambda a: getattr(a, "tensor", a)
     torch._C._cuda_hasPrimaryContext = lambda index: index in {c.a for c in calls("context")}
     vars(torch.cuda).update(
+        CUDAGraph=CUDAGraph,
         Stream=Stream,
         _exchange_device=set_device,
         _maybe_exchange_device=_restore_device,

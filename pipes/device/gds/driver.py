@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +15,11 @@ import torch
 from ..._util.validate import import_optional
 from ...errors import DataError, PipeError, UsageError
 from ...storage import File
+from ..streams import libcuda, working_on
+from . import cufile
 
 _THREADS = 8  # kvikio's own default is one read at a time
-MAX_OPEN = 32  # each holds two descriptors
-_ALLOW_COMPAT_MODE = 1 << 1  # of cufile.h's CUfileDriverControlFlags
-_NVME, _NVME_P2P = 4, 1 << 11  # of its CUfileDriverStatusFlags
-_P2PDMA_OR_C2C = 1 << 0 | 1 << 3  # of its CUfileP2PFlags
+MAX_OPEN = 32  # each holds up to two descriptors
 
 
 class Route(NamedTuple):
@@ -40,7 +38,8 @@ _HOST_BUFFERS = Route("compat", "device='cpu' reads into host memory")
 carried: Counter[Route] = Counter()
 """The bytes that each route has delivered in this process."""
 
-_lock = threading.RLock()
+_lock = threading.Lock()
+_opening = threading.Lock()  # apart, so that a slow open does not hold up the training thread
 _files: OrderedDict[tuple[str, int, Route], tuple[Any, Route]] = OrderedDict()
 _started_in: int | None = None
 
@@ -64,21 +63,16 @@ def obstacle() -> str | None:
     """Why kvikio cannot be used here, if it cannot. This starts nothing."""
     try:
         _kvikio()
-        ctypes.CDLL("libcuda.so.1")  # kvikio asks the driver even about host memory
     except PipeError as error:
         return f"{error}; for CUDA 12 the extra is gds-cu12"
-    except OSError:
+    if not libcuda():  # kvikio asks the driver even about host memory
         return "kvikio needs NVIDIA's driver, and libcuda.so.1 cannot be loaded"
     return None
 
 
-def threshold(strict: bool) -> int:
-    """The size under which kvikio makes a device read itself, through the host and blocking."""
-    with _lock:
-        defaults = start().defaults
-        if strict:
-            defaults.set("gds_threshold", 1)
-        return int(defaults.get("gds_threshold"))
+def threshold() -> int:
+    """The size under which kvikio takes a direct read to be slower than one through the host."""
+    return int(start().defaults.get("gds_threshold"))
 
 
 @functools.cache
@@ -87,29 +81,20 @@ def has_expandable_segments() -> bool:
     return any("expandable_segments:True" in os.environ.get(n, "").replace(" ", "") for n in names)
 
 
-def best_route(device: torch.device) -> Route:
-    """The best route that this machine's set-up allows."""
-    with _lock:
-        kvikio = start()
-        if device.type != "cuda":
-            return _HOST_BUFFERS
-        with torch.cuda.device(device):  # cuFile starts in the current context
-            return _driver_route(kvikio)
-
-
 def open_handle(file: File, device: torch.device) -> tuple[Any, Route]:
-    """A kvikio handle for `file`, which closes when the last reference to it is dropped."""
-    with _lock:
-        route = best_route(device)
-        key = (file.path, file.stamp, route)
-        if key not in _files:
-            try:
-                _files[key] = _open(start(), file.path, route)
-            except RuntimeError as error:
-                raise DataError(f"{file.path} cannot be opened by kvikio: {error}") from error
-            if len(_files) > MAX_OPEN:
-                _files.popitem(last=False)
+    """A handle for `file` on the best route. It closes when its last reference is dropped."""
+    with _opening, working_on(device) if device.type == "cuda" else nullcontext():
+        kvikio = start()
+        try:
+            route = _best_route(kvikio, device)
+            key = (file.path, file.stamp, route)
+            if key not in _files:
+                _files[key] = _open(kvikio, file.path, route)
+        except RuntimeError as error:
+            raise DataError(f"{file.path} cannot be opened by kvikio: {error}") from error
         _files.move_to_end(key)
+        if len(_files) > MAX_OPEN:
+            _files.popitem(last=False)
         return _files[key]
 
 
@@ -123,28 +108,31 @@ def start() -> Any:
     """The kvikio module. From here on it cannot be used in a forked child."""
     global _started_in
     kvikio = _kvikio()
-    if _started_in is None:
-        _started_in = os.getpid()
-        chosen = {"KVIKIO_NTHREADS", "KVIKIO_NUM_THREADS"} & os.environ.keys()
-        if not chosen and kvikio.defaults.get("num_threads") == 1:
-            kvikio.defaults.set("num_threads", _THREADS)
+    with _lock:
+        if _started_in is None:
+            _started_in = os.getpid()
+            chosen = {"KVIKIO_NTHREADS", "KVIKIO_NUM_THREADS"} & os.environ.keys()
+            if not chosen and kvikio.defaults.get("num_threads") == 1:
+                kvikio.defaults.set("num_threads", _THREADS)
     return kvikio
 
 
 def _open(kvikio: Any, path: str, route: Route) -> tuple[Any, Route]:
-    """Left to itself kvikio falls back in silence, so each mode is asked for by name."""
     if route.path == "direct":
         try:
-            with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
-                return kvikio.CuFile(path, "r"), route
-        except RuntimeError as error:
-            cause = str(error).rpartition(": ")[2]
+            return cufile.DirectFile(path, kvikio.defaults.get("num_threads")), route
+        except (OSError, RuntimeError) as error:
+            cause = getattr(error, "strerror", error)
             route = Route("compat", f"cuFile refused the file or its file system: {cause}")
+    if kvikio.defaults.is_compat_mode_preferred():  # then another thread's setting is left alone
+        return kvikio.CuFile(path, "r"), route
     with kvikio.defaults.set("compat_mode", kvikio.CompatMode.ON):
         return kvikio.CuFile(path, "r"), route
 
 
-def _driver_route(kvikio: Any) -> Route:
+def _best_route(kvikio: Any, device: torch.device) -> Route:
+    if device.type != "cuda":
+        return _HOST_BUFFERS
     if kvikio.defaults.get("compat_mode") == kvikio.CompatMode.ON:
         return Route("compat", "kvikio's compatibility mode is switched on (KVIKIO_COMPAT_MODE)")
     if kvikio.defaults.is_compat_mode_preferred():
@@ -155,37 +143,21 @@ def _driver_route(kvikio: Any) -> Route:
         )
     if os.environ.get("CUFILE_FORCE_COMPAT_MODE", "").lower() == "true":
         return Route("compat", "CUFILE_FORCE_COMPAT_MODE is set")
+    cufile.bind(device)  # cuFile starts, and registers files, in the current context
     return _cufile_route(kvikio.cufile_driver)
 
 
-class _Properties(ctypes.Structure):
-    """The start of cufile.h's CUfileDrvProps_t."""
-
-    _fields_ = (
-        ("nvidia_fs_version", ctypes.c_uint * 2),
-        ("sizes", ctypes.c_size_t * 2),
-        ("status", ctypes.c_uint),
-        ("control", ctypes.c_uint),
-        ("rest", ctypes.c_uint * 64),
-    )
-
-
 @functools.cache
-def _cufile_route(cufile: Any) -> Route:
+def _cufile_route(cufile_driver: Any) -> Route:
     try:
         with _keeping_stdin():
-            cufile.driver_open()
+            cufile_driver.driver_open()
+        found = cufile.set_up()
     except RuntimeError as error:
         return Route("compat", f"cuFile did not start: {error}")
-    # Not through kvikio, which keeps its first answer: all zeros, if the driver was not yet open.
-    library, found, nvme = ctypes.CDLL("libcufile.so.0"), _Properties(), ctypes.c_uint()
-    if error_code := library.cuFileDriverGetProperties(ctypes.byref(found)):
-        return Route("compat", f"cuFile does not tell its set-up (error {error_code})")
-    if not found.control & _ALLOW_COMPAT_MODE:
+    if not found.may_fall_back:
         return CERTAIN
-    if hasattr(library, "cuFileDriverGetP2PFlags"):  # older versions have a bit of `status`
-        library.cuFileDriverGetP2PFlags(_NVME, ctypes.byref(nvme))
-    if any(found.nvidia_fs_version) or found.status & _NVME_P2P or nvme.value & _P2PDMA_OR_C2C:
+    if found.has_gds:
         return LIKELY
     return Route(
         "compat",
@@ -212,8 +184,8 @@ def _keeping_stdin() -> Iterator[None]:
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _opening
+    _lock, _opening = threading.Lock(), threading.Lock()
     carried.clear()
 
 

@@ -30,6 +30,7 @@ from .transfer import Transfer
 STRIDED = Route("host", "samples in Fortran order, interleaved or of varying shape are no ranges")
 REMOTE = Route("host", "the files are not on a local file system")
 _SMALL = Route("host", "the ranges are under kvikio's gds_threshold, where one copy is faster")
+_COMPAT_BYTES = 512 << 10  # shorter reads by kvikio are slower than the host's own gather
 
 _Loaded = tuple[torch.Tensor | list[torch.Tensor], Counter[Route]]
 """A batch on the device, and the bytes that each route carried for it."""
@@ -38,7 +39,8 @@ _Loaded = tuple[torch.Tensor | list[torch.Tensor], Counter[Route]]
 class Reader:
     """The settings of one dataset. It starts CUDA and kvikio on first use, in the using process.
 
-    Batches are loaded on a thread, which ends with this object.
+    One thread issues reads and another finishes batches, so the drive works on the next batch
+    meanwhile, and the caller waits for no stream. They end with this object.
     """
 
     def __init__(self, device: torch.device, output: str, fallback: bool, verify: bool) -> None:
@@ -46,6 +48,8 @@ class Reader:
         self._owner = os.getpid()
         self._obstacle = driver.obstacle()
         self.uses_page_cache = self._obstacle is not None
+        self._issuer = ThreadPoolExecutor(1, "shardpipes")
+        self._finisher = ThreadPoolExecutor(1, "shardpipes")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker starts on the first GPU, whichever its parent has chosen by now.
@@ -60,10 +64,6 @@ class Reader:
                 stacklevel=1,
             )
         return started(self._target)
-
-    @functools.cached_property
-    def _thread(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "shardpipes")
 
     def announce(self, path: str) -> None:
         """Say now if kvikio is out of reach."""
@@ -86,19 +86,11 @@ class Reader:
     def start(self, values: Lazy) -> Callable[[], Any]:
         """Start to read. The function that is returned waits, once, and gives the batch."""
         self.check_process()
-        plan, device = self._plan(values), self._device
-        if isinstance(plan, Route):
-            job = self._thread.submit(_through_host, values, plan, device)
-            return functools.partial(self._deliver, job)
-        assert isinstance(values, Arrays)
-        transfer = Transfer(plan, device, self.admit)
-        # kvikio waits for the default stream before each direct read. Here, between two steps, it
-        # waits once. On the thread it would wait again for whatever the model had queued since.
-        if driver.best_route(device).path == "direct":
-            transfer.start()
-        return functools.partial(self._deliver, self._thread.submit(self._finish, transfer, values))
+        issued = self._issuer.submit(self._issue, values, self._device)
+        return functools.partial(self._deliver, self._finisher.submit(self._finish, issued, values))
 
-    def _plan(self, values: Lazy) -> ReadPlan | Route:
+    def _issue(self, values: Lazy, device: torch.device) -> Transfer | Route:
+        """The reads in flight, or why the host is to read."""
         if not isinstance(values, Arrays):
             return STRIDED
         spans = values.spans
@@ -109,10 +101,22 @@ class Reader:
                 self.admit(REMOTE, spans.files.shards[number].path)
                 return REMOTE
         plan = ReadPlan.of(spans)
-        small = plan.reads.size.mean() < driver.threshold(strict=not self._fallback)
-        return _SMALL if small else plan
+        mean = plan.reads.size.mean()
+        if self._fallback and mean < driver.threshold():
+            return _SMALL
+        if device.type == "cuda" and mean < _COMPAT_BYTES:
+            file = spans.files[int(spans.file[0])]
+            _, route = driver.open_handle(file, device)
+            if route.path == "compat":
+                self.admit(route, file.path)
+                return Route("host", f"{route.reason}; for short ranges one copy is then faster")
+        return Transfer(plan, device, self.admit).start()
 
-    def _finish(self, transfer: Transfer, values: Arrays) -> _Loaded:
+    def _finish(self, issued: Future[Transfer | Route], values: Lazy) -> _Loaded:
+        transfer = issued.result()
+        if isinstance(transfer, Route):
+            return _through_host(values, transfer, self._device)
+        assert isinstance(values, Arrays)
         data, dtype = transfer.result(), values.dtype
         if self._verify:
             values.spans.files.verify(values.spans)

@@ -23,7 +23,6 @@ from .plan import ALIGN, ReadPlan
 
 _PIECE = 4 << 20  # large reads are split so that several threads share them
 _SEGMENT = 2 << 20  # with expandable segments, GPU memory is mapped in multiples of this
-_SHORT = Route("compat", "these pieces are under kvikio's gds_threshold")
 
 
 class _Read(NamedTuple):
@@ -54,7 +53,7 @@ class Transfer:
 
     @functools.cached_property
     def _buffer(self) -> torch.Tensor:
-        # torch lends freed memory at once, and kvikio writes outside any stream. So the work that
+        # torch lends freed memory at once, and cuFile writes outside any stream. So the work that
         # last used this memory must end first, as it does on leaving the side stream.
         size = int(self._plan.targets[-1])
         with side_stream(self._device):
@@ -69,9 +68,16 @@ class Transfer:
         self._buffers.append(pinned.empty(len(self._buffer), self._device))
         return self._buffers[-1]
 
-    def start(self) -> None:
+    def start(self) -> Transfer:
+        try:
+            self._issue_all()
+        except BaseException:
+            self._release()
+            raise
+        return self
+
+    def _issue_all(self) -> None:
         reads, targets = self._plan.reads, self._plan.targets
-        threshold = driver.threshold(strict=False)
         for number, where in groups(reads.file):
             file = reads.files[number]
             self._wait(leave=driver.MAX_OPEN - 1)  # bounds the descriptors that a batch holds
@@ -82,15 +88,12 @@ class Transfer:
             columns = (column[where].tolist() for column in (reads.offset, reads.size, targets))
             for offset, size, at in zip(*columns, strict=True):
                 for start, stop in pairwise(_cuts(self._buffer.data_ptr() + at, size)):
-                    taken = _SHORT if route.path == "direct" and stop - start < threshold else route
                     piece = slice(at + start, at + stop)
-                    self._issue(handle, file.path, offset + start, piece, taken)
+                    self._issue(handle, file.path, offset + start, piece, route)
 
     def result(self) -> torch.Tensor:
-        """Start if that is still to do, wait, and return the wanted bytes."""
+        """Wait for the reads, and return the wanted bytes."""
         try:
-            if not self._buffers:
-                self.start()
             self._wait(leave=0)
         finally:
             self._release()
@@ -148,6 +151,6 @@ def _drain(pending: deque[deque[_Read]], buffers: list[torch.Tensor], owner: int
 
 def _failed(path: str, offset: int, cause: object) -> DataError:
     return DataError(
-        f"{path}: kvikio could not read at offset {offset} ({cause}). The file is cut short or "
+        f"{path}: could not read at offset {offset} ({cause}). The file is cut short or "
         "its storage failed; if it is whole, try KVIKIO_COMPAT_MODE=ON."
     )
