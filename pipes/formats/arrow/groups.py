@@ -111,7 +111,7 @@ class Unpacked(Chunks):
 
     def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
-        key = key_of(_LAYOUT, pa.__version__, *specs)
+        key = key_of(_LAYOUT, pa.__version__, *specs, *(spec.kind for spec in specs.values()))
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self._specs = files, files, specs
         self.cache_bytes: float = settings_of(files.shards[0]).cache().limit

@@ -28,7 +28,7 @@ from ..files.columns import ValueColumn
 from .columns import ArrowColumn, Numbers, Values
 from .groups import Footer, Groups, InMemory, TableFiles, Unpacked, blaming
 from .ipc import ArrowFiles, Mapped
-from .schema import specs_of, storage_type
+from .schema import completed, specs_of, storage_type
 
 _LAYOUT = "arrow footers 1"
 _THREADS = 64
@@ -38,12 +38,16 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_tables(
-    format: type[TableFiles], shards: Sequence[Shard], fields: Sequence[str] | None
+    format: type[TableFiles],
+    shards: Sequence[Shard],
+    fields: Sequence[str] | None,
+    declared: Mapping[str, FieldSpec] | None = None,
 ) -> Dataset:
+    """`declared` is what a dataset's own description says of some columns."""
     files = format(shards, _footers(format, shards))
     starts = starts_of([sum(footer.counts) for footer in files.footers])
     partitions = _partitions(shards, starts)
-    types, specs = _common_schema(files, fields, partitions)
+    types, specs = _common_schema(files, fields, partitions, declared or {})
     blocks = None
     if isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers):
         columns = _columns(types, specs, partial(Mapped, files))
@@ -108,7 +112,10 @@ def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
 
 
 def _common_schema(
-    files: TableFiles, fields: Sequence[str] | None, partitions: Mapping[str, Column]
+    files: TableFiles,
+    fields: Sequence[str] | None,
+    partitions: Mapping[str, Column],
+    declared: Mapping[str, FieldSpec],
 ) -> tuple[dict[str, pa.DataType], dict[str, FieldSpec]]:
     """The types and specs of the columns to read, in which all files must agree."""
     pairs = list(zip(files.shards, files.footers, strict=True))
@@ -127,6 +134,10 @@ def _common_schema(
         if unknown := [n for n in fields or () if n not in types and n not in partitions]:
             choices = ", ".join(map(repr, [*schema.names, *partitions]))
             raise UsageError(f"{path} has no field {unknown[0]!r}; choose from {choices}")
+        for name in declared.keys() & types:
+            specs[name] = completed(specs[name], types[name], declared[name])
+            if specs[name].shape:  # files may then differ in whether their lists have a fixed size
+                types[name] = pa.list_(pa.from_numpy_dtype(specs[name].dtype))
         found.append((path, types, specs))
     first, types, specs = found[0]
     for path, other_types, other_specs in found[1:]:

@@ -21,6 +21,15 @@ def specs_of(schema: pa.Schema) -> dict[str, FieldSpec]:
     return {field.name: _spec_of(field.type, features.get(field.name)) for field in schema}
 
 
+def completed(spec: FieldSpec, type: pa.DataType, declared: FieldSpec) -> FieldSpec:
+    """`spec`, with the shape or the kind that is declared elsewhere, if the type leaves it open."""
+    if declared.kind and pa.types.is_struct(type) and {"bytes", "path"} <= set(type.names):
+        return declared
+    if declared.shape and spec.shape is None and is_list(type):
+        return _spec_of(type, {"_type": _TENSORS[0], "shape": list(declared.shape)})
+    return spec
+
+
 def _features(schema: pa.Schema) -> dict[str, Any]:
     try:
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
@@ -71,11 +80,14 @@ def is_bytes(type: pa.DataType) -> bool:
 def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
     """Numbers, or lists of them, as one read-only array. None if some are null."""
     count, array = len(array), getattr(array, "storage", array)
+    is_even = True
     while is_list(array.type) and not array.null_count:
+        if len(array) and not pa.types.is_fixed_size_list(array.type):
+            is_even &= not np.diff(np.from_dlpack(array.offsets), 2).any()
         array = array.flatten()
     if array.null_count:
         return None
-    if len(array) != count * math.prod(shape):
+    if len(array) != count * math.prod(shape) or not is_even:
         raise ValueError(f"its values do not have the declared shape {shape}")
     plain = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
     # `to_numpy` imports pandas, which delays each process's first batch by almost half a second.
