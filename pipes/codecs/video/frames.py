@@ -12,7 +12,7 @@ from ..decoder import Out, checked
 from ..images import ImageDecoder
 from .containers import MAX_PIXELS
 from .picture import Painter
-from .track import Track, track_of
+from .track import Track, part_of, track_of
 
 
 def video_source(value: Any) -> Source:
@@ -30,6 +30,7 @@ def frames_at(
     key: int = 0,
     out: NDArray[Any] | None = None,
     max_pixels: int = MAX_PIXELS,
+    span: tuple[float, float] | None = None,
 ) -> NDArray[Any]:
     """The (T, H, W, C) frames nearest to `times`, which may repeat and come in any order.
 
@@ -41,9 +42,10 @@ def frames_at(
         key: For the draws of `image`.
         out: Memory for the result. Each of its frames must be contiguous.
         max_pixels: Larger frames are a `DataError`.
+        span: The seconds of a long video that later calls will ask for too, such as an episode's.
     """
     source, wanted = video_source(video), np.asarray(times, np.float64).reshape(-1)
-    track = checked(source, track_of, source, max_pixels)
+    track = track_for(source, wanted, span, max_pixels)
     numbers = track.nearest(wanted)
     if not (near := abs(track.times[numbers] - wanted) <= tolerance).all():
         raise DataError(
@@ -51,6 +53,15 @@ def frames_at(
             f"nearest is at {track.times[numbers[near.argmin()]]:.5f} s"
         )
     return frames_of(source, track, numbers, image, key, out)
+
+
+def track_for(
+    source: Source, times: Any, span: tuple[float, float] | None, max_pixels: int = MAX_PIXELS
+) -> Track:
+    """An index that holds the frames nearest to `times`."""
+    if span and span[0] <= times.min() and times.max() <= span[1]:
+        return checked(source, part_of, source, max_pixels, span)  # type: ignore[no-any-return]
+    return checked(source, track_of, source, max_pixels)  # type: ignore[no-any-return]
 
 
 def frames_of(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator
+import copy
+from collections.abc import Callable, Container, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,7 @@ class Track:
         container = containers.container_of(source)
         packets = container == "mov" and mp4.read_tables(source)
         self.packets = packets = packets or scan(source, container, max_pixels)
-        self._max_pixels = max_pixels
+        self._max_pixels, self._left_out = max_pixels, 0
         check_frame(packets.coding.height, packets.coding.width, max_pixels)
         if packets.size.sum() > 2 * source.size:  # an edit list may show a part twice
             raise DataError("the video's index is damaged: its frames overlap. Restore it.")
@@ -59,16 +61,34 @@ class Track:
         before = np.maximum(after - 1, 0)
         return np.where(times - self.times[before] <= self.times[after] - times, before, after)
 
+    def extents(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The offset and size of the bytes that each of these frames needs."""
+        first, last = self._keys[self._keys_of(numbers)], self._order[numbers]
+        offset = self.packets.offset
+        return offset[first], offset[last] + self.packets.size[last] - offset[first]
+
+    def part(self, start: float, stop: float) -> Track:
+        """The index of just the frames that are nearest to the seconds from `start` to `stop`."""
+        low, high = self.nearest(np.array([start, stop])).tolist()
+        numbers, part = np.arange(low, high + 1), copy.copy(self)
+        keys = self._keys_of(numbers)
+        keys = np.arange(max(0, keys.min() - 1), keys.max() + 1)
+        held = np.arange(self._keys[keys[0]], self._order[numbers].max() + 1)
+        arrays = {n: v[held] for n, v in vars(self.packets).items() if isinstance(v, np.ndarray)}
+        part.packets, part._left_out = replace(self.packets, **arrays), low  # type: ignore[arg-type]
+        part.times, part._order = self.times[numbers], self._order[numbers] - held[0]
+        part._frame_of = np.where(self._frame_of[held] > high, -1, self._frame_of[held] - low)
+        part._keys, part._serves = self._keys[keys] - held[0], self._serves[keys] - low
+        return part
+
+    def _keys_of(self, numbers: Ints) -> Ints:
+        """For each frame, which of the keyframes it is decoded from."""
+        by_time = self._serves.searchsorted(numbers, "right")
+        return np.minimum(by_time, self._keys.searchsorted(self._order[numbers], "right")) - 1
+
     def decode(self, source: Source, numbers: Ints) -> Iterator[tuple[int, Any]]:
         """Each of the rising, distinct frames `numbers`, with its number."""
-        packets = self._order[numbers]
-        keys = (
-            np.minimum(
-                self._serves.searchsorted(numbers, "right"),
-                self._keys.searchsorted(packets, "right"),
-            )
-            - 1
-        )
+        packets, keys = self._order[numbers], self._keys_of(numbers)
         # A run goes on until the next keyframe that is needed lies beyond what it has decoded.
         reach = np.maximum.accumulate(packets)
         starts = [0, *(np.flatnonzero(self._keys[keys[1:]] > reach[:-1] + 1) + 1).tolist()]
@@ -95,7 +115,8 @@ class Track:
                     yield waiting.pop(), frame
                     if not waiting:
                         return
-        raise DataError(f"the video is damaged at or before frame {waiting[-1]}. Restore it.")
+        number = self._left_out + waiting[-1]
+        raise DataError(f"the video is damaged at or before frame {number}. Restore it.")
 
     def _decoded_order(self, source: Source) -> Ints:
         """The packet of each frame, as a plain decode shows it."""
@@ -173,17 +194,18 @@ def _is_regular(packets: Packets, pts: Ints) -> bool:
 class _Recent:
     """The tracks that this process used lately. It has no lock, which a fork could inherit."""
 
-    def __init__(self) -> None:
+    def __init__(self, make: Callable[..., Track]) -> None:
+        self._make = make
         self._new: dict[Hashable, Track] = {}
         self._old: dict[Hashable, Track] = {}
         self._bytes = 0
 
-    def __call__(self, source: Source, max_pixels: int) -> Track:
+    def __call__(self, source: Source, *arguments: Hashable) -> Track:
         if (identity := source.identity) is None:
-            return Track(source, max_pixels)
-        key = identity, max_pixels
+            return self._make(source, *arguments)
+        key = identity, arguments
         if (track := self._new.get(key)) is None:
-            track = self._old.get(key) or Track(source, max_pixels)
+            track = self._old.get(key) or self._make(source, *arguments)
             source._raise_failure()
             if self._bytes > _CACHE_BYTES:
                 self._old, self._new, self._bytes = self._new, {}, 0
@@ -192,4 +214,6 @@ class _Recent:
         return track
 
 
-track_of = _Recent()
+track_of = _Recent(Track)
+part_of = _Recent(lambda source, max_pixels, span: track_of(source, max_pixels).part(*span))
+"""Kept apart, so that short parts of more files than fit whole are not indexed again and again."""
