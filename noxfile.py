@@ -135,6 +135,17 @@ def peers(session: nox.Session) -> None:
     pytest(session, "-m", "peers")
 
 
+@nox.session(python="3.12", reuse_venv=True)
+def lerobot(session: nox.Session) -> None:
+    """Fresh datasets from LeRobot, read by it and by us. torchcodec needs the system's FFmpeg."""
+    install(session, *TESTING, "-r", "benchmarks/requirements-lerobot.txt", torch=None)
+    # The last release to write version 2.1 lies over the new one, which spares a second torch.
+    old = str(Path(session.create_tmp(), "v2.1").resolve())
+    packages = ["lerobot==0.3.3", "datasets==3.6.0", "huggingface-hub==0.36.2", "numpy<2.3"]
+    session.install("--target", old, "--no-deps", *packages, "deepdiff", "orderly-set", "imageio")
+    pytest(session, "-m", "lerobot", LEROBOT_PYTHON="python", LEROBOT_V2=old)
+
+
 @nox.session(python="3.11", reuse_venv=True)
 def bench(session: nox.Session) -> None:
     """The benchmarks: `-- --photos DIR` beside the peers, or `-- --quick` alone."""

@@ -129,7 +129,8 @@ def _augmented(args: argparse.Namespace) -> tuple[list[Tile], int, int]:
     tiles, views = [], []
     for number, (sample,) in enumerate(map(uncollate, islice(pipe, args.count))):
         sample |= sample.pop("target", {})
-        views = list(_views(sample.pop("image", {})))
+        # Without a field of this name, as with a robot's cameras, all pictures are drawn.
+        views = list(_views(sample.pop("image") if "image" in sample else _pictures(sample)))
         for name, image in views:
             rest = dict(sample)
             picture = _annotated(image, rest, args.size)
@@ -157,6 +158,12 @@ def _recipe_pipe(args: argparse.Namespace) -> Any:
     except TypeError as error:
         raise UsageError(f"{args.recipe}.train() {error}; see --recipe-option") from error
     return train(source, 1, **given)
+
+
+def _pictures(sample: dict[str, Any]) -> dict[str, Any]:
+    """Take the images and clips out of `sample`."""
+    names = [n for n, value in sample.items() if getattr(value, "shape", ())[-3:-2] == (3,)]
+    return {name: sample.pop(name) for name in names if np.asarray(sample[name]).dtype == np.uint8}
 
 
 def _views(images: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:

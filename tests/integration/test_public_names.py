@@ -70,7 +70,8 @@ def test_only_the_recipes_that_the_manual_names_import_inner_modules():
         text = (ROOT / f"recipes/{name}.py").read_text()
         return set(re.findall(r"^ *(?:from|import) (shardpipes\S*|\.\S*)", text, re.MULTILINE))
 
-    assert [name for name in RECIPES if imported(name) - {*MODULES}] == ["imagenet", "segmentation"]
+    inner = [name for name in RECIPES if imported(name) - {*MODULES}]
+    assert inner == ["imagenet", "lerobot", "segmentation"]
 
 
 def test_the_version_is_that_of_the_installed_package():

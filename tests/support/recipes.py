@@ -13,11 +13,13 @@ from shardpipes.recipes import (
     image_text,
     imagenet,
     latents,
+    lerobot,
     segmentation,
     tokens,
     video_clips,
     volumes,
 )
+from support import robots
 from support.peer_writers import make_mds, make_tar, tar_bytes
 
 WNIDS = ["n01440764", "n01751748", "n02119789"]
@@ -175,6 +177,10 @@ def make_tokens(root):
     return root
 
 
+def make_lerobot(root):
+    return robots.make(root, "v3.0")
+
+
 RECIPES = {
     imagenet: (make_imagenet, {"size": 16}, {}),
     cifar: (make_cifar, {}, {}),
@@ -183,6 +189,11 @@ RECIPES = {
     latents: (make_latents, {"shapes": SHAPES}, {}),
     volumes: (make_volumes, {}, {"patch": (2, 3, 4)}),
     video_clips: (make_video_clips, {"size": 8, "frames": 3, "dilation": 2}, {}),
+    lerobot: (
+        make_lerobot,
+        {"delta_timestamps": {robots.FRONT: [-0.1, 0], "action": [0, 0.3]}},
+        {},
+    ),
     tokens: (make_tokens, {"length": 8, "dtype": "uint16"}, {}),
 }
 

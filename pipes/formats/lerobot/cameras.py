@@ -1,0 +1,135 @@
+"""Video cameras: which moment of which file each frame is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.arrays import Ints, Keys, groups, place, starts_of
+from ..._util.threads import for_each
+from ...codecs.video.frames import track_for
+from ...core.dataset import Column
+from ...core.field import FieldSpec
+from ...core.lazy import Lazy
+from ...errors import DataError, PipeError
+from ...storage import Files, Shard
+from ...storage.shard import is_local
+from ...storage.source import Source, UnreadableError
+from .meta import THREADS, Episodes, Info, MissingError
+
+_AT_ONCE = 256
+
+
+class _Videos(Sequence[Shard]):
+    """A camera's files. Each is looked for when it is first needed, as there may be thousands."""
+
+    def __init__(self, info: Info, camera: str, places: Ints) -> None:
+        self._info, self._camera, self._places = info, camera, places
+        self._name(0)  # a wrong template is no fault of one video
+
+    def _name(self, number: int) -> str:
+        return self._info.name("video_path", self._places[number].tolist(), self._camera)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._info.find(self._name(number))
+
+
+class Camera(Column):
+    """A `Moment` for each frame of the episodes `which`."""
+
+    spec = FieldSpec(ragged=True)
+
+    def __init__(
+        self, info: Info, name: str, episodes: Episodes, which: Ints, timestamps: Column
+    ) -> None:
+        places, lengths = episodes.video_places[name][which], episodes.lengths[which]
+        places, self._file_of = np.unique(places, axis=0, return_inverse=True)
+        self._files = Files(_Videos(info, name, places))
+        self._starts, self._timestamps = starts_of(lengths), timestamps
+        self.seconds = episodes.video_starts[name][which]
+        self._ends = self.seconds + lengths / info.fps if info.is_v3 else None
+        self.is_local = is_local(info.folder)
+
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return _Moments(self, self._timestamps.take(ids, keys), place(self._starts, ids)[0])
+
+    def open(self, episode: int) -> tuple[str, Source]:
+        """The path of an episode's video, and its bytes."""
+        try:
+            file = self._files[self._file_of.item(episode)]
+            file.check()
+        except MissingError:
+            raise
+        except DataError as error:
+            raise UnreadableError(str(error)) from error
+        return file.path, Source._within(file, 0, file.size)
+
+    def span(self, episode: int) -> tuple[float, float] | None:
+        """The seconds of its video that an episode takes, if videos hold several."""
+        return None if self._ends is None else (self.seconds[episode], self._ends[episode])
+
+    def fetch(self, episodes: Ints, seconds: NDArray[np.float64], urgent: bool) -> None:
+        """Start to load the bytes of these frames. Errors wait for the decoder."""
+        by_file = [where for _, where in groups(self._file_of[episodes])]
+
+        def fetch_file(number: int) -> None:
+            for episode, where in groups(episodes[by_file[number]]):
+                times = seconds[by_file[number][where]]
+                with contextlib.suppress(PipeError):
+                    _, video = self.open(episode)
+                    track = track_for(video, times, self.span(episode))
+                    load = video._file.request if urgent else video._file.prefetch
+                    load(*track.extents(np.unique(track.nearest(times))))
+
+        for_each(fetch_file, len(by_file), THREADS)  # an index takes a few round trips
+
+
+class Moment(NamedTuple):
+    camera: Camera
+    episode: int
+    second: float
+    """On the clock of the episode's video."""
+
+
+@dataclass(frozen=True)
+class _Moments(Lazy):
+    camera: Camera
+    timestamps: Lazy
+    episodes: Ints
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def slice(self, start: int, stop: int) -> _Moments:
+        return _Moments(self.camera, self.timestamps.slice(start, stop), self.episodes[start:stop])
+
+    def _seconds(self) -> NDArray[np.float64]:
+        stored = np.asarray(self.timestamps.stack(), np.float64).ravel()
+        return np.asarray(self.camera.seconds[self.episodes] + stored)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _AT_ONCE):
+            yield from self.slice(start, min(start + _AT_ONCE, len(self)))._read()
+
+    def _read(self) -> Iterator[Moment]:
+        seconds = self._seconds()
+        if not self.camera.is_local:  # or each of the decoder's threads would wait in turn
+            self.camera.fetch(self.episodes, seconds, urgent=True)
+        return map(functools.partial(Moment, self.camera), self.episodes.tolist(), seconds.tolist())
+
+    def prefetch(self) -> bool:
+        cached = self.timestamps.prefetch()
+        if self.camera.is_local:  # a disk answers sooner than a frame is decoded
+            return cached
+        with contextlib.suppress(PipeError):
+            self.camera.fetch(self.episodes, self._seconds(), urgent=False)
+        return False
