@@ -11,6 +11,7 @@ import xxhash
 
 from . import command, machine, race, report
 from .isolated import ContenderError
+from .robot import POLICIES
 from .rows import MAP_STYLE, ROWS, Row
 from .workloads import RECIPE_BATCHES, workloads
 
@@ -38,7 +39,9 @@ def parse() -> argparse.Namespace:
         for prefix in prefixes:
             if not any(row.name.startswith(prefix) for row in ROWS):
                 parser.error(f"there is no row {prefix!r}; --help lists them")
-    needs_photos = any(row.workload in ("photos", *RECIPE_BATCHES) for row in options.rows)
+    needs_photos = any(
+        row.workload in ("photos", *RECIPE_BATCHES, *POLICIES) for row in options.rows
+    )
     if needs_photos and not (options.photos or options.quick):
         parser.error("give --photos DIR, or --quick")
     missing = [name for name in machine.PEERS if name not in machine.describe()["versions"]]
@@ -78,7 +81,8 @@ def main() -> int:
     loads = workloads(data, options.photos, options.quick)
     results = {"machine": described, "quick": options.quick, "rows": {}}
     failed = []
-    for row in (narrowed(row, options) for row in options.rows):
+    rows = [narrowed(row, options) for row in options.rows]
+    for row in (row for row in rows if row.contenders):
         start = time.perf_counter()
         try:
             if options.prepare:

@@ -20,8 +20,10 @@ from typing import Any, Self
 
 import psutil
 
+from .environments import python_of
 from .isolated import PATIENCE, ContenderError, over_tree, rollup
 from .turns import serve
+from .workloads import Workload
 
 ENVIRONMENT = {
     # No peer may call out, for a version check or for credentials.
@@ -34,13 +36,14 @@ ENVIRONMENT = {
 
 
 class Process:
-    """Runs a job of turns.py in a fork, with its own process group.
+    """Runs a job of turns.py in a fork, or in another Python, with its own process group.
 
     The first `wait` returns once the job's imports are done.
     """
 
-    def __init__(self, mode: str, *job: Any) -> None:
+    def __init__(self, mode: str, job: str, workload: Workload, *arguments: Any) -> None:
         _import_once()
+        python = python_of(job, workload.folder.parent)
         self._connection, theirs = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
@@ -50,11 +53,17 @@ class Process:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.dup2(self._log.fileno(), 1)
             os.dup2(self._log.fileno(), 2)
-            serve(theirs, mode, *job)
+            if python:
+                os.set_inheritable(theirs.fileno(), True)
+                os.chdir(Path(__file__).parents[1])
+                os.execv(python, [python, "-m", "benchmarks.turns", str(theirs.fileno())])
+            serve(theirs, mode, job, workload, *arguments)
 
         self._child = multiprocessing.get_context("fork").Process(target=main)
         self._child.start()
         theirs.close()
+        if python:
+            self._connection.send((mode, job, workload, *arguments))
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .robot import POLICIES
+
 Setting = dict[str, Any]
 
 # How each kind of prepared folder is written: `module.function` in contenders/, and its keywords.
@@ -22,6 +24,7 @@ STORES: dict[str, tuple[str, Setting]] = {
     "turbo-raw": ("turboloader.write", {"raw": True}),
     "mds": ("streaming.write", {}),
     "litdata": ("litdata.write", {}),
+    "lerobot": ("lerobot.write", {}),
 }
 _OWN = ("ours.", "plain.")
 
@@ -185,6 +188,16 @@ def _arrays() -> list[Row]:
     ]
 
 
+def _robot(policy: str) -> Row:
+    ours = [
+        Contender("ours", "ours.load_robot", "lerobot"),
+        Contender("ours, 2 workers", "ours.load_robot", "lerobot", [{"workers": 2}]),
+    ]
+    settings = [*_each("workers", 2, 3, 0, backend="torchcodec"), {"workers": 2, "backend": "pyav"}]
+    peer = Contender("LeRobot", "lerobot.load", "lerobot", settings)
+    return Row(policy, policy, "stream", [*ours, peer], _each_against_each(ours, [peer]))
+
+
 def _cold(workload: str) -> Row:
     """Photos stay undecoded here, since decoding them is slower than any disk."""
     read = Contender(READ, "plain.sequential_read", "paged", limit=True)
@@ -218,4 +231,5 @@ def _first(workload: str) -> Row:
 
 _ALL_FOUR = ("photos", "records", "latents", "volumes")
 ROWS = [*_photos(), *_recipes(), _pixels(), *_arrays()]
+ROWS += map(_robot, POLICIES)
 ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]

@@ -6,6 +6,7 @@ import importlib
 import itertools
 import math
 import shutil
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -125,3 +126,8 @@ def serve(connection: Connection, mode: str, *description: Any) -> None:
             connection.send((None, getattr(job, method)(*arguments)))
     except Exception:
         connection.send((traceback.format_exc(), None))
+
+
+if __name__ == "__main__":
+    parent = Connection(int(sys.argv[1]))
+    serve(parent, *parent.recv())

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 from PIL import Image
 
+from . import robot
 from .traces import TRACES
 from .workloads import CROP, VIEWS, Workload
 
@@ -26,7 +27,8 @@ def verify(workload: Workload, batches: Iterable[dict[str, Any]]) -> None:
         batches = itertools.islice(batches, -(-expected // workload.batch))
     columns = (_columns(workload, batch) for batch in batches)
     identify = _identify_photos if workload.photos else _identify_arrays
-    order = identify(workload, columns)
+    is_robot = workload.recipe in robot.POLICIES
+    order = _identify_frames(workload, batches) if is_robot else identify(workload, columns)
     # A loader that only makes full batches fills the last one from its next epoch.
     if len(order) == -(-expected // workload.batch) * workload.batch:
         order = order[:expected]
@@ -56,6 +58,30 @@ def _identify_arrays(workload: Workload, batches: Iterable[list[np.ndarray]]) ->
 def _digests(columns: Iterable[np.ndarray]) -> Iterator[tuple[int, ...]]:
     rows = (np.ascontiguousarray(column).reshape(len(column), -1) for column in columns)
     return zip(*(map(xxhash.xxh3_64_intdigest, each) for each in rows), strict=True)
+
+
+def _identify_frames(workload: Workload, batches: Iterable[dict[str, Any]]) -> list[int]:
+    """By index. Windows must be exact, and some samples' cameras look like what was recorded."""
+    policy, order = robot.POLICIES[workload.recipe], []
+    for batch in batches:
+        index = np.asarray(batch["index"])[:, None]
+        first = index - index % robot.EPISODE
+        last = np.minimum(first + robot.EPISODE, workload.count) - 1
+        due = {name: index + frames for name, frames in policy.offsets.items()}
+        taken = {name: frames.clip(first, last) for name, frames in due.items()}
+        padded = all(np.array_equal(batch[f"{n}_is_pad"], due[n] != taken[n]) for n in due)
+        if not (padded and np.array_equal(batch["action"][..., 0], taken["action"])):
+            raise WrongSamplesError("The windows are not those that were asked for.")
+        for number, name in enumerate(robot.CAMERAS):
+            frames, size = taken.get(name, index)[0], (CROP, CROP) if policy.crops else robot.SIZE
+            images = np.asarray(batch[name][0]).reshape(len(frames), 3, *size).transpose(0, 2, 3, 1)
+            recorded = np.array([robot.pictures(workload.photos, n)[number] for n in frames])
+            if policy.crops:  # of most of the picture, so they have nearly its colour
+                images, recorded = images.mean(axis=(1, 2)), recorded.mean(axis=(1, 2))
+            if np.abs(images - recorded.astype(float)).mean() > (20 if policy.crops else 8):
+                raise WrongSamplesError(f"{name} does not show frame {index[0, 0]}.")
+        order += index.ravel().tolist()
+    return order
 
 
 def _identify_photos(workload: Workload, batches: Iterable[list[np.ndarray]]) -> list[int]:

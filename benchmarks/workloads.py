@@ -10,6 +10,8 @@ import numpy as np
 import xxhash
 from PIL import Image
 
+from .robot import EPISODE, POLICIES
+
 CROP = 224
 QUALITY = 90
 MAX_SIDE = 500
@@ -106,6 +108,7 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
     latents = {"text": ("float16", (77, 768)), "latent": ("float16", (4, 64, 64))}
     full = [
         Workload("photos", 4096, 64, photos=files),
+        Workload("robot", 8 * EPISODE, 32, photos=files),
         Workload("records", 200_000, 256, records),
         Workload("latents", 8000, 64, latents),
         Workload("volumes", 256, 4, {"volume": ("float32", (128, 128, 128))}),
@@ -114,7 +117,7 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
     found = {each.name: replace(each, folder=data / _folder_name(each)) for each in sized}
     for recipe, batch in RECIPE_BATCHES.items():
         found[recipe] = replace(found["photos"], recipe=recipe, batch=batch)
-    return found
+    return found | {policy: replace(found["robot"], recipe=policy) for policy in POLICIES}
 
 
 def _folder_name(workload: Workload) -> str:

@@ -6,8 +6,9 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.recipes import self_supervised
+from shardpipes.recipes import lerobot, self_supervised
 
+from .. import robot
 from ..workloads import CROP, MAX_SIDE, PIXELS_SIDE, QUALITY, TIMM_POLICY, Epochs, Workload
 
 _CROP = sp.RandomResizedCrop(CROP, flip=True)
@@ -40,7 +41,17 @@ def load(
     pipe = getattr(shards, f"read_{reader}")().shuffle(workload.buffer)
     if decode and (decoders := _decoders(workload, reader)):
         pipe = pipe.decode(decoders)
-    pipe = pipe.batch(workload.batch)
+    return _epochs(pipe.batch(workload.batch), workers)
+
+
+def load_robot(workload: Workload, folder: Path, *, workers: int = 0) -> Epochs:
+    policy = robot.POLICIES[workload.recipe]
+    image = sp.RandomResizedCrop(CROP, robot.SCALE) if policy.crops else None
+    options = {"delta_timestamps": policy.delta_timestamps, "image": image}
+    return _epochs(lerobot.train(folder, workload.batch, **options), workers)
+
+
+def _epochs(pipe: sp.Pipe, workers: int) -> Epochs:
     if workers:
         loader = DataLoader(pipe, batch_size=None, num_workers=workers, persistent_workers=True)
     else:
