@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
             if not any(row.name.startswith(prefix) for row in ROWS):
                 parser.error(f"there is no row {prefix!r}; --help lists them")
     needs_photos = any(
-        row.workload in ("photos", *RECIPE_BATCHES, *POLICIES) for row in options.rows
+        row.workload in ("photos", "clips", *RECIPE_BATCHES, *POLICIES) for row in options.rows
     )
     if needs_photos and not (options.photos or options.quick):
         parser.error("give --photos DIR, or --quick")

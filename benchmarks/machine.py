@@ -11,7 +11,7 @@ import psutil
 
 CORES = 2
 PEERS = ["ffcv", "nvidia-dali-cuda130", "webdataset", "mosaicml-streaming", "litdata", "spdl"]
-PEERS += ["timm", "turboloader"]
+PEERS += ["av", "timm", "torchcodec", "turboloader"]
 _OTHERS = ["shardpipes", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba"]
 
 

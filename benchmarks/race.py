@@ -51,7 +51,8 @@ def prepare(row: Row, workload: Workload) -> None:
 
 
 def _stores(row: Row, workload: Workload) -> list[str]:
-    source = [] if workload.photos else ["npy"]
+    source = ["videos"] * (workload.recipe == "clip") if workload.photos else ["npy"]
+    source += ["videos-encoded"] * (row.name == "clips-stored")
     return list(dict.fromkeys(source + [each.store for each in row.contenders if each.store]))
 
 

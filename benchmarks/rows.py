@@ -17,6 +17,10 @@ STORES: dict[str, tuple[str, Setting]] = {
     "paged": ("ours.write", {}),
     "paged-encoded": ("ours.write", {"encode": True, "workers": 2}),
     "paged-raw": ("ours.write", {"raw": True, "workers": 2}),
+    "videos": ("video.write", {}),
+    "videos-encoded": ("video.write", {"encode": True}),
+    "paged-videos": ("ours.write_videos", {"source": "videos"}),
+    "paged-videos-encoded": ("ours.write_videos", {"source": "videos-encoded"}),
     "beton": ("ffcv.write", {}),
     "beton-raw": ("ffcv.write", {"raw": True}),
     "turbo": ("turboloader.write", {}),
@@ -150,6 +154,33 @@ def _pixels() -> Row:
     return Row("pixels", "photos", "stream", ours + peers, _each_against_each(ours, peers))
 
 
+def _clips() -> list[Row]:
+    def peers(store: str, suffix: str = "") -> list[Contender]:
+        settings = [{"native": native, "workers": n} for native in (True, False) for n in (2, 3)]
+        return [
+            Contender(
+                name + suffix,
+                "video.load",
+                store,
+                [{"decoder": name.lower(), **s} for s in settings],
+            )
+            for name in ("torchcodec", "PyAV")
+        ]
+
+    def row(name: str, store: str, *groups: list[Contender]) -> Row:
+        ours = [_ours(PAGED, store), _ours(WORKERS, store, workers=2)]
+        compared = [Comparison(o.name, [p.name for p in group]) for group in groups for o in ours]
+        return Row(
+            name, "clips", "stream", [*(p for group in groups for p in group), *ours], compared
+        )
+
+    on_ours = peers("videos-encoded", ", on our files")
+    return [
+        row("clips", "paged-videos", peers("videos")),
+        row("clips-stored", "paged-videos-encoded", peers("videos"), on_ours),
+    ]
+
+
 def _arrays() -> list[Row]:
     workers = _each("workers", 2, 0)
     ffcv = [{"threads": 2, "parallel": True}, {"threads": 1, "parallel": False}]
@@ -230,6 +261,6 @@ def _first(workload: str) -> Row:
 
 
 _ALL_FOUR = ("photos", "records", "latents", "volumes")
-ROWS = [*_photos(), *_recipes(), _pixels(), *_arrays()]
+ROWS = [*_photos(), *_recipes(), _pixels(), *_clips(), *_arrays()]
 ROWS += map(_robot, POLICIES)
 ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]

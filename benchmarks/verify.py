@@ -11,7 +11,7 @@ from PIL import Image
 
 from . import robot
 from .traces import TRACES
-from .workloads import CROP, VIEWS, Workload
+from .workloads import CLIP_FRAMES, CROP, VIEWS, Workload
 
 _AUGMENTED = 512  # samples that are checked of a recipe, whose epochs take long
 
@@ -41,12 +41,20 @@ def verify(workload: Workload, batches: Iterable[dict[str, Any]]) -> None:
 def _columns(workload: Workload, batch: dict[str, Any]) -> list[np.ndarray]:
     """The arrays of a batch. Each view of an image is one."""
     by_name = {key.split(".")[0]: value for key, value in batch.items()}
+    if workload.recipe == "clip":
+        return [_first_frames(np.asarray(batch["video"])), np.asarray(batch["label"])]
     if workload.recipe not in VIEWS:
         return [np.asarray(by_name[name]) for name in workload.fields]
     views = by_name["image"]
     if isinstance(views, dict):
         views = [view for stacked in views.values() for view in stacked.unbind(1)]
     return [*map(np.asarray, views), np.asarray(by_name["label"])]
+
+
+def _first_frames(clips: np.ndarray) -> np.ndarray:
+    if clips.shape[1] != CLIP_FRAMES or (clips[:, 1:] == clips[:, :-1]).all(axis=(2, 3, 4)).any():
+        raise WrongSamplesError(f"A clip does not have {CLIP_FRAMES} different frames.")
+    return clips[:, 0]
 
 
 def _identify_arrays(workload: Workload, batches: Iterable[list[np.ndarray]]) -> list[int]:

@@ -18,6 +18,7 @@ MAX_SIDE = 500
 PIXELS_SIDE = 256
 TIMM_POLICY = "rand-m9-mstd0.5-inc1"
 SIGMAS = (0.1, 2.0)
+CLIP_FRAMES, CLIP_STEP, CLIP_SCALE = 16, 2, (0.5, 1.0)
 
 
 class View(NamedTuple):
@@ -58,7 +59,7 @@ class Workload:
     folder: Path = Path()
     """Holds one folder for each format."""
     recipe: str = "crop"
-    """What is done to photos: crop and flip, or one of `RECIPE_BATCHES`."""
+    """What is done to photos: crop and flip, "clip" of a video, or one of `RECIPE_BATCHES`."""
 
     @property
     def fields(self) -> list[str]:
@@ -115,6 +116,9 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
     ]
     sized = [replace(each, count=each.count // 16) for each in full] if quick else full
     found = {each.name: replace(each, folder=data / _folder_name(each)) for each in sized}
+    films = files[:: max(1, len(files) // 8)][: 4 if quick else 8]
+    clips = Workload("clips", 16 if quick else 128, 4, photos=films, recipe="clip")
+    found["clips"] = replace(clips, folder=data / _folder_name(clips))
     for recipe, batch in RECIPE_BATCHES.items():
         found[recipe] = replace(found["photos"], recipe=recipe, batch=batch)
     return found | {policy: replace(found["robot"], recipe=policy) for policy in POLICIES}

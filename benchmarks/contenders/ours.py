@@ -9,7 +9,18 @@ from shardpipes import augment as A
 from shardpipes.recipes import lerobot, self_supervised
 
 from .. import robot
-from ..workloads import CROP, MAX_SIDE, PIXELS_SIDE, QUALITY, TIMM_POLICY, Epochs, Workload
+from ..workloads import (
+    CLIP_FRAMES,
+    CLIP_SCALE,
+    CLIP_STEP,
+    CROP,
+    MAX_SIDE,
+    PIXELS_SIDE,
+    QUALITY,
+    TIMM_POLICY,
+    Epochs,
+    Workload,
+)
 
 _CROP = sp.RandomResizedCrop(CROP, flip=True)
 RECIPES = {
@@ -29,6 +40,11 @@ def write(
     encoder = sp.Pixels(PIXELS_SIDE) if raw else sp.Jpeg(quality=QUALITY, max_side=MAX_SIDE)
     codecs = {"image": encoder} if encode or raw else None
     sp.write_paged(workload, folder, encode=codecs, workers=workers)
+
+
+def write_videos(workload: Workload, folder: Path, *, source: str) -> None:
+    files = [workload.folder / source / f"{index}.mp4" for index in range(workload.count)]
+    sp.write_paged(({"video": f.read_bytes(), "label": n} for n, f in enumerate(files)), folder)
 
 
 def load(
@@ -60,6 +76,9 @@ def _epochs(pipe: sp.Pipe, workers: int) -> Epochs:
 
 
 def _decoders(workload: Workload, reader: str) -> dict[str, object]:
+    if workload.recipe == "clip":
+        crop = sp.RandomResizedCrop(CROP, CLIP_SCALE)
+        return {"video": sp.Clip(CLIP_FRAMES, step=CLIP_STEP, image=crop)}
     if workload.photos:
         return {"image.jpg" if reader == "tar" else "image": RECIPES[workload.recipe]}
     if reader != "tar":

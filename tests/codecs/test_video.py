@@ -1,0 +1,354 @@
+"""Clips hold the frames of a plain decode, and cost only what they need."""
+
+import io
+import os
+import pickle
+import tarfile
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support.chains import run
+from support.servers import file_server
+from torch.utils.data import DataLoader
+
+import shardpipes as sp
+from shardpipes import augment as A
+from shardpipes.codecs.video import containers, frames_at, track
+
+av = pytest.importorskip("av")
+from support.videos import KINDS, UNEVEN, as_array, encode, plain, turned, video, x264  # noqa: E402
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_clip_has_the_frames_of_a_plain_decode(kind, tmp_path):
+    (path := tmp_path / "video").write_bytes(video(kind))
+    frames, times = plain(video(kind))
+    whole = sp.Clip(len(frames) + 1, start=0, mask=True)(path)
+    assert whole["mask"].tolist() == [True] * len(frames) + [False]
+    assert np.array_equal(as_array(whole["frames"])[:-1], frames)
+    for start in range(len(frames)):
+        step = (1, 2, 17)[start % 3]
+        expected = frames[start::step][:3]
+        assert np.array_equal(
+            as_array(sp.Clip(len(expected), step=step, start=start)(path)), expected
+        )
+    if "avi" not in kind:  # which stores no times
+        assert np.array_equal(frames_at(path, times[[7, 2, 7, -1]], 1e-6), frames[[7, 2, 7, -1]])
+
+
+def test_a_time_without_a_frame_is_an_error():
+    assert np.array_equal(frames_at(video(), [0.085], 0.01), plain(video())[0][2:3])
+    with pytest.raises(sp.DataError, match=r"no frame within 0.001 s of 0.08500 s.*0.08000"):
+        frames_at(video(), [0.04, 0.085], 0.001)
+
+
+def numbers_of(clip, data):
+    frames = plain(data)[0]
+    return [(frames == frame).all(axis=(1, 2, 3)).argmax().item() for frame in as_array(clip)]
+
+
+def test_random_starts_cover_all_that_fit_and_the_center_is_in_the_middle():
+    clips = [numbers_of(sp.Clip(4, step=12)(video(), key), video()) for key in range(30)]
+    assert {tuple(clip) for clip in clips} == {tuple(range(n, n + 37, 12)) for n in range(4)}
+    assert numbers_of(sp.Clip(2, step=3, start="center")(video()), video()) == [18, 21]
+    with pytest.raises(sp.DataError, match="40 frames, so it ends before start=40"):
+        sp.Clip(1, start=40)(video())
+
+
+def test_a_rate_takes_the_nearest_frames():
+    assert numbers_of(sp.Clip(4, rate=12.5, start=3)(video()), video()) == [3, 5, 7, 9]
+    data = video("variable rate")
+    nearest = [abs(UNEVEN - UNEVEN[2] - 101.37 * n).argmin() for n in range(20)]
+    assert numbers_of(sp.Clip(20, rate=1000 / 101.37, start=2)(data), data) == nearest
+    clips = [sp.Clip(4, rate=25 / 12, mask=True)(video(), key) for key in range(30)]
+    assert {numbers_of(clip["frames"], video())[-1] for clip in clips} == {36, 37, 38, 39}
+    assert all(clip["mask"].all() for clip in clips)
+    assert sp.Clip(3, rate=1, mask=True)(video())["mask"].tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("image", [None, sp.Resize((16, 24))])
+@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
+def test_a_short_video_is_padded_and_masked(image, on_error):
+    videos = sp.from_iterable([{"video": video()}, {"video": encode(count=5)}])
+    clip = sp.Clip(4, step=2, start=0, image=image, mask=True)
+    batch = videos.decode({"video": clip}, on_error=on_error).batch(2).peek()["video"]
+    assert batch["mask"].tolist() == [[True] * 4, [True, True, True, False]]
+    assert batch["frames"].shape[:3] == (2, 4, 3) and batch["frames"].dtype == torch.uint8
+    assert batch["frames"][1, 3].equal(sp.Clip(1, start=4, image=image)(encode(count=5))[0])
+    with pytest.warns(UserWarning, match="mask=True"):
+        sp.Clip(6)(encode(count=5))
+
+
+IMAGES = [
+    sp.RandomResizedCrop(24, flip=True),
+    sp.RandomResizedCrop(100, scale=(0.05, 0.2), flip=True),
+    sp.RandomResizedCrop(40, interpolation="bicubic"),
+    sp.CenterCrop((20, 60), resize=30),
+    sp.CenterCrop(90, resize=96),
+    sp.ScaleJitter(50, flip=True, fill=9),
+    sp.ResizeAndPad(500),
+    sp.Resize(11),
+]
+
+
+@pytest.mark.parametrize(
+    "kind", ["BT.709", "full range", "10 bits", "odd 4:4:4", "VP9, odd and full", "RGB"]
+)
+def test_resized_planes_are_close_to_resized_frames(kind):
+    frames = plain(video(kind))[0][5:7]
+    for key, image in enumerate(IMAGES * 2):
+        clip = sp.Clip(2, start=5, image=image)(video(kind), key)
+        errors = (clip.float() - image(frames, key)).abs()
+        assert errors.mean() < 3, image
+    for image in (sp.CenterCrop(31), sp.Resize(9, mode="L"), sp.Resize(9, interpolation="nearest")):
+        assert sp.Clip(2, start=5, image=image)(video(kind)).equal(image(frames))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "upright"),
+    [
+        ((0, 1, -1, 0), lambda x: np.rot90(x, -1, (1, 2))),
+        ((0, -1, 1, 0), lambda x: np.rot90(x, 1, (1, 2))),
+        ((-1, 0, 0, -1), lambda x: x[:, ::-1, ::-1]),
+        ((-1, 0, 0, 1), lambda x: x[:, :, ::-1]),
+        ((0, 1, 1, 0), lambda x: x.swapaxes(1, 2)),
+    ],
+)
+@pytest.mark.parametrize("kind", ["b-frames", "fragments"])
+def test_frames_are_turned_upright(kind, matrix, upright):
+    data, frames = turned(video(kind), *matrix), upright(plain(video(kind))[0][:2]).copy()
+    assert np.array_equal(as_array(sp.Clip(2, start=0)(data)), frames)
+    crop = sp.RandomResizedCrop(32, flip=True)
+    assert (sp.Clip(2, start=0, image=crop)(data, 3).float() - crop(frames, 3)).abs().mean() < 3
+    assert psnr(plain(sp.Video()(data))[0][:2], frames) > 32
+
+
+def test_augmentations_are_drawn_once_for_all_frames():
+    crop, operations = sp.RandomResizedCrop(24), (A.RandAugment(), A.RandomErasing(p=1))
+    for key in range(4):
+        for then in (operations, (*operations, lambda x: x / 255 + torch.rand(()))):
+            cropped = sp.Clip(3, image=crop)(video(), key)
+            clip = sp.Clip(3, image=crop.then(*then))(video(), key)
+            assert clip.equal(sp.FullImage().then(*then)(cropped, key))
+
+
+@pytest.fixture(scope="module")
+def long_video():
+    noise = np.random.default_rng(0).integers(0, 256, (400, 96, 96, 3), np.uint8)
+    return sp.Video(rate=25, crf=1, keyframes=8)(noise)
+
+
+@pytest.mark.parametrize("kind", ["paged", "tar", "parquet", "files"])
+def test_little_of_a_remote_video_is_fetched(tmp_path, long_video, kind):
+    (root := tmp_path / "www").mkdir()
+    name = {"paged": "paged/", "files": "a.mp4"}.get(kind, f"a.{kind}")
+    if kind == "paged":
+        sp.write_paged([{"mp4": long_video}] * 2, root / name)
+    elif kind == "tar":
+        with tarfile.open(root / name, "w") as tar:
+            (info := tarfile.TarInfo("a.mp4")).size = len(long_video)
+            tar.addfile(info, io.BytesIO(long_video))
+        sp.index_tar(root / name)
+    elif kind == "parquet":
+        import datasets
+
+        features = datasets.Features(mp4=datasets.Video(decode=False))
+        rows = {"mp4": [{"bytes": long_video, "path": None}] * 2}
+        datasets.Dataset.from_dict(rows).cast(features).to_parquet(root / name)
+    else:
+        (root / name).write_bytes(long_video)
+    with file_server(root) as server:
+        shards = sp.list_shards(f"{server.url}/{name}", cache_dir=tmp_path / "cache")
+        videos = shards.map(lambda s: {"mp4": s}) if kind == "files" else shards.read(kind)
+        clips = list(videos.decode({"mp4": sp.Clip(4, start=203)}).batch(1))
+        assert server.fetched() < len(clips) * len(long_video) / 8
+    assert np.array_equal(as_array(clips[-1]["mp4"][0]), plain(long_video)[0][203:207])
+
+
+def damaged(data):
+    start = data.index(b"mdat") + 900
+    return data[:start] + bytes(range(256)) * 4 + data[start + 1024 :]
+
+
+BAD = {
+    "empty": (lambda: b"", "not an MP4"),
+    "text": (lambda: "video.mp4", "not str"),
+    "cut mp4": (lambda: video()[:-900], "cut short"),
+    "cut fragments": (lambda: video("fragments")[:-900], "cut short"),
+    "cut webm": (lambda: video("VP8")[:-900], "cut short"),
+    "cut avi": (lambda: video("MJPEG")[:-900], "cut short"),
+    "damaged": (lambda: damaged(video()), "damaged"),
+    "transport stream": (lambda: x264("", container="mpegts"), r"Video\(\)"),
+    "other codec": (lambda: encode("png", "mov", 2, pix_fmt="rgb24"), r"png.*Video\(\)"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_bad_video_is_a_data_error_that_follows_on_error(kind):
+    make, message = BAD[kind]
+    videos = sp.from_iterable([{"video": video()}, {"video": make()}])
+    clips = {"video": sp.Clip(40, image=sp.Resize((8, 8)))}
+    with pytest.raises(sp.DataError, match=f"item 1, field 'video': .*{message}"):
+        list(videos.decode(clips))
+    assert len(list(videos.decode(clips, on_error="skip"))) == 1
+    batch = videos.decode(clips, on_error="replace").batch(2).peek()["video"]
+    assert batch[0].equal(batch[1])
+
+
+@pytest.mark.parametrize("decode", [sp.Clip(1), sp.Video()])
+def test_a_playlist_opens_nothing(tmp_path, monkeypatch, decode):
+    (tmp_path / "a.mp4").write_bytes(video())
+    monkeypatch.chdir(tmp_path)
+    with file_server(tmp_path) as server:
+        hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{server.url}/a.mp4\n#EXT-X-ENDLIST\n"
+        for text in (hls, "ffconcat version 1.0\nfile a.mp4\n"):
+            with pytest.raises(sp.DataError, match="not an MP4"):
+                decode(text.encode())
+        assert server.log == []
+
+
+@pytest.mark.parametrize("kind", ["b-frames", "VP8"])
+def test_the_limits(monkeypatch, kind):
+    assert sp.Clip(1, max_pixels=48 * 64)(video(kind)).shape == (1, 3, 48, 64)
+    for decode in (sp.Clip(1, max_pixels=3000), sp.Video(max_pixels=3000)):
+        with pytest.raises(sp.DataError, match=r"64 x 48 pixels.*max_pixels"):
+            decode(video(kind))
+    monkeypatch.setattr(containers, "MAX_FRAMES", 39)
+    for decode in (sp.Clip(1), sp.Video()):
+        with pytest.raises(sp.DataError, match="more than 39 frames"):
+            decode(video(kind))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"step": 0},
+        {"rate": 0},
+        {"rate": 5, "step": 2},
+        {"start": "end"},
+        {"start": -1},
+        {"image": abs},
+    ],
+)
+def test_wrong_arguments_are_refused(arguments):
+    with pytest.raises(sp.UsageError, match=next(iter(arguments))):
+        sp.Clip(4, **arguments)
+
+
+@pytest.fixture
+def clips(tmp_path):
+    kinds = ["b-frames", "AV1", "VP8", "HEVC"] * 2
+    sp.write_paged([{"video": video(kind)} for kind in kinds], tmp_path / "data")
+    videos = sp.list_shards(tmp_path / "data").split_by_worker().read_paged().shuffle(8)
+    return videos.decode({"video": sp.Clip(3, image=sp.RandomResizedCrop(16))}).batch(2)
+
+
+def test_workers_forked_after_peek_give_the_same_clips(clips):
+    clips.set_epoch(0)
+    clips.peek()
+    loader = DataLoader(clips, None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    assert run(loader) == run(clips) == run(pickle.loads(pickle.dumps(clips)))
+
+
+def test_a_clip_is_decoded_on_the_calling_thread(monkeypatch):
+    videos, counts = (
+        [*map(video, ["b-frames", "AV1", "VP8", "HEVC"]), encode(count=2, size=(720, 1280))],
+        [],
+    )
+    paint = sp.codecs.video.picture.Painter.__call__
+
+    def counting(*arguments):
+        result = paint(*arguments)
+        counts.append(len(os.listdir("/proc/self/task")))
+        return result
+
+    sp.Resize(8)(np.zeros((9, 9, 3), np.uint8))
+    sp.codecs.resize._opencv()
+    monkeypatch.setattr(sp.codecs.video.picture.Painter, "__call__", counting)
+    before = len(os.listdir("/proc/self/task"))
+    for data in videos:
+        for image in (None, sp.Resize(16), sp.Resize(800)):
+            sp.Clip(2, image=image)(data)
+    assert len(counts) == 30 and max(counts) <= before
+
+
+def test_the_cache_of_indexes_is_bounded_and_sees_a_new_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(track, "_CACHE_BYTES", 20_000)
+    for number in range(20):
+        (path := tmp_path / f"{number % 10}.mp4").write_bytes(
+            data := encode(count=2 + number // 10)
+        )
+        assert sp.Clip(3, mask=True)(path)["mask"].sum() == len(plain(data)[0])
+    assert len(track.track_of._new) + len(track.track_of._old) <= 10
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_memory_is_flat_over_100_000_clips(tmp_path):
+    kinds = [*["b-frames"] * 6, "AV1", "VP8", "HEVC"]
+    videos = [*map(video, kinds), damaged(video())]
+    sp.write_paged([{"video": data} for data in videos * 100], tmp_path / "data")
+    clip = sp.Clip(2, image=sp.RandomResizedCrop(16))
+    samples, sizes = sp.list_shards(tmp_path / "data").read_paged(), []
+    pipe = samples.decode({"video": clip}, on_error="replace", max_errors=1000).batch(50)
+    with warnings.catch_warnings(action="ignore"):
+        sp.stages.decode._log.disabled = True
+        try:
+            for _ in range(100):
+                assert sum(len(batch["video"]) for batch in pipe) == 1000
+                sizes.append(psutil.Process().memory_info().rss)
+        finally:
+            sp.stages.decode._log.disabled = False
+    assert max(sizes[50:]) - max(sizes[:10]) < 8 << 20
+
+
+def psnr(a, b):
+    return 10 * np.log10(255**2 / np.mean((a.astype(np.float32) - b) ** 2))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_video_keeps_every_frame_and_its_time(kind):
+    frames, times = plain(video(kind))
+    stored = sp.Video(crf=12)(video(kind))
+    again, times_again = plain(stored)
+    assert again.shape == frames.shape and psnr(again, frames) > (
+        30 if kind == "interlaced" else 35
+    )
+    assert np.allclose(times_again, np.arange(40) / 25 if "avi" in kind else times, atol=1e-3)
+    assert np.array_equal(as_array(sp.Clip(3, step=2, start=6)(stored)), again[6:12:2])
+
+
+def test_video_gives_the_same_bytes_in_any_process(tmp_path):
+    samples = [{"video": x264("", size=(144, 256))}, {"video": x264("", container="mpegts")}] * 2
+    sp.write_paged(samples, tmp_path / "data", encode={"video": sp.Video()}, workers=2)
+    stored = [sample["video"] for sample in sp.list_shards(tmp_path / "data").read_paged()]
+    assert stored == [sp.Video()(sample["video"]) for sample in samples]
+
+
+def test_video_shrinks_places_keyframes_and_keeps_the_sound():
+    def packets(data, kind):
+        with av.open(io.BytesIO(data)) as file:
+            streams = [stream for stream in file.streams if stream.type == kind]
+            return [(bytes(p), p.is_keyframe) for s in streams for p in file.demux(s) if p.size]
+
+    data = video("mov with sound")
+    stored = sp.Video(24, keyframes=8)(data)
+    assert psnr(plain(stored)[0], as_array(sp.Resize(24)(plain(data)[0]))) > 28
+    assert [n for n, (_, key) in enumerate(packets(stored, "video")) if key] == [0, 8, 16, 24, 32]
+    assert packets(stored, "audio") == packets(data, "audio") != []
+    assert packets(sp.Video(audio=False)(data), "audio") == []
+
+
+def test_video_takes_arrays_and_refuses_what_is_bad():
+    frames = plain(video())[0]
+    stored = sp.Video(rate=12.5, crf=12)(frames)
+    assert psnr(plain(stored)[0], frames) > 35 and plain(stored)[1][-1] == 39 / 12.5
+    assert sp.Video(rate=12.5, crf=12)(torch.from_numpy(frames).movedim(-1, 1)) == stored
+    with pytest.raises(sp.UsageError, match="rate=30"):
+        sp.Video()(frames)
+    for kind in ("empty", "cut mp4", "cut fragments", "cut webm", "cut avi", "damaged"):
+        with pytest.raises(sp.DataError, match=BAD[kind][1]):
+            sp.Video()(BAD[kind][0]())
