@@ -173,6 +173,11 @@ def damaged(data):
     return data[:start] + bytes(range(256)) * 4 + data[start + 1024 :]
 
 
+def holed(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes(2000) + data[middle + 2000 :]
+
+
 BAD = {
     "empty": (lambda: b"", "not an MP4"),
     "text": (lambda: "video.mp4", "not str"),
@@ -181,6 +186,8 @@ BAD = {
     "cut webm": (lambda: video("VP8")[:-900], "cut short"),
     "cut avi": (lambda: video("MJPEG")[:-900], "cut short"),
     "damaged": (lambda: damaged(video()), "damaged"),
+    "hole in webm": (lambda: holed(video("VP8")), "damaged"),
+    "hole in avi": (lambda: holed(video("MJPEG")), "damaged"),
     "transport stream": (lambda: x264("", container="mpegts"), r"Video\(\)"),
     "other codec": (lambda: encode("png", "mov", 2, pix_fmt="rgb24"), r"png.*Video\(\)"),
 }
@@ -349,6 +356,6 @@ def test_video_takes_arrays_and_refuses_what_is_bad():
     assert sp.Video(rate=12.5, crf=12)(torch.from_numpy(frames).movedim(-1, 1)) == stored
     with pytest.raises(sp.UsageError, match="rate=30"):
         sp.Video()(frames)
-    for kind in ("empty", "cut mp4", "cut fragments", "cut webm", "cut avi", "damaged"):
+    for kind in BAD.keys() - {"text", "transport stream", "other codec"}:
         with pytest.raises(sp.DataError, match=BAD[kind][1]):
             sp.Video()(BAD[kind][0]())

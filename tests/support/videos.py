@@ -103,6 +103,7 @@ KINDS = {
     "H.264, avi": lambda: x264(_B, container="avi"),
     "MJPEG": lambda: encode("mjpeg", "avi", pix_fmt="yuvj422p"),
     "ProRes": lambda: encode("prores_ks", "mov", pix_fmt="yuv422p10le"),
+    "live recording": lambda: x264(_B, container="matroska", mux={"live": "1"}, sound=True),
     "FFV1": lambda: encode("ffv1", "matroska"),
     "MPEG-2": lambda: encode("mpeg2video", "matroska", gop_size=12, max_b_frames=2),
 }

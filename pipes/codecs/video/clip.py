@@ -113,8 +113,8 @@ class Clip(Decoder):
     def _choose(self, track: Track, key: int) -> tuple[Ints, Any]:
         """The numbers of the frames, and which of them are not padding."""
         if self.rate is None:
-            offsets = self.step * np.arange(self.frames)
-            wanted = self._start(len(track) - offsets.item(-1), len(track), key) + offsets
+            steps = self.step * np.arange(self.frames)
+            wanted = self._start(len(track) - steps.item(-1), len(track), key) + steps
             return np.minimum(wanted, len(track) - 1), wanted < len(track)
         times, offsets = track.times, np.arange(self.frames) / self.rate
         # The last frame is the nearest for half a frame more.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,20 @@ MAX_FRAMES = 1 << 22  # 38 hours at 30 a second
 REENCODE = "Store it with Video(), which re-encodes it."
 CUT_SHORT = "the video is cut short. Restore it from a copy."
 
-_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide")
+_STARTS = {
+    "mov": rb".{4}(ftyp|moov|mdat|free|skip|wide)",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "avi": rb"RIFF.{4}AVI ",
+    "flv": rb"FLV\x01",
+    "mpeg": rb"\0\0\x01\xba",
+    "mpegts": rb"G.{187}G",
+}
+# The segment, its clusters, and the other elements that may lie in or beside them (RFC 9559).
+_ELEMENTS = {"18538067": 2, "1f43b675": 1} | dict.fromkeys(
+    ["1a45dfa3", "114d9b74", "1549a966", "1654ae6b", "1c53bb6b", "1941a469", "1043a770", "1254c367",
+     "e7", "5854", "a7", "ab", "a3", "a0", "af", "ec", "bf"], 0,
+)  # fmt: skip
+_MAX_PARTS = 4 * MAX_FRAMES
 _MAX_BOXES = 1 << 20
 _BUFFER = 256 << 10
 
@@ -28,36 +42,49 @@ def pyav() -> Any:
 def container_of(source: Source) -> str:
     """FFmpeg's name for the container. None of these can name other files, as playlists do."""
     head = source.read_at(0, 256).tobytes()
-    if head[4:8] in _FIRST_BOXES:
-        return "mov"
-    if head.startswith(b"\x1a\x45\xdf\xa3"):
-        name, size = "matroska", _matroska_size(head)
-    elif head.startswith(b"RIFF") and head[8:12] == b"AVI ":
-        name, size = "avi", 8 + int.from_bytes(head[4:8], "little")
-    elif head.startswith(b"FLV\x01"):
-        name, size = "flv", 0
-    elif head.startswith(b"\0\0\x01\xba"):
-        name, size = "mpeg", 0
-    elif head[:1] == head[188:189] == b"G":
-        name, size = "mpegts", 0
-    else:
-        raise DataError(
-            f"it is not an MP4, MOV, Matroska, WebM or AVI video: it starts {head[:12]!r}"
-        )
-    if source.size < size:
-        raise DataError(CUT_SHORT)
-    return name
+    for name, start in _STARTS.items():
+        if re.match(start, head, re.DOTALL):
+            return name
+    raise DataError(f"it is not an MP4, MOV, Matroska, WebM or AVI video: it starts {head[:12]!r}")
 
 
-def _matroska_size(head: bytes) -> int:
-    """Where the segment says that it ends. A live recording does not say, and gives 0."""
-    at = 0
-    for _ in ("the header", "the segment"):
-        width = 9 - int.from_bytes(head[at + 4 : at + 5]).bit_length()
-        unknown = (1 << 7 * width) - 1
-        size = int.from_bytes(head[at + 4 : at + 4 + width]) & unknown
-        at += 4 + width + size
-    return 0 if size == unknown else at
+def _check_whole(source: Source, name: str) -> None:
+    """FFmpeg takes a cut for the end, and passes over damage between frames, without an error."""
+    if name == "mov":
+        list(top_boxes(source))
+    parse, at, end = {"matroska": _element, "avi": _chunk}.get(name), 0, source.size
+    for _ in range(_MAX_PARTS):
+        if not parse or at >= end:
+            return
+        if (found := parse(source.read_at(at, 12).tobytes())) is None:
+            raise DataError(f"the video is damaged or cut short at byte {at:,}. Restore it.")
+        header, size, depth = found
+        if at + header + size > source.size:
+            raise DataError(CUT_SHORT)
+        if depth == 2 and size:
+            more = source.read_at(end := at + header + size, 4).tobytes() == b"RIFF"
+            end = source.size if more else end  # anything else that follows is not the video's
+        at += header + (0 if depth else size)
+    raise DataError(f"the video has more than {_MAX_PARTS:,} parts. Cut it.")
+
+
+def _element(head: bytes) -> tuple[int, int, int] | None:
+    """The sizes of a Matroska element's header and content, and how many levels lie in it."""
+    name = head[: 9 - head[0].bit_length()]
+    width = 9 - int.from_bytes(head[len(name) : len(name) + 1]).bit_length()
+    if name.hex() not in _ELEMENTS or width > 8:
+        return None
+    unknown = (1 << 7 * width) - 1  # as in a live recording
+    size = int.from_bytes(head[len(name) : len(name) + width]) & unknown
+    return len(name) + width, 0 if size == unknown else size, _ELEMENTS[name.hex()]
+
+
+def _chunk(head: bytes) -> tuple[int, int, int] | None:
+    """The same for a chunk of an AVI file."""
+    size = int.from_bytes(head[4:8], "little")
+    if head[:4] == b"RIFF" or (head[:4] == b"LIST" and head[8:] in (b"movi", b"rec ")):
+        return 12, max(0, size - 4), 1 + (head[:4] == b"RIFF")
+    return (8, size + size % 2, 0) if re.match(rb"[\w ]{4}", head) else None
 
 
 def top_boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
@@ -82,10 +109,9 @@ def top_boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
 @contextlib.contextmanager
 def opened(source: Source, name: str, max_pixels: int) -> Iterator[Any]:
     """The first video stream, in FFmpeg's demuxer for the container `name`."""
-    if name == "mov":
-        list(top_boxes(source))  # FFmpeg takes a cut for the end
     source.seek(0)
     source.prefetch(0, source.size)
+    _check_whole(source, name)
     options = {"protocol_whitelist": "none", "threads": "1", "max_pixels": str(max_pixels)}
     with (
         as_data_errors(),

@@ -44,7 +44,7 @@ def read_tables(source: Source) -> Packets | None:
         if b"mvex" in dict(movie):  # fragments have their own tables
             return None
         tracks = (_leaves(content) for kind, content in movie if kind == b"trak")
-        track = next((t for t in tracks if t[b"hdlr"][8:12] == b"vide"), None)
+        track = next((t for t in tracks if bytes(t[b"hdlr"][8:12]) == b"vide"), None)
         return (track and _packets(track, _timescale(dict(movie)[b"mvhd"]), source.size)) or None
     except (LookupError, ValueError, ZeroDivisionError, OverflowError, struct.error) as error:
         raise DataError(f"the video's index is damaged ({error!r}). Restore it.") from error

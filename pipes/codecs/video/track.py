@@ -59,7 +59,9 @@ class Track:
         """The numbers of the frames that are shown closest to `times`."""
         after = np.minimum(self.times.searchsorted(times), len(self) - 1)
         before = np.maximum(after - 1, 0)
-        return np.where(times - self.times[before] <= self.times[after] - times, before, after)
+        is_later = times - self.times[before] > self.times[after] - times
+        numbers: Ints = np.where(is_later, after, before)
+        return numbers
 
     def extents(self, numbers: Ints) -> tuple[Ints, Ints]:
         """The offset and size of the bytes that each of these frames needs."""
@@ -102,21 +104,26 @@ class Track:
     ) -> Iterator[tuple[int, Any]]:
         waiting, wanted = numbers.tolist()[::-1], set(self._order[numbers].tolist())
         # A video that refreshes gradually has no whole picture until its next "keyframe".
-        for first in self._keys[max(0, key - 1) : key + 1].tolist()[::-1]:
-            latest = -1
+        for attempt in (key, key - 1) if key else (0,):
+            first, latest = self._keys.item(attempt), -1
             for frame in self._frames(decoder, source, range(first, max(wanted) + 1), wanted):
-                if (number := self._frame_of.item(frame.pts)) < 0:
-                    continue
-                if number <= latest:
+                number = self._frame_of.item(frame.pts)
+                if frame.is_corrupt and not self._leads(frame.pts, attempt):
+                    raise _damaged(self._left_out + numbers.item(-1))
+                if 0 <= number <= latest:
                     raise DataError(f"its frames are not in the order of their times. {REENCODE}")
-                if number > waiting[-1] or (frame.is_corrupt and number >= self._serves[key]):
-                    break
-                if (latest := number) == waiting[-1]:
+                latest = max(latest, number)
+                if waiting and number == waiting[-1]:
                     yield waiting.pop(), frame
-                    if not waiting:
-                        return
-        number = self._left_out + waiting[-1]
-        raise DataError(f"the video is damaged at or before frame {number}. Restore it.")
+            if not waiting:
+                return
+        raise _damaged(self._left_out + waiting[-1])
+
+    def _leads(self, packet: int, key: int) -> bool:
+        """Whether a frame is shown before this keyframe, and so may refer to what came earlier."""
+        if self._frame_of[packet] < 0:
+            return bool(self.packets.pts[packet] < self.packets.pts[self._keys[key]])
+        return bool(self._frame_of[packet] < self._serves[key])
 
     def _decoded_order(self, source: Source) -> Ints:
         """The packet of each frame, as a plain decode shows it."""
@@ -182,6 +189,10 @@ class Track:
                 data = source.read_at(start, length).data
             if size:
                 yield number, data[offset - start : offset - start + size]
+
+
+def _damaged(frame: int) -> DataError:
+    return DataError(f"the video is damaged at or before frame {frame}. Restore it from a copy.")
 
 
 def _is_regular(packets: Packets, pts: Ints) -> bool:

@@ -58,7 +58,7 @@ class Video:
     short_side: int | None = None
     _: KW_ONLY
     crf: int = 23
-    keyframes: int = 16
+    keyframes: int = 32
     audio: bool = True
     rate: float | None = None
     max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed write may raise it.

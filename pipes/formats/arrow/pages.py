@@ -43,7 +43,7 @@ def value_ranges(file: File, start: int, size: int, optional: bool) -> list[tupl
                 if at + 4 > header[3]:
                     return None
                 (length,) = _LENGTH.unpack(
-                    file.read(start + at, 4) if is_sparse else page[at : at + 4]
+                    file.read(start + at, 4).data if is_sparse else page[at : at + 4]
                 )
                 ranges.append((start + at + 4, length))
                 at += 4 + length
