@@ -22,6 +22,7 @@ import xxhash
 from torch.utils import data
 
 from .randomness import derive
+from .threads import serial_torch
 
 _PROBES = 1024  # of one value; its parts share them
 _FEWEST_PROBES = 4
@@ -105,7 +106,8 @@ def _runs(array: Any, probes: int) -> Iterator[int]:
         if isinstance(array, np.ndarray):
             yield xxhash.xxh3_64_intdigest(array.flat[start : start + length].tobytes())
         elif array.is_cpu:
-            run = array.detach().reshape(-1)[start : start + length].contiguous()
+            with serial_torch():
+                run = array.detach().reshape(-1)[start : start + length].contiguous()
             yield xxhash.xxh3_64_intdigest(run.view(torch.uint8).numpy().tobytes())
 
 

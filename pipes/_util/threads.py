@@ -1,48 +1,31 @@
 """Threads: how many to use, and ordered work on them."""
 
 import contextlib
-import math
+import ctypes
+import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+import torch
 from torch.utils.data import get_worker_info
 
-from . import ranks
+from . import cgroups, ranks
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_LINGER = 1.0  # seconds for which a helper without work stays
 
 
 def cores() -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([count or 1, *_quotas()])
-
-
-def _quotas() -> Iterator[int]:
-    """The CPU quotas, in cores, of this process's control groups and of those above them."""
-    groups = {Path()}  # a container may see its own group as the root
-    with contextlib.suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    for group in groups:
-        v1 = [_CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in (v1, [_CGROUPS / group / "cpu.max"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = (int(word) for file in files for word in file.read_text().split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+    return min([count or 1, *cgroups.cpu_quotas()])
 
 
 def fair_share() -> int:
@@ -50,9 +33,33 @@ def fair_share() -> int:
     shared = own = cores()
     if ranks.of_scheduler():  # it may have bound each rank to cores of its own already
         machine = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1)
-        shared = min([machine, *_quotas()])
+        shared = min([machine, *cgroups.cpu_quotas()])
     worker = get_worker_info()
     return max(1, min(own, shared // ranks.on_machine()) // (worker.num_workers if worker else 1))
+
+
+@contextlib.contextmanager
+def serial_torch() -> Iterator[None]:
+    """Meanwhile, torch does this thread's work on this thread alone.
+
+    torch's own threads spin, wait for the slowest among them, and hang in a forked process once
+    its parent has used them. `torch.set_num_threads` would change the model's threads too, but
+    OpenMP keeps a count for each thread.
+    """
+    threads, set_threads = torch.get_num_threads(), _openmp_setter()
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(threads)
+
+
+@functools.cache
+def _openmp_setter() -> Callable[[int], object]:
+    try:
+        return ctypes.PyDLL(torch._C.__file__).omp_set_num_threads  # of the OpenMP that torch links
+    except (AttributeError, OSError):  # a build without OpenMP
+        return lambda threads: None
 
 
 def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
@@ -87,30 +94,83 @@ def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
 
     Of several errors the first by index is raised, so timing cannot change it.
     """
-    indexes = iter(range(count))
+    if threads < 2 or count < 2:
+        for index in range(count):
+            fn(index)
+        return
+    indexes: Iterator[int] = iter(range(count))
     lock = threading.Lock()  # without the GIL, a shared iterator may repeat or skip values
-    errors: dict[int, Exception] = {}
+    errors: dict[int, BaseException] = {}
+    to_call = [fn]
 
     def take() -> int | None:
         with lock:
-            return next(indexes, None)
+            return next(indexes, None) if not errors else None
 
-    def work() -> None:
-        for index in iter(take, None):
-            try:
-                fn(index)
-            except Exception as error:
-                errors[index] = error
-            if errors:
-                return
+    def work(working: threading.Lock) -> None:
+        with working:
+            for index in iter(take, None):
+                try:
+                    to_call[0](index)
+                except BaseException as error:
+                    errors[index] = error
 
-    helpers = [threading.Thread(target=work) for _ in range(min(threads, count) - 1)]
-    for helper in helpers:
-        helper.start()
+    own, *others = (threading.Lock() for _ in range(min(threads, count)))
     try:
-        work()
+        with _helpers.running([functools.partial(work, working) for working in others]):
+            work(own)
     finally:
-        for helper in helpers:
-            helper.join()
+        indexes = iter(())
+        for working in others:  # a helper that has not begun finds nothing left, so nobody waits
+            with working:
+                pass
+        to_call.clear()  # nor does it hold the caller's memory
     if errors:
-        raise errors[min(errors)]
+        # An interrupt goes first.
+        raise errors[min(errors, key=lambda index: (isinstance(errors[index], Exception), index))]
+
+
+class _Helpers:
+    """Threads that sleep between calls, since starting one costs as much as copying a megabyte."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._alive = self._wanted = 0
+
+    @contextlib.contextmanager
+    def running(self, calls: list[Callable[[], None]]) -> Iterator[None]:
+        """Offer each call to a thread."""
+        with self._lock:
+            while self._alive < self._wanted + len(calls):
+                threading.Thread(target=self._serve, name="shardpipes-helper", daemon=True).start()
+                self._alive += 1
+            self._wanted += len(calls)
+        try:
+            for call in calls:
+                self._calls.put(call)
+            yield
+        finally:
+            with self._lock:
+                self._wanted -= len(calls)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._calls.get(timeout=_LINGER)()
+            except Empty:
+                with self._lock:
+                    if self._alive > self._wanted:
+                        self._alive -= 1
+                        return
+
+
+_helpers = _Helpers()
+
+
+def _after_fork() -> None:
+    global _helpers
+    _helpers = _Helpers()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Bytes, Ints
+from .._util.threads import serial_torch
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
@@ -31,9 +32,9 @@ def antialiased(
         return pixels
     dtype = pixels.dtype
     work = dtype if dtype == np.uint8 else np.promote_types(dtype, np.float32)
-    # torch would make this copy on its thread pool.
     batch = torch.from_numpy(np.require(pixels, work, ["C", "W"])[None]).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(batch, shape, mode=interpolation, antialias=True)
+    with serial_torch():
+        resized = torch.nn.functional.interpolate(batch, shape, mode=interpolation, antialias=True)
     result: NDArray[Any] = resized.numpy()[0].transpose(1, 2, 0)
     if work != dtype and dtype.kind in "iu":
         result = np.rint(result).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)

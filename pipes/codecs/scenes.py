@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._util.threads import serial_torch
 from ..core.collate import to_tensor, wrap_like
 from ..core.field import FieldSpec
 from ..errors import DataError, UsageError
@@ -150,7 +151,8 @@ def _chosen(value: Any, stays: NDArray[np.bool_], boxes: str) -> Any:
     if len(value) != len(stays):
         raise DataError(f"it has {len(value)} entries for the {len(stays)} boxes of {boxes!r}")
     if isinstance(value, torch.Tensor):
-        return wrap_like(value[torch.from_numpy(stays)], value)
+        with serial_torch():
+            return wrap_like(value[torch.from_numpy(stays)], value)
     return value[stays] if isinstance(value, np.ndarray) else [*itertools.compress(value, stays)]
 
 

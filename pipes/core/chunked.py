@@ -131,9 +131,12 @@ class _Packed(Lazy):
         return self._located().stack()
 
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        return self.stacks_among(1, bounds)
+
+    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
         if self.column.spec.ragged:
             return super().stacks(bounds)
-        return self._located().stacks(bounds)
+        return self._located().stacks_among(fields, bounds)
 
     def prefetch(self) -> bool:
         return self.column._chunks.unpack_ahead(self.ids)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._util.threads import serial_torch
 from ..errors import DataError
 from ..memory import pool
 from .field import UNKNOWN, FieldSpec
@@ -86,6 +87,7 @@ def keeps_integers(values: Any, array: NDArray[Any]) -> bool:
     return len(integers) < len(given) and all(old == new for old, new in integers)
 
 
+@serial_torch()
 def _stack(tensors: list[torch.Tensor]) -> Any:
     """One tensor of their class and metadata, or the list itself if they differ in those."""
     batch = torch.stack(tensors, out=empty_like_rows(tensors[0], len(tensors)))

@@ -27,6 +27,7 @@ from .seekable import Sources
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
 _READ_BLOBS = 64
 _GROUP_BYTES = 4 << 20
+_ALL_GROUPS_BYTES = 8 << 20
 _FEW_ROWS = 1 << 14
 
 
@@ -59,6 +60,8 @@ class ArrayColumn(Column):
     spec: FieldSpec
     locate: Callable[[Ints, Keys], Spans]
     in_order: bool = False
+
+    plans_alone = True
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -123,6 +126,9 @@ class Arrays(Lazy):
         return to_tensor(self.read()) if has_tensor_type(self.dtype) else list(self)
 
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+        return self.stacks_among(1, bounds)
+
+    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
         sample_bytes = math.prod(self.shape) * self.dtype.itemsize
         if len(bounds) == 2 or not sample_bytes or not has_tensor_type(self.dtype):
             yield from super().stacks(bounds)
@@ -131,7 +137,7 @@ class Arrays(Lazy):
         copy = self.slice(first, bounds[-1]).spans.copier(sample_bytes // each)
         # Small batches are read several at a time, since a read has a cost of its own.
         batch_bytes = (bounds[1] - first) * sample_bytes
-        step = max(1, _GROUP_BYTES // batch_bytes)
+        step = max(1, min(_GROUP_BYTES, _ALL_GROUPS_BYTES // fields) // batch_bytes)
         for at in range(0, len(bounds) - 1, step):
             group = bounds[at : at + step + 1]
             low, high = group[0] - first, group[-1] - first
@@ -203,6 +209,8 @@ class BlobColumn(Column):
     locate: Callable[[Ints], Spans]
     parse: Callable[[Bytes], Any] | None = None
     spec: FieldSpec = FieldSpec(ragged=True)  # noqa: RUF009
+
+    plans_alone = True
 
     def lengths(self, ids: Ints) -> Ints:
         return super().lengths(ids) if self.parse else np.maximum(0, self.locate(ids).size)

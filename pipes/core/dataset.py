@@ -26,6 +26,7 @@ _BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enou
 _MAX_BLOCK = 1024
 _MIN_BLOCKS = 64
 _SCAN = 1 << 18
+_FEW_FIELDS = 48
 
 
 class Column(ABC):
@@ -36,6 +37,8 @@ class Column(ABC):
     """The size of the cache into which the values are unpacked, if they are."""
     unpacked_bytes = 0
     """What one value takes there, if that is known."""
+    plans_alone = False
+    """Whether `take` keeps arrays of its own, which a table's fields do not."""
 
     @abstractmethod
     def take(self, ids: Ints, keys: Keys) -> Lazy:
@@ -125,11 +128,14 @@ class Dataset:
         return f"{self.shards[shard[0]].path}, sample {row[0]} (number {sample} of the dataset)"
 
     def cost(self) -> tuple[int, int]:
-        """Roughly how many byte ranges a field of one sample takes, and the sample's bytes."""
+        """Roughly how many byte ranges a few fields of one sample take, and its bytes."""
         unpacked = sum(column.unpacked_bytes for column in self.columns.values())
         size = max(1, self.nbytes // max(len(self), 1), unpacked)
         # A large sample may be read as a patch, row by row.
-        return 1 + size // (64 << 10), size
+        return 1 + size // (64 << 10) + self._fields_alone() // _FEW_FIELDS, size
+
+    def _fields_alone(self) -> int:
+        return sum(column.plans_alone for column in self.columns.values())
 
     @functools.cached_property
     def cache_bytes(self) -> float:

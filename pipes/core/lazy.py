@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints, groups, sort_order
+from .._util.threads import serial_torch
 from .collate import alike, as_list, collate, empty_like_rows, to_tensor, uncollate
 from .field import FieldSpec
 
@@ -58,6 +59,10 @@ class Lazy(ABC):
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
         """The batches between each two `bounds`."""
         return (self.slice(start, stop).stack() for start, stop in pairwise(bounds))
+
+    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
+        """The same, as one of so many fields, which share the memory for reading ahead."""
+        return self.stacks(bounds)
 
     @property
     def by_field(self) -> bool:
@@ -217,7 +222,7 @@ class Record(Lazy):
 
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
         alone, tables = self._by_table()
-        columns = {name: values.stacks(bounds) for name, values in alone.items()}
+        columns = {name: values.stacks_among(len(alone), bounds) for name, values in alone.items()}
         for span in pairwise(bounds):
             batch = dict.fromkeys(self.fields)
             for name, batches in columns.items():
@@ -327,7 +332,8 @@ class _Merged(Lazy):
             return collate(list(self._interleave(rows)))
         rows = {number: iter(batch) for number, batch in stacks.items()}
         out = empty_like_rows(batches[0][0], len(self))
-        return torch.stack(list(self._interleave(rows)), out=out)
+        with serial_torch():
+            return torch.stack(list(self._interleave(rows)), out=out)
 
     @property
     def listed(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._util.arrays import Ints, Keys, groups, place
+from .._util.threads import serial_torch
 from .collate import has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
@@ -72,5 +73,6 @@ class _Widened(Lazy):
         if isinstance(value, list):
             return [self._widen(part) for part in value]
         if isinstance(value, torch.Tensor) and has_tensor_type(self.dtype):
-            return value.to(to_tensor(np.empty(0, self.dtype)).dtype)
+            with serial_torch():
+                return value.to(to_tensor(np.empty(0, self.dtype)).dtype)
         return value.astype(self.dtype, copy=False) if isinstance(value, np.ndarray) else value

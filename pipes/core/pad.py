@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._util.threads import serial_torch
 from .._util.validate import check_choice, check_int
 from ..errors import DataError, UsageError
 from .collate import alike, as_list, collate, has_tensor_type, same_metadata, wrap_like
@@ -76,6 +77,7 @@ class Pad:
     def _rounded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple
 
+    @serial_torch()
     def _pad(self, what: str, values: Sequence[Any], fill: Any) -> tuple[Any, torch.Tensor]:
         if not all(map(_is_sequence, values)):
             raise DataError(f"cannot pad {what}: each value must be an array or a list of numbers")

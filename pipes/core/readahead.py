@@ -7,8 +7,8 @@ items is requested. Where a shuffle scatters those, each of its windows is reque
 
 from __future__ import annotations
 
+import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._util import cgroups
 from .._util.arrays import Ints
 from .lazy import Lazy
 
@@ -36,6 +37,8 @@ _LONGEST_WINDOW = 1 << 20
 _PROBES = 8  # samples that tell whether a window is already in memory
 _REQUEST_RANGES = 1 << 15
 _REQUEST_BYTES = 64 << 20
+
+_memory = functools.cache(cgroups.memory)  # what is read ahead must stay in the page cache
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,8 @@ class ReadHints:
 
     def chunk_sizes(self, readers: int) -> Iterator[int]:
         """How many items to plan at a time, when `readers` processes share the cache."""
-        nbytes = int(min(_CHUNK_BYTES, self.cache_bytes / (_CACHE_SHARE * readers)))
+        room = min(self.cache_bytes, _memory())
+        nbytes = int(min(_CHUNK_BYTES, room / (_CACHE_SHARE * readers)))
         ranges = _CHUNK_RANGES * min(-(-self.inputs // _CHUNK_INPUTS), _LARGEST_CHUNK)
         most = max(1, min(ranges // self.ranges, nbytes // self.nbytes))
         most = max(1, int(min(most, self._held_items())))
@@ -119,7 +123,7 @@ class ReadHints:
 
     def suit_window(self, size: int) -> bool:
         """Whether shuffle windows of `size` span several blocks, and stay cached until used."""
-        memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), self.held_bytes)
+        memory = min(_memory(), self.held_bytes)
         return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= memory // 4
 
     def suit_chunks(self) -> bool:

@@ -284,7 +284,11 @@ class _Grouped(Lazy):
         return self._grouped(self.values.stack())
 
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        return map(self._grouped, self.values.stacks([bound * self.size for bound in bounds]))
+        return self.stacks_among(1, bounds)
+
+    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
+        wide = [bound * self.size for bound in bounds]
+        return map(self._grouped, self.values.stacks_among(fields, wide))
 
     def _grouped(self, batch: Any) -> Any:
         if isinstance(batch, list):

@@ -14,6 +14,7 @@ from .._util.background import BackgroundJobs
 from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
+from ..memory import pool
 from ..stages.node import Node
 from ..storage.local import begin_iteration
 from .checkpoint import detour_of
@@ -44,13 +45,14 @@ def iterate(chain: Node, ctx: Context, iteration: IterationState) -> Generator[A
     Errors wait for the first item: from `iter()` itself, a persistent worker cannot report them.
     """
     begin_iteration()
-    jobs = BackgroundJobs()
+    jobs, memory = BackgroundJobs(), pool.of_process()
     try:
         for element in _elements(chain, replace(ctx, read_ahead=jobs.add), iteration):
             iteration.state = element.state
             yield element.item
     finally:
         jobs.close()
+    memory.trim()
 
 
 def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]) -> Iterator[Any]:

@@ -12,10 +12,11 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._util import ranks
+from .._util.threads import serial_torch
 from .._util.validate import check_int
 from ..core.plan import Context
 from ..errors import DataError, UsageError
-from ..memory import handover
+from ..memory import handover, pool
 from ..stages.node import Node
 from . import callers, checkpoint
 from .counter import EpochCounter, Start
@@ -26,6 +27,8 @@ _STATE = ("layout", "start", "state")
 
 class Runner(IterableDataset[Any]):
     _caller = callers.Caller()
+    _pool: pool.Pool | None = None
+    """Held from the second iteration on, so that later epochs find their memory ready."""
 
     def __init__(self, chain: Node, calls: tuple[str, ...]) -> None:
         self._chain, self._calls = chain, calls
@@ -40,6 +43,7 @@ class Runner(IterableDataset[Any]):
             handover.install()
         callers.observe(self)
         self._known = None
+        self._pool = self._iteration and pool.of_process()
         self._iteration, self._loaded = self._loaded or IterationState(self._counter.begin()), None
         return self._items(self._iteration)
 
@@ -97,8 +101,9 @@ class Runner(IterableDataset[Any]):
         ctx = self._chain.seeded(Context(epoch=self._counter.upcoming().epoch))
         for stage in self._chain.nodes():
             stage.check(ctx)
-        for element in self._chain.stream(ctx, ctx.epoch):
-            return element.item
+        with serial_torch():  # ranks are often forked next, and would hang in torch's threads
+            for element in self._chain.stream(ctx, ctx.epoch):
+                return element.item
         raise DataError(f"there is nothing to peek at: {self!r} is empty")
 
     def resume(self, epoch: int, step: int) -> None:
@@ -278,11 +283,12 @@ class Runner(IterableDataset[Any]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_iteration": None, "_pool": None}
         if multiprocessing.context.get_spawning_popen() is None:
-            return {**vars(self), "_iteration": None}
+            return state
         callers.observe(self)
         self._warn_of_ranks()  # a spawned worker cannot see torch.distributed
-        return {**vars(self), "_iteration": None, "_ranks": ranks.CountForChild()}
+        return {**state, "_ranks": ranks.CountForChild()}
 
     def __copy__(self) -> Self:
         twin = type(self)(self._chain, self._calls)

@@ -3,13 +3,13 @@
 Fresh memory costs a page fault for every 4 KiB, which is more than copying into it does.
 """
 
+import contextlib
 import math
 import mmap
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,15 +19,16 @@ from numpy.typing import DTypeLike, NDArray
 from .._util.arrays import Bytes
 
 SMALL = 32 << 10  # malloc serves these well
-_SPARE_SLOTS = 32
-_MOST_SLOTS = 256  # so that a caller who keeps every batch does not slow the search
+_MAPPED = 1 << 20  # malloc might keep larger blocks from the system when they are freed
+_PATIENCE = 256  # a slot is retired when this many arrays were lent since its own turn
+_BETWEEN_EPOCHS = 16  # slots
 
 
 class Slot:
     """A buffer, and a weak reference to the array through which it was last lent."""
 
     def __init__(self, memory: Bytes) -> None:
-        self.memory = memory
+        self.memory, self.size = memory, len(memory)
         self._view = memoryview(memory.data)
         self._lease: weakref.ref[Bytes] | None = None
 
@@ -50,10 +51,12 @@ class Slot:
 
 
 class Pool:
-    """Lends arrays from the slots that it made most recently."""
+    """Lends arrays from slots, and keeps no more spare bytes than it has lent at one time."""
 
     def __init__(self) -> None:
-        self._slots: list[Slot] = []
+        self._slots: dict[Slot, int] = {}
+        """Each with the turn at which it was last lent, in that order."""
+        self._turn = self._most_lent = 0
         self._lock = threading.RLock()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -61,21 +64,51 @@ class Pool:
         if size < SMALL:
             return np.empty(shape, dtype)
         with self._lock:
-            return self._slot_for(size).lend(size).view(dtype).reshape(shape)
+            slot = self._free_slot(size) or self._new_slot(size)
+            self._slots.pop(slot, None)
+            self._slots[slot] = self._turn = self._turn + 1
+            lease = slot.lend(size)
+            if self._slots[oldest := next(iter(self._slots))] <= self._turn - _PATIENCE:
+                self._remove(oldest)
+        return lease.view(dtype).reshape(shape)
 
-    def _slot_for(self, size: int) -> Slot:
-        free = [slot for slot in self._slots if slot.is_free()]
-        for slot in free[:-_SPARE_SLOTS] or self._slots[:-_MOST_SLOTS]:
-            self._slots.remove(slot)
-            self._retire(slot)
-        for slot in free[-_SPARE_SLOTS:]:
-            if size <= len(slot.memory) < 2 * size and slot in self._slots:
+    def trim(self) -> None:
+        """Keep only the latest slots, however many batches the caller has held."""
+        with self._lock:
+            for slot in list(self._slots)[:-_BETWEEN_EPOCHS]:
+                self._remove(slot)
+
+    def _free_slot(self, size: int) -> Slot | None:
+        """The one that was lent last, which the processor's cache is likeliest to hold."""
+        for slot in reversed(self._slots):
+            if size <= slot.size < 2 * size and slot.is_free():
                 return slot
+        return None
+
+    def _new_slot(self, size: int) -> Slot:
         # An eighth of slack lets batches of varying length share slots.
-        self._slots.append(self._make(-(-(size + size // 8) // mmap.PAGESIZE) * mmap.PAGESIZE))
-        return self._slots[-1]
+        size = -(-(size + size // 8) // mmap.PAGESIZE) * mmap.PAGESIZE
+        free = [slot for slot in self._slots if slot.is_free()]
+        spare = sum(slot.size for slot in free)
+        lent = sum(slot.size for slot in self._slots) - spare + size
+        self._most_lent = max(self._most_lent, lent)
+        for slot in free:
+            if spare > self._most_lent:
+                spare -= slot.size
+                self._remove(slot)
+        return self._make(size)
+
+    def _remove(self, slot: Slot) -> None:
+        del self._slots[slot]
+        self._retire(slot)
 
     def _make(self, size: int) -> Slot:
+        if size >= _MAPPED:
+            with contextlib.suppress(OSError):  # then numpy raises the MemoryError
+                mapped = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+                with contextlib.suppress(AttributeError, OSError):
+                    mapped.madvise(mmap.MADV_HUGEPAGE)
+                return Slot(np.frombuffer(mapped, np.uint8))
         # malloc's blocks start 16 bytes into a page, and AMD's processors copy from aligned files
         # to such an address at a third of their speed.
         memory = np.empty(size + mmap.PAGESIZE, np.uint8)
@@ -85,18 +118,24 @@ class Pool:
         """Let go of a slot. Its memory lives on for as long as a caller holds a view of it."""
 
 
-_pool = Pool()
+_of_process: Callable[[], Pool | None] = lambda: None  # noqa: E731
 _of_thread: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
+def of_process() -> Pool:
+    """The pool that serves this process. Its memory goes back when nobody holds it any more."""
+    if (pool := _of_process()) is None:
+        use(pool := Pool())
+    return pool
+
+
 def use(pool: Pool) -> None:
-    """Make `pool` serve this process."""
-    global _pool
-    _pool = pool
-    _of_thread.set(None)
+    """Make `pool` serve this process, for as long as it lives."""
+    global _of_process
+    _of_process = weakref.ref(pool)
 
 
-@contextmanager
+@contextlib.contextmanager
 def using(pool: Pool) -> Iterator[None]:
     """Make `pool` serve this thread for a while."""
     token = _of_thread.set(pool)
@@ -108,7 +147,12 @@ def using(pool: Pool) -> Iterator[None]:
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Like `np.empty`, for the memory of a batch."""
-    return (_of_thread.get() or _pool).empty(shape, dtype)
+    return (_of_thread.get() or of_process()).empty(shape, dtype)
 
 
-os.register_at_fork(after_in_child=lambda: use(Pool()))
+def _after_fork() -> None:
+    use(Pool())
+    _of_thread.set(None)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints, divide
+from .._util.threads import serial_torch
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Computed, Lazy, Numbers, Record
 from ..core.plan import Context, Plan, Rows
@@ -227,8 +228,9 @@ def flatten_packed(batch: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError("flatten_packed takes batches of packed rows: put it after pack().batch()")
     flat = {name: batch[name].reshape(1, -1) for name in _FIELDS}
     positions = flat["position_ids"][0]
-    bounds = torch.cat([positions, positions.new_zeros(1)]).eq(0).nonzero()[:, 0].int()
-    longest = int(bounds.diff().max())
+    with serial_torch():
+        bounds = torch.cat([positions, positions.new_zeros(1)]).eq(0).nonzero()[:, 0].int()
+        longest = int(bounds.diff().max())
     return {
         **batch,
         **flat,

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+import time
 import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,28 +14,29 @@ import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Bytes, Ints
+from .._util.threads import fair_share, for_each, serial_torch
 
 Copy = Callable[[int, int, Bytes], None]
 """Fills the rows of a contiguous array with the ranges from a start up to a stop."""
 
-_WIDEST = 32_767  # torch spreads narrower rows over its threads, and wider ones one by one
-_WIDE = 16 << 10
+_WIDEST = 32_767  # torch copies narrower rows with memcpy, which is quicker than its own loop
 _NARROW = 256
+_SHARE = 512 << 10  # the least that is worth waking a thread for
+_TURNS = 2  # shares for each thread, so that one that comes late leaves its work to the others
+_MOST_THREADS = 8  # more would only wait for memory
 
 
-def copier(addresses: Ints, width: int, owner: object, *, alone: bool = False) -> Copy:
+def copier(addresses: Ints, width: int, owner: object) -> Copy:
     """Prepare to copy rows of `width` bytes from addresses that are valid while `owner` lives.
 
     The memory between the lowest and the highest address is viewed as a matrix in which a row
-    starts at every byte. `index_select` then copies the rows, free of the GIL and on torch's own
-    threads, and touches nothing else. All else is done here, once for many batches: after a large
-    copy the caches are cold, and every call costs several times what it should.
-
-    torch's threads spin between calls. With `alone`, rows that are wide enough spare them.
+    starts at every byte. `index_select` then copies the rows, free of the GIL, and touches nothing
+    else; numpy's `take` would first copy such a view. All else is done here, once for many batches:
+    after a large copy the caches are cold, and every call costs several times what it should.
     """
-    piece = _piece(width)
-    if width % piece or (alone and width >= _WIDE) or not _index_select_is_safe():
+    if not _index_select_is_safe():
         return functools.partial(_one_by_one, owner, addresses)
+    piece = _piece(width)
     each, low = width // piece, int(addresses.min())
     index = addresses - low
     if each > 1:
@@ -41,10 +44,25 @@ def copier(addresses: Ints, width: int, owner: object, *, alone: bool = False) -
     matrix = _matrix(low, int(index.max()) + 1, piece, owner)
 
     def copy(start: int, stop: int, out: Bytes) -> None:
-        wanted = torch.from_numpy(index[start * each : stop * each])
-        torch.index_select(matrix, 0, wanted, out=torch.from_numpy(out.reshape(-1, piece)))
+        wanted, rows = index[start * each : stop * each], out.reshape(-1, piece)
+        threads = _threads(os.getpid(), int(time.monotonic())) if out.size >= 2 * _SHARE else 1
+        shares = min(out.size // _SHARE, _TURNS * threads, len(rows)) if threads > 1 else 1
+
+        def copy_share(number: int) -> None:
+            part = slice(len(rows) * number // shares, len(rows) * (number + 1) // shares)
+            target = torch.from_numpy(rows[part])
+            with serial_torch():
+                torch.index_select(matrix, 0, torch.from_numpy(wanted[part]), out=target)
+
+        for_each(copy_share, shares, threads)
 
     return copy
+
+
+@functools.lru_cache(1)
+def _threads(process: int, second: int) -> int:
+    """Counting them reads several files, so each process does it once a second."""
+    return min(fair_share(), _MOST_THREADS)
 
 
 def gather_columns(bases: Ints, part: Ints, row: Ints, out: NDArray[Any]) -> None:
@@ -107,6 +125,6 @@ def _one_by_one(owner: object, addresses: Ints, start: int, stop: int, out: Byte
 
 @functools.lru_cache(256)
 def _piece(width: int) -> int:
-    """The widest part that divides a row evenly, if there is a useful one."""
+    """The widest part that divides a row evenly. The whole row, if there is no useful one."""
     sizes = np.arange(min(width, _WIDEST), min(width, _NARROW) - 1, -1)
-    return int(sizes[(width % sizes == 0).argmax()])
+    return int(sizes[width % sizes == 0].max(initial=0)) or width

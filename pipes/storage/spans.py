@@ -144,7 +144,7 @@ class Spans:
         stride = int(self.offset.max()) + 1
         run, _ = place(runs.file * stride + runs.offset, self.file * stride + self.offset)
         origins = np.array([part.ctypes.data for part in parts]) - runs.offset
-        return copier(origins[run] + self.offset, width, parts, alone=True)  # fetching needs cores
+        return copier(origins[run] + self.offset, width, parts)
 
     def _of_file(self, values: dict[int, int]) -> Ints:
         """For each range, the value that belongs to its file."""

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import shardpipes as sp
-from shardpipes._util import ranks, threads
+from shardpipes._util import cgroups, ranks, threads
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
     return monkeypatch
 
 

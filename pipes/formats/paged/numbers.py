@@ -55,6 +55,9 @@ class _Joined(Dataset):
         }
         return Record(values, len(ids))
 
+    def _fields_alone(self) -> int:
+        return super()._fields_alone() - len(self.columns.keys() & self.table.columns.keys())
+
 
 class _Numbers(Table):
     def __init__(self, columns: Mapping[str, ArrayColumn], page: int) -> None:
