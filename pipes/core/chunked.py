@@ -216,7 +216,8 @@ class Chunks(Files, ABC):
     def _load(self, number: int, wait: bool) -> File | None:
         shard, key = self.shards[number], self._key_of(number)
         make = partial(self._write, number)
-        data = derived_bytes(settings_of(shard).cache(), key, make, wait=wait)
+        load = partial(derived_bytes, settings_of(shard).cache(), key, make, wait=wait)
+        data = self.place(number)[0].checked(load)
         return None if data is None else _mapped.put(key, self.as_file(shard.path, data))
 
     def _write(self, number: int, out: BinaryIO) -> None:

@@ -3,21 +3,27 @@
 Layout, version 1, under `<cache_dir>/shardpipes-v1/`:
 
     usage             the bytes in use, as a little-endian u64; a hint, which eviction corrects
+    evicting          locked by the one who evicts
     XX/KEY.N          segment N of a remote object: see `segments`
-    XX/KEY.made       a derived file; `KEY.part` while it is being made
+    XX/KEY.made       a derived file
+    XX/KEY.part       locked while that is being made; under a random key, its bytes so far
     XX/KEY.note       a small answer of a server: see `notes`
 
 Any of these may be deleted at any time. The only locks are `flock`s, which die with their holder.
+They only save work: where they fail, or do not reach another machine, the bytes stay right.
 """
 
 import contextlib
+import errno
 import fcntl
 import functools
+import logging
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import xxhash
@@ -27,6 +33,9 @@ from ..errors import PipeError
 _LAYOUT = "shardpipes-v1"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(\d+|made|part|note)")
 _LOW_WATER = 0.85  # evicting in bulk pays for the scan
+_HIGH_WATER = 0.97  # the room above it is for those who write while eviction runs
+_UNCOUNTED = 1 << 62
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
 
 def key_of(*parts: int | str) -> int:
@@ -43,16 +52,36 @@ class Cache:
         spread = key + suffix if isinstance(suffix, int) else key
         return f"{self.root}/{spread & 255:02x}/{key:032x}.{suffix}"
 
-    @contextlib.contextmanager
-    def room(self, size: int) -> Iterator[bool]:
-        """Evict until `size` more bytes fit, and tell whether they do. Allocate them inside."""
-        with locked(f"{self.root}/usage") as usage:
-            stored = os.pread(usage, 8, 0)
-            used = int.from_bytes(stored, "little")
-            if len(stored) < 8 or used + size > self.limit:
-                used = self._evict(int(self.limit * _LOW_WATER) - size)
-            os.pwrite(usage, (used + size).to_bytes(8, "little"), 0)
-            yield used + size <= self.limit
+    def admit(self, size: int, allocate: Callable[[], None]) -> bool:
+        """Call `allocate`, which takes `size` bytes of the disk, if room can be made for them."""
+        full = False
+
+        def attempt() -> bool:
+            nonlocal full
+            if (used := self._count(size, self.limit)) > self.limit:
+                return False
+            try:
+                allocate()
+            except OSError as error:
+                if not (full := is_full(error)):
+                    raise
+                return False
+            if used > self.limit * _HIGH_WATER:
+                threading.Thread(target=self._evict_ahead, daemon=True).start()
+            return True
+
+        if attempt():
+            return True
+        with locked(f"{self.root}/evicting"):
+            if attempt():  # the last holder has made room
+                return True
+            self._evict(size, full)
+        return attempt()
+
+    def shrink(self) -> None:
+        """Give some room back to a disk that is full."""
+        with contextlib.suppress(OSError), locked(f"{self.root}/evicting"):
+            self._evict(0, full=True)
 
     def unusable(self, error: OSError) -> PipeError:
         return PipeError(
@@ -60,18 +89,39 @@ class Cache:
             "name a folder on a local disk with cache_dir or SHARDPIPES_CACHE_DIR."
         )
 
-    def _evict(self, target: int) -> int:
-        """Delete the oldest entries that nobody is writing; return the bytes that remain."""
+    def _count(self, change: int, most: int = 2 * _UNCOUNTED) -> int:
+        """The bytes in use after `change`, which is kept unless they would pass `most`."""
+        with locked(f"{self.root}/usage") as usage:
+            stored = os.pread(usage, 8, 0)
+            used = int.from_bytes(stored, "little") if len(stored) == 8 else _UNCOUNTED
+            if (used := max(0, used + change)) <= most and change:
+                write_at(usage, used.to_bytes(8, "little"), 0)
+        return used
+
+    def _evict_ahead(self) -> None:
+        with contextlib.suppress(OSError), locked(f"{self.root}/evicting", wait=False):
+            if self._count(0) > self.limit * _HIGH_WATER:
+                self._evict(0, full=False)
+
+    def _evict(self, size: int, full: bool) -> None:
+        """Delete the oldest entries that nobody is writing. Others go on writing meanwhile."""
+        counted = self._count(0)
         entries = sorted(self._entries())
-        used = sum(size for _, size, _ in entries)
-        for _, size, path in entries:
+        used = sum(taken for _, taken, _ in entries)
+        if full:
+            _warn_full(self.root)
+        target = min(self.limit, used if full else self.limit) * _LOW_WATER - size
+        change = used - counted
+        for _, taken, path in entries:
             if used <= target:
                 break
             with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as entry:
-                fcntl.flock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(entry.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.unlink(path)
-                used -= size
-        return used
+                used, change = used - taken, change - taken
+                self._count(change)
+                change = 0
+        self._count(change)
 
     def _entries(self) -> Iterator[tuple[int, int, str]]:
         for folder in os.listdir(self.root):
@@ -81,6 +131,30 @@ class Cache:
                         with contextlib.suppress(FileNotFoundError):
                             status = entry.stat(follow_symlinks=False)
                             yield status.st_mtime_ns, max(status.st_blocks, 1) * 512, entry.path
+
+
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@functools.cache
+def _warn_full(root: str) -> None:
+    message = "shardpipes: the disk of the cache %s is full, so more is fetched again. %s"
+    logging.getLogger("shardpipes").warning(message, root, "Free some room, or lower cache_bytes.")
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    """Write all of `data`. A disk that fills up first takes a part, and only then raises."""
+    while (done := os.pwrite(descriptor, data, offset)) < len(data):
+        data, offset = data[done:], offset + done
+
+
+def _lock(descriptor: int, operation: int) -> None:
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
 
 
 @contextlib.contextmanager
@@ -96,12 +170,12 @@ def locked(path: str, *, wait: bool = True) -> Iterator[int]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             continue
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            _lock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if _is_at(descriptor, path):  # its last holder may have moved or deleted it
                 yield descriptor
                 return
         finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may hold a copy open
+            _lock(descriptor, fcntl.LOCK_UN)  # a forked child may hold a copy open
             os.close(descriptor)
 
 
@@ -126,5 +200,10 @@ def open_cache(directory: str | None, limit: int | None) -> Cache:
             used = int.from_bytes(os.pread(usage, 8, 0), "little")
         disk = shutil.disk_usage(root)
     except OSError as error:
+        if is_full(error):
+            _warn_full(root)
+            return Cache(root, 0)
         raise Cache(root, 0).unusable(error) from error
-    return Cache(root, (disk.free + min(used, disk.used)) // 2 if limit is None else limit)
+    room = disk.free + min(used, disk.used)
+    # Reading ahead plans with the limit, so it must be one that the disk can hold.
+    return Cache(root, room // 2 if limit is None else min(limit, room * 9 // 10))

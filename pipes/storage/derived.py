@@ -1,15 +1,19 @@
 """Bytes computed from a shard, such as its decompressed form, kept in the cache."""
 
 import contextlib
+import io
 import os
 import time
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import BinaryIO
 
+import numpy as np
+
 from .._util.arrays import Bytes
 from ..memory.memory_map import MemoryMap
-from .cache import Cache, key_of, locked
+from .cache import Cache, is_full, key_of, locked
 from .file import File
 from .shard import Shard, open_file, settings_of
 
@@ -31,23 +35,28 @@ def derived_bytes(
     """The mapped entry `key`, which one process of the machine makes while the others wait.
 
     Without `wait`, the answer is None if another is making it. Eviction cannot take the bytes
-    from a reader who holds them.
+    from a reader who holds them. If the disk is full, they are made in this process's memory.
     """
     stored, part = cache.path(key, "made"), cache.path(key, "part")
     try:
         if (data := _map(stored)) is not None:
             return data
-        with locked(part, wait=wait) as descriptor:
-            if (data := _map(stored)) is None:  # whoever held the lock may have made it
-                return _write(cache, descriptor, part, stored, make)
-            os.unlink(part)
-            return data
+        with locked(part, wait=wait):
+            try:
+                data = _map(stored)  # whoever held the lock may have made it
+                return _write(cache, stored, make) if data is None else data
+            finally:
+                _remove(part)
     except OSError as error:
         if isinstance(error, BlockingIOError) and not wait:
             return None
         if error.errno is None:  # not the disk's: decompressors raise it for bad data
             raise
-        raise cache.unusable(error) from error
+        if not is_full(error):
+            raise cache.unusable(error) from error
+    cache.shrink()
+    make(memory := io.BytesIO())
+    return np.frombuffer(memory.getbuffer().toreadonly(), np.uint8)
 
 
 def _map(stored: str) -> Bytes | None:
@@ -57,22 +66,28 @@ def _map(stored: str) -> Bytes | None:
     return None
 
 
-def _write(
-    cache: Cache, descriptor: int, part: str, stored: str, make: Callable[[BinaryIO], None]
-) -> Bytes:
-    os.ftruncate(descriptor, 0)
-    try:
-        with open(descriptor, "r+b", closefd=False) as out:
-            make(out)
-        os.fsync(descriptor)
-    except BaseException:
-        os.unlink(part)
-        raise
-    status = os.fstat(descriptor)
-    # One that alone exceeds the limit is kept all the same, until the next eviction.
-    with cache.room(status.st_blocks * 512):
-        os.replace(part, stored)
-    return MemoryMap(descriptor, status.st_size).array()
+def _write(cache: Cache, stored: str, make: Callable[[BinaryIO], None]) -> Bytes:
+    # A name of its own keeps it whole where another machine's locks are not ours.
+    path = f"{os.path.dirname(stored)}/{uuid.uuid4().hex}.part"
+    with locked(path) as descriptor:
+        try:
+            with open(descriptor, "r+b", closefd=False) as out:
+                make(out)
+            os.fsync(descriptor)
+            status = os.fstat(descriptor)
+            # One that alone exceeds the limit is kept all the same, until the next eviction.
+            cache.admit(status.st_blocks * 512, lambda: None)
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(path, stored)
+        except BaseException:
+            _remove(path)
+            raise
+        return MemoryMap(descriptor, status.st_size).array()
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 class _DerivedFile(File):
@@ -96,7 +111,7 @@ class _DerivedFile(File):
 
     def _load(self) -> Bytes:
         _release_evicted()
-        data = derived_bytes(self._cache, self._key, self._make)
+        data = self._original.checked(lambda: derived_bytes(self._cache, self._key, self._make))
         assert data is not None
         self._bytes, self._last_read = data, time.monotonic()
         _mapped[id(self)] = self

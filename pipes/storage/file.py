@@ -1,11 +1,15 @@
 """What every kind of storage offers for one open file."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from .._util.arrays import Bytes, Ints
 from ..errors import DataError
+
+T = TypeVar("T")
 
 
 class File(ABC):
@@ -46,6 +50,13 @@ class File(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise a DataError if the file is no longer the one that was listed."""
+
+    def checked(self, read: Callable[[], T], *ranges: tuple[int, int]) -> T:
+        """`read()`. If it raises a DataError, a copy of the file is renewed for one more try.
+
+        `ranges` are the starts and stops of the bytes that it checks; by default all.
+        """
+        return read()
 
     def out_of_bounds(self, offset: int, size: int) -> DataError:
         return DataError(

@@ -99,6 +99,7 @@ class RemoteFolder(Folder):
 
     def __init__(self, url: str, options: bytes) -> None:
         self.url, self._options = url.rstrip("/"), options
+        self._conditional = True
 
     def list(self) -> dict[str, int]:
         found = link.call("list_folder", self.url, self._options)
@@ -110,10 +111,16 @@ class RemoteFolder(Folder):
 
     def put(self, name: str, data: bytes | Path, *, exclusive: bool = False) -> bool:
         sent = data.absolute() if isinstance(data, Path) else bytes(data)
-        stored: bool = link.call("put", self._url(name), self._options, sent, exclusive)
+        url, stored = self._url(name), None
+        if self._conditional or not exclusive:
+            stored = link.call("put", url, self._options, sent, exclusive)
+        if stored is None:  # without conditional writes, the test and the write are two steps
+            self._conditional = False
+            exists = link.call("stat", url, self._options)
+            stored = not exists and link.call("put", url, self._options, sent, False)
         if isinstance(data, Path):
             data.unlink()
-        return stored
+        return bool(stored)
 
     def delete(self, name: str) -> None:
         link.call("delete", self._url(name), self._options)

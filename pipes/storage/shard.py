@@ -18,7 +18,7 @@ from .mounts import Mount, mount_of
 from .names import COMMAND, check_name, is_url, join_url, redact, split_url
 from .reads import ReadFile, Stream
 from .remote.catalog import Catalog
-from .remote.file import RemoteFile, RemoteStream
+from .remote.file import RemoteFile, RemoteReader, RemoteStream
 from .remote.objects import Object, RefusedError
 from .settings import Settings, settings_from
 
@@ -60,7 +60,7 @@ class Shard:
             command = self._address.removeprefix(COMMAND)
             return io.BufferedReader(CommandStream(command, self.path), _BUFFER_BYTES)
         if is_url(self.path):
-            return io.BufferedReader(RemoteStream(_object(self)), _BUFFER_BYTES)
+            return RemoteReader(RemoteStream(_object(self)), _BUFFER_BYTES)
         return io.BufferedReader(Stream(self.path), _BUFFER_BYTES)
 
     def __fspath__(self) -> str:

@@ -189,7 +189,7 @@ def test_a_killed_reader_blocks_nobody(remote, server):
     child.kill()
     child.join()
     check(file, 0, MIB)
-    assert [request.start for request in server.log if request.method == "GET"] == [0, 0]
+    assert [request.method for request in server.log].count("GET") == 2
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/thread-self/children"), reason="needs Linux")
@@ -216,6 +216,7 @@ def test_the_layout_is_that_of_version_1(tmp_path):
     segments = Segments(Cache(str(tmp_path), MIB), key_of("s3://bucket/x", "é"), MIB + 8200)
     data = bytes(range(200)) * 41
     with segments.claim(MIB, MIB + 8200) as claim:
+        assert segments.allocate(claim, MIB, MIB + 8200)
         segments.write(claim, MIB, memoryview(data))
     [path] = tmp_path.glob("*/*")
     assert path.read_bytes() == (golden / path.relative_to(tmp_path)).read_bytes()

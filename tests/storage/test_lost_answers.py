@@ -1,28 +1,23 @@
 """An exclusive upload whose answer is lost is sent again, and then meets its own object."""
 
+from pathlib import Path
+
 import numpy as np
-from support.servers import FileHandler, file_server, s3_options
+from support.servers import BucketHandler, file_server, s3_options
 
 import shardpipes as sp
 
 
-class ForgetfulBucket(FileHandler):
+class ForgetfulBucket(BucketHandler):
     """Stores each exclusive upload, and hangs up without an answer."""
 
     def answer(self, path, sent):
-        file, status = self.server.root / path.lstrip("/"), 200
-        if self.command == "DELETE":
-            file.unlink()
-        elif self.command != "PUT":
-            return super().answer(path, sent)
-        elif "If-None-Match" in self.headers and file.exists():
-            self.server.refused.append(file.suffix)
-            status = 412
-        else:
-            file.write_bytes(sent)
-            if "If-None-Match" in self.headers:
-                raise ConnectionResetError
-        return status, {"ETag": '"1"', "Content-Length": "0"}, b""
+        answer = super().answer(path, sent)
+        if answer[0] == 412:
+            self.server.refused.append(Path(path).suffix)
+        elif "If-None-Match" in self.headers:
+            raise ConnectionResetError
+        return answer
 
 
 def test_a_write_finishes_though_its_marker_and_its_shard_seem_to_exist(tmp_path):

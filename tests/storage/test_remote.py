@@ -6,8 +6,6 @@ import pickle
 import random
 import shutil
 import socket
-import ssl
-import subprocess
 import time
 import traceback
 from datetime import timedelta
@@ -15,7 +13,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
-from support.servers import file_server, proxy, s3_options
+from support.servers import file_server, proxy, secured
 
 from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.storage import list_files
@@ -277,13 +275,8 @@ def test_a_proxy_is_used(find, server):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 def test_tls(find, server, tmp_path):
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    command += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    context, secure = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), file_server(server.root)
-    context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
-    secure.socket = context.wrap_socket(secure.socket, server_side=True)
-    url, pem = secure.url.replace("http", "https"), (tmp_path / "cert.pem").read_bytes()
+    pem = secured(secure := file_server(server.root), tmp_path).read_bytes()
+    url = secure.url
     with secure:
         with pytest.raises(PipeError, match="certificate is not trusted"):
             find(url=url, options={})
@@ -294,14 +287,6 @@ def test_tls(find, server, tmp_path):
         secure.fault = lambda method, path: (302, {"Location": server.url + path})
         with pytest.raises(PipeError, match="which is not https"):
             find(url=url, options={"client_options": client})
-
-
-@pytest.mark.slow
-def test_a_large_upload_may_take_longer_than_a_read(server):
-    server.latency = 32
-    server.fault = lambda method, path: (200, {"ETag": '"1"', "Content-Length": "0"})
-    assert open_folder("s3://set", s3_options(server.url)).put("a", 2 * DATA, exclusive=True)
-    assert [request.method for request in server.log] == ["PUT"]
 
 
 def test_retry_after_is_honoured(find, server):
@@ -315,18 +300,8 @@ def test_retry_after_is_honoured(find, server):
         read(shard, 2_500_000, 9)
 
 
-@pytest.mark.parametrize("fault", [503, "drop"])
-def test_a_bucket_outlasts_the_retries_of_obstore(find, server, fault):
-    backoff = IMPATIENT["retry_config"]["backoff"]
-    options = {**s3_options(server.url), "retry_config": {"backoff": backoff}}
-    [shard] = find(url="s3:/", options=options)
-    server.fail(*[fault] * 30)
-    assert read(shard) == DATA[1000:2_001_000]
-    assert len(gets(server)) == 31
-
-
 @pytest.mark.parametrize(
-    ("known", "outage", "given_up"), [(True, 595, None), (True, 9999, 600), (False, 9999, 5)]
+    ("known", "outage", "given_up"), [(True, 595, None), (True, 9999, 600), (False, 9999, 60)]
 )
 def test_ten_minutes_of_outage_are_ridden_out(monkeypatch, caplog, known, outage, given_up):
     clock, url = SimpleNamespace(now=0.0), f"http://127.0.0.1:{outage + known}/data?sig=hush"
@@ -336,7 +311,7 @@ def test_ten_minutes_of_outage_are_ridden_out(monkeypatch, caplog, known, outage
 
     def attempt():
         if clock.now < outage:
-            raise retry.Unavailable("no answer", answered=known)
+            raise retry.Unavailable("no answer", absent=not known)
         return "bytes"
 
     if given_up:

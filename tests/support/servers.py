@@ -5,6 +5,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
-Request = namedtuple("Request", "method path query start size target authorization")
+Request = namedtuple("Request", "method path query start size target authorization headers")
 
 
 class Server(ThreadingHTTPServer):
@@ -70,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         url = urlsplit(self.path)
         path = unquote(url.path)
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sent = self.receive(int(self.headers.get("Content-Length", 0)))
         time.sleep(self.server.latency)
         fault = self.server.fault(self.command, path)
         if isinstance(fault, int | tuple):
@@ -83,7 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif fault in ("cut", "stall"):
             body = body[: len(body) // 2]
         start = re.match(r"bytes (\d+)", headers.get("Content-Range", "bytes 0"))
-        asked = self.path, self.headers.get("Authorization")
+        asked = self.path, self.headers.get("Authorization"), self.headers
         self.server.log.append(
             Request(self.command, path, url.query, int(start[1]), len(body), *asked)
         )
@@ -96,6 +97,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "stall":
             self.server.closing.wait(60)
         self.close_connection |= isinstance(fault, str)
+
+    def receive(self, size):
+        return self.rfile.read(size)
 
     def send_body(self, body):
         if not isinstance(body, range):
@@ -147,6 +151,23 @@ class FileHandler(_Handler):
         return 200, {"Content-Length": str(len(body))}, body
 
 
+class BucketHandler(FileHandler):
+    """Takes uploads and deletions too."""
+
+    def answer(self, path, sent):
+        file, status = self.server.root / path.lstrip("/"), 200
+        if self.command == "DELETE":
+            file.unlink(missing_ok=True)
+        elif self.command != "PUT":
+            return super().answer(path, sent)
+        elif "If-None-Match" in self.headers and file.exists():
+            status = 412
+        else:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(sent)
+        return status, {"ETag": '"1"', "Content-Length": "0"}, b""
+
+
 def _etag(facts):
     return f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"'
 
@@ -180,6 +201,18 @@ def file_server(root, handler=FileHandler):
     server = Server(handler)
     server.root, server.ranges, server.validators = Path(root), True, ["ETag", "Last-Modified"]
     return server
+
+
+def secured(server, folder):
+    """Put `server` behind TLS, with `openssl`. Return the file of its certificate."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    server.url = server.url.replace("http", "https")
+    return folder / "cert.pem"
 
 
 def proxy(url):

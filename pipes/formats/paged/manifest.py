@@ -50,7 +50,7 @@ def read_manifest(manifest: Shard) -> Manifest:
     if manifest.size > MAX_MANIFEST:
         raise Damaged(f"{manifest.path} is past the limit of {MAX_MANIFEST} bytes. {_REBUILD}")
     file = open_file(manifest)
-    return Manifest.from_bytes(file.read(0, file.size).tobytes(), manifest.path)
+    return file.checked(lambda: Manifest.from_bytes(file.read(0, file.size).tobytes(), file.path))
 
 
 def expand(manifest: Shard) -> list[Shard]:

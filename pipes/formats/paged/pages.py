@@ -14,7 +14,8 @@ from ..._util.arrays import Ints, distinct, groups
 from ...errors import DataError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from .shard import ALIGN, RESTORE, Entry, read_trailer
+from .document import Damaged
+from .shard import ALIGN, RESTORE, TRAILER, Entry, read_trailer
 
 _SLOTS = 1 << 22
 _MASK = _SLOTS - 1
@@ -95,7 +96,8 @@ class PagedFiles(Files):
 
     def _validate(self, number: int) -> None:
         stamp = self[number].stamp
-        self.identify(number)
+        end = self.sizes.item(number)
+        self[number].checked(lambda: self.identify(number), (end - TRAILER.size, end))
         self._whole.discard(number)
         self._first_tags[number] = ((stamp ^ self._salt) & ((1 << 62) - 1)) + 1
         self._stamps[number] = stamp
@@ -173,7 +175,23 @@ def damaged_pages(file: File, body: int, size: int, pages: Sequence[int]) -> Ite
         for page in run:
             start = (page - first) * size
             if xxh3_64_intdigest(data[start : start + size]) != checksums[page - first]:
-                yield page
+                yield from _still_damaged(file, body, size, page)
+
+
+def _still_damaged(file: File, body: int, size: int, page: int) -> list[int]:
+    """The page, unless it was only damaged on its way here."""
+    ranges = (page * size, min(page * size + size, body)), (body + 8 * page, body + 8 * page + 8)
+
+    def compare() -> None:
+        data, checksum = (file.read(start, stop - start).data for start, stop in ranges)
+        if xxh3_64_intdigest(data) != checksum.cast("Q")[0]:
+            raise Damaged
+
+    try:
+        file.checked(compare, *ranges)
+    except Damaged:
+        return [page]
+    return []
 
 
 def _neighbours(pages: Sequence[int], most: int) -> Iterator[Sequence[int]]:

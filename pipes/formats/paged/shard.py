@@ -96,6 +96,10 @@ def read_trailer(file: File) -> tuple[int, int]:
 
 
 def read_footer(file: File) -> Footer:
+    return file.checked(lambda: _read_footer(file), (file.size - MAX_FOOTER, file.size))
+
+
+def _read_footer(file: File) -> Footer:
     size, digest = read_trailer(file)
     start = file.size - TRAILER.size - size
     data = file.read(start, size).tobytes()

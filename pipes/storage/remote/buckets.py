@@ -1,20 +1,19 @@
-"""Requests to object stores, through obstore. Only the fetcher process imports this."""
+"""Requests to other object stores, through obstore. Only the fetcher process imports this."""
 
 import contextlib
 import functools
-import importlib
 import os
-import pickle
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..._util.validate import import_optional
 from ...errors import PipeError, UsageError
-from .objects import Facts, MissingError, Object, missing, refused, version_of
+from .clouds import resolved
+from .objects import Facts, MissingError, Object, Sink, missing, options_of, refused, version_of
 from .retry import BACKOFF, Unavailable, may_pass, retried, trust
 
 T = TypeVar("T")
@@ -24,8 +23,9 @@ _SLOWEST_UPLOAD = 64 << 10  # bytes a second
 _CLIENT = {"connect_timeout": "10s", "read_timeout": f"{_READ_SECONDS}s", "timeout": "300s"}
 # obstore repeats one page of a listing, or the rest of a body. Longer faults are left to `retried`.
 _RETRY = {"max_retries": 8, "retry_timeout": timedelta(seconds=180), "backoff": BACKOFF}
-_AWS_SOURCES = "access_key_id|skip_signature|web_identity|container_credentials|credential_provider"
 _NO_ANSWER = re.compile("error sending request|body error|error decoding response|timed out", re.I)
+_ABSENT = re.compile("connection ?refused|dns error", re.I)
+_ADDRESS = re.compile("endpoint|base_url", re.I)
 _opening = threading.Lock()
 
 
@@ -42,25 +42,32 @@ def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, Facts
     def ask(store: Any, key: str) -> dict[str, Facts]:
         found = store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]
         names = ((meta["path"][len(key) :].lstrip("/"), meta) for meta in found)
-        return {name: _facts(meta) for name, meta in names if name}
+        # Without an ETag, the version is asked when the file is read.
+        return {
+            n: _facts(meta) if meta["e_tag"] else (meta["size"], None) for n, meta in names if n
+        }
 
-    return _request(url, options, ask)
+    files = _request(url, options, ask)
+    # obstore drops the slash with which consoles mark a folder, and then finds no such key.
+    suspects = [n for n, (size, _) in files.items() if not size and "." not in n.split("/")[-1]]
+    for name in suspects:
+        if stat(f"{url.rstrip('/')}/{name}", options) is None:
+            del files[name]
+    return files
 
 
-def download(wanted: Object, start: int, stop: int) -> Any:
-    """These bytes of this version, as a buffer."""
+def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
+    """These bytes of this version."""
 
     def ask(store: Any, key: str) -> Any:
         answer = store.get(key, options={"range": (start, stop)})
-        size, version = _facts(answer.meta)
-        if (size, version) != (wanted.size, wanted.version):
-            raise wanted.changed(size)
+        wanted.check(*_facts(answer.meta))
         if len(data := answer.bytes()) != stop - start:
             raise PipeError(f"{wanted.url}: the server sent a wrong number of bytes")
         return data
 
     trust(wanted.url)
-    return _request(wanted.url, wanted.options, ask)
+    sink(start, memoryview(_request(wanted.url, wanted.options, ask)))
 
 
 def read(url: str, options: bytes) -> bytes | None:
@@ -69,12 +76,18 @@ def read(url: str, options: bytes) -> bytes | None:
     return None
 
 
-def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool:
-    def ask(store: Any, key: str) -> bool:
+def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool | None:
+    """Whether it was stored, or None if the store cannot make a write `exclusive`."""
+
+    def ask(store: Any, key: str) -> bool | None:
         try:
             store.put(key, data, mode="create" if exclusive else "overwrite", max_concurrency=4)
         except _obstore().exceptions.AlreadyExistsError:
             return False
+        except Exception as error:
+            if exclusive and (isinstance(error, NotImplementedError) or _status(error) == 501):
+                return None
+            raise
         return True
 
     # obstore's timeouts run while a body is being sent, so they must grow with its size.
@@ -121,21 +134,21 @@ def _open_store(root: str, pickled: bytes, seconds: int) -> tuple[Any, dict[str,
     `seconds`, unless 0, is how long a request may take.
     """
     stores = _obstore().store
-    options = pickle.loads(pickled) if pickled else {}
-    options.update(options.pop("config", None) or {})
+    options = dict(options_of(pickled))
+    options.pop("check_versions", None)
     retry = options.pop("retry_config", {})
     longer = {"read_timeout": f"{seconds}s", "timeout": f"{seconds}s"} if seconds else {}
     client = {**_CLIENT, **longer, **options.pop("client_options", {})}
-    # A plain-text address that the user wrote out needs no second consent.
-    addresses = (v for k, v in {**os.environ, **options}.items() if "ENDPOINT" in k.upper())
-    if any(str(address).lower().startswith("http://") for address in addresses):
-        client.setdefault("allow_http", True)
     try:
-        if root.startswith(("s3://", "s3a://")):
-            options = _with_aws_credentials(root, options)
-        store = stores.from_url(
-            root, client_options=client, retry_config={**_RETRY, **retry}, **options
-        )
+        options, settled = resolved(root, options, client)
+        # A plain-text address that the user wrote out needs no second consent.
+        addresses = (v for k, v in {**os.environ, **options}.items() if _ADDRESS.search(k))
+        if any(str(address).lower().startswith("http://") for address in addresses):
+            client.setdefault("allow_http", True)
+        with _hidden(settled):
+            store = stores.from_url(
+                root, client_options=client, retry_config={**_RETRY, **retry}, **options
+            )
     except PipeError:
         raise
     except Exception as error:
@@ -146,38 +159,38 @@ def _open_store(root: str, pickled: bytes, seconds: int) -> tuple[Any, dict[str,
     return store, {"max_retries": 0} if "max_retries" in retry else retry
 
 
-def _with_aws_credentials(root: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Add what AWS's own tools heed and obstore does not: profiles, and the metadata switch."""
-    given = [*options, *(name for name in os.environ if name.startswith("AWS_"))]
-    if re.search(_AWS_SOURCES, " ".join(given), re.IGNORECASE):
-        return options
-    files = (
-        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
-        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
-    )
-    if any(os.path.exists(os.path.expanduser(file)) for file in files):
-        session = import_optional("boto3", "remote", "Reading an AWS profile").Session()
-        if session.get_credentials():
-            provider = importlib.import_module("obstore.auth.boto3").Boto3CredentialProvider
-            return {**options, "credential_provider": provider(session, ttl=timedelta(minutes=10))}
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-        raise UsageError(
-            f"{root}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or for a public bucket pass "
-            "storage_options={'skip_signature': True}."
-        )
-    return options
+@contextlib.contextmanager
+def _hidden(pattern: str) -> Iterator[None]:
+    """Keep these variables from obstore, which would mix them into what it is given."""
+    names = [name for name in os.environ if re.fullmatch(pattern, name)]
+    for name in names:
+        os.unsetenv(name)  # `os.environ` keeps it
+    try:
+        yield
+    finally:
+        for name in names:
+            os.putenv(name, os.environ[name])
+
+
+def _status(error: Exception) -> int:
+    return int(found[1]) if (found := re.match(r"status code: (\d+)", _cause(error))) else 0
 
 
 def _reworded(error: Exception, url: str) -> Exception:
-    kind, cause = type(error).__name__, _cause(error)
-    status = int(found[1]) if (found := re.match(r"status code: (\d+)", cause)) else 0
+    kind, cause, status = type(error).__name__, _cause(error), _status(error)
+    if "EmptySegment" in str(error):
+        return PipeError(f"{url} holds a key with '//', so it cannot be listed. Rename that key.")
+    if "InvalidCertificate" in str(error):
+        return PipeError(
+            f"{url}: the server's certificate is not trusted. Name the file of its authority with "
+            "SSL_CERT_FILE."
+        )
     if isinstance(error, FileNotFoundError) or kind == "NotFoundError" or status == 404:
         return missing(url)
     if kind in ("PermissionDeniedError", "UnauthenticatedError") or status in (401, 403):
         return refused(url, cause)
     if may_pass(status) or (not status and _NO_ANSWER.search(str(error))):
-        return Unavailable(cause, answered=bool(status))
+        return Unavailable(cause, absent=bool(_ABSENT.search(str(error))))
     return PipeError(f"{url}: the request failed ({cause}). Check the address and the region.")
 
 

@@ -6,8 +6,10 @@ obstore would quote a URL anew, and it hides redirects and the headers of a refu
 import base64
 import contextlib
 import functools
-import pickle
+import io
+import os
 import re
+import socket
 import ssl
 import threading
 import time
@@ -15,12 +17,14 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from email.utils import mktime_tz, parsedate_tz
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 from ..._util.validate import import_optional
 from ...errors import PipeError, UsageError
 from ..names import is_web, origin_of, redact
+from .objects import options_of
 from .retry import Unavailable, may_pass
 
 urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
@@ -28,48 +32,54 @@ urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
 _CONNECTIONS = 256
 _REDIRECTS = 10
 _SHORT_BODY = 64 << 10
-_SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization")
+_SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization", "host", "x-amz-security-token")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
 _NO_RETRIES = urllib3.Retry(False)
 _opening = threading.Lock()
 
 
 def client_for(url: str, options: bytes) -> "Client":
     """The client for the server of `url`, with these pickled `storage_options`."""
-    parts = urlsplit(url)
     with _opening:
-        return _client(f"{parts.scheme}://{parts.netloc}", options)
+        return _client(re.match("[^/]*//[^/?#]*", url)[0], options)  # type: ignore[index]
+
+
+@functools.lru_cache(32)
+def _client(home: str, options: bytes) -> "Client":
+    return Client(home, options_of(options).get("client_options", {}))
 
 
 class Client:
     """Sends secrets to the server `home`, and to no other."""
 
-    def __init__(self, home: str, options: bytes) -> None:
-        given = pickle.loads(options) if options else {}
-        self.retry_config = given.get("retry_config", {})
-        self._home, self._options = origin_of(home), given.get("client_options", {})
+    def __init__(self, home: str, options: Mapping[str, Any]) -> None:
+        self._home, self._options = origin_of(home), options
         headers = {"User-Agent": self._options.get("user_agent", "shardpipes"), **_login(home)}
         headers |= self._options.get("default_headers", {})
         self._headers = {name.lower(): value for name, value in headers.items()}
-        self._public = {n: v for n, v in self._headers.items() if n not in _SECRET_HEADERS}
         self._timeout = urllib3.Timeout(
             connect=_seconds(self._options.get("connect_timeout", "10s")),
             read=_seconds(self._options.get("read_timeout", self._options.get("timeout", "30s"))),
         )
         self._pools: dict[str, tuple[Any, bool]] = {}
 
-    def send(self, method: str, url: str, headers: Mapping[str, str]) -> Any:
+    def send(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | Path | None = None
+    ) -> Any:
         """The answer after any redirects, with its final `url` and its body unread."""
         for _ in range(_REDIRECTS):
-            origin = origin_of(url)
-            own = self._headers if origin == self._home else self._public
-            with network_faults(url):
+            origin, sent = origin_of(url), {**self._headers, **headers}
+            if origin != self._home:
+                sent = {name: value for name, value in sent.items() if name not in _SECRET_HEADERS}
+            with network_faults(url), self._upload(body, sent) as (stream, timeout):
                 pool, proxied = self._pool(origin)
                 answer = pool.urlopen(
                     method,
                     url if proxied else _target(url),
-                    headers={**own, **headers},
-                    timeout=self._timeout,
+                    body=stream,
+                    headers=sent,
+                    timeout=timeout,
                     retries=_NO_RETRIES,
                     assert_same_host=False,
                     redirect=False,
@@ -79,7 +89,7 @@ class Client:
             answer.url = url
             if may_pass(answer.status):
                 finish(answer)
-                raise Unavailable(status_of(answer), answered=True, wait=_wait(answer.headers))
+                raise Unavailable(status_of(answer), wait=_wait(answer.headers))
             if not (location := answer.get_redirect_location()):
                 return answer
             finish(answer)
@@ -92,6 +102,22 @@ class Client:
                 )
         raise PipeError(f"{redact(url)} redirects over {_REDIRECTS} times. Check the address.")
 
+    @contextlib.contextmanager
+    def _upload(
+        self, body: bytes | Path | None, headers: dict[str, str]
+    ) -> Iterator[tuple[Any, Any]]:
+        """A body as a stream, and its timeouts. They run for each block, never for the whole."""
+        if body is None:
+            yield None, self._timeout
+            return
+        size = body.stat().st_size if isinstance(body, Path) else len(body)
+        headers["content-length"] = str(size)
+        idle = self._timeout.read_timeout
+        # urllib3 sends under the timeout for connecting.
+        timeout = urllib3.Timeout(connect=idle, read=idle + min(size, _BUFFERED) / _SLOWEST_RELAY)
+        with body.open("rb") if isinstance(body, Path) else io.BytesIO(body) as stream:
+            yield stream, timeout
+
     def _pool(self, origin: str) -> tuple[Any, bool]:
         with _opening:
             if origin not in self._pools:
@@ -99,15 +125,22 @@ class Client:
             return self._pools[origin]
 
 
-_client = functools.lru_cache(32)(Client)
-
-
 def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
     """The connections to one server, and whether they lead through a proxy."""
     scheme, _, host = origin.partition("://")
-    settings: dict[str, Any] = {"maxsize": _CONNECTIONS}
+    tcp = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or a slow upload would advance in megabytes
+        tcp.append((socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SHORT_BODY))
+    settings: dict[str, Any] = {"maxsize": _CONNECTIONS, "socket_options": tcp}
     if scheme == "https":  # one context for all connections, as loading certificates is slow
-        context = settings["ssl_context"] = ssl.create_default_context()
+        file = options.get("ca_file")
+        try:
+            context = ssl.create_default_context(cafile=file and os.path.expanduser(file))
+        except OSError as error:
+            raise UsageError(
+                f"{file} holds no certificates ({error}). Check AWS_CA_BUNDLE."
+            ) from None
+        settings["ssl_context"] = context
         for name in options.keys() & {"root_certificate", "proxy_ca_certificate"}:
             pem = options[name]
             context.load_verify_locations(cadata=pem if isinstance(pem, str) else pem.decode())
@@ -161,8 +194,18 @@ def status_of(answer: Any) -> str:
     return f"status code: {answer.status} {reason:.40}".strip()
 
 
+def body_of(answer: Any) -> bytes:
+    try:
+        with network_faults(answer.url):
+            return bytes(answer.read())
+    finally:
+        finish(answer)
+
+
 def finish(answer: Any) -> None:
     """Keep the connection if little of the body is left, and otherwise close it."""
+    if answer.connection is None:  # reading to the end has given it back
+        return
     if answer.length_remaining is not None and answer.length_remaining <= _SHORT_BODY:
         answer.drain_conn()
     else:
@@ -182,6 +225,9 @@ def network_faults(url: str) -> Iterator[None]:
         if isinstance(cause, ssl.SSLCertVerificationError):
             raise PipeError(
                 f"{redact(url)}: the server's certificate is not trusted ({cause.verify_message})."
-                " Name the file of its authority with SSL_CERT_FILE."
+                " Name the file of its authority with SSL_CERT_FILE, or for S3 AWS_CA_BUNDLE."
             ) from None
-        raise Unavailable(redact(str(cause) or repr(cause))[:200], answered=False) from None
+        absent = isinstance(
+            error, urllib3.exceptions.NewConnectionError | urllib3.exceptions.ProxyError
+        )
+        raise Unavailable(redact(str(cause) or repr(cause))[:200], absent=absent) from None

@@ -41,16 +41,13 @@ def _operations(package: str) -> dict[str, Callable[..., Any]]:
         sys.modules[name].__path__ = [str(folder)]
     transfers = importlib.import_module(f"{package}.transfers")
     queue = transfers.Transfers()
-
-    def request(operation: str, url: str, *arguments: Any) -> Any:
-        return getattr(transfers.backend(url), operation)(url, *arguments)
-
+    stores = importlib.import_module(f"{package}.stores")
     requests = ("stat", "list_folder", "read", "put", "delete", "commit_of", "card_of")
     return {
         **{op: getattr(queue, op) for op in ("hint", "request", "fetch", "forget")},
         "resolve": transfers.resolve,
-        "download": lambda *arguments: bytes(transfers.download(*arguments)),
-        **{op: functools.partial(request, op) for op in requests},
+        "download": stores.download,
+        **{op: functools.partial(stores.ask, op) for op in requests},
     }
 
 

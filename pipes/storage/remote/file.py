@@ -4,20 +4,24 @@ import contextlib
 import io
 import itertools
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..._util.arrays import Bytes, Ints
-from ...errors import PipeError
+from ...errors import DataError, PipeError
 from ..file import File
 from ..names import redact
 from . import link
-from .objects import Object
+from .objects import MissingError, Object, RefusedError
 from .segments import SEGMENT, Range, Segments, cut, widen
-from .views import view
+from .views import release, view
+
+T = TypeVar("T")
 
 _STRIDE = 32 * SEGMENT
+_MOST_DAMAGED = 16  # a file that is wrong in so many places is wrong at its source
 _hinters: dict[threading.Thread, int] = {}
 _numbers = itertools.count(1)
 
@@ -29,6 +33,7 @@ class RemoteFile(File):
         self.path, self.size = redact(source.url), source.size
         self._source = self._versioned = source
         self._segments: Segments | None = None
+        self._damaged: set[tuple[Range, ...]] = set()
 
     @property
     def stamp(self) -> int:  # type: ignore[override]
@@ -52,6 +57,28 @@ class RemoteFile(File):
             link.call("download", self._versioned, offset, offset + size), np.uint8
         )
 
+    def checked(self, read: Callable[[], T], *ranges: Range) -> T:
+        try:
+            return read()
+        except DataError as error:
+            known = ranges in self._damaged or len(self._damaged) >= _MOST_DAMAGED
+            if known or not self.discard(error, *ranges):
+                raise
+        self._damaged.add(ranges)
+        result = read()
+        self._damaged.discard(ranges)
+        return result
+
+    def discard(self, error: BaseException | None, *ranges: Range) -> bool:
+        """If `error` blames the bytes, drop these ranges of them, or all, from the cache."""
+        blames = isinstance(error, DataError) and not isinstance(error, MissingError | RefusedError)
+        if not (blames and (segments := self._known())):
+            return False
+        for start, stop in ranges or [(0, self.size)]:
+            segments.discard(*widen(max(start, 0), stop, self.size))
+        release()
+        return True
+
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         """What is still queued when the calling thread has ended gives way to later calls."""
         with contextlib.suppress(PipeError, OSError):
@@ -73,6 +100,7 @@ class RemoteFile(File):
                 link.call("fetch", self._source, *widen(low, stop, self.size))
                 part, fetched = view(segments, low, high), True
             if part is None:  # the cache is too small, or too busy, to have held it until now
+                release()
                 part = self.read_once(low, high - low)
             out[low - start : high - start] = part
 
@@ -112,13 +140,22 @@ def _owner() -> int:
     return _hinters.setdefault(threading.current_thread(), next(_numbers))
 
 
+class RemoteReader(io.BufferedReader):
+    """A stream cannot go back, but bytes that it finds bad must not fail the next run too."""
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        assert isinstance(self.raw, RemoteStream)
+        self.raw.file.discard(error)
+        self.close()
+
+
 class RemoteStream(io.RawIOBase):
     """A seekable stream that reads further ahead the longer it is read in order."""
 
     def __init__(self, source: Object) -> None:
-        self._file = RemoteFile(source)
+        self.file = RemoteFile(source)
         self._farthest = min(32 * SEGMENT, source.cache.limit // 16)
-        self.name = self._file.path
+        self.name = self.file.path
         self._position = self._run = self._hinted = 0
 
     def readable(self) -> bool:
@@ -131,7 +168,7 @@ class RemoteStream(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
+        position = offset + (0, self._position, self.file.size)[whence]
         if position < 0:
             raise ValueError(f"negative seek position {position}")
         if not self._position <= position <= self._hinted:
@@ -141,15 +178,15 @@ class RemoteStream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")
-        size = max(0, min(len(out), self._file.size - self._position))
+        size = max(0, min(len(out), self.file.size - self._position))
         if size:
             self._read_ahead(size)
-            out[:size] = self._file.read(self._position, size).data
+            out[:size] = self.file.read(self._position, size).data
             self._position += size
         return size
 
     def readall(self) -> bytes:
-        data = bytearray(max(0, self._file.size - self._position))
+        data = bytearray(max(0, self.file.size - self._position))
         self.readinto(data)
         return bytes(data)
 
@@ -159,5 +196,5 @@ class RemoteStream(io.RawIOBase):
         reach -= reach % SEGMENT
         start = max(self._hinted, end)
         if reach > start:
-            self._file.prefetch(np.array([start]), np.array([reach - start]))
+            self.file.prefetch(np.array([start]), np.array([reach - start]))
         self._run, self._hinted = self._run + size, max(start, reach)

@@ -5,7 +5,6 @@ The options hold the Hub's `endpoint`. What a commit holds cannot change, so it 
 
 import functools
 import json
-import pickle
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +13,10 @@ from urllib.parse import quote, urljoin
 from ...errors import PipeError, UsageError
 from ..cache import Cache
 from . import web
-from .client import client_for, finish, network_faults, status_of
+from .client import body_of, client_for, status_of
 from .hub_names import HubPath
 from .notes import note
-from .objects import Facts, Object, RefusedError, version_of
+from .objects import Facts, Object, RefusedError, Sink, options_of, version_of
 from .retry import retried
 
 
@@ -51,11 +50,11 @@ def list_folder(url: str, options: bytes, deep: bool, cache: Cache) -> dict[str,
     return {name: (size, version) for name, (size, version) in files.items()}
 
 
-def download(wanted: Object, start: int, stop: int) -> bytes:
+def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
     place = HubPath.parse(wanted.url)
     route = f"datasets/{place.repository}/resolve/{place.revision}/{quote(place.path)}"
     try:
-        return web.download(wanted, start, stop, f"{_endpoint(wanted.options)}/{route}")
+        web.download(wanted, start, stop, sink, f"{_endpoint(wanted.options)}/{route}")
     except RefusedError:
         raise _refused(place, "401 or 403") from None
 
@@ -84,14 +83,10 @@ def _pages(place: HubPath, route: str, options: bytes) -> list[Any]:
 
     def get() -> tuple[Any, bytes]:
         answer = client.send("GET", url, {})
-        try:
-            with network_faults(url):
-                return answer, answer.read()
-        finally:
-            finish(answer)
+        return answer, body_of(answer)
 
     while url not in pages:
-        answer, body = retried(get, url, client.retry_config)
+        answer, body = retried(get, url, web.retry_config(options))
         code = answer.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
             raise UsageError(
@@ -126,6 +121,5 @@ def _not_the_hub(options: bytes) -> PipeError:
     return PipeError(f"{_endpoint(options)} does not answer as the Hub does. Check HF_ENDPOINT.")
 
 
-@functools.lru_cache(8)
 def _endpoint(options: bytes) -> str:
-    return str(pickle.loads(options)["endpoint"])
+    return str(options_of(options)["endpoint"])

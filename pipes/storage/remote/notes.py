@@ -12,7 +12,7 @@ from typing import Any
 
 from xxhash import xxh3_64_digest
 
-from ..cache import Cache, key_of, locked
+from ..cache import Cache, is_full, key_of, locked, write_at
 
 _VERSION = 1
 _BLOCK = 4096
@@ -22,10 +22,13 @@ _SHARING = 32
 @dataclass(frozen=True)
 class Note:
     cache: Cache
-    descriptor: int
+    descriptor: int | None
+    """None if the disk is too full even for an empty file."""
 
     def read(self) -> Any:
         """The value, or None if there is none."""
+        if self.descriptor is None:
+            return None
         stored = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
         return json.loads(stored[8:]) if stored[:8] == xxh3_64_digest(stored[8:]) else None
 
@@ -33,15 +36,19 @@ class Note:
         """Keep `value`, if there is room."""
         text = json.dumps(value).encode()
         checksum = xxh3_64_digest(text)
-        # Making room locks the whole cache, so one small note in many does it for them all.
-        size = (
-            len(text) if len(text) > _BLOCK else _BLOCK * _SHARING * (checksum[0] % _SHARING == 0)
-        )
-        room = self.cache.room(size) if size else contextlib.nullcontext(True)
-        with contextlib.suppress(OSError), room as fits:
-            if fits:
-                os.pwrite(self.descriptor, checksum + text, 0)
+
+        def store() -> None:
+            if self.descriptor is not None:
+                write_at(self.descriptor, checksum + text, 0)
                 os.ftruncate(self.descriptor, 8 + len(text))
+
+        with contextlib.suppress(OSError):
+            if len(text) > _BLOCK:
+                self.cache.admit(len(text), store)
+            elif checksum[0] % _SHARING == 0:  # one small note in many is counted for them all
+                self.cache.admit(_BLOCK * _SHARING, store)
+            else:
+                store()
 
 
 @contextlib.contextmanager
@@ -51,5 +58,7 @@ def note(cache: Cache, *name: str) -> Iterator[Note]:
         try:
             descriptor = stack.enter_context(locked(cache.path(key_of(_VERSION, *name), "note")))
         except OSError as error:
-            raise cache.unusable(error) from error
+            if not is_full(error):
+                raise cache.unusable(error) from error
+            descriptor = None
         yield Note(cache, descriptor)

@@ -1,7 +1,11 @@
 """One version of one remote object, as readers and the fetcher process both know it."""
 
+import functools
+import pickle
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...errors import DataError
 from ..cache import Cache, key_of
@@ -15,8 +19,18 @@ _SIGNATURE = re.compile(
 )
 _PIN_BYTES = 32
 
-Facts = tuple[int, str]
-"""An object's size and version."""
+Facts = tuple[int, str | None]
+"""An object's size, and its version as `Object` holds it."""
+Sink = Callable[[int, memoryview], None]
+"""Takes the parts of a download, in order: the offset and bytes of each, in whole grains."""
+
+
+@functools.lru_cache(32)
+def options_of(pickled: bytes) -> Mapping[str, Any]:
+    """The `storage_options`, with those that obstore takes under `config` among them."""
+    options = pickle.loads(pickled) if pickled else {}
+    config = options.pop("config", None) or {}
+    return {name: value for name, value in {**options, **config}.items() if value is not None}
 
 
 class MissingError(DataError):
@@ -70,11 +84,20 @@ class Object:
         note = self.pin().head()
         return replace(self, version=note.decode().strip()) if note else None
 
-    def changed(self, size: int) -> DataError:
-        return DataError(
-            f"{redact(self.url)} has changed since it was listed (then {self.size} bytes, now "
-            f"{size}). Restore it, or build the pipe again to read the new file."
-        )
+    def check(self, size: int, version: str | None) -> None:
+        """Raise unless these are the facts of this version."""
+        if size != self.size:
+            raise DataError(
+                f"{redact(self.url)} has changed since it was listed (then {self.size} bytes, now "
+                f"{size}). Restore it, or build the pipe again to read the new file."
+            )
+        # A commit of the Hub cannot change, and the ETags of its file servers are their own.
+        if self.version and version and version != self.version and not is_hub(self.url):
+            raise DataError(
+                f"{redact(self.url)} has changed since it was listed: it has another ETag or date. "
+                "Restore it, or build the pipe again to read the new file. If this store gives the "
+                "same bytes different ETags, pass storage_options={'check_versions': False}."
+            )
 
 
 def _identity(url: str) -> str:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 _PATIENCE = timedelta(minutes=10)
 BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
-_FIRST_CONTACT = 5.0  # seconds for a server that has never answered: its address may be wrong
+_FIRST_CONTACT = 60.0  # seconds for an address at which nobody has ever been: it may be wrong
 _FIRST_REPORT, _NEXT_REPORT = 3.0, 30.0
 _STALE = 120.0  # an outage that no request has met for this long is taken to be over
 
@@ -24,11 +24,15 @@ _log = logging.getLogger("shardpipes")
 
 
 class Unavailable(Exception):
-    """A fault that may pass. `wait` is how many seconds the server asked to be left alone."""
+    """A fault that may pass.
 
-    def __init__(self, cause: str, *, answered: bool, wait: float = 0.0) -> None:
+    `wait` is how many seconds the server asked to be left alone. `absent` means that its name is
+    unknown, or that nothing listens at its address.
+    """
+
+    def __init__(self, cause: str, *, absent: bool = False, wait: float = 0.0) -> None:
         super().__init__(cause)
-        self.answered, self.wait = answered, wait
+        self.absent, self.wait = absent, wait
 
 
 def may_pass(status: int) -> bool:
@@ -73,7 +77,7 @@ def retried(attempt: Callable[[], T], url: str, config: Mapping[str, Any]) -> T:
         if outage is None or now > outage.last_try + _STALE:
             outage = _outages[server] = _Outage(now)
         first_fault = min(first_fault, outage.since)
-        if fault.answered:
+        if not fault.absent:
             _known.add(server)
         limit = patience if server in _known or config else _FIRST_CONTACT
         left = first_fault + limit - now

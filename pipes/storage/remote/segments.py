@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
-from ..cache import Cache, locked
+from ..cache import Cache, is_full, locked, write_at
 
 Range = tuple[int, int]
 
@@ -99,22 +99,33 @@ class Segments:
                     runs.append((runs.pop()[0] if runs and runs[-1][1] == first else first, last))
         return runs
 
+    def allocate(self, claim: dict[int, int], start: int, stop: int) -> bool:
+        """Take the disk's blocks for `write`, and tell whether the cache has room for them."""
+        parts = list(cut(start, stop, SEGMENT))
+
+        def take_blocks() -> None:
+            for low, high in parts:
+                # On a full disk, touching a hole in a mapped table would kill the reader.
+                write_at(claim[low // SEGMENT], b"\0", TABLE - 1)
+                _allocate(claim[low // SEGMENT], TABLE + low % SEGMENT, high - low)
+
+        size = stop - start + (start - stop) % GRAIN + TABLE * len(parts)
+        return self.cache.admit(size, take_blocks)
+
     def write(self, claim: dict[int, int], start: int, data: memoryview) -> None:
-        """Store `data`, unless the cache cannot make room for it."""
-        parts = list(cut(start, start + len(data), SEGMENT))
-        size = len(data) + -len(data) % GRAIN + TABLE * len(parts)
-        with self.cache.room(size) as fits:
-            if not fits:
-                return
-            # Taking the blocks now lets another process's eviction count them.
-            for low, high in parts if hasattr(os, "posix_fallocate") else ():
-                with contextlib.suppress(OSError):
-                    os.posix_fallocate(claim[low // SEGMENT], 0, TABLE)
-                    os.posix_fallocate(claim[low // SEGMENT], TABLE + low % SEGMENT, high - low)
-        for low, high in parts:
+        for low, high in cut(start, start + len(data), SEGMENT):
             descriptor, part = claim[low // SEGMENT], data[low - start : high - start]
-            os.pwrite(descriptor, part, TABLE + low % SEGMENT)
-            os.pwrite(descriptor, self.checksums(low, part), low % SEGMENT // GRAIN * 8)
+            write_at(descriptor, part, TABLE + low % SEGMENT)
+            write_at(descriptor, self.checksums(low, part), low % SEGMENT // GRAIN * 8)
+
+    def discard(self, start: int, stop: int) -> None:
+        """Make a range absent. It is fetched into the same place, which mends every mapping."""
+        for low, high in cut(start, stop, SEGMENT):
+            if os.path.exists(path := self.path(low)):
+                with contextlib.suppress(OSError), locked(path) as descriptor:
+                    write_at(
+                        descriptor, ABSENT * -((low - high) // GRAIN), low % SEGMENT // GRAIN * 8
+                    )
 
     def path(self, offset: int) -> str:
         return self.cache.path(self.key, offset // SEGMENT)
@@ -127,6 +138,15 @@ class Segments:
             for at in range(0, len(data), GRAIN)
         ]
         return struct.pack(f"<{len(sums)}Q", *sums)
+
+
+def _allocate(descriptor: int, offset: int, size: int) -> None:
+    """Taking the blocks at once lets another process's eviction count them."""
+    try:
+        os.posix_fallocate(descriptor, offset, size)
+    except (AttributeError, OSError) as error:  # not every system can
+        if isinstance(error, OSError) and is_full(error):
+            raise
 
 
 def _table(descriptor: int, start: int, stop: int) -> bytes:

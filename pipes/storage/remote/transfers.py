@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-import importlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import ModuleType
 
 from ...errors import DataError, PipeError
-from ..names import is_hub, is_web, redact
+from ..cache import is_full
+from ..names import redact
+from . import stores
 from .objects import Object
 from .retry import trust
 from .segments import PIECE, Range, cut
@@ -144,25 +144,14 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
             return
         with segments.claim(job.start, job.stop, wait=wait) as claim:
             for start, stop in segments.gaps(claim, job.start, job.stop, verify=verify):
-                segments.write(claim, start, download(source, start, stop))
+                if segments.allocate(claim, start, stop):
+                    store = functools.partial(segments.write, claim)
+                    stores.backend(source.url, source.options).download(source, start, stop, store)
     except BlockingIOError:
         raise
     except OSError as error:
-        raise job.source.cache.unusable(error) from error
-
-
-def backend(url: str) -> ModuleType:
-    """The module that makes the requests for `url`. Each needs other packages."""
-    return _module("hub" if is_hub(url) else "web" if is_web(url) else "buckets")
-
-
-@functools.cache
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f".{name}", __package__)
-
-
-def download(source: Object, start: int, stop: int) -> memoryview:
-    return memoryview(backend(source.url).download(source, start, stop))
+        if not is_full(error):  # otherwise the reader goes past the cache
+            raise job.source.cache.unusable(error) from error
 
 
 @functools.lru_cache(16_384)
@@ -171,11 +160,14 @@ def resolve(source: Object) -> Object:
     if source.version is not None:
         return source
     pin = source.pin()
-    with pin.claim(0, pin.size) as claim:
+    with contextlib.ExitStack() as stack:
+        claim = None
+        with contextlib.suppress(OSError):  # without the cache, each process asks for itself
+            claim = stack.enter_context(pin.claim(0, pin.size))
         if known := source.pinned():
             return known
         trust(source.url)
-        facts = backend(source.url).stat(source.url, source.options)
+        facts = stores.ask("stat", source.url, source.options)
         if facts is None or facts[0] != source.size:
             found = f"has {facts[0]} bytes" if facts else "was not found (404)"
             raise DataError(
@@ -183,5 +175,6 @@ def resolve(source: Object) -> Object:
                 "bytes. Restore it from a copy."
             )
         with contextlib.suppress(OSError):
-            pin.write(claim, 0, memoryview(facts[1].ljust(pin.size).encode()))
+            if claim and pin.allocate(claim, 0, pin.size):
+                pin.write(claim, 0, memoryview(facts[1].ljust(pin.size).encode()))
     return replace(source, version=facts[1])

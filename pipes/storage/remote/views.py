@@ -48,6 +48,11 @@ class _Mapped:
 _mapped: OrderedDict[tuple[str, int, int], _Mapped] = OrderedDict()
 
 
+def release() -> None:
+    """Unmap all segments: they are checked anew, and the disk can free those that were evicted."""
+    _mapped.clear()
+
+
 def view(segments: Segments, start: int, stop: int) -> Bytes | None:
     """The read-only bytes of a range inside one segment, if they are cached and sound."""
     name = segments.cache.root, segments.key, start // SEGMENT

@@ -1,9 +1,10 @@
 """Files on web servers. Only the fetcher process imports this."""
 
 import contextlib
+import functools
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
@@ -11,10 +12,11 @@ from ...errors import PipeError
 from ..names import is_hub, origin_of, redact
 from .client import Client, client_for, finish, network_faults, status_of
 from .notes import note
-from .objects import Facts, Object, missing, refused, version_of
+from .objects import Facts, Object, Sink, missing, options_of, refused, version_of
 from .retry import Unavailable, retried, trust
+from .segments import GRAIN
 
-_CHUNK = 512 << 10  # a stalled body loses at most this much
+_CHUNK = 512 << 10  # it stays in the processor's cache until it is stored
 _MOST_ADDRESSES = 65_536
 _TRUSTED_SECONDS = 60  # an older address that fails is looked up again, in case its host has gone
 
@@ -27,13 +29,13 @@ def stat(url: str, options: bytes) -> Facts | None:
     client = client_for(url, options)
 
     def ask(method: str, headers: Mapping[str, str]) -> Any:
-        answer = retried(lambda: client.send(method, url, headers), url, client.retry_config)
+        answer = retried(lambda: client.send(method, url, headers), url, retry_config(options))
         finish(answer)
         return answer
 
     answer = None if "?" in url else ask("HEAD", {})  # a signed URL is good for GET alone
     if answer is None or not (answer.status == 404 or _size(answer) is not None):
-        answer = ask("GET", {"Range": "bytes=0-0"})
+        answer = ask("GET", {"range": "bytes=0-0"})
     if answer.status == 416:  # an empty file has no first byte
         return 0, _version(answer)
     # Web servers answer for a folder with a page, and some for a missing file too.
@@ -41,29 +43,49 @@ def stat(url: str, options: bytes) -> Facts | None:
     if answer.status == 404 or (page and not redact(url).endswith((".html", ".htm"))):
         return None
     check(answer, url)
+    return facts_of(answer, url)
+
+
+def facts_of(answer: Any, url: str) -> Facts:
     if (size := _size(answer)) is None:
         raise PipeError(f"{redact(url)}: the server does not tell its size. Download the file.")
     return size, _version(answer)
 
 
-def download(wanted: Object, start: int, stop: int, url: str | None = None) -> bytes:
+def retry_config(options: bytes) -> Mapping[str, Any]:
+    config: Mapping[str, Any] = options_of(options).get("retry_config", {})
+    return config
+
+
+def download(wanted: Object, start: int, stop: int, sink: Sink, url: str | None = None) -> None:
     """These bytes of this version. `url` is where to ask, if `wanted` is not a web URL."""
     url = url or wanted.url
-    client, parts, at = client_for(url, wanted.options), [], start
+    get = functools.partial(_get, client_for(url, wanted.options), url, wanted)
+    receive(wanted, start, stop, sink, get, url)
+
+
+def receive(
+    wanted: Object, start: int, stop: int, sink: Sink, get: Callable[[Any], Any], url: str
+) -> None:
+    """Pass a range to `sink`, from as many calls of `get(headers)` as it takes."""
+    at, rest = start, b""
 
     def attempt() -> None:
-        nonlocal at
+        nonlocal at, rest
         # Small files can thus be read even from a server that knows no ranges.
-        headers = {} if stop - at == wanted.size else {"Range": f"bytes={at}-{stop - 1}"}
-        answer, first = _get(client, url, wanted, headers), at
+        headers = {} if stop - at == wanted.size else {"range": f"bytes={at}-{stop - 1}"}
+        answer, first = get(headers), at
         try:
             _check_part(answer, wanted, at, stop)
             with network_faults(url):
                 while at < stop and (part := answer.read(min(_CHUNK, stop - at))):
-                    parts.append(part)
                     at += len(part)
+                    data = memoryview(rest + part if rest else part)
+                    whole = len(data) - (len(data) % GRAIN if at < stop else 0)
+                    sink(at - len(data), data[:whole])
+                    rest = bytes(data[whole:])
             if at == first:
-                raise Unavailable("the body is empty", answered=True)
+                raise Unavailable("the body is empty")
         except Unavailable:
             answer.close()
             if at == first:
@@ -73,8 +95,7 @@ def download(wanted: Object, start: int, stop: int, url: str | None = None) -> b
 
     trust(url)
     while at < stop:  # a body that was cut goes on from its offset
-        retried(attempt, url, client.retry_config)
-    return b"".join(parts)
+        retried(attempt, url, retry_config(wanted.options))
 
 
 def _get(client: Client, url: str, wanted: Object, headers: Mapping[str, str]) -> Any:
@@ -98,7 +119,7 @@ def _get(client: Client, url: str, wanted: Object, headers: Mapping[str, str]) -
                         shared.write(_addresses[key])
                 elif origin_of(answer.url) != origin_of(url) and is_hub(wanted.url):
                     finish(answer)  # the Hub has granted access, so this is no verdict on it
-                    raise Unavailable(status_of(answer), answered=True)
+                    raise Unavailable(status_of(answer))
                 return answer
         known = _addresses[key] = newest
 
@@ -132,12 +153,10 @@ def check(answer: Any, url: str) -> None:
 def _check_part(answer: Any, wanted: Object, start: int, stop: int) -> None:
     """Raise unless the body of `answer` is this range of this version."""
     if answer.status == 416:  # the file has shrunk
-        raise wanted.changed(_size(answer) or 0)
+        wanted.check(_size(answer) or 0, None)
     check(answer, wanted.url)
     size = wanted.size if (told := _size(answer)) is None else told
-    # A commit of the Hub cannot change, and the ETags of its file servers are their own.
-    if size != wanted.size or not (is_hub(wanted.url) or _version(answer) == wanted.version):
-        raise wanted.changed(size)
+    wanted.check(size, _version(answer))
     if answer.status != 206 and stop - start != size:
         raise PipeError(
             f"{redact(wanted.url)}: the server ignores Range requests, so parts of the file cannot "

@@ -1,0 +1,103 @@
+"""What each cloud's own tools heed and obstore does not. Only the fetcher process imports this."""
+
+import json
+import os
+import re
+import shutil
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from ..._util.validate import import_optional
+from . import aws
+
+_AWS_SETTLED = (
+    r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION_)?TOKEN|ENDPOINT.*|(DEFAULT_)?REGION)"
+)
+_AWS_ROLES = re.compile("web_identity|container_|role_|metadata_endpoint|imdsv1")
+_GOOGLE_KINDS = ("service_account", "authorized_user")
+_GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+_GOOGLE_OWN = re.compile("service_account|bearer_token|credential_provider", re.IGNORECASE)
+_AZURE_OWN = re.compile(r"key|token|sas|client|msi|identity|credential|emulator|signature|cli\b")
+_AZURE_PARTS = {
+    "AccountName": "account_name",
+    "AccountKey": "account_key",
+    "SharedAccessSignature": "sas_key",
+    "BlobEndpoint": "endpoint",
+    "UseDevelopmentStorage": "use_emulator",
+}
+
+
+def resolved(root: str, options: dict[str, Any], client: dict[str, Any]) -> tuple[Any, str]:
+    """The options for obstore, and a pattern for the variables that it must then leave alone."""
+    scheme, _, bucket = root.partition("://")
+    if scheme in ("s3", "s3a"):
+        return _amazon(bucket, aws.canonical(options), client), _AWS_SETTLED
+    return (_google(options), "") if scheme == "gs" else (_azure(options), "")
+
+
+def _amazon(bucket: str, options: dict[str, Any], client: dict[str, Any]) -> dict[str, Any]:
+    account = aws.Account(bucket, options)
+    address = account.address(account.region)
+    if account.ca_file:
+        client.setdefault("root_certificate", Path(account.ca_file).expanduser().read_bytes())
+    options = {name: value for name, value in options.items() if name not in aws.KEYS}
+    options["region"] = account.region
+    if not account.flag("s3_express") or "endpoint" in options:
+        options["endpoint"] = address.removesuffix(f"/{bucket}")
+        options["virtual_hosted_style_request"] = options["endpoint"] == address
+    if any(map(_AWS_ROLES.match, options)):  # the options name a source that obstore asks itself
+        return options
+    if account.keys() is None:
+        return {**options, "skip_signature": True}
+
+    def provider() -> dict[str, Any]:
+        names = ("access_key_id", "secret_access_key", "token")
+        expiry = datetime.now(UTC) + timedelta(minutes=6)  # obstore asks again 5 minutes before
+        return {**dict(zip(names, account.keys() or (), strict=True)), "expires_at": expiry}
+
+    return {**options, "credential_provider": provider}
+
+
+def _google(options: dict[str, Any]) -> dict[str, Any]:
+    """obstore reads two kinds of credentials. Others, such as a federation's, are google-auth's."""
+    named = next((key for key in options if key.lower().endswith("application_credentials")), "")
+    default = "~/.config/gcloud/application_default_credentials.json"
+    file = options.get(named) or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or default
+    try:
+        if (stored := json.loads(Path(file).expanduser().read_bytes()))["type"] in _GOOGLE_KINDS:
+            return options
+    except (OSError, ValueError, LookupError):
+        return options
+    if any(map(_GOOGLE_OWN.search, options)):
+        return options
+    if aws.is_on(options.get("skip_signature")):  # with a provider, obstore leaves that file alone
+        return {**options, "credential_provider": lambda: {"token": "", "expires_at": None}}
+    purpose = f"Logging in with {file}"
+    auth = import_optional("google.auth", "gcs", purpose)
+    provider = import_optional("obstore.auth.google", "gcs", purpose).GoogleCredentialProvider
+    # Given scopes, this would also look up the project, which nothing here needs.
+    credentials, _ = auth.load_credentials_from_dict(stored)
+    return {**options, "credential_provider": provider(credentials.with_scopes([_GOOGLE_SCOPE]))}
+
+
+def _azure(options: dict[str, Any]) -> dict[str, Any]:
+    """Where no credentials are given: a connection string, or else the login of `az login`."""
+    options = dict(options)
+    given = [*options, *(n for n in os.environ if n.startswith(("AZURE_", "IDENTITY_")))]
+    text = options.pop("connection_string", None)
+    if not text and any(_AZURE_OWN.search(name.lower()) for name in given):
+        return options
+    if text := text or os.environ.get("AZURE_STORAGE_CONNECTION_STRING"):
+        parts = dict(part.strip().partition("=")[::2] for part in text.split(";"))
+        if parts.get("EndpointSuffix") and "AccountName" in parts:
+            scheme = parts.get("DefaultEndpointsProtocol", "https")
+            host = f"{parts['AccountName']}.blob.{parts['EndpointSuffix']}"
+            parts.setdefault("BlobEndpoint", f"{scheme}://{host}")
+        elif host := re.match(r"https://(\w+)\.blob\.", parts.get("BlobEndpoint", "")):
+            parts.setdefault("AccountName", host[1])
+        return {_AZURE_PARTS[n]: parts[n] for n in parts.keys() & _AZURE_PARTS} | options
+    login = Path(os.environ.get("AZURE_CONFIG_DIR", "~/.azure"), "azureProfile.json").expanduser()
+    if shutil.which("az") and login.exists() and b'"id"' in login.read_bytes():
+        options["use_azure_cli"] = True
+    return options

@@ -1,0 +1,343 @@
+"""Buckets on loopback: what goes on the wire, outages, odd listings and poor stores."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import time
+from datetime import UTC, datetime, timedelta
+from urllib.parse import quote_plus
+
+import numpy as np
+import pytest
+from support.servers import BucketHandler, file_server, s3_options, secured
+
+import shardpipes as sp
+from shardpipes.storage.folder import open_folder
+from shardpipes.storage.remote import aws, clouds
+
+DATA = bytes(range(256)) * 100
+BRIEF = timedelta(milliseconds=1)
+QUICK = {"retry_config": {"backoff": {"init_backoff": BRIEF, "max_backoff": BRIEF, "base": 2}}}
+THROUGH_OBSTORE = {"checksum_algorithm": "sha256", "disable_bulk_delete": "true"}
+both_clients = pytest.mark.parametrize("extra", [{}, THROUGH_OBSTORE], ids=["own", "obstore"])
+
+
+class Handler(BucketHandler):
+    """Answers the paths, or the queries, in the server's `texts` with those."""
+
+    def answer(self, path, sent):
+        for part, (status, text) in self.server.texts.items():
+            if part in self.path:
+                return status, {"Content-Length": str(len(text.encode()))}, text.encode()
+        return super().answer(path, sent)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    (tmp_path / "www/bucket").mkdir(parents=True)
+    (tmp_path / "www/bucket/data").write_bytes(DATA)
+    for name in list(os.environ):
+        if re.match("AWS_|GOOGLE_|AZURE_|IDENTITY_|.*_PROXY", name.upper()):
+            monkeypatch.delenv(name)
+    with file_server(tmp_path / "www", Handler) as server:
+        server.texts = {}
+        # Should an address go wrong, the proxy keeps the request from a real cloud.
+        setenv(monkeypatch, HTTPS_PROXY=server.url, HTTP_PROXY=server.url, NO_PROXY="127.0.0.1")
+        setenv(monkeypatch, HOME=tmp_path, SHARDPIPES_CACHE_DIR=tmp_path / "cache")
+        setenv(monkeypatch, AWS_EC2_METADATA_DISABLED="true")
+        yield server
+
+
+def setenv(monkeypatch, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+
+
+def profile(home, **settings):
+    (home / ".aws").mkdir()
+    settings = {"aws_access_key_id": "profile", "aws_secret_access_key": "s", **settings}
+    lines = [f"{name} = {value}" for name, value in settings.items()]
+    (home / ".aws/config").write_text("\n".join(["[default]", *lines]))
+
+
+def read(url="s3://bucket/data", **options):
+    with sp.list_shards(url, storage_options=options).peek().open() as stream:
+        return stream.read()
+
+
+def senders(server):
+    """The key, region and token of the requests to the bucket since the last call."""
+    found = {
+        (
+            *re.search(r"=(.*?)/\d+/(.*?)/", r.authorization).groups(),
+            r.headers["x-amz-security-token"],
+        )
+        for r in server.log
+        if r.path.startswith("/bucket")
+    }
+    server.log.clear()
+    return found
+
+
+@both_clients
+def test_options_come_first_and_get_no_token_of_the_environment(server, monkeypatch, extra):
+    setenv(monkeypatch, AWS_ACCESS_KEY_ID="env", AWS_SECRET_ACCESS_KEY="s", AWS_SESSION_TOKEN="t")
+    with file_server(server.root) as other:
+        setenv(monkeypatch, AWS_ENDPOINT_URL_S3=other.url, AWS_REGION="eu-west-1")
+        assert read(**s3_options(server.url), **extra) == DATA
+        assert senders(server) == {("dummy-key", "us-east-1", None)} and not other.log
+        assert read(**extra) == DATA
+        assert senders(other) == {("env", "eu-west-1", "t")}
+    assert read(aws_endpoint_url=server.url, skip_signature=True, **extra) == DATA
+    assert {(r.authorization, r.headers["x-amz-security-token"]) for r in server.log} == {
+        (None, None)
+    }
+    with pytest.raises(sp.UsageError, match="only part of the credentials"):
+        read(endpoint=server.url, token="mine", **extra)
+
+
+@both_clients
+def test_variables_come_before_the_profile(server, monkeypatch, tmp_path, extra):
+    profile(tmp_path, region="ap-south-1", endpoint_url=server.url, aws_session_token="its own")
+    setenv(monkeypatch, AWS_REGION="eu-west-1", AWS_SESSION_TOKEN="stray")
+    assert read(**extra) == DATA
+    assert senders(server) == {("profile", "eu-west-1", "its own")}
+    monkeypatch.delenv("AWS_REGION"), monkeypatch.delenv("AWS_SESSION_TOKEN")
+    setenv(monkeypatch, AWS_ACCESS_KEY_ID="env", AWS_SECRET_ACCESS_KEY="s")
+    assert read(**extra) == DATA
+    assert senders(server) == {("env", "ap-south-1", None)}
+
+
+def test_a_container_gets_its_keys_without_a_token_file(server, monkeypatch):
+    with pytest.raises(sp.UsageError, match="no AWS credentials"):
+        read(endpoint=server.url)
+    keys = {"AccessKeyId": "task", "SecretAccessKey": "s", "Token": "t"}
+    server.texts["/role"] = 200, json.dumps({**keys, "Expiration": "2100-01-01T00:00:00Z"})
+    setenv(monkeypatch, AWS_CONTAINER_CREDENTIALS_FULL_URI=f"{server.url}/role")
+    setenv(monkeypatch, AWS_CONTAINER_AUTHORIZATION_TOKEN="pass")
+    assert read(endpoint=server.url) == DATA
+    assert [r.authorization for r in server.log if r.path == "/role"] == ["pass"]
+    assert senders(server) == {("task", "us-east-1", "t")}
+
+
+@pytest.mark.parametrize(("minutes", "keys"), [(60, "0"), (1, "01")])
+def test_a_provider_is_asked_again_when_its_keys_expire(server, minutes, keys):
+    numbers = iter("0123")
+
+    async def provider():
+        expiry = datetime.now(UTC) + timedelta(minutes=minutes)
+        return {"access_key_id": next(numbers), "secret_access_key": "s", "expires_at": expiry}
+
+    assert read(endpoint=server.url, credential_provider=provider) == DATA
+    assert senders(server) == {(key, "us-east-1", None) for key in keys}
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_the_certificates_of_aws_ca_bundle(server, monkeypatch, tmp_path):
+    certificate = secured(secure := file_server(server.root), tmp_path)
+    with secure:
+        with pytest.raises(sp.PipeError, match=r"not trusted.*AWS_CA_BUNDLE"):
+            read(**s3_options(secure.url))
+        setenv(monkeypatch, AWS_CA_BUNDLE=certificate)
+        assert read(**s3_options(secure.url)) == DATA
+
+
+def test_a_bucket_is_followed_to_its_region(server):
+    server.fail((301, {"x-amz-bucket-region": "eu-north-1"}), method="HEAD")
+    assert read(**s3_options(server.url)) == DATA
+    assert [r.authorization.split("/")[2] for r in server.log] == ["us-east-1", *["eu-north-1"] * 2]
+
+
+def test_amazons_own_addresses(server, monkeypatch):
+    address = aws.Account("my-bucket", {}).address
+    assert address("eu-west-1") == "https://my-bucket.s3.eu-west-1.amazonaws.com"
+    dotted = aws.Account("my.bucket", {}).address("cn-north-1")
+    assert dotted == "https://s3.cn-north-1.amazonaws.com.cn/my.bucket"
+    assert not server.log
+
+
+def test_a_redirect_gets_no_signature_or_token(server):
+    with file_server(server.root) as front:
+        front.fault = lambda method, path: (307, {"Location": server.url + path})
+        assert read(**s3_options(front.url), session_token="t") == DATA
+    assert {(r.authorization, r.headers["x-amz-security-token"]) for r in server.log} == {
+        (None, None)
+    }
+
+
+def test_signatures_are_those_of_botocore(server):
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    options = {**s3_options(server.url), "session_token": "t", "request_payer": True}
+    folder = open_folder("s3://bucket/é +%20=&~", options)
+    assert folder.put("a b", DATA, exclusive=True) and folder.read("a b") == DATA
+    assert folder.list() == {"a b": len(DATA)}
+    signer = S3SigV4Auth(Credentials("dummy-key", "dummy-secret", "t"), "s3", "us-east-1")
+    assert len(server.log) == 3
+    for sent in server.log:
+        names, signature = re.search("Headers=(.*), Signature=(.*)", sent.authorization).groups()
+        assert {name for name in sent.headers if name.startswith("x-amz")} < {*names.split(";")}
+        headers = {name: sent.headers[name] for name in names.split(";")}
+        request = AWSRequest(sent.method, server.url + sent.target, headers)
+        request.context["timestamp"] = headers["x-amz-date"]
+        text = signer.string_to_sign(request, signer.canonical_request(request))
+        assert signer.signature(text, request) == signature
+
+
+@both_clients
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_listing_reading_and_writing_outlast_faults(server, fault, extra):
+    options = {**s3_options(server.url), **QUICK, **extra}
+    folder = open_folder("s3://bucket", options)
+    for method, act in [
+        ("GET", lambda: folder.list() == {"data": len(DATA)}),
+        ("GET", lambda: read(**options) == DATA),
+        ("PUT", lambda: folder.put("new", DATA, exclusive=True) is not None),
+    ]:
+        server.log.clear()
+        server.fail(*[fault] * 20, method=method)
+        assert act() and sum(request.method == method for request in server.log) == 21
+    assert (server.root / "bucket/new").read_bytes() == DATA
+
+
+def test_a_bucket_is_left_alone_as_long_as_it_asks(server, capfd):
+    folder = open_folder("s3://bucket", s3_options(server.url))
+    server.fail((503, {"Retry-After": "3"}), method="PUT")
+    began = time.monotonic()
+    assert folder.put("new", b"x") and time.monotonic() - began >= 3
+    said = capfd.readouterr().err
+    assert "s3://bucket/new is unavailable (status code: 503" in said and "answers again" in said
+    server.fail((429, {"Retry-After": "9999"}))
+    with pytest.raises(sp.PipeError, match="asks to wait 9999 s"):
+        folder.list()
+
+
+class SlowReceiver(BucketHandler):
+    def receive(self, size):
+        parts = []
+        while size and (part := self.rfile.read(min(size, 32 << 10))):
+            parts.append(part)
+            size -= len(part)
+            self.server.closing.wait(next(self.server.pauses, 0.02))
+        return b"".join(parts)
+
+
+@pytest.mark.parametrize(("pauses", "uploads"), [([], 1), ([60], 2)], ids=["slow", "stalled"])
+def test_an_upload_times_out_only_when_it_stops(server, pauses, uploads):
+    slow, started = file_server(server.root, SlowReceiver), []
+    slow.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
+    slow.pauses, slow.verify_request = iter(pauses), lambda *_: not started.append(1)
+    with slow:
+        options = {**s3_options(slow.url), "client_options": {"read_timeout": "1s"}}
+        assert open_folder("s3://bucket", options).put("new", 150 * DATA, exclusive=True)
+        assert (server.root / "bucket/new").read_bytes() == 150 * DATA
+        assert len(started) == uploads
+
+
+def page(*keys, more=""):
+    """A page of a listing that has no ETags. Only the key `data` is not empty."""
+    entries = (
+        f"<Contents><Key>{quote_plus(key, '/')}</Key><Size>{len(DATA) * (key == 'data')}</Size>"
+        "<LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+        for key in keys
+    )
+    more = (
+        more
+        and f"<IsTruncated>true</IsTruncated><NextContinuationToken>{more}</NextContinuationToken>"
+    )
+    return 200, (
+        '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
+        f"<EncodingType>url</EncodingType>{''.join(entries)}{more}</ListBucketResult>"
+    )
+
+
+def names(url, **options):
+    return [shard.path.split("/", 3)[3] for shard in sp.list_shards(url, storage_options=options)]
+
+
+def test_odd_keys_in_a_listing(server):
+    server.texts = {
+        "token=a%2Fb": page("d/x/", "d/é +.tar"),
+        "list-type": page("d/", "logs//x", "d/a.tar", more="a/b"),
+    }
+    assert names("s3://bucket/**/*.tar", **s3_options(server.url)) == ["d/a.tar", "d/é +.tar"]
+    assert names("s3://bucket/*/*", **s3_options(server.url)) == ["d/a.tar", "d/é +.tar"]
+    for wrong in (page(more="again"), (200, "<html/>"), (200, "<List")):
+        server.texts = {"list-type": wrong}
+        with pytest.raises(sp.PipeError, match="not a listing"):
+            names("s3://bucket/*", **s3_options(server.url))
+
+
+@both_clients
+def test_a_folder_marker_is_no_shard_and_a_listing_needs_no_etags(server, extra):
+    server.texts["list-type"] = page("data", "x/")
+    assert names("s3://bucket/**", **s3_options(server.url), **extra) == ["data"]
+    assert read("s3://bucket/*", **s3_options(server.url), **extra) == DATA
+
+
+@both_clients
+def test_a_store_whose_etags_differ_for_the_same_bytes(server, extra):
+    server.fault = lambda method, path: os.utime(server.root / "bucket/data", (0, len(server.log)))
+    with pytest.raises(sp.DataError, match=r"another ETag.*check_versions"):
+        read(**s3_options(server.url), **extra)
+    for url in ("s3://bucket/data", "s3://bucket/*", f"{server.url}/bucket/data"):
+        assert read(url, **s3_options(server.url), **extra, check_versions=False) == DATA
+
+
+class Unconditional(BucketHandler):
+    def answer(self, path, sent):
+        if "If-None-Match" in self.headers:
+            return 501, {"Content-Length": "0"}, b""
+        return super().answer(path, sent)
+
+
+@both_clients
+@pytest.mark.parametrize("told", [{}, {"conditional_put": "disabled"}])
+def test_a_store_without_conditional_writes(server, told, extra):
+    with file_server(server.root, Unconditional) as poor:
+        options = {**s3_options(poor.url), **told, **extra}
+        assert sp.write_paged(
+            {"x": np.arange(5)}, "s3://bucket/set", storage_options=options
+        ).finished
+        assert not open_folder("s3://bucket", options).put("data", b"new", exclusive=True)
+    assert [sample["x"] for sample in sp.open_dataset(server.root / "bucket/set")] == list(range(5))
+    assert (server.root / "bucket/data").read_bytes() == DATA
+    assert any("If-None-Match" in request.headers for request in poor.log) == (not told)
+
+
+def test_a_google_federation(server, monkeypatch, tmp_path):
+    pytest.importorskip("google.auth")
+    (tmp_path / "subject").write_text("who")
+    login = {
+        "type": "external_account",
+        "audience": "//iam.invalid/pool",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{server.url}/exchange",
+        "credential_source": {"file": str(tmp_path / "subject")},
+    }
+    (tmp_path / "login.json").write_text(json.dumps(login))
+    setenv(monkeypatch, GOOGLE_APPLICATION_CREDENTIALS=tmp_path / "login.json")
+    server.texts["/exchange"] = 200, json.dumps({"access_token": "federated", "expires_in": 3600})
+    for options, sent in [({}, "Bearer federated"), ({"skip_signature": True}, None)]:
+        server.log.clear()
+        assert read("gs://bucket/data", base_url=server.url, **options) == DATA
+        assert {r.authorization for r in server.log if r.path == "/bucket/data"} == {sent}
+
+
+def test_an_azure_connection_string(server, monkeypatch):
+    text = f"AccountName=me;AccountKey=aHVzaA==;BlobEndpoint={server.url};"
+    setenv(monkeypatch, AZURE_STORAGE_CONNECTION_STRING=text)
+    assert read("az://bucket/data") == DATA
+    assert {request.authorization.partition(":")[0] for request in server.log} == {"SharedKey me"}
+
+
+def test_az_login_counts_when_nothing_else_is_given(server, monkeypatch, tmp_path):
+    (tmp_path / "az").touch(0o755)
+    (tmp_path / "azureProfile.json").write_text('{"subscriptions": [{"id": "1"}]}')
+    setenv(monkeypatch, PATH=tmp_path, AZURE_CONFIG_DIR=tmp_path)
+    assert clouds.resolved("az://c", {"account_name": "me"}, {})[0]["use_azure_cli"]
+    assert "use_azure_cli" not in clouds.resolved("az://c", {"sas_key": "sig=1"}, {})[0]
