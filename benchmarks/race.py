@@ -13,7 +13,7 @@ from typing import Any
 from . import page_cache
 from .process import Process
 from .rows import STORES, Contender, Row, Setting
-from .workloads import Workload
+from .workloads import Sounds, Workload
 
 Result = dict[str, Any]
 
@@ -51,6 +51,8 @@ def prepare(row: Row, workload: Workload) -> None:
 
 
 def _stores(row: Row, workload: Workload) -> list[str]:
+    if isinstance(workload, Sounds):
+        return ["flac", "tar-flac"]
     source = ["videos"] * (workload.recipe == "clip") if workload.photos else ["npy"]
     source += ["videos-encoded"] * (row.name == "clips-stored")
     return list(dict.fromkeys(source + [each.store for each in row.contenders if each.store]))

@@ -21,6 +21,8 @@ STORES: dict[str, tuple[str, Setting]] = {
     "videos-encoded": ("video.write", {"encode": True}),
     "paged-videos": ("ours.write_videos", {"source": "videos"}),
     "paged-videos-encoded": ("ours.write_videos", {"source": "videos-encoded"}),
+    "flac": ("sounds.write_files", {}),
+    "tar-flac": ("sounds.write_tar", {}),
     "beton": ("ffcv.write", {}),
     "beton-raw": ("ffcv.write", {"raw": True}),
     "turbo": ("turboloader.write", {}),
@@ -30,7 +32,7 @@ STORES: dict[str, tuple[str, Setting]] = {
     "litdata": ("litdata.write", {}),
     "lerobot": ("lerobot.write", {}),
 }
-_OWN = ("ours.", "plain.")
+_OWN = ("ours.", "sounds.", "plain.")
 
 
 @dataclass(frozen=True)
@@ -229,6 +231,19 @@ def _robot(policy: str) -> Row:
     return Row(policy, policy, "stream", [*ours, peer], _each_against_each(ours, [peer]))
 
 
+def _flac(name: str) -> Row:
+    workers = _each("workers", 2, 3)
+    peers = [
+        Contender("soundfile by hand", "sounds.by_hand", "flac", workers),
+        Contender("WebDataset", "webdataset.load_sounds", "tar-flac", workers),
+    ]
+    ours = [
+        Contender(TAR, "ours.load_sounds", "tar-flac"),
+        Contender(f"{TAR}, 2 workers", "ours.load_sounds", "tar-flac", [{"workers": 2}]),
+    ]
+    return Row(name, name, "stream", ours + peers, _each_against_each(ours, peers))
+
+
 def _cold(workload: str) -> Row:
     """Photos stay undecoded here, since decoding them is slower than any disk."""
     read = Contender(READ, "plain.sequential_read", "paged", limit=True)
@@ -263,4 +278,5 @@ def _first(workload: str) -> Row:
 _ALL_FOUR = ("photos", "records", "latents", "volumes")
 ROWS = [*_photos(), *_recipes(), _pixels(), *_clips(), *_arrays()]
 ROWS += map(_robot, POLICIES)
+ROWS += [_flac("flac"), _flac("flac-16k")]
 ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from . import robot
 from .traces import TRACES
-from .workloads import CLIP_FRAMES, CROP, VIEWS, Workload
+from .workloads import CLIP_FRAMES, CROP, VIEWS, Sounds, Workload
 
 _AUGMENTED = 512  # samples that are checked of a recipe, whose epochs take long
 
@@ -21,6 +21,12 @@ class WrongSamplesError(Exception):
 
 
 def verify(workload: Workload, batches: Iterable[dict[str, Any]]) -> None:
+    if isinstance(workload, Sounds):
+        from .contenders import sounds  # only now, since it needs soundfile
+
+        if problem := sounds.verify(workload, batches):
+            raise WrongSamplesError(problem)
+        return
     expected = workload.count
     if workload.recipe in TRACES:
         expected = min(expected, _AUGMENTED)

@@ -17,6 +17,7 @@ QUALITY = 90
 MAX_SIDE = 500
 PIXELS_SIDE = 256
 TIMM_POLICY = "rand-m9-mstd0.5-inc1"
+SOUND_RATE, SOUND_SECONDS = 16_000, 5
 SIGMAS = (0.1, 2.0)
 CLIP_FRAMES, CLIP_STEP, CLIP_SCALE = 16, 2, (0.5, 1.0)
 
@@ -96,6 +97,19 @@ class Workload:
         return {key: value for key, value in vars(self).items() if key != "mapped"}
 
 
+@dataclass(frozen=True)
+class Sounds(Workload):
+    """An epoch takes equally many segments of each file."""
+
+    files: int = 48
+    seconds: int = 60
+    rate: int = 44_100
+    channels: int = 2
+
+    def path(self, index: int) -> Path:
+        return self.folder / "flac" / f"{index}.flac"
+
+
 def map_arrays(workload: Workload, folder: Path) -> dict[str, np.ndarray]:
     return {
         name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in workload.arrays
@@ -121,6 +135,9 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
     found["clips"] = replace(clips, folder=data / _folder_name(clips))
     for recipe, batch in RECIPE_BATCHES.items():
         found[recipe] = replace(found["photos"], recipe=recipe, batch=batch)
+    music = Sounds("flac", 24, 8, files=12, seconds=8) if quick else Sounds("flac", 768, 16)
+    for each in (music, replace(music, name="flac-16k", rate=SOUND_RATE, channels=1)):
+        found[each.name] = replace(each, folder=data / _folder_name(each))
     return found | {policy: replace(found["robot"], recipe=policy) for policy in POLICIES}
 
 

@@ -17,8 +17,11 @@ from ..workloads import (
     MAX_SIDE,
     PIXELS_SIDE,
     QUALITY,
+    SOUND_RATE,
+    SOUND_SECONDS,
     TIMM_POLICY,
     Epochs,
+    Sounds,
     Workload,
 )
 
@@ -84,3 +87,11 @@ def _decoders(workload: Workload, reader: str) -> dict[str, object]:
     if reader != "tar":
         return {}
     return {f"{name}.bin": sp.Array(*kind) for name, kind in workload.arrays.items() if kind[1]}
+
+
+def load_sounds(workload: Sounds, folder: Path, *, workers: int = 0) -> Epochs:
+    shards = sp.list_shards(folder).shuffle_shards().split_by_rank().split_by_worker()
+    pipe = shards.read_tar(["audio", "label"], merge={"audio": ["flac"], "label": ["cls"]})
+    pipe = pipe.shuffle(workload.buffer).repeat(workload.count // workload.files)
+    pipe = pipe.decode({"audio": sp.Audio(SOUND_RATE, seconds=SOUND_SECONDS)})
+    return _epochs(pipe.batch(workload.batch), workers)

@@ -7,7 +7,7 @@ import numpy as np
 import webdataset as wds
 from torch.utils.data import DataLoader
 
-from ..workloads import Epochs, Workload
+from ..workloads import Epochs, Sounds, Workload
 from .plain import photo_decoder, tar_members, worker_options
 
 
@@ -32,5 +32,14 @@ def load(workload: Workload, folder: Path, *, workers: int, decoder: str = "") -
 
     tars = sorted(map(str, folder.glob("*.tar")))
     dataset = wds.WebDataset(tars, shardshuffle=len(tars)).shuffle(workload.peer_buffer).map(decode)
+    loader = DataLoader(dataset, workload.batch, **worker_options(workers))
+    return lambda: loader
+
+
+def load_sounds(workload: Sounds, folder: Path, *, workers: int) -> Epochs:
+    from .sounds import whole_file
+
+    tars = sorted(map(str, folder.glob("*.tar"))) * (workload.count // workload.files)
+    dataset = wds.WebDataset(tars, shardshuffle=len(tars)).shuffle(workload.batch).map(whole_file)
     loader = DataLoader(dataset, workload.batch, **worker_options(workers))
     return lambda: loader
