@@ -21,7 +21,7 @@ SETTINGS = {
     "`Video(256)`": sp.Video(256),
 }
 _RANDOM = sp.Clip(CLIP_FRAMES, step=CLIP_STEP, image=sp.RandomResizedCrop(CROP, CLIP_SCALE))
-_MIDDLE = sp.Clip(32, start="center", image=sp.CenterCrop(CROP, resize=CROP), mask=True)
+_MIDDLE = sp.Clip(32, start="center", image=sp.Resize((CROP, CROP)), mask=True)
 
 
 def measure(videos: list[bytes], encode: sp.Video | None) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def measure(videos: list[bytes], encode: sp.Video | None) -> dict[str, Any]:
     ]
     return {
         "Size": sum(map(len, stored)) / sum(map(len, videos)),
-        "PSNR of a crop, dB": float(10 * np.log10(255**2 / np.mean(errors))) if encode else "",
+        "PSNR at 224 x 224, dB": float(10 * np.log10(255**2 / np.mean(errors))) if encode else "",
         "CPU ms a clip": 1000 * (decoded - encoded) / len(clips),
         "CPU s to store a video": (encoded - start) / len(videos) if encode else "",
     }
