@@ -19,6 +19,7 @@ Result = dict[str, Any]
 
 # Writing is timed on part of a workload, large enough that starting workers counts for little.
 _WRITTEN_SHARE = {"write-encoded": 4, "write-records": 2}
+_MEMORY_EPOCHS = 3  # for each round
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def prepare(row: Row, workload: Workload) -> None:
 def _stores(row: Row, workload: Workload) -> list[str]:
     if isinstance(workload, Sounds):
         return ["flac", "tar-flac"]
-    source = ["videos"] * (workload.recipe == "clip") if workload.photos else ["npy"]
+    source = ["npy"] if workload.arrays else ["videos"] * (workload.recipe == "clip")
     source += ["videos-encoded"] * (row.name == "clips-stored")
     return list(dict.fromkeys(source + [each.store for each in row.contenders if each.store]))
 
@@ -130,7 +131,7 @@ def race(
     with _lanes(row, entries, workload) as lanes:
         for lane in lanes:
             lane.warm_up(plan.seconds)
-        for number in range(plan.rounds):
+        for number in range(plan.rounds * (_MEMORY_EPOCHS if row.mode == "memory" else 1)):
             # Alternating the direction cancels a steady drift in the machine's speed.
             for lane in lanes[:: -1 if number % 2 else 1]:
                 lane.turn(plan.seconds)
@@ -151,6 +152,7 @@ class _Lane:
         self.peak = self.process_peak = 0
         self.first_batch: float | None = None
         self.turns: list[tuple[int, float, float]] = []
+        self.after_turns: list[int] = []
 
     def warm_up(self, seconds: float) -> None:
         """Memory is watched here and between turns, since looking at it slows the process."""
@@ -162,24 +164,29 @@ class _Lane:
     def turn(self, seconds: float) -> None:
         self._fill_cache()
         before = self.process.cpu_seconds()
-        samples, elapsed = self.process.ask("turn", seconds)
+        watch = self._look_at_memory if self.mode == "memory" else None
+        samples, elapsed = self.process.ask("turn", seconds, meanwhile=watch)
         self.turns.append((samples, elapsed, self.process.cpu_seconds() - before))
-        self._look_at_memory()
+        self.after_turns.append(self._look_at_memory())
 
     def _fill_cache(self) -> None:
         """Before every turn, since the others' files may have pushed these out."""
         if self.mode != "cold":
             page_cache.fill(self.source)
 
-    def _look_at_memory(self) -> None:
+    def _look_at_memory(self) -> int:
+        """The memory of the largest process."""
         main, *workers = self.process.memory() or [0]
         sizes = [main - self.imports, *workers]
         self.peak, self.process_peak = max(self.peak, sum(sizes)), max(self.process_peak, *sizes)
+        return max(sizes)
 
     def result(self, gil: bool) -> Result:
         samples, elapsed, cpu = map(sum, zip(*self.turns, strict=True))
         if self.mode == "first":
             return {"seconds": [seconds for _, seconds, _ in self.turns]}
+        if self.mode == "memory":
+            return {"process_peak_bytes": self.process_peak, "after_epochs": self.after_turns}
         result = {
             "rates": [count / seconds for count, seconds, _ in self.turns],
             "cpu_seconds_a_sample": cpu / samples,

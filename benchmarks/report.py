@@ -77,7 +77,18 @@ def markdown(results: Results) -> str:
         parts.append(table(["Row", "Ours", "Against", "Measured", "Range"], lines))
     for row, ran in _rows(results, "stream", "cold", "write"):
         parts += [f"### {row.name}", _details(ran, results["machine"]["cores"])]
+    if lines := list(_memory(results)):
+        head = ["Row", "Ours", "Peak, MB", "After each epoch, MB"]
+        parts += ["### Memory of the largest process", table(head, lines)]
     return "\n\n".join([*parts, _NOTES])
+
+
+def _memory(results: Results) -> Iterator[list[str]]:
+    for row, ran in _rows(results, "memory"):
+        for name, result in ran.items():
+            sizes = (result["process_peak_bytes"], *result["after_epochs"])
+            peak, *ends = (f"{size / 1e6:.0f}" for size in sizes)
+            yield [row.name, name, peak, ", ".join(ends)]
 
 
 def _summary(results: Results) -> Iterator[list[str]]:

@@ -31,8 +31,12 @@ STORES: dict[str, tuple[str, Setting]] = {
     "mds": ("streaming.write", {}),
     "litdata": ("litdata.write", {}),
     "lerobot": ("lerobot.write", {}),
+    "paged-columns": ("ours.write_columns", {}),
+    "parquet": ("hugging_face.write", {}),
+    "parquet-older": ("hugging_face.write", {"older": True}),
+    "parquet-snappy": ("hugging_face.write", {"older": True, "large": True}),
 }
-_OWN = ("ours.", "sounds.", "plain.")
+_OWN = ("ours.", "sounds.", "plain.", "hugging_face.")
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Comparison:
 class Row:
     name: str
     workload: str
-    mode: Literal["stream", "cold", "write", "first"]
+    mode: Literal["stream", "cold", "write", "first", "memory"]
     contenders: list[Contender]
     comparisons: list[Comparison]
 
@@ -244,6 +248,48 @@ def _flac(name: str) -> Row:
     return Row(name, name, "stream", ours + peers, _each_against_each(ours, peers))
 
 
+def _parquet(layout: str) -> list[Row]:
+    """On the files of today's `datasets`, or with "-older" on those of an older release."""
+    store, name = f"parquet{layout}", "ours, Parquet"
+    ours = [
+        _ours(name, store),
+        Contender(f"{name}, empty cache", "ours.load_anew", store, [{"reader": "parquet"}]),
+    ]
+
+    def row(workload: str, ours: list[Contender], peers: list[Contender]) -> Row:
+        best = [Comparison(each.name, [peer.name for peer in peers]) for each in ours]
+        return Row(f"{store}-{workload}", workload, "stream", ours + peers, best)
+
+    def datasets(streaming: bool, settings: list[Setting]) -> Contender:
+        title = f"datasets, {'streaming' if streaming else 'map-style'}"
+        return Contender(
+            title, "hugging_face.load", store, [{**s, "streaming": streaming} for s in settings]
+        )
+
+    torch = [*_each("workers", 2, 3, decoder="torchvision"), {"workers": 2, "decoder": "pillow"}]
+    peers = [datasets(False, torch), datasets(True, [torch[0], torch[2]])]
+    photos = row("photos", [*ours, _ours(f"{name}, 2 workers", store, workers=2)], peers)
+    photos.contenders.append(_ours(PAGED, "paged"))
+    photos.comparisons.extend(Comparison(each.name, [PAGED]) for each in ours)
+    if not layout:
+        photos.contenders.append(Contender("LitData", "litdata.load", "litdata", torch))
+        photos.comparisons.append(Comparison(name, ["LitData"]))
+    threads = _each("threads", True, False)
+    loop = Contender("pyarrow loop", "hugging_face.pyarrow_loop", store, threads)
+    return [
+        photos,
+        row("columns", [*ours, _ours(PAGED, "paged-columns")], [loop]),
+        row("texts", ours, [datasets(True, [{"arrow": True}, *_each("workers", 0, 2)])]),
+    ]
+
+
+def _memory(workload: str, *stores: str) -> Row:
+    """Row groups of 100 MB and 8 workers."""
+    setting = {"reader": "parquet", "workers": 8}
+    contenders = [Contender(f"ours, {s}", "ours.load_unshared", s, [setting]) for s in stores]
+    return Row(f"memory-{workload}", workload, "memory", contenders, [])
+
+
 def _cold(workload: str) -> Row:
     """Photos stay undecoded here, since decoding them is slower than any disk."""
     read = Contender(READ, "plain.sequential_read", "paged", limit=True)
@@ -280,3 +326,5 @@ ROWS = [*_photos(), *_recipes(), _pixels(), *_clips(), *_arrays()]
 ROWS += map(_robot, POLICIES)
 ROWS += [_flac("flac"), _flac("flac-16k")]
 ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]
+ROWS += [*_parquet(""), *_parquet("-older"), _memory("photos", "parquet", "parquet-snappy")]
+ROWS += [_memory(workload, "parquet") for workload in ("columns", "wide", "texts")]

@@ -108,7 +108,18 @@ class First(Job):
         return self.workload.batch, first_batch_seconds(lambda: self.call()())
 
 
-MODES = {"stream": Stream, "cold": Cold, "write": Write, "first": First}
+class Memory(Job):
+    """A turn is one more epoch of the same loader."""
+
+    def start(self) -> None:
+        self.epochs = self.call()
+
+    def turn(self, seconds: float) -> Timed:
+        start = time.perf_counter()
+        return _count(self.epochs()), time.perf_counter() - start
+
+
+MODES = {"stream": Stream, "cold": Cold, "write": Write, "first": First, "memory": Memory}
 
 
 def _count(batches: Iterable[dict[str, Any]]) -> int:

@@ -14,6 +14,7 @@ from .traces import TRACES
 from .workloads import CLIP_FRAMES, CROP, VIEWS, Sounds, Workload
 
 _AUGMENTED = 512  # samples that are checked of a recipe, whose epochs take long
+_HASHED_BYTES = 1 << 20
 
 
 class WrongSamplesError(Exception):
@@ -33,8 +34,12 @@ def verify(workload: Workload, batches: Iterable[dict[str, Any]]) -> None:
         batches = itertools.islice(batches, -(-expected // workload.batch))
     columns = (_columns(workload, batch) for batch in batches)
     identify = _identify_photos if workload.photos else _identify_arrays
-    is_robot = workload.recipe in robot.POLICIES
-    order = _identify_frames(workload, batches) if is_robot else identify(workload, columns)
+    if workload.recipe in robot.POLICIES:
+        order = _identify_frames(workload, batches)
+    elif workload.photos or workload.arrays:
+        order = identify(workload, columns)
+    else:
+        order = _identify_texts(workload, batches)
     # A loader that only makes full batches fills the last one from its next epoch.
     if len(order) == -(-expected // workload.batch) * workload.batch:
         order = order[:expected]
@@ -69,9 +74,16 @@ def _identify_arrays(workload: Workload, batches: Iterable[list[np.ndarray]]) ->
     return [known.get(digest, -1) for columns in batches for digest in _digests(columns)]
 
 
-def _digests(columns: Iterable[np.ndarray]) -> Iterator[tuple[int, ...]]:
-    rows = (np.ascontiguousarray(column).reshape(len(column), -1) for column in columns)
-    return zip(*(map(xxhash.xxh3_64_intdigest, each) for each in rows), strict=True)
+def _digests(columns: Iterable[np.ndarray]) -> Iterator[int]:
+    parts = [np.ascontiguousarray(c).reshape(len(c), -1).view(np.uint8) for c in columns]
+    step = max(1, _HASHED_BYTES // sum(part.shape[1] for part in parts))
+    for at in range(0, max(map(len, parts)), step):
+        yield from map(xxhash.xxh3_64_intdigest, np.hstack([p[at : at + step] for p in parts]))
+
+
+def _identify_texts(workload: Workload, batches: Iterable[dict[str, Any]]) -> list[int]:
+    pairs = (zip(map(int, batch["label"]), batch["text"], strict=True) for batch in batches)
+    return [n if workload[n]["text"] == text else -1 for each in pairs for n, text in each]
 
 
 def _identify_frames(workload: Workload, batches: Iterable[dict[str, Any]]) -> list[int]:

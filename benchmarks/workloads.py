@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class Workload:
     count: int
     batch: int
     arrays: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
+    """With neither arrays nor photos, the samples are texts."""
     photos: tuple[Path, ...] = ()
     """Repeated up to `count`. A photo's label is its position, so that it can be recognised."""
     folder: Path = Path()
@@ -64,7 +65,7 @@ class Workload:
 
     @property
     def fields(self) -> list[str]:
-        return ["image", "label"] if self.photos else list(self.arrays)
+        return list(self.arrays) or ["image" if self.photos else "text", "label"]
 
     @property
     def buffer(self) -> int:
@@ -84,8 +85,10 @@ class Workload:
             raise IndexError(index)
         if self.photos:
             return {"image": self.photos[index % len(self.photos)].read_bytes(), "label": index}
+        if not self.arrays:
+            return {"text": _text(index), "label": index}
         return {
-            name: np.array(array[index]) if array.ndim > 1 else int(array[index])
+            name: np.array(array[index]) if array.ndim > 1 else array.item(index)
             for name, array in self.mapped.items()
         }
 
@@ -110,6 +113,17 @@ class Sounds(Workload):
         return self.folder / "flac" / f"{index}.flac"
 
 
+def _text(index: int) -> str:
+    """Up to 4,000 characters of made-up words, whose frequencies follow Zipf's law."""
+    start, length = divmod(xxhash.xxh32_intdigest(b"%d" % index), 4000)
+    return _words()[start : start + length]
+
+
+@cache
+def _words() -> str:
+    return " ".join(f"{word:x}" for word in np.random.default_rng(0).zipf(1.2, 1 << 19) % 100_000)
+
+
 def map_arrays(workload: Workload, folder: Path) -> dict[str, np.ndarray]:
     return {
         name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in workload.arrays
@@ -127,6 +141,10 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
         Workload("records", 200_000, 256, records),
         Workload("latents", 8000, 64, latents),
         Workload("volumes", 256, 4, {"volume": ("float32", (128, 128, 128))}),
+        # Each of these fills two row groups of about 100 MB.
+        Workload("columns", 1_600_000, 8192, {f"x{n}": ("float32", ()) for n in range(30)}),
+        Workload("wide", 48_000, 2048, {f"x{n}": ("float32", ()) for n in range(1000)}),
+        Workload("texts", 96_000, 256),
     ]
     sized = [replace(each, count=each.count // 16) for each in full] if quick else full
     found = {each.name: replace(each, folder=data / _folder_name(each)) for each in sized}

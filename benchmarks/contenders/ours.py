@@ -1,11 +1,16 @@
 """shardpipes, as its README would have a user write it: no setting is tuned."""
 
+import atexit
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import augment as A
+from shardpipes.core import chunked
 from shardpipes.recipes import lerobot, self_supervised
 
 from .. import robot
@@ -50,12 +55,22 @@ def write_videos(workload: Workload, folder: Path, *, source: str) -> None:
     sp.write_paged(({"video": f.read_bytes(), "label": n} for n, f in enumerate(files)), folder)
 
 
+def write_columns(workload: Workload, folder: Path) -> None:
+    sp.write_paged(workload.mapped, folder)
+
+
 def load(
-    workload: Workload, folder: Path, *, reader: str, workers: int = 0, decode: bool = True
+    workload: Workload,
+    folder: Path,
+    *,
+    reader: str,
+    workers: int = 0,
+    decode: bool = True,
+    cache: str | Path = "cache",
 ) -> Epochs:
     """Through `pipe.loader()`, or with `workers` through a stock DataLoader."""
     files = {name: folder / f"{name}.npy" for name in workload.fields}
-    shards = sp.list_shards(files if reader == "npy" else folder)
+    shards = sp.list_shards(files if reader == "npy" else folder, cache_dir=folder.parent / cache)
     shards = shards.shuffle_shards().split_by_rank().split_by_worker()
     pipe = getattr(shards, f"read_{reader}")().shuffle(workload.buffer)
     if decode and (decoders := _decoders(workload, reader)):
@@ -76,6 +91,24 @@ def _epochs(pipe: sp.Pipe, workers: int) -> Epochs:
     else:
         loader = pipe.loader()
     return lambda: loader
+
+
+def load_anew(workload: Workload, folder: Path, **setting: Any) -> Epochs:
+    """Every epoch is a machine's first: its cache is empty, and its loader is yet to be built."""
+
+    def epoch() -> Iterator[Any]:
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="empty-cache-") as cache:
+            chunked._mapped = chunked.Recent()
+            yield from load(workload, folder, cache=cache, **setting)()
+
+    return epoch
+
+
+def load_unshared(workload: Workload, folder: Path, **setting: Any) -> Epochs:
+    """With a cache of its own, so that its first epoch unpacks and the others do not."""
+    cache = tempfile.TemporaryDirectory(dir=folder.parent, prefix="empty-cache-")
+    atexit.register(cache.cleanup)
+    return load(workload, folder, cache=cache.name, **setting)
 
 
 def _decoders(workload: Workload, reader: str) -> dict[str, object]:
