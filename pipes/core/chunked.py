@@ -190,6 +190,8 @@ class Chunks(Files, ABC):
         files = list(map(_mapped.get, keys))
         if all(files):
             return files
+        # Chunks that others are unpacking are waited for last, so that the work is shared.
+        files = [f or self._load(n, wait=False) for f, n in zip(files, numbers, strict=True)]
         loaded = [file or self[number] for file, number in zip(files, numbers, strict=True)]
         return list(map(_mapped.put, keys, loaded))
 
@@ -216,7 +218,9 @@ class Chunks(Files, ABC):
     def _load(self, number: int, wait: bool) -> File | None:
         shard, key = self.shards[number], self._key_of(number)
         make = partial(self._write, number)
-        load = partial(derived_bytes, settings_of(shard).cache(), key, make, wait=wait)
+        load = partial(
+            derived_bytes, settings_of(shard).cache(), key, make, wait=wait, lasting=False
+        )
         data = self.place(number)[0].checked(load)
         return None if data is None else _mapped.put(key, self.as_file(shard.path, data))
 

@@ -1,6 +1,7 @@
 """Bytes computed from a shard, such as its decompressed form, kept in the cache."""
 
 import contextlib
+import functools
 import io
 import os
 import time
@@ -30,13 +31,23 @@ def derived_file(shard: Shard, label: str, make: Callable[[BinaryIO], None]) -> 
 
 
 def derived_bytes(
-    cache: Cache, key: int, make: Callable[[BinaryIO], None], *, wait: bool = True
+    cache: Cache,
+    key: int,
+    make: Callable[[BinaryIO], None],
+    *,
+    wait: bool = True,
+    lasting: bool = True,
 ) -> Bytes | None:
     """The mapped entry `key`, which one process of the machine makes while the others wait.
 
     Without `wait`, the answer is None if another is making it. Eviction cannot take the bytes
     from a reader who holds them. If the disk is full, they are made in this process's memory.
+
+    An entry that is not `lasting` is known only until the machine restarts. A crash then cannot
+    leave half of it, so nobody has to wait for the disk.
     """
+    if boot := not lasting and _boot():
+        key = key_of(key, boot)
     stored, part = cache.path(key, "made"), cache.path(key, "part")
     try:
         if (data := _map(stored)) is not None:
@@ -44,7 +55,7 @@ def derived_bytes(
         with locked(part, wait=wait):
             try:
                 data = _map(stored)  # whoever held the lock may have made it
-                return _write(cache, stored, make) if data is None else data
+                return _write(cache, stored, make, sync=not boot) if data is None else data
             finally:
                 _remove(part)
     except OSError as error:
@@ -59,6 +70,14 @@ def derived_bytes(
     return np.frombuffer(memory.getbuffer().toreadonly(), np.uint8)
 
 
+@functools.cache
+def _boot() -> str:
+    """A name for the time since the machine started, where the system has one."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read()
+    return ""
+
+
 def _map(stored: str) -> Bytes | None:
     with contextlib.suppress(FileNotFoundError), open(stored, "rb", buffering=0) as file:
         os.utime(file.fileno())
@@ -66,14 +85,15 @@ def _map(stored: str) -> Bytes | None:
     return None
 
 
-def _write(cache: Cache, stored: str, make: Callable[[BinaryIO], None]) -> Bytes:
+def _write(cache: Cache, stored: str, make: Callable[[BinaryIO], None], sync: bool) -> Bytes:
     # A name of its own keeps it whole where another machine's locks are not ours.
     path = f"{os.path.dirname(stored)}/{uuid.uuid4().hex}.part"
     with locked(path) as descriptor:
         try:
             with open(descriptor, "r+b", closefd=False) as out:
                 make(out)
-            os.fsync(descriptor)
+            if sync:
+                os.fsync(descriptor)
             status = os.fstat(descriptor)
             # One that alone exceeds the limit is kept all the same, until the next eviction.
             cache.admit(status.st_blocks * 512, lambda: None)

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import shardpipes as sp
 from shardpipes.cli import main
 from shardpipes.errors import DataError, UsageError
-from shardpipes.formats.arrow import groups, parquet
+from shardpipes.formats.arrow import groups, panels, parquet
 from shardpipes.testing import check_laws
 
 ROWS = 60
@@ -126,8 +126,8 @@ def test_the_laws_hold(tmp_path, name):
 
 def test_a_row_group_is_unpacked_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_PIECE_BYTES", 100)
-    monkeypatch.setattr(parquet, "_PIECE_ROWS", 7)
-    monkeypatch.setattr(groups, "_TOGETHER_BYTES", 0)
+    monkeypatch.setattr(panels, "_BLOCK_ROWS", 4)
+    monkeypatch.setattr(groups, "_LARGE_BYTES", 0)
     WRITERS["snappy.parquet"](every_type(), tmp_path / "a.parquet")
     assert_gives(read(tmp_path / "a.parquet"), every_type())
 

@@ -22,6 +22,7 @@ from ...storage import File
 from ...storage.gather import copier
 from ...storage.source import Source
 from .groups import ERRORS, Group, Groups, blaming, value_bytes
+from .panels import PanelNumbers
 from .schema import as_numbers, is_bytes, is_list
 
 RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
@@ -30,7 +31,7 @@ _STEP_ROWS, _STEP_BYTES = 1024, 256 << 10  # how much is looked up at once for s
 
 
 class ArrowColumn(Column):
-    def __init__(self, table: Values, name: str) -> None:
+    def __init__(self, table: Values | PanelNumbers, name: str) -> None:
         self._table, self._name, self.spec = table, name, table.specs[name]
         self.cache_bytes, self.unpacked_bytes = table.groups.cache_bytes, value_bytes(self.spec)
 

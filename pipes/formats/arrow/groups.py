@@ -6,7 +6,7 @@ import contextlib
 import io
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._util.arrays import Bytes, Ints, starts_of
+from ..._util.background import ahead
 from ...core.chunked import Chunks
 from ...core.field import FieldSpec
 from ...errors import DataError
@@ -25,8 +26,9 @@ from .schema import as_numbers
 
 ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 """What pyarrow raises for bad data."""
-_LAYOUT = "arrow group 1"
-_TOGETHER_BYTES = 8 << 20
+Piece = tuple[int, int, list[pa.Array]]
+"""The number of a bundle of columns, the first of some rows, and their values in each column."""
+_LARGE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,10 @@ class TableFiles(Files, ABC):
     def read_footer(file: File) -> Footer: ...
 
     @abstractmethod
-    def columns(
-        self, shard: int, group: int, specs: Mapping[str, FieldSpec]
-    ) -> Iterator[Iterator[pa.Array]]:
-        """Each of these columns of a group, in pieces. Columns of numbers are cut alike."""
+    def read(
+        self, shard: int, group: int, bundles: Sequence[Mapping[str, FieldSpec]]
+    ) -> Iterator[Iterator[list[pa.Array]]]:
+        """Each of these bundles of a group's columns, in pieces of some rows."""
 
 
 class Group(MemoryFile):
@@ -106,14 +108,14 @@ class Groups(Protocol):
         """Start to load the groups of these samples. True if they were at hand."""
 
 
-class Unpacked(Chunks):
-    """Groups that a machine unpacks once. An entry holds IPC streams of their columns."""
+class Unpacking(Chunks):
+    """Some columns of groups, which a machine unpacks once."""
 
-    def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
+    def __init__(self, layout: str, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
-        key = key_of(_LAYOUT, pa.__version__, *specs, *(spec.kind for spec in specs.values()))
+        key = key_of(layout, pa.__version__, *specs, *(spec.kind for spec in specs.values()))
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
-        self.originals, self._files, self._specs = files, files, specs
+        self.originals, self._files, self.specs = files, files, specs
         self.cache_bytes: float = settings_of(files.shards[0]).cache().limit
 
     def source(self, number: int) -> File:
@@ -122,30 +124,53 @@ class Unpacked(Chunks):
     def read_ahead(self, ids: Ints) -> bool:
         return self.unpack_ahead(ids)
 
-    def unpack(self, number: int, out: BinaryIO) -> None:
+    def pieces(self, number: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
+        """One bundle of columns after another. A large group is decoded while it is written."""
+        pieces = self._pieces(number, bundles)
+        file, _, rows = self.place(number)
+        shard = int(np.searchsorted(self._firsts, number, "right")) - 1
+        large = file.size * len(rows) > _LARGE_BYTES * sum(self._files.footers[shard].counts)
+        return ahead(pieces, 2) if large else pieces
+
+    def _pieces(self, number: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
         _, group, rows = self.place(number)
         shard = int(np.searchsorted(self._firsts, number, "right")) - 1
-        columns = self._files.columns(shard, group, self._specs)
-        named = zip(self._specs, columns, strict=True)
+        specs = [{name: self.specs[name] for name in names} for names in bundles]
         try:
-            # One stream for all columns is quicker to map, but they must be in memory at once.
-            if 0 < len(rows) * sum(map(value_bytes, self._specs.values())) <= _TOGETHER_BYTES:
-                table = pa.table({name: pa.chunked_array(list(pieces)) for name, pieces in named})
-                _write_stream(table.to_batches(), len(rows), out)
-            else:
-                for name, pieces in named:
-                    _write_stream((pa.record_batch([p], [name]) for p in pieces), len(rows), out)
+            for bundle, pieces in enumerate(self._files.read(shard, group, specs)):
+                count = 0
+                for arrays in pieces:
+                    first, count = count, count + len(arrays[0])
+                    if count > len(rows) or len(set(map(len, arrays))) > 1:
+                        raise ValueError("its columns differ from it in their counts of values")
+                    yield bundle, first, arrays
+                if count < len(rows):
+                    raise ValueError(f"it has {count} values")
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(error) from error
         finally:
             pa.default_memory_pool().release_unused()
 
+
+class Unpacked(Unpacking):
+    """One column. An entry is an IPC stream."""
+
+    def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
+        (self._name,) = specs
+        super().__init__("arrow group 2", files, specs)
+
+    def unpack(self, number: int, out: BinaryIO) -> None:
+        writer = None
+        for _, _, arrays in self.pieces(number, [[self._name]]):
+            batch = pa.record_batch(arrays, [self._name])
+            writer = writer or pa.ipc.new_stream(out, batch.schema)
+            writer.write_batch(batch)
+        assert writer is not None  # no sample lies in an empty group
+        writer.close()
+
     def as_file(self, path: str, data: Bytes) -> Group:
-        stream = pa.BufferReader(pa.py_buffer(data))
-        columns: list[pa.ChunkedArray] = []
-        while len(columns) < len(self._specs):
-            columns += pa.ipc.open_stream(stream).read_all().columns
-        return Group(path, data, dict(zip(self._specs, columns, strict=True)))
+        table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+        return Group(path, data, {self._name: table.column(0)})
 
 
 class InMemory:
@@ -172,17 +197,6 @@ class InMemory:
 
     def read_ahead(self, ids: Ints) -> bool:
         return True
-
-
-def _write_stream(batches: Iterable[pa.RecordBatch], rows: int, out: BinaryIO) -> None:
-    count, writer = 0, None
-    for batch in batches:
-        writer = writer or pa.ipc.new_stream(out, batch.schema)
-        writer.write_batch(batch)
-        count += len(batch)
-    if writer is None or count != rows:
-        raise ValueError(f"it has {count} values")
-    writer.close()
 
 
 def value_bytes(spec: FieldSpec) -> int:

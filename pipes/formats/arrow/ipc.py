@@ -54,12 +54,12 @@ class ArrowFiles(TableFiles):
             return next(islice(pa.ipc.open_stream(as_stream(file)), group, None))
         return pa.ipc.open_file(as_stream(file)).get_batch(group)
 
-    def columns(
-        self, shard: int, group: int, specs: Mapping[str, FieldSpec]
-    ) -> Iterator[Iterator[pa.Array]]:
+    def read(
+        self, shard: int, group: int, bundles: Sequence[Mapping[str, FieldSpec]]
+    ) -> Iterator[Iterator[list[pa.Array]]]:
         self[shard].check()
         batch = self.batch(shard, group)
-        return (iter([_checked(batch, name)]) for name in specs)
+        return (iter([[_checked(batch, name) for name in specs]]) for specs in bundles)
 
 
 def _is_stream(file: File) -> bool:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...core.field import FieldSpec
-from ...storage import File
+from ...storage import File, Spans
 from .columns import RANGE
 from .groups import Footer, TableFiles, as_stream, value_bytes
 from .pages import LONG_VALUE, value_ranges
@@ -20,7 +19,7 @@ from .schema import is_bytes
 
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 16 << 10  # most footers come with the first request
-_PIECE_BYTES, _PIECE_ROWS = 4 << 20, 1 << 20
+_PIECE_BYTES = 4 << 20
 _VARYING_ROWS = 1 << 13  # a dictionary hides how large the values are
 _RANGE_BYTES = 1024  # smaller values are quicker to copy than to find
 
@@ -35,39 +34,43 @@ class ParquetFiles(TableFiles):
         schema = _open(file, metadata).schema_arrow
         return Footer(schema.serialize().to_pybytes(), counts, [], False)
 
-    def columns(
-        self, shard: int, group: int, specs: Mapping[str, FieldSpec]
-    ) -> Iterator[Iterator[pa.Array]]:
+    def read(
+        self, shard: int, group: int, bundles: Sequence[Mapping[str, FieldSpec]]
+    ) -> Iterator[Iterator[list[pa.Array]]]:
         file = self[shard]
         file.check()
         parquet = _open(file, _recent_metadata(file))
-        row_group, schema = parquet.metadata.row_group(group), parquet.schema_arrow
-        leaves: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)  # names may hold dots
+        row_group = parquet.metadata.row_group(group)
+        # By path, since names may hold dots.
+        leaves: dict[str, dict[tuple[str, ...], int]] = {n: {} for specs in bundles for n in specs}
         for number, path in enumerate(parquet.reader.column_paths):
-            if path[0] in specs:
+            if path[0] in leaves:
                 leaves[path[0]][tuple(path[1:])] = number
-        chunks = {n: row_group.column(n) for name in specs for n in leaves[name].values()}
+        chunks = {n: row_group.column(n) for found in leaves.values() for n in found.values()}
         extents = np.array([_extent(chunk) for chunk in chunks.values()], np.int64).reshape(-1, 2)
         if (extents < 0).any() or (extents.sum(axis=1) > file.size).any():
             raise ValueError("a column lies outside the file")
-        sizes = extents[:, 1] // max(1, row_group.num_rows)
-        plain = np.array([chunk.compression == "UNCOMPRESSED" for chunk in chunks.values()], bool)
-        file.prefetch(*extents[~(plain & (sizes >= LONG_VALUE))].T)
-        for name, spec in specs.items():
-            numbers = list(leaves[name].values())
-            size = sum(chunks[n].total_uncompressed_size for n in numbers) // row_group.num_rows
-            if size >= _RANGE_BYTES and (spec.kind or is_bytes(schema.field(name).type)):
-                leaf = leaves[name][("bytes",) if spec.kind else ()]
-                optional = parquet.schema.column(leaf).max_definition_level > 0
-                if (ranges := _ranges(file, chunks[leaf], optional)) is not None:
-                    yield iter([ranges])
-                    continue
-            if spec.shape is None:
+        long = np.flatnonzero(extents[:, 1] >= LONG_VALUE * row_group.num_rows).tolist()
+        listed = list(chunks.values())
+        wanted = np.delete(extents, [n for n in long if listed[n].compression == "UNCOMPRESSED"], 0)
+        self.prefetch(Spans(self, np.full(len(wanted), shard), *wanted.T))
+        for specs in bundles:
+            numbers = [number for name in specs for number in leaves[name].values()]
+            rows = _PIECE_BYTES // max(1, sum(map(value_bytes, specs.values())))
+            name, spec = next(iter(specs.items()))
+            if spec.shape is None:  # such a column stands alone
+                size = sum(chunks[n].total_uncompressed_size for n in numbers) // row_group.num_rows
                 rows = min(_VARYING_ROWS, _PIECE_BYTES // max(size, 1))
-            else:
-                rows = _PIECE_BYTES // value_bytes(spec) if spec.shape else _PIECE_ROWS
+                if size >= _RANGE_BYTES and (
+                    spec.kind or is_bytes(parquet.schema_arrow.field(name).type)
+                ):
+                    leaf = leaves[name][("bytes",) if spec.kind else ()]
+                    optional = parquet.schema.column(leaf).max_definition_level > 0
+                    if (ranges := _ranges(file, chunks[leaf], optional)) is not None:
+                        yield iter([[ranges]])
+                        continue
             batches = parquet.reader.iter_batches(max(rows, 1), [group], numbers, use_threads=False)
-            yield (batch.column(0) for batch in batches)
+            yield ([batch.column(name) for name in specs] for batch in batches)
 
 
 def _metadata(file: File, once: bool = False) -> pq.FileMetaData:

@@ -28,6 +28,7 @@ from ..files.columns import ValueColumn
 from .columns import ArrowColumn, Numbers, Values
 from .groups import Footer, Groups, InMemory, TableFiles, Unpacked, blaming
 from .ipc import ArrowFiles, Mapped
+from .panels import PanelNumbers, Panels
 from .schema import completed, specs_of, storage_type
 
 _LAYOUT = "arrow footers 1"
@@ -52,7 +53,7 @@ def open_tables(
     if isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers):
         columns = _columns(types, specs, partial(Mapped, files))
     else:
-        columns = _columns(types, specs, partial(Unpacked, files))
+        columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
         blocks = starts_of([count for footer in files.footers for count in footer.counts])
     columns |= {name: column for name, column in partitions.items() if name not in columns}
     return Dataset(shards, starts, columns, block_starts=blocks)
@@ -68,15 +69,19 @@ def _columns(
     types: Mapping[str, pa.DataType],
     specs: Mapping[str, FieldSpec],
     groups: Callable[[Mapping[str, FieldSpec]], Groups],
+    panels: Callable[[Mapping[str, FieldSpec]], Panels] | None = None,
 ) -> dict[str, Column]:
     # Single numbers are unpacked and gathered together, however many columns they fill.
     scalars = {name: spec for name, spec in specs.items() if spec.shape == ()}
     bundles = [scalars, *({name: spec} for name, spec in specs.items() if name not in scalars)]
-    tables: dict[str, Values] = {}
+    tables: dict[str, Values | PanelNumbers] = {}
     for bundle in filter(None, bundles):
         name, spec = next(iter(bundle.items()))
-        table = (Values if spec.shape is None else Numbers)(groups(bundle), bundle, types[name])
-        tables |= dict.fromkeys(bundle, table)
+        if panels and bundle is scalars:
+            tables |= dict.fromkeys(bundle, PanelNumbers(panels(bundle)))
+        else:
+            kind = Values if spec.shape is None else Numbers
+            tables |= dict.fromkeys(bundle, kind(groups(bundle), bundle, types[name]))
     return {name: ArrowColumn(tables[name], name) for name in specs}
 
 

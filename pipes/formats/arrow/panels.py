@@ -1,0 +1,153 @@
+"""Columns of single numbers, unpacked so that those of a row lie side by side.
+
+A shuffled batch then costs a cache miss for every 64 bytes of a row, and not for every value.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..._util.arrays import Ints, distinct, groups, place, renumbered, starts_of
+from ...core.collate import to_tensor
+from ...core.field import FieldSpec
+from ...core.lazy import Table
+from ...memory import pool
+from ...storage.gather import gather_columns
+from .groups import TableFiles, Unpacking
+
+_WIDEST = 64
+_STEP_ROWS = 1024  # how many are looked up at once for single samples
+_BLOCK_ROWS = 4096  # so many rows of a panel are transposed within the processor's cache
+
+
+class _Panel(NamedTuple):
+    """Columns of one item size. A row of them is padded to `width`, a power of two."""
+
+    width: int
+    size: int
+    names: list[str]
+
+
+class Panels(Unpacking):
+    """An entry holds the panels, widest first so that each is aligned.
+
+    If its group has nulls, a boolean for each value follows, column by column: true for a null.
+    """
+
+    def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
+        super().__init__("panels 1", files, specs)
+        self.panels: list[_Panel] = []
+        for size in (8, 4, 2, 1):
+            names = [name for name, spec in specs.items() if np.dtype(spec.dtype).itemsize == size]
+            for at in range(0, len(names), _WIDEST // size):
+                some = names[at : at + _WIDEST // size]
+                self.panels.append(_Panel(size << (len(some) - 1).bit_length(), size, some))
+        self.panels.sort(key=lambda panel: -panel.width)
+        self.offsets = starts_of([panel.width for panel in self.panels])
+        """Where each panel starts, divided by the rows of the group."""
+
+    def unpack(self, number: int, out: BinaryIO) -> None:
+        rows = len(self.place(number)[2])
+        nulls: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(rows, bool))
+        for panel, first, arrays in self.pieces(number, [panel.names for panel in self.panels]):
+            (width, size, names), count = self.panels[panel], len(arrays[0])
+            columns = [_values(array, size) for array in arrays]
+            block = np.zeros((min(count, _BLOCK_ROWS), width // size), f"u{size}")
+            for at in range(0, count, _BLOCK_ROWS):
+                for column, values in enumerate(columns):
+                    block[: count - at, column] = values[at : at + _BLOCK_ROWS]
+                out.write(block[: count - at].data)
+            for name, array in zip(names, arrays, strict=True):
+                if array.null_count:
+                    nulls[name][first : first + count] = _bits(array, 0) == 0
+        for name in self.specs if nulls else ():
+            out.write((nulls.pop(name) if name in nulls else np.zeros(rows, bool)).data)
+
+
+def _values(array: pa.Array, size: int) -> NDArray[Any]:
+    """From the buffer, since `to_numpy` imports pandas, and makes floats of integers with nulls."""
+    if getattr(array, "storage", array).type == pa.bool_():
+        return _bits(array, 1)
+    return np.frombuffer(array.buffers()[1], f"u{size}", len(array), array.offset * size)
+
+
+def _bits(array: pa.Array, buffer: int) -> NDArray[np.uint8]:
+    first, stop = array.offset, array.offset + len(array)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first // 8 : -(-stop // 8)]
+    return np.unpackbits(packed, bitorder="little")[first % 8 :][: len(array)]
+
+
+class PanelNumbers(Table):
+    def __init__(self, panels: Panels) -> None:
+        self.groups, self.specs = panels, panels.specs
+        self._order = {name: number for number, name in enumerate(self.specs)}
+        self._places = {
+            name: (number, column)
+            for number, panel in enumerate(panels.panels)
+            for column, name in enumerate(panel.names)
+        }
+
+    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+        for start in range(0, len(ids), _STEP_ROWS):
+            (batch,) = self.stack([name], ids[start : start + _STEP_ROWS])
+            yield from batch if isinstance(batch, list) else batch.tolist()
+
+    def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
+        return self.groups.read_ahead(ids)
+
+    def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
+        """A tensor for each field, or a list if it has a null among these samples."""
+        if not len(ids):
+            return [[] for _ in names]
+        starts = self.groups.starts
+        part, row = place(starts, ids)
+        numbers = distinct(part)
+        part, opened = renumbered(part, numbers), self.groups.open(numbers)
+        addresses, sizes = np.array([(file.address, file.size) for file in opened]).T
+        counts = starts[1:][numbers] - starts[numbers]
+        batches = self._gather(
+            names, addresses + self.groups.offsets[:-1, None] * counts, part, row
+        )
+
+        ends = self.groups.offsets[-1] * counts
+        among_nulls = np.flatnonzero((sizes > ends).take(part)) if (sizes > ends).any() else None
+        if among_nulls is not None:
+            nulls = np.zeros((len(names), len(ids)), bool)
+            columns = np.array([[self._order[name]] for name in names])
+            for n, where in groups(part[among_nulls]):
+                stored = opened[n].read(ends[n], sizes[n] - ends[n]).reshape(-1, counts[n])
+                nulls[:, among_nulls[where]] = stored[columns, row[among_nulls[where]]]
+            for column in np.flatnonzero(nulls.any(axis=1)).tolist():
+                pairs = zip(batches[column].tolist(), nulls[column].tolist(), strict=True)
+                batches[column] = [None if null else value for value, null in pairs]
+        return batches
+
+    def _gather(self, names: Sequence[str], bases: Ints, part: Ints, row: Ints) -> list[Any]:
+        """`bases` has the address of each panel in each part."""
+        panel_of, column_of = np.array([self._places[name] for name in names]).T
+        sizes = np.array([panel.size for panel in self.groups.panels])[panel_of]
+        batches: list[Any] = [None] * len(names)
+        for size, alike in groups(sizes):
+            alike = alike[panel_of[alike].argsort(kind="stable")]
+            out = pool.empty((len(alike), len(row)), f"u{size}")
+            for panel, where in groups(panel_of[alike]):
+                width, wanted = self.groups.panels[panel].width, column_of[alike[where]]
+                target = out[where[0] : where[-1] + 1]
+                in_order = np.array_equal(wanted, np.arange(len(wanted)))
+                block = np.empty((1, min(len(row), _BLOCK_ROWS)), f"V{width}")
+                for at in range(0, len(row), _BLOCK_ROWS):
+                    some, rows = slice(at, at + _BLOCK_ROWS), block[:, : len(row) - at]
+                    gather_columns(bases[panel, None], part[some], row[some], rows)
+                    columns = rows[0, :, None].view(out.dtype).T
+                    target[:, some] = columns[: len(wanted)] if in_order else columns[wanted]
+            small = len(row) * size < pool.SMALL  # a kept label must not keep all the others
+            for number, values in zip(alike.tolist(), out, strict=True):
+                dtype = np.dtype(self.specs[names[number]].dtype)
+                batches[number] = to_tensor((values.copy() if small else values).view(dtype))
+        return batches
