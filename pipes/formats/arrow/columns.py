@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +20,11 @@ from ...core.seekable import ends
 from ...errors import DataError
 from ...memory import pool
 from ...storage import File
-from ...storage.gather import copier
+from ...storage.gather import copier, gather_columns
 from ...storage.source import Source
 from .groups import ERRORS, Group, Groups, blaming, value_bytes
 from .panels import PanelNumbers
-from .schema import as_numbers, is_bytes, is_list
+from .schema import as_numbers, is_bytes, is_list, offset_type
 
 RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
 """Stands for bytes that are read where they lie in the Parquet file."""
@@ -102,7 +103,10 @@ class Values(Table):
         return DataError(f"{path}, field {name!r} of sample {sample} of the dataset: {error}")
 
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
-        return [as_list(list(self.values(name, ids))) for name in names]
+        batches = [list(self.values(name, ids)) for name in names]
+        return [
+            as_list(b) if self.specs[n].dtype else b for n, b in zip(names, batches, strict=True)
+        ]
 
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
         cached = self.groups.read_ahead(ids)
@@ -145,7 +149,81 @@ def _numbers(value: pa.Scalar, spec: FieldSpec) -> Any:
     return items.to_pylist() if numbers is None else numbers.reshape(shape).copy()
 
 
-class Numbers(Values):
+class _Addressed(Values):
+    """Columns whose values are looked up in the memory of their pieces, many at a time."""
+
+    @abstractmethod
+    def _addresses(self, group: Group) -> Ints:
+        """A matrix with a column for each piece."""
+
+    def _locate(self, ids: Ints) -> tuple[list[Group], Ints, Ints, Ints]:
+        """These samples' groups, the addresses of their pieces, and each one's piece and row."""
+        part, row = place(self.groups.starts, ids)
+        numbers = distinct(part)
+        opened, found = self.groups.open(numbers), []
+        for group in opened:
+            if group.addresses is None:
+                with blaming(group.path, f"has a wrong column {next(iter(self.specs))!r}"):
+                    group.addresses = self._addresses(group)
+            found.append(group.addresses)
+        addresses = np.concatenate(found, axis=1)
+        if addresses.shape[1] == len(numbers):
+            return opened, addresses, renumbered(part, numbers), row
+        starts = self.groups.starts
+        firsts = [starts[n] + group.starts[:-1] for n, group in zip(numbers, opened, strict=True)]
+        return opened, addresses, *place(np.concatenate([*firsts, starts[-1:]]), ids)
+
+
+class Runs(_Addressed):
+    """A column of text, of bytes or of lists of numbers, cut out of its buffers by its offsets."""
+
+    def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
+        super().__init__(groups, specs, type)
+        self._offset, self._dtype = offset_type(type), next(iter(specs.values())).dtype
+
+    def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
+        for start in range(0, len(ids), _STEP_ROWS):
+            yield from self._cut(name, ids[start : start + _STEP_ROWS])
+
+    def _cut(self, name: str, ids: Ints) -> Iterator[Any]:
+        opened, bases, part, row = self._locate(ids)
+        if not bases.all():
+            return super().borrow(name, ids)
+        bounds = np.empty((2, len(ids)), self._offset)
+        gather_columns(bases + [[0], [bounds.itemsize]], part, row, bounds)
+        buffers = [buffer for group in opened for buffer in group.buffers]
+        runs = (buffers[n][a:b] for n, a, b in zip(part.tolist(), *bounds.tolist(), strict=True))
+        if self._bytes or self._dtype:
+            return runs if self._bytes else map(np.ndarray.copy, runs)
+        return self._texts(name, ids, runs)
+
+    def _texts(self, name: str, ids: Ints, runs: Iterator[memoryview]) -> Iterator[str]:
+        for index, run in enumerate(runs):
+            try:
+                text = str(run, "utf-8")
+            except UnicodeDecodeError:
+                (text,) = super().borrow(name, ids[index : index + 1])  # which names the sample
+            yield text
+
+    def _addresses(self, group: Group) -> Ints:
+        """Of each piece's offsets: 0 if it holds a null."""
+        (column,) = group.columns.values()
+        if column.type == RANGE:
+            return np.zeros((1, column.num_chunks), np.int64)
+        buffers, addresses, size = [], [], np.dtype(self._offset).itemsize
+        for piece in (getattr(each, "storage", each) for each in column.chunks):
+            if self._dtype:
+                data = as_numbers(piece.values, ())
+            else:
+                data = np.frombuffer(piece.buffers()[2] or b"", np.uint8)
+            buffers.append(data if self._bytes or self._dtype else data.data)
+            address = piece.buffers()[1].address + piece.offset * size if len(piece) else 0
+            addresses.append(0 if piece.null_count or data is None or address % size else address)
+        group.buffers = buffers
+        return np.array([addresses])
+
+
+class Numbers(_Addressed):
     """Columns of single numbers, or one of arrays of one shape, gathered a batch at a time."""
 
     def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
@@ -176,16 +254,8 @@ class Numbers(Values):
 
     def _gather(self, names: Sequence[str], ids: Ints) -> list[Any]:
         """A tensor for each field, or None if these samples lie among nulls."""
-        part, row = place(self.groups.starts, ids)
-        numbers = distinct(part)
-        opened = self.groups.open(numbers)
-        firsts, addresses = zip(*map(self._addresses, opened), strict=True)
-        bases = np.concatenate(addresses, axis=1)[[self._order[name] for name in names]]
-        if bases.shape[1] > len(numbers):
-            starts = [self.groups.starts[n] + f for n, f in zip(numbers, firsts, strict=True)]
-            part, row = place(np.concatenate([*starts, self.groups.starts[-1:]]), ids)
-        else:
-            part = renumbered(part, numbers)
+        opened, addresses, part, row = self._locate(ids)
+        bases = addresses[[self._order[name] for name in names]]
         whole = bases.min(axis=1) > 0
         specs = [self.specs[name] for name, ok in zip(names, whole.tolist(), strict=True) if ok]
         if specs and specs[0].shape:
@@ -195,11 +265,8 @@ class Numbers(Values):
         batches = iter(found)
         return [next(batches) if ok else None for ok in whole.tolist()]
 
-    def _addresses(self, group: Group) -> tuple[Ints, Ints]:
-        if group.addresses is None:
-            with blaming(group.path, f"has a wrong column {next(iter(self.specs))!r}"):
-                group.addresses = group.numbers(self.specs)
-        return group.addresses
+    def _addresses(self, group: Group) -> Ints:
+        return group.numbers(self.specs)
 
 
 def _stack_arrays(spec: FieldSpec, bases: Ints, row: Ints, owner: object) -> Any:

@@ -70,16 +70,16 @@ class Group(MemoryFile):
     def __init__(self, path: str, data: Bytes | bytes, columns: dict[str, pa.ChunkedArray]) -> None:
         super().__init__(path, data)
         self.columns = columns
-        self.addresses: tuple[Ints, Ints] | None = None
-        self._arrays: list[Any] = []
+        self.starts = starts_of(list(map(len, next(iter(columns.values())).chunks)))
+        """The first row of each piece, followed by the count of all."""
+        self.addresses: Ints | None = None
+        """What its table has found out about each piece."""
+        self.buffers: list[Any] = []
 
-    def numbers(self, specs: Mapping[str, FieldSpec]) -> tuple[Ints, Ints]:
-        """The first row of each piece, and each column's address in it: 0 if it holds a null."""
-        addresses = []
-        for name, spec in specs.items():
-            pieces = self.columns[name].chunks
-            addresses.append([self._address(piece, spec) for piece in pieces])
-        return starts_of(list(map(len, pieces)))[:-1], np.array(addresses)
+    def numbers(self, specs: Mapping[str, FieldSpec]) -> Ints:
+        """Each column's address in each piece: 0 if it holds a null."""
+        pairs = ((self.columns[name].chunks, spec) for name, spec in specs.items())
+        return np.array([[self._address(p, spec) for p in pieces] for pieces, spec in pairs])
 
     def _address(self, piece: pa.Array, spec: FieldSpec) -> int:
         dtype = spec.dtype
@@ -89,7 +89,7 @@ class Group(MemoryFile):
                 return address
         if (array := as_numbers(piece, spec.shape or ())) is None:
             return 0
-        self._arrays.append(array)  # it may be a copy, which must live as long as its address
+        self.buffers.append(array)  # it may be a copy, which must live as long as its address
         return int(array.ctypes.data)
 
 
@@ -116,6 +116,7 @@ class Unpacking(Chunks):
         key = key_of(layout, pa.__version__, *specs, *(spec.kind for spec in specs.values()))
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self.specs = files, files, specs
+        self._file_rows = np.diff(self.starts[self._firsts]).tolist()
         self.cache_bytes: float = settings_of(files.shards[0]).cache().limit
 
     def source(self, number: int) -> File:
@@ -126,30 +127,32 @@ class Unpacking(Chunks):
 
     def pieces(self, number: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
         """One bundle of columns after another. A large group is decoded while it is written."""
-        pieces = self._pieces(number, bundles)
-        file, _, rows = self.place(number)
-        shard = int(np.searchsorted(self._firsts, number, "right")) - 1
-        large = file.size * len(rows) > _LARGE_BYTES * sum(self._files.footers[shard].counts)
-        return ahead(pieces, 2) if large else pieces
+        file, group, rows = self.place(number)
+        shard = int(self._firsts.searchsorted(number, "right")) - 1
+        pieces = self._pieces(shard, group, bundles)
+        if file.size * len(rows) < _LARGE_BYTES * self._file_rows[shard]:
+            yield from pieces
+            return
+        try:
+            yield from ahead(pieces, 2)
+        finally:
+            pa.default_memory_pool().release_unused()
 
-    def _pieces(self, number: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
-        _, group, rows = self.place(number)
-        shard = int(np.searchsorted(self._firsts, number, "right")) - 1
+    def _pieces(self, shard: int, group: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
+        rows = self._files.footers[shard].counts[group]
         specs = [{name: self.specs[name] for name in names} for names in bundles]
         try:
             for bundle, pieces in enumerate(self._files.read(shard, group, specs)):
                 count = 0
                 for arrays in pieces:
                     first, count = count, count + len(arrays[0])
-                    if count > len(rows) or len(set(map(len, arrays))) > 1:
+                    if count > rows or len(set(map(len, arrays))) > 1:
                         raise ValueError("its columns differ from it in their counts of values")
                     yield bundle, first, arrays
-                if count < len(rows):
+                if count < rows:
                     raise ValueError(f"it has {count} values")
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(error) from error
-        finally:
-            pa.default_memory_pool().release_unused()
 
 
 class Unpacked(Unpacking):

@@ -25,11 +25,11 @@ from ...storage.cache import key_of
 from ...storage.derived import derived_bytes
 from ...storage.shard import is_local, open_file, settings_of
 from ..files.columns import ValueColumn
-from .columns import ArrowColumn, Numbers, Values
+from .columns import ArrowColumn, Numbers, Runs, Values
 from .groups import Footer, Groups, InMemory, TableFiles, Unpacked, blaming
 from .ipc import ArrowFiles, Mapped
 from .panels import PanelNumbers, Panels
-from .schema import completed, specs_of, storage_type
+from .schema import completed, is_list, offset_type, specs_of, storage_type
 
 _LAYOUT = "arrow footers 1"
 _THREADS = 64
@@ -80,9 +80,15 @@ def _columns(
         if panels and bundle is scalars:
             tables |= dict.fromkeys(bundle, PanelNumbers(panels(bundle)))
         else:
-            kind = Values if spec.shape is None else Numbers
+            kind = _table_for(types[name], spec)
             tables |= dict.fromkeys(bundle, kind(groups(bundle), bundle, types[name]))
     return {name: ArrowColumn(tables[name], name) for name in specs}
+
+
+def _table_for(type: pa.DataType, spec: FieldSpec) -> Callable[..., Values]:
+    if spec.shape is not None:
+        return Numbers
+    return Runs if offset_type(type) and (spec.dtype or not is_list(type)) else Values
 
 
 def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:

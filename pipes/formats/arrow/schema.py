@@ -77,6 +77,14 @@ def is_bytes(type: pa.DataType) -> bool:
     return type in (pa.binary(), pa.large_binary())
 
 
+def offset_type(type: pa.DataType) -> str | None:
+    """The dtype of the offsets of text, bytes or lists of any length. None for other types."""
+    if type in (pa.string(), pa.binary()) or pa.types.is_list(type):
+        return "i4"
+    large = type in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(type)
+    return "i8" if large else None
+
+
 def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
     """Numbers, or lists of them, as one read-only array. None if some are null."""
     count, array = len(array), getattr(array, "storage", array)
