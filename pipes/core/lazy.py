@@ -157,6 +157,10 @@ class Table(ABC):
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
         """A batch of each of these fields."""
 
+    def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
+        """`stack` between each two `bounds`. An override shares work among small batches."""
+        return (self.stack(names, ids[start:stop]) for start, stop in pairwise(bounds))
+
     @abstractmethod
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool: ...
 
@@ -223,15 +227,15 @@ class Record(Lazy):
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
         alone, tables = self._by_table()
         columns = {name: values.stacks_among(len(alone), bounds) for name, values in alone.items()}
+        joined = [(n, v.table.stacks(list(n.values()), v.samples, bounds)) for v, n in tables]
         for span in pairwise(bounds):
             batch = dict.fromkeys(self.fields)
             for name, batches in columns.items():
                 batch[name] = values = next(batches)
                 if type(values) is list and not self._has(name, values, span):
                     del batch[name]
-            for first, names in tables:
-                stacks = first.table.stack(list(names.values()), first.slice(*span).samples)
-                batch.update(zip(names, stacks, strict=True))
+            for names, stacks in joined:
+                batch.update(zip(names, next(stacks), strict=True))
             yield batch
 
     def seeking(self, names: Container[str]) -> Record:

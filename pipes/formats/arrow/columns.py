@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,13 @@ from ...memory import pool
 from ...storage import File
 from ...storage.gather import copier, gather_columns
 from ...storage.source import Source
-from .groups import ERRORS, Group, Groups, blaming, value_bytes
+from .groups import ERRORS, Group, Groups, Unpacked, blaming, value_bytes
 from .panels import PanelNumbers
 from .schema import as_numbers, is_bytes, is_list, offset_type
 
 RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
 """Stands for bytes that are read where they lie in the Parquet file."""
-_STEP_ROWS, _STEP_BYTES = 1024, 256 << 10  # how much is looked up at once for single samples
+_STEP_ROWS, _STEP_BYTES = 4096, 256 << 10  # how much is looked up at once for single samples
 
 
 class ArrowColumn(Column):
@@ -118,7 +119,8 @@ class Values(Table):
             array = self.groups.open([number])[0].columns[names[0]]
             if array.type == RANGE:
                 file = self.groups.source(number)
-                offsets, sizes = (part.to_numpy()[row[where]] for part in array.flatten())
+                parts = (np.from_dlpack(array.chunk(0).field(n)) for n in (0, 1))  # without pandas
+                offsets, sizes = (part[row[where]] for part in parts)
                 offsets, sizes = ends(offsets, sizes) if self._seeks else (offsets, sizes)
                 if not file.is_cached(int(offsets[-1] + sizes[-1] // 2)):
                     file.prefetch(offsets, sizes)
@@ -185,12 +187,20 @@ class Runs(_Addressed):
         for start in range(0, len(ids), _STEP_ROWS):
             yield from self._cut(name, ids[start : start + _STEP_ROWS])
 
+    def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
+        # A file that is read in place must be checked before each batch.
+        if self._bytes or not isinstance(self.groups, Unpacked) or len(names) > 1:
+            return super().stacks(names, ids, bounds)
+        values = self.borrow(names[0], ids[bounds[0] : bounds[-1]])
+        batches = (list(islice(values, stop - start)) for start, stop in pairwise(bounds))
+        return ([as_list(batch) if self._dtype else batch] for batch in batches)
+
     def _cut(self, name: str, ids: Ints) -> Iterator[Any]:
         opened, bases, part, row = self._locate(ids)
         if not bases.all():
             return super().borrow(name, ids)
         bounds = np.empty((2, len(ids)), self._offset)
-        gather_columns(bases + [[0], [bounds.itemsize]], part, row, bounds)
+        gather_columns(np.vstack([bases, bases + bounds.itemsize]), part, row, bounds)
         buffers = [buffer for group in opened for buffer in group.buffers]
         runs = (buffers[n][a:b] for n, a, b in zip(part.tolist(), *bounds.tolist(), strict=True))
         if self._bytes or self._dtype:

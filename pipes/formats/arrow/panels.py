@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from .groups import TableFiles, Unpacking
 
 _WIDEST = 64
 _STEP_ROWS = 1024  # how many are looked up at once for single samples
+_TOGETHER = 1 << 14  # small batches are gathered so many values at a time
 _BLOCK_ROWS = 4096  # so many rows of a panel are transposed within the processor's cache
 
 
@@ -100,6 +102,20 @@ class PanelNumbers(Table):
 
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
         return self.groups.read_ahead(ids)
+
+    def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
+        step = max(1, _TOGETHER // (len(names) * max(1, bounds[1] - bounds[0])))
+        for at in range(0, len(bounds) - 1, step):
+            some = bounds[at : at + step + 1]
+            joined = self.stack(names, ids[some[0] : some[-1]])
+            if len(some) == 2:
+                yield joined
+            elif any(isinstance(values, list) for values in joined):
+                yield from super().stacks(names, ids, some)
+            else:
+                arrays = [values.numpy() for values in joined]
+                for start, stop in pairwise(some):
+                    yield [to_tensor(a[start - some[0] : stop - some[0]].copy()) for a in arrays]
 
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
         """A tensor for each field, or a list if it has a null among these samples."""
