@@ -4,6 +4,8 @@ import datetime
 import decimal
 import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +18,10 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes.cli import main
+from shardpipes.core import chunked
 from shardpipes.errors import DataError, UsageError
 from shardpipes.formats.arrow import groups, panels, parquet
+from shardpipes.storage import derived
 from shardpipes.testing import check_laws
 
 ROWS = 60
@@ -130,6 +134,80 @@ def test_a_row_group_is_unpacked_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_LARGE_BYTES", 0)
     WRITERS["snappy.parquet"](every_type(), tmp_path / "a.parquet")
     assert_gives(read(tmp_path / "a.parquet"), every_type())
+
+
+@pytest.mark.parametrize("name", ["snappy.parquet", "lz4.feather"])
+@pytest.mark.parametrize("batch", [1, 7, ROWS])
+def test_many_columns_of_numbers_in_any_order(tmp_path, name, batch):
+    rng, types = np.random.default_rng(0), ["?", "i1", "f2", "f4", "u4", "f8"]
+    columns = {f"x{n}": rng.integers(100, size=ROWS).astype(types[n % 6]) for n in range(70)}
+    nulls = {"x0": [3], "x4": [26, 27], "x69": range(ROWS)}
+    masks = {name: np.isin(range(ROWS), nulls.get(name, [])) for name in columns}
+    table = pa.table({n: pa.array(c, mask=masks[n]) for n, c in columns.items()})
+    WRITERS[name](table := table.append_column("id", [np.arange(ROWS)]), tmp_path / name)
+    for fields in (table.column_names, ["x64", "id", "x4", "x3"]):
+        for found in read(tmp_path / name, *fields).shuffle(ROWS).batch(batch):
+            expected = table.select(fields).take(found["id"].tolist())
+            assert plain(found) == expected.to_pydict()
+            listed = {n for n in fields if isinstance(found[n], list)}
+            assert listed == {n for n in fields if expected[n].null_count}
+
+
+@pytest.mark.parametrize("name", ["snappy.parquet", "file.arrow", None])
+def test_runs_of_any_length_are_cut_from_sliced_buffers(tmp_path, name):
+    values = {
+        "text": ([f"é{n}" * (n % 4) for n in range(ROWS)], pa.string(), pa.large_string()),
+        "bytes": ([bytes([n]) * (n % 4) for n in range(ROWS)], pa.binary(), pa.large_binary()),
+        "ids": (
+            [[n] * (n % 4) for n in range(ROWS)],
+            pa.list_(pa.int8()),
+            pa.large_list(pa.int64()),
+        ),
+        "flags": ([[n % 3 == 0] * (n % 4) for n in range(ROWS)], pa.list_(pa.bool_())),
+        "empty": ([""] * ROWS, pa.string()),
+    }
+    columns = {f"{n} {t}": pa.array(v, t) for n, (v, *types) in values.items() for t in types}
+    table = pa.table({"id": range(ROWS), **columns})[3:]
+    if name:
+        WRITERS[name](table, tmp_path / name)
+    pipe = read(tmp_path / name) if name else sp.from_iterable(table)
+    assert_gives(pipe, table)
+    for batch in pipe.shuffle(ROWS).batch(5):
+        assert plain(batch) == table.take((batch["id"] - 3).tolist()).to_pydict()
+
+
+def test_text_that_is_not_utf8_is_named(tmp_path):
+    table = pa.table({"text": pa.array([b"a", b"\xff"]).view(pa.string())})
+    WRITERS["file.arrow"](table, tmp_path / "a.arrow")
+    with pytest.raises(DataError, match=r"a\.arrow, field 'text' of sample 1"):
+        list(read(tmp_path / "a.arrow"))
+
+
+def test_reading_does_not_import_pandas(tmp_path):
+    """pyarrow would at many a call, which costs each worker half a second and 25 MB."""
+    table = every_type().select(["f32", "flag", "a.b", "text", "blob", "ids", "pair"])
+    table = table.append_column("flags", [[[True]] * ROWS])
+    WRITERS["plain.parquet"](table, tmp_path / "a.parquet")
+    script = """if True:
+        import sys, numpy as np, shardpipes as sp
+        data = sp.open_dataset("a.parquet")._dataset.take(np.arange(60), np.arange(60))
+        data.stack(), data.prefetch(), list(data)
+        sys.exit("pandas" in sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_what_was_unpacked_before_a_restart_is_not_trusted(tmp_path, cache, monkeypatch):
+    """It was never flushed, so a crash may have left zeros."""
+    monkeypatch.setattr(derived, "_boot", lambda: "one")
+    WRITERS["snappy.parquet"](table := every_type().select(["f32"]), tmp_path / "a.parquet")
+    pipe, footers = read(tmp_path / "a.parquet"), set(cache.rglob("*.made"))
+    assert_gives(pipe, table)
+    for file in set(cache.rglob("*.made")) - footers:
+        file.write_bytes(bytes(file.stat().st_size))
+    monkeypatch.setattr(derived, "_boot", lambda: "two")
+    monkeypatch.setattr(chunked, "_mapped", chunked.Recent())
+    assert_gives(pipe, table)
 
 
 @pytest.mark.parametrize(

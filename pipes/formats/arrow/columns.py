@@ -25,7 +25,7 @@ from ...storage.gather import copier, gather_columns
 from ...storage.source import Source
 from .groups import ERRORS, Group, Groups, Unpacked, blaming, value_bytes
 from .panels import PanelNumbers
-from .schema import as_numbers, is_bytes, is_list, offset_type
+from .schema import as_numbers, is_bytes, is_list, offset_type, stored_numbers
 
 RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
 """Stands for bytes that are read where they lie in the Parquet file."""
@@ -119,7 +119,7 @@ class Values(Table):
             array = self.groups.open([number])[0].columns[names[0]]
             if array.type == RANGE:
                 file = self.groups.source(number)
-                parts = (np.from_dlpack(array.chunk(0).field(n)) for n in (0, 1))  # without pandas
+                parts = (stored_numbers(array.chunk(0).field(n), np.dtype("i8")) for n in (0, 1))
                 offsets, sizes = (part[row[where]] for part in parts)
                 offsets, sizes = ends(offsets, sizes) if self._seeks else (offsets, sizes)
                 if not file.is_cached(int(offsets[-1] + sizes[-1] // 2)):

@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..._util.arrays import Ints, distinct, groups, place, renumbered, starts_of
@@ -21,6 +20,7 @@ from ...core.lazy import Table
 from ...memory import pool
 from ...storage.gather import gather_columns
 from .groups import TableFiles, Unpacking
+from .schema import bits, stored_numbers
 
 _WIDEST = 64
 _STEP_ROWS = 1024  # how many are looked up at once for single samples
@@ -59,7 +59,7 @@ class Panels(Unpacking):
         nulls: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(rows, bool))
         for panel, first, arrays in self.pieces(number, [panel.names for panel in self.panels]):
             (width, size, names), count = self.panels[panel], len(arrays[0])
-            columns = [_values(array, size) for array in arrays]
+            columns = [stored_numbers(array, np.dtype(f"u{size}")) for array in arrays]
             block = np.zeros((min(count, _BLOCK_ROWS), width // size), f"u{size}")
             for at in range(0, count, _BLOCK_ROWS):
                 for column, values in enumerate(columns):
@@ -67,22 +67,9 @@ class Panels(Unpacking):
                 out.write(block[: count - at].data)
             for name, array in zip(names, arrays, strict=True):
                 if array.null_count:
-                    nulls[name][first : first + count] = _bits(array, 0) == 0
+                    nulls[name][first : first + count] = bits(array, 0) == 0
         for name in self.specs if nulls else ():
             out.write((nulls.pop(name) if name in nulls else np.zeros(rows, bool)).data)
-
-
-def _values(array: pa.Array, size: int) -> NDArray[Any]:
-    """From the buffer, since `to_numpy` imports pandas, and makes floats of integers with nulls."""
-    if getattr(array, "storage", array).type == pa.bool_():
-        return _bits(array, 1)
-    return np.frombuffer(array.buffers()[1], f"u{size}", len(array), array.offset * size)
-
-
-def _bits(array: pa.Array, buffer: int) -> NDArray[np.uint8]:
-    first, stop = array.offset, array.offset + len(array)
-    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first // 8 : -(-stop // 8)]
-    return np.unpackbits(packed, bitorder="little")[first % 8 :][: len(array)]
 
 
 class PanelNumbers(Table):

@@ -97,9 +97,24 @@ def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
         return None
     if len(array) != count * math.prod(shape) or not is_even:
         raise ValueError(f"its values do not have the declared shape {shape}")
-    plain = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    # `to_numpy` imports pandas, which delays each process's first batch by almost half a second.
-    numbers: NDArray[Any] = (
-        np.from_dlpack(array) if plain and count else array.to_numpy(zero_copy_only=False)
-    )
+    numbers = stored_numbers(array, np.dtype(array.type.to_pandas_dtype()))
     return np.require(numbers, requirements="A").reshape(count, *shape)
+
+
+def stored_numbers(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """What an array's buffer holds, be it under a null.
+
+    `to_numpy` would import pandas, which costs each process half a second and 25 MB.
+    """
+    if not len(array):
+        return np.empty(0, dtype)
+    if storage_type(array.type) == pa.bool_():
+        return bits(array, 1).view(dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def bits(array: pa.Array, buffer: int) -> NDArray[np.uint8]:
+    """One of an array's bitmaps, unpacked."""
+    first, stop = array.offset, array.offset + len(array)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first // 8 : -(-stop // 8)]
+    return np.unpackbits(packed, bitorder="little")[first % 8 :][: len(array)]
