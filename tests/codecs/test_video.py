@@ -349,6 +349,12 @@ def test_video_shrinks_places_keyframes_and_keeps_the_sound():
     assert packets(sp.Video(audio=False)(data), "audio") == []
 
 
+def test_video_keeps_what_the_colours_mean():
+    tags = {"colorspace": 9, "color_primaries": 9, "color_trc": 18}
+    with av.open(io.BytesIO(sp.Video()(x264("", pix_fmt="yuv420p10le", **tags)))) as file:
+        assert {name: getattr(file.streams.video[0].codec_context, name) for name in tags} == tags
+
+
 def test_video_takes_arrays_and_refuses_what_is_bad():
     frames = plain(video())[0]
     stored = sp.Video(rate=12.5, crf=12)(frames)

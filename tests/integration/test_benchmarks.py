@@ -154,6 +154,16 @@ def test_the_small_benchmarks_run(tmp_path, name):
 
 
 @pytest.mark.slow
+def test_the_video_benchmarks_run(tmp_path):
+    pytest.importorskip("matplotlib")
+    run_quickly("benchmarks", tmp_path, "--only", "clips")
+    results = json.loads((tmp_path / "out/results.json").read_text())["rows"]
+    assert all(results[n]["contenders"][rows.PAGED]["checked"] for n in ("clips", "clips-stored"))
+    run_quickly("benchmarks.video_quality", tmp_path)
+    assert "`Video(256)`" in (tmp_path / "out/video_quality.md").read_text()
+
+
+@pytest.mark.slow
 def test_the_accuracy_benchmark_runs(tmp_path):
     pytest.importorskip("torchvision")
     run_quickly("benchmarks.accuracy", tmp_path)

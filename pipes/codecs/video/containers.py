@@ -50,8 +50,8 @@ def container_of(source: Source) -> str:
 
 def _check_whole(source: Source, name: str) -> None:
     """FFmpeg takes a cut for the end, and passes over damage between frames, without an error."""
-    if name == "mov":
-        list(top_boxes(source))
+    if name == "mov" and [kind for kind, _, _ in top_boxes(source)][-1:] == [b"moof"]:
+        raise DataError(CUT_SHORT)
     parse, at, end = {"matroska": _element, "avi": _chunk}.get(name), 0, source.size
     for _ in range(_MAX_PARTS):
         if not parse or at >= end:

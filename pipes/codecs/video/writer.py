@@ -107,6 +107,8 @@ class Video:
         with opened(source, container_of(source), self.max_pixels) as stream:
             rate = _fraction(stream.guessed_rate or stream.average_rate or 25)
             out, sounds = file.add_stream("libx264", rate), {}
+            for name in ("color_primaries", "color_trc"):
+                setattr(out.codec_context, name, getattr(stream.codec_context, name))
             if stream.sample_aspect_ratio:
                 out.codec_context.sample_aspect_ratio = stream.sample_aspect_ratio
             for sound in stream.container.streams.audio if self.audio else ():
@@ -168,33 +170,22 @@ class _Converter:
 
     def __init__(self, first: Any, short_side: int | None) -> None:
         self._turn, self._scaler = turn_of(first), Scaler()
-        size = first.height, first.width
-        if short_side and min(size) > short_side:
-            size = (
-                2 * round(size[0] * short_side / min(size) / 2),
-                2 * round(size[1] * short_side / min(size) / 2),
-            )
-        self._size = size
+        sides = [first.height, first.width]
+        if short_side and min(sides) > short_side:
+            sides = [2 * round(side * short_side / min(sides) / 2) for side in sides]
+        self._size = height, width = sides
         is_rgb = first.format.is_rgb or first.format.has_palette
         is_full = first.color_range == _FULL_RANGE and not is_rgb
         # Subsampled chroma needs even sides. "yuvj" is how FFmpeg's scaler is told of a full range.
-        self._format = (
-            "yuv"
-            + "j" * first.format.name.startswith("yuvj")
-            + ("444p" if size[0] % 2 or size[1] % 2 else "420p")
-        )
+        family = "yuvj" if first.format.name.startswith("yuvj") else "yuv"
+        self._format = family + ("444p" if height % 2 or width % 2 else "420p")
         self._range = _FULL_RANGE if is_full else _LIMITED_RANGE
         self._colorspace = _BT601 if is_rgb else first.colorspace
-        self._light = {
-            n: getattr(first, n) for n in ("color_primaries", "color_trc") if hasattr(first, n)
-        }
 
     def describe(self, encoder: Any) -> None:
         encoder.height, encoder.width = self._size[:: -1 if self._turn.transpose else 1]
         encoder.pix_fmt, encoder.color_range = self._format, self._range
         encoder.colorspace = self._colorspace
-        for name, value in self._light.items():
-            setattr(encoder, name, value)
         if self._turn.transpose and (ratio := encoder.sample_aspect_ratio):
             encoder.sample_aspect_ratio = 1 / _fraction(ratio)
 
