@@ -35,7 +35,7 @@ def test_every_clip_has_the_frames_of_a_plain_decode(kind, tmp_path):
         assert np.array_equal(
             as_array(sp.Clip(len(expected), step=step, start=start)(path)), expected
         )
-    if "avi" not in kind:  # which stores no times
+    if b"AVI " not in video(kind)[:12]:  # which stores no times
         assert np.array_equal(frames_at(path, times[[7, 2, 7, -1]], 1e-6), frames[[7, 2, 7, -1]])
 
 
@@ -324,7 +324,9 @@ def test_video_keeps_every_frame_and_its_time(kind):
     assert again.shape == frames.shape and psnr(again, frames) > (
         30 if kind == "interlaced" else 35
     )
-    assert np.allclose(times_again, np.arange(40) / 25 if "avi" in kind else times, atol=1e-3)
+    assert np.allclose(
+        times_again, np.arange(40) / 25 if b"AVI " in video(kind)[:12] else times, atol=1e-3
+    )
     assert np.array_equal(as_array(sp.Clip(3, step=2, start=6)(stored)), again[6:12:2])
 
 

@@ -20,7 +20,8 @@ def pictures(count, height=48, width=64):
 
 
 def encode(codec="libx264", container="mp4", count=40, size=(48, 64), *, pix_fmt="yuv420p",
-           times=None, options=None, mux=None, sound=False, skip=0, **settings):  # fmt: skip
+           times=None, options=None, mux=None, sound=False, skip=0, all_keys=False,
+           **settings):  # fmt: skip
     """`times` are in milliseconds. The first `skip` packets are left out."""
     with av.open(buffer := io.BytesIO(), "w", container, mux or {}) as file:
         stream = file.add_stream(codec, 25, options or {})
@@ -36,6 +37,8 @@ def encode(codec="libx264", container="mp4", count=40, size=(48, 64), *, pix_fmt
             frame.pts = n if times is None else int(times[n])
             packets += stream.encode(frame)
         packets = (packets + stream.encode(None))[skip:]
+        for packet in packets if all_keys else ():
+            packet.is_keyframe = True
         if audio:
             wave = np.sin(np.arange(320 * count, dtype=np.float32))[None]
             frame = av.AudioFrame.from_ndarray(wave, "fltp", "mono")
@@ -99,6 +102,7 @@ KINDS = {
     "VP8": lambda: encode("libvpx", "webm", gop_size=12),
     "AV1": lambda: encode("libsvtav1", size=(64, 64), gop_size=12, options={"preset": "12"}),
     "MPEG-4, avi": lambda: encode("mpeg4", "avi", gop_size=12, max_b_frames=2),
+    "false keyframes": lambda: encode("mpeg4", "avi", gop_size=12, max_b_frames=2, all_keys=True),
     "MPEG-4, mp4": lambda: encode("mpeg4", gop_size=12, max_b_frames=2),
     "H.264, avi": lambda: x264(_B, container="avi"),
     "MJPEG": lambda: encode("mjpeg", "avi", pix_fmt="yuvj422p"),

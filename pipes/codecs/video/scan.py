@@ -27,7 +27,7 @@ def scan(source: Source, container: str, max_pixels: int) -> Packets:
         for packet in stream.container.demux(stream):
             if packet.size:
                 check_count(len(rows) // 5 + 1)
-                rows.extend(_row(source, packet, name))
+                rows.extend(_row(source, packet, name, rows[-3] if rows else 0))
             if turn is None and (frames := packet.decode()):
                 turn = turn_of(frames[0])
         time_base = Fraction(stream.time_base.numerator, stream.time_base.denominator)
@@ -48,13 +48,14 @@ def _coding(codec: Any) -> Coding:
     )
 
 
-def _row(source: Source, packet: Any, codec: str) -> tuple[int, ...]:
+def _row(source: Source, packet: Any, codec: str, last_pts: int) -> tuple[int, ...]:
     if packet.is_corrupt:
         raise DataError(CUT_SHORT)
     data, position = bytes(packet), packet.pos or 0
     skip = source.read_at(position, len(data) + _HEADER_BYTES).tobytes().find(data)
-    pts = packet.dts if packet.pts is None else packet.pts
-    if skip < 0 or pts is None:
+    # Times that repeat are not trusted: a plain decode then tells the order.
+    pts = next(time for time in (packet.pts, packet.dts, last_pts) if time is not None)
+    if skip < 0:
         raise DataError(f"the frames of the video are not stored plainly. {REENCODE}")
     is_hidden = packet.is_discard or (codec == "vp8" and not data[0] & 0x10)
     return position + skip, len(data), pts, packet.is_keyframe, not is_hidden

@@ -18,6 +18,7 @@ from .packets import Packets
 from .scan import scan
 
 _ONE_FRAME_A_PACKET = ("h264", "hevc", "libdav1d", "vp8", "vp9", "prores", "ffv1", "mjpeg")
+_INTRA = 1
 _READ_BYTES = 4 << 20
 _CACHE_BYTES = 32 << 20  # in each of two generations
 _TRACK_BYTES, _PACKET_BYTES = 4096, 50
@@ -36,9 +37,10 @@ class Track:
             raise DataError("the video's index is damaged: its frames overlap. Restore it.")
         shown = np.flatnonzero(packets.is_shown)
         self._order = shown[packets.pts[shown].argsort(kind="stable")]
-        pts = packets.pts[self._order]
+        pts, keys = packets.pts[self._order], np.flatnonzero(packets.is_key)
         if len(pts) and (container == "avi" or not _is_regular(packets, pts)):
-            self._order = self._decoded_order(source)
+            self._order, intra = self._decoded_order(source)
+            keys = np.intersect1d(keys, intra)  # Xvid also marks the stand-ins of packed frames
             pts = np.sort(packets.pts[self._order])
         if not len(pts):
             raise DataError("the video has no frames")
@@ -47,7 +49,7 @@ class Track:
         self._frame_of = np.full(len(packets.pts), -1)
         self._frame_of[self._order] = np.arange(len(pts))
         # A keyframe serves the frames from its own on. Those shown before it need an earlier one.
-        self._keys = np.union1d(np.flatnonzero(packets.is_key), [0])
+        self._keys = np.union1d(keys, [0])
         own = np.where(self._frame_of < 0, len(pts), self._frame_of)
         own = np.where(own == len(pts), np.minimum.accumulate(own[::-1])[::-1], own)
         self._serves = np.maximum.accumulate(np.where(self._keys > 0, own[self._keys], 0))
@@ -108,6 +110,8 @@ class Track:
             first, latest = self._keys.item(attempt), -1
             for frame in self._frames(decoder, source, range(first, max(wanted) + 1), wanted):
                 number = self._frame_of.item(frame.pts)
+                if 0 < first == frame.pts and not _stands_alone(frame):
+                    break  # the index calls it a keyframe, wrongly
                 if frame.is_corrupt and not self._leads(frame.pts, attempt):
                     raise _damaged(self._left_out + numbers.item(-1))
                 if 0 <= number <= latest:
@@ -125,16 +129,16 @@ class Track:
             return bool(self.packets.pts[packet] < self.packets.pts[self._keys[key]])
         return bool(self._frame_of[packet] < self._serves[key])
 
-    def _decoded_order(self, source: Source) -> Ints:
-        """The packet of each frame, as a plain decode shows it."""
+    def _decoded_order(self, source: Source) -> tuple[Ints, Ints]:
+        """The packet of each frame, as a plain decode shows it; and those of true keyframes."""
         everything = range(len(self.packets.pts))
         with as_data_errors():
             frames = self._frames(self._decoder(), source, everything, everything)
-            order = np.fromiter((frame.pts for frame in frames), np.int64)
+            rows = ((frame.pts, _stands_alone(frame)) for frame in frames)
+            order, is_intra = np.fromiter(rows, np.dtype((np.int64, 2))).T
         if len(np.unique(order)) < len(order):
             raise DataError(f"its frames cannot be told apart. {REENCODE}")
-        shown: Ints = order[self.packets.is_shown[order]]
-        return shown
+        return order[self.packets.is_shown[order]], order[is_intra > 0]
 
     def _decoder(self) -> Any:
         coding = self.packets.coding
@@ -189,6 +193,10 @@ class Track:
                 data = source.read_at(start, length).data
             if size:
                 yield number, data[offset - start : offset - start + size]
+
+
+def _stands_alone(frame: Any) -> bool:
+    return bool(frame.key_frame or frame.pict_type == _INTRA)
 
 
 def _damaged(frame: int) -> DataError:

@@ -32,6 +32,7 @@ from .scan import turn_of
 _X264 = (
     "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:ref=1:cabac=0:no-deblock=1:weightp=0:weightb=0"
 )
+_MP4 = {"fflags": "+bitexact", "strict": "experimental"}  # which allows any sound that it can hold
 _FULL_RANGE, _LIMITED_RANGE, _BT601 = 2, 1, 6
 
 
@@ -82,7 +83,7 @@ class Video:
         b'ftyp'
         """
         buffer = io.BytesIO()
-        with as_data_errors(), pyav().open(buffer, "w", "mp4", {"fflags": "+bitexact"}) as file:
+        with as_data_errors(), pyav().open(buffer, "w", "mp4", _MP4) as file:
             if getattr(video, "ndim", 0) == 4:
                 self._from_array(video, file)
             else:
