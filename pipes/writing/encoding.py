@@ -18,7 +18,7 @@ from ..formats.paged.builder import Block, Values
 from ..formats.paged.schema import DTYPES, Field, Schema
 from .images import ImageWriter
 from .inputs import Columns, Piece
-from .values import FieldError, as_image, packer
+from .values import FieldError, as_image, has_gaps, packer
 
 SampleNumber = ctypes.c_int64
 """The number of the current sample. A worker's is in shared memory, to be read after a crash."""
@@ -168,7 +168,9 @@ def wrong_type(field: Field, value: Any, description: str) -> FieldError:
     name, arrays = field.name, bool(field.shape) or field.type == "ragged"
     numbers = value if isinstance(value, list | tuple) else [value]
     floats = any(isinstance(number, float | np.floating) for number in numbers)
-    if field.dtype and DTYPES[field.dtype].kind in "iu" and floats and "round" not in description:
+    if has_gaps(value):
+        fix = f"Arrays have no nulls: fill them, or store lists with types={{{name!r}: 'json'}}"
+    elif field.dtype and DTYPES[field.dtype].kind in "iu" and floats and "round" not in description:
         fix = f"Declare types={{{name!r}: '{'ragged ' * arrays}float'}} for ints among floats"
     elif arrays and field.kind == "image":
         fix = f"Declare types={{{name!r}: 'image'}} to store each image as a file"

@@ -23,7 +23,7 @@ from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
 from .encoding import BlockEncoder, Preparer, SampleNumber, rows_of, with_origin, wrong_type
 from .images import image_file, looks_like_image, pixels_only
 from .inputs import Piece, Source, StreamSource, memory_size, snapshot
-from .values import FieldError, as_array, describe, field_for, packer
+from .values import FieldError, as_array, describe, field_for, has_gaps, packer
 from .workers import worker_map
 
 _SAMPLES = 64
@@ -172,6 +172,8 @@ def _infer_schema(
         given = {index: value for index, value in values.items() if value is not None}
         if len(given) < len(values) and not word and all(map(_is_json, given.values())):
             word = "json"
+        if not word and any(map(has_gaps, given.values())):
+            word = "json"
         values = given  # in any other type, None means that the sample lacks the field
         if not values and not optional and name not in later:
             raise UsageError(f"types names {name!r}, but the fields are {list(first)}")
@@ -190,7 +192,7 @@ def _infer_schema(
 
 def _is_json(value: Any) -> bool:
     with contextlib.suppress(FieldError):
-        return bool(packer(Field("", "json"))(value))
+        return not isinstance(value, np.ndarray) and bool(packer(Field("", "json"))(value))
     return False
 
 

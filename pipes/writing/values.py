@@ -65,9 +65,16 @@ def as_array(value: Any) -> NDArray[Any]:
     return array
 
 
+def has_gaps(value: Any) -> bool:
+    """Whether this is a list with None in it, which no array can hold."""
+    return isinstance(value, list) and any(item is None for item in value)
+
+
 def describe(value: Any) -> str:
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"{type(value).__name__} of {value.dtype} {tuple(value.shape)}"
+    if has_gaps(value):
+        return "a list with None in it"
     brief = value is None or isinstance(value, float | np.number | str)
     small = isinstance(value, int) and value.bit_length() < 128
     return f"{type(value).__name__} {value!r:.40}" if brief or small else type(value).__name__
@@ -131,6 +138,8 @@ def _pack_str(value: Any) -> bytes:
 
 
 def _pack_json(value: Any) -> bytes:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = value.tolist()  # as among a table's lists, which are arrays unless they hold nulls
     return _pack_str(json.dumps(_plain(value, 0), ensure_ascii=False, separators=(",", ":")))
 
 

@@ -62,6 +62,8 @@ def test_a_row_may_start_with_a_hash(text, options):
         ("file\na.nii", {}, "samples have none. Name one with label_column=, or pass labels=False"),
         ("file,kind\na.nii,0", {"keep": ["kind"]}, "samples have none"),
         ("file,label,age\na.nii,0,3", {}, "not stored: age"),
+        ("file,label,Age_In_Years\na.nii,0,3", {}, "not stored: Age_In_Years"),
+        ('{"file": "a.nii", "label": 0, "input_ids": [1]}', {}, "not stored: input_ids"),
         ('file,label\na.nii,"x\nc.nii,y"', {}, "line 2: quotes join rows"),
         ("file,label\na.nii,x", {"classes": ["Class name", "x"]}, "If that is a heading"),
     ],

@@ -140,7 +140,7 @@ def test_limits_and_other_kinds_of_file(monkeypatch):
     monkeypatch.setattr(lines, "MAX_LINE", 1 << 20)
     for data, message in [
         (TEXT.decode().encode("utf-16"), "UTF-16"),
-        (json.dumps(ROWS).encode(), "line 1 .* holds a list"),
+        (json.dumps(ROWS).encode(), "one JSON array"),
         (b"{}\n?", "line 2 is not"),
         (b"{}\n" + b"x" * (2 << 20), "line 2 is longer than 1 MiB"),
         (json.dumps(dict.fromkeys(range(5000))).encode(), "over 4096 fields"),
@@ -204,3 +204,19 @@ def test_commands_take_a_file_for_a_list_unless_told(capsys):
     for number, source in enumerate(["pets", "pets/metadata.jsonl"]):
         assert not main(["convert", source, f"images{number}"])
         assert "image" in sp.open_dataset(f"images{number}")[0]
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[\n{"a": 1},\n{"a": 2}\n]', "one JSON array"),
+        ('[{"a": 1}, {"a": 2}]', "one JSON array"),
+        ('{"a": 1}\r{"a": 2}\r', "CR alone"),
+    ],
+)
+def test_other_layouts_are_refused_whole(tmp_path, index, text, cause):
+    (path := tmp_path / "a.jsonl").write_text(text, newline="")
+    shards = sp.list_shards(path, cache_dir=tmp_path / "cache")
+    with pytest.raises(sp.DataError, match=rf"a\.jsonl .*{cause}"):
+        list(shards.read_jsonl(index=index).decode(on_error="skip"))

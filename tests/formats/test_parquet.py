@@ -392,3 +392,18 @@ def test_a_table_beside_images_does_not_hide_them(tmp_path, capsys):
     pq.write_table(pa.table({"other": [1]}), tmp_path / "metadata.parquet")
     assert not main(["info", str(tmp_path)])
     assert "label" in capsys.readouterr().out
+
+
+def test_nulls_in_paged_files(tmp_path):
+    table = every_type().select(["a.b", "text", "holes", "ids"])
+    table = table.append_column("gaps", [[[n, None if n == 1 else 0] for n in range(ROWS)]])
+    sp.write_paged(table, tmp_path / "a")
+    stored = sp.list_shards(tmp_path / "a").read_paged()
+    assert plain(stored.batch(ROWS).peek()) == table.to_pydict()
+    assert plain(list(stored)[3]) == {"a.b": None, "text": None, "gaps": [3, 0]}
+
+    late = pa.table({"ids": [[1, 2]] * 5001 + [[1, None]] + [[1, 2]] * 5000})
+    with pytest.raises(DataError, match=r"5001: field 'ids'.* None in it.*\{'ids': 'json'\}"):
+        sp.write_paged(late, tmp_path / "b")
+    sp.write_paged(late, tmp_path / "c", types={"ids": "json"})
+    assert list(sp.open_dataset(tmp_path / "c")) == late.to_pylist()

@@ -39,18 +39,21 @@ def open_list(
     if not os.path.isdir(root):
         raise UsageError(f"{option('root', root)} is not a folder")
     find = functools.partial(_find, root, suffix, functools.cache(_names_by_spelling))
-    names, rows = read_table(path, read_text(path, encoding), delimiter, file_column, find)
+    headings, rows = read_table(path, read_text(path, encoding), delimiter, file_column, find)
     if not rows:
         raise DataError(f"{path} lists no files")
+    names = list(map(plain, headings))
+    written = dict(zip(names, headings, strict=True))
 
     def column(name: str) -> str:
         if (count := names.count(plain(name))) > 1:
             raise DataError(f"{path} has {count} columns named {name!r}; rename all but one")
         if not count:
-            raise UsageError(f"{path} has no column {name!r}, only {names}")
+            raise UsageError(f"{path} has no column {name!r}, only {headings}")
         return plain(name)
 
     def unclear(among: list[str], what: str, fix: str) -> UsageError:
+        among = [written.get(name, name) for name in among]
         return UsageError(
             f"{path}: cannot tell which of the columns {among} holds the {what}. "
             f"Name it with {fix}."
@@ -79,7 +82,7 @@ def open_list(
         )
     elif labels:
         warnings.warn(
-            f"{path}: none of the columns {names} is taken for labels, so samples have none. "
+            f"{path}: none of the columns {headings} is taken for labels, so samples have none. "
             f"Name one with {option('label_column')}, or pass {option('labels', False)}.",
             stacklevel=3,
         )
@@ -87,7 +90,7 @@ def open_list(
         if field in ("image", "data", *columns):
             raise UsageError(f"{option('keep', [field])}: that field's name is taken; rename it")
         columns[field] = ValueColumn([row.get(name) for _, row in rows])
-    if unused := ", ".join(name for name in others if name != label):
+    if unused := ", ".join(written[name] for name in others if name != label):
         warnings.warn(
             f"{path}: not stored: {unused}. {option('keep')} adds a column.", stacklevel=3
         )

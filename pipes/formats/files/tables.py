@@ -85,9 +85,9 @@ def read_table(
     file_column: str | None,
     exists: Callable[[str], Any],
 ) -> tuple[list[str], Rows]:
-    """The columns, as `plain` names them or numbered from "1", and the rows that are samples.
+    """The columns as they are written, or numbered from "1", and the rows that are samples.
 
-    `exists` tells whether a cell is the name of a file.
+    A row's keys are `plain`. `exists` tells whether a cell is the name of a file.
     """
     if _JSON_START.match(text) or ".json" in path.suffix.lower():
         return _from_json(path, text)
@@ -101,7 +101,7 @@ def read_table(
         if not cells[0].startswith("#") or _names_file(cells) or any(map(exists, cells))
     }
     if top or not rows:
-        columns = [plain(name) or str(n) for n, name in enumerate(lines.get(top, ()), 1)]
+        columns = [name if plain(name) else str(n) for n, name in enumerate(lines.get(top, ()), 1)]
     else:
         rows = _without_titles(path, rows, file_column)
         widths = Counter(map(len, rows.values()))
@@ -116,8 +116,9 @@ def read_table(
         later = "\n".join(cell.partition("\n")[2] for cell in cells).strip()
         if later and any(exists(part.strip()) for part in re.split(f"[\n{_DELIMITERS}]", later)):
             warnings.warn(f"{path}, line {line}: quotes join rows into one cell", stacklevel=4)
-    blank = dict.fromkeys(columns, "")
-    return columns, [(n, blank | dict(zip(columns, row, strict=False))) for n, row in rows.items()]
+    keys = list(map(plain, columns))
+    blank = dict.fromkeys(keys, "")
+    return columns, [(n, blank | dict(zip(keys, row, strict=False))) for n, row in rows.items()]
 
 
 def passed_over(path: Path, lines: dict[int, Any], why: str = "as titles or comments") -> None:
@@ -135,6 +136,7 @@ def _from_json(path: Path, text: str) -> tuple[list[str], Rows]:
     if (bare := text.lstrip()).startswith("[") and bare.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]
     decoder, rows, comments = json.JSONDecoder(object_pairs_hook=_once), [], {}
+    columns: dict[str, str] = {}
     line, start, end = 1, 0, 0
     while (gap := _JSON_GAP.match(text, end)) and (gap[1] or gap.end() < len(text)):
         line, start, end = line + text.count("\n", start, gap.end()), gap.end(), gap.end()
@@ -146,13 +148,15 @@ def _from_json(path: Path, text: str) -> tuple[list[str], Rows]:
             if not isinstance(row, dict):
                 raise ValueError(f"it holds a {type(row).__name__}")
             rows.append((line, _once([(plain(name), value) for name, value in row.items()])))
+            if not columns.keys() >= rows[-1][1].keys():
+                columns |= {plain(name): name for name in row}
         except (ValueError, RecursionError) as error:
             raise DataError(
                 f"{path}, line {line}: {getattr(error, 'msg', error)}. Each entry must be a JSON "
                 'object, such as {"file": "a.jpg", "label": "cat"}.'
             ) from None
     passed_over(path, comments)
-    return list(dict.fromkeys(name for _, row in rows for name in row)), rows
+    return list(columns.values()), rows
 
 
 def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -9,6 +10,8 @@ from ...errors import DataError
 from ..compressed import codec_of
 
 MAX_LINE = 256 << 20
+_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|$)")
+_LONE_RETURN = re.compile(rb"\}\r+\{")
 _decode = json.JSONDecoder().decode
 
 
@@ -34,6 +37,13 @@ def _check_text(first: bytes, path: str) -> None:
         raise DataError(f"{path} is compressed. Let its name end in .{codec}, or pass index=False.")
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in first[:2]:
         raise DataError(f"{path} is UTF-16 or binary. JSON Lines must be saved as UTF-8.")
+    # Skipping bad lines would keep next to nothing of these two.
+    if _ARRAY.match(first):
+        raise DataError(
+            f"{path} is one JSON array. Write one object on each line, as `jq -c '.[]'` does."
+        )
+    if _LONE_RETURN.search(first):
+        raise DataError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")
 
 
 def parse(line: bytes) -> dict[str, Any]:
