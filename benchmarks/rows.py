@@ -324,7 +324,7 @@ def _first(workload: str) -> Row:
 _ALL_FOUR = ("photos", "records", "latents", "volumes")
 ROWS = [*_photos(), *_recipes(), _pixels(), *_clips(), *_arrays()]
 ROWS += map(_robot, POLICIES)
-ROWS += [_flac("flac"), _flac("flac-16k")]
+ROWS += [_flac("flac-44k"), _flac("flac-16k")]
 ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]
 ROWS += [*_parquet(""), *_parquet("-older"), _memory("photos", "parquet", "parquet-snappy")]
 ROWS += [_memory(workload, "parquet") for workload in ("columns", "wide", "texts")]

@@ -153,7 +153,8 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
     found["clips"] = replace(clips, folder=data / _folder_name(clips))
     for recipe, batch in RECIPE_BATCHES.items():
         found[recipe] = replace(found["photos"], recipe=recipe, batch=batch)
-    music = Sounds("flac", 24, 8, files=12, seconds=8) if quick else Sounds("flac", 768, 16)
+    music = Sounds("flac-44k", 768, 16)
+    music = replace(music, count=24, batch=8, files=12, seconds=8) if quick else music
     for each in (music, replace(music, name="flac-16k", rate=SOUND_RATE, channels=1)):
         found[each.name] = replace(each, folder=data / _folder_name(each))
     return found | {policy: replace(found["robot"], recipe=policy) for policy in POLICIES}

@@ -233,7 +233,7 @@ def test_it_is_pickled_and_shown_as_typed():
 def test_a_failed_read_is_not_taken_for_a_bad_file():
     class Failing(Source):
         def read_at(self, offset, size):
-            if 100_000 < offset < 200_000:
+            if offset < 200_000 < offset + size:
                 raise KeyboardInterrupt
             return super().read_at(offset, size)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.servers import file_server
 from support.sounds import plain, sound
 from torch.utils.data import DataLoader
 
@@ -140,3 +141,15 @@ def test_bucket_refuses_to_measure_another_axis_than_is_padded():
     pipe = sp.from_iterable([{"mel": np.zeros((80, n))} for n in (5, 9)])
     with pytest.raises(sp.UsageError, match="pads the last"):
         pipe.bucket("mel", max_tokens=500, collate=sp.Pad(axis=-1))
+
+
+def test_remote_segments_and_durations_fetch_little(tmp_path):
+    data = sound("flac", 100.0)
+    sp.write_tar([{"__key__": str(n), "flac": data} for n in range(2)], tmp_path / "www")
+    decoder = sp.Audio(16_000, seconds=1, start=60)
+    with file_server(tmp_path / "www") as server:
+        samples = sp.list_shards(f"{server.url}/shard-000000.tar").read_tar()
+        assert samples.durations("flac").tolist() == [100, 100]
+        (batch,) = samples.decode({"flac": decoder}).batch(2)
+        assert 0 < server.fetched() < len(data) / 2
+    assert batch["flac"][1].equal(decoder(data))

@@ -17,7 +17,7 @@ from ...storage.source import Source
 
 Samples = NDArray[np.float32]
 
-_WINDOW = 1 << 15
+_WINDOW, _MAX_WINDOW = 1 << 15, 1 << 22
 _BLOCK = 1 << 17  # values that are decoded at once, and mixed while the processor still has them
 
 
@@ -27,6 +27,8 @@ class Stream:
     def __init__(self, source: Source, start: int = 0) -> None:
         self._source, self._start, self.size = source, start, max(0, source.size - start)
         self._position, self._window_start, self._window = 0, 0, memoryview(b"")
+        self.ahead = _WINDOW
+        """How many bytes are fetched at once."""
         self.error: BaseException | None = None
 
     def at(self, offset: int, size: int) -> bytes:
@@ -37,7 +39,7 @@ class Stream:
     def _fetch(self, offset: int, size: int) -> memoryview:
         at = offset - self._window_start
         if at < 0 or at + size > len(self._window):
-            self._window = self._source.read_at(self._start + offset, max(size, _WINDOW)).data
+            self._window = self._source.read_at(self._start + offset, max(size, self.ahead)).data
             self._window_start, at = offset, 0
         return self._window[at : at + size]
 
@@ -89,9 +91,13 @@ class Sound:
 
     def read_on(self, skipped: int, out: Samples) -> None:
         """Decode and drop this many samples, then fill `out`."""
+        share = self._stream.size * (skipped + out.shape[1]) // max(1, self.frames)
+        self._stream.ahead = min(share + _WINDOW, _MAX_WINDOW)
         with self._errors():
             for _ in self._blocks(skipped):
                 pass
+            if self.channels == 1:
+                return self._decode_into(out[0])
             done = 0
             for block in self._blocks(out.shape[1]):
                 _put(block, out[:, done : done + len(block)])
@@ -101,10 +107,12 @@ class Sound:
         step = _BLOCK // self.channels
         buffer = np.empty((min(step, count), self.channels), np.float32)
         for done in range(0, count, step):
-            block = buffer[: count - done]
-            if self._file.buffer_read_into(block, "float32") < len(block):
-                raise cut_short("it holds fewer samples than its header says")
+            self._decode_into(block := buffer[: count - done])
             yield block
+
+    def _decode_into(self, block: Samples) -> None:
+        if self._file.buffer_read_into(block, "float32") < len(block):
+            raise cut_short("it holds fewer samples than its header says")
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -125,7 +133,7 @@ def _put(block: Samples, out: Samples) -> None:
     mean = np.add(block[:, 0], block[:, 1], out=out[0])  # many times quicker than `block.mean(1)`
     for channel in range(2, channels):
         mean += block[:, channel]
-    mean /= channels
+    mean *= np.float32(1 / channels)
 
 
 @functools.cache
