@@ -9,6 +9,7 @@ and is lent again only when the two agree. The file does not count against /dev/
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import multiprocessing.util
 import os
@@ -17,6 +18,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections import deque
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -24,12 +26,12 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from .._util.arrays import Bytes
 from . import forks, pool
 from .memory_map import MemoryMap
 
 _SLAB_BYTES = 256 << 20  # of address space; few maps, even for a caller who keeps every batch
 _KEPT_SLABS = 32
+_SEARCHED = 256  # slots
 _HEADER = mmap.PAGESIZE
 _PR_GET_DUMPABLE = 3
 _MFD_CLOEXEC = 1
@@ -66,9 +68,9 @@ class SharedSlot(pool.Slot):
         """Whether a slot that was once sent will never be again. Discarding clears its counts."""
         return bool(self.counts[_RETIRED] or not self.counts[_SENT])
 
-    def discard(self) -> None:
-        """Give the memory back to the system."""
-        self.slab.advise(mmap.MADV_REMOVE, self.address.start, _HEADER + self.address.size)
+    def discard(self) -> bool:
+        """Give the memory back to the system, and tell whether it was taken."""
+        return self.slab.advise(mmap.MADV_REMOVE, self.address.start, _HEADER + self.address.size)
 
 
 class _WorkerPool(pool.Pool):
@@ -84,8 +86,21 @@ class _WorkerPool(pool.Pool):
         self._slab: MemoryMap | None = None
         self._slab_start = self._used = 0
         self.pid = os.getpid()
+        self._idle: deque[pool.Slot] | None = None
+        """Retired slots, where the system takes no part of a file back, as under gVisor."""
+        if not self._cut(mmap.PAGESIZE).discard():
+            self._idle = deque()
 
     def _make(self, size: int) -> pool.Slot:
+        if self._idle is None:
+            return self._cut(size)
+        for _ in range(min(len(self._idle), _SEARCHED)):
+            if self._idle[0].size >= size and self._idle[0].is_free():
+                return self._idle.popleft()
+            self._idle.rotate(-1)
+        return self._cut(1 << (size - 1).bit_length())  # so that few are outgrown
+
+    def _cut(self, size: int) -> SharedSlot:
         if self._slab is None or self._used + _HEADER + size > self._slab.size:
             start = self._slab_start + (self._slab.size if self._slab else 0)
             length = max(_SLAB_BYTES, _HEADER + size)
@@ -99,22 +114,25 @@ class _WorkerPool(pool.Pool):
 
     def _retire(self, slot: pool.Slot) -> None:
         assert isinstance(slot, SharedSlot)
-        slot.when_unused(lambda: _orphan(slot))
+        if self._idle is None:
+            slot.when_unused(lambda: _orphan(slot))
+        else:
+            self._idle.append(slot)
 
     def close(self) -> None:
-        for slot in self._slots:
+        for slot in list(self._slots):
             assert isinstance(slot, SharedSlot)
             _orphan(slot)
 
-    def send(self, tensor: torch.Tensor) -> tuple[_Address, int] | None:
+    def send(self, tensor: torch.Tensor) -> tuple[tuple[Any, ...], int] | None:
         """The slot that holds a tensor and its offset there, counted as sent; None if none does."""
         pointer = tensor.data_ptr()
         with self._lock:
-            for slot in self._slots:
+            for slot in reversed(self._slots):
                 assert isinstance(slot, SharedSlot)
-                if 0 <= (offset := pointer - slot.pointer) < slot.address.size:
+                if 0 <= (offset := pointer - slot.pointer) < slot.size:
                     slot.counts[_SENT] += 1
-                    return slot.address, offset
+                    return tuple(slot.address), offset
         return None
 
 
@@ -171,47 +189,69 @@ def _reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
     exotic = tensor.is_quantized or tensor.is_nested
     if not plain or exotic or _worker_pool is None or _worker_pool.pid != os.getpid():
         return reduce_tensor(tensor)  # type: ignore[no-any-return,no-untyped-call]
-    tensor = tensor.resolve_conj().resolve_neg()
+    # Each of torch's operations lets go of the GIL, and then has to wait for it. So few are used.
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     # Small things travel by value, so that keeping labels or losses keeps no slot.
     if tensor.nbytes < pool.SMALL:
         dense = tensor if tensor.is_contiguous() else tensor.clone()
-        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().tobytes()
-        return _from_bytes, (data, dense.dtype, tuple(dense.shape), dense.stride())
+        data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
+        return _receive, (data, 0, str(dense.dtype), tuple(dense.shape), dense.stride())
     while (place := _worker_pool.send(tensor)) is None:
         like = torch.empty_like(tensor, device="meta")
         memory = torch.from_numpy(_worker_pool.empty((tensor.nbytes,), np.uint8))
         tensor = memory.view(tensor.dtype).as_strided(like.shape, like.stride()).copy_(tensor)
-    return _receive, (*place, tensor.dtype, tuple(tensor.shape), tensor.stride())
-
-
-def _view(memory: Bytes, dtype: torch.dtype, shape: Any, stride: Any) -> torch.Tensor:
-    return torch.from_numpy(memory).view(dtype).as_strided(shape, stride)
-
-
-def _from_bytes(data: bytes, dtype: torch.dtype, shape: Any, stride: Any) -> torch.Tensor:
-    if not data:
-        return torch.empty(shape, dtype=dtype)
-    return _view(np.frombuffer(bytearray(data), np.uint8), dtype, shape, stride)
+    return _receive, (*place, str(tensor.dtype), tuple(tensor.shape), tensor.stride())
 
 
 # What follows runs in the parent.
 
 _slabs: dict[tuple[str, int], tuple[_Address, MemoryMap]] = {}
+_known: dict[tuple[Any, ...], SharedSlot] = {}
 _received: weakref.WeakSet[SharedSlot] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
 def _receive(
-    address: _Address, offset: int, dtype: torch.dtype, shape: Any, stride: Any
+    source: bytes | tuple[Any, ...], offset: int, dtype: str, shape: Any, stride: Any
 ) -> torch.Tensor:
-    slot = SharedSlot(_slab_at(address), address)
-    span = (1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))) * dtype.itemsize
-    lease = slot.lend(address.size)
+    """A tensor from its bytes, or from the address of its slot."""
+    if isinstance(source, bytes):
+        return _view(bytearray(source), offset, dtype, shape, stride)
+    slot = _known.get(source) or _slot_at(_Address(*source))
+    lease = slot.lend(slot.size)
     weakref.finalize(lease, _release, slot, os.getpid()).atexit = False
     forks.protect(lease)
+    return _view(lease, offset, dtype, shape, stride)
+
+
+def _view(memory: Any, offset: int, name: str, shape: Any, stride: Any) -> torch.Tensor:
+    dtype, stand_in = _dtypes(name)
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    steps = [step * stand_in.itemsize for step in stride]
+    tensor = torch.from_numpy(np.ndarray(shape, stand_in, memory, offset, steps))
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+@functools.cache
+def _dtypes(name: str) -> tuple[torch.dtype, np.dtype[Any]]:
+    """torch's type of this name, and the same in numpy or else one as wide."""
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    try:
+        return dtype, torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except (TypeError, RuntimeError):
+        return dtype, np.dtype(f"i{dtype.itemsize}")
+
+
+def _slot_at(address: _Address) -> SharedSlot:
     with _lock:
+        if len(_known) >= _SEARCHED:
+            _known.clear()
+        slot = SharedSlot(_slab_at(address), address)
+        _known[address] = slot
         _received.add(slot)
-    return _view(lease[offset : offset + span], dtype, shape, stride)
+        return slot
 
 
 def slot_of(tensor: torch.Tensor) -> SharedSlot | None:
@@ -239,6 +279,7 @@ def _slab_at(address: _Address) -> MemoryMap:
             for old, (place, _) in list(_slabs.items()):
                 if old in stale or not _is_alive(place):
                     del _slabs[old]
+                    _known.clear()
             if not _is_alive(address):
                 raise ConnectionError(f"worker {address.worker} died before its batch was read")
             with open(_path(address), "r+b", buffering=0) as file:
@@ -264,6 +305,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _slabs.clear()
+    _known.clear()
     _received.clear()
 
 
