@@ -1,13 +1,10 @@
 """Run shardpipes beside its peers, and write a table, a chart and JSON."""
 
 import argparse
-import json
 import signal
 import sys
 import time
 from dataclasses import replace
-
-import xxhash
 
 from . import command, machine, race, report
 from .isolated import ContenderError
@@ -76,7 +73,7 @@ def main() -> int:
         seconds=options.seconds or (0.5 if options.quick or tuning else 2),
         check=not (options.no_check or tuning),
         gil=not (options.quick or tuning),
-        memo=data / f"peers-{xxhash.xxh32_hexdigest(json.dumps(described).encode())}.json",
+        memo=race.memo_in(data),
     )
     loads = workloads(data, options.photos, options.quick)
     results = {"machine": described, "quick": options.quick, "rows": {}}

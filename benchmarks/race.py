@@ -1,8 +1,10 @@
 """Running one row: its data, its peers' settings, the check, and the interleaved rounds."""
 
 import json
+import os
 import shutil
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from . import page_cache
+import xxhash
+
+from . import machine, page_cache
 from .process import Process
 from .rows import STORES, Contender, Row, Setting
 from .workloads import Sounds, Workload
@@ -31,6 +35,10 @@ class Plan:
     gil: bool
     memo: Path
     """What has been found out about the peers, on this machine and with these versions."""
+
+
+def memo_in(data: Path) -> Path:
+    return data / f"peers-{xxhash.xxh32_hexdigest(json.dumps(machine.describe()).encode())}.json"
 
 
 def say(message: str) -> None:
@@ -128,7 +136,7 @@ def _remembered(plan: Plan, key: list[Any], contender: Contender, find: Callable
 def race(
     row: Row, entries: list[tuple[Contender, Setting]], workload: Workload, plan: Plan
 ) -> list[Result]:
-    with _lanes(row, entries, workload) as lanes:
+    with _lanes(row, entries, workload) as lanes, _busy_processes(row.busy):
         for lane in lanes:
             lane.warm_up(plan.seconds)
         for number in range(plan.rounds * (_MEMORY_EPOCHS if row.mode == "memory" else 1)):
@@ -140,6 +148,17 @@ def race(
             lane.result(gil=profiled and contender.ours)
             for lane, (contender, _) in zip(lanes, entries, strict=True)
         ]
+
+
+@contextmanager
+def _busy_processes(count: int) -> Iterator[None]:
+    """Each wants a core for itself, and ends with this process."""
+    code = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", code]))
+            stack.callback(process.kill)
+        yield
 
 
 class _Lane:

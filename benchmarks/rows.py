@@ -74,6 +74,8 @@ class Row:
     mode: Literal["stream", "cold", "write", "first", "memory"]
     contenders: list[Contender]
     comparisons: list[Comparison]
+    busy: int = 0
+    """How many other processes keep a core busy meanwhile."""
 
 
 PAGED, WORKERS, NPY = "ours, paged", "ours, paged, 2 workers", "ours, npy"
@@ -184,6 +186,18 @@ def _clips() -> list[Row]:
     return [
         row("clips", "paged-videos", peers("videos")),
         row("clips-stored", "paged-videos-encoded", peers("videos"), on_ours),
+    ]
+
+
+def _cores() -> list[Row]:
+    ffcv = [{"threads": 2, "parallel": True}, {"threads": 1, "parallel": False}]
+    alone = _ours("ours, one thread", "paged", ranks=2)
+    ours = [_ours(PAGED, "paged"), _ours(WORKERS, "paged", workers=2)]
+    contenders = [*ours, alone, Contender("FFCV", "ffcv.load", "beton", ffcv)]
+    compared = [*_each_against_each(ours, contenders[-1:]), Comparison(PAGED, [alone.name])]
+    return [
+        Row(name, "records", "stream", contenders, compared, busy)
+        for busy, name in enumerate(["cores-idle", "cores-busy"])
     ]
 
 
@@ -322,7 +336,7 @@ def _first(workload: str) -> Row:
 
 
 _ALL_FOUR = ("photos", "records", "latents", "volumes")
-ROWS = [*_photos(), *_recipes(), _pixels(), *_clips(), *_arrays()]
+ROWS = [*_photos(), *_recipes(), _pixels(), *_clips(), *_arrays(), *_cores()]
 ROWS += map(_robot, POLICIES)
 ROWS += [_flac("flac-44k"), _flac("flac-16k")]
 ROWS += [*map(_cold, _ALL_FOUR), *_writing(), *map(_first, _ALL_FOUR)]

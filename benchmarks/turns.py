@@ -64,6 +64,30 @@ class Stream(Job):
             samples += _count(itertools.islice(self.batches, step))
         return samples, elapsed
 
+    def feed(self, step: float, rounds: int, seconds: float) -> list[tuple[float, float, float]]:
+        """Sleep for `step` after each batch, as a trainer does while its GPU works.
+
+        A round is whole epochs' worth of batches, so it has its share of their boundaries. For each
+        it gives the time between steps, in which the last batch is freed and the next is fetched;
+        the time by which steps ran over, as when a loader's thread holds the GIL; and the total.
+        """
+        clock, epoch = time.perf_counter, -(-self.workload.count // self.workload.batch)
+
+        def run(batches: Iterable[Any]) -> tuple[float, float]:
+            stepping, start = 0.0, clock()
+            for _ in batches:
+                before = clock()
+                time.sleep(step)
+                stepping += clock() - before
+            return stepping, clock() - start
+
+        tries = math.ceil(0.2 / step)
+        alone = run(range(tries))[0] / tries  # a sleep is late even on an idle machine
+        run(itertools.islice(self.batches, 2 * tries + 2))
+        count = epoch * math.ceil(seconds / (epoch * alone))
+        times = [run(itertools.islice(self.batches, count)) for _ in range(rounds)]
+        return [(total - stepping, stepping - count * alone, total) for stepping, total in times]
+
     def warm_up(self, seconds: float) -> None:
         """One epoch, in which files are mapped, or as much of it as fits."""
         self.turn(seconds, self.workload.count)

@@ -164,4 +164,6 @@ class _Loader(DataLoader[Any]):
     def _items(self) -> Iterator[Any]:
         # With nothing to add, a DataLoader's iterator would still cost as much as a small batch.
         idle = self.collate_fn is _unchanged and not (self.num_workers or self.pin_memory)
-        return iter(self.dataset) if idle else super().__iter__()
+        if idle and isinstance(self.dataset, Runner):
+            return self.dataset._iterate(ahead=True)
+        return super().__iter__()

@@ -470,6 +470,9 @@ class Pipe(PlanningMethods):
     ) -> DataLoader[Any]:
         """A DataLoader that yields this pipe's items as they are, from persistent workers.
 
+        Without workers, a thread makes the next items while your step runs, unless the chain runs
+        code of your own. For that, add `prefetch`.
+
         Args:
             num_workers: How many worker processes to use. More than one needs `split_by_worker`.
             device: Where to copy the tensors of the next item while the model computes.

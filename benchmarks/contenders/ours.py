@@ -1,6 +1,7 @@
 """shardpipes, as its README would have a user write it: no setting is tuned."""
 
 import atexit
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,8 +68,14 @@ def load(
     workers: int = 0,
     decode: bool = True,
     cache: str | Path = "cache",
+    ranks: int = 0,
 ) -> Epochs:
-    """Through `pipe.loader()`, or with `workers` through a stock DataLoader."""
+    """Through `pipe.loader()`, or with `workers` through a stock DataLoader.
+
+    With `ranks`, on the share of the cores that one of so many ranks has.
+    """
+    if ranks:
+        os.environ["LOCAL_WORLD_SIZE"] = str(ranks)
     files = {name: folder / f"{name}.npy" for name in workload.fields}
     shards = sp.list_shards(files if reader == "npy" else folder, cache_dir=folder.parent / cache)
     shards = shards.shuffle_shards().split_by_rank().split_by_worker()

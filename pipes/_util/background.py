@@ -16,11 +16,11 @@ from .containers import tensors_in
 
 T = TypeVar("T")
 
-_JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
-_running: "weakref.WeakSet[_Thread]" = weakref.WeakSet()
+JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
+_running: "weakref.WeakSet[Thread]" = weakref.WeakSet()
 
 
-class _Thread(threading.Thread):
+class Thread(threading.Thread):
     """Calls `work` once for each `wake`, until stopped."""
 
     def __init__(self, work: Callable[[], None]) -> None:
@@ -61,7 +61,7 @@ class _Thread(threading.Thread):
         self.stopping = True
         self.wake()
         if self._pid == os.getpid() and self is not threading.current_thread():
-            self.join(_JOIN_TIMEOUT)
+            self.join(JOIN_TIMEOUT)
 
 
 @atexit.register
@@ -81,7 +81,7 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
         except BaseException as error:
             ready.put((None, error))
 
-    thread = _Thread(compute)
+    thread = Thread(compute)
     try:
         for _ in range(depth):
             thread.wake()
@@ -106,7 +106,7 @@ class BackgroundJobs:
 
     def __init__(self) -> None:
         self._jobs: deque[Iterator[None]] = deque(maxlen=16)  # older ones come too late to help
-        self._thread: _Thread | None = None
+        self._thread: Thread | None = None
         self._closed = False
 
     def add(self, job: Iterator[None]) -> None:
@@ -114,7 +114,7 @@ class BackgroundJobs:
         if self._closed:
             return
         self._jobs.append(job)
-        self._thread = self._thread or _Thread(self._run_one)
+        self._thread = self._thread or Thread(self._run_one)
         self._thread.wake()
 
     def close(self) -> None:

@@ -94,6 +94,7 @@ class Dataset:
         block_starts: Where each block starts, followed by the count of all, if blocks are uneven.
         is_random: Whether a column reads a random part of each sample, such as a patch.
         has_bad_samples: For built-in formats: whether reading some samples is known to fail.
+        is_foreign: Set when it is opened: whether the format is not a built-in one.
         added: For built-in formats: finds how many samples, and which fields, the first release
             passed over. Its checkpoints know the data without them.
 
@@ -113,6 +114,7 @@ class Dataset:
     block_starts: Ints | None = None
     is_random: bool = field(default=False, kw_only=True)
     has_bad_samples: bool = field(default=False, kw_only=True)
+    is_foreign: bool = field(default=False, kw_only=True)
     added: Callable[[], tuple[int, set[str]]] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:

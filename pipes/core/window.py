@@ -128,6 +128,7 @@ def view(
         identity=derive(dataset.identity, runs.identity()),
         block=max(1, dataset.block_size() // window.stride),
         is_random=dataset.is_random,
+        is_foreign=dataset.is_foreign,
         samples=dataset,
         runs=runs,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -39,19 +40,31 @@ class IterationState:
     """Whether it was loaded outside a worker, and so is no worker's position."""
 
 
-def iterate(chain: Node, ctx: Context, iteration: IterationState) -> Generator[Any, None, None]:
-    """The items from `iteration` on, moving it along.
+def elements(chain: Node, ctx: Context, start: IterationState) -> Generator[Element, None, None]:
+    """The elements from `start` on.
 
-    Errors wait for the first item: from `iter()` itself, a persistent worker cannot report them.
+    Errors wait for the first: from `iter()` itself, a persistent worker cannot report them.
     """
-    begin_iteration()
-    jobs, memory = BackgroundJobs(), pool.of_process()
+    jobs = BackgroundJobs()
     try:
-        for element in _elements(chain, replace(ctx, read_ahead=jobs.add), iteration):
-            iteration.state = element.state
-            yield element.item
+        yield from _elements(chain, replace(ctx, read_ahead=jobs.add), start)
     finally:
         jobs.close()
+
+
+def iterate(
+    chain: Node,
+    ctx: Context,
+    iteration: IterationState,
+    source: Callable[[Node, Context, IterationState], Generator[Element, None, None]] = elements,
+) -> Generator[Any, None, None]:
+    """The items from `iteration` on, moving it along."""
+    begin_iteration()
+    memory = pool.of_process()
+    with closing(source(chain, ctx, iteration)) as found:
+        for element in found:
+            iteration.state = element.state
+            yield element.item
     memory.trim()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import multiprocessing.context
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,8 @@ from ..memory import handover, pool
 from ..stages.node import Node
 from . import callers, checkpoint
 from .counter import EpochCounter, Start
-from .iteration import IterationState, iterate, watch_globals
+from .early import EarlyStart
+from .iteration import IterationState, elements, iterate, watch_globals
 
 _STATE = ("layout", "start", "state")
 
@@ -37,17 +39,22 @@ class Runner(IterableDataset[Any]):
         self._iteration: IterationState | None = None
         self._loaded: IterationState | None = None
         self._known: dict[str, Any] | None = None
+        self._early = EarlyStart()
 
     def __iter__(self) -> Iterator[Any]:
+        return self._iterate(ahead=False)
+
+    def _iterate(self, ahead: bool) -> Iterator[Any]:
+        """With `ahead`, items are computed while the caller is busy, if the chain allows."""
         if get_worker_info() is not None:
             handover.install()
         callers.observe(self)
         self._known = None
         self._pool = self._iteration and pool.of_process()
         self._iteration, self._loaded = self._loaded or IterationState(self._counter.begin()), None
-        return self._items(self._iteration)
+        return self._items(self._iteration, ahead)
 
-    def _items(self, iteration: IterationState) -> Iterator[Any]:
+    def _items(self, iteration: IterationState, ahead: bool) -> Iterator[Any]:
         ctx = self._context()
         if iteration.from_parent and get_worker_info() is not None:
             raise UsageError(
@@ -56,7 +63,9 @@ class Runner(IterableDataset[Any]):
             )
         if not ctx.worker:
             self._warn_of_ranks()
-        with closing(iterate(self._chain, ctx, iteration)) as items:
+        early = ahead or get_worker_info() is not None
+        source = functools.partial(self._early.elements, ahead) if early else elements
+        with closing(iterate(self._chain, ctx, iteration, source)) as items:
             yield from watch_globals(self._chain, items, self._counter.warn_once)
 
     def __len__(self) -> int:
@@ -283,7 +292,7 @@ class Runner(IterableDataset[Any]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_iteration": None, "_pool": None}
+        state = {**vars(self), "_iteration": None, "_pool": None, "_early": EarlyStart()}
         if multiprocessing.context.get_spawning_popen() is None:
             return state
         callers.observe(self)

@@ -223,6 +223,7 @@ def open_any(
         opened,
         starts=starts,
         block_starts=blocks,
+        is_foreign=_BUILT_IN.get(chosen.name) is not chosen,
         nbytes=opened.nbytes or sum(shard.size for shard in opened.shards),
         identity=opened.identity or _identity(chosen, opened.shards, options),
     ).only(fields)

@@ -65,6 +65,10 @@ class Decode(Stage):
         return [*super().functions, *(fn for d in decoders for fn in d._user_functions)]
 
     @property
+    def may_run_early(self) -> bool:
+        return super().may_run_early and not self.allow_pickle
+
+    @property
     def draws(self) -> bool:
         return any(getattr(each, "_is_random", False) for each in (self.fields or {}).values())
 

@@ -223,6 +223,11 @@ class Node:
         return bool(self.functions)
 
     @property
+    def may_run_early(self) -> bool:
+        """Whether nobody can tell if it works on another thread, on items that are never used."""
+        return not (self.runs_user_code or self.replaces)
+
+    @property
     def is_loader(self) -> bool:
         """Whether it reads a DataLoader, which draws a seed at its start even if it needs none."""
         return False

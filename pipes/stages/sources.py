@@ -45,6 +45,8 @@ class Items(Node):
     items: Any = field(repr=False, compare=False)
     seed_globals: bool = field(default=False, compare=False, kw_only=True)
 
+    may_run_early = False  # the items may be changed between two steps
+
     @property
     def runs_user_code(self) -> bool:
         return not isinstance(self.items, _PLAIN)
@@ -251,6 +253,10 @@ class Read(Node):
     @property
     def shards(self) -> Sequence[Shard]:
         return self.dataset.shards
+
+    @property
+    def may_run_early(self) -> bool:
+        return not self.dataset.is_foreign
 
     def _traits(self) -> Traits:
         specs = {name: column.spec for name, column in self.dataset.columns.items()}

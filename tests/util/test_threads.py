@@ -1,11 +1,14 @@
 """Counting cores and ranks, and work on threads."""
 
+import itertools
 import os
+import threading
 
 import pytest
 
 import shardpipes as sp
 from shardpipes._util import cgroups, ranks, threads
+from shardpipes.core import readahead
 
 
 @pytest.fixture
@@ -86,3 +89,34 @@ def test_for_each_calls_every_index_once():
     called = []
     threads.for_each(called.append, 10_000, 8)
     assert sorted(called) == list(range(10_000))
+
+
+def test_for_each_runs_side_by_side_also_when_nested():
+    everyone = threading.Barrier(6, timeout=60)
+    threads.for_each(lambda _: threads.for_each(lambda _: everyone.wait(), 3, 3), 2, 2)
+    assert not everyone.broken
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1048576"},
+        {"memory.max": "max", "memory.high": "1048576"},
+        {"own": "0::/job/step", "job/memory.max": "1048576", "job/step/memory.max": "max"},
+        {
+            "own": "3:memory:/job\n2:cpu:/other",
+            "memory/memory.limit_in_bytes": "9223372036854771712",
+            "memory/job/memory.limit_in_bytes": "1048576",
+        },
+    ],
+)
+def test_a_memory_limit_bounds_reading_ahead(files, machine, tmp_path):
+    machine.setattr(readahead, "_memory", cgroups.memory)
+    hints = readahead.ReadHints(block=8, nbytes=1024)
+    assert hints.suit_window(1024)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cgroups.memory() == 1 << 20
+    assert not hints.suit_window(1024)
+    assert max(itertools.islice(hints.chunk_sizes(1), 9)) == 64

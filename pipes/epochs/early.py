@@ -1,0 +1,91 @@
+"""Starting an epoch before `iter()` asks for it, so that its first batches are ready."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Generator, Mapping
+from functools import partial
+from typing import Any
+
+from .._util.lookahead import Lookahead
+from ..core.plan import Context, Element
+from ..stages.node import Node
+from .counter import Start
+from .iteration import IterationState, elements
+
+
+class EarlyStart:
+    """Works ahead in the iterations of one pipe, if all its stages `may_run_early`.
+
+    From the second iteration on, the next one is guessed, and begun once the last item is computed.
+    That counts as no iteration, and a wrong guess is thrown away.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[int, int] | None = None  # a process and its epoch
+        self._guesses: list[tuple[Any, Lookahead[Element]]] = []
+
+    def elements(
+        self, ahead: bool, chain: Node, ctx: Context, iteration: IterationState
+    ) -> Generator[Element, None, None]:
+        """An iteration's elements. Without `ahead`, only those of the next are computed early."""
+        allowed = chain.traits.indexed and not chain.traits.on_device
+        if not (allowed and all(stage.may_run_early for stage in chain.nodes())):
+            yield from elements(chain, ctx, iteration)
+            return
+        items = self._take(chain, ctx, iteration) or _open(chain, ctx, iteration)
+        (epoch, _, restored), latest = iteration.start, self._latest
+        self._latest = os.getpid(), epoch
+        if latest is None:
+            weakref.finalize(self, _drop, self._guesses).atexit = False
+        elif latest[0] == os.getpid():
+            # An epoch that came twice is pinned, as for validation.
+            following = Start(epoch + (epoch != latest[1]), 0, restored)
+            items.at_end = partial(self._begin, chain, ctx, following)
+        with contextlib.closing(items):
+            yield from items.each(ahead)
+            if items.at_end and not ahead:
+                items.at_end()
+
+    def _begin(self, chain: Node, ctx: Context, start: Start) -> None:
+        with contextlib.suppress(Exception):  # the real iteration will meet it again
+            key, items = _key(chain, ctx, start), _open(chain, ctx, IterationState(start))
+            _drop(self._guesses)
+            items.wake()
+            self._guesses.append((key, items))
+
+    def _take(
+        self, chain: Node, ctx: Context, iteration: IterationState
+    ) -> Lookahead[Element] | None:
+        """The guess, if it is this very iteration and has met no error, which may have passed."""
+        try:
+            key, items = self._guesses.pop()
+        except IndexError:
+            return None
+        if iteration.state is None and not items.error and key == _key(chain, ctx, iteration.start):
+            return items
+        items.close()
+        return None
+
+
+def _open(chain: Node, ctx: Context, iteration: IterationState) -> Lookahead[Element]:
+    return Lookahead(elements(chain, ctx, iteration), lambda element: _size_of(element.item))
+
+
+def _drop(guesses: list[tuple[Any, Lookahead[Element]]]) -> None:
+    while guesses:
+        guesses.pop()[1].close()
+
+
+def _key(chain: Node, ctx: Context, start: Start) -> Any:
+    """All that an iteration depends on besides the chain."""
+    splits = (stage.rank_split for stage in chain.nodes() if stage.splits_by == "rank")
+    return os.getpid(), ctx, start, [split.place(ctx) for split in splits if split]
+
+
+def _size_of(item: Any) -> int:
+    if isinstance(item, Mapping | list | tuple):
+        return sum(map(_size_of, item.values() if isinstance(item, Mapping) else item))
+    return len(item) if isinstance(item, bytes | str) else getattr(item, "nbytes", 8)
