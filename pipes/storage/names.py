@@ -28,7 +28,8 @@ def is_hub(url: str) -> bool:
 def origin_of(url: str) -> str:
     """The scheme and the server or bucket of `url`, without a login."""
     scheme, _, rest = url.partition("://")
-    return f"{scheme}://{re.split('[/?#]', rest, maxsplit=1)[0].rpartition('@')[2]}".lower()
+    server = rest.partition("/")[0].partition("?")[0].partition("#")[0]
+    return f"{scheme}://{server.rpartition('@')[2]}".lower()
 
 
 def redact(text: str) -> str:

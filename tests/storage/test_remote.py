@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import select
 import shutil
 import socket
 import time
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
-from support.servers import file_server, proxy, secured
+from support.servers import FileHandler, file_server, proxy, secured
 
 from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.storage import list_files
@@ -287,6 +288,33 @@ def test_tls(find, server, tmp_path):
         secure.fault = lambda method, path: (302, {"Location": server.url + path})
         with pytest.raises(PipeError, match="which is not https"):
             find(url=url, options={"client_options": client})
+
+
+class Tunnel(FileHandler):
+    def do_CONNECT(self):
+        self.server.log.append((self.path, self.headers["Proxy-Authorization"]))
+        with socket.create_connection(("127.0.0.1", int(self.path.split(":")[1]))) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            ends = {self.connection: far, far: self.connection}
+            while data := (end := select.select(ends, [], [])[0][0]).recv(1 << 16):
+                ends[end].sendall(data)
+        self.close_connection = True
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_tls_through_a_proxy(find, server, tmp_path, scheme):
+    secure, between = file_server(server.root), file_server(server.root, Tunnel)
+    client = {"root_certificate": secured(secure, tmp_path).read_bytes()}
+    if scheme == "https":
+        client["proxy_ca_certificate"] = secured(between, server.root).read_bytes()
+        client["allow_invalid_certificates"] = True  # two authorities have the same name
+    client["proxy_url"] = between.url.replace("//", "//me:hush@")
+    with secure, between:
+        [shard] = find(url=secure.url, options={**IMPATIENT, "client_options": client})
+        assert read(shard) == DATA[1000:2_001_000]
+    assert set(between.log) == {(secure.url.removeprefix("https://"), "Basic bWU6aHVzaA==")}
+    assert {request.headers["Proxy-Authorization"] for request in secure.log} == {None}
 
 
 def test_retry_after_is_honoured(find, server):

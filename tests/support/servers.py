@@ -68,6 +68,19 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    requestline = ""
+
+    def parse_request(self):
+        """The base class's parser would cost a benchmark's cores more than the client does."""
+        self.command, self.path, self.request_version = self.raw_requestline.decode().split()
+        self.headers, self.close_connection = http.client.HTTPMessage(), False
+        while line := self.rfile.readline().strip():
+            name, _, value = line.decode().partition(":")
+            self.headers.set_raw(name, value.strip())
+        if self.headers["Connection"] == "close":
+            self.close_connection = True
+        return self.headers["Expect"] != "100-continue" or self.handle_expect_100()
+
     def handle_any(self):
         url = urlsplit(self.path)
         path = unquote(url.path)

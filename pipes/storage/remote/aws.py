@@ -63,7 +63,8 @@ class Account:
             os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
         )
         self._has_files = any(os.path.exists(os.path.expanduser(file)) for file in files)
-        self._lock, self._last_keys = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._last_keys: Keys | None = None
         self.region: str = (
             options.get("region")
             or _variable(*_REGIONS)
@@ -98,7 +99,8 @@ class Account:
         """The credentials for the next request, all three from one source. None to go unsigned."""
         with self._lock:
             try:
-                self._last_keys = keys = self._source()
+                keys: Keys | None = self._source()
+                self._last_keys = keys
             except (UsageError, RefusedError):
                 raise
             except Exception as error:

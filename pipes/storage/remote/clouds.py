@@ -94,8 +94,8 @@ def _azure(options: dict[str, Any]) -> dict[str, Any]:
             scheme = parts.get("DefaultEndpointsProtocol", "https")
             host = f"{parts['AccountName']}.blob.{parts['EndpointSuffix']}"
             parts.setdefault("BlobEndpoint", f"{scheme}://{host}")
-        elif host := re.match(r"https://(\w+)\.blob\.", parts.get("BlobEndpoint", "")):
-            parts.setdefault("AccountName", host[1])
+        elif named := re.match(r"https://(\w+)\.blob\.", parts.get("BlobEndpoint", "")):
+            parts.setdefault("AccountName", named[1])
         return {_AZURE_PARTS[n]: parts[n] for n in parts.keys() & _AZURE_PARTS} | options
     login = Path(os.environ.get("AZURE_CONFIG_DIR", "~/.azure"), "azureProfile.json").expanduser()
     if shutil.which("az") and login.exists() and b'"id"' in login.read_bytes():

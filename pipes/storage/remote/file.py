@@ -16,7 +16,7 @@ from ..names import redact
 from . import link
 from .objects import MissingError, Object, RefusedError
 from .segments import SEGMENT, Range, Segments, cut, widen
-from .views import release, view
+from .views import holds, release, view
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class RemoteFile(File):
     def request(self, offsets: Ints, sizes: Ints) -> None:
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._known()
-            if runs := [run for run in runs if not (known and _is_cached(known, *run))]:
+            if runs := [run for run in runs if not (known and holds(known, *run))]:
                 link.call("request", self._source, runs)
 
     def _fill(self, segments: Segments, start: int, out: Bytes) -> None:
@@ -126,10 +126,6 @@ class RemoteFile(File):
         versioned: Object = link.call("resolve", self._source)
         self._versioned, self._segments = versioned, versioned.segments()
         return self._segments
-
-
-def _is_cached(segments: Segments, start: int, stop: int) -> bool:
-    return all(view(segments, *part) is not None for part in cut(start, stop, SEGMENT))
 
 
 def _owner() -> int:

@@ -77,10 +77,8 @@ _starting = threading.Lock()
 
 def call(operation: str, *arguments: Any) -> Any:
     """The fetcher's answer, or its error. A fetcher that has died is replaced, once."""
-    global _fetcher
     for _ in range(2):
-        with _starting:
-            fetcher = _fetcher = _fetcher or _Fetcher()
+        fetcher = _running()
         try:
             answer = fetcher.call(operation, arguments)
         except (EOFError, OSError) as error:
@@ -96,10 +94,18 @@ def call(operation: str, *arguments: Any) -> Any:
     )
 
 
+def _running() -> _Fetcher:
+    global _fetcher
+    with _starting:
+        _fetcher = _fetcher or _Fetcher()
+        return _fetcher
+
+
 def refresh() -> None:
-    """Let the next call see credentials that have entered the environment."""
+    """Have a fetcher get ready, which sees the credentials that are in the environment now."""
     if (fetcher := _fetcher) and fetcher.credentials != _credentials():
         _retire(fetcher)
+    _running()
 
 
 def _credentials() -> dict[str, str]:

@@ -52,6 +52,7 @@ def refused(url: str, cause: str) -> RefusedError:
     )
 
 
+@functools.lru_cache(1024)
 def version_of(etag: str | None, timestamp: int = 0) -> str:
     """A digest of the ETag, or else of the date. Empty if there is neither."""
     version = (etag or "").removeprefix("W/").strip('"') or timestamp
@@ -67,6 +68,9 @@ class Object:
     options: bytes
     cache: Cache
     listing: str
+
+    def __hash__(self) -> int:
+        return hash(self.url)  # the fetcher's queues ask often
 
     def segments(self) -> Segments:
         # Bytes of unknown version serve only the listing that fetched them.

@@ -85,8 +85,9 @@ class Segments:
         runs: list[Range] = []
         for low, high in cut(start, stop, SEGMENT):
             descriptor = claim[low // SEGMENT]
-            os.utime(descriptor)
             table = sound = _table(descriptor, low, high)
+            if any(table):
+                os.utime(descriptor)
             if verify and any(table):
                 data = os.pread(descriptor, high - low, TABLE + low % SEGMENT)
                 sound = self.checksums(low, memoryview(data))

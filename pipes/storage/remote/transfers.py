@@ -140,8 +140,6 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
     try:
         source = resolve(job.source)
         segments = source.segments()
-        if not verify and segments.renew(job.start, job.stop):
-            return
         with segments.claim(job.start, job.stop, wait=wait) as claim:
             for start, stop in segments.gaps(claim, job.start, job.stop, verify=verify):
                 if segments.allocate(claim, start, stop):

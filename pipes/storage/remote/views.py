@@ -48,6 +48,20 @@ class _Mapped:
 _mapped: OrderedDict[tuple[str, int, int], _Mapped] = OrderedDict()
 
 
+def holds(segments: Segments, start: int, stop: int) -> bool:
+    """Whether whole grains seem to be cached. This runs for every sample, and checks no bytes."""
+    for number in range(start // SEGMENT, (stop - 1) // SEGMENT + 1):
+        base = number * SEGMENT
+        low, high = start - base if start > base else 0, stop - base
+        if mapped := _mapped.get((segments.cache.root, segments.key, number)):
+            entries = -(-high // GRAIN) if high < SEGMENT else SEGMENT // GRAIN
+            if ABSENT in mapped.table[low // GRAIN * 8 : entries * 8].tobytes():
+                return False
+        elif view(segments, base + low, min(stop, base + SEGMENT)) is None:
+            return False
+    return True
+
+
 def release() -> None:
     """Unmap all segments: they are checked anew, and the disk can free those that were evicted."""
     _mapped.clear()
