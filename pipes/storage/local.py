@@ -20,8 +20,8 @@ from .watch import changes, watch
 
 _SAMPLE = 4096
 _WHOLE = 64 << 10  # files up to this size are sampled whole
-_ASK_SECONDS = 0.5
-_ASKED_AN_ITERATION = 16
+_ASK_SECONDS, _ASK_EVERY = 0.5, 16  # checks, of which a batch makes a few
+_ASKED_AN_ITERATION = 8
 
 
 @dataclass
@@ -144,6 +144,7 @@ class _Rounds:
     due = 0.0
     began = 0.0
     credit = 0
+    checks = 0
 
 
 def begin_iteration() -> None:
@@ -164,8 +165,9 @@ def check_all(files: Collection[File]) -> None:
         elif _Rounds.credit > 0 and file._asked < _Rounds.began:
             _Rounds.credit -= 1
             file.examine()
-    if local and (now := time.monotonic()) > _Rounds.due:
-        _Rounds.due = now + _ASK_SECONDS
+    _Rounds.checks += 1
+    if local and _Rounds.checks >= _ASK_EVERY and (now := time.monotonic()) > _Rounds.due:
+        _Rounds.due, _Rounds.checks = now + _ASK_SECONDS, 0
         oldest = min(local, key=attrgetter("_asked"))
         if now - oldest._asked > _ASK_SECONDS:
             oldest.examine()

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._util.arrays import Bytes, Ints
 from ..errors import DataError
-from . import descriptors
+from . import descriptors, splice
 from .descriptors import Descriptor
 from .file import File
 from .held import HELD_BYTES, THREADS, Held, Task
@@ -26,6 +26,7 @@ SMALL = 1024
 """Smaller values are mostly entries of a table, so their neighbours are read with them."""
 _GRAIN = 16 << 10
 _TASK_BYTES = 1 << 20
+_SPLICE_BYTES = 512 << 10
 _MOST_BUFFERS = 512  # one call takes 1,024
 
 _keys = itertools.count()
@@ -36,6 +37,8 @@ class ReadFile(LocalFile):
 
     def __init__(self, listed: Listed, mount: Mount, descriptor: Descriptor) -> None:
         super().__init__(listed, mount)
+        cached_fuse = mount.kind.startswith("fuse") and not mount.direct
+        self._read_small = splice.spliced if cached_fuse and splice.AVAILABLE else os.preadv
         self._key, self._held = next(_keys), Held()
         weakref.finalize(self, _let_go, self._key, self._held).atexit = False
         self.examine(descriptor.number)
@@ -97,26 +100,24 @@ class ReadFile(LocalFile):
         return offset - offset % grain, min(self.size, -(-(offset + size) // grain) * grain)
 
     def _pread(self, offset: int, buffers: list[memoryview], size: int) -> None:
-        descriptor, began = self._descriptor(), time.perf_counter()
-        try:
-            count = os.preadv(descriptor.number, buffers, offset)
-        except OSError:  # a handle goes stale when its file is replaced, or the server restarts
-            descriptors.drop(self._key)
+        began, stop = time.perf_counter(), offset + size
+        read = self._read_small if size <= _SPLICE_BYTES else os.preadv
+        while True:
             descriptor = self._descriptor()
             try:
-                count = os.preadv(descriptor.number, buffers, offset)
-            except OSError as error:
-                raise unreadable(f"{self.path}, offset {offset},", error) from error
-        self.mount.note_read(size, time.perf_counter() - began)
-        if count == size:
-            return
-        if not count:
-            raise self.changed(f"then {self.size} bytes, now at most {offset}")
-        done, rest = count, []
-        for buffer in buffers:
-            rest += [buffer[max(done, 0) :]] * (done < len(buffer))
-            done -= len(buffer)
-        self._pread(offset + count, rest, size - count)
+                count = read(descriptor.number, buffers, offset)
+            except OSError:  # a handle goes stale when its file is replaced or the server restarts
+                descriptors.drop(self._key)
+                descriptor = self._descriptor()
+                try:
+                    count = os.preadv(descriptor.number, buffers, offset)
+                except OSError as error:
+                    raise unreadable(f"{self.path}, offset {offset},", error) from error
+            if (offset := offset + count) == stop:
+                return self.mount.note_read(size, time.perf_counter() - began)
+            if not count:
+                raise self.changed(f"then {self.size} bytes, now at most {offset}")
+            buffers = _after(buffers, count)
 
     def _descriptor(self) -> Descriptor:
         if (descriptor := descriptors.kept(self._key)) is None:
@@ -130,6 +131,14 @@ class ReadFile(LocalFile):
 
     def _forget(self) -> None:
         _let_go(self._key, self._held)
+
+
+def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
+    """What is left of the buffers once `count` bytes, which do not fill them, have gone in."""
+    full = 0
+    while count >= len(buffers[full]):
+        count, full = count - len(buffers[full]), full + 1
+    return [buffers[full][count:], *buffers[full + 1 :]]
 
 
 def _let_go(key: int, held: Held) -> None:

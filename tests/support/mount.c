@@ -114,6 +114,7 @@ int main(int count, char **arguments) {
     source = open(arguments[1], O_RDONLY | O_DIRECTORY);
     panel = mmap(NULL, sizeof *panel, PROT_READ | PROT_WRITE, MAP_SHARED, open(arguments[3], O_RDWR), 0);
     if (source < 0 || panel == MAP_FAILED) return 1;
-    char *options[] = {arguments[0], arguments[2], "-f", "-o", "subtype=tests,max_threads=64"};
-    return fuse_main(5, options, &operations, NULL);
+    char *options[] = {arguments[0], arguments[2], "-f", "-osubtype=tests", "-omax_threads=64",
+                       "-omax_idle_threads=64"};
+    return fuse_main(6, options, &operations, NULL);
 }
