@@ -3,6 +3,8 @@
 It shows cores, shared memory, file limits, JPEG speed, optional packages, and whether a trial read
 really goes through GPUDirect Storage. Advice does not change the exit code.
 
+With DATA it also names that file system, times a few reads there, and says how it will be read.
+
 With --gpu it then checks that every route to a GPU gives the host's bytes, and times each beside a
 model step. That writes 1 GiB into a temporary folder in DATA. A failed check gives exit code 1.
 """
@@ -22,13 +24,15 @@ from PIL import Image
 from .._util.threads import cores
 from ..codecs import Jpeg, RandomResizedCrop
 from ..device.gds import gds_status
-from . import doctor_gpu, options
+from ..storage.names import is_url
+from . import doctor_files, doctor_gpu, options
 from .report import in_bytes, print_table, version_of
 
 _CORE = ("shardpipes", "torch", "numpy", "pillow", "simplejpeg")
 _OPTIONAL = ("obstore", "webdataset", "zstandard", "cramjam", "torchdata")
 _LITTLE_SHARED_MEMORY = 1 << 30
 _FEW_FILES = 256
+_MANY_SHARDS = 1024
 _TRIAL_SECONDS = 0.5
 
 
@@ -37,13 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "source",
         nargs="?",
         metavar="DATA",
-        help="a file or folder on the disk that GPU reads should be tried from",
+        help="a file or folder on the disk or mount that holds your data",
     )
     parser.add_argument("--gpu", action="store_true", help="check and time every route to the GPU")
     options.add_json(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    files = doctor_files.examine(args.source) if args.source and not is_url(args.source) else None
     gpu = doctor_gpu.examine(args.source) if args.gpu else None
     gds = gpu.pop("status") if gpu else gds_status(args.source)
     facts: dict[str, Any] = {
@@ -57,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
         "crops_a_second": _crops_a_second(),
         "gds": {"path": gds.path, "reason": gds.reason},
     }
+    if files:
+        facts["files"] = files
     facts["advice"] = _advice(facts)
     if gpu:
         facts["gpu"] = gpu
@@ -89,6 +96,12 @@ def _advice(facts: dict[str, Any]) -> list[str]:
         )
     if 0 <= facts["open_files"] < _FEW_FILES:
         advice.append("Few files may be open at once. Raise the limit with `ulimit -n 4096`.")
+    files = facts.get("files", {})
+    if files.get("access") == "read" and files["descriptors"] < _MANY_SHARDS:
+        advice.append(
+            f"A process keeps {files['descriptors']} files open here. If a shuffle buffer spans "
+            "more, they are opened again and again: raise the hard limit of `ulimit -n`."
+        )
     return advice
 
 
@@ -104,6 +117,7 @@ def _print(facts: dict[str, Any]) -> None:
         "JPEG speed": f"{facts['crops_a_second']:,} crops a second on one core (500 x 375 to 224)",
         "GPUDirect Storage": "{path}: {reason}".format(**facts["gds"]),
     }
+    rows |= doctor_files.rows(facts["files"]) if "files" in facts else {}
     print_table(row for row in rows.items() if row[1])
     for advice in facts["advice"]:
         print(f"\n{advice}")

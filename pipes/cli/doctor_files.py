@@ -3,12 +3,11 @@
 import contextlib
 import itertools
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from .._util.threads import ordered_map
 from ..errors import UsageError
@@ -39,9 +38,10 @@ def examine(source: str) -> dict[str, Any]:
     assert isinstance(file, LocalFile)
     facts |= {"file": shard.path, "direct_io": file.mount.direct}
     facts |= {"access": "map" if file.address else "read", "reason": _reason(shard, file)}
-    facts["reads_ahead_into"] = "page cache" if file.address or file.mount.takes_advice else "memory"
+    facts["reads_ahead_into"] = (
+        "page cache" if file.address or file.mount.takes_advice else "memory"
+    )
     facts["descriptors"] = descriptors.most_kept()
-    del file  # mapped pages could not be dropped
     try:
         return facts | _measure(shard)
     except OSError as error:
@@ -66,11 +66,11 @@ def _reason(shard: Shard, file: LocalFile) -> str:
 
 def _measure(shard: Shard) -> dict[str, Any]:
     """The page cache is left as it is, since a running job may need it. So it may serve these."""
-    rng = np.random.default_rng()
+    rng = random.Random()
     with open(shard.path, "rb", buffering=0) as file:
 
         def read(size: int) -> int:
-            start = int(rng.integers(max(1, shard.size // size))) * size
+            start = rng.randrange(max(1, shard.size // size)) * size
             return len(os.pread(file.fileno(), size, start))
 
         def rate(threads: int) -> int:

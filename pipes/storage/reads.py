@@ -54,7 +54,10 @@ class ReadFile(LocalFile):
             runs = self._held.find(offset, stop)
         if not runs:
             return _fetch(self, offset, stop)
-        parts = [run.result()[max(0, offset - run.start) : stop - run.start] for run in runs]
+        try:
+            parts = [run.result()[max(0, offset - run.start) : stop - run.start] for run in runs]
+        except DataError:  # the fault may lie in bytes that are not wanted
+            return _fetch(self, offset, stop)
         data: Bytes = parts[0] if len(parts) == 1 else np.concatenate(parts)
         data.flags.writeable = False
         return data

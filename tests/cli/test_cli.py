@@ -225,6 +225,20 @@ def test_doctor(monkeypatch):
     assert facts["cores"] >= 1 and facts["crops_a_second"] > 0 and facts["open_files"] == 100
 
 
+def test_doctor_says_how_files_will_be_read(monkeypatch, mapped):
+    status = argparse.Namespace(path="compat", reason="no driver")
+    monkeypatch.setattr(cli.doctor, "gds_status", lambda source: status)
+    monkeypatch.setattr(cli.doctor, "_TRIAL_SECONDS", 0.01)
+    monkeypatch.setattr(cli.doctor_files, "_SECONDS", 0.01)
+    assert "there is no file or folder" in run("doctor photos", 2).err
+    assert "not measured" in run("doctor .").out
+    photos()
+    assert "mapped: SHARDPIPES_ACCESS=map" in run("doctor photos").out
+    monkeypatch.setenv("SHARDPIPES_ACCESS", "read")
+    found = json.loads(run("doctor photos --json").out)["files"]
+    assert found["access"] == "read" and found["file"].endswith(".jpg") and found["bytes_a_second"]
+
+
 def accuracies(command):
     return [int(found) for found in re.findall(r"accuracy +(\d+)%", run(command).out)]
 

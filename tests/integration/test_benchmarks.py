@@ -180,3 +180,11 @@ def test_the_gpu_benchmark_runs_on_the_host(tmp_path):
 
 def test_an_isolated_result_may_be_larger_than_the_buffer_of_a_pipe():
     assert isolated(lambda: bytes(1 << 20)) == bytes(1 << 20)
+
+
+@pytest.mark.fuse
+def test_the_benchmark_of_mounts_runs(tmp_path):
+    run_quickly("benchmarks.mounts", tmp_path, "--rounds", "1")
+    calls, *photos = json.loads((tmp_path / "out/mounts.json").read_text())["tables"].values()
+    assert 0 < calls[0]["On a disk"] < 4 and 0 < calls[0]["With direct_io"] < 4
+    assert [line["Samples a second"] > 0 for table in photos for line in table] == [True] * 6

@@ -20,6 +20,7 @@ Range = tuple[int, int]
 
 _ROWS = 1 << 18
 _AHEAD_BYTES = 32 << 20
+_MOST_FAULTS = 64  # a failed read may take seconds; with more, the whole shard counts as lost
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class Damage:
 
 def examine(shard: Shard, schema: Schema, entry: Entry) -> list[Damage]:
     """All that is wrong with `shard`, which `entry` should describe."""
-    everything = [(0, entry.count)]
+    everything, faults = [(0, entry.count)], dict[int, str]()
     if shard.size != entry.size:
         return [Damage(f"it has {shard.size} bytes, not {entry.size}", everything)]
     try:
         file = open_file(shard, checksummed=True, mapped=False)
-        pages = np.fromiter(_bad_pages(file, entry.body, schema.page), np.int64)
-        found = _lost_samples(file, schema, entry, pages) if len(pages) else []
+        pages = np.fromiter(_bad_pages(file, entry.body, schema.page, faults), np.int64)
+        found = _lost_samples(file, schema, entry, pages, faults) if len(pages) else []
         table = file.read(entry.body, table_bytes(entry.body, schema.page))
     except DataError as error:
         return [Damage(str(error), everything)]
@@ -65,16 +66,33 @@ def merged(ranges: Iterable[Range]) -> list[Range]:
     return result
 
 
-def _bad_pages(file: File, body: int, page: int) -> Iterator[int]:
+def _bad_pages(file: File, body: int, page: int, faults: dict[int, str]) -> Iterator[int]:
     file.request(np.array([body]), np.array([file.size - body]))
     for start in range(0, body, _AHEAD_BYTES):
         stop = min(start + _AHEAD_BYTES, body)
         file.request(np.array([start]), np.array([stop - start]))
         file.check()
-        yield from damaged_pages(file, body, page, range(start // page, -(-stop // page)))
+        yield from _among(file, body, page, range(start // page, -(-stop // page)), faults)
 
 
-def _lost_samples(file: File, schema: Schema, entry: Entry, pages: Ints) -> list[Damage]:
+def _among(file: File, body: int, page: int, pages: range, faults: dict[int, str]) -> list[int]:
+    """The bad ones of these pages. Those that cannot be read are found by halving."""
+    try:
+        return list(damaged_pages(file, body, page, pages))
+    except DataError as error:
+        file.check()
+        if len(faults) >= _MOST_FAULTS:
+            raise
+        if len(pages) == 1:
+            faults[pages[0]] = getattr(error.__cause__, "strerror", None) or str(error)
+            return list(pages)
+    halves = pages[: len(pages) // 2], pages[len(pages) // 2 :]
+    return [bad for half in halves for bad in _among(file, body, page, half, faults)]
+
+
+def _lost_samples(
+    file: File, schema: Schema, entry: Entry, pages: Ints, faults: dict[int, str]
+) -> list[Damage]:
     hits: list[list[tuple[str, Range]]] = [[] for _ in pages]
     for field, at in zip(schema.fields, entry.regions, strict=True):
         for start in range(0, entry.count, _ROWS):
@@ -86,7 +104,12 @@ def _lost_samples(file: File, schema: Schema, entry: Entry, pages: Ints) -> list
                     hits[n].append((field.name, (int(rows[first[n]]), int(rows[stop[n] - 1]) + 1)))
     return [
         Damage(
-            f"page {page}, at offset {page * schema.page}, does not match its checksum",
+            f"page {page}, at offset {page * schema.page}, "
+            + (
+                f"cannot be read: {faults[page]}"
+                if page in faults
+                else "does not match its checksum"
+            ),
             merged(rows for _, rows in hit),
             page,
             tuple(dict.fromkeys(name for name, _ in hit)),
