@@ -137,7 +137,7 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
     latents = {"text": ("float16", (77, 768)), "latent": ("float16", (4, 64, 64))}
     full = [
         Workload("photos", 4096, 64, photos=files),
-        Workload("robot", 8 * EPISODE, 32, photos=files),
+        Workload("robot", 8 * EPISODE, 16, photos=files),
         Workload("records", 200_000, 256, records),
         Workload("latents", 8000, 64, latents),
         Workload("volumes", 256, 4, {"volume": ("float32", (128, 128, 128))}),

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ _FULL_RANGE = 2
 _BT601 = (0.299, 0.114)
 # The shares of red and blue in luma, by FFmpeg's number of the colour space.
 _LUMA = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+_last = threading.local()
 
 
 class Scaler:
@@ -38,6 +40,15 @@ class Scaler:
         # PyAV 15 heeds a frame's colour space and range only if they differ from the result's.
         result = self(frame, format="rgb24", src_color_range=frame.color_range, dst_colorspace=5)
         return pixels_of(result.planes[0], np.uint8, 3).reshape(frame.height, frame.width, 3)
+
+
+def _scaler_for(frame: Any) -> Scaler:
+    """Setting one up costs as much as a frame, so each thread keeps its last for like frames."""
+    kind = frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range
+    if getattr(_last, "kind", None) != kind:
+        _last.scaler, _last.kind = Scaler(), kind
+    scaler: Scaler = _last.scaler
+    return scaler
 
 
 @functools.cache
@@ -62,10 +73,10 @@ class Painter:
 
     def __init__(self, image: ImageDecoder | None, key: int, turn: Turn) -> None:
         self._image, self._key, self._turn = image or FullImage(), key, turn
+        self._is_whole = image is None
         self._base, self._then = self._image._base, None
         if isinstance(image, Augmented):
             self._then = replace(image, decoder=FullImage())
-        self._scaler = Scaler()
         self._size: Shape | None = None
         self._geometry: Geometry | None = None
         self._shrinkers: dict[tuple[Shape, Shape], tuple[Any, Bytes, Scaler]] = {}
@@ -77,7 +88,8 @@ class Painter:
             self._size, self._geometry = size, self._resizing(*size)
         planar = _PLANAR.fullmatch(frame.format.name)
         if not (planar and (geometry := self._geometry)) or frame.colorspace in (0, 8):
-            return self._image.decode(upright(self._scaler.rgb(frame), self._turn), self._key, out)
+            whole = upright(_scaler_for(frame).rgb(frame), self._turn)
+            return whole if self._is_whole else self._image.decode(whole, self._key, out)
         pixels = np.empty((*geometry.canvas, 3), np.uint8) if out is None else out
         visible = geometry.pad(pixels, getattr(self._base, "_fill", 0))
         bits, planes = int(planar[1] or 8), []
