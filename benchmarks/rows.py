@@ -300,7 +300,7 @@ def _parquet(layout: str) -> list[Row]:
 def _memory(workload: str, *stores: str) -> Row:
     """Row groups of 100 MB and 8 workers."""
     setting = {"reader": "parquet", "workers": 8}
-    contenders = [Contender(f"ours, {s}", "ours.load_unshared", s, [setting]) for s in stores]
+    contenders = [Contender(f"ours, {s}", "ours.load_uncached", s, [setting]) for s in stores]
     return Row(f"memory-{workload}", workload, "memory", contenders, [])
 
 

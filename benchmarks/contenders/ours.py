@@ -1,7 +1,7 @@
 """shardpipes, as its README would have a user write it: no setting is tuned."""
 
-import atexit
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -100,22 +100,27 @@ def _epochs(pipe: sp.Pipe, workers: int) -> Epochs:
     return lambda: loader
 
 
+def load_uncached(workload: Workload, folder: Path, **setting: Any) -> Epochs:
+    """With an empty cache, so that its first epoch unpacks and the others do not."""
+    return load(workload, folder, cache=_scratch(workload), **setting)
+
+
 def load_anew(workload: Workload, folder: Path, **setting: Any) -> Epochs:
     """Every epoch is a machine's first: its cache is empty, and its loader is yet to be built."""
 
     def epoch() -> Iterator[Any]:
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="empty-cache-") as cache:
-            chunked._mapped = chunked.Recent()
-            yield from load(workload, folder, cache=cache, **setting)()
+        cache = _scratch(workload)
+        chunked._mapped = chunked.Recent()
+        yield from load(workload, folder, cache=cache, **setting)()
+        shutil.rmtree(cache)
 
     return epoch
 
 
-def load_unshared(workload: Workload, folder: Path, **setting: Any) -> Epochs:
-    """With a cache of its own, so that its first epoch unpacks and the others do not."""
-    cache = tempfile.TemporaryDirectory(dir=folder.parent, prefix="empty-cache-")
-    atexit.register(cache.cleanup)
-    return load(workload, folder, cache=cache.name, **setting)
+def _scratch(workload: Workload) -> str:
+    """A new folder in the one that is removed after a race."""
+    (workload.folder / "written").mkdir(exist_ok=True)
+    return tempfile.mkdtemp(dir=workload.folder / "written")
 
 
 def _decoders(workload: Workload, reader: str) -> dict[str, object]:
