@@ -1,40 +1,48 @@
-"""Single HTTP requests, with their redirects. Only the fetcher process imports this.
+"""Single HTTP requests, through urllib3. Only the fetcher process imports this.
 
 obstore would quote a URL anew, and it hides redirects and the headers of a refusal.
 """
 
+import base64
+import contextlib
 import functools
 import io
+import os
 import re
+import socket
+import ssl
 import threading
 import time
-from collections.abc import Mapping
+import urllib.request
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urljoin
+from urllib.parse import unquote, urljoin, urlsplit
 
+from ..._util.validate import import_optional
 from ...errors import PipeError, UsageError
 from ..names import is_web, origin_of, redact
 from .objects import options_of
 from .retry import Unavailable, may_pass
-from .routes import Route, login
-from .wire import Answer, Connection
 
+urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
+
+_CONNECTIONS = 256
 _REDIRECTS = 10
-_MOST_BYTES = 1 << 30  # of a listing, or of another body that is read whole
-_BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
+_SHORT_BODY = 64 << 10
 _SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization", "host", "x-amz-security-token")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_URL = re.compile(r"([^/]*//[^/?#]*)/?([^#]*)")
-_ILLEGAL = re.compile(r"[^\w%!$&'()*+,;=:@/?.~-]+|%(?![0-9a-fA-F]{2})", re.ASCII)
+_BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
+_NO_RETRIES = urllib3.Retry(False)
 _opening = threading.Lock()
 
 
 def client_for(url: str, options: bytes) -> "Client":
     """The client for the server of `url`, with these pickled `storage_options`."""
     with _opening:
-        return _client(_split(url)[0], options)
+        return _client(re.match("[^/]*//[^/?#]*", url)[0], options)  # type: ignore[index]
 
 
 @functools.lru_cache(32)
@@ -47,38 +55,45 @@ class Client:
 
     def __init__(self, home: str, options: Mapping[str, Any]) -> None:
         self._home, self._options = origin_of(home), options
-        headers = {"user-agent": options.get("user_agent", "shardpipes"), **login(home)}
-        headers |= {"accept-encoding": "identity", **options.get("default_headers", {})}
-        self._headers = {
-            name.lower(): value.decode() if isinstance(value, bytes) else value
-            for name, value in headers.items()
-        }
-        self._to_connect = _seconds(options.get("connect_timeout", "10s"))
-        self._to_read = _seconds(options.get("read_timeout", options.get("timeout", "30s")))
-        self._routes: dict[str, Route] = {}
+        headers = {"User-Agent": self._options.get("user_agent", "shardpipes"), **_login(home)}
+        headers |= self._options.get("default_headers", {})
+        self._headers = {name.lower(): value for name, value in headers.items()}
+        self._timeout = urllib3.Timeout(
+            connect=_seconds(self._options.get("connect_timeout", "10s")),
+            read=_seconds(self._options.get("read_timeout", self._options.get("timeout", "30s"))),
+        )
+        self._pools: dict[str, tuple[Any, bool]] = {}
 
     def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | Path | None = None
-    ) -> Answer:
-        """The answer after any redirects, with its final `url`. Header names are lower-case."""
+    ) -> Any:
+        """The answer after any redirects, with its final `url` and its body unread."""
         for _ in range(_REDIRECTS):
             origin, sent = origin_of(url), {**self._headers, **headers}
             if origin != self._home:
                 sent = {name: value for name, value in sent.items() if name not in _SECRET_HEADERS}
-            try:
-                answer = self._exchange(origin, method, _split(url)[1], sent, body)
-            except OSError as error:
-                raise fault(error, url) from None
-            except ValueError as error:
-                raise UsageError(f"{redact(url)} cannot be opened: {error}") from None
+            with network_faults(url), self._upload(body, sent) as (stream, timeout):
+                pool, proxied = self._pool(origin)
+                answer = pool.urlopen(
+                    method,
+                    url if proxied else _target(url),
+                    body=stream,
+                    headers=sent,
+                    timeout=timeout,
+                    retries=_NO_RETRIES,
+                    assert_same_host=False,
+                    redirect=False,
+                    preload_content=False,
+                    decode_content=False,
+                )
             answer.url = url
             if may_pass(answer.status):
-                answer.finish()
+                finish(answer)
                 raise Unavailable(status_of(answer), wait=_wait(answer.headers))
-            if answer.status not in (301, 302, 303, 307, 308) or "location" not in answer.headers:
+            if not (location := answer.get_redirect_location()):
                 return answer
-            answer.finish()
-            url = urljoin(url, answer.headers["location"])
+            finish(answer)
+            url = urljoin(url, location)
             downgraded = origin.startswith("https:") and origin_of(url).startswith("http:")
             if not is_web(url) or (downgraded and not self._options.get("allow_http")):
                 raise PipeError(
@@ -87,47 +102,70 @@ class Client:
                 )
         raise PipeError(f"{redact(url)} redirects over {_REDIRECTS} times. Check the address.")
 
-    def _exchange(
-        self, origin: str, method: str, target: str, headers: dict[str, str], body: Any
-    ) -> Answer:
+    @contextlib.contextmanager
+    def _upload(
+        self, body: bytes | Path | None, headers: dict[str, str]
+    ) -> Iterator[tuple[Any, Any]]:
+        """A body as a stream, and its timeouts. They run for each block, never for the whole."""
+        if body is None:
+            yield None, self._timeout
+            return
+        size = body.stat().st_size if isinstance(body, Path) else len(body)
+        headers["content-length"] = str(size)
+        idle = self._timeout.read_timeout
+        # urllib3 sends under the timeout for connecting.
+        timeout = urllib3.Timeout(connect=idle, read=idle + min(size, _BUFFERED) / _SLOWEST_RELAY)
+        with body.open("rb") if isinstance(body, Path) else io.BytesIO(body) as stream:
+            yield stream, timeout
+
+    def _pool(self, origin: str) -> tuple[Any, bool]:
         with _opening:
-            if not (route := self._routes.get(origin)):
-                route = self._routes[origin] = Route(origin, self._options)
-        target, headers = route.prefix + target, {**route.headers, **headers}
+            if origin not in self._pools:
+                self._pools[origin] = _open_pool(origin, self._options)
+            return self._pools[origin]
+
+
+def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
+    """The connections to one server, and whether they lead through a proxy."""
+    scheme, _, host = origin.partition("://")
+    tcp = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or a slow upload would advance in megabytes
+        tcp.append((socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SHORT_BODY))
+    settings: dict[str, Any] = {"maxsize": _CONNECTIONS, "socket_options": tcp}
+    if scheme == "https":  # one context for all connections, as loading certificates is slow
+        file = options.get("ca_file")
         try:
-            return self._ask(route.idle.pop(), method, target, headers, body)
-        except TimeoutError:  # the others may be as dead, and each would take as long to show it
-            route.idle.clear()
-            raise
-        except (IndexError, OSError):  # servers close connections that have been idle
-            connection = route.connect(self._to_connect)
-        connection.socket.settimeout(self._to_read)
-        return self._ask(connection, method, target, headers, body)
-
-    def _ask(
-        self, connection: Connection, method: str, target: str, headers: dict[str, str], body: Any
-    ) -> Answer:
-        try:
-            if body is None:
-                connection.send(method, target, headers)
-                return Answer(connection, method)
-            size = body.stat().st_size if isinstance(body, Path) else len(body)
-            with body.open("rb") if isinstance(body, Path) else io.BytesIO(body) as stream:
-                connection.send(method, target, {**headers, "content-length": str(size)}, stream)
-            connection.socket.settimeout(self._to_read + min(size, _BUFFERED) / _SLOWEST_RELAY)
-            answer = Answer(connection, method)
-            connection.socket.settimeout(self._to_read)
-            return answer
-        except BaseException:
-            connection.close()
-            raise
+            context = ssl.create_default_context(cafile=file and os.path.expanduser(file))
+        except OSError as error:
+            raise UsageError(
+                f"{file} holds no certificates ({error}). Check AWS_CA_BUNDLE."
+            ) from None
+        settings["ssl_context"] = context
+        for name in options.keys() & {"root_certificate", "proxy_ca_certificate"}:
+            pem = options[name]
+            context.load_verify_locations(cadata=pem if isinstance(pem, str) else pem.decode())
+        if options.get("allow_invalid_certificates"):
+            context.check_hostname, settings["cert_reqs"] = False, ssl.CERT_NONE
+    proxies = urllib.request.getproxies_environment()
+    if "proxy_url" in options:
+        proxies = {"all": options["proxy_url"], "no": options.get("proxy_excludes", "")}
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass_environment(host, proxies):  # type: ignore[attr-defined]
+        return urllib3.connection_from_url(origin, **settings), False
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    return urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, "Proxy-"), **settings), True
 
 
-def _split(url: str) -> tuple[str, str]:
-    """The server, and the path and query, in which only what no URL may hold is escaped."""
-    if not (match := _URL.match(url)):
-        raise UsageError(f"{redact(url)} cannot be opened: it is not a valid URL")
-    return match[1], "/" + _ILLEGAL.sub(lambda found: quote(found[0]), match[2])
+def _target(url: str) -> str:
+    """The path and query, untouched."""
+    target = re.sub("^[^/]*//[^/?#]*", "", url).partition("#")[0]
+    return target if target.startswith("/") else f"/{target}"
+
+
+def _login(url: str, prefix: str = "") -> dict[str, str]:
+    """The header for a name and password in the URL."""
+    login = unquote(urlsplit(url).netloc.rpartition("@")[0]).encode()
+    return {f"{prefix}Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
 
 
 def _seconds(duration: str | timedelta) -> float:
@@ -140,61 +178,56 @@ def _seconds(duration: str | timedelta) -> float:
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
 
 
-def timestamp(date: str) -> int:
-    """The time that a header names, or 0."""
-    from email.utils import mktime_tz, parsedate_tz
-
-    try:
-        return mktime_tz(parsed) if (parsed := parsedate_tz(date)) else 0
-    except (ValueError, OverflowError):
-        return 0
-
-
 def _wait(headers: Mapping[str, str]) -> float:
     """The seconds that `Retry-After` asks for, or else a `RateLimit` that is used up."""
-    after = headers.get("retry-after", "")
+    after = headers.get("Retry-After", "").strip()
     if after.isdecimal():
         return float(after)
-    if after and (date := timestamp(after)):
-        return max(0.0, date - time.time())
-    reset = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
+    if date := parsedate_tz(after):
+        return max(0.0, mktime_tz(date) - time.time())
+    reset = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
     return float(reset[1]) if reset else 0.0
 
 
-def status_of(answer: Answer) -> str:
-    reason = answer.headers.get("x-error-code") or answer.reason
+def status_of(answer: Any) -> str:
+    reason = answer.headers.get("X-Error-Code") or answer.reason or ""
     return f"status code: {answer.status} {reason:.40}".strip()
 
 
-def read_part(answer: Answer, size: int) -> bytes:
+def body_of(answer: Any) -> bytes:
     try:
-        return answer.read(size)
-    except OSError as error:
+        with network_faults(answer.url):
+            return bytes(answer.read())
+    finally:
+        finish(answer)
+
+
+def finish(answer: Any) -> None:
+    """Keep the connection if little of the body is left, and otherwise close it."""
+    if answer.connection is None:  # reading to the end has given it back
+        return
+    if answer.length_remaining is not None and answer.length_remaining <= _SHORT_BODY:
+        answer.drain_conn()
+    else:
         answer.close()
-        raise fault(error, answer.url) from None
+    answer.release_conn()
 
 
-def body_of(answer: Answer) -> bytes:
-    body = bytearray()
-    while part := read_part(answer, 1 << 20):
-        body += part
-        if len(body) > _MOST_BYTES:
-            answer.close()
+@contextlib.contextmanager
+def network_faults(url: str) -> Iterator[None]:
+    """Reword urllib3's errors, without the URLs in them."""
+    try:
+        yield
+    except urllib3.exceptions.LocationValueError:
+        raise UsageError(f"{redact(url)} cannot be opened: it is not a valid URL") from None
+    except urllib3.exceptions.HTTPError as error:
+        cause = error.__cause__ or error.__context__ or error
+        if isinstance(cause, ssl.SSLCertVerificationError):
             raise PipeError(
-                f"{redact(answer.url)} sends over {_MOST_BYTES} bytes. Check the address."
-            )
-    answer.finish()
-    return bytes(body)
-
-
-def fault(error: OSError, url: str) -> Exception:
-    if cause := getattr(error, "verify_message", None):
-        return PipeError(
-            f"{redact(url)}: the server's certificate is not trusted ({cause}). Name the file of "
-            "its authority with SSL_CERT_FILE, or for S3 AWS_CA_BUNDLE."
+                f"{redact(url)}: the server's certificate is not trusted ({cause.verify_message})."
+                " Name the file of its authority with SSL_CERT_FILE, or for S3 AWS_CA_BUNDLE."
+            ) from None
+        absent = isinstance(
+            error, urllib3.exceptions.NewConnectionError | urllib3.exceptions.ProxyError
         )
-    if error.filename:
-        return PipeError(f"{error.filename} cannot be uploaded: {error.strerror}")
-    # A server that speaks no TLS is as wrong an address as one where nothing listens.
-    absent = getattr(error, "reason", "") in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-    return Unavailable(str(error)[:200], absent=absent)
+        raise Unavailable(redact(str(cause) or repr(cause))[:200], absent=absent) from None

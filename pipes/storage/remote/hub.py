@@ -87,7 +87,7 @@ def _pages(place: HubPath, route: str, options: bytes) -> list[Any]:
 
     while url not in pages:
         answer, body = retried(get, url, web.retry_config(options))
-        code = answer.headers.get("x-error-code")
+        code = answer.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
             raise UsageError(
                 f"{place.repository} has no revision {place.revision!r} on the Hub. Give a branch, "
@@ -103,7 +103,7 @@ def _pages(place: HubPath, route: str, options: bytes) -> list[Any]:
             pages[url] = json.loads(body)
         except ValueError:
             break
-        following = re.search(r'<([^>]*)>; *rel="?next', answer.headers.get("link", ""))
+        following = re.search(r'<([^>]*)>; *rel="?next', answer.headers.get("Link", ""))
         if not following:
             return list(pages.values())
         url = urljoin(answer.url, following[1])

@@ -5,11 +5,12 @@ import functools
 import re
 import time
 from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from ...errors import PipeError
 from ..names import is_hub, origin_of, redact
-from .client import Client, client_for, read_part, status_of, timestamp
+from .client import Client, client_for, finish, network_faults, status_of
 from .notes import note
 from .objects import Facts, Object, Sink, missing, options_of, refused, version_of
 from .retry import Unavailable, retried, trust
@@ -29,7 +30,7 @@ def stat(url: str, options: bytes) -> Facts | None:
 
     def ask(method: str, headers: Mapping[str, str]) -> Any:
         answer = retried(lambda: client.send(method, url, headers), url, retry_config(options))
-        answer.finish()
+        finish(answer)
         return answer
 
     answer = None if "?" in url else ask("HEAD", {})  # a signed URL is good for GET alone
@@ -38,7 +39,7 @@ def stat(url: str, options: bytes) -> Facts | None:
     if answer.status == 416:  # an empty file has no first byte
         return 0, _version(answer)
     # Web servers answer for a folder with a page, and some for a missing file too.
-    page = answer.status < 300 and answer.headers.get("content-type", "").startswith("text/html")
+    page = answer.status < 300 and answer.headers.get("Content-Type", "").startswith("text/html")
     if answer.status == 404 or (page and not redact(url).endswith((".html", ".htm"))):
         return None
     check(answer, url)
@@ -76,19 +77,21 @@ def receive(
         answer, first = get(headers), at
         try:
             _check_part(answer, wanted, at, stop)
-            while at < stop and (part := read_part(answer, min(_CHUNK, stop - at))):
-                at += len(part)
-                data = memoryview(rest + part if rest else part)
-                whole = len(data) - (len(data) % GRAIN if at < stop else 0)
-                sink(at - len(data), data[:whole])
-                rest = bytes(data[whole:])
+            with network_faults(url):
+                while at < stop and (part := answer.read(min(_CHUNK, stop - at))):
+                    at += len(part)
+                    data = memoryview(rest + part if rest else part)
+                    whole = len(data) - (len(data) % GRAIN if at < stop else 0)
+                    sink(at - len(data), data[:whole])
+                    rest = bytes(data[whole:])
             if at == first:
                 raise Unavailable("the body is empty")
         except Unavailable:
+            answer.close()
             if at == first:
                 raise
         finally:
-            answer.finish()
+            finish(answer)
 
     trust(url)
     while at < stop:  # a body that was cut goes on from its offset
@@ -115,7 +118,7 @@ def _get(client: Client, url: str, wanted: Object, headers: Mapping[str, str]) -
                     if shared:
                         shared.write(_addresses[key])
                 elif origin_of(answer.url) != origin_of(url) and is_hub(wanted.url):
-                    answer.finish()  # the Hub has granted access, so this is no verdict on it
+                    finish(answer)  # the Hub has granted access, so this is no verdict on it
                     raise Unavailable(status_of(answer))
                 return answer
         known = _addresses[key] = newest
@@ -133,7 +136,7 @@ def _get_from(
         return None
     if answer.status < 300 or address == url:
         return answer
-    answer.finish()
+    finish(answer)
     return None
 
 
@@ -159,18 +162,19 @@ def _check_part(answer: Any, wanted: Object, start: int, stop: int) -> None:
             f"{redact(wanted.url)}: the server ignores Range requests, so parts of the file cannot "
             "be fetched. Use a server that honours them, or download the files."
         )
-    sent = answer.headers.get("content-range", "")
+    sent = answer.headers.get("Content-Range", "")
     if answer.status == 206 and not sent.startswith(f"bytes {start}-"):
         raise PipeError(f"{redact(wanted.url)}: the server sent {sent!r:.60} for byte {start} on")
 
 
 def _size(answer: Any) -> int | None:
     """The size of the whole file, if `answer` tells it."""
-    name = {200: "content-length", 206: "content-range", 416: "content-range"}.get(answer.status)
+    name = {200: "Content-Length", 206: "Content-Range", 416: "Content-Range"}.get(answer.status)
     found = re.search(r"\d+$", answer.headers.get(name, "")) if name else None
     return int(found[0]) if found else None
 
 
 def _version(answer: Any) -> str:
-    tag = answer.headers.get("etag")
-    return version_of(tag, 0 if tag else timestamp(answer.headers.get("last-modified", "")))
+    tag = answer.headers.get("ETag")
+    date = None if tag else parsedate_tz(answer.headers.get("Last-Modified", ""))
+    return version_of(tag, mktime_tz(date) if date else 0)
