@@ -123,7 +123,7 @@ def s3(session: nox.Session) -> None:
 
 @nox.session
 def fuse(session: nox.Session) -> None:
-    """A real FUSE mount, then the formats without maps. Needs cc, fuse3, libfuse3-dev and strace."""
+    """A real FUSE mount, then formats without maps. Needs cc, fuse3, libfuse3-dev and strace."""
     install(session, *TESTING, "torchvision")
     pytest(session, "-m", "fuse")
     pytest(session, "tests/formats", "tests/fuzz", "tests/writing", SHARDPIPES_ACCESS="read")

@@ -50,7 +50,7 @@ class Runner(IterableDataset[Any]):
             handover.install()
         callers.observe(self)
         self._known = None
-        self._pool = self._iteration and pool.of_process()
+        self._pool = pool.of_process() if self._iteration else None
         self._iteration, self._loaded = self._loaded or IterationState(self._counter.begin()), None
         return self._items(self._iteration, ahead)
 

@@ -31,9 +31,9 @@ class Task:
         self._lock = threading.Lock()
 
     def result(self) -> Any:
-        if self.work:
+        if self.work is not None:
             with self._lock:
-                if self.work:
+                if self.work is not None:
                     self._value = self.work()
                     self.work = None
         return self._value

@@ -101,7 +101,8 @@ def test_the_doctor_on_a_gpu(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_doctor_says_that_it_needs_a_gpu_and_a_local_folder():
     assert "needs a CUDA device" in run("doctor --gpu", 1).err
-    assert "not a local file or folder" in run("doctor --gpu no/such/folder", 2).err
+    assert "no file or folder" in run("doctor --gpu no/such/folder", 2).err
+    assert "not a local file or folder" in run("doctor --gpu s3://bucket/data", 2).err
 
 
 def test_a_trial_read_names_its_path_and_leaves_nothing(tmp_path, libcuda, monkeypatch):

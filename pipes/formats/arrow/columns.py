@@ -226,7 +226,7 @@ class Runs(_Addressed):
                 data = as_numbers(piece.values, ())
             else:
                 data = np.frombuffer(piece.buffers()[2] or b"", np.uint8)
-            buffers.append(data if self._bytes or self._dtype else data.data)
+            buffers.append(data if data is None or self._bytes or self._dtype else data.data)
             address = piece.buffers()[1].address + piece.offset * size if len(piece) else 0
             addresses.append(0 if piece.null_count or data is None or address % size else address)
         group.buffers = buffers
