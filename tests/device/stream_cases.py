@@ -272,11 +272,12 @@ def test_workers_memory_is_registered_once_and_released_with_the_loader(shards):
 
 
 def test_memory_that_a_worker_gave_up_is_unregistered():
-    many = sp.from_iterable([40, 1, 1, 1, 1, 1, 1, 0]).map(
+    counts = [40, *[4] * 70]  # long enough for the spare slots to be retired
+    many = sp.from_iterable([*counts, 0]).map(
         lambda n: [torch.ones(9000) for _ in range(n)] or [torch.ones(1 << 18)]
     )
     loader = many.loader(1, device=GPU, prefetch_factor=1)
-    assert [len(item) for item in loader] == [40, 1, 1, 1, 1, 1, 1, 1]
+    assert [len(item) for item in loader] == [*counts, 1]
     assert 0 < len(calls("cuMemHostUnregister")) < 40
 
 
