@@ -57,7 +57,7 @@ def examine(source: str | None) -> dict[str, Any]:
         status = facts["status"] = gds_status(folder, device=device)
         if status.path == "unavailable":  # it could hang or end this process, and lose the report
             facts["failures"][DEFAULT] = f"{status.reason}\n"
-            del trial.routes[DEFAULT]
+            trial.avoid_cufile()
         for route in trial.routes:
             for output in trial.outputs(route):
                 name = f"{route}, as {output}"

@@ -56,6 +56,13 @@ class Trial:
             self.routes["read_npy_gds, compat"] = {"compat_mode": kvikio.CompatMode.ON}
             self.routes["read_npy_gds, host"] = {"gds_threshold": 1 << 60}
 
+    def avoid_cufile(self) -> None:
+        """For good, since a batch that was begun early may outlast the settings of its route."""
+        del self.routes[DEFAULT]
+        if not driver.obstacle():
+            kvikio = driver.start()
+            kvikio.defaults.set("compat_mode", kvikio.CompatMode.ON)
+
     def outputs(self, route: str) -> list[str]:
         cupy = route not in (PINNED_COPY, WORKERS) and importlib.util.find_spec("cupy")
         return ["torch", "cupy"] if cupy else ["torch"]

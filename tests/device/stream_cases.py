@@ -49,12 +49,12 @@ def fresh(tmp_path, monkeypatch):
         cache.cache_clear()
     driver.carried.clear()
     stand_in_gpu.current.__init__()
-    with kvikio.defaults.set("gds_threshold", 16384):
+    with kvikio.defaults.set({"gds_threshold": 16384, **SETTINGS["direct"]}):
         yield
-    gc.collect()
-    for thread in threading.enumerate():  # a batch in flight would write into the next test's log
-        if thread.name.startswith("shardpipes"):
-            thread.join(10)
+        gc.collect()
+        for thread in threading.enumerate():  # a batch in flight would write into the next log
+            if thread.name.startswith("shardpipes"):
+                thread.join(10)
 
 
 @pytest.fixture
