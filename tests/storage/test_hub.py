@@ -89,6 +89,8 @@ def test_wrong_addresses(hub, source, message):
 
 
 def test_revisions(hub, tmp_path):
+    with pytest.raises(sp.UsageError, match="@REVISION"):
+        chain(storage_options={"revision": "v1"})
     refs = {
         "refs/pr/7": "refs/pr/7",
         "my/b": "my%2Fb",
@@ -119,6 +121,8 @@ def test_the_readme_names_configurations(hub, tmp_path):
     ("chosen", "others", "choice"),
     [
         ("a.jsonl b/c.jsonl", "README.md .gitattributes load.py dataset_infos.json", {}),
+        ("a.jsonl.gz", "assets/logo.PNG requirements.txt", {}),
+        ("a.png metadata.jsonl", "README.md", {}),
         ("dev.jsonl my-val-1.jsonl", "train.jsonl devices.jsonl", {"split": "validation"}),
         ("train/test.tar x/train_2/b.tar", "test/train.tar", {"split": "train"}),
         ("data/odd-00000-of-00001-ab.parquet", "data/odd.parquet", {}),

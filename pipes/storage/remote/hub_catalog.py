@@ -93,6 +93,11 @@ def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
                 "a token or endpoint in storage_options would go to both the Hub and a bucket. "
                 "Call list_shards() for each, and join them with concat()."
             )
+        if misplaced := options.keys() & {"revision", "config", "split"}:
+            raise UsageError(
+                f"the {min(misplaced)} belongs in the address, not in storage_options: "
+                "hf://datasets/OWNER/NAME@REVISION?config=NAME&split=NAME"
+            )
         hub = import_optional("huggingface_hub", "hub", "Reading from hf://")
         constants = import_optional("huggingface_hub.constants", "hub", "Reading from hf://")
         endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT

@@ -15,6 +15,8 @@ _NOT_DATA = re.compile(
     r"(.*/)?(__.*/.*|.*\.(md|py|idx)|LICENSE.*|dummy_data\.zip"
     r"|(config|dataset_dict|dataset_infos?|state)\.json)"
 )
+_TABLE = re.compile(r"(?!(.*/)?metadata\.).*\.(parquet|arrow|jsonl?|ndjson)(\.(gz|bz2|xz|zstd?))?")
+_BESIDE_TABLES = re.compile(r".*\.(png|jpe?g|gif|svg|pdf|txt|csv|zip|sh|ya?ml|ipynb|html|bib|cff)")
 _CONVERTED = re.compile(r"([^/]+)/(?:partial-)?([^/]+?)(?:-part\d+)?/\d{4}\.parquet")
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _WORDS = {
@@ -64,6 +66,8 @@ def split_files(
         ) from None
     if not (names := _choose(dataset, "split", split, splits)):
         raise UsageError(f"no file of {dataset} matches that split. Name the files with a pattern.")
+    if any(map(_TABLE.fullmatch, names)):
+        return [name for name in names if not _BESIDE_TABLES.fullmatch(name.lower())]
     return names
 
 
