@@ -16,6 +16,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -78,7 +79,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-side", type=options.at_least(1), metavar="N", help="re-encode, shrinking to this")
     add("--exif-transpose", action="store_true", help="re-encode, turning photos upright")
     add("--max-pixels", type=options.at_least(1), metavar="N", help="accept images this large")
-    add("--skip-bad", action="store_true", help="name and leave out images that do not decode")
+    add("--skip-bad", action="store_true", help="name and leave out bad images, or JSON lines")
     add("--image-field", metavar="NAME", help="the field that these apply to, among several")
 
 
@@ -88,6 +89,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--append, --part and --type are for paged output, not --to tar")
     known = _known_classes(args, folder)
     source = inputs.open_input(args, known)
+    if args.skip_bad and source.format == "jsonl":
+        source = replace(source, reader=source.reader.decode({}, on_error="skip"))
     _check_apart(args, source, folder)
     _check_classes(args, source, known, folder)
     pipe, workers = _prepared(source, args)
@@ -104,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
 def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int]:
     """The samples to write, and how many processes should make them."""
     encode = args.jpeg or args.pixels or args.quality or args.max_side or args.exif_transpose
-    if not encode and not args.skip_bad:
+    if not encode and (not args.skip_bad or source.format == "jsonl"):
         return source.pipe, args.workers or 0
     if args.pixels and (args.jpeg or args.quality):
         raise UsageError("--pixels stores no JPEGs; leave out --jpeg and --quality")

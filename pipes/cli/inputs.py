@@ -59,7 +59,7 @@ class Input:
     def examples(self) -> dict[str, Any]:
         """A value of each field, from the first few samples; None if they all lack it."""
         found: dict[str, Any] = dict.fromkeys(getattr(self.data, "columns", ()))
-        for sample in islice(self.pipe, _GLANCE):
+        for sample in islice(self.pipe, 0 if self.count == 0 else _GLANCE):
             found |= {name: value for name, value in sample.items() if found.get(name) is None}
             if self.count and all(value is not None for value in found.values()):
                 break
@@ -128,7 +128,7 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
         try:
             format, dataset = "list", open_list(path, classes or Classes(), **given)
         except (DataError, UsageError) as error:
-            if path.suffix.lower() not in JSONL.suffixes:
+            if path.suffix.lower() not in (*JSONL.suffixes, ".json"):
                 raise
             raise type(error)(f"{error} If its lines are the samples, pass --rows.") from None
     else:
@@ -185,7 +185,7 @@ def _open_shards(args: argparse.Namespace) -> Input:
         raise DataError(
             f"{shards[0].path} is not a paged, npy, tar, MDS, beton, Parquet or Arrow file. Give "
             f"a folder of images, a local list ({', '.join(_LISTS)}), or a pattern that matches "
-            "shards only. Files of bare numbers need --dtype."
+            "shards only. Files of bare numbers need --dtype, and JSON Lines of other names --rows."
         ) from None
     data = open_any(shards, JSONL if args.rows else None, fields=args.fields, **settings)
     if isinstance(data, Dataset):

@@ -1,30 +1,41 @@
 """Check every byte of a paged dataset against its checksums.
 
 It names each damaged page and its samples, and changes nothing. The exit code is 1 if the dataset
-is damaged or unfinished.
+is damaged or unfinished. Of Parquet, Arrow and JSON Lines it reads every value, and names the first
+fault of each file.
 """
 
 import argparse
 import json
 import shlex
+import tempfile
 from typing import Any
 
 from .. import writing
 from .._util.wording import counted
+from ..errors import DataError, UsageError
 from ..formats.paged import MANIFEST, UNFINISHED
+from ..formats.registry import find_shards, format_of, open_any
+from ..sources import list_shards
 from ..storage.names import redact
 from . import options
 from .report import print_problems
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DATASET", help="a folder, a URL or one .pages file")
+    parser.add_argument("dataset", metavar="DATASET", help="a folder, a URL or one file")
     options.add_json(parser)
     options.add_storage(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    report = writing.verify(args.dataset, storage_options=args.storage_options)
+    try:
+        report = writing.verify(args.dataset, storage_options=args.storage_options)
+    except UsageError:
+        shards = find_shards(args.dataset, storage={"storage_options": args.storage_options})
+        if (format := format_of(shards[0])) not in ("parquet", "arrow", "jsonl"):
+            raise
+        report = _read_through(args, format)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -32,11 +43,29 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
+def _read_through(args: argparse.Namespace, format: str) -> dict[str, Any]:
+    samples, problems = 0, []
+    # What the usual cache holds would not be read again.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        storage = {"storage_options": args.storage_options, "cache_dir": cache}
+        for shard in (shards := find_shards(args.dataset, storage=storage)):
+            try:
+                rows = list_shards(shard, **storage).read(format)
+                samples += sum(1 for _ in rows.split_by_rank(rank=0, world_size=1))
+            except DataError as error:
+                problems.append({"file": shard.path, "cause": str(error), "samples": []})
+        if not problems:
+            open_any(shards, format)  # the files must also agree
+    return {"ok": not problems, "shards": len(shards), "samples": samples, "problems": problems}
+
+
 def print_verdict(report: dict[str, Any], dataset: str) -> None:
     print_problems(report["problems"])
     size = f"{counted(report['samples'], 'sample')} in {counted(report['shards'], 'shard')}"
     if report["ok"]:
         print(f"OK: {size}.")
+    elif "lost" not in report:
+        print(f"Damaged: {len(report['problems']):,} of {counted(report['shards'], 'file')}.")
     elif all(problem["file"] in (MANIFEST, UNFINISHED) for problem in report["problems"]):
         print(f"Not ready to read, but the {size} that are there are whole.")
     else:

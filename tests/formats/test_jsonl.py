@@ -220,3 +220,13 @@ def test_other_layouts_are_refused_whole(tmp_path, index, text, cause):
     shards = sp.list_shards(path, cache_dir=tmp_path / "cache")
     with pytest.raises(sp.DataError, match=rf"a\.jsonl .*{cause}"):
         list(shards.read_jsonl(index=index).decode(on_error="skip"))
+
+
+def test_commands_name_a_bad_line_or_leave_it_out(capsys):
+    Path("a.jsonl").write_text('{"id": 0\n{"id": 1}\n{"id": 2}\n')
+    assert main(["verify", "a.jsonl"]) == 1
+    assert "line 1" in capsys.readouterr().out
+    assert main(["convert", "a.jsonl", "out", "--rows"]) == 1
+    assert "--skip-bad" in capsys.readouterr().err
+    assert not main(["convert", "a.jsonl", "out", "--rows", "--skip-bad"])
+    assert list(sp.open_dataset("out")) == [{"id": 1}, {"id": 2}]
