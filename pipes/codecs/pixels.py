@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from .._util.validate import embedded
 from ..core.collate import has_tensor_type, to_array
 from ..errors import DataError
 from . import pillow, ppm
@@ -44,7 +45,7 @@ def file_bytes(source: Any) -> memoryview | None:
         return memoryview(source)
     if isinstance(source, torch.Tensor) and source.ndim == 1 and source.dtype == torch.uint8:
         return file_bytes(source.cpu().numpy())
-    return None
+    return memoryview(data) if isinstance(data := embedded(source), bytes) else None
 
 
 def is_stored_decoded(source: Any) -> bool:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from .._util.validate import is_a
 from ..core.collate import to_array
 from ..core.columns import Arrays
 from ..core.dataset import Dataset
@@ -235,6 +236,8 @@ def source_of(samples: Any, decoded: Collection[str] = ()) -> Source | StreamSou
         )
     if isinstance(samples, Source):
         return samples
+    if is_a(samples, "datasets", "DatasetDict"):
+        raise UsageError(f"a DatasetDict holds the splits {list(samples)}. Write one at a time.")
     if isinstance(samples, Mapping):
         return ColumnSource(samples)
     if (rows := rows_of_table(samples)) is not None:
@@ -243,7 +246,7 @@ def source_of(samples: Any, decoded: Collection[str] = ()) -> Source | StreamSou
     if by_number and not isinstance(samples, IterableDataset):
         return SequenceSource(with_own_bytes(samples, decoded=decoded))
     if isinstance(samples, Iterable):
-        return StreamSource(samples)
+        return StreamSource(with_own_bytes(samples, decoded=decoded))
     raise UsageError(
         "write_paged takes a pipe, a map-style dataset, an iterable of dicts or a dict of arrays, "
         f"not {type(samples).__name__}"

@@ -4,6 +4,8 @@ import datetime
 import decimal
 import io
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -348,10 +350,18 @@ def test_a_dataset_gives_its_own_items_and_is_stored_with_its_own_bytes(tmp_path
         "a": chosen,
         "b": sp.from_iterable(chosen),
         "c": pets.data.table.take([4, 2, 0]),
+        "d": chosen.flatten_indices().data,
+        "e": (stream := chosen.to_iterable_dataset()),
+        "f": chosen.to_pandas()[["image"]],
     }.items():
         sp.write_paged(samples, tmp_path / name)
         assert [row["image"] for row in sp.open_dataset(tmp_path / name)] == PHOTOS[4::-2]
-    assert (tmp_path / "a" / "paged-classes.txt").read_text() == "cat\ndog\n"
+    assert "decode_example" not in vars(stream.features["image"])  # the user's is left as it was
+    for name in "abcde":
+        assert (tmp_path / name / "paged-classes.txt").read_text() == "cat\ndog\n"
+    crop = {"image": sp.CenterCrop(16)}
+    undecoded = sp.from_iterable(pets.to_pandas()).decode(crop).peek()["image"]
+    assert undecoded.equal(crop["image"](PHOTOS[0]))
 
     tensors = chosen.with_format("torch", ["image"])
     assert sp.from_iterable(tensors).peek()["image"].equal(tensors[0]["image"])
@@ -407,3 +417,25 @@ def test_nulls_in_paged_files(tmp_path):
         sp.write_paged(late, tmp_path / "b")
     sp.write_paged(late, tmp_path / "c", types={"ids": "json"})
     assert list(sp.open_dataset(tmp_path / "c")) == late.to_pylist()
+
+
+def test_categories_may_differ_in_number_between_files(tmp_path):
+    for name, index in {"a": pa.int8(), "b": pa.int16()}.items():
+        column = pa.array([name], pa.dictionary(index, pa.string()))
+        pq.write_table(pa.table({"kind": column}), tmp_path / f"{name}.parquet")
+    assert sp.list_shards(tmp_path).read_parquet().batch(2).peek() == {"kind": ["a", "b"]}
+
+
+def test_verify_finds_damage_that_the_cache_hides(tmp_path, capsys):
+    table = pa.table({"text": ["some words"]})
+    for name in "ab":
+        path = tmp_path / f"{name}.parquet"
+        pq.write_table(table, path, compression="none", write_page_checksum=True)
+    assert len(list(sp.list_shards(tmp_path).read_parquet())) == 2
+    assert not main(["verify", str(tmp_path)])
+    assert capsys.readouterr().out == "OK: 2 samples in 2 shards.\n"
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"some", b"same", 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert main(["verify", str(tmp_path)]) == 1
+    assert re.search(r"(?s)b\.parquet.*checksum.*1 of 2 files", capsys.readouterr().out)

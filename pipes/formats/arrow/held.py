@@ -34,6 +34,7 @@ class _Held(Dataset):
 
 def rows_of_table(table: Any) -> Dataset | None:
     """The rows of an Arrow table or a DataFrame. None for anything else."""
+    table = table.table if is_a(table, "datasets.table", "Table") else table
     if is_a(table, "pandas", "DataFrame"):
         named = [name for name in table.index.names if name is not None and name not in table]
         table = table.reset_index(named) if named else table
@@ -60,34 +61,44 @@ def _series(series: Any) -> Column:
     return ValueColumn([None if na else v for v, na in zip(series, series.isna(), strict=True)])
 
 
+def _features(dataset: Any) -> dict[str, Any]:
+    """Those of a `datasets` dataset or stream. A stream may not know them."""
+    known = is_a(dataset, "datasets", "Dataset") or is_a(dataset, "datasets", "IterableDataset")
+    return dict(dataset.features or {}) if known else {}
+
+
+def _transforms(dataset: Any) -> bool:
+    return is_a(dataset, "datasets", "Dataset") and dataset.format["type"] == "custom"
+
+
 def label_names(dataset: Any) -> Sequence[str] | None:
     """The names of a `datasets.Dataset`'s labels, unless a transform may number them anew."""
-    if not is_a(dataset, "datasets", "Dataset") or dataset.format["type"] == "custom":
-        return None
-    return getattr(dataset.features.get("label"), "names", None)
+    return None if _transforms(dataset) else getattr(_features(dataset).get("label"), "names", None)
 
 
 def with_own_bytes(dataset: Any, *, decoded: Collection[str] | None = None) -> Any:
-    """A `datasets.Dataset` whose PIL images still know their files. Others are left as they are.
+    """A `datasets` dataset whose PIL images still know their files. Others are left as they are.
 
     With `decoded`, audio, video and undecoded images come as bytes, but for the fields named there.
     """
-    if not is_a(dataset, "datasets", "Dataset"):
+    if not (features := _features(dataset)):
         return dataset
-    features = dict(dataset.features)
-    raw = decoded is not None and dataset.format["type"] != "custom"
+    raw = decoded is not None and not _transforms(dataset)
     for name, feature in features.items():
         kind = type(feature).__name__
         if kind == "Image" and feature.decode:
             decode = partial(_open_image, feature)
         elif kind in ("Image", "Audio", "Video") and raw and name not in (decoded or ()):
+            if not (feature.decode or is_a(dataset, "datasets", "Dataset")):
+                continue  # a stream's paths may be URLs
             decode = partial(_file_bytes)
         else:
             continue
         features[name] = copy.copy(feature)
         vars(features[name]).update(decode=True, decode_example=decode)
     # The copy shares the rows, their order and their format. `cast_column` would cast the rows.
-    view = copy.copy(dataset)
+    view = object.__new__(type(dataset))  # `copy` would give a stream the very same __dict__
+    vars(view).update(vars(dataset))
     view._info = copy.copy(dataset.info)
     view._info.features = type(dataset.features)(features)
     return view

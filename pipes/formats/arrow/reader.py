@@ -138,7 +138,7 @@ def _common_schema(
         with blaming(path, "has a schema that cannot be read"):
             schema = pa.ipc.read_schema(pa.py_buffer(stored))
             chosen = [field for field in schema if fields is None or field.name in fields]
-            types = {field.name: storage_type(field.type) for field in chosen}
+            types = {field.name: _comparable(field.type) for field in chosen}
             specs = specs_of(pa.schema(chosen, schema.metadata))
         if len(types) < len(chosen):
             raise DataError(f"{path} has columns of the same name. Leave them out with fields=.")
@@ -161,6 +161,13 @@ def _common_schema(
                     "fields=, or read the files with a pipe each and join those with concat."
                 )
     return types, specs
+
+
+def _comparable(type: pa.DataType) -> pa.DataType:
+    """pandas gives the categories of each file the narrowest indexes that hold them."""
+    if pa.types.is_dictionary(type):
+        return pa.dictionary(pa.int32(), type.value_type)
+    return storage_type(type)
 
 
 @dataclass(frozen=True)
