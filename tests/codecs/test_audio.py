@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import soxr
 import torch
-from support.sounds import FORMATS, plain, sound, without_length, without_tag
+from support.sounds import FORMATS, delayed, plain, sound, without_length, without_tag
 
 import shardpipes as sp
 from shardpipes.extend import Source
@@ -71,6 +71,17 @@ def test_a_segment_is_that_slice_of_the_whole(kind, own_rate, channels, rate, ca
         found = sp.Audio(rate, seconds=0.1, start=start / per_second, mono=False)(data)
         same(found, whole[:, start : start + size], tolerance)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("kind", ["ogg", "opus"])
+@pytest.mark.parametrize("late", [0, 360, 100_000])  # ffmpeg's copy from WebM starts at 360
+def test_ogg_segments_up_to_the_last_page_whenever_its_times_start(kind, late):
+    data = sound(kind, 6.01, 48_000, 1)
+    whole, data = plain(data), delayed(data, late)
+    same(sp.Audio()(data), whole, 1e-6)
+    for start in [100, *range(whole.shape[1] - 480, 0, -14_000)]:
+        found = sp.Audio(seconds=0.01, start=start / 48_000)(data)
+        same(found, whole[:, start : start + 480], 1e-5)
 
 
 def test_a_segment_of_speech_coded_opus_is_close_to_the_slice():
@@ -188,6 +199,7 @@ def test_bad_files_say_what_is_wrong():
         (sound("wav", 1.0, 500), "its rate is 500"),
         (sound("ogg") + sound("ogg", 1.0), "several streams"),
         (sound("ogg") * 2, "several streams"),
+        (delayed(sound("ogg"), -1000), "before its time 0"),
     ]:
         with pytest.raises(sp.DataError, match=message):
             sp.Audio()(data)

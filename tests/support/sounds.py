@@ -43,3 +43,21 @@ def without_tag(mp3):
 def without_length(flac):
     """A FLAC as it is written to a pipe."""
     return flac[:21] + bytes([flac[21] & 0xF0, 0, 0, 0, 0]) + flac[26:]
+
+
+def delayed(ogg, granules):
+    """An Ogg file whose times start elsewhere than at 0."""
+    pages = []
+    while ogg:
+        size = 27 + ogg[26] + sum(ogg[27 : 27 + ogg[26]])
+        page, ogg = bytearray(ogg[:size]), ogg[size:]
+        if (time := int.from_bytes(page[6:14], "little", signed=True)) > 0:
+            page[6:14] = (time + granules).to_bytes(8, "little")
+        page[22:26], crc = bytes(4), 0
+        for byte in page:
+            crc ^= byte << 24
+            for _ in range(8):
+                crc = crc << 1 ^ (0x104C11DB7 if crc >> 31 else 0)
+        page[22:26] = crc.to_bytes(4, "little")
+        pages.append(page)
+    return b"".join(pages)

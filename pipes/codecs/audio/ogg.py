@@ -4,6 +4,7 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...errors import DataError
@@ -38,9 +39,18 @@ class Ogg(Sound):
         if self._last.serial != first.serial:
             raise _several()
         # The first page of sound tells at what time the file starts.
-        next((page for page in _walk(stream, 0) if page.granule > 0), None)
+        opening = next((page for page in _walk(stream, 0) if page.granule > 0), self._last)
         super().__init__(stream)
-        self._granules = 48_000 // self.rate if codec == b"OpusHead" else 1
+        self._is_opus = codec == b"OpusHead"
+        self._granules = 48_000 // self.rate if self._is_opus else 1
+        if (
+            not (self._is_opus or opening.is_last)
+            and _vorbis_samples(stream, opening) > opening.granule
+        ):
+            raise DataError(
+                "this Ogg file starts before its time 0, as after `ffmpeg -ss ... -c copy`. Cut it "
+                "without `-c copy`, or encode it again."
+            )
 
     def read(self, start: int, out: Samples) -> None:
         stream, stop = self._stream, start + out.shape[1]
@@ -48,12 +58,21 @@ class Ogg(Sound):
         while high - low > _NEAR:
             page = _page_in(stream, middle := (low + high) // 2, high)
             low, high = (page.offset, high) if page and page.granule < begin else (low, middle)
+        latest = 0
         for page in _walk(stream, low):
             if page.is_last and page != self._last:
                 raise _several()
             if page.granule > self._granule(stop):
                 break
-        super().read(start, out)
+            if not page.is_last:
+                latest = max(latest, page.granule - self._granule(0) - 1)
+        if self._is_opus:
+            # It takes a while to forget that it started in the middle. Even 0 is sought, or
+            # libsndfile keeps the encoder's delay in a file whose times start late.
+            at = self._seek(max(0, start - self.rate // 2))
+        else:  # libsndfile misses a place in the last page by as much as that page is trimmed.
+            at = self._seek(min(start, latest))
+        self.read_on(start - at, out)
 
     def _granule(self, sample: int) -> int:
         return self._last.granule - (self.frames - sample) * self._granules
@@ -61,6 +80,17 @@ class Ogg(Sound):
 
 def _several() -> DataError:
     return DataError("this Ogg file holds several streams. Make them one with ffmpeg.")
+
+
+def _vorbis_samples(stream: Stream, page: _Page) -> int:
+    """What the first page of sound decodes to. Encoders give the long block mode 1."""
+    data, sizes = stream.at(page.offset, page.end - page.offset), stream.at(56, 1)[0]
+    at, blocks, starts = _HEADER.size + data[26], [], not data[5] & 1
+    for length in data[_HEADER.size : at]:
+        if starts and length and not data[at] & 1:
+            blocks.append(1 << (sizes >> 4 if data[at] & 2 else sizes & 15))
+        at, starts = at + length, length < 255
+    return sum(a + b for a, b in pairwise(blocks if starts else blocks[:-1])) // 4
 
 
 def _page(stream: Stream, offset: int) -> _Page | None:

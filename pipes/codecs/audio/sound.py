@@ -81,13 +81,12 @@ class Sound:
 
     def read(self, start: int, out: Samples) -> None:
         """Fill `out`, of (channels, samples), from sample `start` on. One row gets their mean."""
-        # Opus takes a while to forget that it started in the middle.
-        lead = self.rate // 2 if self._file.subtype == "OPUS" else 0
-        if start > lead and self._file.can_seek():
-            with self._errors():
-                self._file.seek(start - lead)
-            start = lead
-        self.read_on(start, out)
+        self.read_on(start - self._seek(start) if start else 0, out)
+
+    def _seek(self, sample: int) -> int:
+        """Go there if the codec can. Gives the sample that is next."""
+        with self._errors():
+            return int(self._file.seek(sample)) if self._file.can_seek() else 0
 
     def read_on(self, skipped: int, out: Samples) -> None:
         """Decode and drop this many samples, then fill `out`."""
