@@ -192,6 +192,7 @@ def test_bad_files_say_what_is_wrong():
     unfinished = sound("wav")[:4] + struct.pack("<I", 36) + sound("wav")[8:40] + bytes(4)
     for data, message in [
         (b"\0\0\0 ftypM4A ", "not WAV, FLAC"),
+        (b"", "cut short"),
         ("a.wav", "not str"),
         (sound("wav", 0.0), "no samples"),
         (wav[:-4] + struct.pack("<f", np.nan), "NaN"),

@@ -22,7 +22,7 @@ from ..decoder import Decoder
 from .flac import Flac
 from .mp3 import Mp3, after_tags
 from .ogg import Ogg
-from .sound import Samples, Sound, Stream, sound_file
+from .sound import Samples, Sound, Stream, cut_short, sound_file
 from .wav import Wav
 
 MAX_SAMPLES = 1 << 28
@@ -179,7 +179,8 @@ def open_sound(value: Any) -> Sound:
     if not isinstance(source := as_source(value), Source):
         raise DataError(f"Audio decodes the bytes of a file, not {type(value).__name__}")
     stream = Stream(source, after_tags(Stream(source), 0))
-    head = stream.at(0, 12)
+    if len(head := stream.at(0, 12)) < 12:
+        raise cut_short("it ends before its header does")
     kind = next((kind for kind in (Flac, Mp3, Wav, Ogg) if kind.magic.match(head)), None)
     if kind is None:
         raise DataError(
