@@ -203,5 +203,5 @@ def _prepare_videos(
         {"video": f, "episode": n, **labels.get(f.parent, {})} for n, f in enumerate(files)
     )
     rows.classes = [folder.name for folder in labels]
-    samples = sp.from_iterable(rows).map(Path.read_bytes, field="video")
-    sp.write_paged(samples, out_dir, encode={"video": video} if video else None, **options)
+    encode = {"video": video or Path.read_bytes}
+    sp.write_paged(sp.from_iterable(rows), out_dir, encode=encode, **options)

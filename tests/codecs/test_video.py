@@ -178,6 +178,7 @@ def holed(data):
     return data[:middle] + bytes(2000) + data[middle + 2000 :]
 
 
+M2TS = {"mpegts_m2ts_mode": "1"}
 BAD = {
     "empty": (lambda: b"", "not an MP4"),
     "text": (lambda: "video.mp4", "not str"),
@@ -189,6 +190,7 @@ BAD = {
     "hole in webm": (lambda: holed(video("VP8")), "damaged"),
     "hole in avi": (lambda: holed(video("MJPEG")), "damaged"),
     "transport stream": (lambda: x264("", container="mpegts"), r"Video\(\)"),
+    "camcorder": (lambda: x264("", container="mpegts", mux=M2TS), r"Video\(\)"),
     "other codec": (lambda: encode("png", "mov", 2, pix_fmt="rgb24"), r"png.*Video\(\)"),
 }
 
@@ -203,6 +205,19 @@ def test_a_bad_video_is_a_data_error_that_follows_on_error(kind):
     assert len(list(videos.decode(clips, on_error="skip"))) == 1
     batch = videos.decode(clips, on_error="replace").batch(2).peek()["video"]
     assert batch[0].equal(batch[1])
+
+
+@pytest.mark.skipif(av.__version__ < "17", reason="its FFmpeg takes them for BT.601")
+@pytest.mark.parametrize("image", [None, sp.Resize(8)])
+@pytest.mark.parametrize("colorspace", [8, 14])
+def test_colours_that_ffmpeg_cannot_convert_are_a_data_error(colorspace, image):
+    with pytest.raises(sp.DataError, match=f"colour space {colorspace} "):
+        sp.Clip(1, image=image)(encode(count=1, colorspace=colorspace))
+
+
+def test_a_part_of_an_index_never_starts_at_a_false_keyframe():
+    with pytest.raises(sp.DataError, match="no true keyframe"):
+        frames_at(video("intra refresh, b-frames"), [1.2], 0.01, span=(1.1, 1.3))
 
 
 @pytest.mark.parametrize("decode", [sp.Clip(1), sp.Video()])
@@ -364,6 +379,7 @@ def test_video_takes_arrays_and_refuses_what_is_bad():
     assert sp.Video(rate=12.5, crf=12)(torch.from_numpy(frames).movedim(-1, 1)) == stored
     with pytest.raises(sp.UsageError, match="rate=30"):
         sp.Video()(frames)
-    for kind in BAD.keys() - {"text", "transport stream", "other codec"}:
+    assert len(plain(sp.Video()(BAD["camcorder"][0]()))[0]) == 40
+    for kind in BAD.keys() - {"text", "transport stream", "camcorder", "other codec"}:
         with pytest.raises(sp.DataError, match=BAD[kind][1]):
             sp.Video()(BAD[kind][0]())

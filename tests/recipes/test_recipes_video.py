@@ -74,3 +74,9 @@ def test_ranks_share_the_files(root, monkeypatch):
         batch = video_clips.val(f"{root}/*/*", 2, **OPTIONS).peek()
         seen += batch["episode"][batch["valid"], 0].tolist()
     assert sorted(seen) == [0, 1, 2]
+
+
+def test_prepare_names_a_video_that_it_cannot_encode(tmp_path):
+    (tmp_path / "cut.mp4").write_bytes(encode(count=5)[:-99])
+    with pytest.raises(sp.DataError, match=r"cut\.mp4: the video is cut short"):
+        video_clips.prepare(tmp_path, tmp_path / "data", video=sp.Video())

@@ -22,7 +22,7 @@ _STARTS = {
     "avi": rb"RIFF.{4}AVI ",
     "flv": rb"FLV\x01",
     "mpeg": rb"\0\0\x01\xba",
-    "mpegts": rb"G.{187}G",
+    "mpegts": rb"G.{187}G|.{4}G.{191}G",  # camcorders put a time before each packet
 }
 # The segment, its clusters, and the other elements that may lie in or beside them (RFC 9559).
 _ELEMENTS = {"18538067": 2, "1f43b675": 1} | dict.fromkeys(

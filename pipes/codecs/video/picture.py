@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes
+from ...errors import DataError
 from ..geometry import Geometry, Shape
 from ..images import _UNSOFTENED_SHRINK, FullImage, ImageDecoder, ResizingDecoder
 from ..operation import bands
@@ -20,9 +21,9 @@ from .packets import Turn
 
 _PLANAR = re.compile(r"yuvj?4[0-4][0-4]p(?:(\d+)le)?")
 _FULL_RANGE = 2
-_BT601 = (0.299, 0.114)
 # The shares of red and blue in luma, by FFmpeg's number of the colour space.
 _LUMA = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+_LUMA |= dict.fromkeys([2, 3, 5, 6], (0.299, 0.114))  # BT.601, also if none is given
 _last = threading.local()
 
 
@@ -38,7 +39,14 @@ class Scaler:
 
     def rgb(self, frame: Any) -> Bytes:
         # PyAV 15 heeds a frame's colour space and range only if they differ from the result's.
-        result = self(frame, format="rgb24", src_color_range=frame.color_range, dst_colorspace=5)
+        options = {"src_color_range": frame.color_range, "dst_colorspace": 5}
+        try:
+            result = self(frame, format="rgb24", **options)
+        except pyav().FFmpegError as error:
+            raise DataError(
+                f"FFmpeg cannot convert the video's {frame.format.name} frames of colour space "
+                f"{frame.colorspace} to RGB ({error.strerror})"
+            ) from error
         return pixels_of(result.planes[0], np.uint8, 3).reshape(frame.height, frame.width, 3)
 
 
@@ -87,7 +95,7 @@ class Painter:
         if size != self._size:
             self._size, self._geometry = size, self._resizing(*size)
         planar = _PLANAR.fullmatch(frame.format.name)
-        if not (planar and (geometry := self._geometry)) or frame.colorspace in (0, 8):
+        if not (planar and (geometry := self._geometry)) or frame.colorspace not in _LUMA:
             whole = upright(_scaler_for(frame).rgb(frame), self._turn)
             return whole if self._is_whole else self._image.decode(whole, self._key, out)
         pixels = np.empty((*geometry.canvas, 3), np.uint8) if out is None else out
@@ -157,7 +165,7 @@ class Painter:
 @functools.lru_cache(32)
 def _to_rgb(colorspace: int, is_full: bool) -> NDArray[np.float32]:
     """The affine map from Y, U and V to R, G and B."""
-    red, blue = _LUMA.get(9 if colorspace == 10 else colorspace, _BT601)
+    red, blue = _LUMA[colorspace]
     v, u, green = 2 * (1 - red), 2 * (1 - blue), 1 - red - blue
     matrix = np.array([[1, 0, v], [1, -u * blue / green, -v * red / green], [1, u, 0]])
     matrix *= 1 if is_full else 255 / np.array([219, 224, 224])

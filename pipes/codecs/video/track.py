@@ -31,7 +31,7 @@ class Track:
         container = containers.container_of(source)
         packets = container == "mov" and mp4.read_tables(source)
         self.packets = packets = packets or scan(source, container, max_pixels)
-        self._max_pixels, self._left_out = max_pixels, 0
+        self._max_pixels, self._left_out, self._is_from_start = max_pixels, 0, True
         check_frame(packets.coding.height, packets.coding.width, max_pixels)
         if packets.size.sum() > 2 * source.size:  # an edit list may show a part twice
             raise DataError("the video's index is damaged: its frames overlap. Restore it.")
@@ -83,6 +83,7 @@ class Track:
         part.times, part._order = self.times[numbers], self._order[numbers] - held[0]
         part._frame_of = np.where(self._frame_of[held] > high, -1, self._frame_of[held] - low)
         part._keys, part._serves = self._keys[keys] - held[0], self._serves[keys] - low
+        part._is_from_start = not held[0]
         return part
 
     def _keys_of(self, numbers: Ints) -> Ints:
@@ -105,23 +106,32 @@ class Track:
         self, decoder: Any, source: Source, key: int, numbers: Ints
     ) -> Iterator[tuple[int, Any]]:
         waiting, wanted = numbers.tolist()[::-1], set(self._order[numbers].tolist())
-        # A video that refreshes gradually has no whole picture until its next "keyframe".
-        for attempt in (key, key - 1) if key else (0,):
-            first, latest = self._keys.item(attempt), -1
-            for frame in self._frames(decoder, source, range(first, max(wanted) + 1), wanted):
-                number = self._frame_of.item(frame.pts)
-                if 0 < first == frame.pts and not _stands_alone(frame):
-                    break  # the index calls it a keyframe, wrongly
-                if frame.is_corrupt and not self._leads(frame.pts, attempt):
-                    raise _damaged(self._left_out + numbers.item(-1))
-                if 0 <= number <= latest:
-                    raise DataError(f"its frames are not in the order of their times. {REENCODE}")
-                latest = max(latest, number)
-                if waiting and number == waiting[-1]:
-                    yield waiting.pop(), frame
+        # An index may list keyframes that are none, as that of a gradually refreshed video does.
+        for back in sorted({0, key, *(1 << n for n in range(key.bit_length()))}):
+            first, latest = self._keys.item(key - back), -1
+            is_sound = first == 0 and self._is_from_start
+            try:
+                for frame in self._frames(decoder, source, range(first, max(wanted) + 1), wanted):
+                    number = self._frame_of.item(frame.pts)
+                    if not is_sound and number <= waiting[-1]:
+                        is_sound = self.packets.is_key[frame.pts] and _stands_alone(frame)
+                    if not is_sound and number >= waiting[-1]:
+                        break
+                    if is_sound and frame.is_corrupt and not self._leads(frame.pts, key - back):
+                        raise _damaged(self._left_out + numbers.item(-1))
+                    if 0 <= number <= latest:
+                        raise DataError(f"its frames are not in order of time. {REENCODE}")
+                    latest = max(latest, number)
+                    if waiting and number == waiting[-1]:
+                        yield waiting.pop(), frame
+            except pyav().FFmpegError:
+                if is_sound or back == key:
+                    raise
             if not waiting:
                 return
-        raise _damaged(self._left_out + waiting[-1])
+            if is_sound:
+                raise _damaged(self._left_out + waiting[-1])
+        raise DataError(f"it has no true keyframe near the frames that are wanted. {REENCODE}")
 
     def _leads(self, packet: int, key: int) -> bool:
         """Whether a frame is shown before this keyframe, and so may refer to what came earlier."""

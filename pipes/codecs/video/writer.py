@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,12 @@ class Video:
                 self._from_array(video, file)
             else:
                 source = video_source(video)
-                checked(source, self._from_file, source, file)
+                try:
+                    checked(source, self._from_file, source, file)
+                except DataError as error:
+                    if isinstance(video, Path):  # `write_paged` knows only the sample's number
+                        error.args = (f"{video}: {error}",)
+                    raise
         return buffer.getvalue()
 
     def _from_array(self, video: Any, file: Any) -> None:
