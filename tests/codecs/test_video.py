@@ -178,7 +178,6 @@ def holed(data):
     return data[:middle] + bytes(2000) + data[middle + 2000 :]
 
 
-M2TS = {"mpegts_m2ts_mode": "1"}
 BAD = {
     "empty": (lambda: b"", "not an MP4"),
     "text": (lambda: "video.mp4", "not str"),
@@ -189,8 +188,8 @@ BAD = {
     "damaged": (lambda: damaged(video()), "damaged"),
     "hole in webm": (lambda: holed(video("VP8")), "damaged"),
     "hole in avi": (lambda: holed(video("MJPEG")), "damaged"),
+    "damaged tag": (lambda: video("MPEG-4, mp4").replace(b"mp4v", b"mp4\xff"), "damaged"),
     "transport stream": (lambda: x264("", container="mpegts"), r"Video\(\)"),
-    "camcorder": (lambda: x264("", container="mpegts", mux=M2TS), r"Video\(\)"),
     "other codec": (lambda: encode("png", "mov", 2, pix_fmt="rgb24"), r"png.*Video\(\)"),
 }
 
@@ -345,6 +344,19 @@ def test_video_keeps_every_frame_and_its_time(kind):
     assert np.array_equal(as_array(sp.Clip(3, step=2, start=6)(stored)), again[6:12:2])
 
 
+@pytest.mark.parametrize(
+    ("codec", "container", "mux"),
+    [
+        ("libx264", "flv", {}),
+        ("mpeg2video", "mpeg", {}),
+        ("libx264", "mpegts", {"mpegts_m2ts_mode": "1"}),
+    ],
+)
+def test_video_takes_containers_that_a_clip_does_not(codec, container, mux):
+    data = encode(codec, container, mux=mux)
+    assert psnr(plain(sp.Video(crf=12)(data))[0], plain(data)[0]) > 35
+
+
 def test_video_gives_the_same_bytes_in_any_process(tmp_path):
     samples = [{"video": x264("", size=(144, 256))}, {"video": x264("", container="mpegts")}] * 2
     sp.write_paged(samples, tmp_path / "data", encode={"video": sp.Video()}, workers=2)
@@ -366,6 +378,13 @@ def test_video_shrinks_places_keyframes_and_keeps_the_sound():
     assert packets(sp.Video(audio=False)(data), "audio") == []
 
 
+def test_video_refuses_sound_of_an_unknown_codec():
+    data = video("mov with sound").replace(b"mp4a", b"none").replace(b"esds", b"free")
+    with pytest.raises(sp.DataError, match=r"codec of its sound.*audio=False"):
+        sp.Video()(data)
+    assert len(plain(sp.Video(audio=False)(data))[0]) == 40
+
+
 def test_video_keeps_what_the_colours_mean():
     tags = {"colorspace": 9, "color_primaries": 9, "color_trc": 18}
     with av.open(io.BytesIO(sp.Video()(x264("", pix_fmt="yuv420p10le", **tags)))) as file:
@@ -379,7 +398,6 @@ def test_video_takes_arrays_and_refuses_what_is_bad():
     assert sp.Video(rate=12.5, crf=12)(torch.from_numpy(frames).movedim(-1, 1)) == stored
     with pytest.raises(sp.UsageError, match="rate=30"):
         sp.Video()(frames)
-    assert len(plain(sp.Video()(BAD["camcorder"][0]()))[0]) == 40
-    for kind in BAD.keys() - {"text", "transport stream", "camcorder", "other codec"}:
+    for kind in BAD.keys() - {"text", "damaged tag", "transport stream", "other codec"}:
         with pytest.raises(sp.DataError, match=BAD[kind][1]):
             sp.Video()(BAD[kind][0]())

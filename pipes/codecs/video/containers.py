@@ -112,11 +112,13 @@ def opened(source: Source, name: str, max_pixels: int) -> Iterator[Any]:
     source.seek(0)
     source.prefetch(0, source.size)
     _check_whole(source, name)
-    options = {"protocol_whitelist": "none", "threads": "1", "max_pixels": str(max_pixels)}
+    # Given options for decoders, PyAV 15 crashes on a container whose streams appear on the way.
+    probing = {"max_pixels": str(max_pixels), "threads": "1"} if name in ("mov", "matroska") else {}
+    options = {"options": probing, "container_options": {"protocol_whitelist": "none"}}
     with (
         as_data_errors(),
         pyav().open(
-            source, "r", name, options, metadata_errors="ignore", buffer_size=_BUFFER
+            source, "r", name, metadata_errors="ignore", buffer_size=_BUFFER, **options
         ) as file,
     ):
         if not file.streams.video or not (codec := file.streams.video[0].codec_context):

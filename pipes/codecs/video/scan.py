@@ -41,7 +41,10 @@ def turn_of(frame: Any) -> Turn:
 
 
 def _coding(codec: Any) -> Coding:
-    tag = codec.codec_tag if codec.name in ("mpeg4", "prores") else ""  # it changes their decoding
+    try:
+        tag = codec.codec_tag if codec.name in ("mpeg4", "prores") else ""  # their decoders heed it
+    except UnicodeDecodeError as error:
+        raise DataError("the video's header is damaged. Restore it.") from error
     extradata = codec.extradata or b""
     return Coding(
         codec.name, extradata, codec.height, codec.width, tag, codec.colorspace, codec.color_range

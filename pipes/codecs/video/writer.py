@@ -120,6 +120,8 @@ class Video:
                 out.codec_context.sample_aspect_ratio = stream.sample_aspect_ratio
             for sound in stream.container.streams.audio if self.audio else ():
                 try:
+                    if sound.codec_context is None:  # PyAV 15 would crash
+                        raise ValueError("FFmpeg does not know the codec of its sound")
                     sounds[sound.index] = file.add_stream_from_template(sound)
                 except ValueError as error:
                     raise DataError(f"{error}. To drop the sound, pass audio=False.") from error
