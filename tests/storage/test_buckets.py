@@ -98,6 +98,21 @@ def test_options_come_first_and_get_no_token_of_the_environment(server, monkeypa
         read(endpoint=server.url, token="mine", **extra)
 
 
+def test_a_key_in_the_options_takes_only_its_own_secret_from_the_environment(server, monkeypatch):
+    setenv(monkeypatch, AWS_SECRET_ACCESS_KEY="s")
+    assert read(endpoint=server.url, access_key_id="mine") == DATA
+    assert senders(server) == {("mine", "us-east-1", None)}
+    setenv(monkeypatch, AWS_ACCESS_KEY_ID="env", AWS_SESSION_TOKEN="t")
+    with pytest.raises(sp.UsageError, match="only part of the credentials"):
+        read(endpoint=server.url, access_key_id="mine")
+
+
+@both_clients
+def test_an_endpoint_without_a_scheme(server, extra):
+    with pytest.raises(sp.UsageError, match="must start with https://"):
+        read(**s3_options(server.url.removeprefix("http://")), **extra)
+
+
 @both_clients
 def test_variables_come_before_the_profile(server, monkeypatch, tmp_path, extra):
     profile(tmp_path, region="ap-south-1", endpoint_url=server.url, aws_session_token="its own")
@@ -167,12 +182,13 @@ def test_a_redirect_gets_no_signature_or_token(server):
     }
 
 
-def test_signatures_are_those_of_botocore(server):
+def test_signatures_fit_what_is_sent(server):
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
 
     options = {**s3_options(server.url), "session_token": "t", "request_payer": True}
+    options["client_options"] = {"default_headers": {"X-Amz-Meta-A": b"1"}}
     folder = open_folder("s3://bucket/é +%20=&~", options)
     assert folder.put("a b", DATA, exclusive=True) and folder.read("a b") == DATA
     assert folder.list() == {"a b": len(DATA)}

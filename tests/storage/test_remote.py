@@ -240,11 +240,31 @@ def test_urls_go_out_as_given(find, server, name):
     assert {request.target for request in server.log} == {f"/set/{name}?a=%2F+"}
 
 
-@pytest.mark.parametrize("answer", [403, 405, 501, (200, {})])
+@pytest.mark.parametrize("answer", [403, 404, 405, 500, 501, "drop", (200, {})])
 def test_servers_without_head(find, server, answer):
     server.fault = lambda method, path: answer if method == "HEAD" else None
     assert read(find()[0]) == DATA[1000:2_001_000]
     assert find("set") == find("set/manifest")
+
+
+def test_a_server_that_knows_head_is_believed_about_a_missing_file(find, server):
+    find()
+    assert find("set") and not gets(server)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"client_options": {"read_timout": "1s"}}, "no 'read_timout'"),
+        ({"client_options": {"default_headers": {"Authorization": "hush\n"}}}, "a line break"),
+        ({"retry_config": {"retry_timeout": 3600}}, "retry_timeout .* must be a timedelta"),
+        ({"retry_config": {"backoff": {"max_backoff": 1}}}, "max_backoff .* must be a timedelta"),
+    ],
+)
+def test_wrong_options(find, options, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        find(options=options)
+    assert "hush" not in str(caught.value)
 
 
 def test_a_redirect_is_remembered_and_gets_no_secret(find, server):
@@ -275,12 +295,16 @@ def test_a_proxy_is_used(find, server):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
-def test_tls(find, server, tmp_path):
+def test_tls(find, server, tmp_path, monkeypatch):
     pem = secured(secure := file_server(server.root), tmp_path).read_bytes()
     url = secure.url
     with secure:
-        with pytest.raises(PipeError, match="certificate is not trusted"):
-            find(url=url, options={})
+        for client in ({}, {"allow_invalid_certificates": "false"}):
+            with pytest.raises(PipeError, match="certificate is not trusted"):
+                find(url=url, options={"client_options": client})
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))  # as the error advises
+        assert find(url=url, options={})
+        monkeypatch.undo()
         for client in ({"allow_invalid_certificates": True}, {"root_certificate": pem}):
             assert (
                 read(find(url=url, options={"client_options": client})[0]) == DATA[1000:2_001_000]
@@ -328,14 +352,30 @@ def test_retry_after_is_honoured(find, server):
         read(shard, 2_500_000, 9)
 
 
-@pytest.mark.parametrize(
-    ("known", "outage", "given_up"), [(True, 595, None), (True, 9999, 600), (False, 9999, 60)]
-)
-def test_ten_minutes_of_outage_are_ridden_out(monkeypatch, caplog, known, outage, given_up):
-    clock, url = SimpleNamespace(now=0.0), f"http://127.0.0.1:{outage + known}/data?sig=hush"
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(retry, "time", clock)
+    return clock
+
+
+def test_steady_throttling_is_reported_every_30_seconds(clock, caplog):
+    def attempt():
+        if clock.now == began:
+            raise retry.Unavailable("slow down", wait=3)
+
+    while (began := clock.now) < 60:
+        retry.retried(attempt, "s3://throttled/data", {})
+    assert caplog.text.count("is unavailable") == caplog.text.count("answers again") == 2
+
+
+@pytest.mark.parametrize(
+    ("known", "outage", "given_up"), [(True, 595, None), (True, 9999, 600), (False, 9999, 60)]
+)
+def test_ten_minutes_of_outage_are_ridden_out(clock, caplog, known, outage, given_up):
+    url = f"http://127.0.0.1:{outage + known}/data?sig=hush"
 
     def attempt():
         if clock.now < outage:

@@ -1,12 +1,11 @@
 """Where a bucket is and who asks for it, in AWS's order: options, variables, then botocore's rest.
 
-botocore takes longer to load than a first batch does, so it is asked only for what is still open.
+botocore's session is slow to start, so it is asked only for what is still open.
 Only the fetcher process imports this.
 """
 
 import functools
 import hashlib
-import hmac
 import inspect
 import os
 import threading
@@ -17,7 +16,8 @@ from typing import Any, NamedTuple
 
 from ..._util.validate import import_optional
 from ...errors import UsageError
-from .objects import RefusedError
+from ..names import is_web
+from .objects import RefusedError, is_on
 from .retry import Unavailable
 
 _ALIASES = {
@@ -43,10 +43,6 @@ def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options under one name each, as obstore knows several."""
     names = {name: name.lower().removeprefix("aws_") for name in sorted(options)}
     return {_ALIASES.get(plain, plain): options[name] for name, plain in names.items()}
-
-
-def is_on(value: object) -> bool:
-    return str(value).lower() in ("1", "true", "on", "yes", "y")
 
 
 def _variable(*names: str) -> str | None:
@@ -81,6 +77,10 @@ class Account:
         """The URL to which a slash and a key are added."""
         ignored = is_on(os.environ.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"))
         endpoint = self._options.get("endpoint") or (None if ignored else _variable(*_ENDPOINTS))
+        if endpoint and not is_web(endpoint):
+            raise UsageError(
+                f"the endpoint of s3://{self._bucket} must start with https:// or http://"
+            )
         if endpoint and self.flag("virtual_hosted_style_request"):  # it holds the bucket's name
             return str(endpoint).rstrip("/")
         if endpoint and not self._has_files:
@@ -121,6 +121,8 @@ class Account:
         variables = [_variable(f"AWS_{name.upper()}") for name in KEYS]
         if named or variables[0]:
             access, secret, token = map(options.get, KEYS) if named else variables
+            if named == {"access_key_id"} and variables[0] in (None, access):
+                _, secret, token = variables  # they can only be this key's
             if not (access and secret):
                 raise UsageError(
                     f"s3://{self._bucket}: {'storage_options' if named else 'the environment'} "
@@ -144,6 +146,7 @@ class Account:
         return _botocore(".session").Session()
 
 
+@functools.cache
 def _botocore(module: str) -> Any:
     return import_optional(f"botocore{module}", "remote", "Reading from S3")
 
@@ -170,29 +173,11 @@ def _renewing(provider: Callable[[], Any]) -> Callable[[], Keys]:
 def signed(
     keys: Keys, region: str, method: str, url: str, headers: Mapping[str, str], digest: str
 ) -> dict[str, str]:
-    """Lower-case `headers` with Signature Version 4. `url` is quoted, and its query sorted."""
-    host, _, target = url.partition("://")[2].partition("/")
-    path, _, query = target.partition("?")
-    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    headers = {**headers, "host": host, "x-amz-date": now, "x-amz-content-sha256": digest}
-    if keys.token:
-        headers["x-amz-security-token"] = keys.token
-    names = sorted(name for name in headers if name == "host" or name.startswith("x-amz-"))
-    lines = "".join(f"{name}:{' '.join(headers[name].split())}\n" for name in names)
-    request = f"{method}\n/{path}\n{query}\n{lines}\n{';'.join(names)}\n{digest}"
-    scope = f"{now[:8]}/{region}/s3/aws4_request"
-    text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
-    signature = hmac.new(_signing_key(keys.secret_key, scope), text.encode(), "sha256").hexdigest()
-    headers["authorization"] = (
-        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
-        f"SignedHeaders={';'.join(names)}, Signature={signature}"
-    )
-    return headers
-
-
-@functools.lru_cache(16)
-def _signing_key(secret: str, scope: str) -> bytes:
-    key = f"AWS4{secret}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return key
+    """Lower-case `headers` with a signature. `digest` is the SHA-256 of the body."""
+    covered = {name: value for name, value in headers.items() if name.startswith("x-amz-")}
+    covered["host"] = url.split("/")[2]
+    request = _botocore(".awsrequest").AWSRequest(method, url, covered)
+    signer = _botocore(".auth").S3SigV4Auth(keys, "s3", region)
+    signer.payload = lambda _: digest  # or each try would read the body once more
+    signer.add_auth(request)
+    return {**headers, **{name.lower(): value for name, value in request.headers.items()}}

@@ -24,7 +24,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 from ..._util.validate import import_optional
 from ...errors import PipeError, UsageError
 from ..names import is_web, origin_of, redact
-from .objects import options_of
+from .objects import is_on, options_of
 from .retry import Unavailable, may_pass
 
 urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
@@ -35,6 +35,11 @@ _SHORT_BODY = 64 << 10
 _SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization", "host", "x-amz-security-token")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
+_OPTIONS = re.compile(  # obstore's, of which those for its pool and HTTP/2 mean nothing here
+    r"allow_(http|invalid_certificates)|(connect_|read_)?timeout|default_(headers|content_type)"
+    r"|proxy_(url|excludes|ca_certificate)|root_certificate|user_agent|ca_file"
+    r"|http[12]_\w+|pool_\w+|randomize_addresses"
+)
 _NO_RETRIES = urllib3.Retry(False)
 _opening = threading.Lock()
 
@@ -54,10 +59,16 @@ class Client:
     """Sends secrets to the server `home`, and to no other."""
 
     def __init__(self, home: str, options: Mapping[str, Any]) -> None:
+        for name in options:
+            if not _OPTIONS.fullmatch(name):
+                raise UsageError(f"client_options has no {name!r}. See docs/remote.md.")
         self._home, self._options = origin_of(home), options
         headers = {"User-Agent": self._options.get("user_agent", "shardpipes"), **_login(home)}
         headers |= self._options.get("default_headers", {})
-        self._headers = {name.lower(): value for name, value in headers.items()}
+        self.headers = {
+            name.lower(): value.decode("latin-1") if isinstance(value, bytes) else value
+            for name, value in headers.items()
+        }
         self._timeout = urllib3.Timeout(
             connect=_seconds(self._options.get("connect_timeout", "10s")),
             read=_seconds(self._options.get("read_timeout", self._options.get("timeout", "30s"))),
@@ -69,7 +80,7 @@ class Client:
     ) -> Any:
         """The answer after any redirects, with its final `url` and its body unread."""
         for _ in range(_REDIRECTS):
-            origin, sent = origin_of(url), {**self._headers, **headers}
+            origin, sent = origin_of(url), {**self.headers, **headers}
             if origin != self._home:
                 sent = {name: value for name, value in sent.items() if name not in _SECRET_HEADERS}
             with network_faults(url), self._upload(body, sent) as (stream, timeout):
@@ -95,7 +106,7 @@ class Client:
             finish(answer)
             url = urljoin(url, location)
             downgraded = origin.startswith("https:") and origin_of(url).startswith("http:")
-            if not is_web(url) or (downgraded and not self._options.get("allow_http")):
+            if not is_web(url) or (downgraded and not is_on(self._options.get("allow_http"))):
                 raise PipeError(
                     f"{redact(answer.url)} redirects to {redact(url)}, which is not https. If you "
                     "trust it, pass storage_options={'client_options': {'allow_http': True}}."
@@ -144,7 +155,7 @@ def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
         for name in options.keys() & {"root_certificate", "proxy_ca_certificate"}:
             pem = options[name]
             context.load_verify_locations(cadata=pem if isinstance(pem, str) else pem.decode())
-        if options.get("allow_invalid_certificates"):
+        if is_on(options.get("allow_invalid_certificates")):
             context.check_hostname, settings["cert_reqs"] = False, ssl.CERT_NONE
     proxies = urllib.request.getproxies_environment()
     if "proxy_url" in options:
@@ -231,3 +242,9 @@ def network_faults(url: str) -> Iterator[None]:
             error, urllib3.exceptions.NewConnectionError | urllib3.exceptions.ProxyError
         )
         raise Unavailable(redact(str(cause) or repr(cause))[:200], absent=absent) from None
+    except ValueError as error:
+        if not str(error).startswith("Invalid header"):
+            raise
+        raise UsageError(  # without the header, which may be a secret
+            f"{redact(url)}: a key, token or header holds a line break. Remove it."
+        ) from None

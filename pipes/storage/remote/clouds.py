@@ -10,6 +10,7 @@ from typing import Any
 
 from ..._util.validate import import_optional
 from . import aws
+from .objects import is_on
 
 _AWS_SETTLED = (
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION_)?TOKEN|ENDPOINT.*|(DEFAULT_)?REGION)"
@@ -71,7 +72,7 @@ def _google(options: dict[str, Any]) -> dict[str, Any]:
         return options
     if any(map(_GOOGLE_OWN.search, options)):
         return options
-    if aws.is_on(options.get("skip_signature")):  # with a provider, obstore leaves that file alone
+    if is_on(options.get("skip_signature")):  # with a provider, obstore leaves that file alone
         return {**options, "credential_provider": lambda: {"token": "", "expires_at": None}}
     purpose = f"Logging in with {file}"
     auth = import_optional("google.auth", "gcs", purpose)

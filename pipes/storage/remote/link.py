@@ -13,7 +13,7 @@ from typing import Any
 
 from ...errors import PipeError
 
-_CREDENTIALS = ("AWS_", "GOOGLE_", "AZURE_")
+_CREDENTIALS = ("AWS_", "GOOGLE_", "AZURE_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 # glibc should reuse the buffers of downloads, not fault in fresh pages for each.
 _MALLOC = {
     "MALLOC_ARENA_MAX": "1",
@@ -109,7 +109,7 @@ def refresh() -> None:
 
 
 def _credentials() -> dict[str, str]:
-    return {name: os.environ[name] for name in os.environ if name.startswith(_CREDENTIALS)}
+    return {name: os.environ[name] for name in os.environ if name.upper().startswith(_CREDENTIALS)}
 
 
 def _retire(fetcher: _Fetcher) -> None:

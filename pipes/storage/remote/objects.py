@@ -5,9 +5,10 @@ import pickle
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
-from ...errors import DataError
+from ...errors import DataError, UsageError
 from ..cache import Cache, key_of
 from ..names import is_hub, is_web, redact
 from .segments import Segments
@@ -30,7 +31,16 @@ def options_of(pickled: bytes) -> Mapping[str, Any]:
     """The `storage_options`, with those that obstore takes under `config` among them."""
     options = pickle.loads(pickled) if pickled else {}
     config = options.pop("config", None) or {}
+    retry = options.get("retry_config") or {}
+    for name, value in {**retry, **retry.get("backoff", {})}.items():
+        if name.endswith(("_timeout", "_backoff")) and not isinstance(value, timedelta):
+            raise UsageError(f"{name} in retry_config must be a timedelta, not {value!r}")
     return {name: value for name, value in {**options, **config}.items() if value is not None}
+
+
+def is_on(value: object) -> bool:
+    """A switch, which may be given as text."""
+    return str(value).lower() in ("1", "true", "on", "yes", "y")
 
 
 class MissingError(DataError):

@@ -45,11 +45,12 @@ class _Outage:
 
     since: float = field(default_factory=time.monotonic)
     last_try: float = 0.0
-    reported: float = -math.inf
+    reported: bool = False
 
 
 _outages: dict[str, _Outage] = {}
 _resting: dict[str, float] = {}
+_reported: dict[str, float] = {}  # it outlasts an outage, as a throttled server has many
 _known: set[str] = set()
 
 
@@ -90,8 +91,9 @@ def retried(attempt: Callable[[], T], url: str, config: Mapping[str, Any]) -> T:
                 " Check the address, region and network, or wait longer with storage_options="
                 "{'retry_config': {'retry_timeout': timedelta(hours=1)}}."
             )
-        if now + wait - first_fault >= _FIRST_REPORT and now - outage.reported >= _NEXT_REPORT:
-            outage.reported = now
+        quiet = now - _reported.get(server, -math.inf)
+        if now + wait - first_fault >= _FIRST_REPORT and quiet >= _NEXT_REPORT:
+            outage.reported, _reported[server] = True, now
             message = "shardpipes: %s is unavailable (%s). Next try in %.0f s; giving up in %.0f s."
             _log.warning(message, redact(url), fault, wait, left)
         if fault.wait:
@@ -99,7 +101,7 @@ def retried(attempt: Callable[[], T], url: str, config: Mapping[str, Any]) -> T:
         time.sleep(wait)
         step = min(step * backoff["base"], backoff["max_backoff"].total_seconds())
     _known.add(server)
-    if (outage := _outages.pop(server, None)) and outage.reported > -math.inf:
+    if (outage := _outages.pop(server, None)) and outage.reported:
         seconds = time.monotonic() - outage.since
         _log.warning("shardpipes: %s answers again, after %.0f s.", server, seconds)
     return result

@@ -1,7 +1,7 @@
 """Requests to S3 and its likes. Only the fetcher process imports this.
 
-They go through our own client, as obstore hides the headers of a refusal, cannot see an upload
-advance, and alters keys. It serves only the options that are not known here.
+They go through urllib3, as obstore hides the headers of a refusal, cannot see an upload
+advance, and alters keys. obstore serves only the options that are not known here.
 """
 
 import contextlib
@@ -134,10 +134,9 @@ class _Bucket:
         self.account = account = aws.Account(name, given)
         conditional = given.get("conditional_put", os.environ.get("AWS_CONDITIONAL_PUT"))
         self.unconditional = conditional == "disabled"
-        headers = given.get("client_options", {}).get("default_headers", {})
-        self._headers = {name.lower(): value for name, value in headers.items()}
-        if account.flag("request_payer"):
-            self._headers["x-amz-request-payer"] = "requester"
+        self._headers = (
+            {"x-amz-request-payer": "requester"} if account.flag("request_payer") else {}
+        )
         self._move_to(account.region)
 
     def _move_to(self, region: str) -> None:
@@ -171,7 +170,7 @@ class _Bucket:
         for may_move in (True, False):
             region, address, client = self._place
             address += f"/{quote(key)}{target}" if key or address.count("/") == 2 else target
-            sent = {**self._headers, **(headers or {})}
+            sent = {**client.headers, **self._headers, **(headers or {})}
             if keys := self.account.keys():
                 sent = aws.signed(keys, region, method, address, sent, digest)
             answer = client.send(method, address, sent, body)

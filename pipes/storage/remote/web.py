@@ -22,20 +22,18 @@ _TRUSTED_SECONDS = 60  # an older address that fails is looked up again, in case
 
 _addresses: dict[tuple[str, str | None], list[Any]] = {}
 """For a URL and a version: where its redirects led, and when."""
+_knows_head: set[str] = set()
+"""The servers that have answered a HEAD. Others may say 404 because they route only GET."""
 
 
 def stat(url: str, options: bytes) -> Facts | None:
     """The facts of the file at `url`, or None if there is none."""
     client = client_for(url, options)
 
-    def ask(method: str, headers: Mapping[str, str]) -> Any:
-        answer = retried(lambda: client.send(method, url, headers), url, retry_config(options))
-        finish(answer)
-        return answer
+    def ask() -> Any:
+        return _head(client, url) or client.send("GET", url, {"range": "bytes=0-0"})
 
-    answer = None if "?" in url else ask("HEAD", {})  # a signed URL is good for GET alone
-    if answer is None or not (answer.status == 404 or _size(answer) is not None):
-        answer = ask("GET", {"range": "bytes=0-0"})
+    finish(answer := retried(ask, url, retry_config(options)))
     if answer.status == 416:  # an empty file has no first byte
         return 0, _version(answer)
     # Web servers answer for a folder with a page, and some for a missing file too.
@@ -44,6 +42,22 @@ def stat(url: str, options: bytes) -> Facts | None:
         return None
     check(answer, url)
     return facts_of(answer, url)
+
+
+def _head(client: Client, url: str) -> Any:
+    """The answer to HEAD, or None if GET must be asked."""
+    if "?" in url:  # a signed URL is good for GET alone
+        return None
+    try:
+        finish(answer := client.send("HEAD", url, {}))
+    except Unavailable as fault:
+        if fault.wait or fault.absent:
+            raise
+        return None
+    if _size(answer) is not None:
+        _knows_head.add(origin_of(url))
+        return answer
+    return answer if answer.status == 404 and origin_of(url) in _knows_head else None
 
 
 def facts_of(answer: Any, url: str) -> Facts:
