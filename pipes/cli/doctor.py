@@ -50,7 +50,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     files = doctor_files.examine(args.source) if args.source and not is_url(args.source) else None
     gpu = doctor_gpu.examine(args.source) if args.gpu else None
-    gds = gpu.pop("status") if gpu else gds_status(args.source)
+    trial = files.get("file") if files else args.source  # a folder may hold only other folders
+    gds = gpu.pop("status") if gpu else gds_status(trial)
     facts: dict[str, Any] = {
         "python": platform.python_version(),
         "platform": platform.platform(),

@@ -13,6 +13,7 @@ from .._util.threads import ordered_map
 from ..errors import UsageError
 from ..storage import Shard, descriptors
 from ..storage.held import THREADS
+from ..storage.listing import list_files
 from ..storage.local import LocalFile, unreadable
 from ..storage.mounts import kind_of
 from ..storage.names import local_path
@@ -34,7 +35,7 @@ def examine(source: str) -> dict[str, Any]:
     shard = max(itertools.islice(shards, _LOOKED_AT), key=lambda each: each.size, default=None)
     if shard is None or not shard.size:
         return facts
-    file = open_file(shard)
+    file = open_file(*list_files(shard.path))  # a listing of its own asks about the mount anew
     assert isinstance(file, LocalFile)
     facts |= {"file": shard.path, "direct_io": file.mount.direct}
     facts |= {"access": "map" if file.address else "read", "reason": _reason(shard, file)}

@@ -227,7 +227,7 @@ def test_doctor(monkeypatch):
 
 def test_doctor_says_how_files_will_be_read(monkeypatch, mapped):
     status = argparse.Namespace(path="compat", reason="no driver")
-    monkeypatch.setattr(cli.doctor, "gds_status", lambda source: status)
+    monkeypatch.setattr("shardpipes.device.gds.status._run_trial", lambda *_: status)
     monkeypatch.setattr(cli.doctor, "_TRIAL_SECONDS", 0.01)
     monkeypatch.setattr(cli.doctor_files, "_SECONDS", 0.01)
     assert "there is no file or folder" in run("doctor photos", 2).err
