@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import os
 import threading
 import weakref
 from collections import deque
@@ -27,7 +26,6 @@ class Thread(threading.Thread):
         super().__init__(name="shardpipes", daemon=True)
         self._work = work
         self._calls: SimpleQueue[None] = SimpleQueue()
-        self._pid = os.getpid()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         self.stopping = False
         _running.add(self)
@@ -60,15 +58,17 @@ class Thread(threading.Thread):
     def stop(self) -> None:
         self.stopping = True
         self.wake()
-        if self._pid == os.getpid() and self is not threading.current_thread():
+        # It is not alive in a forked child, nor once the interpreter is taking modules apart.
+        if self.is_alive() and self is not threading.current_thread():
             self.join(JOIN_TIMEOUT)
 
 
 @atexit.register
 def _stop_all() -> None:
     # A daemon thread that is inside torch when the interpreter ends aborts the process.
-    for thread in list(_running):
-        thread.stop()
+    with contextlib.suppress(KeyError):
+        while True:  # a thread may start another before it stops
+            _running.pop().stop()
 
 
 def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:

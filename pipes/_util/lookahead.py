@@ -69,7 +69,7 @@ class Lookahead(Generic[T]):
 
     def close(self) -> None:
         self._ended, self.at_end = True, None
-        if self._thread:
+        if self._thread and not self._thread.stopping:  # else the interpreter is ending
             self._thread.stop()
             _threaded.discard(self)
         if not self._computing.locked():  # or the thread is stuck, perhaps on the network

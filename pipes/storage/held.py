@@ -40,10 +40,16 @@ class Task:
 
     def begin(self) -> None:
         _State.queue.put(self)
-        if _State.threads < THREADS:
-            with _State.lock, contextlib.suppress(RuntimeError):  # no more threads may be started
-                threading.Thread(target=_serve, name="shardpipes-read", daemon=True).start()
-                _State.threads += 1
+        with _State.lock:
+            if _State.threads >= THREADS:
+                return
+            _State.threads += 1
+        try:
+            # Not under the lock: this waits for the thread, in which the collector may want it.
+            threading.Thread(target=_serve, name="shardpipes-read", daemon=True).start()
+        except RuntimeError:  # no more threads may be started
+            with _State.lock:
+                _State.threads -= 1
 
 
 def _serve() -> None:

@@ -74,7 +74,10 @@ class LocalFile(File):
     def examine(self, descriptor: int | None = None) -> None:
         """Ask the file system about the file, or about a descriptor just opened for it."""
         count, self._asked = changes(), time.monotonic()
-        watched = watch(self.path if descriptor is None else f"/proc/self/fd/{descriptor}")
+        if descriptor is None:  # a watch that has not reported is still set, and costs a lookup
+            watched = count == self._changes or watch(self.path)
+        else:
+            watched = watch(f"/proc/self/fd/{descriptor}")
         try:
             status = os.stat(self.path if descriptor is None else descriptor)
             if status.st_size != self.size:

@@ -52,7 +52,8 @@ class Files:
         if file is None:
             if len(self._open) >= _MAX_OPEN:
                 self._open = {}
-            file = self._open[number] = self._opener(self.shards[number])
+            # Two threads may open it at once, and what one reads ahead must serve the other.
+            file = self._open.setdefault(number, self._opener(self.shards[number]))
         return file
 
     def verify(self, spans: Spans) -> None:

@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from itertools import islice
@@ -199,3 +201,33 @@ def test_persistent_workers_begin_the_next_epoch(samples, monkeypatch):
     pipe.resume(3, 1)
     assert run(loader) == epoch_of(pipe, 3)[1:]
     assert used.value == 2
+
+
+ENDS_IN_AN_EPOCH = """
+import atexit, threading, time
+atexit.register(lambda: print(threading.active_count()))  # runs after the package's own
+import numpy as np
+import shardpipes as sp
+from shardpipes._util import background, lookahead
+
+np.save("x.npy", np.arange(999))
+batches = iter(sp.list_shards("x.npy").read_npy().batch(2).loader())
+for _ in range(3):
+    next(batches), time.sleep(0.01)
+np.kept = batches, background, lookahead  # outlives the globals of these modules
+
+def start_another_late():
+    began.set()
+    while not late.stopping:
+        time.sleep(0.001)
+    background.Thread(int)
+
+began, late = threading.Event(), background.Thread(start_another_late)
+late.wake(), began.wait()
+"""
+
+
+def test_the_interpreter_ends_quietly_and_with_no_thread_left(tmp_path):
+    command = [sys.executable, "-c", ENDS_IN_AN_EPOCH]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
