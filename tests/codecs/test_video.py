@@ -188,7 +188,6 @@ BAD = {
     "damaged": (lambda: damaged(video()), "damaged"),
     "hole in webm": (lambda: holed(video("VP8")), "damaged"),
     "hole in avi": (lambda: holed(video("MJPEG")), "damaged"),
-    "damaged tag": (lambda: video("MPEG-4, mp4").replace(b"mp4v", b"mp4\xff"), "damaged"),
     "transport stream": (lambda: x264("", container="mpegts"), r"Video\(\)"),
     "other codec": (lambda: encode("png", "mov", 2, pix_fmt="rgb24"), r"png.*Video\(\)"),
 }
@@ -204,6 +203,16 @@ def test_a_bad_video_is_a_data_error_that_follows_on_error(kind):
     assert len(list(videos.decode(clips, on_error="skip"))) == 1
     batch = videos.decode(clips, on_error="replace").batch(2).peek()["video"]
     assert batch[0].equal(batch[1])
+
+
+def test_a_codec_tag_that_is_not_text_gives_the_frames_or_a_data_error():
+    whole = video("MPEG-4, mp4")
+    try:
+        clip = sp.Clip(40)(whole.replace(b"mp4v", b"mp4\xff"))
+    except sp.DataError as error:  # PyAV 15 cannot give such a tag
+        assert "damaged" in str(error)
+    else:
+        assert clip.equal(sp.Clip(40)(whole))
 
 
 @pytest.mark.skipif(av.__version__ < "17", reason="its FFmpeg takes them for BT.601")
@@ -379,7 +388,7 @@ def test_video_shrinks_places_keyframes_and_keeps_the_sound():
 
 
 def test_video_refuses_sound_of_an_unknown_codec():
-    data = video("mov with sound").replace(b"mp4a", b"none").replace(b"esds", b"free")
+    data = video("mov with sound").replace(b"mp4a", b"zzzz").replace(b"esds", b"free")
     with pytest.raises(sp.DataError, match=r"codec of its sound.*audio=False"):
         sp.Video()(data)
     assert len(plain(sp.Video(audio=False)(data))[0]) == 40
@@ -398,6 +407,6 @@ def test_video_takes_arrays_and_refuses_what_is_bad():
     assert sp.Video(rate=12.5, crf=12)(torch.from_numpy(frames).movedim(-1, 1)) == stored
     with pytest.raises(sp.UsageError, match="rate=30"):
         sp.Video()(frames)
-    for kind in BAD.keys() - {"text", "damaged tag", "transport stream", "other codec"}:
+    for kind in BAD.keys() - {"text", "transport stream", "other codec"}:
         with pytest.raises(sp.DataError, match=BAD[kind][1]):
             sp.Video()(BAD[kind][0]())
