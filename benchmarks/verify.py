@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ def _identify_photos(workload: Workload, batches: Iterable[list[np.ndarray]]) ->
     """By label. Crops are random, so their colours can only be expected to follow the photos'."""
     sizes = [view.size for view in VIEWS.get(workload.recipe, [])] or [CROP]
     traces = TRACES.get(workload.recipe, {})
-    originals = np.array([_mean_colour(Image.open(path)) for path in workload.photos])
+    originals = np.array([_mean_colour(path, workload.recipe) for path in workload.photos])
     order, colours, seen = [], [], Counter[str]()
     for *views, labels in batches:
         views = list(map(_as_pixels, views))
@@ -144,6 +145,11 @@ def _as_pixels(images: np.ndarray) -> np.ndarray:
     return images if images.dtype == np.uint8 else images * np.float32(255)
 
 
-def _mean_colour(image: Image.Image) -> np.ndarray:
+def _mean_colour(photo: Path, recipe: str) -> np.ndarray:
+    if recipe == "clip":  # its video shows only the middle of a photo
+        from .contenders.video import footage
+
+        return np.mean([frame[::8, ::8] for frame in footage(photo, 60)], axis=(0, 1, 2))
+    image = Image.open(photo)
     image.draft("RGB", (32, 32))
     return np.asarray(image.convert("RGB")).mean(axis=(0, 1))
