@@ -130,6 +130,16 @@ def test_a_read_does_not_queue_and_takes_its_whole_hint(remote, server, busy):
     assert [(r.start, r.size) for r in server.log if r.method == "GET"] == [(2 * MIB, MIB)]
 
 
+def test_hints_that_touch_share_a_request(remote, server, busy):
+    file = remote()
+    for block in (2, 0, 1, 7):
+        file.prefetch(*blocks(block))
+    busy.set()
+    until(lambda: server.fetched("data") >= 4 * MIB)
+    asked = [(r.start, r.size) for r in server.log if r.method == "GET" and r.path.endswith("data")]
+    assert sorted(asked) == [(0, 3 * MIB), (7 * MIB, MIB)]
+
+
 def test_the_prefetches_of_an_ended_thread_give_way(remote, server, busy):
     file = remote()
     with ThreadPoolExecutor(1) as epoch:

@@ -111,6 +111,15 @@ class Transfers:
         if not queued:
             del self._places[job.place]
 
+    def _take(self, job: _Job) -> _Job:
+        """Take a job off its queue, joined with all that touch it, since requests are costly."""
+        start, stop, queued = job.start, job.stop, self._places[job.place]
+        while touching := [each for each in queued if each.start <= stop and start <= each.stop]:
+            for each in touching:
+                self._remove(each)
+                start, stop = min(start, each.start), max(stop, each.stop)
+        return replace(job, start=start, stop=stop)
+
     def _next_queue(self) -> _Queue:
         return self._urgent or self._hints or self._contested
 
@@ -118,7 +127,7 @@ class Transfers:
         while True:
             with self._wake:
                 queue = self._wake.wait_for(self._next_queue)
-                self._remove(job := next(iter(queue)))
+                job = self._take(next(iter(queue)))
             try:
                 _fill(job, wait=queue is not self._hints)
             except BlockingIOError:
