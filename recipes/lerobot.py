@@ -76,6 +76,7 @@ def frames(
     image: Any = None,
     tolerance_s: float = 1e-4,
     on_error: Literal["raise", "replace"] = "raise",
+    max_errors: int | None = None,
 ) -> sp.Pipe:
     """The frames in order, not yet split or batched: the start of a chain of your own.
 
@@ -89,6 +90,7 @@ def frames(
             all frames of a window. By default frames stay whole.
         tolerance_s: How far a video's frame may lie from its timestamp.
         on_error: What to do if a camera's frame cannot be had, as in `decode`.
+        max_errors: How many such frames a worker passes over, as in `decode`.
 
     >>> from shardpipes.recipes import lerobot
     >>> *_, last = lerobot.frames("arm", delta_timestamps={"action": [-0.1, 0.0, 0.1]})
@@ -99,6 +101,7 @@ def frames(
         source,
         image,
         on_error,
+        max_errors,
         delta_timestamps=delta_timestamps,
         episodes=episodes,
         features=features,
@@ -111,6 +114,7 @@ def _open(
     source: Any,
     image: Any = None,
     on_error: str = "raise",
+    max_errors: int | None = None,
     tolerance_s: float = 1e-4,
     **options: Any,
 ) -> tuple[sp.Pipe, dict[str, Any]]:
@@ -118,4 +122,4 @@ def _open(
     info = find_info(source)
     stored = sp.list_shards(info).read(LEROBOT, tolerance_s=tolerance_s, **options)
     decoders = decoders_of(info, stored._chain.traits.fields, image, tolerance_s)
-    return stored, {"fields": decoders, "on_error": on_error}
+    return stored, {"fields": decoders, "on_error": on_error, "max_errors": max_errors}

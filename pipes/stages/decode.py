@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -129,7 +129,7 @@ class Decode(Stage):
         )
         if self.replaces:
             elements = _with_repeats(results, decoder, errors, _Masks(self, ctx), start)
-            yield from islice(elements, done, None)
+            yield from itertools.islice(elements, done, None)
         else:
             yield from (
                 element._replace(item=item) for element, item in results if errors.accepts(item)
@@ -220,7 +220,7 @@ class _ErrorCount:
     def too_many(self) -> DataError:
         return DataError(
             f"{self._bad} of {self._seen} samples are bad. Fix the data or the decoder, or raise "
-            f"decode(max_errors=). The latest: {self._latest}"
+            f"max_errors=. The latest: {self._latest}"
         )
 
 
@@ -304,8 +304,12 @@ class _Replacer:
         pass_index, index = divmod(position, self.plan.length)
         pool = self.peers(index) if self.peers else range(self.plan.length)
         start, reach = derive(index) if self.peers else index, min(_NEAR, len(pool))
-        for attempt in range(min(_TRIES, reach) if reach > 4 * _TRIES else reach):
-            other = int(pool[(start + (derive(position) + attempt) % reach) % len(pool)])
+        tries = _TRIES if reach > 4 * _TRIES else reach
+        near = ((derive(position) + attempt) % reach for attempt in range(tries))
+        # One bad file may spoil all the neighbours, as a video does the frames of its episode.
+        far = (derive(position, attempt) for attempt in range(_TRIES))
+        for offset in itertools.chain(near, far):
+            other = int(pool[(start + offset) % len(pool)])
             other += pass_index * self.plan.length
             rows = self.plan.select(np.array([other]))
             (item,) = rows.items

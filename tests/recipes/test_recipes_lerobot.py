@@ -199,6 +199,13 @@ def test_a_bad_video_is_named_and_follows_on_error(root, fault):
     assert sorted(kept.tolist()) == batch["index"][batch["valid"]].tolist()
 
 
+def test_max_errors_limits_the_bad_frames(v3):
+    videos_of(v3, FRONT)[0].write_bytes(b"")
+    with pytest.raises(sp.DataError, match=r"2 of \d+ samples are bad.* max_errors="):
+        everything(v3, on_error="replace", max_errors=1)
+    assert len(everything(v3, on_error="replace", max_errors=25)["valid"]) == 25
+
+
 def test_a_wider_tolerance_takes_the_nearest_frame(v3):
     edit_table(v3 / EPISODES_OF_V3, f"videos/{FRONT}/from_timestamp", lambda v: [0.07, v[1] - 0.03])
     batch = everything(v3, episodes=[0, 1], tolerance_s=0.04)

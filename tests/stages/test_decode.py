@@ -115,6 +115,12 @@ def test_replacements_are_whole_samples_and_are_masked(damaged):
     assert on_workers(pipe, 3) == run(pipe)
 
 
+def test_a_long_run_of_bad_samples_is_replaced_from_afar():
+    samples = sp.from_iterable([{"n": "x" if n < 300 else str(n)} for n in range(1000)])
+    numbers = [s["n"] for s in samples.decode({"n": int}, on_error="replace", max_errors=300)]
+    assert min(numbers) >= 300 and numbers[300:] == [*range(300, 1000)]
+
+
 @pytest.mark.parametrize("count", [1, 5, 5000])
 @pytest.mark.parametrize("on_error", ["skip", "replace"])
 def test_a_wholly_bad_dataset_raises(on_error, count):
