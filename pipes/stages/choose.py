@@ -198,7 +198,14 @@ def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) 
             else:
                 if mask.any() and not mask.all():  # else `_compares` had nothing to tell apart
                     return mask
-    return as_array(fn({name: read_field(fixed, name) for name in names}))
+    columns = {name: read_field(fixed, name) for name in names}
+    try:
+        return as_array(fn(columns))
+    except TypeError as error:
+        for name, column in columns.items():
+            if column.dtype == object and any(value is None for value in column):
+                error.add_note(f"{name!r} has nulls, as None. astype(float) makes them NaN.")
+        raise
 
 
 def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
 from typing import Any
@@ -72,6 +73,15 @@ class Combined(Node):
 
 def _common_fields(each: list[Traits]) -> dict[str, FieldSpec]:
     names = dict.fromkeys(name for traits in each for name in traits.fields)
+    for name in names:
+        known = [c for traits in each if (c := traits.fields.get(name, UNKNOWN).classes)]
+        longest = max(known, key=len, default=())
+        if other := next((c for c in known if c != longest[: len(c)]), None):
+            warnings.warn(
+                f"the inputs number the classes of {name!r} differently: {longest!r:.80} and "
+                f"{other!r:.80}. Give them one numbering first, with map(fn, field={name!r}).",
+                stacklevel=1,
+            )
     return {
         name: common_spec([t.fields.get(name, UNKNOWN) for t in each if not t.lacks(name)])
         for name in names

@@ -216,6 +216,12 @@ class Iterated(Node):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         describe, index = "item {}".format, (state or 0) - 1
+        if pass_index and _is_stuck_in_one_order(self.items):
+            warnings.warn(
+                "a shuffled Hugging Face stream repeats its order until its own set_epoch() is "
+                "called. Call that too, or shuffle in the chain.",
+                stacklevel=1,
+            )
         # Shares of a source that splits itself are numbered alike, and must not draw alike.
         rank = (ranks.of_group() or ranks.of_environment())[0] if self.traits.by_rank else 0
         share = (ctx.worker if self.traits.by_worker else 0, rank)
@@ -239,6 +245,14 @@ class Iterated(Node):
                 "repeated: give it one seed, or shuffle in the chain.",
                 stacklevel=1,
             )
+
+
+def _is_stuck_in_one_order(items: Any) -> bool:
+    """Whether a Hugging Face stream shuffles itself, and is still in its own epoch 0."""
+    step = getattr(items, "_ex_iterable", None)
+    while step is not None and "Shuffled" not in type(step).__name__:
+        step = getattr(step, "ex_iterable", None)
+    return step is not None and not items.epoch
 
 
 @node

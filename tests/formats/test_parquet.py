@@ -439,3 +439,45 @@ def test_verify_finds_damage_that_the_cache_hides(tmp_path, capsys):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert main(["verify", str(tmp_path)]) == 1
     assert re.search(r"(?s)b\.parquet.*checksum.*1 of 2 files", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_order_does_not_depend_on_how_files_are_read(tmp_path, name):
+    WRITERS[name](pa.table({"n": np.arange(200)}), path := tmp_path / name)
+    reader = "read_parquet" if name.endswith("parquet") else "read_arrow"
+    shards = (sp.list_shards(path, access=way).shuffle_shards() for way in ("map", "read"))
+    mapped, unmapped = (list(getattr(each, reader)().shuffle(20)) for each in shards)
+    assert mapped == unmapped
+
+
+def test_permuted_tensors_are_refused(tmp_path):
+    x = np.arange(24).reshape(2, 3, 4).transpose(0, 2, 1)
+    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(x), "n": [0, 1]})
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    for source, given in ((read, path), (sp.from_iterable, table)):
+        with pytest.raises(DataError, match="'x' are stored with permuted axes"):
+            source(given)
+    assert list(read(path, "n")) == [{"n": 0}, {"n": 1}]
+
+
+@pytest.mark.parametrize("keys", [["007", "7"], [2**63 - 1, -(2**63)], [str(2**63), "1"]])
+def test_partition_keys_stay_apart(tmp_path, keys):
+    pq.write_to_dataset(pa.table({"k": keys, "n": [0, 1]}), tmp_path, ["k"])
+    assert {row["n"]: row["k"] for row in sp.open_dataset(tmp_path)} == dict(enumerate(keys))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
+)
+def test_every_number_batches_from_paged_files(tmp_path, dtype):
+    sp.write_paged(pa.table({"n": np.array([5, 1], dtype)}), tmp_path)
+    batch = sp.list_shards(tmp_path).read_paged().batch(2).peek()["n"].numpy()
+    assert (batch.tolist(), batch.dtype) == ([5, 1], dtype)
+
+
+def test_where_names_a_field_with_nulls():
+    rows = sp.from_iterable(pa.table({"score": [0.9, None, 0.1]}))
+    with pytest.raises(TypeError, match="'score' has nulls"):
+        rows.where(lambda c: c["score"] > 0.5, fields=["score"])
+    kept = rows.where(lambda c: c["score"].astype(float) > 0.5, fields=["score"])
+    assert list(kept) == [{"score": 0.9}]

@@ -51,6 +51,32 @@ def test_a_hugging_face_stream_is_recognised():
     assert sorted(s["i"] for share in shares for s in share.loader(2)) == [*range(100)]
 
 
+@pytest.mark.filterwarnings("error:a shuffled Hugging")
+def test_a_hugging_face_stream_that_repeats_its_shuffle_is_noticed():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"i": range(12)}).to_iterable_dataset(num_shards=4)
+    shuffled = rows.shuffle(seed=0).map(dict)
+    plain, pipe = sp.from_iterable(rows), sp.from_iterable(shuffled)
+    assert list(plain) == list(plain)
+    first = list(pipe)
+    with pytest.warns(UserWarning, match="its own set_epoch"):
+        assert list(pipe) == first
+    shuffled.set_epoch(2)
+    assert list(pipe) != first
+
+
+@pytest.mark.filterwarnings("error:the inputs number")
+@pytest.mark.parametrize("join", [sp.concat, sp.mix])
+def test_inputs_that_number_their_classes_differently_are_noticed(join):
+    def labelled(*classes):
+        return sp.from_iterable(type("Pets", (list,), {"classes": classes})([{"label": 0}]))
+
+    assert join([labelled("cat", "dog"), labelled("cat", "dog", "eel")]).classes is None
+    with pytest.warns(UserWarning, match="classes of 'label' differently"):
+        join([labelled("cat", "dog"), labelled("dog", "cat")])
+
+
 class Batched:
     def __init__(self, bad=None):
         self.calls, self.bad = [], bad

@@ -34,7 +34,7 @@ from .schema import completed, is_list, offset_type, specs_of, storage_type
 _LAYOUT = "arrow footers 1"
 _THREADS = 64
 _PARTITION = re.compile(r"([^=]+)=(.*)")
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -49,12 +49,12 @@ def open_tables(
     starts = starts_of([sum(footer.counts) for footer in files.footers])
     partitions = _partitions(shards, starts)
     types, specs = _common_schema(files, fields, partitions, declared or {})
-    blocks = None
     if isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers):
         columns = _columns(types, specs, partial(Mapped, files))
     else:
         columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
-        blocks = starts_of([count for footer in files.footers for count in footer.counts])
+    # Also for mapped files, since the order must not depend on where the files lie.
+    blocks = starts_of([count for footer in files.footers for count in footer.counts])
     columns |= {name: column for name, column in partitions.items() if name not in columns}
     return Dataset(shards, starts, columns, block_starts=blocks)
 
@@ -62,7 +62,9 @@ def open_tables(
 def table_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Column]:
     types = {field.name: storage_type(field.type) for field in table.schema}
     batches = [batch for batch in pa.table(table).to_batches() if batch.num_rows]
-    return _columns(types, specs_of(table.schema), partial(InMemory, batches))
+    with blaming("the table", "has a schema that cannot be read"):
+        specs = specs_of(table.schema)
+    return _columns(types, specs, partial(InMemory, batches))
 
 
 def _columns(
@@ -189,10 +191,16 @@ def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for name in dict.fromkeys(name for keys in found for name in keys):
         texts = [None if k.get(name, _NULL) == _NULL else unquote(k[name]) for k in found]
-        numeric = all(text is None or _INTEGER.fullmatch(text) for text in texts)
+        numeric = _are_integers({text for text in texts if text is not None})
         values = [int(text) if numeric and text else text for text in texts]
         plain = numeric and None not in values
         spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec()
         of_file = ValueColumn(np.array(values) if plain else values, spec)
         columns[name] = _Partition(spec, of_file, starts)
     return columns
+
+
+def _are_integers(texts: set[str]) -> bool:
+    """Whether int64 holds them all, and keeps apart such as "7" and "007"."""
+    numbers = {int(text) for text in texts if _INTEGER.fullmatch(text)}
+    return len(numbers) == len(texts) and all(-(1 << 63) <= n < 1 << 63 for n in numbers)

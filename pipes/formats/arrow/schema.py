@@ -18,6 +18,12 @@ _TENSORS = ("Array2D", "Array3D", "Array4D", "Array5D")
 
 def specs_of(schema: pa.Schema) -> dict[str, FieldSpec]:
     features = _features(schema)
+    for field in schema:
+        if _is_permuted(field.type):  # pyarrow's own conversions disagree about such values
+            raise ValueError(
+                f"the tensors of {field.name!r} are stored with permuted axes. Write them from a "
+                "contiguous array, or leave the column out."
+            )
     return {field.name: _spec_of(field.type, features.get(field.name)) for field in schema}
 
 
@@ -49,7 +55,7 @@ def _spec_of(type: pa.DataType, feature: Any) -> FieldSpec:
     if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or stored == pa.bool_()):
         return FieldSpec(ragged=True)
     dtype = np.dtype(stored.to_pandas_dtype())
-    if isinstance(type, pa.FixedShapeTensorType) and not _is_permuted(type):
+    if isinstance(type, pa.FixedShapeTensorType):
         shape = type.shape
     elif kind in _TENSORS and isinstance(feature.get("shape"), list):
         shape = feature["shape"]
@@ -60,8 +66,9 @@ def _spec_of(type: pa.DataType, feature: Any) -> FieldSpec:
     return FieldSpec(dtype, sizes, classes=tuple(map(str, names)) if names else None)
 
 
-def _is_permuted(type: pa.FixedShapeTensorType) -> bool:
-    return bool(type.permutation) and type.permutation != sorted(type.permutation)
+def _is_permuted(type: pa.DataType) -> bool:
+    axes = getattr(type, "permutation", None) or []
+    return bool(axes != sorted(axes))
 
 
 def storage_type(type: pa.DataType) -> pa.DataType:

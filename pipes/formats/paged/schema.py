@@ -21,7 +21,9 @@ PAGE = 32 << 10
 MAX_FIELDS = 4096
 MAX_AXES = 32
 DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype for dtype in (BFLOAT16, *map(np.dtype, "?bhiqBHIQefdFD"))
+    dtype.name: dtype
+    # Not "q" and "Q": numpy's "long long" may be a type of its own, which torch refuses.
+    for dtype in (BFLOAT16, *map(np.dtype, [*"?bhi", "i8", *"BHI", "u8", *"efdFD"]))
 }
 
 
