@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
+import resource
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
@@ -19,6 +21,7 @@ THREADS = 16
 _RUN_BYTES = 1 << 20
 _OVERHEAD = 1024  # of the objects around a run
 _IDLE_SECONDS = 1.0
+_SPARE_BYTES = 1 << 30  # of addresses; each thread takes some 70 MB, for its stack and malloc
 
 
 class Task:
@@ -39,6 +42,8 @@ class Task:
         return self._value
 
     def begin(self) -> None:
+        if _State.threads < THREADS and not _has_spare_addresses():
+            return
         _State.queue.put(self)
         with _State.lock:
             if _State.threads >= THREADS:
@@ -50,6 +55,17 @@ class Task:
         except RuntimeError:  # no more threads may be started
             with _State.lock:
                 _State.threads -= 1
+
+
+def _has_spare_addresses() -> bool:
+    """Under `ulimit -v`, reading threads must leave room for those that a DataLoader needs."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] < 0:
+        return True
+    try:
+        mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE, prot=0).close()
+    except OSError:
+        return False
+    return True
 
 
 def _serve() -> None:

@@ -223,6 +223,19 @@ resource.setrlimit(resource.RLIMIT_AS, (used + (8 << 30),) * 2)
 pipe = sp.list_shards("huge").shuffle_shards().read_npy().shuffle(5000).batch(64).take(20)
 assert sum(len(batch["data"]) for batch in pipe) == 1280
 """
+FEW_ADDRESSES = """
+import resource, numpy as np, shardpipes as sp
+sp.write_paged({"x": np.ones((2000, 256), "i4")}, "d", shard_bytes=600_000)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (500 << 20),) * 2)
+pipe = sp.list_shards("d", access="read").split_by_worker().read_paged().batch(50)
+assert len(list(pipe)) == len(list(pipe.loader(2))) == 40
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_reading_threads_leave_addresses_for_workers():
+    subprocess.run([sys.executable, "-c", FEW_ADDRESSES], check=True, timeout=120)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
