@@ -205,6 +205,13 @@ def test_a_bad_video_is_a_data_error_that_follows_on_error(kind):
     assert batch[0].equal(batch[1])
 
 
+@pytest.mark.parametrize("kind", ["fragments", "VP8", "MJPEG"])
+def test_metadata_that_is_not_utf8_does_no_harm(kind):
+    odd = video(kind).replace(b"Lavf", b"Lav\xff")
+    assert odd != video(kind) and sp.Clip(40)(odd).equal(sp.Clip(40)(video(kind)))
+    assert sp.Video()(odd) == sp.Video()(video(kind))
+
+
 def test_a_codec_tag_that_is_not_text_gives_the_frames_or_a_data_error():
     whole = video("MPEG-4, mp4")
     try:

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import multiprocessing
 import pkgutil
 import re
 import sys
@@ -18,10 +19,19 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+@pytest.fixture
+def forking():
+    """Workers that start anew, as they do from Python 3.14 on, cannot import a page."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, forking):
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("manual")  # so that what a page defines can be pickled
     monkeypatch.setitem(sys.modules, "manual", script)

@@ -119,7 +119,7 @@ def write_video(path, camera, indexes, fps=FPS):
     options = {"crf": "12", "threads": "1", "g": "2" if camera == FRONT else "6"}
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", Fraction(fps), options)
-        stream.height, stream.width = SIZES[camera]
+        stream.codec_context.height, stream.codec_context.width = SIZES[camera]
         for index in indexes:
             container.mux(
                 stream.encode(av.VideoFrame.from_ndarray(picture(camera, index), "rgb24"))

@@ -25,9 +25,10 @@ def encode(codec="libx264", container="mp4", count=40, size=(48, 64), *, pix_fmt
     """`times` are in milliseconds. The first `skip` packets are left out."""
     with av.open(buffer := io.BytesIO(), "w", container, mux or {}) as file:
         stream = file.add_stream(codec, 25, options or {})
-        stream.height, stream.width, stream.pix_fmt, stream.thread_count = *size, pix_fmt, 1
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt, coder.thread_count = *size, pix_fmt, 1
         for name, value in settings.items():
-            setattr(stream.codec_context, name, value)
+            setattr(coder, name, value)
         if times is not None:
             stream.codec_context.time_base = Fraction(1, 1000)
         audio = sound and file.add_stream("aac", 8000, layout="mono")
@@ -125,7 +126,7 @@ def video(kind="b-frames"):
 def plain(data):
     """All the frames, as (T, H, W, 3), and their times."""
     with av.open(io.BytesIO(data)) as file:
-        file.streams.video[0].thread_count = 1
+        file.streams.video[0].codec_context.thread_count = 1
         frames = list(file.decode(video=0))
     # Unless it is told, PyAV 15 takes every frame for BT.601 of limited range.
     old = av.__version__ < "17"

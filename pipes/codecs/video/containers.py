@@ -39,6 +39,11 @@ def pyav() -> Any:
     return validate.import_optional("av", "video", "video")
 
 
+@functools.cache
+def pyav_version() -> int:
+    return int(pyav().__version__.partition(".")[0])
+
+
 def container_of(source: Source) -> str:
     """FFmpeg's name for the container. None of these can name other files, as playlists do."""
     head = source.read_at(0, 256).tobytes()
@@ -114,12 +119,12 @@ def opened(source: Source, name: str, max_pixels: int) -> Iterator[Any]:
     _check_whole(source, name)
     # Given options for decoders, PyAV 15 crashes on a container whose streams appear on the way.
     probing = {"max_pixels": str(max_pixels), "threads": "1"} if name in ("mov", "matroska") else {}
-    options = {"options": probing, "container_options": {"protocol_whitelist": "none"}}
+    options: dict[str, Any] = {"container_options": {"protocol_whitelist": "none"}}
+    if pyav_version() < 19:  # later ones take any bytes in metadata, and lack the option
+        options["metadata_errors"] = "ignore"
     with (
         as_data_errors(),
-        pyav().open(
-            source, "r", name, metadata_errors="ignore", buffer_size=_BUFFER, **options
-        ) as file,
+        pyav().open(source, "r", name, probing, buffer_size=_BUFFER, **options) as file,
     ):
         if not file.streams.video or not (codec := file.streams.video[0].codec_context):
             raise DataError("the file has no video that FFmpeg can decode")

@@ -16,7 +16,7 @@ from ..images import _UNSOFTENED_SHRINK, FullImage, ImageDecoder, ResizingDecode
 from ..operation import bands
 from ..resize import LINEAR_PIXELS, _opencv, mirror
 from ..then import Augmented
-from .containers import pyav
+from .containers import pyav, pyav_version
 from .packets import Turn
 
 _PLANAR = re.compile(r"yuvj?4[0-4][0-4]p(?:(\d+)le)?")
@@ -32,7 +32,7 @@ class Scaler:
 
     def __init__(self) -> None:
         self._reformat = pyav().video.reformatter.VideoReformatter().reformat
-        self._options = {"threads": 1} if _scales_on_threads() else {}
+        self._options = {"threads": 1} if pyav_version() >= 17 else {}
 
     def __call__(self, frame: Any, **options: Any) -> Any:
         return self._reformat(frame, **options, **self._options)
@@ -57,11 +57,6 @@ def _scaler_for(frame: Any) -> Scaler:
         _last.scaler, _last.kind = Scaler(), kind
     scaler: Scaler = _last.scaler
     return scaler
-
-
-@functools.cache
-def _scales_on_threads() -> bool:
-    return int(pyav().__version__.partition(".")[0]) >= 17
 
 
 def pixels_of(plane: Any, dtype: Any = np.uint8, channels: int = 1) -> NDArray[Any]:

@@ -138,7 +138,8 @@ class Video:
                 stream.time_base = stream.codec_context.time_base = time_base
                 stream.codec_context.thread_count = 1  # the bytes depend on the count of threads
                 keys = f"keyint={self.keyframes}:cpu-independent=1"
-                stream.options = {"crf": str(self.crf), "x264-params": f"{_X264}:{keys}"}
+                options = {"crf": str(self.crf), "x264-params": f"{_X264}:{keys}"}
+                stream.codec_context.options = options
             stored = convert(frame)
             stored.pts, stored.time_base = pts, time_base
             stream.container.mux(stream.encode(stored))
