@@ -278,7 +278,8 @@ def test_memory_that_a_worker_gave_up_is_unregistered():
     )
     loader = many.loader(1, device=GPU, prefetch_factor=1)
     assert [len(item) for item in loader] == [*counts, 1]
-    assert 0 < len(calls("cuMemHostUnregister")) < 40
+    # Slots in use stay: the last batch's own, and those of the small batches before it.
+    assert 0 < len(calls("cuMemHostUnregister")) <= len(calls("cuMemHostRegister")) - 5
 
 
 @pytest.mark.parametrize("route", ["workers", "to_device"])

@@ -224,7 +224,8 @@ pipe = sp.list_shards("huge").shuffle_shards().read_npy().shuffle(5000).batch(64
 assert sum(len(batch["data"]) for batch in pipe) == 1280
 """
 FEW_ADDRESSES = """
-import resource, numpy as np, shardpipes as sp
+import resource, warnings, numpy as np, shardpipes as sp
+warnings.filterwarnings("error", "workers cannot share")
 sp.write_paged({"x": np.ones((2000, 256), "i4")}, "d", shard_bytes=600_000)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (500 << 20),) * 2)
