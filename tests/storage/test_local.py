@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -196,9 +197,10 @@ def test_files_beyond_the_most_maps_are_read(monkeypatch, format):
             with pa.ipc.new_file(f"d/{number}.arrow", table.schema) as writer:
                 writer.write(table)
     pipe = getattr(sp.list_shards("d", cache_dir="cache"), f"read_{format}")().batch(100)
-    gc.collect()
-    monkeypatch.setattr(mapped, "_MOST_MAPS", most := len(mapped._mappings) + 3)
-    assert np.array_equal(whole(pipe), X) and len(mapped._mappings) == most
+    # The maps of earlier tests may go at any time, so they must not count.
+    monkeypatch.setattr(mapped, "_mappings", weakref.WeakValueDictionary())
+    monkeypatch.setattr(mapped, "_MOST_MAPS", 3)
+    assert np.array_equal(whole(pipe), X) and len(mapped._mappings) == 3
 
 
 def test_a_dataset_takes_its_descriptors_and_memory_with_it():
