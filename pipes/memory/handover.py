@@ -13,7 +13,6 @@ import functools
 import mmap
 import multiprocessing.util
 import os
-import resource
 import secrets
 import sys
 import threading
@@ -28,7 +27,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from . import forks, pool
-from .memory_map import MemoryMap
+from .memory_map import MemoryMap, address_limit
 
 _SLAB_BYTES = 256 << 20  # of address space; few maps, even for a caller who keeps every batch
 _TIGHT_SLAB_BYTES = 16 << 20  # under `ulimit -v`: the main process maps every worker's slabs
@@ -105,8 +104,8 @@ class _WorkerPool(pool.Pool):
     def _cut(self, size: int) -> SharedSlot:
         if self._slab is None or self._used + _HEADER + size > self._slab.size:
             start = self._slab_start + (self._slab.size if self._slab else 0)
-            limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-            length = max(_TIGHT_SLAB_BYTES if limited else _SLAB_BYTES, _HEADER + size)
+            least = _SLAB_BYTES if address_limit() is None else _TIGHT_SLAB_BYTES
+            length = max(least, _HEADER + size)
             os.ftruncate(self._fd, start + length)
             self._slab = MemoryMap(self._fd, length, start, writable=True)
             self._slab_start, self._used = start, 0

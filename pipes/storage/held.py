@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import resource
 import threading
 from bisect import bisect_right
 from collections import OrderedDict
@@ -15,6 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from .._util.arrays import Bytes
+from ..memory.memory_map import address_limit
 
 HELD_BYTES = 256 << 20
 THREADS = 16
@@ -59,7 +59,7 @@ class Task:
 
 def _has_spare_addresses() -> bool:
     """Under `ulimit -v`, reading threads must leave room for those that a DataLoader needs."""
-    if resource.getrlimit(resource.RLIMIT_AS)[0] < 0:
+    if address_limit() is None:
         return True
     try:
         mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE, prot=0).close()

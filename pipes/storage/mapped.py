@@ -12,7 +12,7 @@ import weakref
 
 from .._util.arrays import Bytes, Ints
 from ..errors import DataError
-from ..memory.memory_map import MemoryMap
+from ..memory.memory_map import MemoryMap, address_limit
 from .local import Listed, LocalFile
 from .mounts import Mount
 
@@ -32,8 +32,8 @@ _least_page_tables = [1 << 62]
 
 def has_room(size: int) -> bool:
     """Whether one more file fits into what the whole process may keep mapped."""
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    most = _MOST_BYTES if limit < 0 else min(_MOST_BYTES, limit // _LIMIT_SHARE)
+    limit = address_limit()
+    most = _MOST_BYTES if limit is None else min(_MOST_BYTES, limit // _LIMIT_SHARE)
     return len(_mappings) < _MOST_MAPS and _mapped_bytes[0] + size <= most
 
 
