@@ -18,9 +18,10 @@ from .core.field import classes_in
 from .errors import UsageError
 from .readers import ReaderMethods
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
+from .stages.calls import typed_call
 from .stages.choose import Sample, Select, mask_of, split_parts
 from .stages.durations import seconds_of
-from .stages.node import Node, Stage, rebase, typed_call
+from .stages.node import Node, Stage, rebase
 from .stages.pack import Pack
 from .stages.packing import Rule
 from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers

@@ -16,8 +16,9 @@ from .epochs.runner import Runner
 from .errors import UsageError
 from .formats.format import Format
 from .formats.registry import format_named, open_any
+from .stages.calls import typed_call
 from .stages.files import ReadStreamed, shard_stages, whole_files
-from .stages.node import rebase, typed_call
+from .stages.node import rebase
 from .stages.sources import Read
 
 Fields = Sequence[str] | None

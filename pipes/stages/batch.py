@@ -19,8 +19,9 @@ from ..errors import DataError, UsageError
 from .buffered import buffered
 from .collator import Collator
 from .functions import expand
-from .node import Node, Stage, Traits, node
+from .node import Node, Stage, node
 from .shuffle import shuffled
+from .traits import Traits
 
 
 def batch_traits(traits: Traits) -> Traits:

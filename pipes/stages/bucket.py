@@ -20,8 +20,9 @@ from ..errors import UsageError
 from .batch import batch_rows, batch_traits
 from .choose import Chosen
 from .collator import Collator
-from .node import Node, Reordering, Traits, node
+from .node import Node, Reordering, node
 from .placement import labels_of, length_of, read_at, read_headers, read_lengths, values_of
+from .traits import Traits
 
 _SHORTEST = 0.95  # of a bucket's longest sample, where there are enough samples
 _FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can differ

@@ -18,9 +18,10 @@ from ..core.dataset import Measure
 from ..core.plan import Context, Plan, Rows
 from ..core.readahead import ReadHints
 from ..errors import UsageError
-from .node import Node, Reordering, Stage, Traits, node
+from .node import Node, Reordering, Stage, node
 from .placement import as_array, length_of, read_at, read_field, values_of
 from .reindex import drawn_rows
+from .traits import Traits
 
 _WHOLE = 1 << 22  # the longest columns that `where` holds without need
 _PART = 1 << 18

@@ -12,7 +12,7 @@ from ..core.collate import Collate, as_list, collate
 from ..core.lazy import MISSING, Lazy, Record
 from ..core.pad import Pad
 from ..core.plan import Element
-from .node import Traits
+from .traits import Traits
 
 Path = tuple[Any, ...]
 

@@ -17,7 +17,8 @@ from ..core.field import UNKNOWN, FieldSpec, common_spec
 from ..core.plan import Context, Element, Plan, Rows, gather
 from ..core.readahead import ReadHints
 from ..errors import UsageError
-from .node import Node, Traits, node
+from .node import Node, node
+from .traits import Traits
 
 
 @node

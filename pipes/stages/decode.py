@@ -29,7 +29,8 @@ from ..errors import DataError, UsageError
 from ..storage.source import UnreadableError
 from .durations import headers
 from .functions import Map
-from .node import Node, Stage, Traits, node
+from .node import Node, Stage, node
+from .traits import Traits
 
 OnError = Literal["raise", "skip", "replace"]
 

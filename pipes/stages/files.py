@@ -15,9 +15,10 @@ from ..errors import UsageError
 from ..storage import Shard
 from ..storage.shard import is_command, open_file
 from .functions import expand
-from .node import Node, PassThrough, Stage, Traits, linearize, node, rebase
+from .node import Node, PassThrough, Stage, linearize, node, rebase
 from .sources import ShardList
 from .split import SplitByRank
+from .traits import Traits
 
 _HEAD_BYTES = 2048
 

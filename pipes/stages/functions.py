@@ -25,7 +25,8 @@ from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
-from .node import Node, PassThrough, Stage, Traits, node
+from .node import Node, PassThrough, Stage, node
+from .traits import Traits
 
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
 

@@ -17,7 +17,8 @@ from .._util.randomness import derive, scramble
 from ..core.dataset import Measure
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError, UsageError
-from .node import Node, Reordering, Stage, Traits, node
+from .node import Node, Reordering, Stage, node
+from .traits import Traits
 
 ENDLESS = 1 << 40
 """About how long an endless pass is taken to be. It leaves room in 64 bits for the epoch."""

@@ -21,7 +21,8 @@ from ..core.plan import Context, Element, Plan, Rows
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
 from .limit import ENDLESS, cycle, not_empty
-from .node import Traits, node
+from .node import node
+from .traits import Traits
 
 _ROUND = 1024  # a mix meets its weights to within an item at the end of every round
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
@@ -17,12 +16,13 @@ from .._util.digest import Detail, details_of
 from .._util.pickling import portable
 from .._util.randomness import derive
 from ..core.dataset import Measure
-from ..core.field import FieldSpec
 from ..core.plan import Context, Element, Plan
 from ..core.walk import walk
 from ..errors import UsageError
 from ..storage.cache import Cache
 from ..storage.settings import settings_from
+from .calls import is_ours, show
+from .traits import Traits
 
 if TYPE_CHECKING:
     from ..storage import Shard
@@ -40,58 +40,6 @@ def node(cls: type[N]) -> type[N]:
     `repr=False` hides one from `repr(pipe)`; `compare=False` lets it differ from a checkpoint's.
     """
     return dataclass(frozen=True, eq=False, repr=False)(cls)
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What is known of a stage's output without reading any of it."""
-
-    indexed: bool = True
-    endless: bool = False
-    batched: bool = False
-    by_rank: bool = False
-    by_worker: bool = False
-    own_splits: frozenset[str] = frozenset()
-    """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
-    repeats: bool = False
-    """Whether one pass holds several of its source's."""
-    scheduled: bool = False
-    """Whether what an item is depends on when it comes, so that ranks must take items in turn."""
-    lanes: int | None = None
-    """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
-    shuffled: bool = False
-    chosen: bool = False
-    """Whether the items are a choice among the samples of the source."""
-    bucketed: bool = False
-    """Whether batches hold samples that are alike on purpose."""
-    whole_files: bool = False
-    """Whether the chain shuffles and splits files, which it then streams."""
-    on_device: bool = False
-    """Whether a reader or a later stage puts the items on a device."""
-    moved: bool = False
-    """Whether `to_device` does, which cannot run in a worker."""
-    seed: int | None = None
-    fields: Mapping[str, FieldSpec] = field(default_factory=dict)
-    """The fields of which something is known."""
-    closed: bool = False
-    """Whether items have no other fields than these."""
-
-    def lacks(self, name: str) -> bool:
-        """Whether items are known not to have this field."""
-        return self.closed and name not in self.fields
-
-    def with_field(self, name: str, spec: FieldSpec) -> Traits:
-        return replace(self, fields={**self.fields, name: spec})
-
-    def changed(self) -> Traits:
-        """After code that may change any field. `decode` still goes by the declared kinds."""
-        kinds = {name: FieldSpec(kind=spec.kind) for name, spec in self.fields.items()}
-        return replace(self, fields=kinds, closed=False)
-
-    @property
-    def kinds(self) -> dict[str, str]:
-        # "id" and "index" are extensions for integers in a tar, but plain names elsewhere.
-        return {n: s.kind for n, s in self.fields.items() if s.kind or n in ("id", "index")}
 
 
 class Reordering(NamedTuple):
@@ -216,7 +164,7 @@ class Node:
         """The user's own code among the arguments."""
         values = [getattr(self, f.name) for f in dataclasses.fields(self) if f.compare]
         values += [part for value in values if isinstance(value, dict) for part in value.values()]
-        return [value for value in values if callable(value) and not _is_ours(value)]
+        return [value for value in values if callable(value) and not is_ours(value)]
 
     @property
     def runs_user_code(self) -> bool:
@@ -326,7 +274,7 @@ class Node:
     def call(self, shown: Callable[[dataclasses.Field[Any]], bool] = lambda f: f.repr) -> str:
         """This stage as it is typed."""
         arguments = [
-            ("" if f.default is dataclasses.MISSING else f"{f.name}=") + _show(value)
+            ("" if f.default is dataclasses.MISSING else f"{f.name}=") + show(value)
             for f in dataclasses.fields(self)
             if shown(f) and (value := getattr(self, f.name)) is not f.default and value != f.default
         ]
@@ -463,27 +411,3 @@ def rebase(source: Node, stages: list[Stage]) -> Node:
     for stage in stages:
         source = replace(stage, upstream=source)
     return source
-
-
-def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
-    """A call of `method` as it is typed, without the arguments that kept their defaults."""
-    defaults = {p.name: p.default for p in inspect.signature(method).parameters.values()}
-    given = [n for n in defaults if n in arguments and arguments[n] is not defaults[n]]
-    given += [n for n in arguments if n not in defaults]
-    return f"{method.__name__}({', '.join(f'{n}={_show(arguments[n])}' for n in given)})"
-
-
-def _is_ours(value: Any) -> bool:
-    """Whether `repr` tells all about a value. Checkpoints hold that text, so the rule is fixed."""
-    return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
-
-
-def _show(value: Any) -> str:
-    """A value as text that is the same in every process."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{name!r}: {_show(part)}" for name, part in value.items()) + "}"
-    if isinstance(value, functools.partial):
-        return _show(value.func)
-    if _is_ours(value) or isinstance(value, str | int | float | tuple | list | None):
-        return repr(value)
-    return str(getattr(value, "__name__", type(value).__name__))

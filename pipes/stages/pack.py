@@ -22,9 +22,10 @@ from ..core.plan import Context, Plan, Rows
 from ..errors import DataError, UsageError
 from ..memory import pool
 from .batch import Grouped
-from .node import Node, Reordering, Stage, Traits, node
+from .node import Node, Reordering, Stage, node
 from .packing import Layout, Rule
 from .placement import length_of, lengths_at
+from .traits import Traits
 
 _FIELDS = ("input_ids", "position_ids", "labels")
 _IGNORED = -100  # the label that cross_entropy passes over

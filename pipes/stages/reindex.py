@@ -13,7 +13,8 @@ from .._util.arrays import Ints, divide, groups
 from .._util.randomness import derive, scramble
 from ..core.plan import Context, Plan, Rows
 from ..errors import UsageError
-from .node import Reordering, Stage, Traits, node
+from .node import Reordering, Stage, node
+from .traits import Traits
 
 _PASSES = 8_388_593  # a prime that leaves room in 64 bits for the length of any pass
 

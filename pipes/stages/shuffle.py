@@ -15,7 +15,8 @@ from ..core.plan import Context, Element, Plan, Rows
 from ..core.readahead import request_window
 from ..errors import UsageError
 from .buffered import buffered
-from .node import Reordering, Stage, Traits, node
+from .node import Reordering, Stage, node
+from .traits import Traits
 
 _LEAST_IN_LANE = 64  # lanes share a buffer, but a small one must still shuffle
 

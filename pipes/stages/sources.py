@@ -30,8 +30,9 @@ from ..storage.shard import name_of, settings_of
 from .durations import headers, kept_headers
 from .functions import with_seeded_globals
 from .item_fields import classes_of, column_of
-from .node import Node, Reordering, Traits, node
+from .node import Node, Reordering, node
 from .split import WORKER_SPLIT
+from .traits import Traits
 
 _PLAIN = (list, tuple, range, np.ndarray, torch.Tensor)
 _GROUP = 32  # items asked for at once where no batch follows

@@ -21,7 +21,8 @@ from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
 from ..core.plan import Applied, Context, Element, Plan, Rows, gather
 from ..errors import UsageError
-from .node import Node, PassThrough, Reordering, Stage, Traits, node
+from .node import Node, PassThrough, Reordering, Stage, node
+from .traits import Traits
 
 WORKER_SPLIT = "split_by_worker()"
 

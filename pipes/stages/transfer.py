@@ -11,7 +11,8 @@ from .._util.background import ahead
 from ..core.lazy import Lazy
 from ..core.plan import Context, Element, Plan, Rows
 from ..device.mover import Mover
-from .node import Stage, Traits, node
+from .node import Stage, node
+from .traits import Traits
 
 
 @node

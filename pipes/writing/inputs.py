@@ -29,7 +29,7 @@ from ..formats.arrow.held import rows_of_table, with_own_bytes
 from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
 from ..stages.item_fields import classes_of
-from ..stages.node import Traits
+from ..stages.traits import Traits
 from .images import reduce_image
 
 Columns = dict[str, NDArray[Any]]

@@ -25,7 +25,8 @@ from ..core.plan import Context, Element, Origin, Plan
 from ..core.walk import walk
 from ..errors import UsageError
 from ..stages.functions import Map
-from ..stages.node import Node, PassThrough, Stage, Traits, node, rebase
+from ..stages.node import Node, PassThrough, Stage, node, rebase
+from ..stages.traits import Traits
 from .encoding import SampleNumber
 from .inputs import Piece, snapshot
 from .workers import dumps, worker_map

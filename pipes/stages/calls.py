@@ -1,0 +1,30 @@
+"""Calls and their arguments as text, for `repr(pipe)`, errors and checkpoints."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
+    """A call of `method` as it is typed, without the arguments that kept their defaults."""
+    defaults = {p.name: p.default for p in inspect.signature(method).parameters.values()}
+    given = [n for n in defaults if n in arguments and arguments[n] is not defaults[n]]
+    given += [n for n in arguments if n not in defaults]
+    return f"{method.__name__}({', '.join(f'{n}={show(arguments[n])}' for n in given)})"
+
+
+def is_ours(value: Any) -> bool:
+    """Whether `repr` tells all about a value. Checkpoints hold that text, so the rule is fixed."""
+    return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
+def show(value: Any) -> str:
+    """A value as text that is the same in every process."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name!r}: {show(part)}" for name, part in value.items()) + "}"
+    if isinstance(value, functools.partial):
+        return show(value.func)
+    if is_ours(value) or isinstance(value, str | int | float | tuple | list | None):
+        return repr(value)
+    return str(getattr(value, "__name__", type(value).__name__))

@@ -1,0 +1,60 @@
+"""What each stage tells the next about its items, while the chain is built."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ..core.field import FieldSpec
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of a stage's output without reading any of it."""
+
+    indexed: bool = True
+    endless: bool = False
+    batched: bool = False
+    by_rank: bool = False
+    by_worker: bool = False
+    own_splits: frozenset[str] = frozenset()
+    """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
+    repeats: bool = False
+    """Whether one pass holds several of its source's."""
+    scheduled: bool = False
+    """Whether what an item is depends on when it comes, so that ranks must take items in turn."""
+    lanes: int | None = None
+    """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
+    shuffled: bool = False
+    chosen: bool = False
+    """Whether the items are a choice among the samples of the source."""
+    bucketed: bool = False
+    """Whether batches hold samples that are alike on purpose."""
+    whole_files: bool = False
+    """Whether the chain shuffles and splits files, which it then streams."""
+    on_device: bool = False
+    """Whether a reader or a later stage puts the items on a device."""
+    moved: bool = False
+    """Whether `to_device` does, which cannot run in a worker."""
+    seed: int | None = None
+    fields: Mapping[str, FieldSpec] = field(default_factory=dict)
+    """The fields of which something is known."""
+    closed: bool = False
+    """Whether items have no other fields than these."""
+
+    def lacks(self, name: str) -> bool:
+        """Whether items are known not to have this field."""
+        return self.closed and name not in self.fields
+
+    def with_field(self, name: str, spec: FieldSpec) -> Traits:
+        return replace(self, fields={**self.fields, name: spec})
+
+    def changed(self) -> Traits:
+        """After code that may change any field. `decode` still goes by the declared kinds."""
+        kinds = {name: FieldSpec(kind=spec.kind) for name, spec in self.fields.items()}
+        return replace(self, fields=kinds, closed=False)
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        # "id" and "index" are extensions for integers in a tar, but plain names elsewhere.
+        return {n: s.kind for n, s in self.fields.items() if s.kind or n in ("id", "index")}
