@@ -40,7 +40,7 @@ from .writing import write_paged
 from .writing.npy import write_npy
 from .writing.tar import write_tar
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",
