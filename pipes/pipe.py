@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 
 from ._util.validate import check_callable, check_choice, check_int, check_seed
 from .codecs import Decoder
-from .codecs.samples import Decoders
-from .codecs.targets import Target
+from .codecs.targets.kinds import Target
 from .core.collate import Collate
 from .core.plan import Context
 from .device.mover import as_device
@@ -22,7 +21,7 @@ from .errors import UsageError
 from .loader import BatchOperation, make_loader
 from .planning import PlanningMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
-from .stages.decode import OnError
+from .stages.decode import Decoders, OnError
 from .stages.files import whole_files
 from .stages.node import Node
 from .stages.reindex import IndexedStage, Reindex

@@ -12,10 +12,10 @@ import numpy as np
 from shardpipes import Pipe, ScaleJitter
 from shardpipes._util.digest import Detail
 from shardpipes._util.randomness import derive
-from shardpipes.codecs.geometry import Box, Geometry
-from shardpipes.codecs.samples import SampleDecoder
+from shardpipes.codecs.image.geometry import Box, Geometry
 from shardpipes.core.plan import Context
 from shardpipes.stages.decode import Decode
+from shardpipes.stages.decode.samples import SampleDecoder
 from shardpipes.stages.functions import Map
 from shardpipes.stages.node import PassThrough, linearize, node
 

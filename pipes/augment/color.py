@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._util.arrays import Bytes
-from ..codecs.operation import Step, bands
-from ..codecs.resize import _opencv
+from ..codecs.image.operation import Step, bands
+from ..codecs.image.resize import _opencv
 
 _LUMA = (0.299, 0.587, 0.114)
 _VALUES = np.arange(256, dtype=np.uint8)

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from .._util import validate
-from ..codecs.geometry import Box
-from ..codecs.operation import Draws, Operation, Step
+from ..codecs.image.geometry import Box
+from ..codecs.image.operation import Draws, Operation, Step
 from ..errors import UsageError
 from . import arguments, color, spatial
 from .arguments import Fill, Interpolation

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._util import validate
-from ..codecs.operation import Draws, Operation, Step
+from ..codecs.image.operation import Draws, Operation, Step
 from ..errors import UsageError
 from . import arguments, color, spatial, timm
 from .arguments import Fill, Interpolation

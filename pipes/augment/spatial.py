@@ -10,9 +10,9 @@ import numpy as np
 
 from .._util.arrays import Bytes
 from .._util.randomness import scramble
-from ..codecs.geometry import Box
-from ..codecs.operation import Spatial, bands, run
-from ..codecs.resize import _opencv
+from ..codecs.image.geometry import Box
+from ..codecs.image.operation import Spatial, bands, run
+from ..codecs.image.resize import _opencv
 from .arguments import Fill, Interpolation
 from .color import luma
 

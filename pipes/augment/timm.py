@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..codecs.operation import Draws, Step
+from ..codecs.image.operation import Draws, Step
 from ..errors import UsageError
 from . import color, spatial
 from .arguments import Fill, Interpolation

@@ -1,15 +1,15 @@
 """What bytes mean: images and other encoded values."""
 
 from .audio import Audio
-from .crops import CenterCrop, RandomResizedCrop, Resize, ResizeAndPad, ScaleJitter
 from .decoder import Decoder
 from .extensions import Array, decoder_for, is_image
-from .images import FullImage, ImageDecoder
-from .jpeg.writer import Jpeg
-from .raw import Pixels
-from .targets import Boxes, InstanceMasks, Keypoints, Mask
+from .image.crops import CenterCrop, RandomResizedCrop, Resize, ResizeAndPad, ScaleJitter
+from .image.decoder import FullImage, ImageDecoder
+from .image.encoders import Pixels
+from .image.jpeg.writer import Jpeg
+from .image.views import ByEpoch, Views
+from .targets.kinds import Boxes, InstanceMasks, Keypoints, Mask
 from .video import Clip, Video
-from .views import ByEpoch, Views
 
 __all__ = [
     "Array",

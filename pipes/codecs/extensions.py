@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from .._util import validate
 from ..errors import DataError, UsageError
 from .decoder import BytesDecoder, Decoder, is_bad_data
-from .images import FullImage
+from .image.decoder import FullImage
 
 MAX_UNPACKED_BYTES = 1 << 30
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..codecs.jpeg.layout import without_metadata
+from ..codecs.image.jpeg.layout import without_metadata
 from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values

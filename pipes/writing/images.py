@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from ..codecs import pillow
-from ..codecs.jpeg.layout import START
-from ..codecs.limits import MAX_PIXELS
-from ..codecs.metadata import exif_with, metadata_of
-from ..codecs.pixels import read_image
+from ..codecs.image import pillow
+from ..codecs.image.exif import exif_with, metadata_of
+from ..codecs.image.jpeg.layout import START
+from ..codecs.image.limits import MAX_PIXELS
+from ..codecs.image.read import read_image
 from ..errors import DataError
 
 ImageWriter = Callable[[Image.Image], tuple[bytes, list[str]]]

@@ -12,7 +12,7 @@ from support.photos import photo
 
 from shardpipes import augment as A
 from shardpipes.augment import color, operations, spatial
-from shardpipes.codecs.operation import Draws, run
+from shardpipes.codecs.image.operation import Draws, run
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 

@@ -10,7 +10,7 @@ from support.photos import photo, psnr
 import shardpipes as sp
 from shardpipes import augment as A
 from shardpipes.augment import policies, timm
-from shardpipes.codecs.operation import Draws, run
+from shardpipes.codecs.image.operation import Draws, run
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 F = v2.functional

@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin, features
 from support.photos import opened, photo, psnr, saved
 
 import shardpipes as sp
-from shardpipes.codecs import pillow
+from shardpipes.codecs.image import pillow
 
 PHOTO = photo(64, 96)
 IMAGE = Image.fromarray(PHOTO)

@@ -10,7 +10,7 @@ from support.photos import photo, psnr, saved
 
 import shardpipes as sp
 from shardpipes import augment
-from shardpipes.codecs import outlines
+from shardpipes.codecs.targets import outlines
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 tv = pytest.importorskip("torchvision.tv_tensors")

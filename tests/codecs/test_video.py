@@ -1,6 +1,7 @@
 """Clips hold the frames of a plain decode, and cost only what they need."""
 
 import io
+import logging
 import os
 import pickle
 import tarfile
@@ -303,7 +304,7 @@ def test_a_clip_is_decoded_on_the_calling_thread(monkeypatch):
         return result
 
     sp.Resize(8)(np.zeros((9, 9, 3), np.uint8))
-    sp.codecs.resize._opencv()
+    sp.codecs.image.resize._opencv()
     monkeypatch.setattr(sp.codecs.video.picture.Painter, "__call__", counting)
     before = len(os.listdir("/proc/self/task"))
     for data in videos:
@@ -332,13 +333,13 @@ def test_memory_is_flat_over_100_000_clips(tmp_path):
     samples, sizes = sp.list_shards(tmp_path / "data").read_paged(), []
     pipe = samples.decode({"video": clip}, on_error="replace", max_errors=1000).batch(50)
     with warnings.catch_warnings(action="ignore"):
-        sp.stages.decode._log.disabled = True
+        logging.getLogger("shardpipes").disabled = True
         try:
             for _ in range(100):
                 assert sum(len(batch["video"]) for batch in pipe) == 1000
                 sizes.append(psutil.Process().memory_info().rss)
         finally:
-            sp.stages.decode._log.disabled = False
+            logging.getLogger("shardpipes").disabled = False
     assert max(sizes[50:]) - max(sizes[:10]) < 8 << 20
 
 

@@ -9,9 +9,9 @@ from PIL import Image
 from support.photos import photo, saved
 
 from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, decoder_for
-from shardpipes.codecs.geometry import Box
-from shardpipes.codecs.jpeg.crop import excerpt
-from shardpipes.codecs.jpeg.layout import layout_of
+from shardpipes.codecs.image.geometry import Box
+from shardpipes.codecs.image.jpeg.crop import excerpt
+from shardpipes.codecs.image.jpeg.layout import layout_of
 from shardpipes.errors import DataError
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore")]

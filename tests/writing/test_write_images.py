@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from support.paged import contents, read
 
 import shardpipes as sp
-from shardpipes.codecs.jpeg import writer
+from shardpipes.codecs.image.jpeg import writer
 from shardpipes.writing import images, inference, paged
 from shardpipes.writing.transaction import Output
 

@@ -15,8 +15,8 @@ from ...core.collate import to_tensor
 from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
 from ..decoder import Decoder
-from ..images import ImageDecoder
-from ..operation import Draws
+from ..image.decoder import ImageDecoder
+from ..image.operation import Draws
 from .containers import MAX_FRAMES, MAX_PIXELS, pyav
 from .frames import frames_of, video_source
 from .track import Track, track_of

@@ -9,7 +9,7 @@ from ..._util.arrays import Ints
 from ...errors import DataError
 from ...storage.source import Source, as_source
 from ..decoder import Out, checked
-from ..images import ImageDecoder
+from ..image.decoder import ImageDecoder
 from .containers import MAX_PIXELS
 from .picture import Painter
 from .track import Track, part_of, track_of

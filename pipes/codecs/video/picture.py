@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes
 from ...errors import DataError
-from ..geometry import Geometry, Shape
-from ..images import _UNSOFTENED_SHRINK, FullImage, ImageDecoder, ResizingDecoder
-from ..operation import bands
-from ..resize import LINEAR_PIXELS, _opencv, mirror
-from ..then import Augmented
+from ..image.decoder import _UNSOFTENED_SHRINK, FullImage, ImageDecoder, ResizingDecoder
+from ..image.geometry import Geometry, Shape
+from ..image.operation import bands
+from ..image.resize import LINEAR_PIXELS, _opencv, mirror
+from ..image.then import Augmented
 from .containers import pyav, pyav_version
 from .packets import Turn
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...codecs import Decoder, FullImage
-from ...codecs.geometry import Shape
-from ...codecs.images import ImageDecoder
+from ...codecs.image.decoder import ImageDecoder
+from ...codecs.image.geometry import Shape
 from ...codecs.video import frames_at
 from ...codecs.video.containers import pyav
 from ...core.field import FieldSpec

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints
+from ..._util.arrays import Ints
 
 Shape = tuple[int, int]
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
-from .._util.arrays import Bytes
-from ..errors import DataError, UsageError
-from .decoder import is_bad_data
+from ..._util.arrays import Bytes
+from ...errors import DataError, UsageError
+from ..decoder import is_bad_data
 from .limits import check_size
 from .resize import _opencv
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..._util import validate
-from ...errors import UsageError
+from ...._util import validate
+from ....errors import UsageError
 from .. import resize
+from ..exif import Metadata, upright
 from ..limits import MAX_PIXELS
-from ..metadata import Metadata, upright
-from ..pixels import read_image
+from ..read import read_image
 from .layout import with_index
 from .metadata import metadata_segments
 

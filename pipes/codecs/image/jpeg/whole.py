@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from ..._util.arrays import Bytes
-from ...errors import DataError
+from ...._util.arrays import Bytes
+from ....errors import DataError
+from ...decoder import is_bad_data
 from .. import pillow
-from ..decoder import is_bad_data
 from ..limits import check_size
 from .layout import END, START, segment
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .._util.arrays import Bytes
-from .._util.wording import typed_repr
+from ..._util.arrays import Bytes
+from ..._util.wording import typed_repr
 from .resize import _opencv
 
 T = TypeVar("T")

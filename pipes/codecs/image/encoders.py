@@ -3,11 +3,11 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from .._util import validate
+from ..._util import validate
 from . import ppm, resize
+from .exif import upright
 from .limits import MAX_PIXELS
-from .metadata import upright
-from .pixels import read_image
+from .read import read_image
 
 
 @dataclass(frozen=True)

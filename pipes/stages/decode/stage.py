@@ -14,23 +14,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, Keys
-from .._util.randomness import derive
-from .._util.threads import fair_share, ordered_map
-from ..codecs import Audio, Decoder
-from ..codecs.samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder
-from ..codecs.views import ByEpoch
-from ..core.collate import collate
-from ..core.dataset import Column, Measure
-from ..core.field import FieldSpec, common_spec
-from ..core.lazy import MISSING, Lazy, Record
-from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
-from ..errors import DataError, UsageError
-from ..storage.source import UnreadableError
-from .durations import headers
-from .functions import Map
-from .node import Node, Stage, node
-from .traits import Traits
+from ..._util.arrays import Ints, Keys
+from ..._util.randomness import derive
+from ..._util.threads import fair_share, ordered_map
+from ...codecs import Audio, Decoder
+from ...codecs.image.views import ByEpoch
+from ...core.collate import collate
+from ...core.dataset import Column, Measure
+from ...core.field import FieldSpec, common_spec
+from ...core.lazy import MISSING, Lazy, Record
+from ...core.plan import Applied, Context, Element, Origin, Plan, Rows
+from ...errors import DataError, UsageError
+from ...storage.source import UnreadableError
+from ..durations import headers
+from ..functions import Map
+from ..node import Node, Stage, node
+from ..traits import Traits
+from .samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder
 
 OnError = Literal["raise", "skip", "replace"]
 

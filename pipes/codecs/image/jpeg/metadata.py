@@ -4,7 +4,7 @@ import re
 import warnings
 from itertools import takewhile
 
-from ..metadata import EXIF_START, Metadata, exif_with, orientation_in, reset_orientation
+from ..exif import EXIF_START, Metadata, exif_with, orientation_in, reset_orientation
 from .layout import segment
 from .whole import segments
 

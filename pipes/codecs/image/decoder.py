@@ -9,20 +9,20 @@ from typing import Any, ClassVar, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util import validate
-from .._util.arrays import Bytes
-from ..core.collate import collate
-from ..core.field import UNKNOWN, FieldSpec
-from ..errors import DataError, UsageError
+from ..._util import validate
+from ..._util.arrays import Bytes
+from ...core.collate import collate
+from ...core.field import UNKNOWN, FieldSpec
+from ...errors import DataError, UsageError
+from ..decoder import Decoder
 from . import resize
-from .decoder import Decoder
+from .exif import upright
 from .geometry import Box, Geometry, Shape
 from .jpeg.crop import excerpt
 from .jpeg.layout import END, Layout, layout_of
 from .jpeg.metadata import read_metadata
 from .limits import MAX_PIXELS, check_size
-from .metadata import upright
-from .pixels import Mode, file_bytes, is_stored_decoded, read_image
+from .read import Mode, file_bytes, is_stored_decoded, read_image
 from .resize import Interpolation
 
 Job = Callable[[Bytes | None], Bytes]

@@ -12,7 +12,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from ..._util.arrays import Bytes
+from ...._util.arrays import Bytes
 from .. import resize
 from ..geometry import Box
 from .layout import END, SIZE, Layout, interval_ends

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from .._util.arrays import Bytes
+from ..._util.arrays import Bytes
 
 _HEADER = re.compile(rb"P6\n#shardpipes 1 orientation ([0-8])\n(\d{1,5}) (\d{1,5})\n255\n")
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .._util import global_rng
-from .._util.arrays import Bytes
-from ..core.collate import to_array
-from ..core.field import UNKNOWN, FieldSpec
-from ..errors import UsageError
-from .decoder import Decoder, filled
+from ..._util import global_rng
+from ..._util.arrays import Bytes
+from ...core.collate import to_array
+from ...core.field import UNKNOWN, FieldSpec
+from ...errors import UsageError
+from ..decoder import Decoder, filled
+from .decoder import ImageDecoder, Job, _is_clip
 from .geometry import Geometry, Shape
-from .images import ImageDecoder, Job, _is_clip
 from .jpeg.layout import Layout
 from .operation import Draws, Operation, Step, run
 

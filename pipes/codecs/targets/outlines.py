@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes
-from ..errors import DataError
-from .limits import check_size
+from ..._util.arrays import Bytes
+from ...errors import DataError
+from ..image.limits import check_size
 
 
 def fill_polygon(mask: Bytes, corners: NDArray[np.float64]) -> None:

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.threads import serial_torch
-from ..core.collate import to_tensor, wrap_like
-from ..core.field import FieldSpec
-from ..errors import DataError, UsageError
-from . import tv
-from .decoder import Decoder, is_encoded
-from .images import FullImage, ImageDecoder
-from .operation import Operation
-from .pixels import image_size
-from .targets import Boxes, InstanceMasks, Keypoints, Placement, Target
-from .then import Augmented, _name
-from .views import Views
+from ..._util.threads import serial_torch
+from ...core.collate import to_tensor, wrap_like
+from ...core.field import FieldSpec
+from ...errors import DataError, UsageError
+from .. import tv_tensors as tv
+from ..decoder import Decoder, is_encoded
+from ..image.decoder import FullImage, ImageDecoder
+from ..image.operation import Operation
+from ..image.read import image_size
+from ..image.then import Augmented, _name
+from ..image.views import Views
+from .kinds import Boxes, InstanceMasks, Keypoints, Placement, Target
 
 Parser = Callable[[str], Decoder | None]
 

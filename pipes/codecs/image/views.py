@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._util import validate
-from .._util.randomness import derive
-from ..core.collate import collate
-from ..errors import DataError, UsageError
-from .decoder import Decoder, filled
-from .images import ImageDecoder, _is_clip
+from ..._util import validate
+from ..._util.randomness import derive
+from ...core.collate import collate
+from ...errors import DataError, UsageError
+from ..decoder import Decoder, filled
+from .decoder import ImageDecoder, _is_clip
 from .jpeg.crop import pixels_decoded
-from .pixels import Shared, file_bytes
+from .read import Shared, file_bytes
 
 Path = tuple[str] | tuple[str, int]
 

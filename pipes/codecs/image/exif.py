@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from .._util.arrays import Bytes
-from .decoder import is_bad_data
+from ..._util.arrays import Bytes
+from ..decoder import is_bad_data
 
 _TAG = ExifTags.Base.Orientation
 EXIF_START = b"Exif\0\0"

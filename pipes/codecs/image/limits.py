@@ -1,6 +1,6 @@
 """How large an image may be."""
 
-from ..errors import DataError
+from ...errors import DataError
 
 MAX_PIXELS = 178_956_970  # where Pillow refuses, too
 MAX_SIDE = 65_500  # as in libjpeg

@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
-from .._util import validate
-from ..errors import UsageError
+from ..._util import validate
+from ...errors import UsageError
+from .decoder import ResizingDecoder
 from .geometry import Box, Geometry, Shape
-from .images import ResizingDecoder
 from .limits import MAX_PIXELS, check_size
 from .operation import Draws
 

@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._util.threads import for_each
-from ..core.bad import raise_if_bad
-from ..core.collate import as_list, as_sample, has_tensor_type, to_tensor
-from ..core.field import UNKNOWN, FieldSpec
-from ..core.lazy import MISSING, Lazy, Record
-from ..core.plan import Applied, Origin, Rows
-from ..errors import DataError
-from ..memory import pool
-from ..storage.source import UnreadableError, as_source
-from . import tv
-from .decoder import BytesDecoder, Decoder, checked, filled, is_bad_data, is_encoded
-from .extensions import decoder_for
-from .images import FullImage, ImageDecoder
-from .scenes import Links
-from .targets import Target
-from .views import Views
+from ..._util.threads import for_each
+from ...codecs import tv_tensors as tv
+from ...codecs.decoder import BytesDecoder, Decoder, checked, filled, is_bad_data, is_encoded
+from ...codecs.extensions import decoder_for
+from ...codecs.image.decoder import FullImage, ImageDecoder
+from ...codecs.image.views import Views
+from ...codecs.targets.kinds import Target
+from ...codecs.targets.links import Links
+from ...core.bad import raise_if_bad
+from ...core.collate import as_list, as_sample, has_tensor_type, to_tensor
+from ...core.field import UNKNOWN, FieldSpec
+from ...core.lazy import MISSING, Lazy, Record
+from ...core.plan import Applied, Origin, Rows
+from ...errors import DataError
+from ...memory import pool
+from ...storage.source import UnreadableError, as_source
 
 Decoders = Mapping[str, Decoder | Target | Callable[[Any], Any] | None]
 """What `decode` takes for each field: a decoder, a plain function, or None to leave it alone."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes, Ints
-from .._util.threads import serial_torch
+from ..._util.arrays import Bytes, Ints
+from ..._util.threads import serial_torch
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 

@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util import validate
-from .._util.wording import typed_repr
-from ..core.collate import to_array
-from ..core.field import UNKNOWN, FieldSpec
-from ..errors import DataError, UsageError
-from . import outlines, resize
-from .extensions import _dtype
-from .geometry import Geometry, Shape
-from .images import FullImage, ImageDecoder
+from ..._util import validate
+from ..._util.wording import typed_repr
+from ...core.collate import to_array
+from ...core.field import UNKNOWN, FieldSpec
+from ...errors import DataError, UsageError
+from ..extensions import _dtype
+from ..image import resize
+from ..image.decoder import FullImage, ImageDecoder
+from ..image.geometry import Geometry, Shape
+from . import outlines
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 CanvasSize = tuple[float, float] | str | None

@@ -9,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from .._util.validate import embedded
-from ..core.collate import has_tensor_type, to_array
-from ..errors import DataError
+from ..._util.validate import embedded
+from ...core.collate import has_tensor_type, to_array
+from ...errors import DataError
 from . import pillow, ppm
+from .exif import Metadata, metadata_of
 from .geometry import Shape
 from .jpeg.layout import START, layout_of
 from .jpeg.metadata import read_metadata
 from .jpeg.whole import decode_whole
 from .limits import check_size
-from .metadata import Metadata, metadata_of
 
 Mode = Literal["RGB", "L", "RGBA", "keep"]
 Read = tuple[NDArray[Any], Callable[[], Metadata]]

@@ -1,0 +1,1 @@
+"""Masks, boxes and keypoints, which follow the crop of their image."""
