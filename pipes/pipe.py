@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._util.validate import check_callable, check_choice, check_int, check_seed
-from .codecs import Decoder
+from .codecs import ByEpoch, Decoder
 from .codecs.targets.kinds import Target
 from .core.collate import Collate
 from .core.plan import Context
@@ -167,9 +167,9 @@ class Pipe(PlanningMethods):
         if not isinstance(fields, Mapping | None):
             raise UsageError("decode() takes a dict of decoders, such as {'image': Resize(224)}")
         for name, decoder in (fields or {}).items():
-            if isinstance(decoder, type) and issubclass(decoder, Decoder | Target):
+            if isinstance(decoder, type) and issubclass(decoder, Decoder | ByEpoch | Target):
                 raise UsageError(f"give {name!r} an instance, such as {decoder.__name__}(...)")
-            if not isinstance(decoder, Target | None):
+            if not isinstance(decoder, ByEpoch | Target | None):
                 check_callable(f"field {name!r} of decode()", decoder)
         stage = decode.Decode(
             self._chain,

@@ -35,7 +35,7 @@ def keeping_checkpoints(pipe: Pipe) -> Pipe:
 class _Jitter(ScaleJitter):
     root: int = field(default=0, kw_only=True)
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
         rng = np.random.default_rng([self.root, key])
         factor = rng.uniform(*self.scale)
         h, w = self._box_size(height, width, factor)

@@ -3,7 +3,7 @@
 import errno
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +16,8 @@ from ..errors import DataError, PipeError
 from ..storage.source import Source, as_source
 
 Out = NDArray[Any] | None
+Spec = FieldSpec | Mapping[str, FieldSpec]
+"""Describes one array, or a dict of arrays."""
 
 
 class Decoder(ABC):
@@ -25,15 +27,19 @@ class Decoder(ABC):
     since several threads may call it at once.
 
     Attributes:
-        spec: What the results are. If it has a dtype and a shape, each result is decoded
-            straight into the batch's memory.
+        spec: What the results are: a `FieldSpec`, or a dict of them if each result is a dict. If
+            all dtypes and shapes are given, results are decoded straight into the batch's memory.
         releases_gil: Whether most of the work is done without the GIL, so that threads help.
         channels_last: Whether `decode` makes pixels as (..., H, W, C). Callers then get a
-            (..., C, H, W) tensor on that memory. `spec.shape` is the shape that `decode` makes.
+            (..., C, H, W) tensor on that memory. `spec` has the shape that `decode` makes. Arrays
+            with fewer than three axes keep their shape.
+        as_tensors: Whether callers get tensors in place of arrays. `channels_last` implies it.
         zero_copy: Whether `decode` also takes bytes as a read-only uint8 array, which saves a
             copy. The result must not be a view of that array.
         seeks: Whether `decode` takes bytes as a `Source`: a seekable file, of which only the
             parts that it reads are fetched.
+        is_random: Whether the result depends on the key.
+        functions: The user's functions that `decode` calls. Checkpoints compare their arguments.
 
     >>> import shardpipes as sp
     >>> class Excerpt(Decoder):
@@ -48,23 +54,25 @@ class Decoder(ABC):
     torch.Size([8, 4])
     """
 
-    spec: FieldSpec = UNKNOWN
+    spec: Spec = UNKNOWN
     releases_gil: ClassVar[bool] = False
     channels_last: ClassVar[bool] = False
+    as_tensors: ClassVar[bool] = False
     zero_copy: ClassVar[bool] = False
     seeks: ClassVar[bool] = False
-    _is_random: ClassVar[bool] = True
+    is_random: bool = True
+    functions: Sequence[Any] = ()
 
     @abstractmethod
-    def decode(self, source: Any, key: int, out: Out = None) -> Any:
+    def decode(self, source: Any, key: int, out: Any = None) -> Any:
         """Decode one value. Raise `DataError` if it is bad.
 
         Args:
             source: The field's value, such as the bytes of a file.
             key: A 64-bit number, from which all randomness must come. The fields of one sample
                 get the same key.
-            out: Memory for the result, if `spec` has a dtype and a shape. Fill it and return it,
-                or return another such array, which is then copied.
+            out: Memory for the result, if `spec` gives all dtypes and shapes: an array, or a dict
+                of arrays. Fill it and return it, or return other such arrays, which are copied.
 
         >>> import shardpipes as sp
         >>> sp.Array("uint8").decode(b"ab", key=0)
@@ -85,11 +93,21 @@ class Decoder(ABC):
         True
         """
         source = as_source(source) if self.seeks else source
-        out = self._empty(np.empty, ()) if self._fits(source) else None
-        return self._present(filled(out, checked(source, self.decode, source, self._key(key), out)))
+        out = allocate(self.spec_for(source), np.empty)
+        result = checked(source, self.decode, source, key_for(self, key), out)
+        return present(self, filled(out, result))
 
-    def prepare(self, source: Any, key: int) -> Callable[[Out], Any]:
-        """`decode` in two halves: `prepare(source, key)(out)`. Only the second half may fail.
+    def spec_for(self, source: Any) -> Spec:
+        """The spec of the result for one value. Override it if some values do not fit `spec`.
+
+        >>> import shardpipes as sp
+        >>> sp.Resize((4, 6)).spec_for(b"a file").shape
+        (4, 6, 3)
+        """
+        return self.spec
+
+    def prepare(self, source: Any, key: int) -> Callable[[Any], Any]:
+        """Split `decode` in two halves: `prepare(source, key)(out)`. Only the second may fail.
 
         Few decoders need to override this. One that does puts its Python work in the first half.
         That work is then done for several values in a row, while the interpreter is still in the
@@ -101,28 +119,40 @@ class Decoder(ABC):
         """
         return functools.partial(self.decode, source, key)
 
-    @property
-    def _user_functions(self) -> list[Any]:
-        """The user's own code inside this decoder, whose arguments its `repr` does not show."""
-        return []
 
-    def _key(self, key: int | None) -> int:
-        if key is not None:
-            return key
-        # A decoder that draws nothing leaves the global generator as it is.
-        return int(torch.randint(2**63 - 1, (), device="cpu")) if self._is_random else 0
+def key_for(decoder: Decoder, key: int | None) -> int:
+    """Return `key`, or for a random decoder without one, a number from torch's global generator."""
+    if key is not None:
+        return key
+    return int(torch.randint(2**63 - 1, (), device="cpu")) if decoder.is_random else 0
 
-    def _fits(self, source: Any) -> bool:
-        """Whether the result for `source` has the dtype and the shape of `spec`."""
-        return self.spec.dtype is not None and self.spec.shape is not None
 
-    def _empty(self, allocate: Callable[..., Any], counts: tuple[int, ...]) -> Any:
-        """Memory for results that fit, with `counts` as further axes in front."""
-        return allocate((*counts, *(self.spec.shape or ())), self.spec.dtype)
+def is_complete(spec: Spec) -> bool:
+    """Whether `spec` gives every dtype and shape, so that memory can be allocated for a result."""
+    if isinstance(spec, FieldSpec):
+        return spec.dtype is not None and spec.shape is not None
+    return all(map(is_complete, spec.values()))
 
-    def _present(self, result: Any) -> Any:
-        """What callers get for a result of `decode`, or for a batch of results."""
-        return to_tensor(result).movedim(-1, -3) if self.channels_last else result
+
+def allocate(spec: Spec, empty: Callable[..., Any], *counts: int) -> Any:
+    """Allocate memory for results, with `counts` as leading axes. None if `spec` is incomplete."""
+    if not is_complete(spec):
+        return None
+    if isinstance(spec, FieldSpec):
+        return empty((*counts, *(spec.shape or ())), spec.dtype)
+    return {name: allocate(part, empty, *counts) for name, part in spec.items()}
+
+
+def present(decoder: Decoder, result: Any, batch_axes: int = 0) -> Any:
+    """Convert a result of `decoder.decode`, or a batch of results, to what callers get."""
+    if not (decoder.channels_last or decoder.as_tensors):
+        return result
+    if isinstance(result, dict):
+        return {name: present(decoder, part, batch_axes) for name, part in result.items()}
+    if not isinstance(result, np.ndarray):
+        return result
+    is_image = decoder.channels_last and result.ndim - batch_axes >= 3
+    return to_tensor(result).movedim(-1, -3) if is_image else to_tensor(result)
 
 
 def checked(source: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
@@ -134,10 +164,15 @@ def checked(source: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
             source._raise_failure()
 
 
-def filled(out: Out, result: Any) -> Any:
-    """`result`, copied into `out` if there is one."""
+def filled(out: Any, result: Any) -> Any:
+    """Copy `result` into `out` and return `out`. Without `out`, return `result`."""
     if out is None or result is out:
         return result
+    if isinstance(out, dict):
+        if not isinstance(result, Mapping) or result.keys() != out.keys():
+            keys = list(result) if isinstance(result, Mapping) else type(result).__name__
+            raise DataError(f"the decoder returned {keys}, but its spec says {list(out)}")
+        return {name: filled(part, result[name]) for name, part in out.items()}
     array = np.asarray(result)
     if (array.dtype, array.shape) != (out.dtype, out.shape):
         found = "None" if result is None else f"{array.dtype} of shape {array.shape}"
@@ -151,15 +186,16 @@ def filled(out: Out, result: Any) -> Any:
 class BytesDecoder(Decoder):
     """A decoder with no randomness. A list of encoded values, as a window holds, gives a list."""
 
-    _is_random = False
+    is_random = False
 
     @abstractmethod
-    def _load(self, data: Any) -> Any: ...
+    def load(self, data: Any) -> Any:
+        """Decode the bytes of one value."""
 
     def decode(self, source: Any, key: int = 0, out: Out = None) -> Any:
         if isinstance(source, list) and is_encoded(source):
-            return [self._load(part) for part in source]
-        return self._load(source)
+            return [self.load(part) for part in source]
+        return self.load(source)
 
 
 def is_encoded(value: Any, arrays: bool = False) -> bool:

@@ -54,11 +54,11 @@ def _extension(name: str) -> str:
 @dataclass(frozen=True)
 class _ByExtension(BytesDecoder):
     extension: str
-    load: Callable[[bytes], Any]
+    parse: Callable[[bytes], Any]
 
-    def _load(self, data: Any) -> Any:
+    def load(self, data: Any) -> Any:
         try:
-            return self.load(data if isinstance(data, bytes) else memoryview(data).tobytes())
+            return self.parse(data if isinstance(data, bytes) else memoryview(data).tobytes())
         except Exception as error:  # Each library has errors of its own.
             if isinstance(error, DataError) or not is_bad_data(error):
                 raise
@@ -163,10 +163,15 @@ class Array(BytesDecoder):
         sides = tuple(validate.check_int("shape", side, least=-1) for side in sides)
         if sides.count(-1) > 1 or (-1 in sides and 0 in sides):
             raise UsageError(f"shape may have one -1, and then no 0, not {shape!r}")
-        object.__setattr__(self, "dtype", _dtype(dtype))
+        object.__setattr__(self, "dtype", checked_dtype(dtype))
         object.__setattr__(self, "shape", sides)
 
-    def _load(self, data: Any) -> NDArray[Any]:
+    def load(self, data: Any) -> NDArray[Any]:
+        """Decode the bytes of one array.
+
+        >>> Array("uint8").load(b"ab")
+        array([97, 98], dtype=uint8)
+        """
         try:
             raw = bytearray(data.tobytes() if isinstance(data, np.ndarray) else memoryview(data))
         except TypeError:
@@ -182,7 +187,8 @@ class Array(BytesDecoder):
         return f"Array({str(self.dtype)!r}, {self.shape})"
 
 
-def _dtype(value: Any) -> np.dtype[Any]:
+def checked_dtype(value: Any) -> np.dtype[Any]:
+    """Convert a numpy or torch dtype, or its name, to a numpy dtype."""
     name = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
     try:
         dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)

@@ -83,7 +83,7 @@ class Map(Stage):
 
     @property
     def draws(self) -> bool:
-        return self.seed_globals or (isinstance(self.fn, Decoder) and self.fn._is_random)
+        return self.seed_globals or (isinstance(self.fn, Decoder) and self.fn.is_random)
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         if isinstance(self.fn, Decoder):

@@ -86,6 +86,34 @@ def test_lists_and_4d_arrays_reach_a_decoder_whole_and_dicts_are_batched():
     assert samples.decode({"x": decoder}).batch(2).peek()["x"]["count"].tolist() == [2, 5]
 
 
+@pytest.mark.parametrize("on_error", ["raise", "replace"])
+def test_a_dict_of_specs_is_decoded_in_the_batch(sounds, on_error):
+    outs = []
+
+    class Pair(Decoder):
+        channels_last = True
+
+        def __init__(self):
+            self.spec = {"image": FieldSpec("uint8", (2, 4, 3)), "range": FieldSpec("int64", (2,))}
+
+        def decode(self, source, key, out=None):
+            if on_error == "replace" and source[0] == 1:
+                raise sp.DataError("bad")
+            outs.append(out)
+            out["image"][...] = source[0]
+            return {"image": out["image"], "range": np.array([source[0], source[-1]])}
+
+    for route in [sounds.map(dict), sounds]:
+        outs.clear()
+        batch = route.decode({"sound": Pair()}, on_error=on_error).batch(4).peek()
+        images, ranges = batch["sound"]["image"], batch["sound"]["range"]
+        assert images.shape == (4, 3, 2, 4) and images[:, 0, 0, 0].tolist() == batch["n"].tolist()
+        assert ranges.tolist() == [[n, n + 98] for n in batch["n"].tolist()]
+    assert outs[0]["image"].ctypes.data == images.data_ptr()
+    with pytest.raises(sp.DataError, match=r"returned \['image'\], but its spec says"):
+        returning(lambda _: {"image": 0}, Pair().spec)(b"")
+
+
 def test_ragged_results_are_always_a_list(sounds):
     decoder = returning(lambda _: np.zeros(3), FieldSpec(ragged=True))
     for route in [sounds, sounds.map(dict)]:

@@ -63,9 +63,9 @@ def by_torchvision(value, geometry, fill=0):
     ids=repr,
 )
 def test_everything_moves_as_in_torchvision(crop, monkeypatch):
-    used, geometry_of = {}, type(crop)._geometry
+    used, geometry_of = {}, type(crop).geometry
     monkeypatch.setattr(
-        type(crop), "_geometry", lambda s, *a: used.setdefault(a, geometry_of(s, *a))
+        type(crop), "geometry", lambda s, *a: used.setdefault(a, geometry_of(s, *a))
     )
     fields = {**FIELDS, "image": crop, "mask": sp.Mask()}
     results = decoded(SAMPLE, fields, 12)
@@ -95,7 +95,7 @@ def test_everything_moves_as_in_torchvision(crop, monkeypatch):
 
 
 def test_scale_jitter_draws_its_scales_places_and_flips():
-    found = [sp.ScaleJitter(100, flip=True)._geometry(500, 1000, key) for key in range(1000)]
+    found = [sp.ScaleJitter(100, flip=True).geometry(500, 1000, key) for key in range(1000)]
     factors = np.array([g.shape[0] / g.box.height * 10 for g in found])
     assert np.abs(np.sort(factors) - np.linspace(0.1, 2, 1000)).max() < 0.1
     places = [g.box.left / (1000 - g.box.width) for g in found if g.box.width < 900]

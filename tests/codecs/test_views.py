@@ -93,7 +93,6 @@ def test_checkpoints_tell_views_apart():
         lambda: sp.ByEpoch({1: SMALL}),
         lambda: sp.ByEpoch({0: 224}),
         lambda: sp.ByEpoch({0: SMALL, -1: BIG}),
-        lambda: sp.ByEpoch({0: SMALL})(JPEG),
         lambda: sp.from_iterable([1]).repeat_each(0),
     ],
 )

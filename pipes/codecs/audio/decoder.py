@@ -14,11 +14,10 @@ import numpy as np
 from ..._util import validate
 from ..._util.arrays import Ints
 from ..._util.randomness import derive
-from ...core.collate import to_tensor
-from ...core.field import FieldSpec
+from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
 from ...storage.source import Source, as_source
-from ..decoder import Decoder
+from ..decoder import Decoder, Spec
 from .flac import Flac
 from .mp3 import Mp3, after_tags
 from .ogg import Ogg
@@ -54,7 +53,7 @@ class Audio(Decoder):
     """
 
     releases_gil = True
-    seeks = True
+    seeks = as_tensors = True
 
     rate: int | None = None
     _: KW_ONLY
@@ -88,7 +87,7 @@ class Audio(Decoder):
             raise UsageError(f"seconds={self.seconds} passes the limit of max_samples={limit:,}")
         shape = (1, size) if size and self.mono and not self.lengths else None
         put("spec", FieldSpec(np.dtype(np.float32), shape, self.seconds is None, "audio"))
-        put("_is_random", self.seconds is not None and self.start == "random")
+        put("is_random", self.seconds is not None and self.start == "random")
         _load_libraries()
 
     def decode(self, source: Any, key: int, out: Samples | None = None) -> Any:
@@ -116,7 +115,7 @@ class Audio(Decoder):
             _resample(sound, rate, start, out[:, :length])
         if length < size:
             self._pad(out, length)
-        return {"samples": self._present(out), "length": length} if self.lengths else out
+        return {"samples": out, "length": length} if self.lengths else out
 
     def _measure(self, frames: Ints, own_rate: Ints) -> tuple[Ints, Ints, Ints]:
         """The samples of such files once resampled, those of the results, and the results' rate."""
@@ -150,11 +149,13 @@ class Audio(Decoder):
                 stacklevel=1,
             )
 
-    def _fits(self, source: Any) -> bool:
-        return super()._fits(source) and not isinstance(source, list)
+    def spec_for(self, source: Any) -> Spec:
+        """The spec of the result for one value. That of a list of files is not known.
 
-    def _present(self, result: Any) -> Any:
-        return to_tensor(result) if isinstance(result, np.ndarray) else result
+        >>> Audio(16_000, seconds=1).spec_for(b"a file").shape
+        (1, 16000)
+        """
+        return UNKNOWN if isinstance(source, list) else self.spec
 
     def __repr__(self) -> str:
         given = [f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default]

@@ -11,10 +11,10 @@ import xxhash
 
 from ..._util import validate
 from ...errors import UsageError
-from .decoder import ResizingDecoder
 from .geometry import Box, Geometry, Shape
 from .limits import MAX_PIXELS, check_size
 from .operation import Draws
+from .resizing import ResizingDecoder
 
 Size = int | Sequence[int]
 
@@ -48,7 +48,7 @@ class Resize(ResizingDecoder):
     def shape(self) -> Shape | None:
         return None if isinstance(self.size, int) else _pair(self.size)
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
         shape = _resized(height, width, self.size, self.max_pixels)
         return Geometry(Box(0, 0, height, width), shape, shape)
 
@@ -72,7 +72,7 @@ class RandomResizedCrop(ResizingDecoder):
     torch.Size([3, 16, 16])
     """
 
-    _is_random = True
+    is_random = True
 
     size: Size
     scale: tuple[float, float] = (0.08, 1.0)
@@ -125,7 +125,7 @@ class RandomResizedCrop(ResizingDecoder):
         step = 1 << shrink.bit_length() - 1
         return Box(*(value - value % step for value in box))
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
         shape = self.shape
         return Geometry(self.box(height, width, key), shape, shape, self.flips(key))
 
@@ -149,7 +149,7 @@ class CenterCrop(ResizingDecoder):
     torch.Size([3, 16, 16])
     """
 
-    _is_exact = True
+    is_exact = True
 
     size: Size
     resize: Size | None = None
@@ -164,7 +164,7 @@ class CenterCrop(ResizingDecoder):
     def shape(self) -> Shape:
         return _pair(self.size)
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
         shape = height, width
         if self.resize is not None:
             shape = _resized(height, width, self.resize, self.max_pixels)
@@ -188,10 +188,6 @@ class _PaddedDecoder(ResizingDecoder):
     @property
     def shape(self) -> Shape:
         return _pair(self.size)
-
-    @property
-    def _fill(self) -> int:
-        return self.fill
 
     def _fitting(self, height: int, width: int) -> float:
         """The factor at which an image just fits."""
@@ -226,7 +222,7 @@ class ScaleJitter(_PaddedDecoder):
     torch.Size([3, 16, 16])
     """
 
-    _is_random = True
+    is_random = True
 
     scale: tuple[float, float] = (0.1, 2.0)
     flip: bool = False
@@ -246,7 +242,7 @@ class ScaleJitter(_PaddedDecoder):
         """
         return self.flip and _heads(key)
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
         draws = Draws(int(key), b"scale jitter")
         factor = draws.uniform(*self.scale) * (self._fitting(height, width) if self.fit else 1)
         h, w = self._box_size(height, width, factor)
@@ -279,7 +275,7 @@ class ResizeAndPad(_PaddedDecoder):
     [[1, 1], [9, 9]]
     """
 
-    _is_exact = True
+    is_exact = True
 
     enlarge: bool = field(default=True, kw_only=True)
 
@@ -287,7 +283,7 @@ class ResizeAndPad(_PaddedDecoder):
         super().__post_init__()
         validate.check_choice("enlarge", self.enlarge, False, True)
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
         factor = self._fitting(height, width)
         return self._scaled(Box(0, 0, height, width), factor if self.enlarge else min(1, factor))
 

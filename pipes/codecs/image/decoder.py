@@ -1,10 +1,12 @@
-"""What all image decoders share: decode, crop, resize and flip in one step."""
+"""The base of all image decoders, the whole image, and a decoder followed by operations."""
+
+from __future__ import annotations
 
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,23 +15,19 @@ from ..._util import validate
 from ..._util.arrays import Bytes
 from ...core.collate import collate
 from ...core.field import UNKNOWN, FieldSpec
-from ...errors import DataError, UsageError
-from ..decoder import Decoder
-from . import resize
+from ...errors import UsageError
+from ..decoder import Decoder, Spec, filled, key_for, present
 from .exif import upright
 from .geometry import Box, Geometry, Shape
-from .jpeg.crop import excerpt
-from .jpeg.layout import END, Layout, layout_of
-from .jpeg.metadata import read_metadata
-from .limits import MAX_PIXELS, check_size
-from .read import Mode, file_bytes, is_stored_decoded, read_image
-from .resize import Interpolation
+from .limits import MAX_PIXELS
+from .operation import Operation, run
+from .read import Mode, file_bytes, read_image
+from .then import Function, OperationList, as_pixels, checked_pixels
 
 Job = Callable[[Bytes | None], Bytes]
 
-_CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
+CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 _UINT8 = np.dtype(np.uint8)
-_UNSOFTENED_SHRINK = 1.15  # Up to here, a resize without antialiasing loses little.
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +41,7 @@ class ImageDecoder(Decoder):
     """
 
     releases_gil = channels_last = zero_copy = True
-    _is_random = False
+    is_random = False
 
     _: KW_ONLY
     mode: Mode = "RGB"
@@ -60,11 +58,19 @@ class ImageDecoder(Decoder):
         """The height and width of every result, or None if they vary."""
         return None
 
-    @property
+    @functools.cached_property
     def spec(self) -> FieldSpec:  # type: ignore[override]
         if self.mode == "keep":
             return UNKNOWN
-        return FieldSpec(_UINT8, self.shape and (*self.shape, _CHANNELS[self.mode]))
+        return FieldSpec(_UINT8, self.shape and (*self.shape, CHANNELS[self.mode]))
+
+    def spec_for(self, source: Any) -> Spec:
+        """The spec of the result for one value. That of a list of frames is not known.
+
+        >>> FullImage().spec_for([b"a file", b"another"]).dtype is None
+        True
+        """
+        return UNKNOWN if is_clip(source) else self.spec
 
     @abstractmethod
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
@@ -82,12 +88,12 @@ class ImageDecoder(Decoder):
         >>> sp.Resize((4, 6))([np.zeros((30, 40, 3), np.uint8)] * 5).shape
         torch.Size([5, 3, 4, 6])
         """
-        key = self._key(key)
-        if _is_clip(source):  # one key, so that all its frames are cropped alike
+        key = key_for(self, key)
+        if is_clip(source):  # one key, so that all its frames are cropped alike
             return collate([self(frame, key) for frame in source])
-        return self._present(self.decode(source, key))
+        return present(self, self.decode(source, key))
 
-    def then(self, *operations: Any) -> "ImageDecoder":
+    def then(self, *operations: Any) -> ImageDecoder:
         """A decoder that also applies these, in order, in the batch's memory.
 
         Args:
@@ -100,22 +106,24 @@ class ImageDecoder(Decoder):
         >>> train(np.zeros((30, 40, 3), np.uint8), key=7).dtype
         torch.float32
         """
-        from .then import augmented  # It builds on this module.
-
-        return augmented(self, operations)
+        if not operations:
+            return self
+        earlier = self.operations if isinstance(self, Augmented) else ()
+        options = {f.name: getattr(self, f.name) for f in fields(ImageDecoder)}
+        return Augmented(self.base, (*earlier, *operations), **options)
 
     @property
-    def _base(self) -> "ImageDecoder":
+    def base(self) -> ImageDecoder:
         """This decoder without the operations of `then`."""
-        return self
+        return self.decoder if isinstance(self, Augmented) else self
 
-    def _geometry(self, height: int, width: int, key: int) -> Geometry:
-        """Where the pixels of an upright image of this size go."""
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
+        """Return the crop, resize, flip and padding that `key` gives an image of this size.
+
+        >>> FullImage().geometry(30, 40, key=7).box
+        Box(top=0, left=0, height=30, width=40)
+        """
         return Geometry(Box(0, 0, height, width), (height, width), (height, width))
-
-    def _layout(self, data: memoryview) -> Layout | None:
-        """The layout of a file of which this decoder can decode its box alone."""
-        return None
 
     def _pixels(self, source: Any, blends: bool = False) -> NDArray[Any]:
         """All the pixels of an image. They may be a view of `source`."""
@@ -126,9 +134,6 @@ class ImageDecoder(Decoder):
                 'something else. Pass interpolation="nearest".'
             )
         return upright(pixels, metadata().orientation) if self.exif_transpose else pixels
-
-    def _fits(self, source: Any) -> bool:
-        return self.mode != "keep" and self.shape is not None and not _is_clip(source)
 
     def __repr__(self) -> str:
         # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
@@ -165,110 +170,71 @@ class FullImage(ImageDecoder):
         pixels = self._pixels(source)
         if out is None and file_bytes(source) is not None:
             return np.require(pixels, requirements=["C", "W"])
-        out = _output(out, pixels.shape, pixels.dtype)
+        out = output(out, pixels.shape, pixels.dtype)
         out[...] = pixels
         return out
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
-class ResizingDecoder(ImageDecoder):
-    """Carries out a `_geometry`, by the quickest route that the source allows."""
+@dataclass(frozen=True, repr=False)
+class Augmented(ImageDecoder):
+    """What `decoder.then(*operations)` returns."""
 
-    _is_exact: ClassVar[bool] = False
+    is_random = True
 
-    interpolation: Interpolation = "bilinear"
+    decoder: ImageDecoder
+    operations: tuple[Operation | Function, ...]
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        validate.check_choice("interpolation", self.interpolation, *get_args(Interpolation))
+        self.operation_list.check(keeps_values=self.mode == "keep")
+
+    @functools.cached_property
+    def operation_list(self) -> OperationList:
+        return OperationList(self.operations)
+
+    @functools.cached_property
+    def functions(self) -> list[Any]:  # type: ignore[override]
+        return [step for step in self.operations if not isinstance(step, Operation)]
 
     @property
-    def _fill(self) -> float:
-        """The value of the padding."""
-        return 0
+    def shape(self) -> Shape | None:
+        return None if self.functions else self.decoder.shape
 
-    def flips(self, key: int) -> bool:
-        """Whether the result for `key` is mirrored.
+    @property
+    def spec(self) -> FieldSpec:  # type: ignore[override]
+        # A user's function may return any dtype and shape.
+        return UNKNOWN if self.functions else self.decoder.spec
 
-        >>> import shardpipes as sp
-        >>> sp.Resize(224).flips(key=7)
-        False
-        """
-        return False
+    def geometry(self, height: int, width: int, key: int) -> Geometry:
+        return self.decoder.geometry(height, width, key)
+
+    def __call__(self, source: Any, key: int | None = None) -> Any:
+        if is_clip(source) or not self.functions:
+            return super().__call__(source, key)
+        key = key_for(self, key)  # A function's result need not have the three axes of an image.
+        return self.operation_list.apply(self.decoder.decode(source, key), key)
 
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
         return self.prepare(source, key)(out)
 
     def prepare(self, source: Any, key: int | None = None) -> Job:
-        key = self._key(key)
-        whole = functools.partial(self._from_whole, source, key)
-        data = file_bytes(source)
-        if data is None or not (layout := self._layout(data)):
-            return whole
-        try:
-            check_size(layout.height, layout.width, self.max_pixels)
-            geometry = self._geometry(layout.height, layout.width, key)
-        except DataError:
-            return whole
-        part = excerpt(data, layout, geometry.box, geometry.shape, self.interpolation)
+        key, operations = key_for(self, key), self.operation_list
+        job = self.decoder.prepare(source, key)
+        if (shape := self.shape) is None:
+            return lambda out: filled(out, as_pixels(operations.apply(job(None), key)))
+        steps = operations.steps(key, *shape)
+        return lambda out: run(steps, checked_pixels(job(out)))
 
-        def partly(out: Bytes | None) -> Bytes:
-            out = _output(out, (*geometry.canvas, _CHANNELS[self.mode]))
-            visible = geometry.pad(out, self._fill)
-            if not part.resize_into(visible):
-                return whole(out)
-            if geometry.flip:
-                resize.mirror(visible)
-            return out
-
-        return partly
-
-    def _layout(self, data: memoryview) -> Layout | None:
-        if self._is_exact or self.mode == "keep" or self.interpolation == "nearest":
-            return None
-        # A file that is cut short must fail even if the box lies above the cut.
-        if data[-2:] != END or not (layout := layout_of(data)):
-            return None
-        is_turned = self.exif_transpose and layout.has_exif and read_metadata(data).orientation != 1
-        return None if is_turned else layout
-
-    def _from_whole(self, source: Any, key: int, out: Bytes | None) -> Bytes:
-        pixels = self._pixels(source, blends=self.interpolation != "nearest")
-        size = pixels.shape[0], pixels.shape[1]
-        geometry = self._geometry(*size, key)
-        out = _output(out, (*geometry.canvas, pixels.shape[2]), pixels.dtype)
-        visible = geometry.pad(out, self._fill)
-        if self.interpolation == "nearest":
-            visible[...] = resize.pick(pixels, *geometry.nearest(size, size))
-            return out
-        box = geometry.box.of(pixels)
-        if self._suits_linear(geometry) and is_stored_decoded(source):
-            resize.quick(box, visible)
-        else:
-            visible[...] = geometry.trim(
-                resize.antialiased(box, geometry.shape, self.interpolation)
-            )
-        if geometry.flip:
-            resize.mirror(visible)
-        return out
-
-    def _suits_linear(self, geometry: Geometry) -> bool:
-        (height, width), box = geometry.shape, geometry.box
-        return (
-            not self._is_exact
-            and self.mode != "keep"
-            and self.interpolation == "bilinear"
-            and height * width < resize.LINEAR_PIXELS
-            and max(box.height / height, box.width / width) <= _UNSOFTENED_SHRINK
-        )
+    def __repr__(self) -> str:
+        return f"{self.decoder!r}.then({self.operation_list})"
 
 
-def _is_clip(value: Any) -> bool:
+def is_clip(value: Any) -> bool:
     """Whether `value` is several images: a list of them, or a 4-D array."""
     return (isinstance(value, list) or getattr(value, "ndim", 0) == 4) and len(value) > 0
 
 
-def _output(out: Bytes | None, shape: tuple[int, ...], dtype: np.dtype[Any] = _UINT8) -> Bytes:
+def output(out: Bytes | None, shape: tuple[int, ...], dtype: np.dtype[Any] = _UINT8) -> Bytes:
+    """Return `out` after checking it, or new memory if it is None."""
     if out is None:
         return np.empty(shape, dtype)
     if out.shape != shape or out.dtype != dtype or not out.flags.carray:

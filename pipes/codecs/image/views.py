@@ -8,11 +8,13 @@ import numpy as np
 from ..._util import validate
 from ..._util.randomness import derive
 from ...core.collate import collate
+from ...core.field import UNKNOWN, FieldSpec, common_spec
 from ...errors import DataError, UsageError
-from ..decoder import Decoder, filled
-from .decoder import ImageDecoder, _is_clip
+from ..decoder import Decoder, Spec, allocate, filled, key_for, present
+from .decoder import ImageDecoder, is_clip
 from .jpeg.crop import pixels_decoded
 from .read import Shared, file_bytes
+from .resizing import ResizingDecoder
 
 Path = tuple[str] | tuple[str, int]
 
@@ -37,24 +39,26 @@ class Views(Decoder):
     torch.Size([2, 4, 3, 8, 8])
     """
 
-    releases_gil = zero_copy = True
+    releases_gil = channels_last = zero_copy = True
 
     def __init__(self, /, **views: ImageDecoder | Sequence[ImageDecoder]) -> None:
         if not views:
             raise UsageError("Views() needs a view, as in Views(big=RandomResizedCrop(224))")
         self._views = {n: list(v) if isinstance(v, Sequence) else v for n, v in views.items()}
-        self._decoders: dict[Path, ImageDecoder] = {}
+        self.decoders: dict[Path, ImageDecoder] = {}
         for name, view in self._views.items():
             decoders = view if isinstance(view, list) else [view]
             if not decoders or not all(isinstance(d, ImageDecoder) for d in decoders):
                 raise UsageError(f"the view {name!r} must be an image decoder or a list of them")
-            if len({(d._base.shape, d.mode) for d in decoders}) > 1:
+            if len({(d.base.shape, d.mode) for d in decoders}) > 1:
                 raise UsageError(
                     f"the decoders of the view {name!r} differ in size or mode; give each kind a "
                     "name of its own"
                 )
             for number, decoder in enumerate(decoders):
-                self._decoders[(name, number) if view is decoders else (name,)] = decoder
+                self.decoders[(name, number) if view is decoders else (name,)] = decoder
+        self.spec = {name: _spec_of(view) for name, view in self._views.items()}
+        self.functions = [fn for each in self.decoders.values() for fn in each.functions]
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
         """The views of one image as tensors. Equal keys give equal views.
@@ -63,12 +67,11 @@ class Views(Decoder):
         >>> sp.Views(a=sp.Resize(3))(np.zeros((30, 40, 3), np.uint8), key=7)["a"].shape
         torch.Size([3, 3, 4])
         """
-        key = self._key(key)
-        if self._fits(source):
-            memory = self._empty(np.empty, ())
-            return self._present(self.prepare(source, key)(memory))
-        source = source if _is_clip(source) else Shared(source)
-        found = {path: d(source, derive(key, *path)) for path, d in self._decoders.items()}
+        key = key_for(self, key)
+        if (out := allocate(self.spec_for(source), np.empty)) is not None:
+            return present(self, self.prepare(source, key)(out))
+        source = source if is_clip(source) else Shared(source)
+        found = {path: d(source, derive(key, *path)) for path, d in self.decoders.items()}
         return {
             name: collate([found[name, number] for number in range(len(view))])
             if isinstance(view, list)
@@ -80,7 +83,7 @@ class Views(Decoder):
         return self(source, key) if out is None else self.prepare(source, key)(out)
 
     def prepare(self, source: Any, key: int) -> Callable[[Any], Any]:
-        views = [(path, d, derive(key, *path)) for path, d in self._decoders.items()]
+        views = [(path, d, derive(key, *path)) for path, d in self.decoders.items()]
         by_parts = _is_cheaper_by_parts(source, [view[1:] for view in views])
 
         def job(out: Any) -> Any:
@@ -93,23 +96,14 @@ class Views(Decoder):
 
         return job
 
-    @property
-    def _user_functions(self) -> list[Any]:
-        return [fn for decoder in self._decoders.values() for fn in decoder._user_functions]
+    def spec_for(self, source: Any) -> Spec:
+        """The spec of the views of one value. That of a list of frames is not known.
 
-    def _fits(self, source: Any) -> bool:
-        return all(decoder._fits(source) for decoder in self._decoders.values())
-
-    def _empty(self, allocate: Callable[..., Any], counts: tuple[int, ...]) -> Any:
-        return {
-            name: view[0]._empty(allocate, (*counts, len(view)))
-            if isinstance(view, list)
-            else view._empty(allocate, counts)
-            for name, view in self._views.items()
-        }
-
-    def _present(self, result: Any) -> Any:
-        return {path[0]: d._present(result[path[0]]) for path, d in self._decoders.items()}
+        >>> import shardpipes as sp
+        >>> sp.Views(a=[sp.Resize((3, 4))] * 2).spec_for(b"a file")["a"].shape
+        (2, 3, 4, 3)
+        """
+        return UNKNOWN if is_clip(source) else self.spec
 
     def __repr__(self) -> str:
         def shown(view: Any) -> str:
@@ -120,16 +114,24 @@ class Views(Decoder):
         return f"Views({', '.join(f'{name}={shown(v)}' for name, v in self._views.items())})"
 
 
+def _spec_of(view: ImageDecoder | list[ImageDecoder]) -> FieldSpec:
+    if not isinstance(view, list):
+        return view.spec
+    one = common_spec([decoder.spec for decoder in view])
+    return FieldSpec(one.dtype, one.shape and (len(view), *one.shape))
+
+
 def _is_cheaper_by_parts(source: Any, views: list[tuple[ImageDecoder, int]]) -> bool:
     """Whether to decode an excerpt for each view. Only the file and the keys decide."""
     if (data := file_bytes(source)) is None:
         return False
     cost = 0
     for decoder, key in views:
-        if (layout := decoder._layout(data)) is None:
+        base = decoder.base
+        if not isinstance(base, ResizingDecoder) or (layout := base._layout(data)) is None:
             return False
         try:
-            box = decoder._geometry(layout.height, layout.width, key).box
+            box = decoder.geometry(layout.height, layout.width, key).box
         except DataError:
             return False
         cost += pixels_decoded(layout, box) + _EXCERPT_PIXELS
@@ -138,7 +140,7 @@ def _is_cheaper_by_parts(source: Any, views: list[tuple[ImageDecoder, int]]) -> 
     return True
 
 
-class ByEpoch(Decoder):
+class ByEpoch:
     """An image decoder that changes with the epoch, as for progressive resizing.
 
     Checkpoints hold the whole schedule, so one chain serves the whole run.
@@ -165,7 +167,7 @@ class ByEpoch(Decoder):
                 f"{{0: RandomResizedCrop(160), 30: RandomResizedCrop(224)}}; not {schedule!r}"
             )
         starts = sorted(validate.check_int("an epoch", epoch, 0) for epoch in schedule)
-        self._schedule = {start: schedule[start] for start in starts}
+        self.schedule = {start: schedule[start] for start in starts}
 
     def at(self, epoch: int) -> ImageDecoder | Views:
         """The decoder of `epoch`.
@@ -175,14 +177,7 @@ class ByEpoch(Decoder):
         Resize(16)
         """
         validate.check_int("epoch", epoch, 0)
-        return self._schedule[max(start for start in self._schedule if start <= epoch)]
-
-    def decode(self, source: Any, key: int, out: Any = None) -> Any:
-        raise UsageError("only decode() knows the epoch; elsewhere use ByEpoch(...).at(epoch)")
-
-    @property
-    def _user_functions(self) -> list[Any]:
-        return [fn for decoder in self._schedule.values() for fn in decoder._user_functions]
+        return self.schedule[max(start for start in self.schedule if start <= epoch)]
 
     def __repr__(self) -> str:
-        return f"ByEpoch({self._schedule})"
+        return f"ByEpoch({self.schedule})"

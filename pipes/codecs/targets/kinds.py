@@ -16,7 +16,7 @@ from ..._util.wording import typed_repr
 from ...core.collate import to_array
 from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
-from ..extensions import _dtype
+from ..extensions import checked_dtype
 from ..image import resize
 from ..image.decoder import FullImage, ImageDecoder
 from ..image.geometry import Geometry, Shape
@@ -123,7 +123,7 @@ class Mask(Target):
             raise UsageError(f"fill must be a number, not {self.fill!r}")
         vars(self)["fill"] = np.asarray(self.fill).item()
         if self.dtype is not None:
-            vars(self)["dtype"] = _dtype(self.dtype).name
+            vars(self)["dtype"] = checked_dtype(self.dtype).name
             self._check_fill(np.dtype(self.dtype))
 
     def _check_fill(self, dtype: np.dtype[Any]) -> None:
@@ -131,7 +131,7 @@ class Mask(Target):
             raise UsageError(f"fill={self.fill} does not fit {dtype}; give Mask() a wider dtype=")
 
     def _spec(self, image: ImageDecoder) -> FieldSpec:
-        return FieldSpec(self.dtype, image._base.shape) if self.dtype else UNKNOWN
+        return FieldSpec(self.dtype, image.base.shape) if self.dtype else UNKNOWN
 
     def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
         values = placement.read(value, self.stretch)

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from ..._util.threads import serial_torch
 from ...core.collate import to_tensor, wrap_like
-from ...core.field import FieldSpec
+from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
 from .. import tv_tensors as tv
-from ..decoder import Decoder, is_encoded
-from ..image.decoder import FullImage, ImageDecoder
+from ..decoder import Decoder, is_encoded, key_for
+from ..image.decoder import Augmented, FullImage, ImageDecoder
 from ..image.operation import Operation
 from ..image.read import image_size
-from ..image.then import Augmented, _name
+from ..image.then import name_of
 from ..image.views import Views
 from .kinds import Boxes, InstanceMasks, Keypoints, Placement, Target
 
@@ -83,7 +83,7 @@ class Scene:
         if self._placement is None:
             decoder = self._links.images[self._image]
             size = image_size(self._stored(self._image), decoder.max_pixels, decoder.exif_transpose)
-            self._placement = Placement(decoder, size, decoder._geometry(*size, key))
+            self._placement = Placement(decoder, size, decoder.geometry(*size, key))
         given = getattr(target, "canvas_size", None) or getattr(value, "canvas_size", None)
         given = tuple(self.value(given, key)) if isinstance(given, str) else given
         return self._placement._replace(canvas_size=given)
@@ -108,7 +108,7 @@ class Follower(Decoder):
     spec: FieldSpec = FieldSpec()  # noqa: RUF009
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
-        return self.decode(source, self._key(key))
+        return self.decode(source, key_for(self, key))
 
     def decode(self, source: Scene, key: int, out: Any = None) -> Any:
         target, value = self.links.targets.get(self.name), source.value(self.name, key)
@@ -124,9 +124,9 @@ class Follower(Decoder):
             return moved
         return self._typed(to_tensor(moved), value, placement.geometry.canvas)
 
-    def _fits(self, source: Any) -> bool:
+    def spec_for(self, source: Any) -> FieldSpec:
         plain = not self.links.tv_tensors and not tv.is_tv(source._sample.get(self.name))
-        return plain and super()._fits(source)
+        return self.spec if plain else UNKNOWN
 
     def _typed(self, result: torch.Tensor, source: Any, canvas: tuple[int, int]) -> Any:
         target = self.links.targets[self.name]
@@ -169,7 +169,7 @@ def _image_decoder(name: str, target: Target, chosen: Mapping[str, Any]) -> Imag
             "follow. Leave it out, or apply it after decode(): with map(field=) if it only "
             "changes colours, else to the whole sample, with decode(tv_tensors=True)."
         )
-    flips = getattr(decoder._base, "flip", False)
+    flips = getattr(decoder.base, "flip", False)
     if flips and isinstance(target, Keypoints) and target.flip_pairs is None:
         raise UsageError(
             f"{target.of!r} is mirrored, so left and right swap in {name!r}. Give Keypoints() "
@@ -199,12 +199,12 @@ def _dropped_with(targets: Mapping[str, Target]) -> dict[str, str]:
 def _moves(decoder: ImageDecoder) -> list[tuple[str, list[Any]]]:
     """The operations that may move pixels, each with the arguments that decide where to."""
     moves: list[tuple[str, list[Any]]] = []
-    for step, label in decoder._labelled if isinstance(decoder, Augmented) else ():
+    for step, label in decoder.operation_list.labelled if isinstance(decoder, Augmented) else ():
         if not isinstance(step, Operation):
-            moves += [] if tv.keeps_pixels_in_place(step) else [(_name(step), [step, label])]
+            moves += [] if tv.keeps_pixels_in_place(step) else [(name_of(step), [step, label])]
         elif step._is_geometric:
             names = [f.name for f in fields(step) if f.name not in ("fill", "interpolation")]  # type: ignore[arg-type]
-            moves.append((_name(step), [getattr(step, name) for name in names]))
+            moves.append((name_of(step), [getattr(step, name) for name in names]))
     return moves
 
 
@@ -212,10 +212,10 @@ def _check_shared_crops(chosen: Mapping[str, Any]) -> None:
     """Fields with one crop are aligned, and `then` must keep them so."""
     crops: dict[Any, tuple[str, list[tuple[str, list[Any]]]]] = {}
     for name, value in chosen.items():
-        for view, decoder in value._decoders.items() if isinstance(value, Views) else [((), value)]:
+        for view, decoder in value.decoders.items() if isinstance(value, Views) else [((), value)]:
             if not isinstance(decoder, ImageDecoder):
                 continue
-            base, moves = decoder._base, _moves(decoder)
+            base, moves = decoder.base, _moves(decoder)
             looks = {f.name: f.default for f in fields(base) if f.name in _ONLY_VALUES}
             first, others = crops.setdefault((view, repr(replace(base, **looks))), (name, moves))  # type: ignore[arg-type]
             if moves != others:

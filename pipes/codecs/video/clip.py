@@ -1,8 +1,9 @@
 """The decoder of clips."""
 
+import functools
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -11,10 +12,9 @@ import numpy as np
 from ..._util import validate
 from ..._util.arrays import Ints
 from ..._util.wording import typed_repr
-from ...core.collate import to_tensor
-from ...core.field import UNKNOWN, FieldSpec
+from ...core.field import FieldSpec
 from ...errors import DataError, UsageError
-from ..decoder import Decoder
+from ..decoder import Decoder, Spec
 from ..image.decoder import ImageDecoder
 from ..image.operation import Draws
 from .containers import MAX_FRAMES, MAX_PIXELS, pyav
@@ -77,20 +77,20 @@ class Clip(Decoder):
 
     __repr__ = typed_repr
 
-    @property
-    def spec(self) -> FieldSpec:  # type: ignore[override]
+    @functools.cached_property
+    def spec(self) -> Spec:  # type: ignore[override]
         one = self.image.spec if self.image else FieldSpec(np.dtype(np.uint8))
-        return (
-            UNKNOWN if self.mask else FieldSpec(one.dtype, one.shape and (self.frames, *one.shape))
-        )
+        frames = FieldSpec(one.dtype, one.shape and (self.frames, *one.shape))
+        mask = FieldSpec(np.dtype(bool), (self.frames,))
+        return {"frames": frames, "mask": mask} if self.mask else frames
 
     @property
-    def _is_random(self) -> bool:  # type: ignore[override]
-        return self.start == "random" or bool(self.image and self.image._is_random)
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self.start == "random" or bool(self.image and self.image.is_random)
 
     @property
-    def _user_functions(self) -> list[Any]:
-        return self.image._user_functions if self.image else []
+    def functions(self) -> Sequence[Any]:  # type: ignore[override]
+        return self.image.functions if self.image else []
 
     def decode(self, source: Any, key: int, out: Any = None) -> Any:
         source = video_source(source)
@@ -131,21 +131,6 @@ class Clip(Decoder):
         if self.start >= count:
             raise DataError(f"the video has {count:,} frames, so it ends before start={self.start}")
         return self.start
-
-    def _fits(self, source: Any) -> bool:
-        return self.image is not None and self.image._fits(None)
-
-    def _empty(self, allocate: Callable[..., Any], counts: tuple[int, ...]) -> Any:
-        assert self.image is not None
-        frames = self.image._empty(allocate, (*counts, self.frames))
-        if not self.mask:
-            return frames
-        return {"frames": frames, "mask": allocate((*counts, self.frames), np.dtype(bool))}
-
-    def _present(self, result: Any) -> Any:
-        if not self.mask:
-            return super()._present(result)
-        return {"frames": super()._present(result["frames"]), "mask": to_tensor(result["mask"])}
 
 
 def check_rate(rate: Any) -> float:

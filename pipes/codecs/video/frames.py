@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..._util.arrays import Ints
 from ...errors import DataError
 from ...storage.source import Source, as_source
-from ..decoder import Out, checked
+from ..decoder import Out, checked, is_complete
 from ..image.decoder import ImageDecoder
 from .containers import MAX_PIXELS
 from .picture import Painter
@@ -68,7 +68,7 @@ def frames_of(
     source: Source, track: Track, numbers: Ints, image: ImageDecoder | None, key: int, out: Out
 ) -> NDArray[Any]:
     """Like `frames_at`, for the frames `numbers`."""
-    paint, in_place = Painter(image, key, track.packets.turn), image and image._fits(None)
+    paint, in_place = Painter(image, key, track.packets.turn), image and is_complete(image.spec)
     rows: dict[int, list[int]] = {}
     for row, number in enumerate(numbers.tolist()):
         rows.setdefault(number, []).append(row)

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes
 from ...errors import DataError
-from ..image.decoder import _UNSOFTENED_SHRINK, FullImage, ImageDecoder, ResizingDecoder
+from ..image.decoder import Augmented, FullImage, ImageDecoder
 from ..image.geometry import Geometry, Shape
 from ..image.operation import bands
 from ..image.resize import LINEAR_PIXELS, _opencv, mirror
-from ..image.then import Augmented
+from ..image.resizing import UNSOFTENED_SHRINK, ResizingDecoder
 from .containers import pyav, pyav_version
 from .packets import Turn
 
@@ -77,7 +77,7 @@ class Painter:
     def __init__(self, image: ImageDecoder | None, key: int, turn: Turn) -> None:
         self._image, self._key, self._turn = image or FullImage(), key, turn
         self._is_whole = image is None
-        self._base, self._then = self._image._base, None
+        self._base, self._then = self._image.base, None
         if isinstance(image, Augmented):
             self._then = replace(image, decoder=FullImage())
         self._size: Shape | None = None
@@ -94,7 +94,7 @@ class Painter:
             whole = upright(_scaler_for(frame).rgb(frame), self._turn)
             return whole if self._is_whole else self._image.decode(whole, self._key, out)
         pixels = np.empty((*geometry.canvas, 3), np.uint8) if out is None else out
-        visible = geometry.pad(pixels, getattr(self._base, "_fill", 0))
+        visible = geometry.pad(pixels, getattr(self._base, "fill", 0))
         bits, planes = int(planar[1] or 8), []
         for plane in frame.planes:
             stored = upright(pixels_of(plane, np.uint8 if bits == 8 else np.uint16), self._turn)
@@ -111,7 +111,7 @@ class Painter:
         base = self._base
         if not isinstance(base, ResizingDecoder) or base.mode != "RGB":
             return None
-        geometry = base._geometry(height, width, self._key)
+        geometry = base.geometry(height, width, self._key)
         is_plain = base.interpolation == "nearest" or geometry.box[2:] == geometry.shape
         return None if is_plain else geometry
 
@@ -132,7 +132,7 @@ class Painter:
         if bits > 8:
             plane = cv2.convertScaleAbs(plane, alpha=2.0 ** (8 - bits))
         down, across = height / geometry.shape[0], width / geometry.shape[1]
-        aliases = max(down, across) > (1 if base._is_exact else _UNSOFTENED_SHRINK)
+        aliases = max(down, across) > (1 if base.is_exact else UNSOFTENED_SHRINK)
         if aliases or (base.interpolation == "bicubic" and plane.shape == box[2:]):
             return geometry.trim(self._filtered(plane, geometry.shape, base.interpolation))
         visible = geometry.visible

@@ -68,12 +68,12 @@ class Frames(Decoder):
         return FieldSpec(one.dtype, one.shape and (self.count,) * (self.count > 1) + one.shape)
 
     @property
-    def _is_random(self) -> bool:  # type: ignore[override]
-        return bool(self.image and self.image._is_random)
+    def is_random(self) -> bool:  # type: ignore[override]
+        return bool(self.image and self.image.is_random)
 
     @property
-    def _user_functions(self) -> list[Any]:
-        return self.image._user_functions if self.image else []
+    def functions(self) -> Sequence[Any]:  # type: ignore[override]
+        return self.image.functions if self.image else []
 
     def decode(self, source: Any, key: int, out: Any = None) -> Any:
         moments = source if isinstance(source, list) else [source]

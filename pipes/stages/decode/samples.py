@@ -12,10 +12,19 @@ import torch
 
 from ..._util.threads import for_each
 from ...codecs import tv_tensors as tv
-from ...codecs.decoder import BytesDecoder, Decoder, checked, filled, is_bad_data, is_encoded
+from ...codecs.decoder import (
+    BytesDecoder,
+    Decoder,
+    allocate,
+    checked,
+    filled,
+    is_bad_data,
+    is_encoded,
+    present,
+)
 from ...codecs.extensions import decoder_for
 from ...codecs.image.decoder import FullImage, ImageDecoder
-from ...codecs.image.views import Views
+from ...codecs.image.views import ByEpoch, Views
 from ...codecs.targets.kinds import Target
 from ...codecs.targets.links import Links
 from ...core.bad import raise_if_bad
@@ -27,7 +36,7 @@ from ...errors import DataError
 from ...memory import pool
 from ...storage.source import UnreadableError, as_source
 
-Decoders = Mapping[str, Decoder | Target | Callable[[Any], Any] | None]
+Decoders = Mapping[str, Decoder | ByEpoch | Target | Callable[[Any], Any] | None]
 """What `decode` takes for each field: a decoder, a plain function, or None to leave it alone."""
 _PREPARED = 8  # values prepared in a row, while the interpreter is in the processor's caches
 
@@ -40,7 +49,7 @@ class _Function(BytesDecoder):
 
     fn: Callable[[Any], Any]
 
-    def _load(self, data: Any) -> Any:
+    def load(self, data: Any) -> Any:
         return self.fn(data)
 
 
@@ -49,7 +58,7 @@ class SampleDecoder:
 
     def __init__(
         self,
-        chosen: Decoders,
+        chosen: Mapping[str, Decoder | Target | Callable[[Any], Any] | None],
         stored: Mapping[str, FieldSpec],
         kinds: Mapping[str, str],
         allow_pickle: bool,
@@ -87,7 +96,8 @@ class SampleDecoder:
             chosen, decoder = True, self.links.images[name]
         if decoder is None:
             return None
-        stored, spec = self._stored.get(name, UNKNOWN), decoder.spec
+        stored = self._stored.get(name, UNKNOWN)
+        spec = decoder.spec if isinstance(decoder.spec, FieldSpec) else UNKNOWN
         if decoder.channels_last:  # The axes move, and a clip has one more.
             spec = replace(spec, shape=None)
         # JSON values might stack in one batch and not in the next, so they stay in a list.
@@ -220,13 +230,13 @@ class DecodedField(Applied):
     def stack(self) -> Any:
         return self.decode_all().stack()
 
-    def decode_all(self, errors: dict[int, str] | None = None) -> Results | ViewResults:
+    def decode_all(self, errors: dict[int, str] | None = None) -> Lazy:
         """Decode every row. With `errors`, bad rows are noted there and their results are void."""
         field, decoder = self.fn, self.fn.decoder
         values, keys = list(self._inputs()), self.rows.keys.tolist()
         origins = list(self.rows.origins)
-        in_place = all(map(decoder._fits, values)) and has_tensor_type(np.dtype(decoder.spec.dtype))
-        out = decoder._empty(pool.empty, (len(values),)) if in_place else None
+        out = _batch_memory(decoder, values)
+        in_place = out is not None
         # Each thread gets several runs, so that they all finish at about the same time.
         run = min(_PREPARED, len(values) // (8 * self.threads) or 1) if self.threads else _PREPARED
 
@@ -247,11 +257,25 @@ class DecodedField(Applied):
         for_each(decode_run, -(-len(values) // run), self.threads)
         if out is None:
             return Results(values, field.spec.ragged)
-        batch = decoder._present(out)
-        batch = to_tensor(batch) if isinstance(batch, np.ndarray) else field.typed(batch, values[0])
-        if isinstance(batch, dict):
-            return ViewResults({n: Results(view, False) for n, view in batch.items()}, len(values))
-        return Results(batch, field.spec.ragged)
+        return _as_results(field.typed(present(decoder, out, 1), values[0]), field.spec.ragged)
+
+
+def _batch_memory(decoder: Decoder, values: list[Any]) -> Any:
+    """Allocate a batch for the results of `values`. None unless all have one complete spec."""
+    specs = list(map(decoder.spec_for, values))
+    if not specs or specs.count(spec := specs[0]) < len(specs):
+        return None
+    parts = [spec] if isinstance(spec, FieldSpec) else spec.values()
+    if not all(has_tensor_type(np.dtype(part.dtype)) for part in parts):
+        return None
+    return allocate(spec, pool.empty, len(values))
+
+
+def _as_results(batch: Any, ragged: bool) -> Lazy:
+    if isinstance(batch, dict):
+        parts = {name: _as_results(part, False) for name, part in batch.items()}
+        return Record(parts, len(next(iter(parts.values()))))
+    return Results(to_tensor(batch) if isinstance(batch, np.ndarray) else batch, ragged)
 
 
 def _row(memory: Any, index: int) -> Any:
@@ -280,19 +304,18 @@ class Results(Lazy):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.values)
 
-    def put(self, index: int, value: Any) -> None:
-        self.values[index] = value if isinstance(self.values, list) else as_list([value])[0]
-
     def stack(self) -> Any:
         if self.ragged:
             return as_list([None if value is MISSING else value for value in self])
         return super().stack() if isinstance(self.values, list) else self.values
 
 
-class ViewResults(Record):
-    """The results of `Views`, view by view."""
-
-    def put(self, index: int, value: Mapping[str, Any]) -> None:
-        for name, results in self.fields.items():
-            assert isinstance(results, Results)
-            results.put(index, value[name])
+def overwrite(results: Lazy, index: int, value: Any) -> None:
+    """Put `value` in place of one of the results of `DecodedField.decode_all`."""
+    if isinstance(results, Record):
+        for name, part in results.fields.items():
+            overwrite(part, index, value[name])
+        return
+    assert isinstance(results, Results)
+    is_list = isinstance(results.values, list)
+    results.values[index] = value if is_list else as_list([value])[0]

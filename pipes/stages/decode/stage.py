@@ -30,7 +30,7 @@ from ..durations import headers
 from ..functions import Map
 from ..node import Node, Stage, node
 from ..traits import Traits
-from .samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder
+from .samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder, overwrite
 
 OnError = Literal["raise", "skip", "replace"]
 
@@ -62,8 +62,14 @@ class Decode(Stage):
 
     @property
     def functions(self) -> list[Any]:
-        decoders = [d for d in (self.fields or {}).values() if isinstance(d, Decoder)]
-        return [*super().functions, *(fn for d in decoders for fn in d._user_functions)]
+        return [*super().functions, *(fn for d in self._all_decoders() for fn in d.functions)]
+
+    def _all_decoders(self) -> Iterator[Decoder]:
+        for chosen in (self.fields or {}).values():
+            if isinstance(chosen, ByEpoch):
+                yield from chosen.schedule.values()
+            elif isinstance(chosen, Decoder):
+                yield chosen
 
     @property
     def may_run_early(self) -> bool:
@@ -71,14 +77,14 @@ class Decode(Stage):
 
     @property
     def draws(self) -> bool:
-        return any(getattr(each, "_is_random", False) for each in (self.fields or {}).values())
+        return any(decoder.is_random for decoder in self._all_decoders())
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
         if traits.batched:
             raise UsageError("decode() works on samples; put it before batch()")
         schedules = [d for d in (self.fields or {}).values() if isinstance(d, ByEpoch)]
-        epochs = sorted({0}.union(*(schedule._schedule for schedule in schedules)))
+        epochs = sorted({0}.union(*(schedule.schedule for schedule in schedules)))
         decoders = [self._decoder(Context(epoch=epoch)) for epoch in epochs]
         if unknown := sorted(filter(traits.lacks, decoders[0].required)):
             raise UsageError(
@@ -373,7 +379,7 @@ class _Replaced(Lazy):
             return collate(marked, replacer.specs)
         for name, results in decoded.items():
             for index, sample in samples.items():
-                results.put(index, sample.get(name, MISSING))
+                overwrite(results, index, sample.get(name, MISSING))
         batch = Record({**stored.fields, **decoded}, len(self)).stack()
         return replacer.masks.mark_batch(batch, len(self), list(samples))
 

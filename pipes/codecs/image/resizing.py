@@ -1,0 +1,110 @@
+"""The base of the decoders that decode, crop, resize and flip in one step."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_args
+
+from ..._util import validate
+from ..._util.arrays import Bytes
+from ...errors import DataError
+from ..decoder import key_for
+from . import resize
+from .decoder import CHANNELS, ImageDecoder, Job, output
+from .geometry import Geometry
+from .jpeg.crop import excerpt
+from .jpeg.layout import END, Layout, layout_of
+from .jpeg.metadata import read_metadata
+from .limits import check_size
+from .read import file_bytes, is_stored_decoded
+from .resize import Interpolation
+
+UNSOFTENED_SHRINK = 1.15  # Up to this reduction, a resize without antialiasing loses little.
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ResizingDecoder(ImageDecoder):
+    """Carries out a `geometry`, by the quickest route that the source allows."""
+
+    is_exact: ClassVar[bool] = False
+
+    interpolation: Interpolation = "bilinear"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate.check_choice("interpolation", self.interpolation, *get_args(Interpolation))
+
+    def flips(self, key: int) -> bool:
+        """Whether the result for `key` is mirrored.
+
+        >>> import shardpipes as sp
+        >>> sp.Resize(224).flips(key=7)
+        False
+        """
+        return False
+
+    def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
+        return self.prepare(source, key)(out)
+
+    def prepare(self, source: Any, key: int | None = None) -> Job:
+        key = key_for(self, key)
+        whole = functools.partial(self._from_whole, source, key)
+        data = file_bytes(source)
+        if data is None or not (layout := self._layout(data)):
+            return whole
+        try:
+            check_size(layout.height, layout.width, self.max_pixels)
+            geometry = self.geometry(layout.height, layout.width, key)
+        except DataError:
+            return whole
+        part = excerpt(data, layout, geometry.box, geometry.shape, self.interpolation)
+
+        def partly(out: Bytes | None) -> Bytes:
+            out = output(out, (*geometry.canvas, CHANNELS[self.mode]))
+            visible = geometry.pad(out, getattr(self, "fill", 0))
+            if not part.resize_into(visible):
+                return whole(out)
+            if geometry.flip:
+                resize.mirror(visible)
+            return out
+
+        return partly
+
+    def _layout(self, data: memoryview) -> Layout | None:
+        """The layout of a JPEG of which only the crop needs decoding; None for other files."""
+        if self.is_exact or self.mode == "keep" or self.interpolation == "nearest":
+            return None
+        # A file that is cut short must fail even if the box lies above the cut.
+        if data[-2:] != END or not (layout := layout_of(data)):
+            return None
+        is_turned = self.exif_transpose and layout.has_exif and read_metadata(data).orientation != 1
+        return None if is_turned else layout
+
+    def _from_whole(self, source: Any, key: int, out: Bytes | None) -> Bytes:
+        pixels = self._pixels(source, blends=self.interpolation != "nearest")
+        size = pixels.shape[0], pixels.shape[1]
+        geometry = self.geometry(*size, key)
+        out = output(out, (*geometry.canvas, pixels.shape[2]), pixels.dtype)
+        visible = geometry.pad(out, getattr(self, "fill", 0))
+        if self.interpolation == "nearest":
+            visible[...] = resize.pick(pixels, *geometry.nearest(size, size))
+            return out
+        box = geometry.box.of(pixels)
+        if self._suits_linear(geometry) and is_stored_decoded(source):
+            resize.quick(box, visible)
+        else:
+            visible[...] = geometry.trim(
+                resize.antialiased(box, geometry.shape, self.interpolation)
+            )
+        if geometry.flip:
+            resize.mirror(visible)
+        return out
+
+    def _suits_linear(self, geometry: Geometry) -> bool:
+        (height, width), box = geometry.shape, geometry.box
+        return (
+            not self.is_exact
+            and self.mode != "keep"
+            and self.interpolation == "bilinear"
+            and height * width < resize.LINEAR_PIXELS
+            and max(box.height / height, box.width / width) <= UNSOFTENED_SHRINK
+        )
