@@ -481,3 +481,23 @@ def test_where_names_a_field_with_nulls():
         rows.where(lambda c: c["score"] > 0.5, fields=["score"])
     kept = rows.where(lambda c: c["score"].astype(float) > 0.5, fields=["score"])
     assert list(kept) == [{"score": 0.9}]
+
+
+def test_json_columns_are_parsed_as_datasets_does(tmp_path):
+    import datasets
+
+    text = datasets.Json()
+    features = datasets.Features(tools=text, turns=datasets.List(text), call={"arguments": text})
+    rows = [
+        {"tools": [{"a": 1}], "turns": [{"role": "user"}, {"n": 2}], "call": {"arguments": {}}},
+        {"tools": None, "turns": [], "call": {"arguments": {"town": "Oslo"}}},
+    ]
+    dataset = datasets.Dataset.from_list(rows, features)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    for pipe in (read(tmp_path / "a.parquet"), read(tmp_path / "saved"), dataset.data):
+        assert list(sp.from_iterable(pipe)) == list(dataset) == rows
+        assert sp.from_iterable(pipe).batch(2).peek() == dataset[:]
+    pq.write_table(pa.table({"x": pa.array(["{"], pa.json_())}), tmp_path / "b.parquet")
+    with pytest.raises(DataError, match=r"b.parquet, field 'x' of sample 0.*is JSON"):
+        list(read(tmp_path / "b.parquet"))

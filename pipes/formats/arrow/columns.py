@@ -24,6 +24,7 @@ from ...storage import File
 from ...storage.gather import copier, gather_columns
 from ...storage.source import Source
 from .groups import ERRORS, Group, Groups, Unpacked, blaming, value_bytes
+from .json_values import json_parser
 from .panels import PanelNumbers
 from .schema import as_numbers, is_bytes, is_list, offset_type, stored_numbers
 
@@ -58,7 +59,7 @@ class Values(Table):
 
     def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
         self.groups, self.specs, self._bytes = groups, specs, is_bytes(type)
-        self._seeks = False
+        self._seeks, self._parse = False, json_parser(type)
 
     def seekable(self) -> Table:
         table = copy.copy(self)
@@ -88,6 +89,7 @@ class Values(Table):
                         value = (Source._within if self._seeks else File.read)(*place_in_file)
                     else:
                         value = convert(value, spec) if convert else value.as_py()
+                        value = self._parse(value) if self._parse else value
                 except ERRORS as error:
                     raise self._unreadable(name, number, index, error) from error
                 yield value

@@ -72,7 +72,8 @@ def _is_permuted(type: pa.DataType) -> bool:
 
 
 def storage_type(type: pa.DataType) -> pa.DataType:
-    return getattr(type, "storage_type", type)
+    """Strip an extension type, except JSON, whose text is parsed."""
+    return type if isinstance(type, pa.JsonType) else getattr(type, "storage_type", type)
 
 
 def is_list(type: pa.DataType) -> bool:
