@@ -136,6 +136,27 @@ class Computed(Lazy):
         return self.source.prefetch()
 
 
+@dataclass(frozen=True)
+class Listed(Lazy):
+    """Values that a batch holds as a list."""
+
+    listed = True
+
+    values: Lazy
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return Listed(self.values.slice(start, stop))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values)
+
+    def stack(self) -> Any:
+        return as_list([None if value is MISSING else value for value in self.values])
+
+
 class Table(ABC):
     """Fields that are planned and read in one step, such as many columns of numbers."""
 

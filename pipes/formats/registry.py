@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from .arrow import ARROW, PARQUET
 from .beton import BETON
 from .format import Format
 from .jsonl import JSONL
+from .not_data import check_no_pointers, check_no_table_log
 from .npy import NPY
 from .paged.manifest import unfinished
 from .tar import TAR
@@ -107,6 +108,7 @@ def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> lis
     def files_of(part: Any, markers: list[str]) -> list[Shard]:
         files = list_files(part, markers=markers, storage=storage)
         manifests = {file: name for file in files if (name := name_of(file)) in owners}
+        check_no_pointers(list(manifests))
         for file, name in manifests.items():
             if file not in listed:
                 listed[file] = owners[name].manifests[name](file)
@@ -129,7 +131,19 @@ def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> lis
             found.append(file)
     if not found:
         raise DataError(f"{files[0].path} lists no shards. Write the dataset again.")
-    return _without_side_files(found)
+    found = _without_side_files(found)
+    check_no_pointers(found)
+    named = set(_last_parts(source))  # a table's own library may have chosen these
+    matched = [f for f in found if name_of(f).endswith(".parquet") and name_of(f) not in named]
+    check_no_table_log(matched, storage)
+    return found
+
+
+def _last_parts(source: Any) -> Iterator[str]:
+    if isinstance(source, list | tuple):
+        yield from (name for part in source for name in _last_parts(part))
+    else:
+        yield name_of(source) if isinstance(source, Shard) else os.path.basename(source)
 
 
 def _split_lists(source: Any) -> Any:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
-from ..core.collate import Collate, as_list, collate
-from ..core.lazy import MISSING, Lazy, Record
+from ..core.collate import Collate, collate
+from ..core.lazy import Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element
 from .traits import Traits
@@ -32,7 +31,7 @@ class Collator:
 
     def stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
         if self._lists and isinstance(items, Record):
-            fields = {n: _Listed(v) if n in self._lists else v for n, v in items.fields.items()}
+            fields = {n: Listed(v) if n in self._lists else v for n, v in items.fields.items()}
             items = Record(fields, len(items))
         if self._fn is None and (isinstance(items, Record) if self._lists else items.by_field):
             batches = items.stacks(bounds)
@@ -84,22 +83,3 @@ def _type_change(path: Path, old: Any, new: Any) -> str:
             else ", use collate="
         )
     return f"batch{''.join(f'[{key!r}]' for key in path)} was {old}, and is now {new}. {fix}."
-
-
-@dataclass(frozen=True)
-class _Listed(Lazy):
-    """Values that a batch holds as a list."""
-
-    values: Lazy
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return _Listed(self.values.slice(start, stop))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.values)
-
-    def stack(self) -> Any:
-        return as_list([None if value is MISSING else value for value in self.values])

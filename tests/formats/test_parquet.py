@@ -113,8 +113,8 @@ def test_every_type_has_pyarrows_values(tmp_path, name):
         WRITERS[name](table, path := tmp_path / f"{number}{name}")
         assert_gives(read(path), table)
     batch = read(path).batch(3).peek()
-    dtypes = [batch[name].dtype for name in ("i8", "f32", "flag", "a.b", "pair")]
-    assert dtypes == [torch.int8, torch.float32, torch.bool, torch.int32, torch.float32]
+    dtypes = [batch[name].dtype for name in ("i8", "f32", "flag", "pair")]
+    assert dtypes == [torch.int8, torch.float32, torch.bool, torch.float32]
     assert batch["ids"][2].dtype == torch.int16
     dataset = sp.open_dataset(path, fields=["ids", "a.b"])
     assert plain(dataset[[59, 3]]) == table.select(["ids", "a.b"]).take([59, 3]).to_pylist()
@@ -152,7 +152,7 @@ def test_many_columns_of_numbers_in_any_order(tmp_path, name, batch):
             expected = table.select(fields).take(found["id"].tolist())
             assert plain(found) == expected.to_pydict()
             listed = {n for n in fields if isinstance(found[n], list)}
-            assert listed == {n for n in fields if expected[n].null_count}
+            assert listed == {n for n in fields if table[n].null_count}
 
 
 @pytest.mark.parametrize("name", ["snappy.parquet", "file.arrow", None])
@@ -248,8 +248,8 @@ def test_page_checksums_are_checked(tmp_path, field):
 
 def test_files_must_agree_in_the_columns_that_are_read(tmp_path):
     pq.write_table(pa.table({"x": [1], "y": [1]}), tmp_path / "a.parquet")
-    pq.write_table(pa.table({"y": [2.0], "x": [2]}), tmp_path / "b.parquet")
-    with pytest.raises(DataError, match=r"b.parquet differs from .*a.parquet.*'y' is double"):
+    pq.write_table(pa.table({"y": ["2"], "x": [2]}), tmp_path / "b.parquet")
+    with pytest.raises(DataError, match=r"b.parquet differs from .*a.parquet.*'y' is string"):
         read(tmp_path / "*.parquet")
     with pytest.raises(UsageError, match="no field 'z'; choose from 'x', 'y'"):
         read(tmp_path / "*.parquet", "z")

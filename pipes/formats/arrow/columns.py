@@ -23,13 +23,11 @@ from ...memory import pool
 from ...storage import File
 from ...storage.gather import copier, gather_columns
 from ...storage.source import Source
-from .groups import ERRORS, Group, Groups, Unpacked, blaming, value_bytes
+from .groups import ERRORS, RANGE, Group, Groups, Unpacked, as_data_error, value_bytes
 from .json_values import json_parser
 from .panels import PanelNumbers
 from .schema import as_numbers, is_bytes, is_list, offset_type, stored_numbers
 
-RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
-"""Stands for bytes that are read where they lie in the Parquet file."""
 _STEP_ROWS, _STEP_BYTES = 4096, 256 << 10  # how much is looked up at once for single samples
 
 
@@ -167,7 +165,7 @@ class _Addressed(Values):
         opened, found = self.groups.open(numbers), []
         for group in opened:
             if group.addresses is None:
-                with blaming(group.path, f"has a wrong column {next(iter(self.specs))!r}"):
+                with as_data_error(group.path, f"has a wrong column {next(iter(self.specs))!r}"):
                     group.addresses = self._addresses(group)
             found.append(group.addresses)
         addresses = np.concatenate(found, axis=1)
@@ -259,7 +257,9 @@ class Numbers(_Addressed):
             return [[] for _ in names]
         batches = self._gather(names, ids)
         for number, name in enumerate(names):
-            if batches[number] is None:
+            if self.specs[name].ragged:  # some sample of the column is null
+                batches[number] = as_list(list(self.values(name, ids)))
+            elif batches[number] is None:
                 samples = [{name: value} for value in super().borrow(name, ids)]
                 batches[number] = collate(samples, self.specs)[name]
         return batches

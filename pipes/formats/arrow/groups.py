@@ -6,6 +6,7 @@ import contextlib
 import io
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
@@ -22,12 +23,15 @@ from ...storage import File, Files, Shard
 from ...storage.cache import key_of
 from ...storage.file import MemoryFile
 from ...storage.shard import settings_of
-from .schema import as_numbers
+from .schema import as_numbers, specs_of
+from .unify import as_type
 
 ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 """What pyarrow raises for bad data."""
 Piece = tuple[int, int, list[pa.Array]]
 """The number of a bundle of columns, the first of some rows, and their values in each column."""
+RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
+"""Stands for bytes that are read from the Parquet file itself, not from the cache."""
 _LARGE_BYTES = 8 << 20
 
 
@@ -38,10 +42,14 @@ class Footer:
     schema: bytes
     counts: list[int]
     """The rows of each group."""
+    nulls: list[str]
+    """The columns of numbers, or of arrays of one shape, that hold a null."""
     offsets: list[int]
-    """Where each group starts in an Arrow stream."""
-    plain: bool
-    """Whether the values lie in the file as they do in memory."""
+    """Where each group starts in an Arrow stream, or its description in a Parquet footer."""
+    plain: bool = False
+    """Whether the values are stored in the file as they are in memory."""
+    dictionaries: Sequence[Sequence[Sequence[int]]] = ()
+    """For each dictionary of an Arrow stream, its messages: start, stop, and count of deltas."""
 
 
 class TableFiles(Files, ABC):
@@ -52,10 +60,13 @@ class TableFiles(Files, ABC):
     def __init__(self, shards: Sequence[Shard], footers: Sequence[Footer]) -> None:
         super().__init__(shards)
         self.footers = footers
+        self.casts: Mapping[str, pa.DataType] = {}
+        """The common type of each column that some file stores in another, or lacks."""
 
     @staticmethod
     @abstractmethod
-    def read_footer(file: File) -> Footer: ...
+    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+        """Describe a file, looking for nulls only in `fields`."""
 
     @abstractmethod
     def read(
@@ -113,7 +124,9 @@ class Unpacking(Chunks):
 
     def __init__(self, layout: str, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
-        key = key_of(layout, pa.__version__, *specs, *(spec.kind for spec in specs.values()))
+        self._casts = {name: files.casts[name] for name in specs if name in files.casts}
+        kinds = (spec.kind for spec in specs.values())
+        key = key_of(layout, pa.__version__, *specs, *kinds, str(self._casts))
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self.specs = files, files, specs
         self._file_rows = np.diff(self.starts[self._firsts]).tolist()
@@ -140,9 +153,8 @@ class Unpacking(Chunks):
 
     def _pieces(self, shard: int, group: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
         rows = self._files.footers[shard].counts[group]
-        specs = [{name: self.specs[name] for name in names} for names in bundles]
         try:
-            for bundle, pieces in enumerate(self._files.read(shard, group, specs)):
+            for bundle, pieces in enumerate(self._read(shard, group, bundles)):
                 count = 0
                 for arrays in pieces:
                     first, count = count, count + len(arrays[0])
@@ -153,6 +165,27 @@ class Unpacking(Chunks):
                     raise ValueError(f"it has {count} values")
         except (pa.ArrowException, OverflowError) as error:
             raise ValueError(error) from error
+
+    def _read(
+        self, shard: int, group: int, bundles: Sequence[Sequence[str]]
+    ) -> Iterator[Iterator[list[pa.Array]]]:
+        """`TableFiles.read`, in the columns' common types, with nulls for those the file lacks."""
+        footer = self._files.footers[shard]
+        stored = set(parse_schema(footer.schema).names if self._casts else self.specs)
+        specs = [{name: self.specs[name] for name in names if name in stored} for names in bundles]
+        found = self._files.read(shard, group, list(filter(None, specs)))
+        for names, own in zip(bundles, specs, strict=True):
+            if own:
+                yield (self._cast(names, dict(zip(own, p, strict=True))) for p in next(found))
+            else:
+                yield iter([self._cast(names, {names[0]: pa.nulls(footer.counts[group])})])
+
+    def _cast(self, names: Sequence[str], arrays: dict[str, pa.Array]) -> list[pa.Array]:
+        count = len(next(iter(arrays.values())))
+        for name in self._casts.keys() & names:
+            if (array := arrays.get(name, pa.nulls(count))).type != RANGE:
+                arrays[name] = as_type(array, self._casts[name])
+        return [arrays[name] for name in names]
 
 
 class Unpacked(Unpacking):
@@ -202,13 +235,24 @@ class InMemory:
         return True
 
 
+def parse_schema(stored: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(stored))
+
+
+def fixed_size_columns(schema: pa.Schema, fields: Sequence[str] | None) -> list[str]:
+    """The columns among `fields` that a batch holds as one tensor, unless they have nulls."""
+    chosen = pa.schema([f for f in schema if fields is None or f.name in fields], schema.metadata)
+    specs, counts = specs_of(chosen), Counter(chosen.names)
+    return [name for name, spec in specs.items() if spec.shape is not None and counts[name] == 1]
+
+
 def value_bytes(spec: FieldSpec) -> int:
     """The size of an array or a number, and 0 for values of any size."""
     return 0 if spec.shape is None else np.dtype(spec.dtype).itemsize * math.prod(spec.shape)
 
 
 @contextlib.contextmanager
-def blaming(path: str, problem: str) -> Iterator[None]:
+def as_data_error(path: str, problem: str) -> Iterator[None]:
     try:
         yield
     except ERRORS as error:

@@ -20,7 +20,7 @@ from ..._util.digest import digest
 from ..._util.validate import is_a
 from ...core.collate import has_tensor_type
 from ...core.dataset import Column, Dataset
-from ...core.field import FieldSpec
+from ...core.field import UNKNOWN, FieldSpec
 from ...errors import UsageError
 from ..files.columns import ValueColumn
 
@@ -58,7 +58,10 @@ def _series(series: Any) -> Column:
     numeric = isinstance(dtype, np.dtype) and has_tensor_type(dtype)
     if numeric and (dtype is series.dtype or not series.hasnans):  # NaN is a float, but NA is not
         return ValueColumn(series.to_numpy(dtype), FieldSpec(dtype, ()))
-    return ValueColumn([None if na else v for v, na in zip(series, series.isna(), strict=True)])
+    return ValueColumn(
+        [None if na else v for v, na in zip(series, series.isna(), strict=True)],
+        FieldSpec(ragged=True) if series.hasnans else UNKNOWN,
+    )
 
 
 def _features(dataset: Any) -> dict[str, Any]:

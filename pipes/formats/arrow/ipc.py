@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,9 @@ from ...core.chunked import Recent
 from ...core.field import FieldSpec
 from ...storage import File
 from ...storage.cache import key_of
-from .groups import Footer, Group, TableFiles, as_stream, blaming
+from .groups import Footer, Group, TableFiles, as_data_error, as_stream, fixed_size_columns
+from .messages import dictionary_messages, read_batch
+from .schema import has_nulls, is_list, storage_type
 
 _MAGIC = b"ARROW1"
 _END = b"\0\0\0\0"
@@ -26,32 +28,34 @@ class ArrowFiles(TableFiles):
     name = "arrow"
 
     @staticmethod
-    def read_footer(file: File) -> Footer:
-        stream = as_stream(file)
-        if _is_stream(file):
+    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+        stream, is_stream = as_stream(file), _is_stream(file)
+        if is_stream:
             batches = reader = pa.ipc.open_stream(stream)
         else:
             reader = pa.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         counts, offsets, plain = [], [stream.tell()], file.address is not None
+        nulls = dict.fromkeys(fixed_size_columns(reader.schema, fields), False)
         for batch in batches:
             counts.append(batch.num_rows)
             offsets.append(stream.tell())
             plain = plain and all(_lies_in(file, column) for column in batch.columns)
+            nulls = {name: seen or _has_nulls(batch, name) for name, seen in nulls.items()}
+        schema = reader.schema.serialize().to_pybytes()
+        footer = Footer(schema, counts, list(filter(nulls.get, nulls)), [], plain)
+        if not is_stream:
+            return footer
         # Cut between two batches, a stream would pass for a shorter one.
-        if _is_stream(file) and not (offsets[-1] < stream.tell() == file.size and _ends(file)):
+        if not (offsets[-1] < stream.tell() == file.size and _ends(file)):
             raise ValueError("it does not end with an end-of-stream marker, so it may be cut short")
-        direct = _is_stream(file) and not reader.stats.num_dictionary_batches
-        return Footer(reader.schema.serialize().to_pybytes(), counts, offsets * direct, plain)
+        dictionaries = dictionary_messages(file) if reader.stats.num_dictionary_batches else []
+        return replace(footer, offsets=offsets, dictionaries=dictionaries)
 
     def batch(self, shard: int, group: int) -> pa.RecordBatch:
         file, footer = self[shard], self.footers[shard]
         if footer.offsets:
-            start, stop = footer.offsets[group : group + 2]
-            schema = pa.ipc.read_schema(pa.py_buffer(footer.schema))
-            return pa.ipc.read_record_batch(pa.py_buffer(file.read(start, stop - start)), schema)
-        if _is_stream(file):  # its dictionaries may change along the way
-            return next(islice(pa.ipc.open_stream(as_stream(file)), group, None))
+            return read_batch(file, footer, group)
         return pa.ipc.open_file(as_stream(file)).get_batch(group)
 
     def read(
@@ -73,6 +77,11 @@ def _ends(file: File) -> bool:
 def _lies_in(file: File, array: pa.Array) -> bool:
     start = file.address or 0
     return all(0 <= b.address - start < file.size for b in array.buffers() if b and b.size)
+
+
+def _has_nulls(batch: pa.RecordBatch, name: str) -> bool:
+    column = batch.column(name)
+    return has_nulls(_checked(batch, name) if is_list(storage_type(column.type)) else column)
 
 
 def _checked(batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -106,7 +115,7 @@ class Mapped:
         file = self._files[shard]
         key = (self._key << 64 | file.stamp) << 64 | group
         if not isinstance(found := _mapped.get(key), Group):
-            with blaming(file.path, f"is damaged in its record batch {group}"):
+            with as_data_error(file.path, f"is damaged in its record batch {group}"):
                 batch = self._files.batch(shard, group)
                 columns = {name: pa.chunked_array([_checked(batch, name)]) for name in self._names}
             # With no room left for maps, the columns are copies.

@@ -76,6 +76,7 @@ class PanelNumbers(Table):
     def __init__(self, panels: Panels) -> None:
         self.groups, self.specs = panels, panels.specs
         self._order = {name: number for number, name in enumerate(self.specs)}
+        self._listed = {name for name, spec in self.specs.items() if spec.ragged}
         self._places = {
             name: (number, column)
             for number, panel in enumerate(panels.panels)
@@ -105,7 +106,7 @@ class PanelNumbers(Table):
                     yield [to_tensor(a[start - some[0] : stop - some[0]].copy()) for a in arrays]
 
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
-        """A tensor for each field, or a list if it has a null among these samples."""
+        """A tensor for each field, or a list if the column has a null anywhere."""
         if not len(ids):
             return [[] for _ in names]
         starts = self.groups.starts
@@ -129,6 +130,9 @@ class PanelNumbers(Table):
             for column in np.flatnonzero(nulls.any(axis=1)).tolist():
                 pairs = zip(batches[column].tolist(), nulls[column].tolist(), strict=True)
                 batches[column] = [None if null else value for value, null in pairs]
+        for column, name in enumerate(names) if self._listed else ():
+            if name in self._listed and not isinstance(batches[column], list):
+                batches[column] = batches[column].tolist()
         return batches
 
     def _gather(self, names: Sequence[str], bases: Ints, part: Ints, row: Ints) -> list[Any]:

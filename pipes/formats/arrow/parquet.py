@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,11 @@ import pyarrow.parquet as pq
 
 from ...core.field import FieldSpec
 from ...storage import File, Spans
-from .columns import RANGE
-from .groups import Footer, TableFiles, as_stream, value_bytes
+from .footer import group_metadata, group_offsets, parse_footer, read_footer
+from .groups import RANGE, Footer, TableFiles, as_stream, fixed_size_columns, value_bytes
 from .pages import LONG_VALUE, value_ranges
-from .schema import is_bytes
+from .schema import has_nulls, is_bytes
 
-_MAGIC = b"PAR1"
-_TAIL_BYTES = 16 << 10  # most footers come with the first request
 _PIECE_BYTES = 4 << 20
 _VARYING_ROWS = 1 << 13  # a dictionary hides how large the values are
 _RANGE_BYTES = 1024  # smaller values are quicker to copy than to find
@@ -28,19 +25,29 @@ class ParquetFiles(TableFiles):
     name = "parquet"
 
     @staticmethod
-    def read_footer(file: File) -> Footer:
-        metadata = _metadata(file, once=True)  # most files are other ranks' to read
-        counts = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
-        schema = _open(file, metadata).schema_arrow
-        return Footer(schema.serialize().to_pybytes(), counts, [], False)
+    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+        stored = read_footer(file, once=True)  # most files are other ranks' to read
+        metadata = parse_footer(stored)
+        groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+        counts = [group.num_rows for group in groups]
+        if metadata.num_rows not in (sum(counts), 0):  # some writers leave the total at 0
+            raise ValueError(
+                f"its footer counts {metadata.num_rows:,} rows, but its row groups have "
+                f"{sum(counts):,}, so it is damaged"
+            )
+        parquet = _open(file, metadata)
+        schema = parquet.schema_arrow
+        nulls = _with_nulls(parquet, groups, set(fixed_size_columns(schema, fields)))
+        offsets = group_offsets(file, stored, metadata)
+        return Footer(schema.serialize().to_pybytes(), counts, nulls, offsets)
 
     def read(
         self, shard: int, group: int, bundles: Sequence[Mapping[str, FieldSpec]]
     ) -> Iterator[Iterator[list[pa.Array]]]:
         file = self[shard]
         file.check()
-        parquet = _open(file, _recent_metadata(file))
-        row_group = parquet.metadata.row_group(group)
+        metadata, group = group_metadata(file, self.footers[shard].offsets, group)
+        parquet, row_group = _open(file, metadata), metadata.row_group(group)
         # By path, since names may hold dots.
         leaves: dict[str, dict[tuple[str, ...], int]] = {n: {} for specs in bundles for n in specs}
         for number, path in enumerate(parquet.reader.column_paths):
@@ -73,19 +80,22 @@ class ParquetFiles(TableFiles):
             yield ([batch.column(name) for name in specs] for batch in batches)
 
 
-def _metadata(file: File, once: bool = False) -> pq.FileMetaData:
-    read = file.read_once if once else file.read
-    tail = read(max(0, file.size - _TAIL_BYTES), min(file.size, _TAIL_BYTES)).tobytes()
-    if tail.endswith(b"PARE"):
-        raise ValueError("it is encrypted")
-    size = int.from_bytes(tail[-8:-4], "little") + 8
-    if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
-        raise ValueError("it does not end with a footer, so it is cut short or still being written")
-    footer = tail[-size:] if size <= len(tail) else read(file.size - size, size).tobytes()
-    return pq.read_metadata(pa.BufferReader(_MAGIC + footer))
+def _with_nulls(parquet: pq.ParquetFile, groups: Sequence[Any], names: Container[str]) -> list[str]:
+    """Find the columns among `names` that hold a null. Those without statistics are read."""
 
+    def has_null(leaf: int, group: int) -> bool:
+        stated = groups[group].column(leaf).statistics
+        if stated is not None and stated.has_null_count:
+            return bool(stated.null_count)
+        batches = parquet.reader.iter_batches(_VARYING_ROWS, [group], [leaf], use_threads=False)
+        return any(has_nulls(batch.column(0)) for batch in batches)
 
-_recent_metadata = functools.lru_cache(4)(_metadata)
+    return [
+        path[0]
+        for leaf, path in enumerate(parquet.reader.column_paths)
+        if path[0] in names and parquet.schema.column(leaf).max_definition_level
+        if any(has_null(leaf, n) for n, group in enumerate(groups) if group.num_rows)
+    ]
 
 
 def _open(file: File, metadata: pq.FileMetaData) -> pq.ParquetFile:

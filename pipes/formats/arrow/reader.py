@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import BinaryIO
@@ -26,12 +26,31 @@ from ...storage.derived import derived_bytes
 from ...storage.shard import is_local, open_file, settings_of
 from ..files.columns import ValueColumn
 from .columns import ArrowColumn, Numbers, Runs, Values
-from .groups import Footer, Groups, InMemory, TableFiles, Unpacked, blaming
+from .groups import (
+    Footer,
+    Groups,
+    InMemory,
+    TableFiles,
+    Unpacked,
+    as_data_error,
+    fixed_size_columns,
+    parse_schema,
+)
 from .ipc import ArrowFiles, Mapped
 from .panels import PanelNumbers, Panels
-from .schema import completed, is_list, offset_type, specs_of, storage_type
+from .schema import (
+    Feature,
+    features_of,
+    has_nulls,
+    is_list,
+    offset_type,
+    spec_of,
+    specs_of,
+    storage_type,
+)
+from .unify import CommonColumn, Described, check_one_table, common_column
 
-_LAYOUT = "arrow footers 1"
+_LAYOUT = "arrow footers 2"
 _THREADS = 64
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
@@ -42,14 +61,18 @@ def open_tables(
     format: type[TableFiles],
     shards: Sequence[Shard],
     fields: Sequence[str] | None,
-    declared: Mapping[str, FieldSpec] | None = None,
+    declared: Mapping[str, Feature] | None = None,
 ) -> Dataset:
-    """`declared` is what a dataset's own description says of some columns."""
-    files = format(shards, _footers(format, shards))
+    """Open the files of one table. `declared` has features for columns that are stored without."""
+    files = format(shards, _footers(format, shards, fields))
     starts = starts_of([sum(footer.counts) for footer in files.footers])
     partitions = _partitions(shards, starts)
-    types, specs = _common_schema(files, fields, partitions, declared or {})
-    if isinstance(files, ArrowFiles) and all(footer.plain for footer in files.footers):
+    common = _common_columns(files, fields, partitions, declared or {})
+    files.casts = {name: column.type for name, column in common.items() if column.cast}
+    types = {name: column.type for name, column in common.items()}
+    nulls = {name for footer in files.footers for name in footer.nulls}
+    specs = _listing(nulls, {name: column.spec for name, column in common.items()})
+    if isinstance(files, ArrowFiles) and not files.casts and all(f.plain for f in files.footers):
         columns = _columns(types, specs, partial(Mapped, files))
     else:
         columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
@@ -62,9 +85,15 @@ def open_tables(
 def table_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Column]:
     types = {field.name: storage_type(field.type) for field in table.schema}
     batches = [batch for batch in pa.table(table).to_batches() if batch.num_rows]
-    with blaming("the table", "has a schema that cannot be read"):
-        specs = specs_of(table.schema)
-    return _columns(types, specs, partial(InMemory, batches))
+    with as_data_error("the table", "has a schema that cannot be read"):
+        specs, fixed = specs_of(table.schema), fixed_size_columns(table.schema, None)
+    nulls = {name for name in fixed if any(has_nulls(batch[name]) for batch in batches)}
+    return _columns(types, _listing(nulls, specs), partial(InMemory, batches))
+
+
+def _listing(nulls: Container[str], specs: Mapping[str, FieldSpec]) -> dict[str, FieldSpec]:
+    """Make each column that has a null a list in every batch, not only in those with a null."""
+    return {name: replace(s, ragged=True) if name in nulls else s for name, s in specs.items()}
 
 
 def _columns(
@@ -93,14 +122,16 @@ def _table_for(type: pa.DataType, spec: FieldSpec) -> Callable[..., Values]:
     return Runs if offset_type(type) and (spec.dtype or not is_list(type)) else Values
 
 
-def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
+def _footers(
+    format: type[TableFiles], shards: Sequence[Shard], fields: Sequence[str] | None
+) -> list[Footer]:
     """One process of a machine reads the footers, and keeps what it needs of them in the cache."""
     threads = 0 if is_local(shards[0]) else _THREADS
     files = list(map(open_file, shards))
 
     def read(file: File) -> Footer:
-        with blaming(file.path, f"cannot be read as {format.name}"):
-            footer = format.read_footer(file)
+        with as_data_error(file.path, f"cannot be read as {format.name}"):
+            footer = format.read_footer(file, fields)
             if min(footer.counts, default=0) < 0 or sum(footer.counts) >> 48:
                 raise ValueError("its count of rows is impossible")
             return footer
@@ -108,7 +139,7 @@ def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
     def write(out: BinaryIO) -> None:
         schemas: dict[bytes, int] = {}
         rows = [
-            [schemas.setdefault(f.schema, len(schemas)), f.counts, f.offsets, f.plain]
+            vars(f) | {"schema": schemas.setdefault(f.schema, len(schemas))}
             for f in ordered_map(read, files, threads)
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
@@ -116,60 +147,55 @@ def _footers(format: type[TableFiles], shards: Sequence[Shard]) -> list[Footer]:
     asks = any(shard._version is None for shard in shards)  # else a stamp needs no request
     stamps = ordered_map(lambda file: file.stamp, files, threads * asks)
     mapped = all(file.address for file in files)  # only then is it seen whether they are plain
-    key = key_of(_LAYOUT, format.name, pa.__version__, str(mapped), *stamps)
+    key = key_of(
+        _LAYOUT, format.name, pa.__version__, str(mapped), repr(fields and sorted(fields)), *stamps
+    )
     stored = derived_bytes(settings_of(shards[0]).cache(), key, write)
     assert stored is not None
     texts, rows = json.loads(stored.tobytes())
     schemas = list(map(bytes.fromhex, texts))
-    return [Footer(schemas[schema], *rest) for schema, *rest in rows]
+    return [Footer(**row | {"schema": schemas[row["schema"]]}) for row in rows]
 
 
-def _common_schema(
+def _common_columns(
     files: TableFiles,
     fields: Sequence[str] | None,
     partitions: Mapping[str, Column],
-    declared: Mapping[str, FieldSpec],
-) -> tuple[dict[str, pa.DataType], dict[str, FieldSpec]]:
-    """The types and specs of the columns to read, in which all files must agree."""
+    declared: Mapping[str, Feature],
+) -> dict[str, CommonColumn]:
+    """Unify the files' schemas in the columns that are read. Empty files have no say."""
     pairs = list(zip(files.shards, files.footers, strict=True))
     paths: dict[bytes, str] = {}
     for shard, footer in [pair for pair in pairs if sum(pair[1].counts)] or pairs[:1]:
         paths.setdefault(footer.schema, shard.path)
-    found = []
+    described: dict[str, Described] = {}
+    known: dict[str, None] = {}
     for stored, path in paths.items():
-        with blaming(path, "has a schema that cannot be read"):
-            schema = pa.ipc.read_schema(pa.py_buffer(stored))
+        with as_data_error(path, "has a schema that cannot be read"):
+            schema = parse_schema(stored)
             chosen = [field for field in schema if fields is None or field.name in fields]
-            types = {field.name: _comparable(field.type) for field in chosen}
-            specs = specs_of(pa.schema(chosen, schema.metadata))
-        if len(types) < len(chosen):
+            features = features_of(pa.schema(chosen, schema.metadata))
+            known |= dict.fromkeys(schema.names)
+        if len(features) < len(chosen):
             raise DataError(f"{path} has columns of the same name. Leave them out with fields=.")
-        if unknown := [n for n in fields or () if n not in types and n not in partitions]:
-            choices = ", ".join(map(repr, [*schema.names, *partitions]))
-            raise UsageError(f"{path} has no field {unknown[0]!r}; choose from {choices}")
-        for name in declared.keys() & types:
-            specs[name] = completed(specs[name], types[name], declared[name])
-            if specs[name].shape:  # files may then differ in whether their lists have a fixed size
-                types[name] = pa.list_(pa.from_numpy_dtype(specs[name].dtype))
-        found.append((path, types, specs))
-    first, types, specs = found[0]
-    for path, other_types, other_specs in found[1:]:
-        for name in {**types, **other_types}:
-            ours, theirs = types.get(name, "absent"), other_types.get(name, "absent")
-            if ours != theirs or specs[name] != other_specs[name]:
-                how = "has other classes" if ours == theirs else f"is {theirs} there, not {ours}"
-                raise DataError(
-                    f"{path} differs from {first}: the column {name!r} {how}. Leave it out with "
-                    "fields=, or read the files with a pipe each and join those with concat."
-                )
-    return types, specs
+        described[path] = {
+            f.name: (f.type, _completed(f.type, features[f.name], declared.get(f.name)))
+            for f in chosen
+        }
+    if fields is None:
+        check_one_table(described)
+    elif unknown := [name for name in fields if name not in known and name not in partitions]:
+        choices = ", ".join(map(repr, [*known, *partitions]))
+        raise UsageError(
+            f"{next(iter(described))} has no field {unknown[0]!r}; choose from {choices}"
+        )
+    return {n: common_column(n, described) for n in known if fields is None or n in fields}
 
 
-def _comparable(type: pa.DataType) -> pa.DataType:
-    """pandas gives the categories of each file the narrowest indexes that hold them."""
-    if pa.types.is_dictionary(type):
-        return pa.dictionary(pa.int32(), type.value_type)
-    return storage_type(type)
+def _completed(type: pa.DataType, stored: Feature, declared: Feature | None) -> Feature:
+    """Take the declared feature only where the file leaves a column's shape or kind open."""
+    spec = spec_of(type, stored)
+    return declared if declared and spec.shape is None and not spec.kind else stored
 
 
 @dataclass(frozen=True)
@@ -194,7 +220,7 @@ def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
         numeric = _are_integers({text for text in texts if text is not None})
         values = [int(text) if numeric and text else text for text in texts]
         plain = numeric and None not in values
-        spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec()
+        spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec(ragged=True)
         of_file = ValueColumn(np.array(values) if plain else values, spec)
         columns[name] = _Partition(spec, of_file, starts)
     return columns

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,24 +17,34 @@ _MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "pdf"}
 _TENSORS = ("Array2D", "Array3D", "Array4D", "Array5D")
 
 
-def specs_of(schema: pa.Schema) -> dict[str, FieldSpec]:
-    features = _features(schema)
+Feature = Mapping[str, Any]
+"""What `datasets` says of a column beyond its type, in the form of its metadata."""
+
+
+def features_of(schema: pa.Schema) -> dict[str, Feature]:
+    """The feature of each column, with the shape of Arrow's own tensors in the same form."""
+    stored = _features(schema)
+    features: dict[str, Feature] = {}
     for field in schema:
         if _is_permuted(field.type):  # pyarrow's own conversions disagree about such values
             raise ValueError(
                 f"the tensors of {field.name!r} are stored with permuted axes. Write them from a "
                 "contiguous array, or leave the column out."
             )
-    return {field.name: _spec_of(field.type, features.get(field.name)) for field in schema}
+        feature = stored.get(field.name)
+        if isinstance(field.type, pa.FixedShapeTensorType):
+            feature = tensor_feature(field.type.shape)
+        features[field.name] = feature if isinstance(feature, dict) else {}
+    return features
 
 
-def completed(spec: FieldSpec, type: pa.DataType, declared: FieldSpec) -> FieldSpec:
-    """`spec`, with the shape or the kind that is declared elsewhere, if the type leaves it open."""
-    if declared.kind and pa.types.is_struct(type) and {"bytes", "path"} <= set(type.names):
-        return declared
-    if declared.shape and spec.shape is None and is_list(type):
-        return _spec_of(type, {"_type": _TENSORS[0], "shape": list(declared.shape)})
-    return spec
+def tensor_feature(shape: Sequence[int]) -> Feature:
+    return {"_type": _TENSORS[0], "shape": list(shape)}
+
+
+def specs_of(schema: pa.Schema) -> dict[str, FieldSpec]:
+    features = features_of(schema)
+    return {field.name: spec_of(field.type, features[field.name]) for field in schema}
 
 
 def _features(schema: pa.Schema) -> dict[str, Any]:
@@ -43,8 +54,7 @@ def _features(schema: pa.Schema) -> dict[str, Any]:
         return {}
 
 
-def _spec_of(type: pa.DataType, feature: Any) -> FieldSpec:
-    feature = feature if isinstance(feature, dict) else {}
+def spec_of(type: pa.DataType, feature: Feature) -> FieldSpec:
     kind, stored = str(feature.get("_type")), storage_type(type)
     if kind in _MEDIA and pa.types.is_struct(stored) and {"bytes", "path"} <= set(stored.names):
         return FieldSpec(ragged=True, kind=_MEDIA[kind])
@@ -55,9 +65,7 @@ def _spec_of(type: pa.DataType, feature: Any) -> FieldSpec:
     if not (pa.types.is_integer(stored) or pa.types.is_floating(stored) or stored == pa.bool_()):
         return FieldSpec(ragged=True)
     dtype = np.dtype(stored.to_pandas_dtype())
-    if isinstance(type, pa.FixedShapeTensorType):
-        shape = type.shape
-    elif kind in _TENSORS and isinstance(feature.get("shape"), list):
+    if shape and kind in _TENSORS and isinstance(feature.get("shape"), list):
         shape = feature["shape"]
     sizes = tuple(size for size in shape if isinstance(size, int) and size > 0)
     if len(sizes) < len(shape):
@@ -91,6 +99,12 @@ def offset_type(type: pa.DataType) -> str | None:
         return "i4"
     large = type in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(type)
     return "i8" if large else None
+
+
+def has_nulls(array: pa.Array) -> bool:
+    """Whether a column of numbers, or of lists of them, has a null at any depth."""
+    array = getattr(array, "storage", array)
+    return bool(array.null_count) or (is_list(array.type) and has_nulls(array.flatten()))
 
 
 def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:

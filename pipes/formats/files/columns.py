@@ -14,9 +14,10 @@ from ..._util.arrays import Ints, Keys
 from ...codecs import is_image
 from ...core.dataset import Column, Dataset
 from ...core.field import UNKNOWN, FieldSpec
-from ...core.lazy import Computed, Lazy, Numbers
+from ...core.lazy import Computed, Lazy, Listed, Numbers
 from ...errors import DataError
 from ...storage.source import Source
+from ..not_data import check_not_pointer
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class ValueColumn(Column):
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         if isinstance(self.values, np.ndarray):
             return Numbers(self.values[ids])
-        return Computed(Numbers(ids), self.values.__getitem__)
+        values = Computed(Numbers(ids), self.values.__getitem__)
+        return Listed(values) if self.spec.ragged else values
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,16 @@ class FileColumn(Column):
         return os.path.join(self.root, os.fsdecode(self.names[sample]))
 
     def _read(self, sample: int) -> bytes:
+        path = self.path(sample)
         try:
-            with open(self.path(sample), "rb", buffering=0) as file:
-                return file.readall()
+            with open(path, "rb", buffering=0) as file:
+                data = file.readall()
         except OSError as error:
             raise DataError(
-                f"{self.path(sample)} cannot be read: {error.strerror}. Restore or remove it."
+                f"{path} cannot be read: {error.strerror}. Restore or remove it."
             ) from error
+        check_not_pointer(path, data)
+        return data
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from ..._util.randomness import derive
 from ..._util.threads import ordered_map
 from ..._util.validate import check_int
 from ...core.dataset import Column, Dataset
-from ...core.field import FieldSpec
 from ...core.window import Window, view
 from ...errors import UsageError
 from ...storage import Shard
 from ...storage.shard import is_local, name_of
 from ..arrow.parquet import ParquetFiles
 from ..arrow.reader import open_tables
+from ..arrow.schema import tensor_feature
 from .cameras import Camera
 from .columns import Checked, OfEpisodes, Padding, Tasks, with_torch_dtype
 from .meta import INFO, THREADS, Episodes, Info, read_episodes, read_info, read_tasks
@@ -157,10 +157,9 @@ def _tables(info: Info, episodes: Episodes, which: Ints, names: list[str]) -> tu
     paths = [info.name("data_path", each) for each in places[used].tolist()]
     shards = list(ordered_map(info.find, paths, 0 if is_local(info.folder) else THREADS))
     declared = {
-        name: FieldSpec(ragged=True, kind="image")
-        if f.dtype == "image"
-        else FieldSpec(shape=f.shape)
+        name: {"_type": "Image"} if f.dtype == "image" else tensor_feature(f.shape)
         for name, f in info.features.items()
+        if f.shape
     }
     try:
         tables = open_tables(ParquetFiles, shards, names, declared).only(names)
