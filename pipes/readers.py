@@ -87,7 +87,7 @@ class ReaderMethods(Runner):
         device: str | torch.device = "cuda",
         output: Literal["torch", "cupy"] = "torch",
         fallback: bool = True,
-        verify: bool = False,
+        verify: bool = True,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -98,7 +98,7 @@ class ReaderMethods(Runner):
             device: Where the arrays go.
             output: "torch" for tensors, or "cupy".
             fallback: If false, any path but GPUDirect Storage is an error.
-            verify: Check the arrays' checksums too, which reads each page once on the host.
+            verify: Check pages as `read_paged` does, which reads each of them once on the host.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 

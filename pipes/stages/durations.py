@@ -79,7 +79,9 @@ def _stamp(paths: list[str]) -> int:
             raise DataError(
                 f"{path} cannot be read: {error.strerror}. Restore or remove it."
             ) from error
-        digest.update(ascii((path, status.st_size, status.st_mtime_ns)).encode())
+        digest.update(
+            ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+        )
     return digest.intdigest()
 
 

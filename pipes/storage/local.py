@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter
@@ -16,7 +14,7 @@ from .._util.randomness import derive
 from ..errors import DataError
 from .file import File
 from .mounts import Mount
-from .watch import changes, watch
+from .watch import Mark, changes, mark, watch, written_since
 
 _SAMPLE = 4096
 _WHOLE = 64 << 10  # files up to this size are sampled whole
@@ -33,6 +31,8 @@ class Seen:
     starts: tuple[int, ...] = ()
     """Where the bytes of `sample` lie."""
     sample: int = 0
+    mark: Mark | None = None
+    """Tells whether it has been written to since, if its bytes cannot tell."""
 
 
 def version_of(status: os.stat_result) -> str:
@@ -89,7 +89,10 @@ class LocalFile(File):
                 self._compare(status, descriptor)
                 if self._status:
                     self._forget()
-                self._status, self.stamp = now, derive(*now)
+                if not (self._status and self.fragile and place != self._status[0]):
+                    # A map keeps the bytes of a file that was replaced, and so it keeps its stamp.
+                    self.stamp = derive(*now, self._listed.seen.sample)
+                self._status = now
         except OSError as error:
             raise unreadable(self.path, error) from error
         self._changes = count if watched or not self.fragile else 0
@@ -104,23 +107,30 @@ class LocalFile(File):
         """Drop what is kept of a file whose times have changed."""
 
     def _compare(self, status: os.stat_result, descriptor: int | None) -> None:
-        """New times do not mean new bytes: `touch` and `rsync` give them, and so do some mounts."""
+        """Raise unless the file still has its bytes. `chmod`, `rsync` and links change none."""
         listed, seen = self._listed, self._listed.seen
         times = status.st_mtime_ns, status.st_ctime_ns
         if times == seen.times and not self._status:
             return
         if descriptor is None:
             with open(self.path, "rb", buffering=0) as file:
-                sample = self._sample(file.fileno())
-        else:
-            sample = self._sample(descriptor)
+                return self._compare(status, file.fileno())
+        sample = self._sample(descriptor)
         if seen.times and sample != seen.sample:
             raise self.changed("it has other bytes")
-        before = str(seen.times[0]) if seen.times else listed.version
-        certain = listed.checksummed or (seen.times and self.size <= _WHOLE)
-        if before not in ("", version_of(status)) and not certain:
-            _warn_once(os.path.dirname(self.path))
+        if not (listed.checksummed or (seen.times and self.size <= _WHOLE)):
+            before = str(seen.times[0]) if seen.times else listed.version
+            if before not in ("", version_of(status)) and self._keeps_times(status):
+                raise self.changed("it has a new modification time, and no checksums to go by")
+            if seen.times != times and written_since(seen.mark, descriptor, status):
+                raise self.changed("it was written to")
+            seen.mark = mark(descriptor, status) if self.size > _WHOLE else None
         seen.sample, seen.times = sample, times
+
+    def _keeps_times(self, status: os.stat_result) -> bool:
+        """False on a FUSE mount that gives a new time whenever it is asked."""
+        is_fuse = self.mount.kind.startswith("fuse")
+        return not is_fuse or os.stat(self.path).st_mtime_ns == status.st_mtime_ns
 
     def _sample(self, descriptor: int) -> int:
         """A hash of a few bytes. The end of a checksummed file depends on all the others."""
@@ -130,15 +140,6 @@ class LocalFile(File):
         seen.starts = seen.starts or ((last,) if self._listed.checksummed else (0, last // 2, last))
         parts = (os.pread(descriptor, _SAMPLE, start) for start in seen.starts)
         return xxhash.xxh3_64_intdigest(b"".join(parts))
-
-
-@functools.cache
-def _warn_once(folder: str) -> None:
-    warnings.warn(
-        f"A file in {folder} has a new modification time. Its size is the same and no other bytes "
-        "were found, so reading goes on. If you have rewritten it, build the pipe again.",
-        stacklevel=1,
-    )
 
 
 class _Rounds:

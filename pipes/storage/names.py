@@ -9,6 +9,18 @@ from ..errors import DataError
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _WEB_URL = re.compile(r"(https?://)(?:[^/?#\s]*@)?([^?#\s]*)(?:[?#][^\s'\"]*)?", re.IGNORECASE)
 COMMAND = "pipe:"
+SIGNATURE = re.compile(
+    r"(x-amz-.*|x-goog-.*|.*signature|.*token|.*accesskeyid|googleaccessid|expires|policy"
+    r"|key-pair-id|sig|s[etpvr]|sk..?.?)=",
+    re.IGNORECASE,
+)
+"""A part of a query that changes each time its URL is signed."""
+SECRET_NAME = re.compile("key|token|secret|passw|sas|auth|connection_string|service_account", re.I)
+_WORD = re.compile(r"""(?:[^\s'"|;&]|'[^']*'?|"[^"]*"?)+|[|;&]+""")
+_FLAG = re.compile(r"-[A-Za-z]{0,4}|--[a-z-]+")
+_PROGRAM = re.compile(r"[\w./-]+|[|;&]+")
+_SUBCOMMAND = re.compile(r"[a-z][a-z0-9]{1,9}")
+_FILE = re.compile(r"""[^:=]*\.(tar|tgz|gz|bz2|xz|zstd?|jsonl?)['"]?|['"]?\w+://[^\s@]*""")
 
 
 def is_url(location: str) -> bool:
@@ -33,8 +45,37 @@ def origin_of(url: str) -> str:
 
 
 def redact(text: str) -> str:
-    """`text` without the passwords and queries of the web URLs in it."""
+    """`text` as it may be shown: without logins, queries, or a command's other arguments."""
+    text = without_queries(text)
+    return _redact_command(text) if text.startswith(COMMAND) else text
+
+
+def without_queries(text: str) -> str:
+    """`text` without the logins and queries of the web URLs in it."""
     return _WEB_URL.sub(r"\1\2", text)
+
+
+def _redact_command(text: str) -> str:
+    """Keep programs, subcommands, flags and the names of data. Any other word may be a secret."""
+    words: list[str] = []
+    place = 0  # of the word in its command; far on, once a flag has come
+    for word in _WORD.findall(text.removeprefix(COMMAND)):
+        is_end, is_flag = word[0] in "|;&", word[0] == "-"
+        plain = _FLAG if is_flag else _PROGRAM if is_end or not place else _SUBCOMMAND
+        shown = (is_end or is_flag or place < 3) and plain.fullmatch(word)
+        words.append(word if shown or _FILE.fullmatch(word) else "***")
+        place = 0 if is_end else place + (3 if is_flag else bool(shown or place))
+    return COMMAND + " ".join(words)
+
+
+def holds_secret(address: str) -> bool:
+    """Whether a URL has a login or is signed, or a command has arguments that are not shown."""
+    if address.startswith(COMMAND):
+        return redact(address).split() != address.split()
+    base, _, query = address.partition("?")
+    names = (part.partition("=")[0] for part in query.split("&") if part)
+    signed = any(SIGNATURE.match(f"{name}=") or SECRET_NAME.search(name) for name in names)
+    return is_web(address) and (signed or "@" in base.split("/")[2])
 
 
 def split_url(url: str) -> tuple[str, str]:

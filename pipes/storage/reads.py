@@ -6,9 +6,9 @@ import itertools
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from .held import HELD_BYTES, THREADS, Held, Task
 from .local import Listed, LocalFile, unreadable
 from .mapped import ADVICE_BYTES
 from .mounts import Mount
+
+T = TypeVar("T")
 
 SMALL = 1024
 """Smaller values are mostly entries of a table, so their neighbours are read with them."""
@@ -188,16 +190,26 @@ def read_rows(files: Mapping[int, File], file: Ints, offset: Ints, out: Bytes) -
 
 
 class Stream(io.FileIO):
-    """A file to read from front to back, whose faults name it."""
+    """A file to read from front to back. Its faults name it, and a change of it is one."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.path)
+        self._file = file
 
     def readinto(self, buffer: Any) -> int:
-        try:
-            return super().readinto(buffer)
-        except OSError as error:
-            raise unreadable(str(self.name), error) from error
+        return self._checked(super().readinto, buffer)
 
     def readall(self) -> bytes:
+        return self._checked(super().readall)
+
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("_file", None)  # it keeps a descriptor of its own
+
+    def _checked(self, read: Callable[..., T], *arguments: Any) -> T:
         try:
-            return super().readall()
+            result = read(*arguments)
         except OSError as error:
             raise unreadable(str(self.name), error) from error
+        self._file.check()
+        return result

@@ -10,7 +10,8 @@ from typing import Any
 from .._util.validate import check_choice, check_int
 from ..errors import UsageError
 from .cache import Cache, open_cache
-from .names import local_path
+from .names import SECRET_NAME, local_path
+from .secret import Secret, revealed
 
 KEYWORDS = ("storage_options", "cache_dir", "cache_bytes", "allow_commands", "access")
 
@@ -19,8 +20,7 @@ KEYWORDS = ("storage_options", "cache_dir", "cache_bytes", "allow_commands", "ac
 class Settings:
     """What the shards of one listing share."""
 
-    options: bytes = field(default=b"", repr=False)
-    """The pickled `storage_options`, which may hold secrets."""
+    _options: bytes | Secret[bytes] = field(default=b"", repr=False)
     cache_dir: str | None = None
     cache_bytes: int | None = None
     allow_commands: bool = False
@@ -28,6 +28,11 @@ class Settings:
     """Tells this listing from every other."""
     access: str = "auto"
     """How files in the file system are read: "map", "read", or as suits their mount."""
+
+    @property
+    def options(self) -> bytes:
+        """The pickled `storage_options`."""
+        return revealed(self._options)
 
     def cache(self) -> Cache:
         return open_cache(self.cache_dir, self.cache_bytes)
@@ -62,10 +67,10 @@ def with_options(
 ) -> Settings:
     """`settings` with changed `storage_options`."""
     options = pickle.loads(settings.options) if settings.options else {}
-    return replace(settings, options=_pickled(change(options)))
+    return replace(settings, _options=_pickled(change(options)))
 
 
-def _pickled(options: Any) -> bytes:
+def _pickled(options: Any) -> bytes | Secret[bytes]:
     if not isinstance(options, Mapping):
         raise UsageError(f"storage_options must be a dict, not a {type(options).__name__}")
     if not options:
@@ -73,9 +78,20 @@ def _pickled(options: Any) -> bytes:
     import cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps(dict(options)))
+        pickled = bytes(cloudpickle.dumps(dict(options)))
     except Exception as error:
         raise UsageError(
             f"storage_options must be picklable, to reach other processes ({error}). "
             "Let a credential_provider make its session when it is called."
         ) from error
+    return Secret(pickled) if _hold_secret(options) else pickled
+
+
+def _hold_secret(options: Mapping[str, Any]) -> bool:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            if value and (name == "default_headers" or _hold_secret(value)):
+                return True
+        elif isinstance(value, str | bytes) and (SECRET_NAME.search(name) or "@" in str(value)):
+            return True
+    return False

@@ -15,11 +15,21 @@ from .held import HELD_BYTES
 from .local import Listed, LocalFile, Seen, unreadable, version_of
 from .mapped import MappedFile, has_room
 from .mounts import Mount, mount_of
-from .names import COMMAND, check_name, is_url, join_url, redact, split_url
+from .names import (
+    COMMAND,
+    check_name,
+    holds_secret,
+    is_url,
+    join_url,
+    redact,
+    split_url,
+    without_queries,
+)
 from .reads import ReadFile, Stream
 from .remote.catalog import Catalog
 from .remote.file import RemoteFile, RemoteReader, RemoteStream
 from .remote.objects import Object, RefusedError
+from .secret import Secret, revealed
 from .settings import Settings, settings_from
 
 _BUFFER_BYTES = 128 << 10
@@ -29,7 +39,8 @@ _BUFFER_BYTES = 128 << 10
 class Shard:
     """A file's `path` (or URL) and its `size` in bytes, as they were when it was listed.
 
-    A URL is shown without its password and query. A `pipe:` command has size 0.
+    A URL is shown without its password and query, and a `pipe:` command without the arguments
+    that may be secrets. A command has size 0.
 
     >>> import pathlib, shardpipes as sp
     >>> _ = pathlib.Path("note.txt").write_text("hello")
@@ -42,7 +53,7 @@ class Shard:
     size: int
     _version: str | None = field(default=None, repr=False, compare=False)
     _catalog: Catalog | None = field(default=None, repr=False, compare=False)
-    _address: str = field(default="", repr=False)
+    _address: str | Secret[str] = field(default="", repr=False)
     _seen: Seen = field(default_factory=Seen, repr=False, compare=False)
 
     def open(self) -> BinaryIO:
@@ -57,11 +68,11 @@ class Shard:
         if is_command(self):
             if not settings_of(self).allow_commands:
                 raise UsageError(f"{self.path} runs a shell command; pass allow_commands=True")
-            command = self._address.removeprefix(COMMAND)
+            command = address_of(self).removeprefix(COMMAND)
             return io.BufferedReader(CommandStream(command, self.path), _BUFFER_BYTES)
         if is_url(self.path):
             return RemoteReader(RemoteStream(_object(self)), _BUFFER_BYTES)
-        return io.BufferedReader(Stream(self.path), _BUFFER_BYTES)
+        return io.BufferedReader(Stream(_open_local(self, False, False)), _BUFFER_BYTES)
 
     def __fspath__(self) -> str:
         return self.path
@@ -69,7 +80,16 @@ class Shard:
 
 def distant_shard(address: str, size: int, version: str | None, catalog: Catalog) -> Shard:
     """The shard at a URL, or from a command."""
-    return Shard(redact(address), size, version, catalog, address)
+    return Shard(redact(address), size, version, catalog, _guarded(address))
+
+
+def _guarded(address: str) -> str | Secret[str]:
+    return Secret(address) if holds_secret(address) else address
+
+
+def address_of(shard: Shard) -> str:
+    """The shard's path, URL or command, with any secrets in it."""
+    return revealed(shard._address) or shard.path
 
 
 def local_shard(path: str, catalog: Catalog | None) -> Shard | None:
@@ -149,13 +169,15 @@ def _mount(shard: Shard) -> Mount:
 
 
 def name_of(shard: Shard) -> str:
-    """The last part of the shard's path."""
+    """The last part of the shard's path. That of a command is not for showing."""
+    if is_command(shard):  # checkpoints hold a hash of this text, so no argument is hidden
+        return os.path.basename(without_queries(address_of(shard)))
     return split_url(shard.path)[1] if is_url(shard.path) else os.path.basename(shard.path)
 
 
 def parent_of(shard: Shard) -> Shard:
     """The shard's folder. It cannot be read, but has a name and siblings."""
-    address = shard._address and split_url(shard._address)[0]
+    address = _guarded(split_url(address_of(shard))[0]) if is_url(shard.path) else ""
     return replace(shard, path=shard.path.rpartition("/")[0], _address=address)
 
 
@@ -171,7 +193,7 @@ def sibling(shard: Shard, name: str, size: int | None = None) -> Shard | None:
     if not is_url(shard.path):
         return local_shard(os.path.join(os.path.dirname(shard.path), name), shard._catalog)
     catalog = _catalog(shard)
-    url = join_url(split_url(shard._address or shard.path)[0], name)
+    url = join_url(split_url(address_of(shard))[0], name)
     if size is not None and not catalog.knows(url):
         return distant_shard(url, size, None, catalog)
     try:
@@ -187,7 +209,7 @@ def _catalog(shard: Shard) -> Catalog:
 
 def _object(shard: Shard) -> Object:
     settings = settings_of(shard)
-    url = shard._address or shard.path
+    url = address_of(shard)
     return Object(
         url, shard.size, shard._version, settings.options, settings.cache(), settings.listing
     )

@@ -8,6 +8,7 @@ whoever looks at its file next.
 import contextlib
 import ctypes
 import fcntl
+import functools
 import itertools
 import os
 import sys
@@ -73,3 +74,34 @@ def watch(path: str) -> bool:
     number: int = _libc.inotify_add_watch(queue.descriptor, os.fsencode(path), _EVENTS)
     queue.full = number >= queue.most
     return number >= 0
+
+
+Mark = tuple[bytes, int, int]
+"""The name of a queue, a file's inode, and the number of its watch in that queue."""
+
+
+@functools.cache
+def _writes() -> tuple[bytes, _Queue]:
+    """A queue for writes alone. Its watches report once, so a write changes a file's number."""
+    return os.urandom(8), _Queue()
+
+
+def mark(descriptor: int, status: os.stat_result) -> Mark | None:
+    """Note the present state of an open file for `written_since`, if the system allows."""
+    name, queue = _writes()
+    number = -1 if queue.full else _watch_writes(queue, descriptor)
+    queue.full |= number >= queue.most
+    return (name, status.st_ino, number) if number >= 0 else None
+
+
+def written_since(earlier: Mark | None, descriptor: int, status: os.stat_result) -> bool:
+    """Whether this machine is known to have written to the file, whatever its times say."""
+    name, queue = _writes()
+    if earlier is None or earlier[:2] != (name, status.st_ino):
+        return False
+    return _watch_writes(queue, descriptor) > earlier[2]
+
+
+def _watch_writes(queue: _Queue, descriptor: int) -> int:
+    path, events = f"/proc/self/fd/{descriptor}".encode(), ctypes.c_uint32(_MODIFY | _ONCE)
+    return int(_libc.inotify_add_watch(queue.descriptor, path, events))

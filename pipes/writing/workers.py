@@ -24,6 +24,7 @@ from PIL import Image
 
 from ..core.collate import to_array, to_tensor
 from ..errors import PipeError, UsageError
+from ..storage.secret import sending_secrets
 from .encoding import SampleNumber
 from .images import reduce_image
 from .inputs import Piece, Source, StreamSource
@@ -125,7 +126,8 @@ def _tensor(
 def dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
     """A pickle that can hold lambdas, and in which PIL images keep their files."""
     file = io.BytesIO()
-    _Pickler(file, 5, None if buffers is None else buffers.append).dump(value)
+    with sending_secrets():
+        _Pickler(file, 5, None if buffers is None else buffers.append).dump(value)
     return file.getvalue()
 
 

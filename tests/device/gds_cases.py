@@ -124,19 +124,20 @@ def test_windows_within_episodes(tmp_path):
     assert_same(*(view(d, window=Window(3, within="e")) for d in both(shards)), [4, 0, 2])
 
 
-def test_paged_checksums_are_checked_on_request(tmp_path, reads):
+def test_paged_checksums_are_checked(tmp_path, reads):
     write_paged([{"x": row, "name": "a"} for row in values((6, ROW))], tmp_path)
     shards = find_shards(tmp_path)
-    batch = take(on_device(open_any(shards), device=DEVICE, verify=True), [4, 1]).stack()
+    batch = take(on_device(open_any(shards), device=DEVICE), [4, 1]).stack()
     assert reads and batch["name"] == ["a", "a"]
     np.testing.assert_array_equal(batch["x"].cpu(), values((6, ROW))[[4, 1]])
     with open(shards[0], "r+b") as file:
         file.seek(reads[0].offset + 4096)
         file.write(b"damage")
     damaged = open_any(find_shards(tmp_path), fields=["x"])
-    assert not torch.equal(take(on_device(damaged, device=DEVICE), [4, 1]).stack()["x"], batch["x"])
+    unchecked = take(on_device(damaged, device=DEVICE, verify=False), [4, 1]).stack()
+    assert not torch.equal(unchecked["x"], batch["x"])
     with pytest.raises(DataError, match="checksum"):
-        take(on_device(damaged, device=DEVICE, verify=True), [4, 1]).stack()
+        list(sp.list_shards(tmp_path).read_paged_gds(device=DEVICE).batch(6))
 
 
 def test_only_the_batch_is_read_and_neighbours_share_a_read(tmp_path, reads):

@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
-import warnings
+import time
 import weakref
 from pathlib import Path
 
@@ -120,11 +120,38 @@ def test_the_same_bytes_are_no_change(access, format, event, used):
     if used:
         whole(pipe)
     HARMLESS[event](path)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    if format == "npy" and event in ("touch", "copy"):  # nothing tells these from a rewrite
+        with pytest.raises(sp.DataError, match="new modification time"):
+            whole(pipe)
+    else:
         assert np.array_equal(whole(pipe), X) and np.array_equal(whole(pipe), X)
-    # Nothing proves that all bytes of a large npy file are as they were.
-    assert len(caught) == (format == "npy" and event in ("touch", "copy"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("keep_time", [False, True])
+def test_a_write_between_the_sampled_bytes_is_an_error(access, keep_time, workers):
+    pipe, path = stored("npy", access)
+    assert np.array_equal(whole(pipe), X)
+    before = path.stat()
+    time.sleep(0.02)  # clocks of file systems are coarse
+    with path.open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"other bytes")
+    if keep_time:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(sp.DataError, match=r"x\.npy has changed"):
+        whole(pipe.loader(workers))
+
+
+def test_a_streamed_file_that_is_written_to_is_an_error():
+    Path("a.jsonl").write_text('{"n": 1}\n' * 100_000)
+    samples = iter(sp.list_shards("a.jsonl").read_jsonl(index=False))
+    assert next(samples) == {"n": 1}
+    with open("a.jsonl", "r+") as file:
+        file.write('{"n": 2}\n' * 100_000)
+    with pytest.raises(sp.DataError, match=r"a\.jsonl has changed"):
+        list(samples)
 
 
 @pytest.mark.parametrize("watched", [True, False])

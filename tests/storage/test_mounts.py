@@ -184,7 +184,6 @@ def test_a_file_rewritten_by_another_machine(mount, how):
         next(iter(pipe))
 
 
-@pytest.mark.filterwarnings("ignore:.*new modification time")
 @pytest.mark.parametrize("format", FORMATS)
 def test_unstable_inodes_and_times_are_no_change(mount, format):
     write(format)

@@ -34,14 +34,14 @@ def on_device(
     device: Any = "cuda",
     output: str = "torch",
     fallback: bool = True,
-    verify: bool = False,
+    verify: bool = True,
 ) -> Dataset:
     """The same samples, with numeric array fields read into the memory of `device`.
 
     Args:
         output: "torch" for tensors, or "cupy".
         fallback: False refuses every route but a direct one.
-        verify: Check the format's checksums too, which reads each page once through the host.
+        verify: Check the format's checksums, which reads each page once through the host.
     """
     check_choice("output", output, "torch", "cupy")
     check_choice("fallback", fallback, True, False)

@@ -32,7 +32,7 @@ urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
 _CONNECTIONS = 256
 _REDIRECTS = 10
 _SHORT_BODY = 64 << 10
-_SECRET_HEADERS = ("authorization", "cookie", "proxy-authorization", "host", "x-amz-security-token")
+_FOR_ANY_SERVER = ("range", "if-none-match", "user-agent")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
 _OPTIONS = re.compile(  # obstore's, of which those for its pool and HTTP/2 mean nothing here
@@ -56,7 +56,7 @@ def _client(home: str, options: bytes) -> "Client":
 
 
 class Client:
-    """Sends secrets to the server `home`, and to no other."""
+    """Sends logins and the user's headers to the server `home`, and to no other."""
 
     def __init__(self, home: str, options: Mapping[str, Any]) -> None:
         for name in options:
@@ -82,7 +82,7 @@ class Client:
         for _ in range(_REDIRECTS):
             origin, sent = origin_of(url), {**self.headers, **headers}
             if origin != self._home:
-                sent = {name: value for name, value in sent.items() if name not in _SECRET_HEADERS}
+                sent = {name: value for name, value in sent.items() if name in _FOR_ANY_SERVER}
             with network_faults(url), self._upload(body, sent) as (stream, timeout):
                 pool, proxied = self._pool(origin)
                 answer = pool.urlopen(

@@ -10,14 +10,9 @@ from typing import Any
 
 from ...errors import DataError, UsageError
 from ..cache import Cache, key_of
-from ..names import is_hub, is_web, redact
+from ..names import SIGNATURE, is_hub, is_web, redact
 from .segments import Segments
 
-_SIGNATURE = re.compile(
-    r"(x-amz-.*|x-goog-.*|.*signature|.*token|.*accesskeyid|googleaccessid|expires|policy"
-    r"|key-pair-id|sig|s[etpvr]|sk..?.?)=",
-    re.IGNORECASE,
-)
 _PIN_BYTES = 32
 
 Facts = tuple[int, str | None]
@@ -121,4 +116,4 @@ def _identity(url: str) -> str:
     if not is_web(url):
         return url
     query = url.partition("?")[2].split("&")
-    return f"{redact(url)}?{'&'.join(part for part in query if not _SIGNATURE.match(part))}"
+    return f"{redact(url)}?{'&'.join(part for part in query if not SIGNATURE.match(part))}"
