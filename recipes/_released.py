@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from shardpipes import Pipe, ScaleJitter
-from shardpipes._util.digest import Detail
 from shardpipes._util.randomness import derive
 from shardpipes.codecs.image.geometry import Box, Geometry
 from shardpipes.core.plan import Context
@@ -48,8 +47,8 @@ class _Decode(Decode):
     def call(self, shown: Any = None) -> str:
         return f"decode(fields={{{list(self.fields or ())[1]!r}: _classes}})"
 
-    def _details(self) -> dict[str, Detail]:
-        return {"its decoders": Detail(derive(repr(self.fields)))}
+    def _details(self) -> dict[str, int]:
+        return {"its decoders": derive(repr(self.fields))}
 
     def _decoder(self, ctx: Context) -> SampleDecoder:
         chosen, traits = dict(self.fields or {}), self.upstream.traits

@@ -5,16 +5,14 @@ Checkpoints store them, so they must never change. Large values are sampled at e
 
 import contextlib
 import dataclasses
-import dis
 import enum
 import functools
 import inspect
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +27,7 @@ _FEWEST_PROBES = 4
 _KEYS = 64  # dicts and sets of up to this many always count whole
 _RUN = 64  # an array's values for each probe
 _DEPTH = 6
+_ROWS = 64  # of a dataset's attribute
 _CONTAINERS = (data.Subset, data.ConcatDataset, data.TensorDataset, data.StackDataset)
 # These differ between the ranks and the runs of one job.
 _INCIDENTAL = re.compile(
@@ -36,27 +35,19 @@ _INCIDENTAL = re.compile(
 )
 
 
-class Detail(NamedTuple):
-    """A key for something that a stage's output depends on."""
-
-    key: int
-    certain: bool = True
-    """Whether another key proves that the output differs. Else it may be harmless."""
-
-
-def digest(value: Any, objects: bool = False, probes: int = _PROBES, depth: int = _DEPTH) -> int:
-    """A key for plain data. Other objects count by type or, with `objects`, by attributes too."""
+def digest(value: Any, probes: int = _PROBES, depth: int = _DEPTH) -> int:
+    """A key for plain data. Other objects count by their type."""
     try:
-        return _digest(value, objects, probes, depth)
+        return _digest(value, probes, depth)
     except Exception:  # an odd value, such as a sparse tensor, must not stop a chain from running
         return derive(type(value).__name__)
 
 
-def _digest(value: Any, objects: bool, probes: int, depth: int) -> int:
+def _digest(value: Any, probes: int, depth: int) -> int:
     def of_parts(parts: Iterable[Any]) -> list[int]:
         chosen = list(parts) if depth else []
         each = max(_FEWEST_PROBES, probes // max(1, len(chosen)))
-        return [digest(part, objects, each, depth - 1) for part in chosen]
+        return [digest(part, each, depth - 1) for part in chosen]
 
     if isinstance(value, str | os.PathLike):  # a file may lie in another folder next time
         return derive(str(value).rpartition("/")[2])
@@ -80,8 +71,9 @@ def _digest(value: Any, objects: bool, probes: int, depth: int) -> int:
     if isinstance(value, functools.partial):
         return derive(*of_parts([value.func, _arguments(value)]))
     name = value.__name__ if inspect.isroutine(value) else type(value).__name__
-    if objects or isinstance(value, _CONTAINERS):
-        return derive(name, *of_parts([_held(value)]))
+    if isinstance(value, _CONTAINERS):
+        public = {n: part for n, part in vars(value).items() if not n.startswith("_")}
+        return derive(name, *of_parts([_essential(public)]))
     return derive(name)
 
 
@@ -90,12 +82,50 @@ def digest_whole(array: np.ndarray[Any, Any]) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
 
 
-def details_of(fn: Any) -> dict[str, Detail]:
-    """What sets a function apart from others of its name: its arguments, and what it holds."""
-    # A partial may be given a cache or a log, which it fills as it runs.
-    fillable = (list, dict, set) if isinstance(fn, functools.partial) else ()
-    given = {n: Detail(digest(v), not isinstance(v, fillable)) for n, v in _arguments(fn).items()}
-    return {**given, "the values that it holds": Detail(digest(fn, objects=True), certain=False)}
+def details_of(fn: Any, chooses: bool) -> dict[str, int]:
+    """Keys for the arguments that set a function apart from others of its name.
+
+    Args:
+        chooses: Whether it decides which items there are. Then the numbers and texts that it
+            holds count too, and a partial's lists, dicts and sets, which are else taken for caches.
+    """
+    values = _arguments(fn)
+    if chooses:
+        values |= {n: v for n, v in _held(fn).items() if isinstance(v, int | float | str | tuple)}
+    elif isinstance(fn, functools.partial):
+        values = {n: v for n, v in values.items() if not isinstance(v, list | dict | set)}
+    return {name: digest(value) for name, value in values.items()}
+
+
+def details_of_dataset(dataset: Any) -> dict[str, int]:
+    """Keys for the attributes that have a value for each item, such as a list of file names."""
+    if isinstance(dataset, data.Subset | data.ConcatDataset):
+        parts = [dataset.dataset] if isinstance(dataset, data.Subset) else dataset.datasets
+        return {
+            f"{name} of part {number + 1}": key
+            for number, part in enumerate(parts)
+            for name, key in details_of_dataset(part).items()
+        }
+    count = len(dataset) if isinstance(dataset, Sized) else 0
+    samples = {
+        name: _sample(value, count) for name, value in getattr(dataset, "__dict__", {}).items()
+    }
+    return {f"its {name!r}": digest(sample) for name, sample in samples.items() if sample}
+
+
+def _sample(values: Any, count: int) -> list[Any]:
+    """Some of `values`, if they are `count` and have no gaps, as a cache would."""
+    rows = range(0, count, max(1, count // _ROWS))
+    if hasattr(values, "iloc") and len(values) == count:  # pandas
+        return list(values.iloc[list(rows)].to_numpy())
+    if hasattr(values, "num_rows") and len(values) == count:  # Arrow, as in Hugging Face datasets
+        return [values.slice(row, 1).to_pylist() for row in rows[:: _ROWS // 4]]
+    if not isinstance(values, list | tuple | np.ndarray | torch.Tensor):
+        return []
+    if not getattr(values, "ndim", 1) or len(values) != count:
+        return []
+    sample = [values[row] for row in rows]
+    return [] if any(value is None for value in sample) else sample
 
 
 def _runs(array: Any, probes: int) -> Iterator[int]:
@@ -124,48 +154,16 @@ def _arguments(fn: Any) -> dict[str, Any]:
     return {}
 
 
-def _held(value: Any) -> dict[str, Any]:
-    """The variables that a function has captured, or the public attributes of an object.
-
-    Those that it assigns as it runs, such as a counter or a lazily opened file, are left out.
-    """
-    entries = ["__call__", "forward", "__len__", "__getitem__", "__getitems__", "__iter__"]
-    if inspect.ismethod(value):
-        entries, value = [value.__name__], value.__self__
-    if inspect.isfunction(value):
-        held = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {})}
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it is not assigned yet
-                held[name] = cell.cell_contents
-        state = _assigned(value.__code__, "STORE_DEREF")
-        return _essential({name: part for name, part in held.items() if name not in state})
-    if inspect.ismodule(value) or inspect.isclass(value):
-        return {}
-    attributes = getattr(value, "__dict__", {})
-    cls: type = type(value)
-    state = _assigned_by_methods(cls, *entries) if attributes else set()
-    public = {n: v for n, v in attributes.items() if n[:1] != "_" and n not in state}
-    # Hugging Face datasets keep a hash of their content in `_fingerprint`.
-    return _essential(public | {n: v for n, v in attributes.items() if n == "_fingerprint"})
-
-
-@functools.lru_cache(256)
-def _assigned_by_methods(cls: type, *entries: str) -> set[str]:
-    """The attributes that these methods assign, or the methods and properties that they name."""
-    names, assigned = list(entries), set()
-    for name in names:
-        for base in cls.__mro__:
-            member = vars(base).get(name)
-            if isinstance(member, functools.cached_property):
-                assigned.add(name)
-            elif inspect.isfunction(method := getattr(member, "fget", member)):
-                assigned |= _assigned(method.__code__, "STORE_ATTR")
-                names += {*method.__code__.co_names} - {*names, "__init__"}
-    return assigned
-
-
-def _assigned(code: CodeType, operation: str) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == operation}
+def _held(fn: Any) -> dict[str, Any]:
+    """The variables that a function has captured, or the attributes of an object."""
+    if not inspect.isfunction(fn):
+        attributes = getattr(getattr(fn, "__self__", fn), "__dict__", {})
+        return _essential({n: value for n, value in attributes.items() if not n.startswith("_")})
+    held = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            held[name] = cell.cell_contents
+    return _essential(held)
 
 
 def _essential(named: Mapping[str, Any]) -> dict[str, Any]:

@@ -95,8 +95,6 @@ class Dataset:
         is_random: Whether a column reads a random part of each sample, such as a patch.
         has_bad_samples: For built-in formats: whether reading some samples is known to fail.
         is_foreign: Set when it is opened: whether the format is not a built-in one.
-        added: For built-in formats: finds how many samples, and which fields, the first release
-            passed over. Its checkpoints know the data without them.
 
     >>> import numpy as np, shardpipes as sp
     >>> from shardpipes.extend import Dataset
@@ -115,7 +113,6 @@ class Dataset:
     is_random: bool = field(default=False, kw_only=True)
     has_bad_samples: bool = field(default=False, kw_only=True)
     is_foreign: bool = field(default=False, kw_only=True)
-    added: Callable[[], tuple[int, set[str]]] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return int(self.starts[-1])

@@ -12,15 +12,15 @@ from typing import Any
 
 from .._util import global_rng
 from .._util.background import BackgroundJobs
+from ..checkpoints.elastic import ElasticLayout
+from ..checkpoints.state import chain_of_epoch, detour_of
 from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
 from ..memory import pool
 from ..stages.node import Node
 from ..storage.local import begin_iteration
-from .checkpoint import detour_of
 from .counter import Start
-from .elastic import ElasticLayout
 
 NEEDS_WORKER_SPLIT = (
     "each of the {} workers would yield every sample. Add split_by_worker() to the chain, after "
@@ -99,7 +99,7 @@ def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[
         raise UsageError(NEEDS_WORKER_SPLIT.format(ctx.workers))
     for stage in chain.nodes():
         stage.check(ctx)
-    detour = detour_of(chain, ctx, restored)
+    detour, chain = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
     if not chain.traits.indexed:
         if step and ctx.workers > 1:
             raise UsageError(

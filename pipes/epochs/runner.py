@@ -15,16 +15,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .._util import ranks
 from .._util.threads import serial_torch
 from .._util.validate import check_int
+from ..checkpoints import state as checkpoint
+from ..checkpoints.fingerprint import details, fingerprint, layout
 from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..memory import handover, pool
 from ..stages.node import Node
-from . import callers, checkpoint
+from . import callers
 from .counter import EpochCounter, Start
 from .early import EarlyStart
 from .iteration import IterationState, elements, iterate, watch_globals
-
-_STATE = ("layout", "start", "state")
 
 
 class Runner(IterableDataset[Any]):
@@ -196,7 +196,7 @@ class Runner(IterableDataset[Any]):
             )
         iteration = iteration or IterationState(self._counter.upcoming())
         state = {**self._identity, "start": list(iteration.start), "state": iteration.state}
-        return checkpoint.seal(state, _STATE)
+        return checkpoint.seal(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next iteration go on from a state.
@@ -212,7 +212,7 @@ class Runner(IterableDataset[Any]):
         [1, 2]
         """
         self._known = None
-        checkpoint.unseal(state, _STATE, "state_dict", self._chain, self._context())
+        state = checkpoint.unseal(state, "state_dict", self._chain, self._context())
         if state["layout"] != self._identity["layout"]:
             raise UsageError(
                 "the state is from other ranks, workers, batch sizes or limits. To change them, "
@@ -229,9 +229,9 @@ class Runner(IterableDataset[Any]):
         if self._known is None:
             chain, ctx = self._chain, self._context()
             self._known = {
-                **checkpoint.fingerprint(chain, ctx),
-                "details": checkpoint.details(chain),
-                "layout": [*checkpoint.layout(chain, ctx), ctx.workers],
+                **fingerprint(chain, ctx),
+                "details": details(chain),
+                "layout": [*layout(chain, ctx), ctx.workers],
             }
         return self._known
 
@@ -248,12 +248,11 @@ class Runner(IterableDataset[Any]):
             self._counter.resume(*start)
         elif start:
             self._counter.resume(start.epoch, 0)
-            lost |= any(other and other != (start.epoch, 0, None) for other in starts)
+            lost |= any(other[:2] != (start.epoch, 0) for other in filter(None, starts))
         if lost:
-            warnings.warn(
+            raise UsageError(
                 f"{self._calls[-1]} makes a new pipe, which cannot take over the position that "
-                "was set before it. Call restore(), resume() or set_epoch() on the finished chain.",
-                stacklevel=4,
+                "was set before it. Call restore(), resume() or set_epoch() on the finished chain."
             )
         return self
 

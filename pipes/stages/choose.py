@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints, divide, groups, starts_of
-from .._util.digest import Detail, digest_whole
+from .._util.digest import digest_whole
 from .._util.randomness import derive, permutation, scramble, uniform
 from ..core.dataset import Measure
 from ..core.plan import Context, Plan, Rows
@@ -38,9 +38,9 @@ class Chosen(Stage):
     def call(self, shown: Any = None) -> str:
         return self.text
 
-    def _details(self) -> dict[str, Detail]:
+    def _details(self) -> dict[str, int]:
         arrays = [value for _, value in sorted(vars(self).items()) if type(value) is np.ndarray]
-        return {"the samples that it chooses": Detail(derive(*map(digest_whole, arrays)))}
+        return {"the samples that it chooses": derive(*map(digest_whole, arrays))}
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, chosen=True)
@@ -82,8 +82,8 @@ class Select(Chosen):
         return self.upstream.scan(name, self.indexes[ids].astype(np.int64), measure)
 
     def reordering(self, ctx: Context) -> Reordering:
-        (detail,) = self.details.values()
-        return Reordering(f"select({detail.key})", "samples")
+        (chosen,) = self.details.values()
+        return Reordering(f"select({chosen})", "samples")
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, None)
@@ -133,8 +133,8 @@ class Sample(Chosen):
         return Sample(fixed, text, n or len(weights), seed, owners, ends / ends[-1])
 
     def reordering(self, ctx: Context) -> Reordering:
-        (detail,) = self.details.values()
-        return Reordering(f"sample({detail.key}, n={self.n})", "samples", True, self.seed)
+        (weights,) = self.details.values()
+        return Reordering(f"sample({weights}, n={self.n})", "samples", True, self.seed)
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)

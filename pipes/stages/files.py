@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any
 
-from .._util.digest import Detail
 from .._util.randomness import derive
 from ..core.bad import raise_if_bad
 from ..core.dataset import Streamed
@@ -76,12 +75,12 @@ class WholeFiles(PassThrough):
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, whole_files=True)
 
-    def _details(self) -> dict[str, Detail]:
+    def _details(self) -> dict[str, int]:
         # Tars of one name often have one size too, since they are padded to 10 KiB.
         shards = next(self.nodes()).shard_list.items  # type: ignore[union-attr]
         ends = [shard for shard in (shards[0], shards[-1]) if not is_command(shard)]
         heads = [open_file(shard).read(0, min(shard.size, _HEAD_BYTES)).tobytes() for shard in ends]
-        return {"data": Detail(derive(*(head.hex() for head in heads)))}
+        return {"data": derive(*(head.hex() for head in heads))}
 
     def check(self, ctx: Context) -> None:
         files = self.upstream.plan(ctx).length

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints
-from .._util.digest import Detail, details_of
+from .._util.digest import details_of
 from .._util.pickling import portable
 from .._util.randomness import derive
 from ..core.dataset import Measure
@@ -181,18 +181,19 @@ class Node:
         return False
 
     @functools.cached_property
-    def details(self) -> dict[str, Detail]:
+    def details(self) -> dict[str, int]:
         """What the output depends on besides `call` and `identity`, by name.
 
         It is taken when the stage is made, before any function has changed what it holds.
         """
         return self._details()
 
-    def _details(self) -> dict[str, Detail]:
+    def _details(self) -> dict[str, int]:
+        chooses = not (self.one_to_one or self.batcher)
         return {
-            name + (f" (function {number + 1})" if number else ""): detail
+            name + (f" (function {number + 1})" if number else ""): key
             for number, fn in enumerate(self.functions)
-            for name, detail in details_of(fn).items()
+            for name, key in details_of(fn, chooses).items()
         }
 
     def advice(self, chain: Node) -> list[str]:
@@ -266,10 +267,6 @@ class Node:
     def identity(self) -> int | None:
         """A key for the data of a source."""
         return None
-
-    def first_identity(self) -> int | None:
-        """`identity` as checkpoints of version 1 hold it. It may be slow."""
-        return self.identity()
 
     def call(self, shown: Callable[[dataclasses.Field[Any]], bool] = lambda f: f.repr) -> str:
         """This stage as it is typed."""
@@ -404,6 +401,11 @@ def linearize(end: Node) -> tuple[Node, list[Stage]]:
         stages.insert(0, end)
         end = end.upstream
     return end, stages
+
+
+def rewrite(chain: Node, change: Callable[[Node], Node]) -> Node:
+    """The chain with `change(stage)` in the place of each stage, sources first."""
+    return change(chain.with_inputs([rewrite(source, change) for source in chain.inputs]))
 
 
 def rebase(source: Node, stages: list[Stage]) -> Node:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .._util import ranks
 from .._util.arrays import Ints, divide
-from .._util.digest import Detail, digest
+from .._util.digest import details_of_dataset, digest
 from .._util.randomness import derive, scramble
 from ..core.bad import Tolerant
 from ..core.dataset import Dataset, Measure
@@ -92,8 +92,8 @@ class Items(Node):
     def advice(self, chain: Node) -> list[str]:
         return ["If its items are the same in every epoch, store them once with write_paged()."]
 
-    def _details(self) -> dict[str, Detail]:
-        return _details_of_source(self.items)
+    def _details(self) -> dict[str, int]:
+        return {"data": digest(self.items), **details_of_dataset(self.items)}
 
     def _describe(self, index: int) -> str:
         return f"item {index}"
@@ -108,13 +108,6 @@ class Items(Node):
 
 def _labelled(items: Any) -> dict[str, FieldSpec]:
     return {"label": FieldSpec(classes=classes)} if (classes := classes_of(items)) else {}
-
-
-def _details_of_source(items: Any) -> dict[str, Detail]:
-    details = {"data": Detail(digest(items))}
-    if not isinstance(items, _PLAIN):
-        details["the values that it holds"] = Detail(digest(items, objects=True), certain=False)
-    return details
 
 
 def _reads_batches(dataset: Any) -> bool:
@@ -177,7 +170,7 @@ class ShardList(Items):
     def shard_list(self) -> ShardList:
         return self
 
-    def _details(self) -> dict[str, Detail]:
+    def _details(self) -> dict[str, int]:
         return {}
 
     def _describe(self, index: int) -> str:
@@ -206,8 +199,8 @@ class Iterated(Node):
         traits = Traits(False, by_rank=by_rank, by_worker=by_worker, own_splits=self.own_splits)
         return replace(traits, fields=_labelled(self.items))
 
-    def _details(self) -> dict[str, Detail]:
-        return {} if "rank" in self.own_splits else _details_of_source(self.items)
+    def _details(self) -> dict[str, int]:
+        return {} if "rank" in self.own_splits else {"data": digest(self.items)}
 
     def reordering(self, ctx: Context) -> Reordering | None:
         if not (self.traits.by_rank or (self.traits.by_worker and ctx.workers > 1)):
@@ -319,10 +312,3 @@ class Read(Node):
 
     def identity(self) -> int:
         return derive(self.dataset.identity, len(self.dataset), *sorted(self.dataset.columns))
-
-    def first_identity(self) -> int:
-        dataset = self.dataset
-        samples, fields = dataset.added() if dataset.added else (0, set())
-        return derive(
-            dataset.identity, len(dataset) - samples, *sorted({*dataset.columns} - fields)
-        )

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from .._util import ranks
+from ..checkpoints.fingerprint import fingerprint
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy
 from ..core.plan import Context
-from ..epochs import checkpoint
 from ..epochs.runner import Runner
 from ..errors import UsageError
 from ..formats.paged.classes import LABEL
@@ -36,7 +36,7 @@ class PipeSource(LazySource):
         return self._plan.select(self._epoch * self.count + np.arange(start, stop)).items
 
     def fingerprint(self) -> str:
-        return json.dumps(checkpoint.fingerprint(self._chain, self._ctx))
+        return json.dumps(fingerprint(self._chain, self._ctx))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PipeSource, (self._chain, self._epoch)

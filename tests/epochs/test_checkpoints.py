@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from support.chains import epoch_of, flat, run
@@ -42,6 +44,7 @@ def closure(least):
         lambda n: NUMBERS.filter(partial(at_least, least=n)),
         lambda n: NUMBERS.map(partial(at_least, n)),
         lambda n: NUMBERS.filter(AtLeast(n)),
+        lambda n: NUMBERS.filter(closure(n)),
         lambda n: sp.from_iterable([{"x": 1}]).decode({"x": partial(at_least, least=n)}),
         lambda n: sp.from_iterable([0] * 999 + [n] + [0] * 999),
         lambda n: sp.from_iterable(Subset(range(9), [1, n])),
@@ -72,9 +75,31 @@ def test_other_files_of_one_name_and_size_are_refused(tmp_path):
             build(tmp_path / "b").restore(state)
 
 
-def test_other_values_that_a_function_holds_give_a_warning():
-    with pytest.warns(UserWarning, match="differs in the values that it holds"):
-        NUMBERS.filter(closure(3)).restore(NUMBERS.filter(closure(2)).checkpoint(0, 1))
+class Files:
+    def __init__(self, names):
+        self.names = names
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return np.ravel(self.names)[index]
+
+
+@pytest.mark.parametrize(
+    "hold", [list, np.array, pd.Series, pd.DataFrame, lambda x: pa.table({"x": x})]
+)
+@pytest.mark.parametrize("wrap", [lambda files: files, lambda files: Subset(files, [0, 1])])
+def test_a_dataset_with_its_files_in_another_order_is_refused(hold, wrap):
+    def build(folder, step):
+        return sp.from_iterable(
+            wrap(Files(hold([f"/{folder}/{n}.jpg" for n in range(99)][::step])))
+        )
+
+    state = build("here", 1).checkpoint(0, 1)
+    build("there", 1).restore(state)
+    with pytest.raises(sp.UsageError, match="differs in its 'names'"):
+        build("here", -1).restore(state)
 
 
 @pytest.mark.filterwarnings("error")
@@ -90,13 +115,13 @@ def test_ranks_folders_and_what_a_function_has_collected_may_differ():
     assert run(second) == list(range(7, 40))
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_cache_that_a_partial_has_filled_is_not_refused():
     def build(cache):
         return NUMBERS.map(partial(lambda x, cache: cache.setdefault(x, x), cache=cache))
 
     run(build(filled := {}))
-    with pytest.warns(UserWarning, match="differs in (cache|the values)"):
-        (pipe := build({})).restore(build(filled).checkpoint(1, 38))
+    (pipe := build({})).restore(build(filled).checkpoint(1, 38))
     assert run(pipe) == [38, 39]
 
 
@@ -137,8 +162,6 @@ def test_what_code_assigns_as_it_runs_may_differ():
     state = build(*used).checkpoint(1, 7)
     (pipe := build(*parts(2))).restore(state)
     assert run(pipe) == [14, 16]
-    with pytest.warns(UserWarning, match="differs in the values that it holds"):
-        build(*parts(3)).restore(state)
 
 
 def golden_chain():
@@ -153,7 +176,7 @@ def golden_chain():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_stored_checkpoint_of_version_2_restores_for_ever():
+def test_a_stored_checkpoint_of_version_2_restores():
     pipe = golden_chain()
     pipe.restore(json.loads(GOLDEN.read_text()))
     assert run(pipe) == [2, 5]
@@ -193,10 +216,10 @@ def test_any_later_stage_starts_from_a_pinned_epoch(tmp_path):
 
 
 @pytest.mark.parametrize("derive", [lambda pipe: pipe.batch(4), lambda pipe: sp.mix([pipe])])
-def test_a_later_stage_that_counts_other_steps_warns(derive):
+def test_a_later_stage_that_counts_other_steps_is_refused(derive):
     pipe = NUMBERS.shuffle(40)
     pipe.resume(2, 7)
-    with pytest.warns(UserWarning, match="on the finished chain"):
+    with pytest.raises(sp.UsageError, match="on the finished chain"):
         derive(pipe)
 
 

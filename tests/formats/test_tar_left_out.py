@@ -159,14 +159,13 @@ def test_a_command_whose_output_changes_gives_no_wrong_target(tmp_path):
         list(sp.list_shards(command, allow_commands=True).read_tar())
 
 
-def test_a_checkpoint_from_before_links_added_samples_restores_with_a_warning(tmp_path):
+def test_a_checkpoint_from_before_links_added_samples_gives_the_rest_of_its_epoch(tmp_path):
     def build(text):
         members = [("0.txt", text), link("1.txt", "0.txt"), ("2.txt", b"b"), link("2.id", "0.txt")]
         return sp.list_shards(make_tar(tmp_path / f"{text.decode()}.tar", members)).read_tar()
 
     state = json.loads((GOLDEN / "checkpoint-v1-links.json").read_text())
-    with pytest.warns(UserWarning, match="links in tar files were left out"):
-        (pipe := build(b"a")).restore(state)
-    assert [sample["__key__"] for sample in pipe] == ["1", "2"]
+    (pipe := build(b"a")).restore(state)
+    assert [[sample["__key__"] for sample in pipe] for _ in range(2)] == [["2"], ["0", "1", "2"]]
     with pytest.raises(sp.UsageError, match="other data"):
         build(b"c").restore(state)

@@ -102,18 +102,13 @@ def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool)
     return indexes
 
 
-def added_by_links(indexes: Sequence[Index]) -> tuple[int, set[str]]:
-    """How many samples, and which fields, only links give. Tars with index files are not read."""
-    samples, fields = 0, {name for index in indexes for name in index.fields}
-    for index in indexes:
-        before = index
-        if isinstance(index.source, bytes) and index.left_out is not None:
-            tar = index.tar
-            files = [m for m in members(reader_of(open_file(tar)), tar.path) if m.type == "file"]
-            before = _held(tar, build(files, tar.path, tar.size, index.dotted_keys))
-        samples += index.samples - before.samples
-        fields -= set(before.fields)
-    return samples, fields
+def without_links(index: Index) -> Index:
+    """The index of a tar's plain files alone. A tar with an index file is not read."""
+    if not isinstance(index.source, bytes) or index.left_out is None:
+        return index
+    tar = index.tar
+    files = [m for m in members(reader_of(open_file(tar)), tar.path) if m.type == "file"]
+    return _held(tar, build(files, tar.path, tar.size, index.dotted_keys))
 
 
 def index_tar(

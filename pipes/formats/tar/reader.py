@@ -23,7 +23,7 @@ from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from .catalog import Index, NoIndex, added_by_links, indexes_of
+from .catalog import Index, NoIndex, indexes_of
 from .gaps import unlisted
 from .index import CELL, Summary, cells_of, checks_of, unusable
 from .left_out import LeftOut, Reporter
@@ -59,7 +59,14 @@ def open_tar(
         if index != "auto":
             raise UsageError(f"index=True is impossible: {why}") from None
         return Streamed(shards, stream, str(why))
+    return dataset_of(indexes, fields, merges)
 
+
+def dataset_of(
+    indexes: list[Index], fields: Sequence[str] | None, merges: dict[str, tuple[str, ...]]
+) -> Dataset:
+    """The samples that `indexes` list."""
+    shards, stored = [each.tar for each in indexes], stored_fields(fields, merges)
     names = dict.fromkeys([KEY, *(name for each in indexes for name in each.fields)])
     if len(names) > MAX_FIELDS:
         raise too_many_fields(shards[0].path)
@@ -76,7 +83,6 @@ def open_tar(
         columns,
         nbytes=sum(shard.size for shard in shards),
         identity=derive("tar", *(each.identity for each in indexes), *map(str, merges.items())),
-        added=partial(added_by_links, indexes),
     ).only(fields)
 
 

@@ -90,6 +90,14 @@ class ElasticLayout:
             pass_index, [*used, [self.ordered.count_ranks(self._ctx), count]] if count else used
         )
 
+    def last_epoch_of_pass(self, epoch: int, progress: list[Any] | None) -> int:
+        """The epoch in which the pass of `progress` ends, or else the first pass of `epoch`."""
+        if self._limit is None:
+            return epoch
+        length = max(1, self._passes.plan(self._ctx).length)
+        pass_index = progress[0] if progress else self._position(epoch, 0) // length
+        return max(epoch, ((pass_index + 1) * length - 1) // self._epoch_items)
+
     def is_on(self, detour: Detour, epoch: int, step: int) -> bool:
         """Whether a position lies where the detour has changed the chain."""
         if (epoch, step) < (detour.epoch, detour.step):

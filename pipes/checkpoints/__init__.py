@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold, restoring on other ranks, and migrating old ones."""

@@ -1,0 +1,84 @@
+"""All that is known about the checkpoints of earlier releases.
+
+Version 1 has no "details". Versions 1 and 2 count their steps in the order of release 0.1, and
+some of that release's readers gave other samples. `upgrade` makes such a checkpoint look as if this
+release had saved it, and notes under "migrated" up to which epoch its order holds. Those epochs
+run on the chain that `as_released` returns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..core.plan import Context
+from ..formats.tar.catalog import indexes_of, without_links
+from ..formats.tar.names import KEY
+from ..formats.tar.reader import dataset_of
+from ..stages.node import Node, rewrite
+from ..stages.sources import Read
+from .elastic import ElasticLayout
+from .fingerprint import data_of
+
+
+def checksummed(state: dict[str, Any]) -> list[Any]:
+    """What the checksum of versions 1 and 2 covers."""
+    position = "layout start state" if "start" in state else "epoch step layout progress detour"
+    names = ["version", "data", "chain", *position.split(), "details", "hub"]
+    return [state[name] for name in names if name in state]
+
+
+def upgrade(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
+    """Migrate an intact checkpoint or `state_dict`, which is about to be compared with `chain`."""
+    if state["version"] > 2:
+        return state
+    state = {"details": [{} for _ in state["chain"]], **state}
+    reader = None if state["data"] == data_of(chain) else _old_reader(state, chain)
+    if reader:
+        state["data"] = data_of(chain)
+    migrated = {"until": _last_old_epoch(state, chain, ctx), "reader": reader}
+    if "start" not in state:
+        return {**state, "migrated": migrated}
+    *position, restored = state["start"]
+    restored = restored or {"layout": state["layout"][:-1], "detour": None}
+    return {**state, "start": [*position, {**restored, "migrated": migrated}]}
+
+
+def as_released(chain: Node, reader: str | None) -> Node:
+    """The same chain, made of stages that choose and order their items as release 0.1 did."""
+    return rewrite(chain, _OLD_READERS[reader][1]) if reader else chain
+
+
+def _last_old_epoch(state: dict[str, Any], chain: Node, ctx: Context) -> int:
+    """The old order holds to the end of the pass, which `limit_epoch` may spread over epochs."""
+    epoch: int = state["start"][0] if "start" in state else state["epoch"]
+    if chain.traits.repeats or not chain.traits.indexed:
+        return epoch
+    return ElasticLayout(chain, ctx).last_epoch_of_pass(epoch, state.get("progress"))
+
+
+def _old_reader(state: dict[str, Any], chain: Node) -> str | None:
+    """The name of the old reader under which the chain has the state's data, if there is one."""
+    for name, (version, old) in _OLD_READERS.items():
+        if state["version"] <= version and data_of(rewrite(chain, old)) == state["data"]:
+            return name
+    return None
+
+
+def _tar_without_links(stage: Node) -> Node:
+    if not (isinstance(stage, Read) and stage.shards and stage.shards[0].path.endswith(".tar")):
+        return stage
+    indexes = indexes_of(stage.shards, always_scan=True, dotted_keys=False)
+    indexes = [without_links(index) for index in indexes]
+    known = {KEY, *(name for index in indexes for name in index.fields)}
+    fields = [name for name in stage.dataset.columns if name in known]
+    dataset = replace(dataset_of(indexes, fields, {}), identity=stage.dataset.identity)
+    return replace(stage, dataset=dataset)
+
+
+_OLD_READERS: dict[str, tuple[int, Callable[[Node], Node]]] = {
+    "tar without links": (1, _tar_without_links),
+}
+"""By the name that checkpoints store: the last version that knew a reader so, and a function that
+gives such a source as it was, and any other stage as it is."""
