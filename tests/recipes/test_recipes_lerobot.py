@@ -279,6 +279,32 @@ def test_tables_that_disagree_with_the_metadata_are_refused(root):
         lerobot.frames(root)
 
 
+@pytest.mark.parametrize("episodes", [None, [3], [4], [1, 2]])
+@pytest.mark.parametrize("lengths", [LENGTHS, (3,) * 5])
+def test_episodes_that_are_listed_under_the_file_before_are_found(tmp_path, lengths, episodes):
+    root = robots.make(tmp_path, "v3.0", lengths, cameras=())
+    expected = everything(root, episodes=episodes)
+    for path in root.glob("meta/episodes/*/*"):
+        numbers = pq.read_table(path)["episode_index"].to_pylist()
+        edit_table(path, "data/chunk_index", lambda v: [0] * len(v))
+        edit_table(path, "data/file_index", lambda _, ns=numbers: [int(n > 2) for n in ns])
+    assert_same(everything(root, episodes=episodes), expected)
+
+
+def test_episodes_that_share_frames_of_a_video_are_refused(v3):
+    edit_table(v3 / EPISODES_OF_V3, f"videos/{FRONT}/from_timestamp", lambda v: [0, 0])
+    with pytest.raises(sp.DataError, match=f"episodes 0 and 1 the same frames of videos/{FRONT}"):
+        lerobot.frames(v3)
+    assert len(lerobot.frames(v3, episodes=[2, 3])) == 12
+
+
+def test_late_timestamps_may_be_off_by_the_rounding_of_float32(tmp_path):
+    root = robots.make(tmp_path, "v2.1", [3], cameras=[FRONT])
+    robots.write_video(videos_of(root, FRONT)[0], FRONT, range(3), fps="3/10000")
+    edit_table(next(root.glob("data/*/*")), "timestamp", lambda v: [0, 10000 / 3, 20000 / 3])
+    assert robots.indexes_in(everything(root)[FRONT]).tolist() == [0, 1, 2]
+
+
 def test_episodes_that_overlap_are_refused(v3):
     edit_table(v3 / EPISODES_OF_V3, "dataset_from_index", lambda v: [0, 4])
     with pytest.raises(sp.DataError, match="episode 0 does not end where"):

@@ -79,11 +79,13 @@ class Frames(Decoder):
         moments = source if isinstance(source, list) else [source]
         camera, episode, _ = moments[0]
         path, video = camera.open(episode)
+        seconds = [moment.second for moment in moments]
+        rounding = float(np.spacing(np.float32(max(seconds))))  # LeRobot's times are float32
         try:
             frames = frames_at(
                 video,
-                [moment.second for moment in moments],
-                self.tolerance,
+                seconds,
+                max(self.tolerance, rounding),
                 image=self.image,
                 key=key,
                 out=out if out is None or self.count > 1 else out[None],

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from ...storage.shard import Shard, name_of, parent_of, sibling
 INFO = "meta/info.json"
 RESTORE = "Download the dataset again or, if it is still being recorded, finalize it."
 THREADS = 16  # for questions to remote storage
+_EPISODES = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _SLOT = re.compile(r"\{(\w+)(?::(0?\d?)d)?\}")
 
 
@@ -167,7 +168,8 @@ def _episodes_of_v3(info: Info, videos: Sequence[str]) -> Episodes:
     types |= {f"{file}/{part}_index": int for file in files for part in ("chunk", "file")}
     types |= dict.fromkeys(["episode_index", "length", "dataset_from_index"], int)
     parts: dict[str, list[NDArray[Any]]] = {name: [] for name in types}
-    for shard in _episode_files(info):
+    info.find(_EPISODES.format(0, 0))
+    for shard in numbered_files(info, lambda place: _EPISODES.format(*place)):
         with _reading(shard.path):
             for name, values in _columns(shard, list(types)).items():
                 parts[name].append(np.fromiter(map(types[name], values), types[name]))
@@ -185,17 +187,19 @@ def _episodes_of_v3(info: Info, videos: Sequence[str]) -> Episodes:
     return Episodes(numbers, lengths, data, dict(zip(videos, places, strict=True)), starts)
 
 
-def _episode_files(info: Info) -> Iterator[Shard]:
-    """Found by counting, as a web server cannot list them."""
-    name = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet".format
-    chunk = file = 0
-    shard: Shard | None = info.find(name(0, 0))
-    while shard:
-        yield shard
-        file += 1
-        if not (shard := sibling(info.folder, name(chunk, file))):
+def numbered_files(info: Info, name: Callable[[Sequence[int]], str]) -> Iterator[Shard]:
+    """Find the files that `name` makes of a chunk and a number. A web server cannot list them."""
+    chunk, file, seen = 0, 0, set()
+    while True:
+        path = name((chunk, file))
+        if path not in seen and (shard := sibling(info.folder, path)):
+            seen.add(path)  # a template may lack a number
+            yield shard
+            file += 1
+        elif file:
             chunk, file = chunk + 1, 0
-            shard = sibling(info.folder, name(chunk, file))
+        else:
+            return
 
 
 def read_tasks(info: Info) -> dict[int, str]:

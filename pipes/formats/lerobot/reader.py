@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..._util.threads import ordered_map
 from ..._util.validate import check_int
 from ...core.dataset import Column, Dataset
 from ...core.window import Window, view
-from ...errors import UsageError
+from ...errors import DataError, UsageError
 from ...storage import Shard
 from ...storage.shard import is_local, name_of
 from ..arrow.parquet import ParquetFiles
@@ -25,11 +26,25 @@ from ..arrow.reader import open_tables
 from ..arrow.schema import tensor_feature
 from .cameras import Camera
 from .columns import Checked, OfEpisodes, Padding, Tasks, with_torch_dtype
-from .meta import INFO, THREADS, Episodes, Info, read_episodes, read_info, read_tasks
+from .meta import (
+    INFO,
+    THREADS,
+    Episodes,
+    Info,
+    MissingError,
+    numbered_files,
+    read_episodes,
+    read_info,
+    read_tasks,
+)
 
 _ALWAYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _PIXELS_A_BYTE = 16  # in a video, roughly
 _FARTHEST = 1 << 31  # frames
+
+
+class _MisplacedError(DataError):
+    """The data files do not hold the episodes that the metadata lists under them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +75,8 @@ def open_frames(
     ]
     episodes = read_episodes(info, videos)
     which = _positions(info, episodes, chosen)
+    for name in videos:
+        _check_own_frames(info, episodes, which, name, tolerance)
     tables, rows = _tables(info, episodes, which, [name for name in names if name not in videos])
     starts, numbered = starts_of(episodes.lengths[which]), episodes.numbers[which]
 
@@ -151,35 +168,79 @@ def _positions(info: Info, episodes: Episodes, chosen: Iterable[int] | None) -> 
 
 
 def _tables(info: Info, episodes: Episodes, which: Ints, names: list[str]) -> tuple[Dataset, Ints]:
-    """The files that hold these episodes, and the row at which each of those starts."""
+    """Open the files that hold these episodes, and find the row at which each episode starts."""
+    try:
+        return _listed_tables(info, episodes, which, names)
+    except (MissingError, _MisplacedError):
+        # LeRobot itself reads all files, and its converter has listed episodes under wrong ones.
+        if info.is_v3 and (shards := list(numbered_files(info, partial(info.name, "data_path")))):
+            tables = _open(info, shards, names)
+            if len(tables) == info.frames:
+                return tables, starts_of(episodes.lengths)[which]
+        raise
+
+
+def _listed_tables(
+    info: Info, episodes: Episodes, which: Ints, names: list[str]
+) -> tuple[Dataset, Ints]:
+    """`_tables` from the files that the metadata names, so that no others need exist."""
     places, file = np.unique(episodes.data_places, axis=0, return_inverse=True)
     used = np.unique(file[which])
     paths = [info.name("data_path", each) for each in places[used].tolist()]
     shards = list(ordered_map(info.find, paths, 0 if is_local(info.folder) else THREADS))
+    tables = _open(info, shards, names)
+    counts, listed = np.diff(tables.starts), np.bincount(file, episodes.lengths)[used].astype(int)
+    if (wrong := counts != listed).any():
+        at = wrong.argmax()
+        problem = (
+            f"{paths[at]} has {counts[at]} frames, and its episodes in the metadata {listed[at]}"
+        )
+        raise _MisplacedError(info.inconsistent(problem))
+    held = np.flatnonzero(np.isin(file, used))
+    held = held[np.argsort(file[held], kind="stable")]
+    rows = np.empty(len(file), np.int64)
+    rows[held] = starts_of(episodes.lengths[held])[:-1]
+    # Episodes of one length may be misplaced in every file but the first, with the counts right.
+    if info.is_v3 and used[0]:
+        (stored,) = tables.columns["episode_index"].read(rows[which[:1]]).ravel()
+        if stored != (number := episodes.numbers[which[0]]):
+            raise _MisplacedError(info.inconsistent(f"episode {number} is not in {paths[0]}"))
+    return tables, rows[which]
+
+
+def _open(info: Info, shards: Sequence[Shard], names: list[str]) -> Dataset:
     declared = {
         name: {"_type": "Image"} if f.dtype == "image" else tensor_feature(f.shape)
         for name, f in info.features.items()
         if f.shape
     }
     try:
-        tables = open_tables(ParquetFiles, shards, names, declared).only(names)
+        return open_tables(ParquetFiles, shards, names, declared).only(names)
     except UsageError as error:
         raise info.inconsistent(f"{INFO} lists a feature that is not stored: {error}") from error
-    counts, listed = np.diff(tables.starts), np.bincount(file, episodes.lengths)[used].astype(int)
-    if (wrong := counts != listed).any():
-        at = wrong.argmax()
-        raise info.inconsistent(
-            f"{paths[at]} has {counts[at]} frames, and its episodes in the metadata {listed[at]}"
+
+
+def _check_own_frames(
+    info: Info, episodes: Episodes, which: Ints, camera: str, tolerance: float
+) -> None:
+    """Raise if a chosen episode shares frames of a video with another, as after a faulty merge."""
+    places, starts = episodes.video_places[camera], episodes.video_starts[camera]
+    order = np.lexsort((starts, *places.T))
+    first, second = order[:-1], order[1:]
+    room = (starts[second] - starts[first] + 2 * tolerance) * info.fps
+    shared = episodes.lengths[first] > room + 0.5
+    shared &= (places[first] == places[second]).all(axis=1)
+    if (shared := shared & (np.isin(first, which) | np.isin(second, which))).any():
+        one, other = episodes.numbers[[first[shared][0], second[shared][0]]]
+        raise DataError(
+            f"{info.root} gives the episodes {one} and {other} the same frames of "
+            f"{info.name('video_path', places[first[shared][0]].tolist(), camera)}. Correct their "
+            "from_timestamp in meta/episodes, or leave both out with episodes=."
         )
-    held = np.flatnonzero(np.isin(file, used))
-    held = held[np.argsort(file[held], kind="stable")]
-    rows = np.empty(len(file), np.int64)
-    rows[held] = starts_of(episodes.lengths[held])[:-1]
-    return tables, rows[which]
 
 
 def _with_windows(frames: _Frames, offsets: dict[str, list[int]]) -> Dataset:
-    """A window of one frame exists for every frame, so its fields fit among the others."""
+    """Add the `delta_timestamps` fields and their pad masks."""
     if not offsets:
         return frames
     window = Window(1, within=frames.block_starts, mask="real", offsets=offsets)
