@@ -5,8 +5,7 @@ from .decoder import Decoder
 from .extensions import Array, decoder_for, is_image
 from .image.crops import CenterCrop, RandomResizedCrop, Resize, ResizeAndPad, ScaleJitter
 from .image.decoder import FullImage, ImageDecoder
-from .image.encoders import Pixels
-from .image.jpeg.writer import Jpeg
+from .image.encoders import Jpeg, Pixels
 from .image.views import ByEpoch, Views
 from .targets.kinds import Boxes, InstanceMasks, Keypoints, Mask
 from .video import Clip, Video

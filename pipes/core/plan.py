@@ -50,6 +50,10 @@ class Context:
     """Whether a later `decode` takes care of samples that a reader cannot parse."""
     seeks: frozenset[str] = frozenset()
     """The fields that a later `decode` takes as a `Source`, so that a reader need not read them."""
+    followed: frozenset[str] = frozenset()
+    """The image fields whose masks, boxes or keypoints a later `decode` will move."""
+    masks: frozenset[str] = frozenset()
+    """The fields that a later `decode` takes as masks, so that none may become RGB on the way."""
     count_bad: Callable[[], object] = lambda: None
     first_value: Callable[[str, int], int] = lambda name, value: value
     """The value that the first worker of this iteration gave for a name."""

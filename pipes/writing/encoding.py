@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..codecs.image.jpeg.layout import without_metadata
 from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values
 from ..formats.paged.schema import DTYPES, Field, Schema
-from .images import ImageWriter
+from .images import image_file
 from .inputs import Columns, Piece
 from .values import FieldError, as_image, has_gaps, packer
 
@@ -69,9 +68,6 @@ class BlockEncoder:
     prepare: Preparer
     optional: frozenset[str]
     """The fields that samples may lack. None counts as lacking, except in JSON."""
-    write_image: ImageWriter
-    keeps_metadata: bool = True
-    """False in a write that the first release began, since its `Jpeg` dropped metadata."""
 
     def __call__(self, piece: Piece, current: SampleNumber | None = None) -> Block:
         warnings: set[str] = set()
@@ -123,9 +119,9 @@ class BlockEncoder:
         def pack_file(value: Any) -> bytes:
             value = as_image(value) if field.kind == "image" else value
             if not isinstance(value, Image.Image):
-                return pack(value) if self.keeps_metadata else without_metadata(pack(value))
+                return pack(value)
             try:
-                data, texts = self.write_image(value)
+                data, texts = image_file(value)
             except (OSError, ValueError) as error:
                 raise DataError(
                     f"the image in field {field.name!r} cannot be stored: {error}"

@@ -6,12 +6,11 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from ..codecs.image import pillow
 from ..codecs.image.exif import exif_with, metadata_of
@@ -19,8 +18,6 @@ from ..codecs.image.jpeg.layout import START
 from ..codecs.image.limits import MAX_PIXELS
 from ..codecs.image.read import read_image
 from ..errors import DataError
-
-ImageWriter = Callable[[Image.Image], tuple[bytes, list[str]]]
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("CMYK", "I", "F", "LAB", "PA", "I;16B", "I;16L", "I;16N")
@@ -31,22 +28,12 @@ _IMAGE_MAGIC = re.compile(
 )
 _LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000")
 _MAX_PNG_PROFILE = 1 << 20  # Pillow refuses to open a PNG with a larger one
-# These TIFF tags describe how the pixels of the old file were laid out.
-_LAYOUT_TAGS = {*range(256, 267), 273, 277, 278, 279, 284, 317, 320, *range(322, 326), 330}
-_LAYOUT_TAGS |= {338, 339, 347, *range(512, 533), 34675}
+_COLOUR_INFO = ("icc_profile", "transparency")
 
 _ENCODED_AGAIN = (
     "holds PIL photos that were changed or have lost their file, so they are stored as PNG or "
     "TIFF, which is several times larger than JPEG and slower to decode. Pass the files' bytes, "
     "or images straight from Image.open(), or convert them with a Jpeg() in encode=."
-)
-_UPRIGHT = (
-    "holds PIL images with an EXIF orientation that can only be stored as TIFF. Decoders always "
-    "turn a TIFF upright, even without exif_transpose=True. Pass the files' bytes to avoid that."
-)
-_METADATA_LOST = (
-    "holds PIL images with metadata that Pillow cannot write. Their pixels, orientation and "
-    "colour profile are stored. Pass the files' bytes to keep the rest."
 )
 
 
@@ -69,17 +56,7 @@ def image_file(image: Image.Image) -> tuple[bytes, list[str]]:
     # Encoding loads the pixels. The user's image must stay as it is, since it may come again.
     image = image if data is None else _reopen(data)
     photo = image.format in _LOSSY or image.info.keys() & {"jfif", "adobe", "exif"}
-    data, warnings = _with_metadata(image)
-    return data, [_ENCODED_AGAIN, *warnings] if photo else warnings
-
-
-def pixels_only(image: Image.Image, *, copy: bool = True) -> tuple[bytes, list[str]]:
-    """What the first release stored. A write that it began must end with the same bytes.
-
-    It stored copies of its examples and of a stream's images, which lack a TIFF's own tags.
-    """
-    data = _save(image.copy() if copy else image, image.mode in _PNG_MODES)
-    return data, [_ENCODED_AGAIN] if image.format in _LOSSY else []
+    return _lossless_file(image), [_ENCODED_AGAIN] if photo else []
 
 
 def reduce_image(image: Image.Image) -> tuple[Any, tuple[Any, ...]]:
@@ -170,59 +147,27 @@ def _decodes(data: bytes, image: Image.Image) -> bool:
     return True
 
 
-def _with_metadata(image: Image.Image) -> tuple[bytes, list[str]]:
-    image.load()
-    metadata = metadata_of(image)
-    turned = metadata.orientation > 1
-    # Only our own decoders open a PNG with a large profile, but a TIFF is always turned upright.
-    png = image.mode in _PNG_MODES and (turned or len(metadata.icc_profile) <= _MAX_PNG_PROFILE)
-    warnings = [_UPRIGHT] if turned and not png else []
-    lost = "photoshop" in image.info if png else _lost_in_tiff(image)
-    try:
-        data = _save(image, png, **(_png_options(image) if png else _tiff_options(image)))
-    except Exception:  # Pillow's plugins raise errors of every type
-        data, lost = _save(image, png, exif=exif_with(metadata.orientation or 1)), True
-    return data, [*warnings, _METADATA_LOST] if lost else warnings
-
-
-def _lost_in_tiff(image: Image.Image) -> bool:
-    texts = {key for key, value in image.info.items() if isinstance(value, str)}
-    others = image.info.keys() & {"photoshop", "transparency", "gamma", "chromaticity"}
-    return bool(others | texts - {"comment", "compression", "XML:com.adobe.xmp"})
-
-
-def _png_options(image: Image.Image) -> dict[str, Any]:
-    texts = PngImagePlugin.PngInfo()
-    for key, value in image.info.items():
-        if key == "xmp" and "XML:com.adobe.xmp" not in image.info:
-            texts.add_itxt("XML:com.adobe.xmp", value)
-        elif isinstance(value, str) or key == "comment":
-            texts.add_text(str(key), value)
-        elif key in ("gamma", "chromaticity"):
-            numbers = np.rint(np.multiply(value, 100_000))
-            texts.add(b"gAMA" if key == "gamma" else b"cHRM", np.array(numbers, ">u4").tobytes())
-    return {"pnginfo": texts, "exif": _exif(image), "dpi": image.info.get("dpi")}
-
-
-def _tiff_options(image: Image.Image) -> dict[str, Any]:
-    tags = Image.Exif()
-    tags.load(_exif(image))
-    for tag in _LAYOUT_TAGS.intersection(tags):
-        del tags[tag]
-    for tag, key in ((ExifTags.Base.XMLPacket, "xmp"), (ExifTags.Base.ImageDescription, "comment")):
-        if key in image.info:
-            tags.setdefault(tag, image.info[key])
-    return {"exif": tags, "dpi": image.info.get("dpi")}
-
-
-def _save(image: Image.Image, png: bool, **options: Any) -> bytes:
+def _lossless_file(image: Image.Image) -> bytes:
+    """Encode the pixels, their orientation and what describes their colours, and nothing else."""
     if image.mode not in _PNG_MODES + _TIFF_MODES:
         raise ValueError(f"no format holds the mode {image.mode}; convert it to RGB")
+    bare, metadata = image.copy(), metadata_of(image)  # Pillow would save a TIFF's own tags.
     if image.mode == "I;16N":  # which no format has, and Pillow's `convert` clips
-        image = Image.fromarray(np.frombuffer(image.tobytes(), np.uint16).reshape(image.size[::-1]))
-    file = io.BytesIO()
-    if png:
-        image.save(file, "PNG", compress_level=1, **options)
+        bare = Image.fromarray(np.frombuffer(image.tobytes(), np.uint16).reshape(image.size[::-1]))
+    bare.info = {key: image.info[key] for key in _COLOUR_INFO if key in image.info}
+    is_turned, file = metadata.orientation > 1, io.BytesIO()
+    options = {"exif": exif_with(metadata.orientation)} if is_turned else {}
+    # Only our own decoders open a PNG with a large profile, but Pillow turns every TIFF upright.
+    if image.mode in _PNG_MODES and (is_turned or len(metadata.icc_profile) <= _MAX_PNG_PROFILE):
+        bare.save(file, "PNG", compress_level=1, pnginfo=_colour_chunks(image), **options)
     else:
-        image.save(file, "TIFF", compression="raw", **options)
+        bare.save(file, "TIFF", compression="raw", **options)
     return file.getvalue()
+
+
+def _colour_chunks(image: Image.Image) -> PngImagePlugin.PngInfo:
+    chunks = PngImagePlugin.PngInfo()
+    for key, name in [("gamma", b"gAMA"), ("chromaticity", b"cHRM")]:
+        if isinstance(value := image.info.get(key), float | tuple):
+            chunks.add(name, np.array(np.rint(np.multiply(value, 100_000)), ">u4").tobytes())
+    return chunks

@@ -21,7 +21,7 @@ from ..errors import UsageError
 from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
 from .encoding import BlockEncoder, Preparer, SampleNumber, rows_of, with_origin, wrong_type
-from .images import image_file, looks_like_image, pixels_only
+from .images import looks_like_image
 from .inputs import Piece, Source, StreamSource, memory_size, snapshot
 from .values import FieldError, as_array, describe, field_for, has_gaps, packer
 from .workers import worker_map
@@ -97,7 +97,6 @@ def infer(
     prepare: Preparer,
     types: dict[str, tuple[str, bool]],
     schema: Schema | None,
-    keeps_metadata: bool,
 ) -> Inferred:
     """How to store the samples of `source`. They must fit `schema`, if one is given."""
     found = schema or _infer_schema(examples.samples, source, prepare, types)
@@ -106,8 +105,7 @@ def infer(
         for field in found.fields
         if field.type != "fixed" and (source.sparse or types.get(field.name, ("", False))[1])
     )
-    write_image = image_file if keeps_metadata else pixels_only
-    plain = BlockEncoder(found, Preparer(None, {}), optional, write_image, keeps_metadata)
+    plain = BlockEncoder(found, Preparer(None, {}), optional)
     blocks = [plain(Piece.of([sample], index)) for index, sample in examples.samples.items()]
     names = [field.name for field in found.fields]
     if unknown := [name for name in prepare.encode if name not in names]:

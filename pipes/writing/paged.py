@@ -9,8 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import xxhash
@@ -30,7 +29,6 @@ from ..formats.paged.classes import (
     parse_classes,
 )
 from .encoding import Preparer
-from .images import pixels_only
 from .inference import Inferred, infer, parse_types, read_examples
 from .inputs import Piece, Source, StreamSource, source_of
 from .pipe_input import pipe_source
@@ -123,8 +121,9 @@ def write_paged(
         old = output.manifest() if append else None
         examples = read_examples(source, prepare, workers)
         schema = old.schema if old else source.schema
-        infer_with = partial(infer, examples, source, prepare, declared, schema)
-        inferred, per_shard, fingerprint = _layout(source, infer_with, output, shard_bytes, append)
+        inferred = infer(examples, source, prepare, declared, schema)
+        per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
+        fingerprint = _fingerprint(source, inferred, per_shard, append)
         per_piece = _piece_size(source, inferred, workers)
         share = _Share(source.pieces(per_piece, per_shard), per_shard, mine)
         # A part without a shard may come after the end, and must not start the write again.
@@ -149,29 +148,6 @@ def write_paged(
     if not finished and mine.step == 1:
         raise PipeError(f"shards are missing from {output}: do all machines see the same folder?")
     return _summary(output) if finished else Written(False)
-
-
-def _layout(
-    source: Source | StreamSource,
-    infer_with: Callable[[bool], Inferred],
-    output: Output,
-    shard_bytes: int,
-    append: bool,
-) -> tuple[Inferred, int, str]:
-    """How samples are stored, how many make a shard, and the fingerprint of the write."""
-
-    def layout(keeps_metadata: bool) -> tuple[Inferred, int, str]:
-        inferred = infer_with(keeps_metadata)
-        if not keeps_metadata and isinstance(source, Source):
-            encoder = replace(inferred.encoder, write_image=partial(pixels_only, copy=False))
-            inferred = replace(inferred, encoder=encoder)
-        per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
-        return inferred, per_shard, _fingerprint(source, inferred, per_shard, append)
-
-    begun = output.marker()
-    if begun and not begun.keeps_metadata and (old := layout(False))[2] == begun.fingerprint:
-        return old
-    return layout(True)
 
 
 def _raise_unless_committed(transaction: Transaction, error: Exception) -> None:

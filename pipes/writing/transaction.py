@@ -102,8 +102,8 @@ class Marker:
     key: str
     first: int
     """The number of its first shard: above 0 when it appends."""
-    keeps_metadata: bool = True
-    """False if the first release began the write. It must then end as that would have ended it."""
+    is_outdated: bool = False
+    """True if a version that stored images without their orientation began the write."""
 
     @classmethod
     def new(cls, fingerprint: str, present: Iterable[str], *, append: bool) -> Marker:
@@ -115,13 +115,13 @@ class Marker:
 
     def to_bytes(self) -> bytes:
         content = {"recipe": self.fingerprint, "key": self.key, "first": self.first}
-        return seal("plan", {**content, "metadata": True} if self.keeps_metadata else content)
+        return seal("plan", content if self.is_outdated else {**content, "metadata": True})
 
     @classmethod
     def from_bytes(cls, data: bytes, path: str) -> Marker:
         with unsealed("plan", data, path, "Delete it, and write again.") as content:
             recipe, key = text(content["recipe"]), text(content["key"])
-            marker = cls(recipe, key, natural(content["first"]), "metadata" in content)
+            marker = cls(recipe, key, natural(content["first"]), "metadata" not in content)
             require(_ours(marker.name(0)), "its key is impossible")
             return marker
 
@@ -283,7 +283,9 @@ def begin(
                 f"{output} already holds a finished dataset. Pass overwrite=True to replace it, "
                 "append=True to add to it, or choose another folder."
             )
-        if marker is None or (overwrite and marker.fingerprint != fingerprint):
+        if marker is None or (
+            overwrite and (marker.fingerprint != fingerprint or marker.is_outdated)
+        ):
             manifest = output.manifest() if append else None
             if not overwrite and manifest is None and any(map(_ours, present)):
                 raise UsageError(
@@ -295,6 +297,12 @@ def begin(
             )
             stored = output.folder.put(UNFINISHED, new.to_bytes(), exclusive=marker is None)
             marker = new if stored else output.marker()
+        if marker and marker.is_outdated:
+            raise UsageError(
+                f"{output} holds an unfinished write by a version that stored images without their "
+                "orientation, so it cannot go on. Pass overwrite=True to start again, or copy its "
+                "finished shards with `shardpipes repair --salvage`."
+            )
         if marker is None or marker.fingerprint != fingerprint:
             raise other_input(output, "other input or options")
         return Transaction(output, marker, classes)

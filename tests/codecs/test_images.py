@@ -13,8 +13,16 @@ import torch
 from PIL import Image, ImageOps
 from support.photos import cropped_by_pillow, opened, photo, psnr, saved
 
-from shardpipes.codecs import CenterCrop, FullImage, Jpeg, RandomResizedCrop, Resize
-from shardpipes.errors import DataError, UsageError
+from shardpipes import (
+    CenterCrop,
+    DataError,
+    FullImage,
+    Jpeg,
+    RandomResizedCrop,
+    Resize,
+    UsageError,
+    from_iterable,
+)
 
 PHOTO = photo(150, 203)
 IMAGE = Image.fromarray(PHOTO)
@@ -91,7 +99,7 @@ def test_every_kind_of_source_gives_the_same_pixels(decoder):
         PHOTO,
         np.asfortranarray(PHOTO),
         PHOTO[::-1].copy()[::-1],
-        np.dstack([PHOTO, PHOTO[..., 0]]),
+        np.dstack([PHOTO, np.full_like(PHOTO[..., 0], 255)]),
         torch.from_numpy(PHOTO).permute(2, 0, 1).contiguous(),
     ]:
         result = decoder.decode(source, np.uint64(5))
@@ -189,16 +197,35 @@ def test_resize_by_an_int_keeps_the_proportions():
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_orientation_is_applied_only_on_request(orientation, format):
+def test_photos_come_upright_unless_asked_not_to(orientation, format):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = saved(PHOTO, format, exif=exif, quality=90)
     upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
     for decoder in DECODERS:
-        turning = dataclasses.replace(decoder, exif_transpose=True)
-        assert psnr(turning.decode(data, 3), decoder.decode(upright, 3)) > 33
-        assert psnr(decoder.decode(data, 3), decoder.decode(opened(data), 3)) > 33
-    assert Jpeg(exif_transpose=True, keep_metadata=False)(data) == Jpeg()(upright)
+        stored = dataclasses.replace(decoder, exif_transpose=False)
+        for source in [data, Image.open(io.BytesIO(data)), Jpeg(98)(data)]:
+            assert psnr(decoder.decode(source, 3), decoder.decode(upright, 3)) > 33
+        assert psnr(stored.decode(data, 3), decoder.decode(opened(data), 3)) > 33
+    assert Jpeg(exif_transpose=True)(data) == Jpeg()(upright)
+
+
+def test_transparency_is_blended_over_white():
+    drawing = np.array([[[0, 0, 0, 0], [0, 0, 0, 255], [200, 0, 100, 128]]], np.uint8)
+    expected = [[[255, 255, 255], [0, 0, 0], [227, 127, 177]]]
+    files = [saved(drawing, "PNG"), saved(drawing, "WEBP", lossless=True), saved(drawing, "TIFF")]
+    for source in [drawing, Image.fromarray(drawing), *files]:
+        assert FullImage().decode(source).tolist() == expected
+    assert FullImage(mode="L").decode(drawing[..., 2:]).ravel().tolist() == [255, 0, 177]
+    assert np.array_equal(FullImage(mode="RGBA").decode(files[0]), drawing)
+    assert FullImage()(Jpeg()(np.zeros((8, 8, 4), np.uint8))).min() == 255
+
+
+def test_an_empty_list_of_images_gives_an_empty_result():
+    samples = from_iterable([{"images": [FILES["stored"]] * n} for n in (2, 0)])
+    batch = samples.decode({"images": Resize((4, 6))}).batch(2).peek()
+    assert [each.shape for each in batch["images"]] == [(2, 3, 4, 6), (0, 3, 4, 6)]
+    assert FullImage()([]).shape == (0, 3, 0, 0)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support.photos import photo, psnr, saved
+from support.photos import opened, photo, psnr, saved
 
 import shardpipes as sp
 
@@ -25,8 +25,12 @@ FILES = {
 }
 
 
+def in_mode(data, mode):
+    return (Image.open(io.BytesIO(data)) if mode == "RGBA" else opened(data)).convert(mode)
+
+
 def by_pillow(crop, data, key):
-    image = Image.open(io.BytesIO(data)).convert("RGBA").convert(crop.mode)
+    image = in_mode(data, crop.mode)
     top, left, height, width = crop.box(image.height, image.width, key)
     how = Image.Resampling[crop.interpolation.upper()]
     bands = image.crop((left, top, left + width, top + height)).split()
@@ -38,7 +42,7 @@ def by_pillow(crop, data, key):
 @pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
 def test_modes_and_interpolations_are_pillows(name, mode):
     data = FILES[name]
-    whole = np.atleast_3d(Image.open(io.BytesIO(data)).convert("RGBA").convert(mode))
+    whole = np.atleast_3d(in_mode(data, mode))
     assert np.array_equal(sp.FullImage(mode=mode).decode(data), whole)
     for how, floor in [("bilinear", 34), ("bicubic", 42), ("nearest", 99)]:
         crop = sp.RandomResizedCrop((64, 128), flip=True, mode=mode, interpolation=how)
@@ -114,8 +118,8 @@ def test_pixels_keep_the_orientation(orientation):
     data = saved(PHOTO, "PNG", exif=exif)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     for stored in [sp.Pixels()(data), sp.Pixels(exif_transpose=True)(data)]:
-        assert np.array_equal(sp.FullImage(exif_transpose=True).decode(stored), upright)
-    assert np.array_equal(sp.FullImage().decode(sp.Pixels()(data)), PHOTO)
+        assert np.array_equal(sp.FullImage().decode(stored), upright)
+    assert np.array_equal(sp.FullImage(exif_transpose=False).decode(sp.Pixels()(data)), PHOTO)
 
 
 def test_pixels_of_version_1_stay_as_they_are():
@@ -123,3 +127,10 @@ def test_pixels_of_version_1_stay_as_they_are():
     pixels = np.arange(72, dtype=np.uint8).reshape(4, 6, 3)
     assert np.array_equal(sp.FullImage().decode(golden), pixels)
     assert sp.Pixels()(pixels) == golden
+
+
+def test_pixels_of_version_2_tell_their_first_size():
+    header = b"P6\n#shardpipes 2 orientation 1 from 12 8\n6 4\n255\n"
+    assert sp.Pixels(6)(np.zeros((8, 12, 3), np.uint8)) == header + bytes(72)
+    sample = sp.from_iterable([{"image": header + bytes(72), "boxes": [[2, 2, 12, 8]]}])
+    assert sample.decode({"boxes": sp.Boxes()}).peek()["boxes"].tolist() == [[1, 1, 6, 4]]

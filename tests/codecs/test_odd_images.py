@@ -7,7 +7,6 @@ import zlib
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin, features
 from support.photos import opened, photo, psnr, saved
 
@@ -16,7 +15,7 @@ from shardpipes.codecs.image import pillow
 
 PHOTO = photo(64, 96)
 IMAGE = Image.fromarray(PHOTO)
-FULL, UPRIGHT = sp.FullImage(), sp.FullImage(exif_transpose=True)
+FULL = sp.FullImage()
 RAMP = np.tile(np.arange(256), (8, 1))
 END = b"\xff\xd9"
 
@@ -27,26 +26,28 @@ END = b"\xff\xd9"
         *(((RAMP * 257).astype(np.uint16), name) for name in ["PNG", "TIFF", "PPM", "JPEG2000"]),
         ((RAMP * 257).astype(">u2"), "TIFF"),
         ((RAMP / 255).astype(np.float32), "TIFF"),
-        ((RAMP + 0.5).astype(np.float32), "TIFF"),
+        (RAMP.astype(np.int32), "TIFF"),
     ],
     ids=lambda value: str(getattr(value, "dtype", value)),
 )
-def test_deep_images_keep_their_tones_and_say_so(values, format):
+@pytest.mark.filterwarnings("error")
+def test_deep_images_keep_their_tones(values, format):
     data = saved(values, format)
     for decode in [FULL.decode, sp.Resize((8, 256)).decode, lambda d: opened(sp.Jpeg(100)(d))]:
         for source in [data, Image.open(io.BytesIO(data))]:
-            with pytest.warns(UserWarning, match="8 bits"):
-                assert np.abs(np.asarray(decode(source)) - RAMP[..., None]).max() <= 1
+            assert np.abs(np.asarray(decode(source)) - RAMP[..., None]).max() <= 1
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.float32])
-@pytest.mark.parametrize("labels", [RAMP, RAMP % 2], ids=["many", "two"])
-def test_deep_masks_keep_their_labels(labels, dtype):
-    assert np.array_equal(FULL.decode(saved(labels.astype(dtype), "TIFF"))[..., 0], labels)
+@pytest.mark.parametrize(
+    ("dtype", "value", "others", "expected"),
+    [("u2", 250, [0, 255, 256, 65535], 0), ("f4", 1, [0, 0.5, 1], 255), ("i4", 1, [0, 255], 1)],
+)
+def test_a_value_decodes_alike_whatever_else_its_image_holds(dtype, value, others, expected):
+    for other in others:
+        assert FULL(saved(np.array([[value, other]], dtype), "TIFF"))[0, 0, 0] == expected
 
 
-@pytest.mark.parametrize("value", [np.int32(-1), np.int32(256), np.float32(300), np.float32("nan")])
+@pytest.mark.parametrize("value", [np.int32(-1), np.int32(256), np.float32(2), np.float32("nan")])
 def test_values_without_an_8_bit_form_are_refused(value):
     for decoder in [FULL, sp.Jpeg()]:
         with pytest.raises(sp.DataError, match="no 8-bit form"):
@@ -85,8 +86,7 @@ JPEGS = {
 @pytest.mark.parametrize("name", JPEGS)
 def test_a_harmless_quirk_neither_rejects_a_jpeg_nor_hides_a_cut(name, quirk):
     data = QUIRKS[quirk](JPEGS[name])
-    for decoder in [FULL, UPRIGHT]:
-        assert np.array_equal(decoder.decode(data), opened(JPEGS[name]))
+    assert np.array_equal(FULL.decode(data), opened(JPEGS[name]))
     for decoder in [FULL, sp.Resize((30, 30)), sp.Jpeg()]:
         with pytest.raises(sp.DataError, match="cut short"):
             decoder(data[:-70] + END)
@@ -165,7 +165,7 @@ def test_a_photo_of_108_megapixels_is_within_the_default_limit():
 
 
 def test_new_arguments_leave_the_text_in_checkpoints_and_writes_as_it_was():
-    assert repr(sp.Resize(8, max_pixels=10**9)) == "Resize(8)"
+    assert repr(sp.Resize(8, max_pixels=10**9, exif_transpose=False)) == "Resize(8)"
     assert repr(sp.Jpeg()) == "Jpeg(quality=90, max_side=None, exif_transpose=False)"
 
 
@@ -195,7 +195,7 @@ def chunk(name, body, crc=None):
 )
 def test_no_metadata_rejects_a_png(odd, at):
     data = saved(PHOTO[..., 0], "PNG", exif=exif(6))
-    assert np.array_equal(UPRIGHT.decode(data[:at] + odd + data[at:]), np.rot90(opened(data), -1))
+    assert np.array_equal(FULL.decode(data[:at] + odd + data[at:]), np.rot90(opened(data), -1))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF"])
@@ -206,41 +206,50 @@ def test_damaged_exif_rejects_no_image(format):
     tags[270] = "a description"
     data = saved(PHOTO, format, exif=tags)
     damaged = data.replace(b"MM\0*", b"XX\0*")
-    assert damaged != data and np.array_equal(UPRIGHT.decode(damaged), opened(data))
+    assert damaged != data and np.array_equal(FULL.decode(damaged), opened(data))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-def test_jpeg_keeps_metadata_and_turns_only_once(format):
+def test_jpeg_keeps_metadata_on_request_and_turns_only_once(format):
     profile = bytes(range(256)) * 1000
     data = saved(PHOTO, format, exif=exif(6), icc_profile=profile)
     for source in [data, Image.open(io.BytesIO(data))]:
         for turn in [False, True]:
-            stored = sp.Jpeg(98, exif_transpose=turn)(source)
+            stored = sp.Jpeg(98, exif_transpose=turn, keep_metadata=True)(source)
             info = Image.open(io.BytesIO(stored)).info
             assert (info["exif"], info["icc_profile"]) == (exif(1 if turn else 6), profile)
-            assert psnr(UPRIGHT.decode(stored), np.rot90(opened(data), -1)) > 30
-    bare = sp.Jpeg(keep_metadata=False)(data)
-    assert len(bare) < 10_000 and UPRIGHT(bare).shape == (3, 96, 64)
-    crop = sp.RandomResizedCrop(32)
-    assert torch.equal(crop(sp.Jpeg()(data), 1), crop(bare, 1))
+            assert psnr(FULL.decode(stored), np.rot90(opened(data), -1)) > 30
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_jpeg_keeps_only_the_orientation_and_the_colour_profile(format):
+    tags = Image.Exif()
+    tags.update({274: 6, 271: "secret maker", 0x8825: {1: "N", 2: (48.0, 51.0, 29.0)}})
+    data = saved(PHOTO, format, exif=tags, icc_profile=bytes(99), xmp=b"secret", comment="secret")
+    stored = Image.open(io.BytesIO(jpeg := sp.Jpeg()(data)))
+    assert dict(stored.getexif()) == {274: 6} and stored.info["icc_profile"] == bytes(99)
+    assert b"secret" in data and b"secret" not in jpeg
 
 
 def test_jpeg_keeps_text_and_xmp():
     xmp, texts = b'<x tiff:Orientation="8"/>', PngImagePlugin.PngInfo()
     texts.add_text("Author", "Ada")
-    stored = Image.open(io.BytesIO(sp.Jpeg()(saved(PHOTO, "PNG", pnginfo=texts))))
+    stored = Image.open(io.BytesIO(sp.Jpeg(keep_metadata=True)(saved(PHOTO, "PNG", pnginfo=texts))))
     assert stored.info["comment"] == b"Author: Ada"
     for turn in [False, True]:
-        data = sp.Jpeg(exif_transpose=turn)(saved(PHOTO, xmp=xmp, comment="hello"))
+        data = sp.Jpeg(exif_transpose=turn, keep_metadata=True)(
+            saved(PHOTO, xmp=xmp, comment="hello")
+        )
         stored = Image.open(io.BytesIO(data))
         assert stored.info["comment"] == b"hello" and b"tiff:Orientation" in stored.info["xmp"]
         assert ImageOps.exif_transpose(stored).size == (64, 96)
 
 
-def test_exif_too_large_for_a_jpeg_is_named_and_its_orientation_kept():
-    with pytest.warns(UserWarning, match="EXIF"):
-        stored = sp.Jpeg()(saved(PHOTO, "PNG", exif=exif(6) + bytes(70_000)))
-    assert UPRIGHT(stored).shape == (3, 96, 64)
+def test_exif_too_large_for_a_jpeg_is_refused_only_if_it_is_wanted():
+    data = saved(PHOTO, "PNG", exif=exif(6) + bytes(70_000))
+    assert FULL(sp.Jpeg()(data)).shape == (3, 96, 64)
+    with pytest.raises(sp.DataError, match="EXIF data does not fit"):
+        sp.Jpeg(keep_metadata=True)(data)
 
 
 @pytest.mark.parametrize("name", ["tga", "pcx", "sgi", "dds", "dib"])

@@ -147,18 +147,6 @@ def test_boxes_that_leave_are_zeros_unless_dropped():
     assert found["none"].shape == (0, 4)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_targets_belong_to_the_upright_image(format):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    turned = {**SAMPLE, "image": saved(np.rot90(PHOTO), format, exif=exif)}
-    crop = sp.ScaleJitter((64, 80), (0.5, 3), flip=True, exif_transpose=True)
-    ours, theirs = decoded(turned, {**FIELDS, "image": crop})[0], decoded(SAMPLE, FIELDS)[0]
-    assert ours["mask"].equal(theirs["mask"]) and ours["boxes"].equal(theirs["boxes"])
-    with pytest.raises(sp.DataError, match="other proportions"):
-        decoded(turned, FIELDS)
-
-
 def test_run_length_codes():
     mask = np.zeros((40, 50), np.uint8)
     mask[5:30, 10:12], mask[7:9, 12] = 1, 1
@@ -184,8 +172,10 @@ def test_tv_tensors_come_through_whole_or_on_request():
         assert (batch["boxes"][1].format.name, batch["boxes"][1].canvas_size) == (format, (64, 80))
     corners = F.convert_bounding_box_format(first["boxes"][1], new_format="XYXY")
     torch.testing.assert_close(corners.data, second["boxes"][1].data)
-    with pytest.warns(UserWarning, match="leaves 'boxes' as it is"):
-        decoded(sample, {"image": JITTER, "mask": sp.Mask()})
+    named = decoded(sample, {"image": JITTER, "mask": sp.Mask(), "boxes": sp.Boxes()}, 3)
+    torch.testing.assert_close(decoded(sample, {"image": JITTER}, 3), named)
+    with pytest.raises(sp.UsageError, match="which one 'mask' follows"):
+        decoded({**sample, "other": PHOTO}, {"image": JITTER, "other": sp.Resize(8)})
 
 
 def test_then_may_change_colours_but_not_move_one_field_alone():
@@ -219,7 +209,9 @@ def test_then_may_change_colours_but_not_move_one_field_alone():
         ({"boxes": BOXES[:, :3]}, r"\(N, 4\)"),
         ({"mask": PHOTO}, "has colours"),
         ({"mask": CLASSES / 7}, "do not fit"),
-        ({"masks": [None] * 4}, "an image must be"),
+        ({"masks": [None] * 4}, "no segmentation"),
+        ({"masks": [[[1, 2, 3]]] * 4}, "pairs of x and y"),
+        ({"boxes": BOXES * 2}, "beyond its image.*canvas_size="),
         ({"points": POINTS[:, :1]}, "names point 1"),
     ],
 )
@@ -228,9 +220,17 @@ def test_bad_targets_are_data_errors(change, message):
         decoded({**SAMPLE, **change}, FIELDS, 4)
 
 
-def test_boxes_of_a_larger_image_warn():
-    with pytest.warns(UserWarning, match="canvas_size="):
-        decoded({**SAMPLE, "boxes": BOXES * 2}, FIELDS)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"boxes": BOXES / 120},
+        {"points": POINTS / [120, 90, 1]},
+        {"masks": [[[0, 0, 0.9, 0, 1, 1]]] * 4},
+    ],
+)
+def test_fractions_are_refused_and_never_skipped(change):
+    with pytest.raises(sp.UsageError, match=r"canvas_size=\(1, 1\)"):
+        decoded({**SAMPLE, **change}, {**FIELDS, "image": sp.Resize(8)}, on_error="skip")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,20 @@ def saved(image, format="JPEG", **options):
 
 
 def opened(data):
-    return Image.open(io.BytesIO(data)).convert("RGB")
+    """The stored pixels, over white."""
+    image = Image.open(io.BytesIO(data)).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def turned(pixels, orientation, format="JPEG", **options):
+    """A file that shows `pixels` once its EXIF orientation is applied."""
+    exif, how = Image.Exif(), Image.Transpose
+    exif[0x0112] = orientation
+    undo = [how.FLIP_LEFT_RIGHT, how.ROTATE_180, how.FLIP_TOP_BOTTOM, how.TRANSPOSE]
+    undo += [how.ROTATE_90, how.TRANSVERSE, how.ROTATE_270]
+    image = Image.fromarray(pixels)
+    image = image.transpose(undo[orientation - 2]) if orientation > 1 else image
+    return saved(image, format, exif=exif, **options)
 
 
 def cropped_by_pillow(decoder, data, key):

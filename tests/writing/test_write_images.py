@@ -9,11 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from support.paged import contents, read
+from support.paged import read
 
 import shardpipes as sp
-from shardpipes.codecs.image.jpeg import writer
-from shardpipes.writing import images, inference, paged
+from shardpipes.writing import paged
 from shardpipes.writing.transaction import Output
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 48, 3), np.uint8)
@@ -26,7 +25,7 @@ def file_of(format="JPEG", mode="RGB", **options):
 
 def turned():
     exif = Image.Exif()
-    exif.update({274: 6, 271: "maker"})
+    exif.update({274: 6, 271: "secret maker", 0x8825: {1: "N", 2: (48.0, 51.0, 29.0)}})
     return exif
 
 
@@ -92,32 +91,27 @@ def test_a_later_frame_or_a_new_palette_is_not_the_file(tmp_path):
 @pytest.mark.filterwarnings("ignore:the field")
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
 @pytest.mark.parametrize("profile", [bytes(range(200)), bytes(2 << 20)], ids=["small", "large"])
-def test_metadata_survives_encoding(tmp_path, monkeypatch, mode, profile):
-    data = file_of(mode=mode, exif=turned(), icc_profile=profile, dpi=(300, 300), xmp=b"<x/>")
-    image, upright = Image.open(io.BytesIO(data)).copy(), sp.FullImage(exif_transpose=True)
+def test_encoding_keeps_only_the_orientation_and_the_profile(tmp_path, monkeypatch, mode, profile):
+    data = file_of(mode=mode, exif=turned(), icc_profile=profile, comment="secret", xmp=b"secret")
+    image, upright = Image.open(io.BytesIO(data)).copy(), sp.FullImage()
     data = stored(image, tmp_path)
     assert upright(data).equal(upright(image)) and upright(data).shape == (3, 48, 24)
     monkeypatch.setattr("PIL.PngImagePlugin.MAX_TEXT_CHUNK", 4 << 20)
     back = Image.open(io.BytesIO(data))
-    assert (back.info["icc_profile"], back.info["xmp"]) == (profile, b"<x/>")
-    assert round(back.info["dpi"][0]) == 300
-    assert {tag: back.getexif()[tag] for tag in turned()} == dict(turned())
+    assert back.info["icc_profile"] == profile and b"secret" not in data
+    assert back.getexif()[274] == 6 and not back.getexif().get_ifd(0x8825)
 
 
-@pytest.mark.filterwarnings("ignore:.*PIL photos", "ignore:.*can only be stored as TIFF")
-def test_odd_metadata_is_kept_or_its_loss_is_said(tmp_path):
-    image = Image.fromarray(PIXELS)
-    image.info = {"exif": b"Exif\0\0junk", "comment": b"\xff\0", "note": "\u2603" * 2_000_000}
-    image.info["gamma"] = 0.45455
-    back = Image.open(io.BytesIO(stored(image, tmp_path)))
-    assert back.info == image.info | {"comment": "\xff\0"}
+@pytest.mark.filterwarnings("ignore:.*PIL photos")
+def test_odd_metadata_is_dropped_and_what_describes_colours_is_kept(tmp_path):
+    image, colours = Image.fromarray(PIXELS), {"gamma": 0.45455, "transparency": (1, 2, 3)}
+    image.info = {"exif": b"Exif\0\0junk", "comment": b"\xff\0", "dpi": "high", **colours}
+    assert Image.open(io.BytesIO(stored(image, tmp_path))).info == colours
     image.info = {"icc_profile": bytes(2 << 20)}
     assert Image.open(io.BytesIO(stored(image, tmp_path))).info["icc_profile"] == bytes(2 << 20)
-    for mode in ("RGB", "CMYK"):
-        image = image.convert(mode)
-        image.info = {"dpi": "high", "exif": turned().tobytes()}
-        with pytest.warns(UserWarning, match="metadata that Pillow cannot write"):
-            assert sp.FullImage(exif_transpose=True)(stored(image, tmp_path)).shape == (3, 48, 24)
+    tiff = Image.open(io.BytesIO(file_of("TIFF", "CMYK", tiffinfo={700: b"secret"})))
+    tiff.putpixel((0, 0), (1, 2, 3, 4))
+    assert b"secret" not in stored(tiff, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["<u2", ">u2", "int32", "float32"])
@@ -148,46 +142,15 @@ def test_a_late_photo_is_reported_from_any_process(tmp_path):
                 sp.write_paged(samples, tmp_path, overwrite=True, **options)
 
 
-@pytest.mark.filterwarnings("ignore:the field")
-def test_a_write_that_began_with_pngs_ends_with_them(tmp_path, monkeypatch):
-    def write(name, **options):
-        samples = [{"image": Image.open(io.BytesIO(file_of(quality=q)))} for q in range(50, 60)]
-        return sp.write_paged(samples, tmp_path / name, shard_bytes=8000, **options)
+def test_a_write_that_lost_orientations_cannot_go_on_but_is_salvaged(tmp_path):
+    samples, begun = [{"image": file_of(quality=q)} for q in range(50, 60)], tmp_path / "begun"
+    assert not sp.write_paged(samples, begun, shard_bytes=3000, part=(0, 2)).finished
+    marker = replace(Output(begun, None).marker(), is_outdated=True).to_bytes()
+    assert b"metadata" not in marker
+    (begun / "paged-unfinished.json").write_bytes(marker)
+    with pytest.raises(sp.UsageError, match="repair --salvage"):
+        sp.write_paged(samples, begun, shard_bytes=3000)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(inference, "image_file", images.pixels_only)
-        assert write("whole").finished and not write("begun", part=(0, 2)).finished
-    as_the_first_release_left_it(tmp_path / "begun")
-    assert write("begun").finished
-    assert contents(tmp_path / "begun") == contents(tmp_path / "whole")
-
-
-def as_the_first_release_left_it(folder):
-    marker = replace(Output(folder, None).marker(), keeps_metadata=False)
-    assert b"metadata" not in marker.to_bytes()
-    (folder / "paged-unfinished.json").write_bytes(marker.to_bytes())
-
-
-@pytest.mark.parametrize("in_map", [False, True])
-@pytest.mark.parametrize("with_metadata", [range(100), [1, 98]], ids=["all", "none examined"])
-def test_a_write_that_began_without_metadata_ends_without(
-    tmp_path, monkeypatch, with_metadata, in_map
-):
-    rich = file_of(exif=turned(), icc_profile=bytes(200), comment=b"text")
-    photos = [{"image": rich if n in with_metadata else file_of()} for n in range(100)]
-
-    def write(name, **options):
-        samples = sp.from_iterable(photos).map(sp.Jpeg(), field="image") if in_map else photos
-        encode = None if in_map else {"image": sp.Jpeg()}
-        return sp.write_paged(
-            samples, tmp_path / name, encode=encode, shard_bytes=50_000, **options
-        )
-
-    with monkeypatch.context() as patch:
-        patch.setattr(writer, "metadata_segments", lambda *_: b"")
-        assert write("whole").finished and not write("begun", part=(0, 2)).finished
-    as_the_first_release_left_it(tmp_path / "begun")
-    assert write("begun").finished
-    assert contents(tmp_path / "begun") == contents(tmp_path / "whole")
-    assert write("begun", append=True).samples == 200
-    assert [b"maker" in s["image"] for s in sp.open_dataset(tmp_path / "begun")[1::100]] == [0, 1]
+    sp.writing.repair(begun, salvage=tmp_path / "saved")
+    assert read(tmp_path / "saved") == [s for n, s in enumerate(samples) if n // 2 % 2 == 0]
+    assert sp.write_paged(samples, begun, shard_bytes=3000, overwrite=True).samples == 10

@@ -30,7 +30,7 @@ class Resize(ResizingDecoder):
         size: (height, width); or an int for the shorter side, which keeps the proportions.
         interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
 
     >>> import numpy as np, shardpipes as sp
@@ -64,7 +64,7 @@ class RandomResizedCrop(ResizingDecoder):
         flip: Mirror half of the results, left to right.
         interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
 
     >>> import numpy as np, shardpipes as sp
@@ -141,7 +141,7 @@ class CenterCrop(ResizingDecoder):
         resize: Resize first: to (height, width), or the shorter side to an int.
         interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
 
     >>> import numpy as np, shardpipes as sp
@@ -214,7 +214,7 @@ class ScaleJitter(_PaddedDecoder):
         fill: The value of the padding.
         interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
 
     >>> import numpy as np, shardpipes as sp
@@ -267,7 +267,7 @@ class ResizeAndPad(_PaddedDecoder):
         fill: The value of the padding.
         interpolation: "bilinear" or "bicubic", both antialiased, or "nearest".
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
 
     >>> import numpy as np, shardpipes as sp

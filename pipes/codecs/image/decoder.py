@@ -21,7 +21,7 @@ from .exif import upright
 from .geometry import Box, Geometry, Shape
 from .limits import MAX_PIXELS
 from .operation import Operation, run
-from .read import Mode, file_bytes, read_image
+from .read import Mode, Paired, Shared, file_bytes, read_image
 from .then import Function, OperationList, as_pixels, checked_pixels
 
 Job = Callable[[Bytes | None], Bytes]
@@ -36,7 +36,7 @@ class ImageDecoder(Decoder):
 
     Args:
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
     """
 
@@ -45,12 +45,12 @@ class ImageDecoder(Decoder):
 
     _: KW_ONLY
     mode: Mode = "RGB"
-    exif_transpose: bool = False
+    exif_transpose: bool | None = None
     max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed job may raise it.
 
     def __post_init__(self) -> None:
         validate.check_choice("mode", self.mode, *get_args(Mode))
-        validate.check_choice("exif_transpose", self.exif_transpose, False, True)
+        validate.check_choice("exif_transpose", self.exif_transpose, None, False, True)
         validate.check_int("max_pixels", self.max_pixels)
 
     @property
@@ -89,6 +89,9 @@ class ImageDecoder(Decoder):
         torch.Size([5, 3, 4, 6])
         """
         key = key_for(self, key)
+        if is_clip(source) and not len(source):
+            shape = 0, *(self.base.shape or (0, 0)), CHANNELS.get(self.mode, 0)
+            return present(self, np.empty(shape, np.uint8))
         if is_clip(source):  # one key, so that all its frames are cropped alike
             return collate([self(frame, key) for frame in source])
         return present(self, self.decode(source, key))
@@ -125,6 +128,13 @@ class ImageDecoder(Decoder):
         """
         return Geometry(Box(0, 0, height, width), (height, width), (height, width))
 
+    def _geometry_of(self, source: Any, size: Shape, key: int) -> Geometry:
+        """Like `geometry`, but a paired image takes the crop of its partner."""
+        source = source.source if type(source) is Shared else source
+        if type(source) is Paired and source.reference:
+            return self.geometry(*source.reference, key).rescaled(source.reference, size)
+        return self.geometry(*size, key)
+
     def _pixels(self, source: Any, blends: bool = False) -> NDArray[Any]:
         """All the pixels of an image. They may be a view of `source`."""
         pixels, metadata = read_image(source, self.max_pixels, self.mode)
@@ -133,11 +143,13 @@ class ImageDecoder(Decoder):
                 f"{self} would blend a palette's indexes or booleans into values that mean "
                 'something else. Pass interpolation="nearest".'
             )
-        return upright(pixels, metadata().orientation) if self.exif_transpose else pixels
+        return pixels if self.exif_transpose is False else upright(pixels, metadata().orientation)
 
     def __repr__(self) -> str:
-        # Checkpoints hold this text. Leaving defaults out lets later versions add arguments.
+        # Checkpoints hold this text. Leaving defaults out lets later versions add arguments, and
+        # stored texts never have exif_transpose=False.
         given = [f for f in fields(self) if f.repr and getattr(self, f.name) != f.default]
+        given = [f for f in given if f.name != "exif_transpose" or self.exif_transpose]
         values = {
             f.name: getattr(self, f.name) for f in sorted(given, key=lambda f: f.kw_only is True)
         }
@@ -158,7 +170,7 @@ class FullImage(ImageDecoder):
 
     Args:
         mode: "RGB", "L", "RGBA", or "keep" for the stored values and their dtype.
-        exif_transpose: Turn images upright first, as their EXIF orientation says.
+        exif_transpose: False leaves photos as stored. True says that targets describe them upright.
         max_pixels: Larger images are a `DataError`.
 
     >>> import shardpipes as sp
@@ -230,7 +242,7 @@ class Augmented(ImageDecoder):
 
 def is_clip(value: Any) -> bool:
     """Whether `value` is several images: a list of them, or a 4-D array."""
-    return (isinstance(value, list) or getattr(value, "ndim", 0) == 4) and len(value) > 0
+    return isinstance(value, list) or getattr(value, "ndim", 0) == 4
 
 
 def output(out: Bytes | None, shape: tuple[int, ...], dtype: np.dtype[Any] = _UINT8) -> Bytes:

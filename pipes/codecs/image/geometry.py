@@ -10,6 +10,11 @@ from ..._util.arrays import Ints
 Shape = tuple[int, int]
 
 
+def has_proportions(size: Shape, other: Shape) -> bool:
+    """Whether one size is the other, scaled and rounded to whole pixels."""
+    return abs(size[0] * other[1] - size[1] * other[0]) <= max(*size, *other)
+
+
 class Box(NamedTuple):
     top: int
     left: int
@@ -40,6 +45,15 @@ class Geometry(NamedTuple):
         bottom = min(self.canvas[0], self.top + self.shape[0])
         right = min(self.canvas[1], self.left + self.shape[1])
         return Box(top, left, bottom - top, right - left)
+
+    def rescaled(self, size: Shape, other: Shape) -> "Geometry":
+        """Convert the geometry of an image of `size` to that of the same scene at `other`."""
+        starts, sides = [], []
+        for axis in (0, 1):
+            factor, first = other[axis] / size[axis], self.box[axis]
+            starts.append(min(round(first * factor), other[axis] - 1))
+            sides.append(max(1, round((first + self.box[axis + 2]) * factor) - starts[-1]))
+        return self._replace(box=Box(*starts, *sides))
 
     def pad(self, canvas: NDArray[Any], fill: Any) -> NDArray[Any]:
         """Fill the padding, and return the rest."""

@@ -5,7 +5,6 @@ import io
 import os
 import struct
 import threading
-import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +16,8 @@ from PIL import Image, ImageFile
 from ..._util.arrays import Bytes
 from ...errors import DataError, UsageError
 from ..decoder import is_bad_data
+from .exif import orientation_of
+from .geometry import Shape
 from .limits import check_size
 from .resize import _opencv
 
@@ -25,6 +26,7 @@ from .resize import _opencv
 _FORMATS = "JPEG PNG WEBP GIF BMP TIFF PPM JPEG2000 AVIF DDS PCX SGI DIB TGA".split()  # noqa: SIM905
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNK = struct.Struct(">I4s")
+_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # which may hold an orientation
 _TIFF_BITS = 258
 
 
@@ -78,17 +80,22 @@ def _without_metadata(data: memoryview) -> bytes | None:
         return data.tobytes().replace(b"Exif", b"none", 1)
     if data[:8] != _PNG:
         return None
-    parts, at = [_PNG], len(_PNG)
-    while at + _PNG_CHUNK.size <= len(data):
-        length, name = _PNG_CHUNK.unpack_from(data, at)
-        chunk, at = data[at : at + length + 12].tobytes(), at + length + 12
+    parts = [_PNG]
+    for name, chunk in png_chunks(data):
         if name == b"eXIf":
-            parts.append(chunk[:-4] + struct.pack(">I", zlib.crc32(chunk[4:-4])))
-        elif not name[:1].islower():
-            parts.append(chunk)
-        if name == b"IEND":
-            break
+            parts.append(chunk[:-4].tobytes() + struct.pack(">I", zlib.crc32(chunk[4:-4])))
+        elif not name[:1].islower() or name == b"tRNS":
+            parts.append(chunk.tobytes())
     return b"".join(parts)
+
+
+def png_chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    """Yield the name of each chunk of a PNG, and the chunk with its length and checksum."""
+    at, name = len(_PNG), b""
+    while at + _PNG_CHUNK.size <= len(data) and name != b"IEND":
+        length, name = _PNG_CHUNK.unpack_from(data, at)
+        yield name, data[at : at + length + 12]
+        at += length + 12
 
 
 class _TrueElsewhere:
@@ -125,16 +132,25 @@ def _refusing_truncated() -> Iterator[None]:
 
 
 def converted(image: Image.Image, mode: str) -> Bytes:
-    """The (H, W, C) pixels of a loaded image in the mode "RGB", "L" or "RGBA"."""
+    """Convert a loaded image to (H, W, C) pixels in the mode "RGB", "L" or "RGBA"."""
     if image.mode == "F" or image.mode.startswith("I"):
         image = Image.fromarray(_eight_bits(image))
-    if mode not in (image.mode, "RGBA") and "transparency" in image.info:
-        image = image.copy()  # Alpha is dropped anyway, and Pillow warns or fails on some.
-        del image.info["transparency"]
     try:
+        if mode != "RGBA" and image.has_transparency_data:
+            image = _over_white(image)
         return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
     except ValueError as error:
         raise DataError(f"the image has no {mode} form: {error}") from error
+
+
+def _over_white(image: Image.Image) -> Image.Image:
+    if isinstance(image.info.get("transparency"), str):  # a PNG's text of that name
+        image = image.copy()
+        del image.info["transparency"]
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white
 
 
 def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
@@ -161,6 +177,19 @@ def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
     return values.astype(dtype, copy=False)
 
 
+def size_and_orientation(data: memoryview) -> tuple[Shape, int] | None:
+    """Read these from a file's header. None if only decoding the file tells them."""
+    if png := png_header(data):
+        is_plain = not any(name in _PNG_METADATA for name, _ in png_chunks(data))
+        return ((png.height, png.width), 1) if is_plain else None
+    try:
+        image = _open(data)
+    except Exception:  # Decoding meets the same error, and explains it.
+        return None
+    # Pillow turns a TIFF upright as it loads it.
+    return (image.height, image.width), 1 if image.format == "TIFF" else orientation_of(image)
+
+
 class PngHeader(NamedTuple):
     width: int
     height: int
@@ -173,27 +202,18 @@ def png_header(data: memoryview) -> PngHeader | None:
 
 
 def _eight_bits(image: Image.Image) -> Bytes:
-    """A grey image of 16 or 32 bits. Pillow's own conversion would clip it."""
+    """Scale a grey image of 12 to 32 bits by its type alone. Pillow's conversion would clip it."""
     values = np.asarray(image)
-    low, high = values.min(), values.max()
-    fits = 0 <= low <= high < 256
-    if fits and (image.mode != "F" or not (values % 1).any()):
-        return values.astype(np.uint8)  # Exact, as the labels of a mask need.
     # Pillow opens a 16-bit PGM with 32 bits.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
-        values, change = values >> 8, "16-bit grey images with values over 255 are divided by 256"
-    elif fits and high <= 1:
-        values, change = np.rint(values * 255), "float images from 0 to 1 are multiplied by 255"
-    elif fits:
-        change = "float images from 0 to 255 lose their fractions"
-    else:
+        bits = np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 16))
+        return np.asarray(values >> int(bits) - 8, np.uint8)
+    white = 1 if image.mode == "F" else 255
+    scaled = np.rint(values * 255.0) if image.mode == "F" else values
+    if not 0 <= scaled.min() <= scaled.max() <= 255:
         raise DataError(
-            f"the image holds {values.dtype} values from {low} to {high}, which have no 8-bit "
-            'form. Decode this field with mode="keep", and store it without Jpeg'
+            f"the image holds {values.dtype} values from {values.min()} to {values.max()}, and "
+            f'those outside 0 to {white} have no 8-bit form. Decode this field with mode="keep", '
+            "and store it without Jpeg"
         )
-    warnings.warn(
-        f"{change} to fit 8 bits. For depth maps, labels or measurements, decode the field with "
-        'mode="keep", and store it without Jpeg.',
-        stacklevel=1,
-    )
-    return values.astype(np.uint8)
+    return scaled.astype(np.uint8)

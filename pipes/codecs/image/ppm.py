@@ -5,21 +5,30 @@ import re
 import numpy as np
 
 from ..._util.arrays import Bytes
+from .exif import Metadata
+from .geometry import Shape
 
-_HEADER = re.compile(rb"P6\n#shardpipes 1 orientation ([0-8])\n(\d{1,5}) (\d{1,5})\n255\n")
+_SIZE = rb"([1-9]\d{0,4}) ([1-9]\d{0,4})"
+_HEADER = re.compile(
+    rb"P6\n#shardpipes [12] orientation ([0-8])(?: from %b)?\n%b\n255\n" % (_SIZE, _SIZE)
+)
 
 
-def pack(pixels: Bytes, orientation: int) -> bytes:
+def pack(pixels: Bytes, orientation: int, first_size: Shape | None) -> bytes:
     height, width, _ = pixels.shape
-    header = f"P6\n#shardpipes 1 orientation {orientation}\n{width} {height}\n255\n"
-    return header.encode() + pixels.tobytes()
+    comment = f"1 orientation {orientation}"
+    if first_size:
+        comment = f"2 orientation {orientation} from {first_size[1]} {first_size[0]}"
+    return f"P6\n#shardpipes {comment}\n{width} {height}\n255\n".encode() + pixels.tobytes()
 
 
-def unpack(data: memoryview) -> tuple[Bytes, int] | None:
-    """A read-only view of the pixels, and their orientation. None for any other file."""
+def unpack(data: memoryview) -> tuple[Bytes, Metadata] | None:
+    """Return a read-only view of the pixels, and their metadata. None for any other file."""
     if not (header := _HEADER.match(data)):
         return None
-    orientation, width, height = map(int, header.groups())
+    orientation, first_width, first_height, width, height = map(int, header.groups(b"0"))
     if len(data) != header.end() + height * width * 3:
         return None
-    return np.ndarray((height, width, 3), np.uint8, data.toreadonly(), header.end()), orientation
+    first_size = (first_height, first_width) if first_width else None
+    pixels: Bytes = np.ndarray((height, width, 3), np.uint8, data.toreadonly(), header.end())
+    return pixels, Metadata(orientation, first_size=first_size)

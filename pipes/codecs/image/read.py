@@ -1,6 +1,7 @@
 """From any image to all of its pixels, as Pillow decodes them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +25,17 @@ Mode = Literal["RGB", "L", "RGBA", "keep"]
 Read = tuple[NDArray[Any], Callable[[], Metadata]]
 
 
+@dataclass(frozen=True)
+class Paired:
+    """An image that shows the same scene as another field of its sample."""
+
+    source: Any
+    orientation: int
+    """In place of its own."""
+    reference: Shape | None
+    """The size of the image whose crop it takes, if that is not its own size."""
+
+
 class Shared:
     """An image for several decoders. The first that asks decodes it for all."""
 
@@ -36,8 +48,12 @@ class Shared:
         return self._read[max_pixels, mode]
 
 
+def unpaired(source: Any) -> Any:
+    return source.source if type(source) is Paired else source
+
+
 def file_bytes(source: Any) -> memoryview | None:
-    """The bytes of `source` if it is an image file, None if it is anything else."""
+    """Return the bytes of `source` if it is an image file, and None if it is anything else."""
     if isinstance(source, np.ndarray):
         is_file = source.ndim == 1 and source.dtype == np.uint8
         return np.ascontiguousarray(source).data if is_file else None
@@ -45,12 +61,14 @@ def file_bytes(source: Any) -> memoryview | None:
         return memoryview(source)
     if isinstance(source, torch.Tensor) and source.ndim == 1 and source.dtype == torch.uint8:
         return file_bytes(source.cpu().numpy())
+    if isinstance(source, Paired):
+        return file_bytes(source.source)
     return memoryview(data) if isinstance(data := embedded(source), bytes) else None
 
 
 def is_stored_decoded(source: Any) -> bool:
     """Whether `source` is an array of pixels, or a file that `Pixels` wrote."""
-    if isinstance(source, Shared):
+    if isinstance(source, Shared | Paired):
         return is_stored_decoded(source.source)
     data = file_bytes(source)
     return isinstance(source, np.ndarray) if data is None else ppm.unpack(data) is not None
@@ -63,31 +81,42 @@ def read_image(source: Any, max_pixels: int, mode: Mode = "RGB") -> Read:
     """
     if isinstance(source, Shared):
         return source.read(max_pixels, mode)
+    if isinstance(source, Paired):
+        pixels, metadata = read_image(source.source, max_pixels, mode)
+        return pixels, lambda: replace(metadata(), orientation=source.orientation)
     data = file_bytes(source)
     if data is None and not isinstance(source, Image.Image):
         return _from_array(source, max_pixels, mode), Metadata
     if data is not None and data[:2] == START:
         return _from_jpeg(data, max_pixels, mode), partial(read_metadata, data)
     if data is not None and (stored := ppm.unpack(data)):
-        return _from_array(stored[0], max_pixels, mode), partial(Metadata, stored[1])
+        return _from_array(stored[0], max_pixels, mode), lambda: stored[1]
     image = pillow.loaded(source if data is None else data, max_pixels)
     pixels = pillow.stored(image, data) if mode == "keep" else pillow.converted(image, mode)
     return pixels, partial(metadata_of, image)
 
 
-def image_size(source: Any, max_pixels: int, upright: bool) -> Shape:
-    """The height and width of an image, by its header where that is sure."""
+def read_header(source: Any, max_pixels: int) -> tuple[Shape, Metadata]:
+    """Return the stored height and width, and the orientation, decoding only if need be."""
+    if isinstance(source, Paired):
+        size, metadata = read_header(source.source, max_pixels)
+        return size, replace(metadata, orientation=source.orientation)
     data = file_bytes(source)
-    metadata: Callable[[], Metadata] = Metadata
     if data is not None and (layout := layout_of(data)):
-        size, metadata = (layout.height, layout.width), partial(read_metadata, data)
-    elif data is not None and not upright and (header := pillow.png_header(data)):
-        size = header.height, header.width
+        size, metadata = (layout.height, layout.width), read_metadata(data)
+    elif data is not None and not is_photo(data) and (found := pillow.size_and_orientation(data)):
+        size, metadata = found[0], Metadata(found[1])
     else:
-        pixels, metadata = read_image(source, max_pixels, "keep")
-        size = pixels.shape[0], pixels.shape[1]
+        pixels, read = read_image(source, max_pixels, "keep")
+        size, metadata = (pixels.shape[0], pixels.shape[1]), read()
     check_size(*size, max_pixels)
-    return size[::-1] if upright and metadata().orientation > 4 else size
+    return size, metadata
+
+
+def is_photo(source: Any) -> bool:
+    """Whether `source` is a JPEG or a file from `Pixels`, and so no mask or map of depths."""
+    data = file_bytes(source)
+    return data is not None and (data[:2] == START or ppm.unpack(data) is not None)
 
 
 def _from_jpeg(data: memoryview, max_pixels: int, mode: Mode) -> NDArray[Any]:
@@ -113,8 +142,8 @@ def _from_array(source: Any, max_pixels: int, mode: Mode) -> NDArray[Any]:
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
         if array.dtype == np.uint8 and 1 <= channels <= 4:
             check_size(height, width, max_pixels)
-            if mode == "RGB":
-                return array[..., :3] if channels > 2 else array[..., :1].repeat(3, 2)
+            if mode == "RGB" and channels in (1, 3):
+                return array if channels == 3 else array.repeat(3, 2)
             return pillow.converted(Image.fromarray(array if channels > 1 else array[..., 0]), mode)
     found = type(source).__name__
     if isinstance(source, np.ndarray | torch.Tensor):

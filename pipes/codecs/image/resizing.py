@@ -4,12 +4,15 @@ import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
+import numpy as np
+
 from ..._util import validate
 from ..._util.arrays import Bytes
 from ...errors import DataError
 from ..decoder import key_for
 from . import resize
 from .decoder import CHANNELS, ImageDecoder, Job, output
+from .exif import stored_box, upright, upright_size
 from .geometry import Geometry
 from .jpeg.crop import excerpt
 from .jpeg.layout import END, Layout, layout_of
@@ -51,18 +54,27 @@ class ResizingDecoder(ImageDecoder):
         data = file_bytes(source)
         if data is None or not (layout := self._layout(data)):
             return whole
+        turn = 1
+        if layout.has_exif and self.exif_transpose is not False:
+            turn = read_metadata(data).orientation
+        size = upright_size((layout.height, layout.width), turn)
         try:
-            check_size(layout.height, layout.width, self.max_pixels)
-            geometry = self.geometry(layout.height, layout.width, key)
+            check_size(*size, self.max_pixels)
+            geometry = self._geometry_of(source, size, key)
         except DataError:
             return whole
-        part = excerpt(data, layout, geometry.box, geometry.shape, self.interpolation)
+        box, shape = geometry.box, upright_size(geometry.shape, turn)
+        box = stored_box(box, size, turn) if turn > 1 else box
+        part = excerpt(data, layout, box, shape, self.interpolation)
 
         def partly(out: Bytes | None) -> Bytes:
             out = output(out, (*geometry.canvas, CHANNELS[self.mode]))
             visible = geometry.pad(out, getattr(self, "fill", 0))
-            if not part.resize_into(visible):
+            resized = np.empty((*shape, out.shape[2]), np.uint8) if turn > 1 else visible
+            if not part.resize_into(resized):
                 return whole(out)
+            if turn > 1:
+                visible[...] = upright(resized, turn)
             if geometry.flip:
                 resize.mirror(visible)
             return out
@@ -74,15 +86,12 @@ class ResizingDecoder(ImageDecoder):
         if self.is_exact or self.mode == "keep" or self.interpolation == "nearest":
             return None
         # A file that is cut short must fail even if the box lies above the cut.
-        if data[-2:] != END or not (layout := layout_of(data)):
-            return None
-        is_turned = self.exif_transpose and layout.has_exif and read_metadata(data).orientation != 1
-        return None if is_turned else layout
+        return layout_of(data) if data[-2:] == END else None
 
     def _from_whole(self, source: Any, key: int, out: Bytes | None) -> Bytes:
         pixels = self._pixels(source, blends=self.interpolation != "nearest")
         size = pixels.shape[0], pixels.shape[1]
-        geometry = self.geometry(*size, key)
+        geometry = self._geometry_of(source, size, key)
         out = output(out, (*geometry.canvas, pixels.shape[2]), pixels.dtype)
         visible = geometry.pad(out, getattr(self, "fill", 0))
         if self.interpolation == "nearest":

@@ -1,11 +1,10 @@
 """Masks, boxes and keypoints, which go where the pixels of their image go."""
 
 import numbers
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -17,55 +16,22 @@ from ...core.collate import to_array
 from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
 from ..extensions import checked_dtype
-from ..image import resize
-from ..image.decoder import FullImage, ImageDecoder
-from ..image.geometry import Geometry, Shape
+from ..image.decoder import ImageDecoder
+from ..image.geometry import Shape
+from ..image.read import read_header
 from . import outlines
+from .placement import Placement
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 CanvasSize = tuple[float, float] | str | None
 
+_MAX_FRACTION = 1.05  # Exported labels often overshoot a little.
 # Row vectors in each format, times these, give the corners.
 _TO_CORNERS: dict[str, NDArray[Any]] = {
     "xyxy": np.eye(4),
     "xywh": np.kron([[1, 1], [0, 1]], np.eye(2)),
     "cxcywh": np.kron([[1, 1], [-0.5, 0.5]], np.eye(2)),
 }
-
-
-class Placement(NamedTuple):
-    """What became of the image that a target belongs to."""
-
-    decoder: ImageDecoder
-    size: Shape
-    geometry: Geometry
-    canvas_size: Any = None
-    """The size in which the target's coordinates are given, if it is not the image's."""
-
-    def points(self, xy: NDArray[Any]) -> NDArray[np.float64]:
-        if self.canvas_size is not None:
-            xy = xy * np.divide(self.size, _canvas_size(self.canvas_size, DataError))[::-1]
-        return self.geometry.points(xy)
-
-    def read(self, source: Any, stretch: bool) -> NDArray[Any]:
-        """The visible part of a map that has one value for each pixel."""
-        image = self.decoder
-        keep = FullImage(
-            mode="keep", exif_transpose=image.exif_transpose, max_pixels=image.max_pixels
-        )
-        values = keep._pixels(source)
-        if values.shape[2] != 1:
-            raise DataError(
-                "the mask has colours or layers. Save class numbers as a grey or palette PNG, and "
-                "decode a stack of masks with InstanceMasks()"
-            )
-        (height, width), stored = self.size, values.shape[:2]
-        if not stretch and abs(stored[0] * width - stored[1] * height) > max(height, width):
-            raise DataError(
-                f"the mask is {stored[1]} x {stored[0]} pixels and its image {width} x {height}, "
-                "which are other proportions. If both show the same scene, pass stretch=True"
-            )
-        return resize.pick(values[..., 0], *self.geometry.nearest(self.size, stored))
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +44,7 @@ class Target(ABC):
         if not isinstance(self.of, str):
             raise UsageError(f'of must name the image\'s field, such as "image", not {self.of!r}')
         if not isinstance(size := getattr(self, "canvas_size", None), str | None):
-            vars(self)["canvas_size"] = _canvas_size(size, UsageError)
+            vars(self)["canvas_size"] = checked_canvas_size(size, UsageError)
 
     def _spec(self, image: ImageDecoder) -> FieldSpec:
         return FieldSpec(ragged=True)
@@ -86,6 +52,14 @@ class Target(ABC):
     def _is_per_box(self, value: Any) -> bool:
         """Whether `value` has an entry for each box of its image."""
         return False
+
+    def _map_size(self, value: Any, max_pixels: int) -> Shape | None:
+        """The height and width of `value`, if it is a map with no orientation of its own."""
+        return None
+
+    def _again(self) -> "Target":
+        """The target that takes the results of this one, in a later `decode`."""
+        return replace(self, canvas_size=None) if hasattr(self, "canvas_size") else self  # type: ignore[call-arg]
 
     @abstractmethod
     def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]: ...
@@ -133,8 +107,12 @@ class Mask(Target):
     def _spec(self, image: ImageDecoder) -> FieldSpec:
         return FieldSpec(self.dtype, image.base.shape) if self.dtype else UNKNOWN
 
+    def _map_size(self, value: Any, max_pixels: int) -> Shape | None:
+        size, metadata = read_header(value, max_pixels)
+        return size if metadata.orientation <= 1 else None
+
     def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
-        values = placement.read(value, self.stretch)
+        values = placement.read(value, self.stretch, self.fill)
         if self.dtype is None:
             self._check_fill(values.dtype)
         elif not _holds(np.dtype(self.dtype), values):
@@ -170,18 +148,31 @@ class InstanceMasks(Target):
     def _is_per_box(self, value: Any) -> bool:
         return True
 
+    def _map_size(self, value: Any, max_pixels: int) -> Shape | None:
+        for item in value:
+            if _is_run_length_code(item):
+                return item["size"][0], item["size"][1]
+            if not isinstance(item, list | tuple | None):
+                return Mask()._map_size(item, max_pixels)
+        return None
+
     def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
         if not isinstance(value, list | tuple) and getattr(value, "ndim", 0) != 3:
             raise DataError("instance masks must be an (N, H, W) array, or a list of N masks")
         visible = placement.geometry.visible
         masks = np.zeros((len(value), *placement.geometry.canvas), np.uint8)
         for mask, item in zip(map(visible.of, masks), value, strict=True):
+            if item is None or (isinstance(item, list | tuple) and not item):
+                raise DataError(
+                    "an object has no segmentation: no polygon, run-length code or image. Give it "
+                    "one, or leave out the masks"
+                )
             if isinstance(item, list | tuple):
-                for polygon in item:
-                    corners = placement.points(_numbers(polygon, "a polygon").reshape(-1, 2))
+                for polygon in [item] if isinstance(item[0], numbers.Real) else item:
+                    corners = placement.points(_polygon(polygon, placement))
                     outlines.fill_polygon(mask, corners - (visible.left, visible.top))
                 continue
-            if isinstance(item, Mapping):
+            if _is_run_length_code(item):
                 item = outlines.from_runs(item, placement.decoder.max_pixels)
             mask[...] = placement.read(item, self.stretch) != 0
         return masks
@@ -196,8 +187,8 @@ class Boxes(Target):
     Args:
         of: The image's field.
         format: How the boxes are stored. torchvision's `BoundingBoxes` keep their own.
-        canvas_size: The height and width in which the coordinates are given, if not the stored
-            image's; or a field that holds them. `(1, 1)` is for fractions.
+        canvas_size: The height and width in which the coordinates are given, if not the
+            image's before any shrinking; or a field that holds them. `(1, 1)` is for fractions.
         drop_with: Drop the boxes that have left the crop, and their entries in these fields.
         min_size: A box has left the crop if less than this remains of its height or width.
 
@@ -234,17 +225,16 @@ class Boxes(Target):
         corners = (boxes @ _TO_CORNERS[self._format(value)]).reshape(-1, 2, 2)
         if (corners[:, 1] < corners[:, 0]).any():
             raise DataError(f"a box ends before it starts. Is format={self.format!r} right?")
-        if (corners[:, 0] > np.flip(placement.canvas_size or placement.size)).any():
-            warnings.warn(
-                f"a box lies beyond its image in {self.of!r}. If images were stored smaller, as "
-                "by Jpeg(max_side=), give Boxes() their first size as canvas_size=.",
-                stacklevel=1,
-            )
+        _check_fractions(boxes, placement, "boxes")
+        _check_inside(corners, placement)
         top, left, height, width = placement.geometry.visible
         moved = np.sort(placement.points(corners), 1)
         moved = moved.clip((left, top), (left + width, top + height)).astype(np.float32)
         sides = moved[:, 1] - moved[:, 0]
         return moved.reshape(-1, 4), np.asarray(((sides >= self.min_size) & (sides > 0)).all(1))
+
+    def _again(self) -> Target:
+        return replace(self, format="xyxy", canvas_size=None)
 
     def _format(self, value: Any) -> str:
         name = value.format.name.lower() if hasattr(value, "canvas_size") else self.format
@@ -305,6 +295,7 @@ class Keypoints(Target):
             return np.empty((0, 0, 3), np.float32)
         if points.ndim not in (2, 3) or points.shape[-1] not in (2, 3):
             raise DataError(f"keypoints must be (K, 2 or 3) or (N, K, 2 or 3), not {points.shape}")
+        _check_fractions(points[..., :2], placement, "keypoints")
         xy = placement.points(points[..., :2])
         if points.shape[-1] == 3:
             top, left, height, width = placement.geometry.visible
@@ -315,9 +306,53 @@ class Keypoints(Target):
             pairs = np.array(self.flip_pairs)
             if pairs.max() >= points.shape[-2]:
                 raise DataError(f"flip_pairs names point {pairs.max()}, of {points.shape[-2]}")
-            if placement.geometry.flip:
+            if placement.mirrors:
                 points[..., pairs, :] = points[..., pairs[:, ::-1], :]
         return points.astype(np.float32)
+
+
+def target_for(value: Any, of: str) -> Target:
+    """Choose the target for one of torchvision's `BoundingBoxes`, `KeyPoints` or `Mask`."""
+    kind = type(value).__name__
+    if kind == "Mask":
+        is_stack = value.ndim == 3 and (len(value) != 1 or value.dtype == torch.bool)
+        return InstanceMasks(of) if is_stack else Mask(of)
+    return Boxes(of) if kind == "BoundingBoxes" else Keypoints(of)
+
+
+def _is_run_length_code(item: Any) -> bool:
+    return isinstance(item, Mapping) and "counts" in item
+
+
+def _polygon(value: Any, placement: Placement) -> NDArray[np.float64]:
+    corners = _numbers(value, "a polygon")
+    if corners.size % 2:
+        raise DataError(f"a polygon must hold pairs of x and y, not {corners.size} numbers")
+    _check_fractions(corners, placement, "polygons")
+    return corners.reshape(-1, 2)
+
+
+def _check_fractions(values: NDArray[Any], placement: Placement, what: str) -> None:
+    first = placement.first
+    if first.is_stated or min(first.canvas_size) <= 2 or (values > _MAX_FRACTION).any():
+        return
+    if (values % 1 > 0).any():  # not a DataError, or on_error= would skip every sample
+        raise UsageError(
+            f"the {what} lie within one pixel, so they seem to be fractions of the image's size, "
+            "as in YOLO's labels. Pass canvas_size=(1, 1), or for pixels the image's size."
+        )
+
+
+def _check_inside(corners: NDArray[Any], placement: Placement) -> None:
+    """Refuse a box that starts beyond its image, unless the user has said how large that is."""
+    first = placement.first
+    height, width = first.canvas_size
+    if first.is_stated or not (corners[:, 0] > (width, height)).any():
+        return
+    fix = "If the image was shrunk, give Boxes() its first size as canvas_size="
+    if first.orientation > 4:
+        fix = "If boxes describe the upright photo, give its decoder exif_transpose=True"
+    raise DataError(f"a box lies beyond its image of {width} x {height} pixels. {fix}")
 
 
 def _numbers(value: Any, what: str, finite: bool = True) -> NDArray[np.float64]:
@@ -327,7 +362,7 @@ def _numbers(value: Any, what: str, finite: bool = True) -> NDArray[np.float64]:
     return array
 
 
-def _canvas_size(value: Any, error: type[Exception]) -> tuple[float, float]:
+def checked_canvas_size(value: Any, error: type[Exception]) -> tuple[float, float]:
     sides = np.asarray(value)
     if sides.shape != (2,) or sides.dtype.kind not in "iuf" or not (sides > 0).all():
         raise error(f"canvas_size must be a height and a width, not {value!r:.80}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,17 @@ from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
 from .. import tv_tensors as tv
 from ..decoder import Decoder, is_encoded, key_for
-from ..image.decoder import Augmented, FullImage, ImageDecoder
-from ..image.operation import Operation
-from ..image.read import image_size
-from ..image.then import name_of
-from ..image.views import Views
-from .kinds import Boxes, InstanceMasks, Keypoints, Placement, Target
+from ..image.decoder import FullImage, ImageDecoder
+from ..image.exif import upright_size
+from ..image.geometry import has_proportions
+from ..image.pairs import aligned, check_pairs, find_pairs, moves_of
+from ..image.read import read_header, unpaired
+from .kinds import Boxes, InstanceMasks, Keypoints, Target, checked_canvas_size
+from .placement import Placement
 
 Parser = Callable[[str], Decoder | None]
 
-_ONLY_VALUES = ("mode", "interpolation", "fill", "exif_transpose")  # Not part of a crop.
+_HISTORY = "_shardpipes_placements"
 
 
 class Links:
@@ -39,29 +40,62 @@ class Links:
     """
 
     def __init__(self, chosen: Mapping[str, Any], parser: Parser, tv_tensors: bool) -> None:
-        _check_shared_crops(chosen)
+        check_pairs(chosen)
         self.parser, self.tv_tensors = parser, tv_tensors
+        self._chosen, self._pairs = chosen, dict[tuple[str, ...], list[dict[str, ImageDecoder]]]()
         self.named = {name for name, value in chosen.items() if not isinstance(value, Target)}
         self.targets = {n: target for n, target in chosen.items() if isinstance(target, Target)}
-        self.images = {t.of: _image_decoder(n, t, chosen) for n, t in self.targets.items()}
+        self.images = {
+            target.of: check_followable(name, target, chosen.get(target.of) or FullImage())
+            for name, target in self.targets.items()
+        }
         self.dropped_with = _dropped_with(self.targets)
         self.followers = {name: self.targets[b].of for name, b in self.dropped_with.items()}
         self.followers |= {name: target.of for name, target in self.targets.items()}
         sizes = [getattr(target, "canvas_size", None) for target in self.targets.values()]
         self.fields = {*self.images, *self.followers, *(s for s in sizes if isinstance(s, str))}
 
-    def scenes(self, sample: Mapping[str, Any]) -> dict[str, Scene]:
-        """What to decode in place of each follower's value."""
-        scenes = {image: Scene(self, image, sample) for image in self.images}
-        return {name: scenes[image] for name, image in self.followers.items()}
+    def pairs(self, names: Collection[str]) -> list[dict[str, ImageDecoder]]:
+        """Group the image fields among `names` that share a crop."""
+        if (found := self._pairs.get(names := tuple(names))) is None:
+            ordered = dict.fromkeys([*self._chosen, *names])
+            found = find_pairs({n: self.parser(n) for n in ordered if n in names})
+            if len(self._pairs) < 64:
+                self._pairs[names] = found
+        return found
 
-    def follower(self, name: str) -> Follower:
+    def sources(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the sample with what must be decoded in place of its linked values."""
+        sources = dict(sample)
+        for group in self.pairs(sample):
+            # Without a decoder of its own, a value that is decoded already stays as it is.
+            encoded = {
+                n: sample[n] for n in group if n in self.named or is_encoded(sample[n], True)
+            }
+            sources |= aligned(group, encoded)
+        if not self.followers:
+            return sources
+        linked = {image: LinkedSample(self, image, sources) for image in self.images}
+        return sources | {name: linked[image] for name, image in self.followers.items()}
+
+    def record(self, image: str, sources: Mapping[str, Any], key: int, result: Any) -> None:
+        """Note on a decoded image what was done to it, for a later `decode`."""
+        source, decoder = sources[image], self.images.get(image) or self.parser(image)
+        moved = {name for name, of in self.followers.items() if of == image}
+        moved.update(*(pair for pair in self.pairs(sources) if image in pair))
+        if isinstance(decoder, ImageDecoder) and result is not source and result.ndim == 3:
+            step = moved, _placement(decoder, source, key)
+            vars(result)[_HISTORY] = [*_history(source), step]
+
+    def follower(self, name: str) -> TargetDecoder:
         target = self.targets.get(name)
         spec = target._spec(self.images[target.of]) if target else FieldSpec()
-        return Follower(self, name, FieldSpec(ragged=True) if name in self.dropped_with else spec)
+        return TargetDecoder(
+            self, name, FieldSpec(ragged=True) if name in self.dropped_with else spec
+        )
 
 
-class Scene:
+class LinkedSample:
     """One sample's image and the fields that follow it. Each fact is worked out once."""
 
     def __init__(self, links: Links, image: str, sample: Mapping[str, Any]) -> None:
@@ -79,27 +113,65 @@ class Scene:
         is_named = name in self._links.named
         return parse(value, key) if parse and (is_named or is_encoded(value)) else value
 
-    def placement(self, target: Target, value: Any, key: int) -> Placement:
+    def placement(self, name: str, value: Any, key: int) -> Placement:
+        """Work out how the target `name` must be moved."""
+        source = self._stored(self._image)
         if self._placement is None:
-            decoder = self._links.images[self._image]
-            size = image_size(self._stored(self._image), decoder.max_pixels, decoder.exif_transpose)
-            self._placement = Placement(decoder, size, decoder.geometry(*size, key))
+            self._placement = _placement(self._links.images[self._image], source, key)
+        since = itertools.takewhile(lambda step: name not in step[0], reversed(_history(source)))
+        *later, placement = self._placement, *(earlier for _, earlier in since)
+        if placement.orientation > 4 and self._describes_upright(placement, key):
+            size = placement.canvas_size
+            placement = placement._replace(orientation=1, canvas_size=(size[1], size[0]))
+        if given := self._canvas_size(self._links.targets[name], value, key):
+            placement = placement._replace(canvas_size=given, is_stated=True)
+        for step in reversed(later):
+            placement = step._replace(earlier=placement)
+        return placement
+
+    def _canvas_size(self, target: Target, value: Any, key: int) -> tuple[float, float] | None:
         given = getattr(target, "canvas_size", None) or getattr(value, "canvas_size", None)
-        given = tuple(self.value(given, key)) if isinstance(given, str) else given
-        return self._placement._replace(canvas_size=given)
+        given = self.value(given, key) if isinstance(given, str) else given
+        return None if given is None else checked_canvas_size(given, DataError)
+
+    def _describes_upright(self, placement: Placement, key: int) -> bool:
+        """Whether a mask's size, or a canvas_size, shows that the targets are upright already."""
+        size, history = placement.size, _history(self._stored(self._image))
+        for name, target in self._links.targets.items():
+            if target.of == self._image and not any(name in moved for moved, _ in history):
+                value = self.value(name, key)
+                shown: Any = self._canvas_size(target, value, key)
+                shown = shown or target._map_size(value, placement.decoder.max_pixels)
+                if shown and has_proportions(shown, size) > has_proportions(shown, size[::-1]):
+                    return True
+        return False
 
     def stays(self, name: str, key: int) -> NDArray[np.bool_]:
         """Which boxes of this field are still in the crop."""
         if name not in self._stays:
             boxes, value = self._links.targets[name], self.value(name, key)
             assert isinstance(boxes, Boxes)
-            self._stays[name] = boxes._corners(value, self.placement(boxes, value, key))[1]
+            self._stays[name] = boxes._corners(value, self.placement(name, value, key))[1]
         return self._stays[name]
 
 
+def _placement(decoder: ImageDecoder, source: Any, key: int) -> Placement:
+    stored, metadata = read_header(source, decoder.max_pixels)
+    turn = 1 if decoder.exif_transpose is False else metadata.orientation
+    size, canvas_size = upright_size(stored, turn), metadata.first_size or stored
+    if decoder.exif_transpose:
+        turn, canvas_size = 1, upright_size(canvas_size, turn)
+    return Placement(decoder, size, decoder._geometry_of(source, size, key), turn, canvas_size)
+
+
+def _history(image: Any) -> list[tuple[set[str], Placement]]:
+    """For each earlier `decode` of an image, the targets that it moved along, and what it did."""
+    return getattr(unpaired(image), _HISTORY, [])
+
+
 @dataclass(frozen=True)
-class Follower(Decoder):
-    """Decodes one field from a `Scene`."""
+class TargetDecoder(Decoder):
+    """Decodes one field from a `LinkedSample`."""
 
     releases_gil = True
 
@@ -110,7 +182,7 @@ class Follower(Decoder):
     def __call__(self, source: Any, key: int | None = None) -> Any:
         return self.decode(source, key_for(self, key))
 
-    def decode(self, source: Scene, key: int, out: Any = None) -> Any:
+    def decode(self, source: LinkedSample, key: int, out: Any = None) -> Any:
         target, value = self.links.targets.get(self.name), source.value(self.name, key)
         if (boxes := self.links.dropped_with.get(self.name)) is not None:
             is_named = self.name in (boxes, *getattr(self.links.targets[boxes], "drop_with", ()))
@@ -118,7 +190,7 @@ class Follower(Decoder):
                 value = _chosen(value, source.stays(boxes, key), boxes)
         if target is None:
             return value
-        placement = source.placement(target, value, key)
+        placement = source.placement(self.name, value, key)
         moved = target._move(value, placement, out)
         if out is not None:
             return moved
@@ -156,14 +228,14 @@ def _chosen(value: Any, stays: NDArray[np.bool_], boxes: str) -> Any:
     return value[stays] if isinstance(value, np.ndarray) else [*itertools.compress(value, stays)]
 
 
-def _image_decoder(name: str, target: Target, chosen: Mapping[str, Any]) -> ImageDecoder:
-    decoder = chosen.get(target.of) or FullImage()
+def check_followable(name: str, target: Target, decoder: Any) -> ImageDecoder:
+    """Return the decoder of a target's image, or raise if the target cannot follow it."""
     if not isinstance(decoder, ImageDecoder):
         raise UsageError(
             f"{name!r} follows {target.of!r}, which needs one image decoder, such as "
             f"ScaleJitter(512); not {decoder!r}"
         )
-    if moves := _moves(decoder):
+    if moves := moves_of(decoder):
         raise UsageError(
             f"{moves[0][0]} in then() may move the pixels of {target.of!r}, and {name!r} cannot "
             "follow. Leave it out, or apply it after decode(): with map(field=) if it only "
@@ -194,34 +266,3 @@ def _dropped_with(targets: Mapping[str, Target]) -> dict[str, str]:
             if isinstance(other, InstanceMasks | Keypoints) and other.of == target.of:
                 found.setdefault(name, boxes)
     return found
-
-
-def _moves(decoder: ImageDecoder) -> list[tuple[str, list[Any]]]:
-    """The operations that may move pixels, each with the arguments that decide where to."""
-    moves: list[tuple[str, list[Any]]] = []
-    for step, label in decoder.operation_list.labelled if isinstance(decoder, Augmented) else ():
-        if not isinstance(step, Operation):
-            moves += [] if tv.keeps_pixels_in_place(step) else [(name_of(step), [step, label])]
-        elif step._is_geometric:
-            names = [f.name for f in fields(step) if f.name not in ("fill", "interpolation")]  # type: ignore[arg-type]
-            moves.append((name_of(step), [getattr(step, name) for name in names]))
-    return moves
-
-
-def _check_shared_crops(chosen: Mapping[str, Any]) -> None:
-    """Fields with one crop are aligned, and `then` must keep them so."""
-    crops: dict[Any, tuple[str, list[tuple[str, list[Any]]]]] = {}
-    for name, value in chosen.items():
-        for view, decoder in value.decoders.items() if isinstance(value, Views) else [((), value)]:
-            if not isinstance(decoder, ImageDecoder):
-                continue
-            base, moves = decoder.base, _moves(decoder)
-            looks = {f.name: f.default for f in fields(base) if f.name in _ONLY_VALUES}
-            first, others = crops.setdefault((view, repr(replace(base, **looks))), (name, moves))  # type: ignore[arg-type]
-            if moves != others:
-                steps = " or ".join(dict.fromkeys(step for step, _ in moves + others))
-                raise UsageError(
-                    f"{first!r} and {name!r} share their crop, but {steps} in then() may move "
-                    "the pixels of one and not the other. Give both the same such operations, or "
-                    "apply it with map(field=). Unrelated fields can have a decode() each."
-                )

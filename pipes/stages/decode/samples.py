@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,15 +23,16 @@ from ...codecs.decoder import (
 )
 from ...codecs.extensions import decoder_for
 from ...codecs.image.decoder import FullImage, ImageDecoder
+from ...codecs.image.read import unpaired
 from ...codecs.image.views import ByEpoch, Views
-from ...codecs.targets.kinds import Target
+from ...codecs.targets.kinds import Target, target_for
 from ...codecs.targets.links import Links
 from ...core.bad import raise_if_bad
 from ...core.collate import as_list, as_sample, has_tensor_type, to_tensor
 from ...core.field import UNKNOWN, FieldSpec
 from ...core.lazy import MISSING, Lazy, Record
 from ...core.plan import Applied, Origin, Rows
-from ...errors import DataError
+from ...errors import DataError, UsageError
 from ...memory import pool
 from ...storage.source import UnreadableError, as_source
 
@@ -64,13 +64,15 @@ class SampleDecoder:
         allow_pickle: bool,
         seed: int,
         tv_tensors: bool = False,
+        followed: frozenset[str] = frozenset(),
     ) -> None:
+        self._followed, self._extended = followed, dict[Any, SampleDecoder]()
         self._chosen, self._stored, self._kinds = chosen, stored, kinds
         self._allow_pickle, self._seed = allow_pickle, seed
         self._fields: dict[Any, FieldDecoder | None] = {}
         self.links = Links(chosen, self._parser, tv_tensors)
         self.required = list(dict.fromkeys([*chosen, *sorted(self.links.fields)]))
-        self._crops = [n for n, d in chosen.items() if _is_image(d) and d != FullImage()]
+        self._crops = [n for n, d in chosen.items() if crops(d)]
 
     def field(self, name: Any) -> FieldDecoder | None:
         """The decoder of a field, or None if the field stays as it is."""
@@ -108,25 +110,41 @@ class SampleDecoder:
     def __call__(self, item: Any, key: int, origin: Origin) -> dict[Any, Any]:
         if not isinstance(item, Mapping):
             raise DataError(f"{origin}: decode() takes dicts, not {type(item).__name__}; use map()")
-        decoded, sources = dict(raise_if_bad(item)), {**item, **self.links.scenes(item)}
+        if self._crops and (targets := self._unnamed_targets(item)):
+            return self._with(targets)(item, key, origin)
+        decoded = dict(raise_if_bad(item))
+        sources = self.links.sources(item)
         for name in (*item, *(name for name in self.required if name not in item)):
             if decode := self.field(name):
-                decoded[name] = decode(sources.get(name, MISSING), key, origin)
-            if self._crops and name not in self.required and tv.is_target(item.get(name)):
-                warnings.warn(
-                    f"decode() crops or resizes {self._crops[0]!r} and leaves {name!r} as it is. "
-                    "To move it along, give it Boxes(), Mask(), InstanceMasks() or Keypoints(); "
-                    "to leave it, None.",
-                    stacklevel=1,
-                )
+                decoded[name] = result = decode(sources.get(name, MISSING), key, origin)
+                if name in self._followed and isinstance(decode.decoder, ImageDecoder):
+                    self.links.record(name, sources, key ^ self._seed, result)
         return decoded
 
+    def _unnamed_targets(self, item: Mapping[Any, Any]) -> tuple[tuple[Any, Target], ...]:
+        """Choose targets for torchvision's masks, boxes and keypoints that have none."""
+        names = [name for name in item if name not in self.required and tv.is_target(item[name])]
+        if names and len(self._crops) > 1 and not self.links.pairs(self._crops):
+            raise UsageError(
+                f"decode() crops {self._crops[0]!r} and {self._crops[1]!r} in different ways. Say "
+                f"which one {names[0]!r} follows, as in Boxes({self._crops[0]!r}), or give it None."
+            )
+        return tuple((name, target_for(item[name], self._crops[0])) for name in names)
+
+    def _with(self, targets: tuple[tuple[Any, Target], ...]) -> SampleDecoder:
+        if targets not in self._extended:
+            others = self._allow_pickle, self._seed, self.links.tv_tensors, self._followed
+            chosen = {**self._chosen, **dict(targets)}
+            self._extended[targets] = SampleDecoder(chosen, self._stored, self._kinds, *others)
+        return self._extended[targets]
+
     def of_rows(self, rows: Rows, threads: int) -> Lazy:
-        """The decoded samples, field by field if `rows` holds them so."""
+        """Decode samples lazily: field by field if `rows` holds them so."""
         items = rows.items
-        if not isinstance(items, Record) or not items.fields.keys() >= {*self.required}:
+        has_fields = isinstance(items, Record) and items.fields.keys() >= {*self.required}
+        if not isinstance(items, Record) or not has_fields or self._followed:
             return Applied(rows, self, threads)
-        if self.links.followers:
+        if self.links.followers or self.links.pairs(items.fields):
             return Linked(rows, self, threads)
         return self.by_field(rows, items, threads)
 
@@ -137,6 +155,11 @@ class SampleDecoder:
                 own_threads = threads if decode.decoder.releases_gil else 0
                 fields[name] = DecodedField(rows.with_items(values), decode, own_threads)
         return Record(fields, len(items))
+
+
+def crops(decoder: Any) -> bool:
+    """Whether `decoder` is an image decoder that crops or resizes."""
+    return _is_image(decoder) and not isinstance(getattr(decoder, "base", None), FullImage)
 
 
 def _is_image(decoder: Any) -> bool:
@@ -155,20 +178,19 @@ class Linked(Applied):
         """The samples field by field. This reads the linked fields, each once."""
         items, links = self.rows.items, self.fn.links
         assert isinstance(items, Record)
-        columns = {
-            name: list(values.borrow() if self._borrows(name) else values)
+        images = {*links.images, *(name for pair in links.pairs(items.fields) for name in pair)}
+        read = {
+            name: Results(
+                list(values.borrow() if name in images and self.fn.field(name) else values), False
+            )
             for name, values in items.fields.items()
-            if name in links.fields
+            if name in links.fields or name in images
         }
-        read = {name: Results(values, False) for name, values in columns.items()}
-        scenes = list(map(links.scenes, Record({**read}, len(items))))
-        fields = {**items.fields, **{name: read[name] for name in links.images}}
-        for name in links.followers:
-            fields[name] = Results([scene[name] for scene in scenes], False)
+        sources = list(map(links.sources, Record({**read}, len(items))))
+        fields = dict(items.fields)
+        for name in (*images, *links.followers):
+            fields[name] = Results([source.get(name, MISSING) for source in sources], False)
         return self.fn.by_field(self.rows, Record(fields, len(items)), self.threads)
-
-    def _borrows(self, name: str) -> bool:
-        return name in self.fn.links.images and self.fn.field(name) is not None
 
     def stack(self) -> Any:
         return self.record().stack()
@@ -188,7 +210,7 @@ class FieldDecoder:
     tv_tensors: bool
 
     def __call__(self, value: Any, key: int, origin: Origin) -> Any:
-        if not self.chosen and not is_encoded(value, arrays=self.decoder.zero_copy):
+        if not self.chosen and not is_encoded(unpaired(value), arrays=self.decoder.zero_copy):
             return value
         value = as_source(value) if self.decoder.seeks else value
         result = self.guarded(origin, value, self.decoder, value, key ^ self.seed)
@@ -196,6 +218,7 @@ class FieldDecoder:
 
     def typed(self, result: Any, source: Any) -> Any:
         """An image, or a batch of them, in torchvision's class if it came or is wanted so."""
+        source = unpaired(source)
         wanted = (self.tv_tensors or tv.is_tv(source)) and _is_image(self.decoder)
         return tv.wrap(result, "Image", source) if wanted else result
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..._util.arrays import Ints, Keys
 from ..._util.randomness import derive
 from ..._util.threads import fair_share, ordered_map
-from ...codecs import Audio, Decoder
+from ...codecs import Audio, Decoder, Mask, is_image
 from ...codecs.image.views import ByEpoch
 from ...core.collate import collate
 from ...core.dataset import Column, Measure
@@ -30,6 +30,7 @@ from ..durations import headers
 from ..functions import Map
 from ..node import Node, Stage, node
 from ..traits import Traits
+from .following import followed_images, unseen_masks, with_earlier_targets
 from .samples import DecodedField, Decoders, FieldDecoder, Linked, SampleDecoder, overwrite
 
 OnError = Literal["raise", "skip", "replace"]
@@ -83,6 +84,7 @@ class Decode(Stage):
         traits = self.upstream.traits
         if traits.batched:
             raise UsageError("decode() works on samples; put it before batch()")
+        followed_images(self.fields or {}, self.upstream)  # which refuses what is ambiguous
         schedules = [d for d in (self.fields or {}).values() if isinstance(d, ByEpoch)]
         epochs = sorted({0}.union(*(schedule.schedule for schedule in schedules)))
         decoders = [self._decoder(Context(epoch=epoch)) for epoch in epochs]
@@ -156,17 +158,25 @@ class Decode(Stage):
             if (own.decoder.seeks if (own := decoder.field(name)) else name in ctx.seeks)
             and not seen & {None, name}
         )
-        return replace(ctx, keep_bad=not users and self.on_error != "raise", seeks=seeks)
+        followed = ctx.followed | followed_images(self.fields or {}, self.upstream)
+        masks = unseen_masks(
+            {**dict.fromkeys(ctx.masks, Mask()), **(self.fields or {})}, self.upstream
+        )
+        keep_bad = not users and self.on_error != "raise"
+        return replace(
+            ctx, keep_bad=keep_bad, seeks=seeks, followed=followed, masks=frozenset(masks)
+        )
 
     def _decoder(self, ctx: Context) -> SampleDecoder:
         traits, key = self.upstream.traits, self.key(ctx, self.seed)
         chosen = {
             name: decoder.at(ctx.epoch) if isinstance(decoder, ByEpoch) else decoder
-            for name, decoder in (self.fields or {}).items()
+            for name, decoder in with_earlier_targets(self.fields or {}, self.upstream).items()
         }
-        return SampleDecoder(
-            chosen, traits.fields, traits.kinds, self.allow_pickle, key, self.tv_tensors
-        )
+        left = (name for name in ctx.masks if is_image(traits.kinds.get(name, name)))
+        chosen = dict.fromkeys(sorted(left)) | chosen
+        options = self.allow_pickle, key, self.tv_tensors, ctx.followed
+        return SampleDecoder(chosen, traits.fields, traits.kinds, *options)
 
     def advice(self, chain: Node) -> list[str]:
         return ["Leave out threads=, so that it uses every core."] * (self.threads in (0, 1))

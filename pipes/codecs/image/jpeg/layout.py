@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 SIZE = struct.Struct(">HH")
 START, END = memoryview(b"\xff\xd8"), memoryview(b"\xff\xd9")
+FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 _SEGMENT = struct.Struct(">BBH")
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
@@ -19,8 +20,6 @@ _MAX_SEGMENTS = 1024
 _SIGNATURE = b"shardpipes\0\x01"  # The last byte is the version.
 _INDEX_HEAD = len(_SIGNATURE) + SIZE.size
 _INDEX_BYTES = 64_000
-_AFTER_JFIF = 20
-_METADATA = (b"\xff\xe1", b"\xff\xe2", b"\xff\xfe")
 
 
 @dataclass(slots=True)
@@ -135,14 +134,3 @@ def with_index(jpeg: bytes, metadata: bytes) -> bytes:
     segments = [segment(_INDEX, part) for part in parts]
     after_jfif = 4 + _SEGMENT.unpack_from(data, 2)[2]
     return b"".join([data[:after_jfif], *segments, metadata, data[after_jfif:]])
-
-
-def without_metadata(data: bytes) -> bytes:
-    """A file from `with_index` as it would be with no metadata. Other bytes stay as they are."""
-    if not data.startswith(_SIGNATURE, _AFTER_JFIF + _SEGMENT.size):
-        return data
-    at = index_end = _AFTER_JFIF
-    while (marker := data[at : at + 2]) in (bytes([0xFF, _INDEX]), *_METADATA):
-        at += 2 + int.from_bytes(data[at + 2 : at + 4])
-        index_end = index_end if marker in _METADATA else at
-    return data[:index_end] + data[at:]

@@ -17,14 +17,13 @@ from ....errors import DataError
 from ...decoder import is_bad_data
 from .. import pillow
 from ..limits import check_size
-from .layout import END, START, segment
+from .layout import END, FRAMES, START, segment
 
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _UNUSED_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _BEFORE_RESTART = re.compile(rb"(?<!\xff)(?=\xff++[\xd0-\xd7])")
 
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1, 0xC9), (0xC2, 0xCA)
 _FIRST_ARITHMETIC, _SCAN, _JFIF, _ADOBE = 0xC9, 0xDA, 0xE0, 0xEE
 _PLAIN_JFIF = b"JFIF\0\1\1\0\0\1\0\1\0\0"
@@ -38,12 +37,12 @@ class Segment(NamedTuple):
     """The coded pixels that follow a scan's header."""
 
 
-def segments(data: memoryview) -> Iterator[Segment]:
-    """The segments of any JPEG up to its end marker. Bytes between them are passed over."""
+def segments(data: memoryview, header_only: bool = False) -> Iterator[Segment]:
+    """Yield the segments of any JPEG up to its end marker, skipping the bytes between them."""
     at = len(START)
     while found := _MARKER.search(data, at):
         marker, start = data[found.end() - 1], found.end()
-        if marker == END[1]:
+        if marker == END[1] or (header_only and marker == _SCAN):
             yield Segment(marker, b"")
             return
         at = start + max(2, int.from_bytes(data[start : start + 2]))
@@ -77,7 +76,7 @@ def decode_whole(data: memoryview, max_pixels: int) -> Bytes:
     pixels = _by_pillow(jpeg, max_pixels)
     # libjpeg gave no verdict. Bytes put after the coded pixels show only where those run short.
     # An arithmetic code may run short by design.
-    if complaint and not any(p.marker in _FRAMES and p.marker >= _FIRST_ARITHMETIC for p in parts):
+    if complaint and not any(p.marker in FRAMES and p.marker >= _FIRST_ARITHMETIC for p in parts):
         probed = _by_pillow(_joined(parts, _PROBE), max_pixels)
         if not np.array_equal(pixels, probed):
             raise DataError("the JPEG is cut short or damaged: some of its pixels are missing")
@@ -110,7 +109,7 @@ def _cleaned(data: memoryview) -> tuple[list[Segment], bool]:
             return parts, True
         if missing <= 0:
             continue
-        if marker in _FRAMES and len(body) > 5:
+        if marker in FRAMES and len(body) > 5:
             frame, missing = marker, 64 * body[5]
         elif marker == _SCAN and len(body) > 3:
             first, last, precision = struct.unpack("3B", body[-3:])
