@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys, place, starts_of
 from .._util.randomness import derive
 from .._util.validate import check_choice, check_int
-from ..errors import UsageError
+from ..errors import DataError, UsageError
 from .collate import as_sample, to_array
 from .columns import ArrayColumn
 from .dataset import Column, Dataset
 from .field import INDEX, FieldSpec
 from .lazy import MISSING, Lazy, Numbers
+
+_CHECKED_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Window:
         size: The samples in a run.
         stride: A run starts every this many samples.
         dilation: A run takes samples that lie this far apart.
-        within: Episodes, whose ends no run crosses: the name of a field whose value changes
-            between them, or the positions at which they start.
+        within: Episodes, whose ends no run crosses: the name of a field with another value
+            in each, or the positions at which they start.
         edge: With "drop" only whole runs count. With "repeat" a run starts at every stride of an
             episode, and is padded with the episode's last sample.
         pad_before: Runs start up to this many samples before their episode, and repeat its first.
@@ -167,6 +169,7 @@ def _episodes(dataset: Dataset, within: Any) -> Ints:
     count = len(dataset)
     if isinstance(within, str):
         inner = dataset.only([within]).columns[within].changes(count)
+        _check_contiguous(dataset, within, np.insert(inner, 0, 0)[:count])
     else:
         inner = np.asarray([] if within is None else within)
         whole_numbers = inner.ndim == 1 and (not inner.size or inner.dtype.kind in "iu")
@@ -176,6 +179,22 @@ def _episodes(dataset: Dataset, within: Any) -> Ints:
                 f"rising order from 0 to {count}"
             )
     return np.unique(np.concatenate([[0], inner.astype(np.int64), [count]]))
+
+
+def _check_contiguous(dataset: Dataset, name: str, firsts: Ints) -> None:
+    """Raise if two episodes have one value, as in a table that is sorted by time."""
+    column, seen = dataset.columns[name], set()
+    for at in range(0, len(firsts), _CHECKED_AT_ONCE):
+        some = firsts[at : at + _CHECKED_AT_ONCE]
+        for first, value in zip(some.tolist(), column.read(some).tolist(), strict=True):
+            if repr(value) in seen:
+                raise DataError(
+                    f"within={name!r}: the value {value!r:.80} comes back at "
+                    f"{dataset.describe(first)}, so windows would hold only pieces of its "
+                    f"series. Sort the data by {name!r}. If each piece is an episode, pass the "
+                    "positions at which they start as within=."
+                )
+            seen.add(repr(value))
 
 
 class _Runs:

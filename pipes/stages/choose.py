@@ -81,7 +81,9 @@ class Select(Chosen):
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         return self.upstream.scan(name, self.indexes[ids].astype(np.int64), measure)
 
-    def reordering(self, ctx: Context) -> Reordering:
+    def reordering(self, ctx: Context) -> Reordering | None:
+        if self.text == "select(...)":  # the user's own positions may align zip's inputs
+            return None
         (chosen,) = self.details.values()
         return Reordering(f"select({chosen})", "samples")
 

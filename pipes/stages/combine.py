@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field, replace
 from typing import Any
@@ -78,10 +77,10 @@ def _common_fields(each: list[Traits]) -> dict[str, FieldSpec]:
         known = [c for traits in each if (c := traits.fields.get(name, UNKNOWN).classes)]
         longest = max(known, key=len, default=())
         if other := next((c for c in known if c != longest[: len(c)]), None):
-            warnings.warn(
+            raise UsageError(
                 f"the inputs number the classes of {name!r} differently: {longest!r:.80} and "
-                f"{other!r:.80}. Give them one numbering first, with map(fn, field={name!r}).",
-                stacklevel=1,
+                f"{other!r:.80}. Give them one numbering first, with one classes= for "
+                f"image_folder and file_list, or with map(fn, field={name!r})."
             )
     return {
         name: common_spec([t.fields.get(name, UNKNOWN) for t in each if not t.lacks(name)])

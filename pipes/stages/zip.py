@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
@@ -20,6 +20,8 @@ from ..errors import DataError, UsageError
 from .combine import Combined, joint_plan
 from .node import Node, Reordering, Stage, node
 from .split import WORKER_SPLIT
+
+_KEY = "__key__"
 
 
 @node
@@ -44,12 +46,16 @@ class Zip(Combined):
         return _ZipInput(numbered(finite), self, self.sources.index(finite))
 
     def check(self, ctx: Context) -> None:
-        """Pairs match only if every input that ends is reordered in the very same way."""
-        orders = [self._order(source, ctx) for source in self.sources if not source.traits.endless]
-        seeds = [tuple(how.seed for how in order if how.is_random) for order in orders]
-        has_seeds = not any(None in each for each in seeds)
-        if len(orders) < 2 or (has_seeds and all(seeds) and len(set(seeds)) == len(seeds)):
+        """Raise unless all inputs that end are reordered in the same way, or are unrelated."""
+        if len(paired := self._paired(ctx)) < 2:
             return
+        if stage := next((s for n in paired for s in self.sources[n].nodes() if s.replaces), None):
+            raise UsageError(
+                f"zip() would pair the wrong samples wherever {stage.call()} replaces one. Zip "
+                "first, and decode afterwards."
+            )
+        orders = [self._order(self.sources[number], ctx) for number in paired]
+        has_seeds = all(how.seed is not None for order in orders for how in order if how.is_random)
         if has_seeds and len(set(orders)) == 1:
             return
         if has_seeds and len({tuple((s.call, s.seed) for s in order) for order in orders}) == 1:
@@ -60,13 +66,19 @@ class Zip(Combined):
                 f"{units}. Zip first, and split and shuffle afterwards; or make every input "
                 "indexed, as read_tar(index=True) does."
             )
-        if not ctx.worker:
-            warnings.warn(
-                "the inputs of zip() are shuffled or split in different ways, so its pairs do not "
-                "match. Zip first, and shuffle afterwards. If the inputs are unrelated, shuffle "
-                "each with a seed= of its own.",
-                stacklevel=1,
-            )
+        raise UsageError(
+            "the inputs of zip() are shuffled or split in different ways, so its pairs do not "
+            "match. Zip first, and split and shuffle afterwards. If the inputs are unrelated, "
+            "shuffle each with a seed= of its own."
+        )
+
+    def _paired(self, ctx: Context) -> list[int]:
+        """The inputs whose items must belong together: none if each has a seed of its own."""
+        finite = [n for n, source in enumerate(self.sources) if not source.traits.endless]
+        orders = (self._order(self.sources[number], ctx) for number in finite)
+        seeds = [tuple(how.seed for how in order if how.is_random) for order in orders]
+        unrelated = all(each and None not in each for each in seeds)
+        return [] if unrelated and len(set(seeds)) == len(seeds) else finite
 
     def _order(self, source: Node, ctx: Context) -> tuple[Reordering, ...]:
         """How an input is reordered, with the seeds that `with_seed` gives it."""
@@ -92,22 +104,26 @@ class Zip(Combined):
         ]
         if len(set(lengths)) > 1:
             raise _uneven(f"have lengths {lengths}")
-        length = min(plan.length for plan in plans)
+        length, paired = min(plan.length for plan in plans), self._paired(ctx)
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
             parts = [plan.select(passes * plan.length + indexes) for plan in plans]
             records = [rows.items.fields for rows in parts if isinstance(rows.items, Record)]
             if len(records) == len(parts):
-                return parts[0].with_items(Record(_side_by_side(records), len(positions)))
+                fields = _side_by_side(records)
+                keys = {str(n): records[n][_KEY] for n in paired if _KEY in records[n]}
+                if len(keys) > 1:
+                    fields[_KEY] = Computed(Record(keys, len(positions)), _common_key)
+                return parts[0].with_items(Record(fields, len(positions)))
             columns = Record({str(n): rows.items for n, rows in enumerate(parts)}, len(positions))
-            items: Lazy = Computed(columns, lambda row: _side_by_side(list(row.values())))
+            items: Lazy = Computed(columns, lambda row: _paired_item(list(row.values()), paired))
             return parts[0].with_items(items)
 
         return replace(joint_plan(plans, length, select), padding=min(p.padding for p in plans))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        states = state or [None] * len(self.sources)
+        states, paired = state or [None] * len(self.sources), self._paired(ctx)
         streams = [
             source.stream(self.context_of(ctx, n), pass_index, states[n])
             for n, source in enumerate(self.sources)
@@ -122,7 +138,7 @@ class Zip(Combined):
                 if all(ended):
                     return
                 raise _uneven("ended at different items")
-            item = _side_by_side([element.item for element in elements])
+            item = _paired_item([element.item for element in elements], paired)
             yield elements[0]._replace(
                 item=item, state=tuple(element.state for element in elements)
             )
@@ -142,6 +158,36 @@ class _ZipInput(Stage):
 
 def _uneven(how: str) -> DataError:
     return DataError(f"the inputs of zip() {how}. Make them equal with take(), or repeat() one.")
+
+
+def _paired_item(items: list[Any], paired: list[int]) -> Any:
+    named = [items[n] for n in paired if isinstance(items[n], Mapping) and _KEY in items[n]]
+    if len(named) > 1:
+        _common_key({number: item[_KEY] for number, item in enumerate(named)})
+    return _side_by_side(items)
+
+
+def _common_key(keys: Mapping[Any, Any]) -> Any:
+    """Return the first input's key, or raise if another input's names another sample."""
+    first, *others = keys.values()
+    for other in others:
+        if isinstance(first, list):  # batches, or windows
+            for pair in zip(first, other, strict=False):
+                _common_key(dict(enumerate(pair)))
+        elif isinstance(first, str) and first != other and not _same_sample(first, str(other)):
+            raise DataError(
+                f"zip() would pair the sample {first!r} with {other!r}. Store the inputs in one "
+                f"order, or put them into one with select(). If their keys need not match, leave "
+                f"out {_KEY} with fields=."
+            )
+    return first
+
+
+def _same_sample(first: str, second: str) -> bool:
+    """True for keys such as "images/a" and "masks/a", or "image_7" and "mask_007"."""
+    names = [key.rpartition("/")[2] for key in (first, second)]
+    ours, theirs = ([int(digits) for digits in re.findall("[0-9]+", name)] for name in names)
+    return names[0] == names[1] or (bool(ours) and ours == theirs)
 
 
 def _side_by_side(items: list[Any]) -> Any:

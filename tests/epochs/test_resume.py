@@ -66,7 +66,9 @@ STAGES = {
     "mix all": lambda source: sp.mix([source(7), other(source)], [1, 2], until="all"),
     "mix schedule": lambda s: sp.mix([s(4), other(s)], {0: [3, 1], 6: [1, 2]}, length=13),
     "concat": lambda source: sp.concat([source(3), source(0), other(source)]),
-    "zip": lambda source: sp.zip([source(), source().map(lambda s: {"y": s["x"]})]),
+    "zip": lambda source: sp.zip(
+        [source().with_seed(1), source().map(lambda s: {"y": s["x"]}).with_seed(2)]
+    ),
     "select": lambda source: PLAIN.select([4, 1, 1, 7]),
     "balance": lambda source: PLAIN.balance([0] * 9 + [1] * 2).shuffle_shards(),
     "pack": lambda source: sp.from_iterable([{"input_ids": [n] * n} for n in range(1, 9)]).pack(6),

@@ -66,15 +66,16 @@ def test_a_hugging_face_stream_that_repeats_its_shuffle_is_noticed():
     assert list(pipe) != first
 
 
-@pytest.mark.filterwarnings("error:the inputs number")
 @pytest.mark.parametrize("join", [sp.concat, sp.mix])
-def test_inputs_that_number_their_classes_differently_are_noticed(join):
+def test_inputs_that_number_their_classes_differently_are_refused(join):
     def labelled(*classes):
         return sp.from_iterable(type("Pets", (list,), {"classes": classes})([{"label": 0}]))
 
     assert join([labelled("cat", "dog"), labelled("cat", "dog", "eel")]).classes is None
-    with pytest.warns(UserWarning, match="classes of 'label' differently"):
+    with pytest.raises(sp.UsageError, match="classes of 'label' differently"):
         join([labelled("cat", "dog"), labelled("dog", "cat")])
+    turned = labelled("dog", "cat").map(lambda label: 1 - label, field="label")
+    assert {row["label"] for row in join([labelled("cat", "dog"), turned])} == {0, 1}
 
 
 class Batched:

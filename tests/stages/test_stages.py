@@ -256,7 +256,7 @@ def test_zip_merges_and_refuses_what_does_not_line_up(source):
     ],
 )
 def test_windows(window, expected, tmp_path):
-    episodes = [0, 0, 0, 0, 1, 0, 0, 0]
+    episodes = [0, 0, 0, 0, 2, 1, 1, 1]
     sp.write_paged([{"x": n, "s": str(n), "episode": e} for n, e in enumerate(episodes)], tmp_path)
     pipe = sp.list_shards(tmp_path).read_paged(["x", "s"], index_field="at", window=window)
     samples = [{"x": x, "s": list(map(str, x)), "at": x} for x in expected]

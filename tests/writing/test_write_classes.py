@@ -1,7 +1,7 @@
 """Class names travel with a paged dataset."""
 
 import pytest
-from support.paged import contents, opened, shard_paths
+from support.paged import contents, opened
 
 import shardpipes as sp
 from shardpipes.writing import repair
@@ -60,5 +60,5 @@ def test_names_that_cannot_be_checked_or_disagree_are_said(tmp_path):
     with pytest.warns(UserWarning, match="had no class names"):
         sp.write_paged(Pets("cat"), tmp_path / "a", append=True)
     sp.write_paged(Pets("dog"), tmp_path / "b")
-    with pytest.warns(UserWarning, match="in different ways"):
-        assert classes(shard_paths(tmp_path / "a") + shard_paths(tmp_path / "b")) is None
+    with pytest.raises(sp.UsageError, match="in different ways"):
+        sp.open_dataset([tmp_path / "a", tmp_path / "b"])

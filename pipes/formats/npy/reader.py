@@ -23,6 +23,7 @@ from . import header
 from .chunks import Chunks
 from .columns import column_of
 from .header import Stored, dotted
+from .pairing import check_paired
 
 _REQUESTS = 32  # headers fetched at once from remote storage
 _HEAD = 512
@@ -57,7 +58,7 @@ def open_npy(
     contents = _Contents(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
     files = Files(contents.shards)
     tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()}
-    _check_counts(tables)
+    _check_aligned(tables)
     if sizes or around is not None:
         tables |= _patched(tables, sizes, around)
     places = str(sizes) if around is None else f"{sizes} {digest(np.asarray(around))}"
@@ -196,7 +197,7 @@ def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
     return tuple(check_int(f"each size in {name}", size) for size in sizes)
 
 
-def _check_counts(tables: dict[str, Chunks]) -> None:
+def _check_aligned(tables: dict[str, Chunks]) -> None:
     (name, first), *others = tables.items()
     for other_name, other in others:
         if len(other) != len(first):
@@ -205,6 +206,9 @@ def _check_counts(tables: dict[str, Chunks]) -> None:
                 f"{name!r} ({first.path(0)} and on) has {len(first)}. Aligned fields need the "
                 "same count: look for a missing file, or choose some with fields=."
             )
+        if np.array_equal(first.starts, other.starts):  # else they are chunked differently
+            paths = ([each.path(n) for n in range(len(each.file))] for each in (first, other))
+            check_paired(*paths)
 
 
 def _patched(tables: dict[str, Chunks], patch: tuple[int, ...], around: Any) -> dict[str, Chunks]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Sequence
 
+from ...errors import UsageError
 from ...storage.shard import Shard, open_file, sibling
 
 CLASSES = "paged-classes.txt"
@@ -33,9 +33,9 @@ def read_classes(shards: Iterable[Shard]) -> Names | None:
     files = [file for shard in shards if (file := sibling(shard, CLASSES)) and file.size]
     lists = [parse_classes(open_file(file).read(0, file.size).tobytes()) for file in files]
     if (names := joined_classes(lists)) is None:
-        warnings.warn(
+        raise UsageError(
             f"{' and '.join(file.path for file in files)} number their classes in different ways, "
-            "so one label means several things. Convert the datasets with one list of classes.",
-            stacklevel=2,
+            "so one label means several things. Convert the datasets with one list of classes; "
+            "or read each by itself, renumber with map(fn, field='label'), and concat() them."
         )
     return names or None
