@@ -23,7 +23,6 @@ from .stages.choose import Sample, Select, mask_of, split_parts
 from .stages.durations import seconds_of
 from .stages.node import Node, Stage, rebase
 from .stages.pack import Pack
-from .stages.packing import Rule
 from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers
 
 P = TypeVar("P", bound="PlanningMethods")
@@ -245,14 +244,18 @@ class PlanningMethods(ReaderMethods):
         *,
         field: str = "input_ids",
         mode: Literal["best_fit", "concat"] = "best_fit",
-        overflow: Literal["split", "truncate", "drop"] = "split",
+        overflow: Literal["split", "truncate", "drop"] | None = None,
         pad_id: int = 0,
+        keep: Sequence[str] = (),
+        shift: bool = False,
+        multiple: int = 1,
+        lengths: Values | None = None,
     ) -> P:
         """Fill rows of `length` tokens with documents: `input_ids`, `position_ids` and `labels`.
 
         Positions restart with each document. Labels are the documents' own `labels`, or else their
-        tokens, with -100 on padding and on each first token. The rows are the same in every pass.
-        A model of transformers keeps the documents apart only with `use_cache=False`.
+        tokens, with -100 on padding, on each first token, and where a loss mask is 0. The rows are
+        the same in every pass. Their batches keep the documents apart in `model(**batch)`.
 
         Args:
             length: The tokens in a row.
@@ -260,8 +263,15 @@ class PlanningMethods(ReaderMethods):
             mode: "best_fit" cuts only documents that are longer than a row. "concat" joins them in
                 their order and cuts anywhere.
             overflow: Whether such long documents go on in other rows, lose their ends, or are
-                left out.
+                left out. By default they are split, but truncated if they have questions without
+                labels, so that no answer is learned without its question.
             pad_id: Fills what is left of a row.
+            keep: More fields to carry along. One with a number for each token is packed as the
+                tokens are. Of any other, a row has a list with a value for each document.
+            shift: Make each label the token after its input, as torchtitan and Megatron need it.
+            multiple: Pad each document to a multiple of this, as context parallelism needs it.
+            lengths: A stored field with the count of each document's tokens, or those counts. A
+                `map` before `pack` may then make the tokens.
 
         >>> import shardpipes as sp
         >>> documents = sp.from_iterable([{"input_ids": ids} for ids in ([1, 2, 3], [4, 5])])
@@ -272,12 +282,20 @@ class PlanningMethods(ReaderMethods):
         labels [-100, 2, 3, -100, 5, -100]
         """
         check_choice("mode", mode, "best_fit", "concat")
-        check_choice("overflow", overflow, "split", "truncate", "drop")
-        rule = Rule(check_int("length", length), mode, overflow)
-        pad_id = check_int("pad_id", pad_id, 0)
+        check_choice("overflow", overflow, "split", "truncate", "drop", None)
+        length, multiple = check_int("length", length), check_int("multiple", multiple)
+        pad_id, keep = (
+            check_int("pad_id", pad_id, 0),
+            (keep,) if isinstance(keep, str) else (*keep,),
+        )
         if length > 1 << 24:
             raise UsageError(f"length counts the tokens of one row, at most 2**24, not {length}")
-        return self._planned("pack", lambda documents: Pack.of(documents, rule, field, pad_id))
+        if length % multiple:
+            raise UsageError(f"length must be a multiple of {multiple}, not {length}")
+        options = (length, field, mode, overflow or "split", pad_id, keep, bool(shift), multiple)
+        return self._planned(
+            "pack", lambda documents: Pack(documents, *options).planned(lengths, not overflow)
+        )
 
     def _planned(self: P, method: str, make: Callable[[Node], Stage], replacing: bool = False) -> P:
         """Add what `make` builds on the samples. Stages typed before the reader follow.

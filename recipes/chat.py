@@ -15,7 +15,7 @@ from shardpipes.writing import Written
 
 __all__ = ["prepare", "train", "val"]
 
-Overflow = Literal["split", "truncate", "drop"]
+Overflow = Literal["split", "truncate", "drop"] | None
 
 
 def prepare(
@@ -48,7 +48,7 @@ def prepare(
 
 
 def train(
-    source: Any, batch_size: int, *, length: int = 4096, overflow: Overflow = "split"
+    source: Any, batch_size: int, *, length: int = 4096, overflow: Overflow = None
 ) -> sp.Pipe:
     """Shuffled rows of packed conversations.
 
@@ -56,7 +56,7 @@ def train(
         source: The folder that `prepare` wrote.
         batch_size: The rows in a batch of one rank.
         length: The tokens in a row.
-        overflow: What becomes of longer conversations, as in `Pipe.pack`.
+        overflow: What becomes of longer conversations, as in `Pipe.pack`. They lose their ends.
 
     >>> from shardpipes.recipes import chat
     >>> chat.train("data", 1, length=6).peek()["labels"].tolist()
@@ -74,9 +74,7 @@ def train(
     )
 
 
-def val(
-    source: Any, batch_size: int, *, length: int = 4096, overflow: Overflow = "split"
-) -> sp.Pipe:
+def val(source: Any, batch_size: int, *, length: int = 4096, overflow: Overflow = None) -> sp.Pipe:
     """Every row once.
 
     Args:

@@ -12,6 +12,7 @@ from .._util.threads import serial_torch
 from ..errors import DataError
 from ..memory import pool
 from .field import UNKNOWN, FieldSpec
+from .tokens import without_boundaries
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
@@ -162,6 +163,7 @@ def empty_like_rows(row: torch.Tensor, count: int) -> torch.Tensor | None:
 def uncollate(batch: Any) -> list[Any]:
     """The samples of a batch, as user code sees samples."""
     if isinstance(batch, Mapping | tuple):
+        batch = without_boundaries(batch) if isinstance(batch, Mapping) else batch
         parts = [uncollate(p) for p in (batch.values() if isinstance(batch, Mapping) else batch)]
         if len(sizes := {len(part) for part in parts}) != 1:
             raise DataError(f"the fields of a batch must have one length, not {sorted(sizes)}")

@@ -11,6 +11,7 @@ from ..core.collate import Collate, collate
 from ..core.lazy import Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element
+from ..core.tokens import with_boundaries
 from .traits import Traits
 
 Path = tuple[Any, ...]
@@ -24,6 +25,7 @@ class Collator:
         self._types: dict[Path, Any] | None = None
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
         self._watches = isinstance(fn, Pad) or (fn is None and not (traits.closed and all(fixed)))
+        self._packed = traits.packed and isinstance(fn, Pad | None)
 
     def join(self, elements: list[Element]) -> Element:
         batch = self._collate([element.item for element in elements])
@@ -35,7 +37,7 @@ class Collator:
             items = Record(fields, len(items))
         if self._fn is None and (isinstance(items, Record) if self._lists else items.by_field):
             batches = items.stacks(bounds)
-            return map(self._watch, batches) if self._watches else batches
+            return map(self._finish, batches) if self._watches or self._packed else batches
         # One iterator for all, so that threads upstream keep working between batches.
         source = iter(items.slice(bounds[0], bounds[-1]))
         return (self._collate(list(islice(source, b - a))) for a, b in pairwise(bounds))
@@ -49,7 +51,11 @@ class Collator:
             batch = self._fn(others) | collate(listed, lists=self._lists)
         else:
             batch = self._fn(items)
-        return self._watch(batch) if self._watches else batch
+        return self._finish(batch)
+
+    def _finish(self, batch: Any) -> Any:
+        batch = self._watch(batch) if self._watches else batch
+        return with_boundaries(batch) if self._packed else batch
 
     def _watch(self, batch: Any) -> Any:
         types = dict(_types_in(batch))

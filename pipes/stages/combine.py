@@ -56,6 +56,7 @@ class Combined(Node):
             shuffled=any(traits.shuffled for traits in each),
             chosen=any(traits.chosen for traits in each),
             bucketed=any(traits.bucketed for traits in each),
+            packed=any(traits.packed for traits in each),
             moved=any(traits.moved for traits in each),
             on_device=any(traits.on_device for traits in each),
             fields=_common_fields(each),

@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .._util.arrays import Ints, divide
-from .._util.threads import serial_torch
-from ..core.field import FieldSpec
-from ..core.lazy import MISSING, Computed, Lazy, Numbers, Record
+from .._util.digest import digest_whole
+from .._util.randomness import derive
+from ..core.collate import to_tensor
+from ..core.field import UNKNOWN, FieldSpec
+from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Context, Plan, Rows
+from ..core.tokens import IGNORED, boundaries, starts_in, with_boundaries
 from ..errors import DataError, UsageError
 from ..memory import pool
 from .batch import Grouped
+from .documents import Document, DocumentReader, RecentDocuments, per_token_fields
 from .node import Node, Reordering, Stage, node
 from .packing import Layout, Rule
-from .placement import length_of, lengths_at
+from .placement import length_of, lengths_at, read_at, values_of
 from .traits import Traits
 
-_FIELDS = ("input_ids", "position_ids", "labels")
-_IGNORED = -100  # the label that cross_entropy passes over
+FIELDS = ("input_ids", "position_ids", "labels")
 _MIN_BLOCKS = 64
+_PROBES = 16  # documents that tell what all are like
+_ROWS_AT_ONCE = 256
+_UNPLANNED: Any = None
+_log = logging.getLogger("shardpipes")
 
 
 @node
 class Pack(Stage):
+    """The layout counts in units of `multiple` tokens, so each document fills whole units."""
+
     name = "pack"
     is_fixed = True
     length: int
@@ -41,56 +51,136 @@ class Pack(Stage):
     mode: str = "best_fit"
     overflow: str = "split"
     pad_id: int = 0
-    layout: Layout = dataclasses.field(repr=False, compare=False, kw_only=True)
+    keep: tuple[str, ...] = ()
+    shift: bool = False
+    multiple: int = 1
+    layout: Layout = dataclasses.field(default=_UNPLANNED, repr=False, compare=False)
+    reader: DocumentReader = dataclasses.field(default=_UNPLANNED, repr=False, compare=False)
+    unlabelled: Ints = dataclasses.field(
+        default_factory=lambda: np.empty(0, np.int64), repr=False, compare=False
+    )
+    """The rows of the layout that are left out, since none of their tokens has a label."""
 
-    @classmethod
-    def of(cls, documents: Node, rule: Rule, field: str, pad_id: int) -> Pack:
-        spec = documents.traits.fields.get(field)
-        if spec and spec.shape == ():
+    def planned(self, lengths: Any, may_truncate: bool) -> Pack:
+        """This stage with its rows.
+
+        Args:
+            lengths: The field or the values that tell the documents' lengths, if any do.
+            may_truncate: Truncate long documents, if splitting would part answers from questions.
+        """
+        self._check_fields()
+        units = partial(_units, _lengths_from(self.upstream, self.field, lengths), self.multiple)
+        stage = self._with_layout(units)._with_kept_fields()
+        if stage.layout.empty:
+            message = "pack() leaves out %d document(s) without a token in %r"
+            _log.warning(message, stage.layout.empty, self.field)
+        if not stage._cuts_prompts():
+            return stage
+        if may_truncate and self.mode == "best_fit":
+            stage = replace(stage, overflow="truncate")._with_layout(units)
+        return stage.without_unlabelled_rows()
+
+    def _check_fields(self) -> None:
+        traits = self.upstream.traits
+        if traits.fields.get(self.field, UNKNOWN).shape == ():
             raise UsageError(
-                f"pack() needs documents, but each {field!r} is one number. Give read_tokens() the "
-                "bos_id= or eos_id= that marks them, or cut rows with window=Window(n, stride=n)."
+                f"pack() needs documents, but each {self.field!r} is one number. Give "
+                "read_tokens() the bos_id= or eos_id= that marks them, or cut rows with "
+                "window=Window(n, stride=n)."
             )
-        lengths = partial(lengths_at, documents, field)
-        layout = Layout(rule, lengths, length_of(documents), documents.cache)
-        if layout.empty:
-            warnings.warn(
-                f"pack() leaves out {layout.empty:,} document(s) without a token in {field!r}. "
-                "Remove them with select(), or when you write the data.",
-                stacklevel=5,
+        if unknown := list(filter(traits.lacks, self.keep)):
+            raise UsageError(f"keep names {unknown[0]!r}; choose from {sorted(traits.fields)}")
+        if taken := [name for name in self.keep if name in FIELDS]:
+            raise UsageError(f"pack() makes {taken[0]!r} itself; leave it out of keep")
+
+    def _with_layout(self, units: Callable[[Ints], Ints]) -> Pack:
+        rule = Rule(self.length // self.multiple, self.mode, self.overflow)
+        layout = Layout(rule, units, length_of(self.upstream), self.upstream.cache)
+        return replace(self, layout=layout)
+
+    def _with_kept_fields(self) -> Pack:
+        stage = replace(self, reader=DocumentReader(self.field, self.keep))
+        stage.reader.labelling(self.upstream.traits.fields)
+        if not self.keep:
+            return stage
+        documents = stage._probe(np.arange(min(len(self.layout), _PROBES)))
+        per_token = per_token_fields(documents, self.keep)
+        return replace(stage, reader=replace(stage.reader, per_token=per_token))
+
+    def _probe(self, rows: Ints) -> list[Document]:
+        """A few of the documents in these rows of the layout."""
+        if not len(rows):
+            return []
+        ids = np.unique(self.layout.pieces(rows)[0][:, 0])
+        samples = self.upstream.plan(Context()).select(ids[:: -(-len(ids) // _PROBES)])
+        return list(self.reader.read(samples))
+
+    def _cuts_prompts(self) -> bool:
+        """Whether the documents that are longer than a row have questions and answers."""
+        traits = self.upstream.traits
+        if traits.closed and not self.reader.labelling(traits.fields):
+            return False
+        rows = next(filter(len, self.layout.rows_of_cut_documents()), np.empty(0, np.int64))
+        return any(document.has_prompt for document in self._probe(rows))
+
+    def without_unlabelled_rows(self) -> Pack:
+        """Leave out the rows that hold only parts of questions. Their loss would be NaN."""
+        candidates = np.concatenate(list(self.layout.rows_of_cut_documents()))
+        plan, recent = self.upstream.plan(Context()), RecentDocuments(self.reader)
+        has_labels = []
+        for at in range(0, len(candidates), _ROWS_AT_ONCE):
+            rows = candidates[at : at + _ROWS_AT_ONCE]
+            items = self._select(plan, recent, np.zeros_like(rows), rows)[0]
+            has_labels += [(row["labels"] != IGNORED).any() for row in items]
+        unlabelled = candidates[~np.array(has_labels, bool)]
+        if len(unlabelled) == len(self.layout):
+            raise UsageError(
+                f"no document has a label within its first {self.length} tokens. Pack longer rows."
             )
-        if documents.traits.closed:
-            _warn_of_others(documents.traits.fields, field)
-        return cls(documents, rule.length, field, rule.mode, rule.overflow, pad_id, layout=layout)
+        if self.overflow == "truncate":
+            message = "pack() truncates %d document(s) to %d tokens; %d keep no label, and go"
+            _log.warning(message, len(candidates), self.length, len(unlabelled))
+        return replace(self, unlabelled=unlabelled)
 
     def _traits(self) -> Traits:
-        spec = FieldSpec(np.dtype(np.int64), (self.length,))
-        return replace(self.upstream.traits, fields=dict.fromkeys(_FIELDS, spec), closed=True)
+        fields = dict.fromkeys(self.keep, FieldSpec(ragged=True)) | self.arrays
+        return replace(self.upstream.traits, fields=fields, closed=True, packed=True)
+
+    @property
+    def arrays(self) -> dict[str, FieldSpec]:
+        """The fields of a row that have a value for each token."""
+        specs = dict.fromkeys(FIELDS, FieldSpec(np.dtype(np.int64), ())) | {**self.reader.per_token}
+        return {n: replace(s, shape=(self.length, *(s.shape or ()))) for n, s in specs.items()}
 
     def identity(self) -> int:
-        return self.layout.identity()
+        key = self.layout.identity()
+        return derive(key, digest_whole(self.unlabelled)) if len(self.unlabelled) else key
 
     def reordering(self, ctx: Context) -> Reordering:
         return Reordering(self.call(), f"the documents {self.identity():x}")
 
     def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
-        return _PackNumbers(numbered(self.upstream), self.length, layout=self.layout)
+        planned = {name: getattr(self, name) for name in ("layout", "reader", "unlabelled")}
+        return _PackNumbers(numbered(self.upstream), self.length, **planned)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, count = self.upstream.plan(ctx), len(self.layout)
+        plan, count = self.upstream.plan(ctx), len(self.layout) - len(self.unlabelled)
+        recent = RecentDocuments(self.reader)
+        gaps = self.unlabelled - np.arange(len(self.unlabelled))
 
         def select(positions: Ints) -> Rows:
             passes, rows = divide(positions, count)
-            pieces, bounds = self.layout.pieces(rows)
-            documents = plan.select(np.repeat(passes * plan.length, np.diff(bounds)) + pieces[:, 0])
+            rows = rows + gaps.searchsorted(rows, "right")
+            items, documents, firsts = self._select(plan, recent, passes, rows)
             return Rows.of(
-                self._rows(documents, pieces, bounds.tolist()),
+                items,
                 ctx.keys(positions),
                 lambda first: f"the row that starts with {documents.origin(first)}",
-                bounds[:-1],
+                firsts,
             )
 
         starts, each = self.layout.block_starts, plan.length / max(1, count)
+        starts = np.unique(starts - self.unlabelled.searchsorted(starts))
         hints = replace(
             plan.hints.grouped(max(1, round(each))),
             nbytes=max(1, int(plan.hints.nbytes * each)),
@@ -99,20 +189,51 @@ class Pack(Stage):
         )
         return Plan(count, select, hints=hints)
 
-    def _rows(self, documents: Rows, pieces: Ints, bounds: list[int]) -> Lazy:
-        if isinstance(items := documents.items, Record):
-            used = {n: values for n, values in items.fields.items() if n in (self.field, "labels")}
-            documents = documents.with_items(Record(used, len(items)))
-        return _Packed(documents, bounds, self, pieces)
+    def _select(
+        self, plan: Plan, recent: RecentDocuments, passes: Ints, rows: Ints
+    ) -> tuple[Lazy, Rows, Ints]:
+        """Some rows of the layout, the document of each piece, and each row's first piece."""
+        pieces, bounds = self.layout.pieces(rows)
+        pieces[:, 0] += np.repeat(passes * plan.length, np.diff(bounds))
+        pieces[:, 1:] *= self.multiple
+        documents = plan.select(pieces[:, 0].copy())
+        return self._rows(documents, pieces, bounds.tolist(), recent), documents, bounds[:-1]
+
+    def _rows(
+        self, documents: Rows, pieces: Ints, bounds: list[int], recent: RecentDocuments
+    ) -> Lazy:
+        return _Packed(self.reader.narrowed(documents), bounds, self, pieces, recent)
 
 
-def _warn_of_others(names: Iterable[Any], field: str) -> None:
-    if others := [name for name in names if name not in (field, "labels")]:
-        warnings.warn(
-            f"pack() leaves out the fields {others}: rows hold only {field!r} and 'labels'. Do not "
-            "read them, and turn a mask for the loss into labels of -100.",
-            stacklevel=1,
-        )
+def _lengths_from(documents: Node, field: str, lengths: Any) -> Callable[[Ints], Any]:
+    if lengths is None:
+        return partial(lengths_at, documents, field)
+    if not isinstance(lengths, str):
+        return partial(np.take, values_of(documents, lengths))
+    while documents.one_to_one:  # maps may make the tokens; each length is checked when it is used
+        (documents,) = documents.inputs
+    return partial(read_at, documents, lengths)
+
+
+def _units(lengths_of: Callable[[Ints], Any], multiple: int, ids: Ints) -> Ints:
+    lengths = lengths_of(ids)
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or lengths.min() < 0:
+        raise UsageError(f"lengths must be one count for each document, not {lengths!r:.80}")
+    units: Ints = lengths if multiple == 1 else -(-lengths.astype(np.int64) // multiple)
+    return units
+
+
+class _Row(dict[str, Any]):
+    """A packed row. A DataLoader that batches such rows adds their boundaries, as `batch` does."""
+
+
+def _collate_rows(rows: list[_Row], **_: Any) -> Any:
+    lists = {name: [row[name] for row in rows] for name, v in rows[0].items() if type(v) is list}
+    arrays = default_collate([{n: v for n, v in row.items() if n not in lists} for row in rows])
+    return with_boundaries(arrays | lists)
+
+
+default_collate_fn_map[_Row] = _collate_rows  # torch's documented way to extend default_collate
 
 
 @dataclass(frozen=True)
@@ -123,76 +244,125 @@ class _Packed(Grouped):
 
     stage: Pack
     pieces: Ints
+    """For each piece: its document's position, its start there, its size, and the document's."""
+    recent: RecentDocuments
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._arrays(range(len(self) + 1))
-        return ({name: rows[0] for name, rows in batch.items()} for batch in batches)
+        for batch, _ in self._batches(range(len(self) + 1)):
+            yield _Row({name: rows[0] for name, rows in batch.items()})
 
     def stack(self) -> Any:
         return next(self.stacks([0, len(self)]))
 
     def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        for batch in self._arrays(bounds):
-            yield {name: torch.from_numpy(rows) for name, rows in batch.items()}
+        for batch, starts in self._batches(bounds):
+            tensors = {n: to_tensor(rows) for n, rows in batch.items() if type(rows) is not list}
+            yield batch | tensors | boundaries(np.array(starts))
 
-    def _arrays(self, cuts: Sequence[int]) -> Iterator[dict[str, Ints]]:
-        """The batches of the rows between each two `cuts`."""
-        length = self.stage.length
-        documents = self._read(self.bounds[cuts[0]], self.bounds[cuts[-1]])
-        ramp = np.arange(length)
+    def _batches(self, cuts: Sequence[int]) -> Iterator[tuple[dict[str, Any], list[int]]]:
+        """The batches of the rows between each two `cuts`, and where their documents start."""
+        stage = self.stage
+        specs, ramp = stage.arrays, np.arange(stage.length)
+        listed = [name for name in stage.keep if name not in specs]
+        documents = self._documents(self.bounds[cuts[0]], self.bounds[cuts[-1]])
         for first, stop in pairwise(cuts):
-            batch = {name: pool.empty((stop - first, length), np.int64) for name in _FIELDS}
-            spans = pairwise(self.bounds[first : stop + 1])
-            for span, ids, positions, labels in zip(spans, *batch.values(), strict=True):
-                at = 0
-                for _ in range(*span):
-                    tokens, targets = next(documents)
-                    end = at + len(tokens)
-                    ids[at:end] = tokens
-                    labels[at:end] = ids[at:end] if targets is None else targets
-                    labels[at] = _IGNORED  # or the document before would have to predict it
-                    positions[at:end] = ramp[: end - at]
-                    at = end
-                ids[at:], positions[at:] = self.stage.pad_id, ramp[: length - at]
-                labels[at:] = _IGNORED
-            yield batch
+            bounds = self.bounds[first : stop + 1]
+            found = list(islice(documents, bounds[-1] - bounds[0]))
+            batch: dict[str, Any] = {
+                name: pool.empty((stop - first, *(spec.shape or ())), np.dtype(spec.dtype))
+                for name, spec in specs.items()
+            }
+            flat = {name: rows.reshape(-1, *rows.shape[2:]) for name, rows in batch.items()}
+            pieces = self.pieces[bounds[0] : bounds[-1], 1:].tolist()
+            self._check(found, pieces, bounds[0])
+            starts = self._fill(flat, found, pieces, np.diff(bounds).tolist(), ramp)
+            for name in listed:
+                values = (document.kept[name] for document in found)
+                batch[name] = [list(islice(values, b - a)) for a, b in pairwise(bounds)]
+            yield batch, starts
 
-    def _read(self, first: int, stop: int) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
-        """The tokens of each piece, and its labels if the document has its own."""
-        items, field = self.samples.items.slice(first, stop), self.stage.field
-        pairs: Iterable[tuple[Any, Any]]
-        if isinstance(items, Record):
-            own = items.fields["labels"].borrow() if "labels" in items.fields else repeat(None)
-            pairs = zip(items.fields[field].borrow(), own, strict=False)
-        else:
-            pairs = map(self._pair, items)
-        for number, (tokens, labels), (_, start, size, length) in zip(
-            range(first, stop), pairs, self.pieces[first:stop].tolist(), strict=True
-        ):
-            tokens = self._checked(tokens, field, length, number)[start : start + size]
-            if labels is None or labels is MISSING:
-                yield tokens, None
-            else:
-                yield tokens, self._checked(labels, "labels", length, number)[start : start + size]
+    def _fill(
+        self,
+        flat: dict[str, Any],
+        documents: list[Document],
+        pieces: list[list[int]],
+        counts: list[int],
+        ramp: Ints,
+    ) -> list[int]:
+        """Write `counts` pieces into each row. Return where pieces and padding start, and end."""
+        stage, starts, at = self.stage, [], 0
+        ids, positions, labels, *others = flat.values()
+        shift, per_token = stage.shift, stage.reader.per_token
+        for values in others:
+            values.fill(0)
+        own: list[tuple[int, int, Any]] = []  # labels that are not just the tokens
+        pairs = zip(documents, pieces, strict=True)
+        for row, count in enumerate(counts, 1):
+            for document, (start, size, length) in islice(pairs, count):
+                tokens = document.tokens if size == length else document.tokens[start:][:size]
+                filled, end = at + len(tokens), at + size
+                ids[at:filled], positions[at:end] = tokens, ramp[:size]
+                if (
+                    shift
+                    or filled < end
+                    or document.labels is not document.tokens
+                    or document.masks
+                ):
+                    ids[filled:end] = stage.pad_id
+                    own.append((at, end, document.labels_of(start + shift, start + shift + size)))
+                for name in per_token:
+                    flat[name][at:filled] = document.kept[name][start : start + size]
+                starts.append(at)
+                at = end
+            if at < (end := row * stage.length):
+                ids[at:end], positions[at:end] = stage.pad_id, ramp[: end - at]
+                own.append((at, end, ramp[:0]))
+                starts.append(at)
+                at = end
+        labels[:] = ids
+        for first, end, targets in own:
+            labels[first : first + len(targets)] = targets
+            if first + len(targets) < end:
+                labels[first + len(targets) : end] = IGNORED
+        if not shift:
+            labels[starts] = IGNORED  # or the document before would have to predict them
+        return [*starts, at]
 
-    def _pair(self, item: Mapping[str, Any]) -> tuple[Any, Any]:
-        if len(item) > 1 + ("labels" in item) and not self.stage.upstream.traits.closed:
-            _warn_of_others(item, self.stage.field)
-        return item[self.stage.field], item.get("labels")
+    def _documents(self, first: int, stop: int) -> Iterator[Document]:
+        stage, long = self.stage, []
+        if stage.upstream.traits.fields.get(stage.field, UNKNOWN).dtype is None:  # it is parsed
+            long = (first + np.flatnonzero(self.pieces[first:stop, 3] > stage.length)).tolist()
+        for number in (*long, stop):
+            if first < number:
+                yield from stage.reader.read(self.samples.slice(first, number))
+            if number < stop:
+                yield self.recent.get(self.pieces.item(number, 0), self.samples, number)
+            first = number + 1
 
-    def _checked(self, value: Any, name: str, length: int, number: int) -> NDArray[Any]:
-        array = np.asarray(value)
-        if array.shape != (length,) or array.dtype.kind not in "iu":
-            raise DataError(
-                f"{self.samples.origin(number)}: pack() needs {length} integers in {name!r}, one "
-                f"for each token, but found {array.dtype} of shape {array.shape}. Store flat "
-                "arrays of ids, and labels of the same length."
-            )
-        return array
+    def _check(self, documents: list[Document], pieces: list[list[int]], first: int) -> None:
+        """Refuse an unplanned length, and a cut through tokens that stand for listed images."""
+        multiple = self.stage.multiple
+        for number, (document, (_, size, length)) in enumerate(zip(documents, pieces, strict=True)):
+            if not 0 <= length - len(document.tokens) < multiple:
+                raise DataError(
+                    f"{self.samples.origin(first + number)}: pack() planned for {length} tokens, "
+                    f"but found {len(document.tokens)}. Correct what lengths= names."
+                )
+            for name, value in document.kept.items() if size < length else ():
+                if (
+                    isinstance(value, list)
+                    and value
+                    and not isinstance(value[0], str | float | int)
+                ):
+                    raise DataError(
+                        f"{self.samples.origin(first + number)} must be cut, but pack() cannot "
+                        f"tell which of its {name!r} belong to which part. Use mode='best_fit' "
+                        "with longer rows, or with overflow='drop'."
+                    )
 
 
 @dataclass(frozen=True)
-class _Row:
+class _RowNumbers:
     """For `check`: the documents that start in a row, and one that stands for its place."""
 
     samples: Ints
@@ -204,17 +374,19 @@ class _PackNumbers(Pack):
     def _traits(self) -> Traits:
         return self.upstream.traits
 
-    def _rows(self, documents: Rows, pieces: Ints, bounds: list[int]) -> Lazy:
-        numbers, starts = np.asarray(documents.items.stack()), pieces[:, 1] == 0
-        rows = [_Row(numbers[a:b][starts[a:b]], numbers[a : a + 1]) for a, b in pairwise(bounds)]
+    def _rows(
+        self, documents: Rows, pieces: Ints, bounds: list[int], recent: RecentDocuments
+    ) -> Lazy:
+        ids, starts = np.asarray(documents.items.stack()), pieces[:, 1] == 0
+        rows = [_RowNumbers(ids[a:b][starts[a:b]], ids[a : a + 1]) for a, b in pairwise(bounds)]
         return Computed(Numbers(np.arange(len(rows))), rows.__getitem__)
 
 
 def flatten_packed(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A batch of packed rows as one row, with the cumulative lengths that FlashAttention takes.
+    """A batch of packed rows as one row, as some variable-length kernels need it.
 
-    It adds `cu_seq_lens_q` and `cu_seq_lens_k`, where documents start and the last one ends, and
-    `max_length_q` and `max_length_k`. A row's padding counts as a document.
+    `max_length_q`, `max_length_k` and `use_cache` become Python values, which a model reads
+    without waiting for the GPU. Kept lists are joined into one.
 
     Args:
         batch: What `pack(length).batch(size)` yields.
@@ -225,18 +397,12 @@ def flatten_packed(batch: Mapping[str, Any]) -> dict[str, Any]:
     >>> batch["position_ids"].tolist(), batch["cu_seq_lens_q"].tolist(), batch["max_length_q"]
     ([[0, 1, 2, 0, 0, 1, 2, 3]], [0, 3, 4, 8], 4)
     """
-    if not all(isinstance(batch.get(name), torch.Tensor) for name in _FIELDS):
+    if not all(isinstance(batch.get(name), torch.Tensor) for name in FIELDS):
         raise UsageError("flatten_packed takes batches of packed rows: put it after pack().batch()")
-    flat = {name: batch[name].reshape(1, -1) for name in _FIELDS}
-    positions = flat["position_ids"][0]
-    with serial_torch():
-        bounds = torch.cat([positions, positions.new_zeros(1)]).eq(0).nonzero()[:, 0].int()
-        longest = int(bounds.diff().max())
-    return {
-        **batch,
-        **flat,
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
+    flat, shape = dict(batch), batch["input_ids"].shape
+    for name, rows in batch.items():
+        if isinstance(rows, torch.Tensor) and rows.shape[:2] == shape:
+            flat[name] = rows.flatten(0, 1)[None]
+        elif isinstance(rows, list) and all(isinstance(row, list) for row in rows):
+            flat[name] = [[value for row in rows for value in row]]
+    return flat | boundaries(starts_in(batch["position_ids"]), as_tensors=False)

@@ -8,7 +8,7 @@ it. Checkpoints store positions, so the rows that these functions give must neve
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -222,6 +222,13 @@ class Layout:
             pieces[where] = self._sections[number].pieces[wanted[where]]
             pieces[where, 0] += self._sources[number].documents.start
         return pieces, bounds
+
+    def rows_of_cut_documents(self) -> Iterator[Ints]:
+        """For each section, the rows that hold no whole document."""
+        for number, (first, stop) in enumerate(pairwise(self._starts.tolist())):
+            pieces, rows, _ = self._section(number)
+            whole = starts_of(pieces[:, 2] == pieces[:, 3])[rows[: stop - first + 1]]
+            yield first + np.flatnonzero(np.diff(whole) == 0)
 
     def _read(self, source: _Source) -> tuple[Table, int]:
         """The lengths of a section's documents, and a key for all that decides its rows."""

@@ -30,6 +30,8 @@ class Traits:
     """Whether the items are a choice among the samples of the source."""
     bucketed: bool = False
     """Whether batches hold samples that are alike on purpose."""
+    packed: bool = False
+    """Whether rows hold several documents, which `position_ids` tell apart."""
     whole_files: bool = False
     """Whether the chain shuffles and splits files, which it then streams."""
     on_device: bool = False

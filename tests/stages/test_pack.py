@@ -19,6 +19,7 @@ from shardpipes.stages import packing
 from shardpipes.testing import check_laws
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pack-v1.json"
+FIELDS = ["input_ids", "position_ids", "labels"]
 MODES = ["best_fit", "concat"]
 
 
@@ -130,7 +131,7 @@ def test_own_labels_are_carried(paged, tmp_path):
     if paged:
         sp.write_paged(samples, tmp_path, types={"labels": "ragged?"})
         pipe = sp.list_shards(tmp_path).read_paged()
-    assert sorted(pieces_of(pipe.pack(6, field="ids"))) == [
+    assert sorted(pieces_of(pipe.pack(6, field="ids", overflow="split"))) == [
         ([1, 2, 3], [-100, 102, -100]),
         ([4, 5, 6, 7, 8, 9], [-100, 105, -100, 107, 108, -100]),
         ([10, 11, 12], [-100, 111, -100]),
@@ -142,7 +143,9 @@ def test_batches_are_rows_of_int64_and_flatten():
     pipe = listed([3, 2, 4]).pack(6, pad_id=77)
     (batch,) = pipe.batch(2)
     assert batch["input_ids"].tolist() == [[1, 2, 3, 77, 77, 77], [6, 7, 8, 9, 4, 5]]
-    assert {(value.dtype, value.shape) for value in batch.values()} == {(torch.int64, (2, 6))}
+    assert {(value.dtype, value.shape) for value in map(batch.get, FIELDS)} == {
+        (torch.int64, (2, 6))
+    }
     flat = sp.flatten_packed(batch)
     assert flat["cu_seq_lens_q"].tolist() == flat["cu_seq_lens_k"].tolist() == [0, 3, 6, 10, 12]
     assert (flat["cu_seq_lens_q"].dtype, flat["max_length_k"]) == (torch.int32, 4)
@@ -151,14 +154,155 @@ def test_batches_are_rows_of_int64_and_flatten():
         pipe.map(sp.flatten_packed).peek()
 
 
-def test_what_is_left_out_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="2 document") as caught:
-        assert listed([0, 3, 0]).pack(4).check().dropped == 2
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="'at'"):
-        stored(tmp_path, [3]).read_tokens(index_field="at").pack(4)
-    with pytest.warns(UserWarning, match="'mask'"):
-        sp.from_iterable([{"input_ids": [1], "mask": [0]}]).pack(4).peek()
+@pytest.mark.filterwarnings("error")
+def test_empty_documents_and_other_fields_are_left_out(tmp_path, caplog):
+    assert listed([0, 3, 0]).pack(4).check().dropped == 2
+    assert "2 document(s) without a token" in caplog.text
+    assert list(stored(tmp_path, [3]).read_tokens(index_field="at").pack(4).peek()) == FIELDS
+    assert list(sp.from_iterable([{"input_ids": [1], "id": "a"}]).pack(4).peek()) == FIELDS
+
+
+BATCHERS = {
+    "batch": lambda rows: rows.batch(2),
+    "workers": lambda rows: rows.batch(2).loader(1),
+    "mapped": lambda rows: rows.map(dict).filter(bool).batch(2),
+    "joined": lambda rows: sp.concat([rows.select([0]), rows.select([1])]).batch(2),
+    "again": lambda rows: rows.batch(2).unbatch().batch(2, collate=sp.Pad()),
+    "DataLoader": lambda rows: torch.utils.data.DataLoader(rows, batch_size=2),
+}
+
+
+@pytest.mark.parametrize("how", BATCHERS)
+def test_every_batch_says_where_its_documents_are(how):
+    (batch,) = BATCHERS[how](listed([3, 2, 4]).pack(6))
+    assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, 3, 6, 10, 12]
+    assert batch["max_length_q"].item() == batch["max_length_k"].item() == 4
+    assert not batch["use_cache"] and "attention_mask" not in batch
+
+
+def as_pipe(samples, form, folder):
+    if form == "list":
+        return sp.from_iterable(samples)
+    if form == "jsonl":
+        (folder / "a.jsonl").write_text("".join(json.dumps(each) + "\n" for each in samples))
+        return sp.list_shards(folder / "a.jsonl").read_jsonl()
+    pq = pytest.importorskip("pyarrow.parquet")
+    pq.write_table(pytest.importorskip("pyarrow").Table.from_pylist(samples), folder / "a.parquet")
+    return sp.list_shards(folder / "a.parquet").read_parquet()
+
+
+FORMS = ["list", "jsonl", "parquet"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_loss_masks_are_honoured(mask, form, tmp_path):
+    samples = [
+        {"input_ids": [5, 6, 7, 8, 9], mask: [0, 0, 1, 1, 1], "attention_mask": [1] * 4 + [0]}
+    ]
+    labels = as_pipe(samples, form, tmp_path).pack(6).peek()["labels"]
+    assert labels.tolist() == [-100, -100, 7, 8, -100, -100]
+
+
+def test_an_unknown_mask_is_refused_unless_it_is_kept():
+    samples = sp.from_iterable([{"input_ids": [1, 2], "prompt_mask": [1, 0]}])
+    with pytest.raises(sp.UsageError, match="'prompt_mask' masks"):
+        samples.pack(3).peek()
+    assert samples.pack(3, keep="prompt_mask").peek()["prompt_mask"].tolist() == [1, 0, 0]
+
+
+def conversations(*sizes):
+    """Each has a question and an answer of these sizes."""
+    documents = documents_of([sum(pair) for pair in sizes])
+    return [
+        {"input_ids": ids.tolist(), "labels": [-100] * asked + ids[asked:].tolist()}
+        for ids, (asked, _) in zip(documents, sizes, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_answer_loses_its_question_and_no_row_lacks_labels(form, tmp_path, caplog):
+    samples = as_pipe(conversations((9, 2), (2, 5), (4, 1), (2, 1)), form, tmp_path)
+    assert [ids for ids, _ in pieces_of(samples.pack(4))] == [[12, 13, 14, 15], [24, 25, 26]]
+    assert "truncates 3 document(s) to 4 tokens; 2 keep no label" in caplog.text
+    assert samples.pack(4).check().dropped == 2
+    rows = list(samples.pack(4, overflow="split"))
+    assert all(row["labels"].max() > 0 for row in rows)
+    assert sorted(n for row in rows for n in row["labels"] if n > 0) == [10, 11, 14, 15, 17, 18, 26]
+    with pytest.raises(sp.UsageError, match="longer rows"):
+        samples.select([0]).pack(4)
+
+
+def test_long_documents_without_questions_are_split():
+    rows = sp.from_iterable(conversations((1, 8))).pack(4)
+    assert tokens_of(rows) == list(range(1, 10))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_kept_fields_follow_their_documents(form, tmp_path):
+    samples = [
+        {"input_ids": ids.tolist(), "weight": (ids / 2).tolist(), "id": n, "tags": ["a"] * n}
+        for n, ids in enumerate(documents_of([2, 6, 1]))
+    ]
+    rows = as_pipe(samples, form, tmp_path).pack(4, keep=["id", "weight", "tags"])
+    for pipe in (rows.batch(3), rows.map(dict).batch(3), rows.loader(batch_size=3)):
+        (batch,) = pipe
+        assert batch["input_ids"].tolist() == [[1, 2, 7, 8], [3, 4, 5, 6], [9, 0, 0, 0]]
+        assert batch["weight"].tolist() == (batch["input_ids"] / 2).tolist()
+        assert batch["id"] == [[0, 1], [1], [2]]
+        assert batch["tags"] == [[[], ["a"]], [["a"]], [["a", "a"]]]
+    flat = sp.flatten_packed(batch)
+    assert flat["id"] == [[0, 1, 1, 2]] and flat["weight"].shape == (1, 12)
+
+
+def with_tokens(sample):
+    return {**sample, "input_ids": [7] * 2 * len(sample["images"])}
+
+
+def test_a_stored_length_lets_a_map_make_the_tokens():
+    samples = sp.from_iterable([{"images": [b"%d" % n] * n, "size": 2 * n} for n in (1, 3, 2)])
+    for lengths in ("size", [2, 6, 4]):
+        rows = samples.map(with_tokens).pack(6, keep=["images"], lengths=lengths)
+        assert [row["images"] for row in rows] == [[[b"3"] * 3], [[b"2"] * 2, [b"1"]]]
+    with pytest.raises(sp.DataError, match=r"item 1: .* planned for 5 tokens, but found 6"):
+        list(samples.map(with_tokens).pack(6, lengths=[2, 5, 4]))
+    with pytest.raises(sp.DataError, match="item 1 must be cut"):
+        list(samples.map(with_tokens).pack(4, keep=["images"], lengths="size"))
+
+
+@pytest.mark.parametrize("multiple", [1, 4])
+@pytest.mark.parametrize("mode", MODES)
+def test_shifted_labels_are_the_next_tokens(mode, multiple):
+    lengths = some_lengths(40, 30)
+    rows = listed(lengths).pack(12, mode=mode, shift=True, multiple=multiple)
+    (batch,) = rows.batch(1000)
+    ids, labels = batch["input_ids"].ravel().numpy(), batch["labels"].ravel().numpy()
+    assert sorted(ids[ids > 0]) == list(range(1, sum(lengths) + 1))
+    assert (labels == np.where(np.isin(ids, [0, *np.cumsum(lengths)]), -100, ids + 1)).all()
+    assert not (batch["cu_seq_lens_q"] % multiple).any()
+    check_laws(rows.shuffle(9).batch(3))
+
+
+def test_a_document_is_padded_to_a_multiple():
+    row = listed([3, 1]).pack(8, multiple=2, pad_id=9).peek()
+    assert [row[name].tolist() for name in FIELDS] == [
+        [1, 2, 3, 9, 4, 9, 9, 9],
+        [0, 1, 2, 3, 0, 1, 0, 1],
+        [-100, 2, 3, -100, -100, -100, -100, -100],
+    ]
+
+
+def test_a_long_document_is_parsed_once_for_all_its_pieces():
+    parsed = []
+
+    def parse(sample):
+        parsed.append(sample["id"])
+        return {"input_ids": range(40)}
+
+    samples = sp.from_iterable([{"id": 0}, {"id": 1}]).map(parse)
+    rows = samples.pack(4, lengths=[40, 40]).shuffle(20).batch(2)
+    parsed.clear()
+    assert len(list(rows)) == 10 and sorted(parsed) == [0, 1]
 
 
 def test_bad_input_is_refused(tmp_path):
@@ -167,6 +311,10 @@ def test_bad_input_is_refused(tmp_path):
         (lambda: sp.list_shards(tmp_path / "flat.bin").read_tokens("uint16").pack(4), "eos_id="),
         (lambda: listed([3]).pack(0), "at least 1"),
         (lambda: listed([3]).pack(1 << 30), "at most"),
+        (lambda: listed([3]).pack(4, multiple=3), "multiple of 3"),
+        (lambda: listed([3]).pack(4, keep=["labels"]), "itself"),
+        (lambda: listed([3]).pack(4, lengths=[0.5]), "one count"),
+        (lambda: stored(tmp_path, [3]).read_tokens().pack(4, keep=["id"]), "keep names 'id'"),
         (lambda: listed([3]).pack(4, mode="bfd"), "best_fit"),
         (lambda: listed([3]).pack(4, field="ids"), "'ids'"),
         (lambda: listed([3]).shuffle(2).pack(4), r"pack\(\) first"),

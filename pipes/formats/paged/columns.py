@@ -151,11 +151,11 @@ class _RaggedColumn(BlobColumn):
     parse: _RaggedParser
 
     def view(self, data: Bytes) -> Any:
-        """Flat arrays of integers are not copied: a packed row may need little of a long one."""
-        dtype = np.dtype(self.spec.dtype)
+        """Flat arrays of numbers are not copied: a packed row may need little of a long one."""
+        dtype: Any = self.spec.dtype
         count, rest = divmod(len(data) - 16, dtype.itemsize)
-        flat = not rest and data[:16].tobytes() == struct.pack("<qq", 1, count)
-        return data[16:].view(dtype) if flat and dtype.kind in "iu" else self.parse(data)
+        flat = not rest and count >= 0 and struct.unpack_from("<qq", data) == (1, count)
+        return data[16:].view(dtype) if flat and dtype.kind in "iuf" else self.parse(data)
 
     def lengths(self, ids: Ints) -> Ints:
         if not self.parse.examined:
