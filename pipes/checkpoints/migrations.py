@@ -17,6 +17,7 @@ from ..formats.tar.catalog import indexes_of, without_links
 from ..formats.tar.names import KEY
 from ..formats.tar.reader import dataset_of
 from ..stages.node import Node, rewrite
+from ..stages.pack import Pack
 from ..stages.sources import Read
 from .elastic import ElasticLayout
 from .fingerprint import data_of
@@ -77,8 +78,17 @@ def _tar_without_links(stage: Node) -> Node:
     return replace(stage, dataset=dataset)
 
 
+def _pack_with_all_rows(stage: Node) -> Node:
+    """It split long conversations by default, and kept the rows without a label."""
+    if not isinstance(stage, Pack):
+        return stage
+    layout = stage.layout.with_overflow(stage.overflow)
+    return replace(stage, layout=layout, unlabelled=stage.unlabelled[:0])
+
+
 _OLD_READERS: dict[str, tuple[int, Callable[[Node], Node]]] = {
     "tar without links": (1, _tar_without_links),
+    "pack with all rows": (2, _pack_with_all_rows),
 }
 """By the name that checkpoints store: the last version that knew a reader so, and a function that
 gives such a source as it was, and any other stage as it is."""

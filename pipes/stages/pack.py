@@ -70,15 +70,17 @@ class Pack(Stage):
         """
         self._check_fields()
         units = partial(_units, _lengths_from(self.upstream, self.field, lengths), self.multiple)
-        stage = self._with_layout(units)._with_kept_fields()
+        rule = Rule(self.length // self.multiple, self.mode, self.overflow)
+        layout = Layout(rule, units, length_of(self.upstream), self.upstream.cache)
+        stage = replace(self, layout=layout)._with_kept_fields()
         if stage.layout.empty:
             message = "pack() leaves out %d document(s) without a token in %r"
             _log.warning(message, stage.layout.empty, self.field)
         if not stage._cuts_prompts():
             return stage
         if may_truncate and self.mode == "best_fit":
-            stage = replace(stage, overflow="truncate")._with_layout(units)
-        return stage.without_unlabelled_rows()
+            stage = replace(stage, layout=layout.with_overflow("truncate"))
+        return stage._without_unlabelled_rows()
 
     def _check_fields(self) -> None:
         traits = self.upstream.traits
@@ -92,11 +94,6 @@ class Pack(Stage):
             raise UsageError(f"keep names {unknown[0]!r}; choose from {sorted(traits.fields)}")
         if taken := [name for name in self.keep if name in FIELDS]:
             raise UsageError(f"pack() makes {taken[0]!r} itself; leave it out of keep")
-
-    def _with_layout(self, units: Callable[[Ints], Ints]) -> Pack:
-        rule = Rule(self.length // self.multiple, self.mode, self.overflow)
-        layout = Layout(rule, units, length_of(self.upstream), self.upstream.cache)
-        return replace(self, layout=layout)
 
     def _with_kept_fields(self) -> Pack:
         stage = replace(self, reader=DocumentReader(self.field, self.keep))
@@ -123,7 +120,7 @@ class Pack(Stage):
         rows = next(filter(len, self.layout.rows_of_cut_documents()), np.empty(0, np.int64))
         return any(document.has_prompt for document in self._probe(rows))
 
-    def without_unlabelled_rows(self) -> Pack:
+    def _without_unlabelled_rows(self) -> Pack:
         """Leave out the rows that hold only parts of questions. Their loss would be NaN."""
         candidates = np.concatenate(list(self.layout.rows_of_cut_documents()))
         plan, recent = self.upstream.plan(Context()), RecentDocuments(self.reader)
@@ -137,7 +134,7 @@ class Pack(Stage):
             raise UsageError(
                 f"no document has a label within its first {self.length} tokens. Pack longer rows."
             )
-        if self.overflow == "truncate":
+        if self.layout.rule.overflow == "truncate":
             message = "pack() truncates %d document(s) to %d tokens; %d keep no label, and go"
             _log.warning(message, len(candidates), self.length, len(unlabelled))
         return replace(self, unlabelled=unlabelled)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -173,9 +173,14 @@ class Layout:
     """
 
     def __init__(
-        self, rule: Rule, lengths_of: Callable[[Ints], Ints], count: int, cache: Callable[[], Cache]
+        self,
+        rule: Rule,
+        lengths_of: Callable[[Ints], Ints],
+        count: int,
+        cache: Callable[[], Cache | None],
     ) -> None:
-        self._rule, self._lengths_of = rule, lengths_of
+        self.rule, self._lengths_of, self._count = rule, lengths_of, count
+        self._others: dict[str, Layout] = {}
         self._cache = cache() if count > _UNCACHED else None
         self._sources: list[_Source] = []
         self._sections: dict[int, Section] = {}
@@ -203,6 +208,15 @@ class Layout:
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def with_overflow(self, overflow: str) -> Layout:
+        """The rows of the same documents, if those that are too long are treated otherwise."""
+        if overflow != self.rule.overflow and overflow not in self._others:
+            rule = replace(self.rule, overflow=overflow)
+            self._others[overflow] = Layout(
+                rule, self._lengths_of, self._count, lambda: self._cache
+            )
+        return self._others.get(overflow, self)
 
     def identity(self) -> int:
         return derive(*(source.key for source in self._sources))
@@ -242,7 +256,7 @@ class Layout:
                     "pack() is 2**32 - 1. Cut it when you write it."
                 )
         digest = xxhash.xxh3_128_intdigest(lengths.data)
-        return lengths, key_of(*astuple(self._rule), source.skip, digest)
+        return lengths, key_of(*astuple(self.rule), source.skip, digest)
 
     def _section(self, number: int, lengths: Table | None = None) -> Section:
         if number in self._sections:
@@ -254,7 +268,7 @@ class Layout:
             known, key = self._read(source) if lengths is None else (lengths, source.key)
             if key != source.key:
                 raise DataError("documents changed in length after pack(); build the pipe again")
-            return self._rule.section(known, source.skip)
+            return self.rule.section(known, source.skip)
 
         if self._cache is None:
             return self._sections.setdefault(number, make())

@@ -277,7 +277,19 @@ CHAINS = {
     "windows, strided": lambda: _windows(stride=3, edge="repeat").batch(50),
     "windows, padded": lambda: _windows(pad_before=1, pad_after=2).shuffle(300).batch(50),
 }
+
+
+def _conversations():
+    ids = [np.arange(100 * n, 100 * n + 3 + n * 7 % 29) for n in range(60)]
+    talks = [{"input_ids": t, "labels": np.where(t > t[-3], t, -100)} for t in ids]
+    return sp.from_iterable(talks)
+
+
 PACKED = {
+    "pack, long conversations": lambda: split(_conversations().pack(16)).shuffle(30).batch(2),
+    "pack, truncated conversations": lambda: split(
+        _conversations().pack(16, overflow="truncate")
+    ).batch(2),
     "pack, best_fit": lambda: _documents().pack(128).shuffle(30).batch(8),
     "pack, concat": lambda: _documents().pack(128, mode="concat").batch(8),
     "pack, truncate": lambda: _documents().pack(10, overflow="truncate").batch(100),
