@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.core import chunked
 from shardpipes.recipes import lerobot, self_supervised
 
 from .. import robot
@@ -110,7 +109,6 @@ def load_anew(workload: Workload, folder: Path, **setting: Any) -> Epochs:
 
     def epoch() -> Iterator[Any]:
         cache = _scratch(workload)
-        chunked._mapped = chunked.Recent()
         yield from load(workload, folder, cache=cache, **setting)()
         shutil.rmtree(cache)
 

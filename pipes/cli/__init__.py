@@ -13,12 +13,12 @@ from collections.abc import Sequence
 
 from .._util.wording import IN_COMMAND
 from ..errors import PipeError, UsageError
-from . import convert, demo, doctor, index, info, preview, repair, verify
+from . import cache, convert, demo, doctor, index, info, preview, repair, verify
 from .report import as_flags, note, version_of
 
 __all__ = ["main"]
 
-_COMMANDS = (demo, convert, info, preview, verify, repair, index, doctor)
+_COMMANDS = (demo, convert, info, preview, verify, repair, index, cache, doctor)
 _EXIT_CODES = (
     "Exit codes: 0 success, 1 bad data or a failed operation, 2 wrong arguments, 130 interrupted."
 )

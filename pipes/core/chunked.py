@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import math
-import time
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,8 @@ from .._util.pickling import portable
 from ..errors import DataError, UsageError
 from ..storage import File, Files, Shard, Spans
 from ..storage.cache import key_of
-from ..storage.derived import derived_bytes
+from ..storage.cache.entry import TooLargeError
+from ..storage.cache.maps import Maps
 from ..storage.file import MemoryFile
 from ..storage.shard import settings_of
 from .columns import ArrayColumn, BlobColumn
@@ -32,8 +33,8 @@ from .tables import read_rows, spans_of
 
 _PLACE = np.dtype(("<i8", (2,)))  # the offset and size of a value of varying size
 _LAYOUT = "chunk 1"
-_IDLE_SECONDS, _MAX_MAPPED = 2.0, 8192
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # these are about the cache, not the data
+# A chunk may unpack to the first size, or up to the second if its file is not that much smaller.
+_ANY_RATIO_BYTES, _MOST_BYTES, _MOST_RATIO = 2 << 30, 64 << 30, 1000
 
 
 class ChunkedColumn(Column):
@@ -85,7 +86,7 @@ class ChunkedColumn(Column):
         function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(portable(unpack)))
         key = key_of(_LAYOUT, name, str(spec.dtype), str(self.spec.shape), function, version)
         self._chunks = _Values(f"field {name!r}", key, shards, chunks, self.spec, unpack)
-        self.cache_bytes = settings_of(shards[0]).cache().limit
+        self.cache_bytes = settings_of(shards[0]).cache().room
         self._values: Column
         if fixed:
             self.unpacked_bytes = _bytes_of_one(spec)
@@ -163,7 +164,7 @@ class Chunks(Files, ABC):
         self.originals = Files(shards)
         self._firsts = starts_of([len(counts) for counts in chunks])
         self.starts = starts_of([count for counts in chunks for count in counts])
-        self._keys: dict[int, int] = {}
+        self._maps: Maps[File] = Maps()
 
     @abstractmethod
     def unpack(self, number: int, out: BinaryIO) -> None:
@@ -173,32 +174,25 @@ class Chunks(Files, ABC):
         """What a process keeps of a chunk for as long as it is mapped."""
         return MemoryFile(path, data)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_keys": {}}
-
     def unpack_ahead(self, ids: Ints) -> bool:
         """Unpack the chunks that nobody else is unpacking. True if all were at hand already."""
         chunk = place(self.starts, ids)[0]
-        missing = [n for n in distinct(chunk) if _mapped.get(self._key_of(n)) is None]
+        missing = [n for n in distinct(chunk) if self._maps.get(n) is None]
         for number in sorted(missing, key=lambda n: (chunk == n).argmax()):  # in order of need
-            self._load(number, wait=False)
+            self._load_unless_busy(number)
         return not missing
 
     def open(self, numbers: Sequence[int]) -> list[Any]:
-        """The chunks of one batch. However long some take to load, none is let go as idle."""
-        keys = list(map(self._key_of, numbers))
-        files = list(map(_mapped.get, keys))
+        """The chunks of one batch."""
+        files = list(map(self._maps.get, numbers))
         if all(files):
             return files
         # Chunks that others are unpacking are waited for last, so that the work is shared.
-        files = [f or self._load(n, wait=False) for f, n in zip(files, numbers, strict=True)]
-        loaded = [file or self[number] for file, number in zip(files, numbers, strict=True)]
-        return list(map(_mapped.put, keys, loaded))
+        files = [f or self._load_unless_busy(n) for f, n in zip(files, numbers, strict=True)]
+        return [file or self[number] for file, number in zip(files, numbers, strict=True)]
 
     def __getitem__(self, number: int) -> File:
-        file = _mapped.get(self._key_of(number)) or self._load(number, wait=True)
-        assert file is not None
-        return file
+        return self._maps.get(number) or self._load(number, wait=True)
 
     def place(self, number: int) -> tuple[File, int, range]:
         """A chunk's file, its number there, and its rows."""
@@ -207,36 +201,50 @@ class Chunks(Files, ABC):
         rows = range(*(self.starts[number : number + 2] - self.starts[first]).tolist())
         return self.originals[shard], int(number) - first, rows
 
-    def _key_of(self, number: int) -> int:
-        if (key := self._keys.get(number)) is None:
-            if len(self._keys) >= _MAX_MAPPED:
-                self._keys = {}
-            original, chunk, rows = self.place(number)
-            key = self._keys[number] = key_of(self._key, original.stamp, chunk, str(rows))
-        return key
+    def _load_unless_busy(self, number: int) -> File | None:
+        with contextlib.suppress(BlockingIOError):
+            return self._load(number, wait=False)
+        return None
 
-    def _load(self, number: int, wait: bool) -> File | None:
-        shard, key = self.shards[number], self._key_of(number)
+    def _load(self, number: int, wait: bool) -> File:
+        original, chunk, rows = self.place(number)
+        original.check()
+        cache = settings_of(self.shards[number]).cache()
+        key = key_of(self._key, original.stamp, chunk, str(rows))
+        most = min(_MOST_BYTES, max(_ANY_RATIO_BYTES, _MOST_RATIO * original.size))
         make = partial(self._write, number)
-        load = partial(
-            derived_bytes, settings_of(shard).cache(), key, make, wait=wait, lasting=False
-        )
-        data = self.place(number)[0].checked(load)
-        return None if data is None else _mapped.put(key, self.as_file(shard.path, data))
+        entry = original.checked(lambda: cache.get(key, make, wait=wait, most=most))
+        file = self.as_file(original.path, _aligned(entry.data))
+        return self._maps.put(number, file, len(entry.data), cache.room_to_map(entry))
 
     def _write(self, number: int, out: BinaryIO) -> None:
         original, _, rows = self.place(number)
         where = f"{original.path}, {self._what}, rows {rows.start} to {rows.stop}"
         try:
             self.unpack(number, out)
+            out.flush()
+        except TooLargeError as error:
+            raise DataError(
+                f"{where} cannot be unpacked: {error}, which is the limit for a chunk of this "
+                "file. Write it again in smaller chunks or row groups."
+            ) from None
         except (OSError, ValueError, EOFError) as error:
-            if getattr(error, "errno", None) in _FULL:
-                raise
             raise DataError(f"{where} cannot be unpacked: {error}") from error
         except Exception as error:
             error.add_note(f"while unpacking {where}")
             raise
         original.check()  # a newer file's values must not be kept under the older one's key
+
+
+def _aligned(data: memoryview) -> Bytes:
+    """These bytes at the start of a page. Only an entry that is not mapped needs the copy."""
+    array = np.frombuffer(data, np.uint8)
+    if array.ctypes.data % mmap.PAGESIZE:
+        memory = np.empty(len(array) + mmap.PAGESIZE, np.uint8)
+        array = memory[-memory.ctypes.data % mmap.PAGESIZE :][: len(array)]
+        array.data[:] = data
+        array.flags.writeable = False
+    return array
 
 
 class _Values(Chunks):
@@ -286,27 +294,3 @@ class _Values(Chunks):
         if array.shape != shape or (array.size and not np.can_cast(array.dtype, dtype)):
             raise ValueError(f"unpack gave {array.dtype} {array.shape}, not {dtype} {shape}")
         return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
-
-
-class Recent:
-    """The chunks that this process has mapped. Idle ones are let go, to free their disk space."""
-
-    def __init__(self) -> None:
-        self._new: dict[int, File] = {}
-        self._old: dict[int, File] = {}
-        self._turned = 0.0
-
-    def get(self, key: int) -> File | None:
-        if file := self._new.get(key):
-            return file
-        return self.put(key, file) if (file := self._old.get(key)) else None
-
-    def put(self, key: int, file: File) -> File:
-        now = time.monotonic()
-        if now - self._turned > _IDLE_SECONDS or len(self._new) >= _MAX_MAPPED:
-            self._old, self._new, self._turned = self._new, {}, now
-        self._new[key] = file
-        return file
-
-
-_mapped = Recent()

@@ -1,15 +1,17 @@
 """Memory maps that hold no file descriptor, unlike those of the `mmap` module."""
 
+from __future__ import annotations
+
 import ctypes
 import errno
 import mmap
 import os
 import resource
 import weakref
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from .._util.arrays import Bytes
+if TYPE_CHECKING:
+    from .._util.arrays import Bytes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -47,6 +49,8 @@ class MemoryMap:
         weakref.finalize(self, _libc.munmap, self.address, length).atexit = False
 
     def array(self) -> Bytes:
+        import numpy as np  # not before, so that the fetcher process starts without it
+
         return np.asarray(self)
 
     def advise(self, advice: int, offset: int, size: int) -> bool:

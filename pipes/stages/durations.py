@@ -18,7 +18,6 @@ from ..core.lazy import MISSING
 from ..errors import DataError
 from ..formats.files.columns import FileColumn
 from ..storage.cache import Cache, key_of
-from ..storage.derived import derived_bytes
 from ..storage.shard import open_file
 from ..storage.source import UnreadableError
 
@@ -64,9 +63,7 @@ def kept_headers(dataset: Dataset, name: str, ids: Ints, cache: Cache) -> Ints:
         def make(out: BinaryIO, samples: Ints = samples) -> None:
             out.write(headers(column, samples).astype("<i8").tobytes())
 
-        data = derived_bytes(cache, key, make)
-        assert data is not None
-        found[where] = data.view("<i8").reshape(-1, 2)[row[where]]
+        found[where] = np.frombuffer(cache.get(key, make).data, "<i8").reshape(-1, 2)[row[where]]
     return found
 
 

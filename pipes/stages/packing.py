@@ -21,7 +21,6 @@ from .._util.arrays import Bytes, Ints, groups, place, ranges, starts_of
 from .._util.randomness import derive
 from ..errors import DataError
 from ..storage.cache import Cache, key_of
-from ..storage.derived import derived_bytes
 
 _VERSION = 1  # of the cached form
 _SECTION = 1 << 17  # documents
@@ -273,8 +272,8 @@ class Layout:
         if self._cache is None:
             return self._sections.setdefault(number, make())
         entry = key_of("pack", _VERSION, source.key)
-        data = derived_bytes(self._cache, entry, lambda out: out.writelines([make().encode()]))
-        assert data is not None
+        found = self._cache.get(entry, lambda out: out.write(make().encode()))
+        data = np.frombuffer(found.data, np.uint8)
         return self._sections.setdefault(number, Section.decode(data))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-COMMANDS = ["demo", "convert", "info", "preview", "verify", "repair", "index", "doctor"]
+COMMANDS = ["demo", "convert", "info", "preview", "verify", "repair", "index", "cache", "doctor"]
 
 
 def test_help_and_version():

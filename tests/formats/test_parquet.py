@@ -20,10 +20,8 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes.cli import main
-from shardpipes.core import chunked
 from shardpipes.errors import DataError, UsageError
 from shardpipes.formats.arrow import groups, panels, parquet
-from shardpipes.storage import derived
 from shardpipes.testing import check_laws
 
 ROWS = 60
@@ -197,19 +195,6 @@ def test_reading_does_not_import_pandas(tmp_path):
         sys.exit("pandas" in sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-
-
-def test_what_was_unpacked_before_a_restart_is_not_trusted(tmp_path, cache, monkeypatch):
-    """It was never flushed, so a crash may have left zeros."""
-    monkeypatch.setattr(derived, "_boot", lambda: "one")
-    WRITERS["snappy.parquet"](table := every_type().select(["f32"]), tmp_path / "a.parquet")
-    pipe, footers = read(tmp_path / "a.parquet"), set(cache.rglob("*.made"))
-    assert_gives(pipe, table)
-    for file in set(cache.rglob("*.made")) - footers:
-        file.write_bytes(bytes(file.stat().st_size))
-    monkeypatch.setattr(derived, "_boot", lambda: "two")
-    monkeypatch.setattr(chunked, "_mapped", chunked.Recent())
-    assert_gives(pipe, table)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Sound in the readers: one field for all formats, durations, and buckets of them."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,12 +70,6 @@ def test_kept_durations_follow_changed_files(tmp_path):
     assert pipe.durations(field)[0] == 0.1
     (tmp_path / "00.wav").write_bytes(FILES[1])
     assert pipe.durations(field)[0] == SECONDS[1]
-
-
-def test_kept_durations_have_the_layout_of_version_1(tmp_path, cache):
-    tars(tmp_path, FILES[:3]).read_tar(merge=MERGE).durations("audio")
-    golden = (Path(__file__).parents[1] / "golden/sound-headers-v1").read_bytes()
-    assert golden in [path.read_bytes() for path in cache.rglob("*.made")]
 
 
 @pytest.mark.parametrize("index", [True, False])

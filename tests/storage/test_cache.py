@@ -15,10 +15,8 @@ import pytest
 from support.servers import file_server
 
 from shardpipes.errors import PipeError
-from shardpipes.storage import derived, list_files
-from shardpipes.storage.cache import Cache, key_of
+from shardpipes.storage import list_files
 from shardpipes.storage.derived import derived_file
-from shardpipes.storage.remote.segments import Segments
 from shardpipes.storage.remote.transfers import _THREADS
 from shardpipes.storage.shard import open_file
 
@@ -60,7 +58,7 @@ def blocks(*numbers):
 
 
 def entries(root):
-    return list(root.glob("shardpipes-v1/*/*"))
+    return list(root.glob("shardpipes-*/*/*"))
 
 
 def used(root):
@@ -221,17 +219,6 @@ def test_an_unusable_cache_names_the_fix(server, tmp_path):
         open_file(shard)
 
 
-def test_the_layout_is_that_of_version_1(tmp_path):
-    golden = Path(__file__).parents[1] / "golden/cache-v1"
-    segments = Segments(Cache(str(tmp_path), MIB), key_of("s3://bucket/x", "é"), MIB + 8200)
-    data = bytes(range(200)) * 41
-    with segments.claim(MIB, MIB + 8200) as claim:
-        assert segments.allocate(claim, MIB, MIB + 8200)
-        segments.write(claim, MIB, memoryview(data))
-    [path] = tmp_path.glob("*/*")
-    assert path.read_bytes() == (golden / path.relative_to(tmp_path)).read_bytes()
-
-
 @pytest.fixture
 def local(tmp_path):
     (tmp_path / "shard").write_bytes(b"abc")
@@ -276,8 +263,7 @@ def test_a_failed_or_killed_maker_leaves_nothing(local, tmp_path):
     assert derived_file(local(), "../label", lambda out: out.write(b"all")).size == 3
 
 
-def test_evicted_derived_files_are_released_and_made_again(local, tmp_path, monkeypatch):
-    monkeypatch.setattr(derived, "_IDLE_SECONDS", 0)
+def test_evicted_derived_files_are_released_and_made_again(local, tmp_path):
     made = []
 
     def make(out):

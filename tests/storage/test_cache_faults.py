@@ -18,7 +18,7 @@ from support.servers import FileHandler, file_server
 import shardpipes as sp
 from shardpipes.storage import list_files
 from shardpipes.storage.cache import Cache
-from shardpipes.storage.derived import derived_bytes, derived_file
+from shardpipes.storage.derived import derived_file
 from shardpipes.storage.shard import open_file
 
 MIB = 1 << 20
@@ -105,6 +105,13 @@ def test_a_derived_file_is_made_again_from_a_new_answer(server, www):
     assert not server.times
 
 
+def test_a_wrong_answer_leaves_no_bad_line_in_an_index(server, www):
+    (www / "a.jsonl").write_text('{"n": 1}\n' * 5000)
+    server.wrong, server.times = (".jsonl", 900), 1
+    assert list(sp.list_shards(f"{server.url}/a.jsonl").read_jsonl()) == [{"n": 1}] * 5000
+    assert not server.times
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     """16 MiB, and a function that lets a stranger take all but so many bytes of it."""
@@ -142,7 +149,7 @@ def test_others_write_while_eviction_scans(tmp_path, monkeypatch):
     cache, scanning, go_on = Cache(str(tmp_path), 8 * MIB), threading.Event(), threading.Event()
 
     def add(key, size):
-        return derived_bytes(cache, key, lambda out: out.write(bytes(size)))
+        return len(cache.get(key, lambda out: out.write(bytes(size - 4096))).data)
 
     def slow_entries(self, entries=Cache._entries):
         scanning.set()
@@ -175,9 +182,9 @@ def test_two_makers_that_no_lock_keeps_apart(tmp_path, monkeypatch, error):
     def interrupted(out):
         out.write(b"first half, ")
         out.flush()
-        seen.append(derived_bytes(cache, 1, lambda out: out.write(b"first half, second half")))
+        seen.append(cache.get(1, lambda out: out.write(b"first half, second half")))
         out.write(b"second half")
 
-    seen += [derived_bytes(cache, 1, interrupted), derived_bytes(cache, 1, None)]
-    assert [bytes(data) for data in seen] == [b"first half, second half"] * 3
+    seen += [cache.get(1, interrupted), cache.get(1, None)]
+    assert [bytes(entry.data) for entry in seen] == [b"first half, second half"] * 3
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".made"]

@@ -130,7 +130,7 @@ class Unpacking(Chunks):
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self.specs = files, files, specs
         self._file_rows = np.diff(self.starts[self._firsts]).tolist()
-        self.cache_bytes: float = settings_of(files.shards[0]).cache().limit
+        self.cache_bytes: float = settings_of(files.shards[0]).cache().room
 
     def source(self, number: int) -> File:
         return self.place(number)[0]

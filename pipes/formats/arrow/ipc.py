@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..._util.arrays import Ints, distinct, groups, place, starts_of
-from ...core.chunked import Recent
 from ...core.field import FieldSpec
 from ...storage import File
-from ...storage.cache import key_of
+from ...storage.cache.maps import Maps
 from .groups import Footer, Group, TableFiles, as_data_error, as_stream, fixed_size_columns
 from .messages import dictionary_messages, read_batch
 from .schema import has_nulls, is_list, storage_type
@@ -21,7 +20,6 @@ from .schema import has_nulls, is_list, storage_type
 _MAGIC = b"ARROW1"
 _END = b"\0\0\0\0"
 _AS_BYTES = {"string": pa.binary(), "large_string": pa.large_binary()}
-_mapped = Recent()
 
 
 class ArrowFiles(TableFiles):
@@ -101,7 +99,8 @@ class Mapped:
     cache_bytes = math.inf
 
     def __init__(self, files: ArrowFiles, specs: Mapping[str, FieldSpec]) -> None:
-        self._files, self._names, self._key = files, list(specs), key_of(*specs)
+        self._files, self._names = files, list(specs)
+        self._maps: Maps[Group] = Maps()
         self._firsts = starts_of([len(footer.counts) for footer in files.footers])
         self.starts = starts_of([count for footer in files.footers for count in footer.counts])
 
@@ -113,14 +112,14 @@ class Mapped:
 
     def _open(self, shard: int, group: int) -> Group:
         file = self._files[shard]
-        key = (self._key << 64 | file.stamp) << 64 | group
-        if not isinstance(found := _mapped.get(key), Group):
+        if (found := self._maps.get(key := (file.stamp, group))) is None:
             with as_data_error(file.path, f"is damaged in its record batch {group}"):
                 batch = self._files.batch(shard, group)
                 columns = {name: pa.chunked_array([_checked(batch, name)]) for name in self._names}
             # With no room left for maps, the columns are copies.
             data = file.read(0, file.size) if file.address else b""
-            _mapped.put(key, found := Group(file.path, data, columns))
+            copied = 0 if file.address else batch.nbytes
+            found = self._maps.put(key, Group(file.path, data, columns), copied, None)
         return found
 
     def source(self, number: int) -> File:

@@ -22,7 +22,6 @@ from ...core.lazy import Lazy
 from ...errors import DataError, UsageError
 from ...storage import File, Shard
 from ...storage.cache import key_of
-from ...storage.derived import derived_bytes
 from ...storage.shard import is_local, open_file, settings_of
 from ..files.columns import ValueColumn
 from .columns import ArrowColumn, Numbers, Runs, Values
@@ -150,8 +149,7 @@ def _footers(
     key = key_of(
         _LAYOUT, format.name, pa.__version__, str(mapped), repr(fields and sorted(fields)), *stamps
     )
-    stored = derived_bytes(settings_of(shards[0]).cache(), key, write)
-    assert stored is not None
+    stored = settings_of(shards[0]).cache().get(key, write).data
     texts, rows = json.loads(stored.tobytes())
     schemas = list(map(bytes.fromhex, texts))
     return [Footer(**row | {"schema": schemas[row["schema"]]}) for row in rows]

@@ -20,6 +20,7 @@ VERSION = 1
 HEAD = b"SPLINES" + bytes([VERSION])
 ROW = np.dtype([("offset", "<i8"), ("line", "<i8"), ("size", "<u4")])
 MAX_FIELDS = 4096
+_ASKED_AGAIN = 4  # bad lines, so that a server's wrong answer does not stay in the cache
 _PACK = struct.Struct("<qqI").pack
 _EXACT_IN_FLOAT = range(-(1 << 53), 1 << 53)
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -45,6 +46,7 @@ def open_index(shard: Shard) -> File:
 def write_index(shard: Shard, out: BinaryIO) -> None:
     kinds: Counter[tuple[str, str]] = Counter()
     rows, bad, content = 0, 0, xxhash.xxh3_64()
+    file = open_file(shard)
     out.write(HEAD)
     with shard.open() as stream:
         for offset, number, line in lines(stream, shard.path):
@@ -55,6 +57,10 @@ def write_index(shard: Shard, out: BinaryIO) -> None:
                 row = parse(line)
             except ValueError:
                 bad += 1
+                if bad <= _ASKED_AGAIN and file.read_once(offset, len(line)).tobytes() != line:
+                    raise DataError(
+                        f"{shard.path}, line {number} was damaged on its way."
+                    ) from None
                 continue
             kinds.update(zip(row, map(_kind, row.values()), strict=True))
             if len(kinds) > MAX_FIELDS and len({name for name, _ in kinds}) > MAX_FIELDS:
@@ -62,7 +68,6 @@ def write_index(shard: Shard, out: BinaryIO) -> None:
                     f"{shard.path} has over {MAX_FIELDS} fields by line {number}. Nest them in one "
                     "field, or stream the file with read_jsonl(index=False)."
                 )
-    open_file(shard).check()  # it may still be being written
     fields: dict[str, dict[str, int]] = {}
     for (name, kind), count in kinds.items():
         fields.setdefault(name, {})[kind] = count

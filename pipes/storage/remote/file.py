@@ -11,12 +11,13 @@ import numpy as np
 
 from ..._util.arrays import Bytes, Ints
 from ...errors import DataError, PipeError
+from ..cache import maps
 from ..file import File
 from ..names import redact
 from . import link
 from .objects import MissingError, Object, RefusedError
-from .segments import SEGMENT, Range, Segments, cut, widen
-from .views import holds, release, view
+from .segments import SEGMENT, Range, cut, widen
+from .views import Views
 
 T = TypeVar("T")
 
@@ -30,22 +31,24 @@ class RemoteFile(File):
     """One version of an object. Hits are read here; misses wait for the fetcher process."""
 
     def __init__(self, source: Object) -> None:
+        if source.cache.problem:
+            raise PipeError(source.cache.problem)
         self.path, self.size = redact(source.url), source.size
         self._source = self._versioned = source
-        self._segments: Segments | None = None
+        self._views = None if source.version is None else Views(source.segments())
         self._damaged: set[tuple[Range, ...]] = set()
 
     @property
     def stamp(self) -> int:  # type: ignore[override]
-        return self._resolve().key >> 64
+        return self._resolve().segments.key >> 64
 
     def _read(self, offset: int, size: int) -> Bytes:
-        segments, stop = self._resolve(), offset + size
-        data = view(segments, offset, stop) if 0 < size <= SEGMENT - offset % SEGMENT else None
+        views, stop = self._resolve(), offset + size
+        data = views.view(offset, stop) if 0 < size <= SEGMENT - offset % SEGMENT else None
         if data is None:
             data = np.empty(size, np.uint8)
             for low, high in cut(offset, stop, _STRIDE):
-                self._fill(segments, low, data[low - offset : high - offset])
+                self._fill(views, low, data[low - offset : high - offset])
             data.flags.writeable = False
         return data
 
@@ -72,35 +75,35 @@ class RemoteFile(File):
     def discard(self, error: BaseException | None, *ranges: Range) -> bool:
         """If `error` blames the bytes, drop these ranges of them, or all, from the cache."""
         blames = isinstance(error, DataError) and not isinstance(error, MissingError | RefusedError)
-        if not (blames and (segments := self._known())):
+        if not (blames and (views := self._views)):
             return False
         for start, stop in ranges or [(0, self.size)]:
-            segments.discard(*widen(max(start, 0), stop, self.size))
-        release()
+            views.segments.discard(*widen(max(start, 0), stop, self.size))
+        views.forget()
         return True
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         """What is still queued when the calling thread has ended gives way to later calls."""
         with contextlib.suppress(PipeError, OSError):
-            runs, known = self._runs(offsets, sizes), self._known()
-            if runs := [run for run in runs if not (known and known.renew(*run))]:
+            runs, known = self._runs(offsets, sizes), self._views
+            if runs := [run for run in runs if not (known and known.segments.renew(*run))]:
                 link.call("hint", self._source, runs, _owner())
 
     def request(self, offsets: Ints, sizes: Ints) -> None:
         with contextlib.suppress(PipeError, OSError):
-            runs, known = self._runs(offsets, sizes), self._known()
-            if runs := [run for run in runs if not (known and holds(known, *run))]:
+            runs, known = self._runs(offsets, sizes), self._views
+            if runs := [run for run in runs if not (known and known.holds(*run))]:
                 link.call("request", self._source, runs)
 
-    def _fill(self, segments: Segments, start: int, out: Bytes) -> None:
+    def _fill(self, views: Views, start: int, out: Bytes) -> None:
         stop, fetched = start + len(out), False
         for low, high in cut(start, stop, SEGMENT):
-            part = view(segments, low, high)
+            part = views.view(low, high)
             if part is None and not fetched:
                 link.call("fetch", self._source, *widen(low, stop, self.size))
-                part, fetched = view(segments, low, high), True
+                part, fetched = views.view(low, high), True
             if part is None:  # the cache is too small, or too busy, to have held it until now
-                release()
+                maps.release()
                 part = self.read_once(low, high - low)
             out[low - start : high - start] = part
 
@@ -115,17 +118,11 @@ class RemoteFile(File):
                 runs.append((start, stop))
         return runs
 
-    def _known(self) -> Segments | None:
-        if self._segments is None and (versioned := self._source.pinned()):
-            self._versioned, self._segments = versioned, versioned.segments()
-        return self._segments
-
-    def _resolve(self) -> Segments:
-        if known := self._segments or self._known():
-            return known
-        versioned: Object = link.call("resolve", self._source)
-        self._versioned, self._segments = versioned, versioned.segments()
-        return self._segments
+    def _resolve(self) -> Views:
+        if self._views is None:
+            self._versioned = link.call("resolve", self._source)
+            self._views = Views(self._versioned.segments())
+        return self._views
 
 
 def _owner() -> int:

@@ -11,11 +11,10 @@ from typing import Any
 from urllib.parse import quote, urljoin
 
 from ...errors import PipeError, UsageError
-from ..cache import Cache
+from ..cache import Cache, key_of
 from . import web
 from .client import body_of, client_for, status_of
 from .hub_names import HubPath
-from .notes import note
 from .objects import Facts, Object, RefusedError, Sink, options_of, version_of
 from .retry import retried
 
@@ -60,10 +59,7 @@ def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
 
 
 def _kept(ask: Callable[[], Any], cache: Cache, *name: str) -> Any:
-    with note(cache, *name) as kept:
-        if (value := kept.read()) is None:
-            kept.write(value := ask())
-        return value
+    return cache.note(key_of(*name), ask)
 
 
 def _revision(url: str, options: bytes, field: str) -> Any:

@@ -4,7 +4,7 @@ import functools
 import pickle
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +12,6 @@ from ...errors import DataError, UsageError
 from ..cache import Cache, key_of
 from ..names import SIGNATURE, is_hub, is_web, redact
 from .segments import Segments
-
-_PIN_BYTES = 32
 
 Facts = tuple[int, str | None]
 """An object's size, and its version as `Object` holds it."""
@@ -81,17 +79,6 @@ class Object:
         # Bytes of unknown version serve only the listing that fetched them.
         key = key_of(_identity(self.url), self.size, self.version or self.listing)
         return Segments(self.cache, key, self.size)
-
-    def pin(self) -> Segments:
-        """Where the first process to ask for an unknown version notes it for the others."""
-        return Segments(self.cache, key_of("pin", self.url, self.size, self.listing), _PIN_BYTES)
-
-    def pinned(self) -> "Object | None":
-        """This object with its version, if that is known on this machine."""
-        if self.version is not None:
-            return self
-        note = self.pin().head()
-        return replace(self, version=note.decode().strip()) if note else None
 
     def check(self, size: int, version: str | None) -> None:
         """Raise unless these are the facts of this version."""

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
-from ..cache import Cache, is_full, locked, write_at
+from ..cache import Cache
+from ..cache.locks import locked
+from ..cache.space import is_full, write_at
 
 Range = tuple[int, int]
 
@@ -45,14 +47,6 @@ class Segments:
     cache: Cache
     key: int
     size: int
-
-    def head(self) -> bytes | None:
-        """The first grain, if it is in the cache and sound."""
-        with contextlib.suppress(FileNotFoundError), open(self.path(0), "rb") as file:
-            stored = file.read(TABLE + min(GRAIN, self.size))
-            if stored[TABLE:] and stored[:8] == self.checksums(0, memoryview(stored)[TABLE:]):
-                return stored[TABLE:]
-        return None
 
     def renew(self, start: int, stop: int) -> bool:
         """Tell whether the range seems to be in the cache, and make it the last to be evicted."""

@@ -1,6 +1,5 @@
 """The fetcher process's queue of ranges to bring into the cache."""
 
-import contextlib
 import functools
 import threading
 from collections import OrderedDict
@@ -8,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ...errors import DataError, PipeError
-from ..cache import is_full
+from ..cache import key_of
+from ..cache.space import is_full
 from ..names import redact
 from . import stores
-from .objects import Object
+from .objects import Facts, Object
 from .retry import trust
 from .segments import PIECE, Range, cut
 
@@ -166,22 +166,17 @@ def resolve(source: Object) -> Object:
     """`source` with its version, for which one process of the machine asks the server."""
     if source.version is not None:
         return source
-    pin = source.pin()
-    with contextlib.ExitStack() as stack:
-        claim = None
-        with contextlib.suppress(OSError):  # without the cache, each process asks for itself
-            claim = stack.enter_context(pin.claim(0, pin.size))
-        if known := source.pinned():
-            return known
+
+    def ask() -> str | None:
         trust(source.url)
-        facts = stores.ask("stat", source.url, source.options)
+        facts: Facts | None = stores.ask("stat", source.url, source.options)
         if facts is None or facts[0] != source.size:
             found = f"has {facts[0]} bytes" if facts else "was not found (404)"
             raise DataError(
                 f"{redact(source.url)} {found}, but its manifest lists it with {source.size} "
                 "bytes. Restore it from a copy."
             )
-        with contextlib.suppress(OSError):
-            if claim and pin.allocate(claim, 0, pin.size):
-                pin.write(claim, 0, memoryview(facts[1].ljust(pin.size).encode()))
-    return replace(source, version=facts[1])
+        return facts[1]
+
+    key = key_of("version", source.url, source.size, source.listing)
+    return replace(source, version=source.cache.note(key, ask))

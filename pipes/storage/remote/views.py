@@ -1,22 +1,22 @@
 """Cache hits without a copy or a system call: the segments last read stay mapped."""
 
-import contextlib
 import os
-from collections import OrderedDict
 
 from ..._util.arrays import Bytes
 from ...memory.memory_map import MemoryMap
+from ..cache.locks import hold
+from ..cache.maps import Maps
 from .segments import ABSENT, GRAIN, SEGMENT, TABLE, Segments
 
-_MOST_MAPPED = 4096
-_LIMIT_SHARE = 16  # a mapped segment keeps its blocks even when evicted, so a process maps few
+_LIMIT_SHARE = 16  # a mapped segment cannot be evicted, so a process maps few
 
 
 class _Mapped:
-    def __init__(self, path: str, earlier: "_Mapped | None") -> None:
-        descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, segments: Segments, offset: int, earlier: "_Mapped | None") -> None:
+        descriptor = os.open(segments.path(offset), os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
+            hold(segments.cache.root, descriptor)
             stored = MemoryMap(descriptor, status.st_size).array()
         finally:
             os.close(descriptor)
@@ -45,41 +45,42 @@ class _Mapped:
         return self.data[low:high]
 
 
-_mapped: OrderedDict[tuple[str, int, int], _Mapped] = OrderedDict()
+class Views:
+    """The mapped segments of one version of an object."""
 
+    def __init__(self, segments: Segments) -> None:
+        self.segments = segments
+        self._maps: Maps[_Mapped] = Maps()
 
-def holds(segments: Segments, start: int, stop: int) -> bool:
-    """Whether whole grains seem to be cached. This runs for every sample, and checks no bytes."""
-    for number in range(start // SEGMENT, (stop - 1) // SEGMENT + 1):
-        base = number * SEGMENT
-        low, high = start - base if start > base else 0, stop - base
-        if mapped := _mapped.get((segments.cache.root, segments.key, number)):
-            entries = -(-high // GRAIN) if high < SEGMENT else SEGMENT // GRAIN
-            if ABSENT in mapped.table[low // GRAIN * 8 : entries * 8].tobytes():
+    def holds(self, start: int, stop: int) -> bool:
+        """Whether whole grains seem to be cached. It runs for every sample, and checks no bytes."""
+        for number in range(start // SEGMENT, (stop - 1) // SEGMENT + 1):
+            base = number * SEGMENT
+            low, high = start - base if start > base else 0, stop - base
+            if mapped := self._maps.get(number):
+                entries = -(-high // GRAIN) if high < SEGMENT else SEGMENT // GRAIN
+                if ABSENT in mapped.table[low // GRAIN * 8 : entries * 8].tobytes():
+                    return False
+            elif self.view(base + low, min(stop, base + SEGMENT)) is None:
                 return False
-        elif view(segments, base + low, min(stop, base + SEGMENT)) is None:
-            return False
-    return True
+        return True
 
-
-def release() -> None:
-    """Unmap all segments: they are checked anew, and the disk can free those that were evicted."""
-    _mapped.clear()
-
-
-def view(segments: Segments, start: int, stop: int) -> Bytes | None:
-    """The read-only bytes of a range inside one segment, if they are cached and sound."""
-    name = segments.cache.root, segments.key, start // SEGMENT
-    mapped = _mapped.get(name)
-    if mapped and (found := mapped.view(segments, start, stop)) is not None:
+    def view(self, start: int, stop: int) -> Bytes | None:
+        """The read-only bytes of a range inside one segment, if they are cached and sound."""
+        segments, mapped = self.segments, self._maps.get(start // SEGMENT)
+        if mapped and (found := mapped.view(segments, start, stop)) is not None:
+            return found
+        if not segments.cache.limit:
+            return None
+        try:
+            fresh = _Mapped(segments, start, mapped)  # it may have grown, or been replaced
+        except OSError:
+            return None
+        room = segments.cache.limit // _LIMIT_SHARE
+        if (found := fresh.view(segments, start, stop)) is not None and room >= SEGMENT:
+            self._maps.put(start // SEGMENT, fresh, SEGMENT, room)
         return found
-    try:
-        fresh = _Mapped(segments.path(start), mapped)  # it may have grown, or been replaced
-    except FileNotFoundError:
-        return None
-    if (found := fresh.view(segments, start, stop)) is not None:
-        _mapped[name] = fresh
-        with contextlib.suppress(KeyError):  # another thread has emptied it
-            while len(_mapped) > min(_MOST_MAPPED, segments.cache.limit // _LIMIT_SHARE // SEGMENT):
-                _mapped.popitem(last=False)
-    return found
+
+    def forget(self) -> None:
+        """Have all segments checked anew."""
+        self._maps.clear()

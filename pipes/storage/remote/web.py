@@ -1,6 +1,5 @@
 """Files on web servers. Only the fetcher process imports this."""
 
-import contextlib
 import functools
 import re
 import time
@@ -9,9 +8,9 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from ...errors import PipeError
+from ..cache import key_of
 from ..names import is_hub, origin_of, redact
 from .client import Client, client_for, finish, network_faults, status_of
-from .notes import note
 from .objects import Facts, Object, Sink, missing, options_of, refused, version_of
 from .retry import Unavailable, retried, trust
 from .segments import GRAIN
@@ -121,21 +120,28 @@ def _get(client: Client, url: str, wanted: Object, headers: Mapping[str, str]) -
     while True:
         if known and (answer := _get_from(client, url, known[0], known[1], headers)):
             return answer
-        with contextlib.ExitStack() as stack:
-            # The Hub counts these requests, so one process makes each for the whole machine.
-            shared = stack.enter_context(note(wanted.cache, url)) if is_hub(wanted.url) else None
-            newest = (shared and shared.read()) or _addresses.get(key)
-            if newest is None or newest == known:
-                answer = client.send("GET", url, headers)
-                if answer.status < 300:
-                    _addresses[key] = [answer.url, time.time()]
-                    if shared:
-                        shared.write(_addresses[key])
-                elif origin_of(answer.url) != origin_of(url) and is_hub(wanted.url):
-                    finish(answer)  # the Hub has granted access, so this is no verdict on it
-                    raise Unavailable(status_of(answer))
-                return answer
-        known = _addresses[key] = newest
+        newest = _addresses.get(key)
+        if is_hub(wanted.url):
+            known = _addresses[key] = _hub_address(client, url, wanted, known)
+        elif newest is None or newest == known:
+            if (answer := client.send("GET", url, headers)).status < 300:
+                _addresses[key] = [answer.url, time.time()]
+            return answer
+        else:
+            known = newest
+
+
+def _hub_address(client: Client, url: str, wanted: Object, refused: Any) -> Any:
+    """The Hub counts these requests, so one process makes each for the whole machine."""
+
+    def ask() -> list[Any]:
+        finish(answer := client.send("GET", url, {}))
+        if answer.status >= 300 and origin_of(answer.url) != origin_of(url):
+            raise Unavailable(status_of(answer))  # the Hub has granted access
+        check(answer, url)
+        return [answer.url, time.time()]
+
+    return wanted.cache.note(key_of("address", url), ask, lambda address: address != refused)
 
 
 def _get_from(
