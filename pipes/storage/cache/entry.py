@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import io
 import mmap
 import os
@@ -203,9 +204,10 @@ class _Writer(io.RawIOBase):
         assert self._descriptor is not None
         if (wanted := -(-(self._size + len(data)) // BLOCK) * BLOCK) > self._space.limit:
             return False
-        if not self._space.admit(wanted - self.admitted):
+        grow = functools.partial(os.ftruncate, self._descriptor, self._size + len(data))
+        if not self._space.admit(wanted - self.admitted, grow):
             maps.release()
-            if not self._space.admit(wanted - self.admitted):
+            if not self._space.admit(wanted - self.admitted, grow):
                 return False
         self.admitted = wanted
         try:

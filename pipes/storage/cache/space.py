@@ -36,23 +36,24 @@ class Space:
         spread = key + suffix if isinstance(suffix, int) else key
         return f"{self.root}/{spread & 255:02x}/{key:032x}.{suffix}"
 
-    def admit(self, size: int, allocate: Callable[[], None] = lambda: None) -> bool:
-        """Call `allocate`, which takes `size` bytes of the disk, if room can be made for them."""
+    def admit(self, size: int, allocate: Callable[[], None]) -> bool:
+        """Call `allocate`, which takes `size` bytes of the disk, if room can be made for them.
+
+        It runs as they are counted, or an eviction's scan in between would take them off again.
+        """
         full = False
 
         def attempt() -> bool:
             nonlocal full
-            if (used := self._count(size, self.limit)) > self.limit:
-                return False
             try:
-                allocate()
+                used = self._count(size, self.limit, allocate)
             except OSError as error:
                 if not (full := is_full(error)):
                     raise
                 return False
-            if used > self.limit * _HIGH_WATER:
+            if self.limit * _HIGH_WATER < used <= self.limit:
                 threading.Thread(target=self._evict_ahead, daemon=True).start()
-            return True
+            return used <= self.limit
 
         try:
             if attempt():
@@ -100,12 +101,15 @@ class Space:
             "a writable folder on a local disk with cache_dir or SHARDPIPES_CACHE_DIR."
         )
 
-    def _count(self, change: int, most: int = 2 * _UNCOUNTED) -> int:
+    def _count(
+        self, change: int, most: int = 2 * _UNCOUNTED, before: Callable[[], None] = lambda: None
+    ) -> int:
         """The bytes in use after `change`, which is kept unless they would pass `most`."""
         with locked(f"{self.root}/usage") as usage:
             stored = os.pread(usage, 8, 0)
             used = int.from_bytes(stored, "little") if len(stored) == 8 else _UNCOUNTED
             if (used := max(0, used + change)) <= most and change:
+                before()
                 write_at(usage, used.to_bytes(8, "little"), 0)
         return used
 
@@ -149,9 +153,10 @@ class Space:
                         with contextlib.suppress(FileNotFoundError):
                             status = entry.stat(follow_symlinks=False)
                             used = max(status.st_atime_ns, status.st_mtime_ns)
-                            if entry.name.endswith(".part") and used < left_before:
-                                used = 0
-                            yield used, max(status.st_blocks, 1) * 512, entry.path
+                            size = max(status.st_blocks, 1) * 512
+                            if entry.name.endswith(".part"):  # it is as long as it will be
+                                used, size = used * (used > left_before), max(size, status.st_size)
+                            yield used, size, entry.path
 
 
 def is_full(error: OSError) -> bool:
