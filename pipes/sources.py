@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from ._util.validate import check_choice, check_int, check_seed, is_a
 from .errors import UsageError
 from .formats.arrow.held import rows_of_table
-from .formats.files.folders import open_class_folders
+from .formats.files.folders import ImageTree
 from .formats.files.labels import Classes, ClassNames, LabelType
 from .formats.files.lists import open_list
 from .formats.registry import find_sources
@@ -77,14 +77,14 @@ def image_folder(
 ) -> Pipe:
     """`{"image": bytes, "label": int}` for each image in `root/CLASS/`.
 
-    Order and labels are those of torchvision's `ImageFolder`. A warning counts the files that are
-    left out.
+    Order and labels are those of torchvision's `ImageFolder`. It takes every image that `decode`
+    reads, and skips hidden files and files of other types.
 
     Args:
         root: A folder that holds one folder for each class.
         classes: The names of labels 0, 1, 2..., or a file with one on each line. Classes may then
             be empty or absent. By default, label `i` is the `i`-th folder in sorted order.
-        extra_extensions: Take these files too, such as `[".gif", ".avif"]`.
+        extra_extensions: Take these files too, such as `[".heic"]` for a decoder of your own.
 
     >>> import shardpipes as sp
     >>> from PIL import Image
@@ -94,8 +94,8 @@ def image_folder(
     1
     """
     known = None if classes is None else Classes.given(classes)
-    dataset = open_class_folders(os.path.abspath(os.path.expanduser(root)), known, extra_extensions)
-    return Pipe(Read(dataset), (f"image_folder({os.fspath(root)!r})",))
+    tree = ImageTree(os.path.abspath(os.path.expanduser(root)), known, extra_extensions)
+    return Pipe(Read(tree.open_classes()), (f"image_folder({os.fspath(root)!r})",))
 
 
 def file_list(
@@ -114,8 +114,7 @@ def file_list(
 ) -> Pipe:
     """`{"image": bytes, "label": int}` for each row of a list of local files.
 
-    If most files are not images, their field is "data". A warning counts the lines and names the
-    columns that are left out.
+    If most files are not images, their field is "data".
 
     Args:
         path: A CSV, TSV, text, JSON Lines or JSON file.

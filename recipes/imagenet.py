@@ -9,7 +9,7 @@ import torch
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.formats.files.tables import passed_over, read_text, split_lines
+from shardpipes.formats.files.tables import read_text, split_lines
 
 __all__ = ["batch_operations", "normalize", "prepare", "train", "val"]
 
@@ -210,12 +210,10 @@ def _labelled(folder: Path, labels: Path) -> sp.Pipe:
 def _by_name(rows: dict[int, list[str]], images: list[Path], labels: Path) -> list[str]:
     """Each image's class, if rows name images."""
     stems = [image.stem.lower() for image in images]
-    found, unused = dict.fromkeys(stems, ""), {}
+    found = dict.fromkeys(stems, "")
     for line, row in rows.items():
         name = next((cell for cell in row if _stem(cell) in found), None)
         if name is None or len(row) == 1:
-            if any(map(_LABEL.fullmatch, row)):  # a header has no label
-                unused[line] = row
             continue
         rest = row[: row.index(name)] + row[row.index(name) + 1 :]
         label = next(filter(_WNID.fullmatch, rest), " ".join(rest))
@@ -229,7 +227,6 @@ def _by_name(rows: dict[int, list[str]], images: list[Path], labels: Path) -> li
         return []
     if not all(classes):
         raise sp.DataError(f"{labels} has no label for {images[classes.index('')]}")
-    passed_over(labels, unused, "whose images are not in the folder")
     return classes
 
 
@@ -246,7 +243,6 @@ def _in_order(rows: dict[int, list[str]], images: list[Path], labels: Path) -> l
             "give a WordNet id or a number on each line, alone or after a name such as "
             f"{images[0].name}."
         )
-    passed_over(labels, unused)
     if all(map(str.isdecimal, classes)):
         return _from_devkit(list(map(int, classes)), labels)
     return classes

@@ -13,6 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.plan import Context
+from ..errors import DataError
+from ..formats.files.folders import ClassFolders
 from ..formats.tar.catalog import indexes_of, without_links
 from ..formats.tar.names import KEY
 from ..formats.tar.reader import dataset_of
@@ -86,9 +88,25 @@ def _pack_with_all_rows(stage: Node) -> Node:
     return replace(stage, layout=layout, unlabelled=stage.unlabelled[:0])
 
 
+def _had_image_extension(path: str) -> bool:
+    endings = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+    return path.lower().endswith(endings)
+
+
+def _folder_of_fewer_images(stage: Node) -> Node:
+    if not (isinstance(stage, Read) and isinstance(stage.dataset, ClassFolders)):
+        return stage
+    tree = replace(stage.dataset.tree, takes=_had_image_extension)
+    try:
+        return replace(stage, dataset=tree.open_classes())
+    except DataError:  # that release refused this folder, so the checkpoint is of another
+        return stage
+
+
 _OLD_READERS: dict[str, tuple[int, Callable[[Node], Node]]] = {
     "tar without links": (1, _tar_without_links),
     "pack with all rows": (2, _pack_with_all_rows),
+    "image_folder with torchvision's extensions": (2, _folder_of_fewer_images),
 }
 """By the name that checkpoints store: the last version that knew a reader so, and a function that
 gives such a source as it was, and any other stage as it is."""

@@ -32,7 +32,6 @@ from ..formats.paged import MANIFEST
 from ..formats.paged.classes import CLASSES, pack_classes, parse_classes
 from ..pipe import Pipe
 from ..storage.folder import Folder, open_folder
-from ..storage.shard import sibling
 from ..writing import write_paged
 from ..writing.tar import write_tar
 from ..writing.values import pack_image
@@ -204,10 +203,6 @@ def _check_classes(
         )
     if any(old != new for old, new in zip(known.names, source.classes, strict=False)):
         raise UsageError(f"{args.sources[0]} numbers its classes in another way; see its {CLASSES}")
-    if source.format == "paged" and "label" in source.examples and not source.classes:
-        folders = {shard.path.rpartition("/")[0]: shard for shard in source.data.shards}
-        if sum(bool(sibling(shard, CLASSES)) for shard in folders.values()) > 1:
-            raise UsageError("the sources cannot be joined until they share one list of classes")
 
 
 def _print_classes(classes: list[str], everything: bool) -> None:

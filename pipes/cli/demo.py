@@ -24,7 +24,7 @@ from .._util.wording import counted
 from ..codecs import CenterCrop, Jpeg, RandomResizedCrop
 from ..core.dataset import Dataset
 from ..errors import DataError, UsageError
-from ..formats.files.folders import open_images
+from ..formats.files.folders import ImageTree
 from ..formats.files.labels import Classes
 from ..pipe import Pipe
 from ..sources import from_iterable, list_shards
@@ -99,7 +99,7 @@ def _photos(root: Path) -> tuple[Samples, Samples]:
     if not inputs.holds_images(root):
         raise UsageError(f"--images: {root} is not a folder with images in it, or in its folders")
     warnings.filterwarnings("ignore", ".* left out ")  # the demo takes only a few photos anyway
-    dataset = open_images(str(root.absolute()), Classes())
+    dataset = ImageTree(str(root.absolute()), Classes()).open()
     column = dataset.columns.get("label")
     classes = (column and column.spec.classes) or ()
     everything = np.arange(len(dataset))

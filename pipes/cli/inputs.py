@@ -16,7 +16,7 @@ from ..codecs import is_image
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
 from ..formats.arrow import ARROW, PARQUET
-from ..formats.files.folders import open_images
+from ..formats.files.folders import ImageTree
 from ..formats.files.labels import Classes, LabelType
 from ..formats.files.lists import open_list
 from ..formats.jsonl import JSONL
@@ -133,7 +133,10 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
             raise type(error)(f"{error} If its lines are the samples, pass --rows.") from None
     else:
         root = os.path.abspath(path)
-        format, dataset = "images", open_images(root, classes or Classes(), args.extra_extensions)
+        format, dataset = (
+            "images",
+            ImageTree(root, classes or Classes(), args.extra_extensions).open(),
+        )
     if unknown := [name for name in args.fields or () if name not in dataset.columns]:
         raise UsageError(f"{path} has no field {unknown[0]!r}, only {list(dataset.columns)}")
     dataset = dataset.only(args.fields)

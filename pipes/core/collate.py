@@ -19,6 +19,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 Collate = Callable[[list[Any]], Any]
 
 _LISTED = FieldSpec(ragged=True)
+_JSON_EXTENSIONS = ("json", "jsn", "mp", "msg")
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
@@ -76,6 +77,23 @@ def collate(
     if all(isinstance(value, torch.Tensor) for value in values) and alike(values, 0):
         return _stack(values)
     return values
+
+
+def is_json_object(name: Any, value: Any, spec: FieldSpec) -> bool:
+    """True for a field's value that is a parsed JSON object, which a batch must hold whole.
+
+    Its keys may differ between samples, so its parts would change their type between batches.
+    """
+    if type(value) is not dict:
+        return False
+    named = str(name).rpartition(".")[2] in _JSON_EXTENSIONS
+    return (spec.ragged or spec.whole_dicts or named) and not _holds_arrays(value)
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_arrays, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, np.ndarray | torch.Tensor)
 
 
 def keeps_integers(values: Any, array: NDArray[Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -174,3 +174,5 @@ class Streamed:
     read: Callable[[Shard], Iterator[dict[str, Any]]]
     why: str
     """Why they have no index and how to make one, for messages."""
+    specs: Mapping[str, FieldSpec] = field(default_factory=dict)
+    """What is known of some fields."""

@@ -19,6 +19,8 @@ class FieldSpec:
         ragged: Whether values may differ in size. Batches then always hold them in a list.
         kind: What `decode` takes the values for: a file extension, or "image".
         classes: The name of each label, if the values are labels.
+        whole_dicts: Whether batches list dicts that hold no arrays, as parsed JSON, and do not
+            batch their parts.
 
     >>> FieldSpec(np.dtype("int64"), (), classes=("cat", "dog")).classes
     ('cat', 'dog')
@@ -29,6 +31,7 @@ class FieldSpec:
     ragged: bool = False
     kind: str = ""
     classes: tuple[str, ...] | None = None
+    whole_dicts: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # np.float32 and "float32" are as good as a dtype
@@ -47,7 +50,8 @@ def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
         if len({getattr(spec, name) for spec in specs}) == 1
     }
     kind = next((spec.kind for spec in reversed(specs) if spec.kind), "")
-    return FieldSpec(**{**agreed, "kind": kind, "ragged": any(spec.ragged for spec in specs)})
+    listed = {n: any(getattr(spec, n) for spec in specs) for n in ("ragged", "whole_dicts")}
+    return FieldSpec(**{**agreed, "kind": kind, **listed})
 
 
 def classes_in(specs: Iterable[FieldSpec]) -> list[str] | None:

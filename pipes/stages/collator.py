@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, pairwise
 from typing import Any
 
-from ..core.collate import Collate, collate
+from ..core.collate import Collate, collate, is_json_object
+from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element
@@ -43,12 +44,18 @@ class Collator:
         return (self._collate(list(islice(source, b - a))) for a, b in pairwise(bounds))
 
     def _collate(self, items: list[Any]) -> Any:
+        lists = self._lists
+        if isinstance(items[0], Mapping) and isinstance(self._fn, Pad | None):
+            fields = items[0].items()
+            lists += tuple(
+                n for n, v in fields if is_json_object(n, v, self._specs.get(n, UNKNOWN))
+            )
         if self._fn is None:
-            batch = collate(items, self._specs, self._lists)
-        elif self._lists and isinstance(items[0], Mapping):
-            listed = [{n: v for n, v in item.items() if n in self._lists} for item in items]
-            others = [{n: v for n, v in item.items() if n not in self._lists} for item in items]
-            batch = self._fn(others) | collate(listed, lists=self._lists)
+            batch = collate(items, self._specs, lists)
+        elif lists and isinstance(items[0], Mapping):
+            listed = [{n: v for n, v in item.items() if n in lists} for item in items]
+            others = [{n: v for n, v in item.items() if n not in lists} for item in items]
+            batch = self._fn(others) | collate(listed, lists=lists)
         else:
             batch = self._fn(items)
         return self._finish(batch)

@@ -53,6 +53,9 @@ class ReadStreamed(Stage):
     name = "read"
     files: Streamed = field(repr=False, compare=False)
 
+    def _traits(self) -> Traits:
+        return replace(self.upstream.traits, fields=self.files.specs)
+
     def advice(self, chain: Node) -> list[str]:
         return ["Convert the files once with write_paged(), so that they need no unpacking."]
 

@@ -53,7 +53,10 @@ class Traits:
 
     def changed(self) -> Traits:
         """After code that may change any field. `decode` still goes by the declared kinds."""
-        kinds = {name: FieldSpec(kind=spec.kind) for name, spec in self.fields.items()}
+        kinds = {
+            name: FieldSpec(kind=spec.kind, whole_dicts=spec.ragged or spec.whole_dicts)
+            for name, spec in self.fields.items()
+        }
         return replace(self, fields=kinds, closed=False)
 
     @property

@@ -123,13 +123,11 @@ def test_an_empty_class_needs_the_list_of_classes():
 
 
 @pytest.mark.parametrize("source", ["photos", "photos/cat"])
-def test_other_images_are_counted_or_taken(source):
+def test_every_kind_of_image_is_taken(source):
     photos(classes=["cat"], each=1)
     Image.new("RGB", (8, 8)).save("photos/cat/1.gif")
     Image.new("RGB", (8, 8)).save("photos/cat/2.jfif", "JPEG")
-    told = run(f"convert {source} data").err
-    assert "left out 2 entries" in told and "pass --extra-extensions .gif,.jfif" in told
-    assert run(f"convert {source} data --overwrite --extra-extensions .gif,.jfif").err == ""
+    assert run(f"convert {source} data").err == ""
     assert len(column("data", "image")) == 3
 
 

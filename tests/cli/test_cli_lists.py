@@ -97,7 +97,7 @@ def test_labels_and_options(content, options, labels):
 
 def test_other_columns_are_kept_on_request():
     content = 'file,label,Caption\na/café.png,0,"one, ""two"" ,\nthree; b.jpg"\n'
-    assert "not stored: Caption" in convert(content).err
+    assert "with the fields image, label." in convert(content).out
     convert(content, "--keep caption")
     assert column("data", "caption") == ['one, "two" ,\nthree; b.jpg']
     convert('{"path": "a/café.png", "tags": [1, 2]}', "--keep tags", name="list.jsonl")

@@ -1,8 +1,11 @@
 """A field keeps its values, its type and its metadata in every batch."""
 
+import json
 import warnings
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -139,3 +142,27 @@ def test_batches_that_were_within_the_budget_stay_the_same():
             for pipe in [sp.from_iterable(items).batch_by_length(128, collate=pad, **options)]
         ]
         assert orders[0] == orders[1]
+
+
+@pytest.mark.parametrize("name", ["json", "meta"])
+def test_json_objects_are_a_list_from_every_format(tmp_path, name):
+    rows = [{name: {"width": n}, "ids": [n]} for n in range(2)]
+    sp.write_tar(rows, tmp_path / "tar")
+    sp.write_paged(rows, tmp_path / "paged")
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pipes = [sp.list_shards(tmp_path / "tar").read_tar(index=i) for i in (True, False)]
+    pipes += [sp.list_shards(tmp_path / "a.jsonl").read_jsonl(index=i) for i in (True, False)]
+    pipes += [sp.list_shards(tmp_path / "paged").read_paged()]
+    pipes += [sp.list_shards(tmp_path / "a.parquet").read_parquet()]
+    for pipe in (each.decode() for each in pipes):
+        for chain in (pipe, pipe.map(dict), pipe.filter(len), pipe.decode(on_error="replace")):
+            for batch in (chain.batch(2, collate=each).peek() for each in (None, sp.Pad([]))):
+                assert batch.get(name, batch.get("meta.json")) == [{"width": 0}, {"width": 1}]
+
+
+def test_dicts_that_the_program_makes_are_batched_by_their_parts(tmp_path):
+    sp.write_paged([{"meta": {"width": n}} for n in range(2)], tmp_path)
+    rows = sp.list_shards(tmp_path).read_paged()
+    batch = rows.map(lambda s: {"meta": {"x": np.ones(3)}, "target": s["meta"]}).batch(2).peek()
+    assert batch["meta"]["x"].shape == (2, 3) and batch["target"]["width"].tolist() == [0, 1]

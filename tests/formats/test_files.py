@@ -1,15 +1,18 @@
 """Folders and lists of files, from Python."""
 
+import json
 import os
 import re
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from support.cli import photos
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 
+GOLDEN = Path(__file__).parents[1] / "golden" / "checkpoint-v2-gifs.json"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -30,7 +33,7 @@ def labels(pipe):
 
 
 def classes_of(pipe):
-    return pipe._chain.dataset.columns["label"].spec.classes
+    return tuple(pipe.classes)
 
 
 def test_a_list_is_an_indexed_source_for_workers():
@@ -55,27 +58,30 @@ def test_a_row_may_start_with_a_hash(text, options):
 
 
 @pytest.mark.parametrize(
-    ("text", "options", "told"),
+    ("text", "options"),
     [
-        ("Scans\nfile,label\n# note\na.nii,0\n#gone.nii,1\nfile,label", {}, "passed over 4 lines"),
-        ('# note\n{"file": "a.nii", "label": 0}\n// end', {}, "passed over 2 lines"),
-        ("file\na.nii", {}, "samples have none. Name one with label_column=, or pass labels=False"),
-        ("file,kind\na.nii,0", {"keep": ["kind"]}, "samples have none"),
-        ("file,label,age\na.nii,0,3", {}, "not stored: age"),
-        ("file,label,Age_In_Years\na.nii,0,3", {}, "not stored: Age_In_Years"),
-        ('{"file": "a.nii", "label": 0, "input_ids": [1]}', {}, "not stored: input_ids"),
-        ('file,label\na.nii,"x\nc.nii,y"', {}, "line 2: quotes join rows"),
-        ("file,label\na.nii,x", {"classes": ["Class name", "x"]}, "If that is a heading"),
+        ("Scans\nfile,label\n# note\na.nii,0\n#gone.nii,1\nfile,label", {}),
+        ('# note\n{"file": "a.nii", "label": 0}\n// end', {}),
+        ("file\na.nii", {}),
+        ("file,kind\na.nii,0", {"keep": ["kind"]}),
+        ("file,label,age\na.nii,0,3", {}),
+        ("file,label\na.nii,x", {"classes": ["classroom", "x"]}),
     ],
 )
-def test_what_a_list_leaves_out_is_said(text, options, told):
-    with pytest.warns(UserWarning, match=re.escape(told)):
-        assert len(listed(text, **options)) == 1
+def test_titles_comments_and_other_columns_need_no_word(text, options):
+    assert [sample["data"] for sample in listed(text, **options)] == [b"a.nii"]
+
+
+def test_a_file_may_be_listed_twice():
+    assert labels(listed("a.nii,0\na.nii,1", file_column=1)) == [0, 1]
 
 
 @pytest.mark.parametrize(
     ("text", "options", "told"),
     [
+        ('file,label\na.nii,"x\nc.nii,y"', {}, "line 2: quotes join rows"),
+        ("c.nii,1\nfile,label\na.nii,0", {}, "line 1 names the file 'c.nii'"),
+        ("file,label\na.nii,x", {"classes": ["Class name", "x"]}, "If that is a heading"),
         ("file,label\na.nii,1.5", {}, "label_type='float'"),
         ("file,kind\na.nii,x", {}, "label_column=, or pass labels=False"),
         ("file,label\na.nii,x", {"classes": ["y"]}, "line 2: the class 'x' is not in classes="),
@@ -90,9 +96,11 @@ def test_errors_name_python_arguments(text, options, told):
 
 
 @pytest.mark.parametrize("twin", ["dog.", "\uff44og"])
-def test_labels_that_look_alike_are_pointed_out(twin):
-    with pytest.warns(UserWarning, match="They stay two classes"):
-        assert labels(listed(f"file,label\na.nii,dog\nc.nii,{twin}")) == [0, 1]
+def test_labels_that_look_alike_must_be_confirmed(twin):
+    text = f"file,label\na.nii,dog\nc.nii,{twin}"
+    with pytest.raises(sp.UsageError, match=r"only in punctuation.*label_type='name'"):
+        listed(text)
+    assert labels(listed(text, label_type="name")) == [0, 1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -102,19 +110,39 @@ def test_a_file_of_classes(encoding):
     assert (labels(pipe), classes_of(pipe)) == ([1], ("émeu", "cat"))
 
 
-def test_what_a_folder_leaves_out_is_said():
+def test_a_folder_gives_every_image_that_decodes():
+    os.makedirs("photos/cat")
+    names = {"1.GIF": "GIF", "2.jfif": "JPEG", "3": "PNG", "4.jpg_large": "JPEG", "5.tga": "TGA"}
+    for width, (name, format) in enumerate(names.items(), 1):
+        Image.new("RGB", (width, 8)).save(f"photos/cat/{name}", format)
+    for name in ("cat/.DS_Store", "cat/._0.jpg", "cat/notes", "cat/1.xml", "README.md"):
+        Path("photos", name).write_text("text")
+    widths = [sample["image"].shape[2] for sample in sp.image_folder("photos").decode()]
+    assert widths == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [("stray.jpg", "both images, such as stray.jpg"), ("cat/a.HEIC", r"extra_extensions=\['.heic")],
+)
+def test_an_image_that_would_be_lost_is_refused(name, told):
     photos(classes=["cat"], each=1)
-    for name in ("cat/.DS_Store", "cat/._0.jpg"):
-        Path("photos", name).touch()
-    before = sp.image_folder("photos")
-    for name in ("cat/1.GIF", "cat/.2.jpg", "cat/notes", "stray.jpg"):
-        Path("photos", name).touch()
-    with pytest.warns(UserWarning, match=r"left out 4 entries .* extra_extensions=\['.gif'\]"):
-        after = sp.image_folder("photos")
-    assert list(after) == list(before)
-    assert after._chain.dataset.identity == before._chain.dataset.identity
-    with pytest.warns(UserWarning, match="left out 3 entries"):
-        assert len(sp.image_folder("photos", extra_extensions=["gif"])) == 2
+    Path("photos", name).touch()
+    with pytest.raises(sp.PipeError, match=told):
+        sp.image_folder("photos")
+    if "HEIC" in name:
+        assert len(sp.image_folder("photos", extra_extensions=["heic"])) == 2
+
+
+def test_a_checkpoint_from_when_gifs_were_left_out_gives_the_rest_of_its_epoch():
+    os.makedirs("photos/cat")
+    for n in range(12):
+        Path(f"photos/cat/{n}.{'jpg' if n % 3 else 'gif'}").write_text(str(n))
+    saved = json.loads(GOLDEN.read_text())
+    pipe = sp.image_folder("photos").shuffle_shards().shuffle(5)
+    pipe.restore(saved["state"])
+    assert [int(sample["image"]) for sample in pipe] == saved["rest"]
+    assert sorted(int(sample["image"]) for sample in pipe) == list(range(12))
 
 
 def test_classes_of_a_folder():

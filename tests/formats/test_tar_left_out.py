@@ -89,10 +89,17 @@ def test_what_is_left_out_is_counted_once(read):
         assert count in said
 
 
-def test_members_that_a_dot_hides_from_the_fields_are_counted(read):
+@pytest.mark.parametrize("fields", [["mp3"], None])
+def test_a_key_with_a_dot_is_refused(read, fields):
     names = ["take 2.0.mp3", "take 2.1.mp3", "plain.mp3", "plain.vocals.mp3"]
-    _, (said,) = read([(name, b"x") for name in names], ["mp3"])
-    assert "2 with dots in the key" in said and "dotted_keys=True" in said
+    with pytest.raises(sp.DataError, match=r"a.tar has a sample .*'0.mp3'.*dotted_keys=True"):
+        read([(name, b"x") for name in names], fields)
+
+
+def test_fields_with_a_dot_and_the_files_of_macos_need_no_word(read):
+    names = ["._a.png", "a.png", "a.seg.png", "b.jpg", "b.seg.png"]
+    samples, said = read([(name, b"x") for name in names], ["png"])
+    assert (samples, said) == ([{"png": b"x"}, {}], [])
 
 
 def test_many_files_give_few_warnings(tmp_path, caplog):

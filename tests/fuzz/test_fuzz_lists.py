@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -38,20 +37,15 @@ def test_damaged_lists(tmp_path, monkeypatch):
     rounds = 2000 * int(os.environ.get("FUZZ_SCALE", 1))
     for _ in range(rounds):
         Path("list.csv").write_bytes((text := damaged(rng)).encode())
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                files = [next(iter(s.values())).decode() for s in sp.file_list("list.csv")]
-            except sp.PipeError as error:
-                assert "list.csv" in str(error)
-                continue
+        try:
+            files = [next(iter(s.values())).decode() for s in sp.file_list("list.csv")]
+        except sp.PipeError as error:
+            assert "list.csv" in str(error)
+            continue
         opened += 1
-        told = " ".join(str(warning.message) for warning in caught)
-        # Each line that is still whole must be a sample, or be among those that were counted.
+        # Each line that is still whole must be a sample.
         whole = set(re.split("[\r\n]", text)) & {row for f in FORMS for row in f.split("\n")}
-        lost = [name for name in NAMES if name not in files and any(name in r for r in whole)]
-        counted = sum(map(int, re.findall(r"passed over (\d+)", told)))
-        assert len(lost) <= counted or "quotes join rows" in told, text
+        assert all(name in files for name in NAMES if any(name in row for row in whole)), text
         if text in FORMS:
             assert files == NAMES
     assert opened > rounds // 4

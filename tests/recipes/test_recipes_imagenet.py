@@ -128,8 +128,7 @@ def test_validation_matches_torchvision(tmp_path):
 def test_labels_in_other_encodings(encoding, paged, tmp_path):
     text = "\n".join(["Clés", *(WNIDS[label] for label in VAL_LABELS)])
     labels = put(tmp_path / "labels.txt", text.encode(encoding))
-    with pytest.warns(UserWarning, match="passed over 1 line"):
-        imagenet.prepare(paged.with_name("val"), tmp_path / "val", labels=labels)
+    imagenet.prepare(paged.with_name("val"), tmp_path / "val", labels=labels)
     assert [sample["label"] for sample in sp.open_dataset(tmp_path / "val")] == VAL_LABELS
 
 
@@ -141,7 +140,6 @@ def test_a_part_of_the_validation_set_keeps_its_labels(tmp_path):
             tmp_path / "few", tmp_path / "val", labels=write_labels(tmp_path, "kaggle")
         )
     assert "left out 1 that are not JPEGs" in str(told[0].message)
-    assert "6 lines whose images are not in the folder" in str(told[1].message)
     assert [sample["label"] for sample in sp.open_dataset(tmp_path / "val")] == [VAL_LABELS[1]]
 
 

@@ -81,7 +81,7 @@ class _Contents(Lazy):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _FileSet(Dataset):
+class FileSet(Dataset):
     files: FileColumn
 
     def describe(self, sample: int) -> str:
@@ -99,7 +99,7 @@ def file_set(
     spec = FieldSpec(ragged=True, kind=kind)
     files = FileColumn(root, np.array(list(map(os.fsencode, names))), spec)
     fields = {kind or "data": files, **columns}
-    return _FileSet([], np.array([0, len(names)]), fields, 0, identity, block=1, files=files)
+    return FileSet([], np.array([0, len(names)]), fields, 0, identity, block=1, files=files)
 
 
 def from_paths(paths: list[str], columns: dict[str, ValueColumn]) -> Dataset:

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +25,9 @@ _INT = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")  # "3.0" is pandas's; "3.00
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,30})?[eE]\+?0*[0-5]")  # larger ones lose digits
 _FLOAT = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NUMERIC = re.compile(r"""[-+−('="$€£ ]*\d[\d.,' \xa0\u202f]*(?:[eE][+-]?\d+)?[-)"%$€£ ]*""")  # noqa: RUF001
-_HEADING = re.compile(r"#.*|.*\b(class|label|categor|name).*", re.IGNORECASE)
+_HEADING = re.compile(
+    r"#.*|(class|label|category)[ _]?names?|classes|labels?|categories|class", re.IGNORECASE
+)
 _ABSENT = re.compile(r"#?n/?a|nan|null|none|\\n|<na>|[-?]+|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
@@ -64,7 +65,10 @@ class Classes:
                 f"{option('classes')}, which starts {self.names[:3]}. Add it there, or correct it."
             )
         if self.closed and _HEADING.fullmatch(first := self.names[0]) and first not in labels:
-            warnings.warn(f"label 0 is {first!r}. If that is a heading, remove it.", stacklevel=4)
+            raise DataError(
+                f"{option('classes')} starts with {first!r}, which no sample has. If that is a "
+                "heading, remove it; if it is a class, give it another name."
+            )
         names = [*self.names, *new]
         number = {name: n for n, name in enumerate(names)}
         return np.array([number[label] for label in labels], np.int64), names
@@ -145,5 +149,5 @@ def _type_of(labels: list[str], classes: Classes, place: Callable[[int], str]) -
     cores = {unicodedata.normalize("NFKC", label).strip(".,;'\""): label for label in distinct}
     if alike := sorted(distinct.keys() - {*cores.values(), *classes.names}):
         why = "differs from another only in punctuation or in the width of its letters"
-        warnings.warn(str(unclear(alike[0], why, "They stay two classes")), stacklevel=5)
+        raise unclear(alike[0], why, as_name)
     return "name"

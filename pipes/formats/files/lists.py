@@ -4,13 +4,12 @@ import functools
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ..._util.wording import counted, option
+from ..._util.wording import option
 from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
 from .columns import ValueColumn, from_paths
@@ -80,20 +79,10 @@ def open_list(
         columns["label"] = parse_labels(
             values, label_type, classes, lambda n: f"{path}, line {rows[n][0]}"
         )
-    elif labels:
-        warnings.warn(
-            f"{path}: none of the columns {headings} is taken for labels, so samples have none. "
-            f"Name one with {option('label_column')}, or pass {option('labels', False)}.",
-            stacklevel=3,
-        )
     for field, name in kept.items():
         if field in ("image", "data", *columns):
             raise UsageError(f"{option('keep', [field])}: that field's name is taken; rename it")
         columns[field] = ValueColumn([row.get(name) for _, row in rows])
-    if unused := ", ".join(written[name] for name in others if name != label):
-        warnings.warn(
-            f"{path}: not stored: {unused}. {option('keep')} adds a column.", stacklevel=3
-        )
     return from_paths(paths, columns)
 
 
@@ -118,9 +107,6 @@ def _paths(
             f"{path}, line {line}: there is no file {name!r:.300} in {root}.{more} "
             f"{'Correct or remove the row' if paths else fix}."
         )
-    if repeats := len(paths) - len(set(paths)):
-        message = f"{path}: {counted(repeats, 'row')} with a file that an earlier row has; kept"
-        warnings.warn(message, stacklevel=4)
     return paths
 
 

@@ -7,7 +7,6 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
@@ -106,8 +105,13 @@ def read_table(
         rows = _without_titles(path, rows, file_column)
         widths = Counter(map(len, rows.values()))
         columns = [str(n + 1) for n in range(max(widths, key=lambda w: (widths[w], w)))]
-    passed_over(path, {n: cells for n, cells in lines.items() if n not in rows and n != top})
     for line, cells in lines.items():
+        skipped = () if line in rows or line == top else _possible_names(cells)
+        if name := next(filter(exists, skipped), None):
+            raise DataError(
+                f"{path}, line {line} names the file {name!r}, but is not a row like the others. "
+                "Put it below the header and divide it as they are, or remove it."
+            )
         if line in rows and len(cells) > len(columns):
             raise DataError(
                 f"{path}, line {line}: {cells!r:.300} has {len(cells)} cells, but the list has "
@@ -115,33 +119,31 @@ def read_table(
             )
         later = "\n".join(cell.partition("\n")[2] for cell in cells).strip()
         if later and any(exists(part.strip()) for part in re.split(f"[\n{_DELIMITERS}]", later)):
-            warnings.warn(f"{path}, line {line}: quotes join rows into one cell", stacklevel=4)
+            raise DataError(
+                f"{path}, line {line}: quotes join rows into one cell, so their files would be "
+                'lost. Close the quote on this line, and write a quote within a cell as "".'
+            )
     keys = list(map(plain, columns))
     blank = dict.fromkeys(keys, "")
     return columns, [(n, blank | dict(zip(keys, row, strict=False))) for n, row in rows.items()]
 
 
-def passed_over(path: Path, lines: dict[int, Any], why: str = "as titles or comments") -> None:
-    """Warn of lines that gave no sample."""
-    if lines:
-        warnings.warn(
-            f"{path}: passed over {counted(len(lines), 'line')} {why}, from line "
-            f"{min(lines)} on: {lines[min(lines)]!r:.80}",
-            stacklevel=5,
-        )
+def _possible_names(cells: list[str]) -> Iterator[str]:
+    """Split a line at every delimiter, in case its own was mistaken."""
+    for part in re.split(f'[\n"{_DELIMITERS}]', "\n".join(cells)):
+        yield from filter(None, (part.strip(), part.strip().rpartition(" ")[0]))
 
 
 def _from_json(path: Path, text: str) -> tuple[list[str], Rows]:
     """Objects one after another, or in one array, however they are spread over lines."""
     if (bare := text.lstrip()).startswith("[") and bare.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]
-    decoder, rows, comments = json.JSONDecoder(object_pairs_hook=_once), [], {}
+    decoder, rows = json.JSONDecoder(object_pairs_hook=_once), []
     columns: dict[str, str] = {}
     line, start, end = 1, 0, 0
     while (gap := _JSON_GAP.match(text, end)) and (gap[1] or gap.end() < len(text)):
         line, start, end = line + text.count("\n", start, gap.end()), gap.end(), gap.end()
-        if gap[1]:
-            comments[line] = gap[1]
+        if gap[1]:  # a comment
             continue
         try:
             row, end = decoder.raw_decode(text, start)
@@ -155,7 +157,6 @@ def _from_json(path: Path, text: str) -> tuple[list[str], Rows]:
                 f"{path}, line {line}: {getattr(error, 'msg', error)}. Each entry must be a JSON "
                 'object, such as {"file": "a.jpg", "label": "cat"}.'
             ) from None
-    passed_over(path, comments)
     return list(columns.values()), rows
 
 

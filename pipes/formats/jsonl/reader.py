@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
 from ...core.lazy import MISSING, Lazy
 from ...core.tables import read_rows
+from ...errors import DataError
 from ...storage import Files, Shard, Spans
 from ...storage.shard import is_command, is_local, name_of
 from ..compressed import Inflated, codec_of
@@ -45,7 +47,7 @@ def open_jsonl(
         why = (
             f"{first.path} can only be streamed. Unpack it." if first else "Leave out index=False."
         )
-        return Streamed(shards, partial(_stream, fields=fields), why)
+        return Streamed(shards, partial(_stream, fields=fields), why, _object_fields(shards[0]))
 
     summaries = _summaries(shards)
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
@@ -64,6 +66,18 @@ def open_jsonl(
     }
     identity = derive("jsonl", *(summary.checksum for summary in summaries))
     return Dataset(shards, starts, columns, identity=identity, has_bad_samples=bool(bad))
+
+
+def _object_fields(shard: Shard) -> dict[str, FieldSpec]:
+    """Find the fields that hold objects in the first lines, so that batches keep those whole."""
+    if is_command(shard):  # a command is not run just to look
+        return {}
+    try:
+        rows = list(islice(_stream(shard, None), _PARSED))
+    except DataError:  # it is raised when this file is read
+        return {}
+    names = (name for row in rows for name, value in row.items() if type(value) is dict)
+    return dict.fromkeys(names, FieldSpec(whole_dicts=True))
 
 
 def _summaries(shards: Sequence[Shard]) -> list[Summary]:

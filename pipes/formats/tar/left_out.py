@@ -8,7 +8,6 @@ REASONS = {
     "hidden": "hidden, or named like __metadata__",
     "dangling": "linked to no file in the archive",
     "special": "neither file nor link",
-    "dotted": "with dots in the key, so not among fields= (pass dotted_keys=True)",
     "unindexed": "missing from the index, as links are from old ones (run `shardpipes index`)",
     "unchecked": "perhaps, in gaps of this index that were not checked (run `shardpipes index`)",
 }
@@ -34,6 +33,8 @@ class Reporter:
     def report(self, files: Mapping[str, LeftOut]) -> None:
         reasons, latest = len(self._total), None
         for path, left_out in files.items():
+            if left_out.keys() == {"hidden"}:  # such as the ._* files that macOS adds
+                continue
             for reason, (count, name) in left_out.items():
                 if (path, reason) not in self._seen:
                     self._seen.add((path, reason))

@@ -57,6 +57,18 @@ def hidden_by_dots(present: Iterable[str], wanted: Collection[str]) -> list[tupl
     return [(name, extension) for name, extension in split if extension in wanted]
 
 
+def is_usual(field: str, wanted: Collection[str]) -> bool:
+    """True for a field that shows that its sample's key was split at the right dot."""
+    return field != KEY and ("." not in field or field in wanted)
+
+
+def dotted_key(path: str, field: str) -> DataError:
+    return DataError(
+        f"{path} has a sample with only fields such as {field!r}, so its key seems to hold a dot. "
+        "Pass dotted_keys=True or, if that is a field's name, list it in fields=."
+    )
+
+
 def check_new_field(path: str, key: str, field: str, present: Collection[str]) -> None:
     if field in present or field == KEY:
         raise DataError(

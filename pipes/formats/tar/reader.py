@@ -26,10 +26,18 @@ from ...storage.shard import open_file
 from .catalog import Index, NoIndex, indexes_of
 from .gaps import unlisted
 from .index import CELL, Summary, cells_of, checks_of, unusable
-from .left_out import LeftOut, Reporter
+from .left_out import Reporter
 from .members import BLOCK, MAX_NAME, has_seal, members, reader_of, seal
 from .merge import checked, merged, stored_fields, stream_merged
-from .names import KEY, MAX_FIELDS, hidden_by_dots, split_name, too_many_fields
+from .names import (
+    KEY,
+    MAX_FIELDS,
+    dotted_key,
+    hidden_by_dots,
+    is_usual,
+    split_name,
+    too_many_fields,
+)
 from .stream import stream_samples
 
 
@@ -145,12 +153,12 @@ class _Table:
                 f"{shard.path} has the field {new[0]!r}, which the first DALI indexes lack. Name "
                 "the fields to read with fields=, or run `shardpipes index` on the files."
             )
+        _check_dots(shard.path, file, summary, self._wanted)
         self._summaries[shard.path] = summary
-        self._reporter.report({shard.path: _dotted(file, summary, self._wanted)})
         return file
 
     def _open_tar(self, shard: Shard) -> File:
-        """Seals vouch for the members that an index lists; this, that there are no more."""
+        """Open the tar, and check that the index lists every member."""
         file, summary = open_file(shard), self._summary(shard)
         try:
             rest = members(reader_of(file), shard.path, summary.end)
@@ -169,16 +177,17 @@ class _Table:
         return file
 
 
-def _dotted(index: File, summary: Summary, wanted: Sequence[str]) -> LeftOut:
-    """The members that are not read since a dot in their key made them another field."""
-    left_out = LeftOut()
-    for name, extension in hidden_by_dots(summary.fields, wanted):
-        lost = cells_of(index, summary, name)["size"] >= 0
-        if extension in summary.fields:
-            lost &= cells_of(index, summary, extension)["size"] < 0
-        if lost.any():
-            left_out.add("dotted", f"*.{name}", int(lost.sum()))
-    return left_out
+def _check_dots(path: str, index: File, summary: Summary, wanted: Sequence[str]) -> None:
+    """Raise if a dot in a key hides a sample's wanted fields or, without any, joins samples."""
+    usual = [name for name in summary.fields if is_usual(name, wanted)]
+    hidden = hidden_by_dots(summary.fields, wanted or usual)
+    for extension in dict.fromkeys(extension for _, extension in hidden):
+        names = [name for name, other in hidden if other == extension]
+        cells = cells_of(index, summary, *names, *usual)
+        has = cells["size"].reshape(-1, summary.samples) >= 0
+        odd = (has[: len(names)].sum(axis=0) > (not wanted)) & ~has[len(names) :].any(axis=0)
+        if odd.any():
+            raise dotted_key(path, names[has[:, odd.argmax()].argmax()])
 
 
 def _stale(path: str, cause: str) -> DataError:

@@ -28,7 +28,7 @@ from ...codecs.image.views import ByEpoch, Views
 from ...codecs.targets.kinds import Target, target_for
 from ...codecs.targets.links import Links
 from ...core.bad import raise_if_bad
-from ...core.collate import as_list, as_sample, has_tensor_type, to_tensor
+from ...core.collate import as_list, as_sample, has_tensor_type, is_json_object, to_tensor
 from ...core.field import UNKNOWN, FieldSpec
 from ...core.lazy import MISSING, Lazy, Record
 from ...core.plan import Applied, Origin, Rows
@@ -279,7 +279,8 @@ class DecodedField(Applied):
 
         for_each(decode_run, -(-len(values) // run), self.threads)
         if out is None:
-            return Results(values, field.spec.ragged)
+            is_json = any(is_json_object(field.name, value, field.spec) for value in values[:8])
+            return Results(values, field.spec.ragged or is_json)
         return _as_results(field.typed(present(decoder, out, 1), values[0]), field.spec.ragged)
 
 
