@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 import shardpipes as sp
-from shardpipes.recipes._released import keeping_checkpoints
 
 __all__ = ["prepare", "train", "val"]
 
@@ -46,7 +45,7 @@ def train(
     torch.Size([1, 32, 32])
     """
     crop = sp.ScaleJitter(size, scale, flip=True, fit=False)
-    return keeping_checkpoints(
+    return (
         sp.list_shards(source)
         .shuffle_shards()
         .split_by_rank()
@@ -68,7 +67,7 @@ def val(
     image: str = "jpg",
     label: str = "png",
 ) -> sp.Pipe:
-    """Whole photos, padded to `size`, and shrunk only if they do not fit.
+    """Whole photos and masks, padded to `size`, or to the largest photo of their batch.
 
     Args:
         source, batch_size, size, ignore, image, label: As in `train`.
@@ -77,15 +76,14 @@ def val(
     >>> segmentation.val("tars", 1, size=64).peek()["label"].unique().tolist()
     [7, 255]
     """
-    fit = sp.ResizeAndPad(size, enlarge=False)
-    return keeping_checkpoints(
+    return (
         sp.list_shards(source)
         .split_by_rank(mask="valid")
         .split_by_worker()
         .read_tar([image, label], index=True)
-        .decode({image: fit, label: sp.Mask(image, fill=ignore, dtype=torch.int64)})
-        .batch(batch_size)
-        .map(partial(_renamed, image=image, label=label))
+        .decode({image: sp.FullImage(), label: sp.Mask(image, dtype=torch.int64)})
+        .batch(batch_size, lists=[image, label])
+        .map(partial(_padded, image=image, label=label, size=size, ignore=ignore))
     )
 
 
@@ -105,3 +103,17 @@ def prepare(source: Any) -> None:
 def _renamed(batch: dict[str, Any], image: str, label: str) -> dict[str, Any]:
     batch["image"], batch["label"] = batch.pop(image), batch.pop(label)
     return batch
+
+
+def _padded(
+    batch: dict[str, Any], image: str, label: str, size: _Size, ignore: int
+) -> dict[str, Any]:
+    least = (size, size) if isinstance(size, int) else size
+    height, width = map(max, zip(least, *(mask.shape for mask in batch[label]), strict=True))
+    for name, fill in [(image, 0), (label, ignore)]:
+        first = batch[name][0]
+        padded = first.new_full((len(batch[name]), *first.shape[:-2], height, width), fill)
+        for row, value in zip(padded, batch[name], strict=True):
+            row[..., : value.shape[-2], : value.shape[-1]] = value
+        batch[name] = padded
+    return _renamed(batch, image, label)

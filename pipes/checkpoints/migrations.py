@@ -22,7 +22,7 @@ from ..stages.node import Node, rewrite
 from ..stages.pack import Pack
 from ..stages.sources import Read
 from .elastic import ElasticLayout
-from .fingerprint import data_of
+from .fingerprint import data_of, fingerprint
 
 
 def checksummed(state: dict[str, Any]) -> list[Any]:
@@ -37,6 +37,7 @@ def upgrade(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
     if state["version"] > 2:
         return state
     state = {"details": [{} for _ in state["chain"]], **state}
+    state = _segmentation_recipe(state, chain, ctx)
     reader = None if state["data"] == data_of(chain) else _old_reader(state, chain)
     if reader:
         state["data"] = data_of(chain)
@@ -51,6 +52,29 @@ def upgrade(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
 def as_released(chain: Node, reader: str | None) -> Node:
     """The same chain, made of stages that choose and order their items as release 0.1 did."""
     return rewrite(chain, _OLD_READERS[reader][1]) if reader else chain
+
+
+def _segmentation_recipe(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
+    """That recipe stored decode, two maps and batch where it now has decode, batch and one map."""
+    calls, ours = state["chain"], fingerprint(chain, ctx)["chain"]
+    for crop, last in [
+        ("random_map(_random_crop)", "map(_renamed)"),
+        ("map(_fit)", "map(_padded)"),
+    ]:
+        for at in range(len(calls) - 3):
+            is_old = calls[at].endswith("_classes})") and calls[at + 1 : at + 3] == [
+                "map(_paired)",
+                crop,
+            ]
+            if is_old and ours[at + 2 : at + 3] == [last]:
+                details = state["details"]
+                calls = [*calls[:at], *ours[at : at + 3], *calls[at + 4 :]]
+                return {
+                    **state,
+                    "chain": calls,
+                    "details": [*details[:at], {}, {}, {}, *details[at + 4 :]],
+                }
+    return state
 
 
 def _last_old_epoch(state: dict[str, Any], chain: Node, ctx: Context) -> int:

@@ -167,7 +167,7 @@ class Array(BytesDecoder):
         object.__setattr__(self, "shape", sides)
 
     def load(self, data: Any) -> NDArray[Any]:
-        """Decode the bytes of one array.
+        """Decode `data`, the bytes of one array.
 
         >>> Array("uint8").load(b"ab")
         array([97, 98], dtype=uint8)

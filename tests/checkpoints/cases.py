@@ -363,6 +363,7 @@ RECIPES = {
         _texts,
     ),
     "segmentation": (lambda: segmentation.train("pairs/*.tar", 3, size=8), _least("label")),
+    "segmentation, val": (lambda: segmentation.val("pairs/*.tar", 3, size=24), _least("label")),
     "coco": (
         lambda: coco.train("coco", 3, size=16),
         lambda batch: [int(target["image_id"]) for target in batch["target"]],

@@ -71,7 +71,7 @@ def test_only_the_recipes_that_the_manual_names_import_inner_modules():
         return set(re.findall(r"^ *(?:from|import) (shardpipes\S*|\.\S*)", text, re.MULTILINE))
 
     inner = [name for name in RECIPES if imported(name) - {*MODULES}]
-    assert inner == ["imagenet", "lerobot", "segmentation"]
+    assert inner == ["imagenet", "lerobot"]
 
 
 def test_the_version_is_that_of_the_installed_package():

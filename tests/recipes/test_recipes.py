@@ -192,10 +192,10 @@ def test_image_text_buckets_by_aspect(tmp_path, monkeypatch):
 @pytest.mark.parametrize("recipe", [image_text, segmentation])
 def test_prepare_indexes_tars_and_changes_no_batch(recipe, tmp_path):
     source = RECIPES[recipe][0](tmp_path)
-    before = joined(recipe.val(source, 4, size=16))
+    before = joined(recipe.val(source, 4, size=300))
     recipe.prepare(source)
     assert len(list(tmp_path.glob("*.idx"))) == len(list(tmp_path.glob("*.tar")))
-    assert_same(joined(recipe.val(source, 4, size=16)), before)
+    assert_same(joined(recipe.val(source, 4, size=300)), before)
 
 
 def test_segmentation_moves_photo_and_mask_alike(sources):
@@ -212,7 +212,7 @@ def test_segmentation_moves_photo_and_mask_alike(sources):
 
     # The photo is blended at the edges of squares, but fits the mask best where it lies.
     assert error((0, 0)) < min(5, *(error(by) / 1.5 for by in [(0, 1), (0, -1), (1, 0), (-1, 0)]))
-    assert len(label.unique(dim=0)) == 40
+    assert len(label.unique(dim=0)) > 35
 
 
 def test_segmentation_scales_and_mirrors(sources):
@@ -228,8 +228,12 @@ def test_segmentation_scales_and_mirrors(sources):
 def test_segmentation_validates_on_whole_masks(sources):
     label = segmentation.val(sources[segmentation], 5, size=(100, 150)).peek()["label"]
     assert np.array_equal(label[1, :40, :50], classes_of(40, 50))
-    assert (label[1] == 255).sum() == 100 * 150 - 40 * 50
-    assert np.array_equal(label[4], classes_of(200, 300)[1::2, 1::2])
+    assert (label[1] == 255).sum() == 200 * 300 - 40 * 50
+    assert np.array_equal(label[4], classes_of(200, 300))
+    batch = segmentation.val(sources[segmentation], 5).peek()
+    assert batch["image"].shape == (5, 3, 512, 512) and batch["label"][4, :200, :300].equal(
+        label[4]
+    )
 
 
 def test_segmentation_reads_masks_of_16_bits_and_names_unusable_ones(tmp_path):

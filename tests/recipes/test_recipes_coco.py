@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from support.photos import saved
+from support.photos import opened, saved, turned
 
 import shardpipes as sp
 from shardpipes.recipes import coco
@@ -116,8 +116,124 @@ def test_a_torchvision_model_takes_the_batches(paths):
         (lambda content: content["annotations"][0].update(category_id=5), "does not list"),
         (lambda content: content["images"][2].update(height=7), r"102\.jpg is 176 x 120"),
         (lambda content: content["images"][2].update(file_name="gone.jpg"), r"gone\.jpg"),
+        (lambda content: content["images"][2].pop("file_name"), r"images\[2\] has no file_name"),
+        (lambda content: content["images"][2].update(id="100"), "two images have the id '100'"),
+        (lambda content: content["categories"][2].update(id=1), "two categories"),
+        (lambda content: content["annotations"][3].pop("bbox"), r"annotations\[3\] has no bbox"),
+        (lambda content: content["annotations"][3].update(bbox=[]), r"\[3\].*bbox \[\]"),
+        (lambda content: content["annotations"][3].update(bbox=[5, 5, -2, 2]), "negative"),
+        (lambda content: content["annotations"][3].update(bbox=[5, 5, None, 2]), "bbox"),
+        (lambda content: content["annotations"][3].update(keypoints=[5, 5]), "keypoints"),
     ],
 )
 def test_faults_are_named(tmp_path, change, message):
     with pytest.raises(sp.DataError, match=message):
         coco.prepare(*make_coco(tmp_path, change))
+
+
+@pytest.mark.parametrize("outline", [None, []])
+def test_a_missing_outline_matters_only_for_masks(tmp_path, outline):
+    coco.prepare(*make_coco(tmp_path, lambda c: c["annotations"][0].update(segmentation=outline)))
+    assert len(coco.val(tmp_path / "paged", 8, size=32).peek()["target"][1]["boxes"]) == 2
+    with pytest.raises(sp.DataError, match=r"sample 1.*no segmentation"):
+        coco.val(tmp_path / "paged", 8, size=32, masks=True).peek()
+
+
+def perfect_results(paths, **options):
+    found = []
+    for batch in coco.val(paths[2], 3, **options):
+        truth = [{**t, "scores": torch.ones(len(t["boxes"]))} for t in batch["target"]]
+        found += coco.results(batch, truth, coco.categories(paths[0]))
+    return json.loads(json.dumps(found))
+
+
+def test_ids_and_sizes_as_text_and_flat_polygons(tmp_path):
+    def as_exported(content):
+        for image in content["images"]:
+            image.update(id=f"img_{image['id']}", width=str(image["width"]))
+        del content["images"][1]["width"], content["images"][1]["height"]
+        for category in content["categories"]:
+            category["id"] = f"c{category['id']}"
+        for entry in content["annotations"]:
+            entry.update(
+                image_id=f"img_{entry['image_id']}", category_id=f"c{entry['category_id']}"
+            )
+        content["annotations"][0]["segmentation"] = content["annotations"][0]["segmentation"][0]
+
+    coco.prepare(*(paths := make_coco(tmp_path, as_exported)))
+    expected = json.loads(paths[0].read_text())["annotations"]
+    for ours, theirs in zip(perfect_results(paths, size=256), expected, strict=True):
+        assert [ours[key] for key in ("image_id", "category_id")] == [
+            theirs["image_id"],
+            theirs["category_id"],
+        ]
+        assert ours["bbox"] == pytest.approx(theirs["bbox"], abs=1e-3)
+    target = coco.val(paths[2], 2, size=168, masks=True).peek()["target"][1]
+    assert target["masks"][0].sum() == 40 * 50
+
+
+@pytest.mark.parametrize("max_side", [None, 100])
+@pytest.mark.parametrize(("orientation", "upright"), [(3, True), (3, False), (6, True), (6, False)])
+def test_boxes_lie_on_their_objects_in_turned_photos(tmp_path, orientation, upright, max_side):
+    photo = turned(annotated(2)[0], orientation)
+    seen = np.asarray(annotated(2)[0] if upright else opened(photo))[..., 0] > 127
+    rows, columns = seen.nonzero()
+    box = [int(n) for n in (columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1)]
+    image = {"id": 1, "file_name": "a.jpg", "height": len(seen), "width": len(seen[0])}
+    entry = {"image_id": 1, "category_id": 1, "bbox": box}
+    content = {"images": [image], "categories": [{"id": 1}], "annotations": [entry]}
+    (tmp_path / "a.jpg").write_bytes(photo)
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    options = {"upright": False} if (orientation, upright) == (3, False) else {}
+    coco.prepare(tmp_path / "a.json", tmp_path, tmp_path / "out", max_side=max_side, **options)
+    batch = coco.val(tmp_path / "out", 1, size=176).peek()
+    left, top, right, bottom = batch["target"][0]["boxes"][0].int().tolist()
+    assert batch["image"][0, 0, top:bottom, left:right].float().mean() > 220
+
+
+def with_people(content):
+    """Small objects with slanted outlines, of which some cross the edge or have no keypoints."""
+    rng, names = np.random.default_rng(0), ["nose", "left_eye", "Right_eye", "ear_r", "ear_l"]
+    content["categories"] = [{"id": 1, "name": "person", "keypoints": names}]
+    content["annotations"], content["info"] = [], {}
+    for number in range(60):
+        corner, side = rng.uniform(0, 90, 2), rng.uniform(6, 30)
+        outlines = corner + side * rng.uniform(-0.2, 1, (1 + number % 2, 6, 2))
+        points = np.c_[corner + side * rng.random((5, 2)), [2, 2, 1, 2, 0]] * (number > 6)
+        points[4] = 0
+        entry = {"id": number + 1, "image_id": 101 + number % 7, "category_id": 1, "iscrowd": 0}
+        entry |= {"bbox": [*corner, side, side], "area": side**2}
+        entry["segmentation"] = outlines.reshape(-1, 12).round(2).tolist()
+        entry |= {"keypoints": points.ravel().tolist(), "num_keypoints": 4 * (number > 6)}
+        content["annotations"].append(entry)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("size", "max_side"), [(216, None), (333, None), (256, 100)])
+def test_the_ground_truth_scores_an_ap_of_1(tmp_path, size, max_side):
+    evaluation = pytest.importorskip("pycocotools.cocoeval")
+    coco.prepare(*(paths := make_coco(tmp_path, with_people)), max_side=max_side)
+    truth = pytest.importorskip("pycocotools.coco").COCO(paths[0])
+    found = perfect_results(paths, size=size, masks=True, keypoints=True)
+    expected = [
+        truth.annToRLE(a)["counts"].decode() for n in truth.imgs for a in truth.imgToAnns[n]
+    ]
+    assert [entry["segmentation"]["counts"] for entry in found] == expected
+    for kind in ["bbox", "segm", "keypoints"]:
+        scores = evaluation.COCOeval(truth, truth.loadRes(found), kind)
+        scores.params.kpt_oks_sigmas = np.full(5, 0.025)
+        scores.evaluate(), scores.accumulate(), scores.summarize()
+        assert scores.stats[0] == pytest.approx(1)
+
+
+def test_left_and_right_keypoints_swap_in_mirrored_photos(tmp_path):
+    def looking_ahead(content):
+        with_people(content)
+        for entry in content["annotations"]:
+            entry["keypoints"] = [50, 50, 2, 60, 50, 2, 40, 50, 2, 30, 50, 2, 70, 50, 2]
+
+    coco.prepare(*make_coco(tmp_path, looking_ahead))
+    pipe = coco.train(tmp_path / "paged", 8, size=256, scale=(1, 1), keypoints=True)
+    x = torch.cat([target["keypoints"][..., 0] for target in pipe.peek()["target"]])
+    assert len(x) == 60 and (x[:, 0] < 100).any() and (x[:, 0] > 150).any()
+    assert (x[:, 1] > x[:, 2]).all() and (x[:, 4] > x[:, 3]).all()

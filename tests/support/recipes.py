@@ -185,7 +185,7 @@ RECIPES = {
     imagenet: (make_imagenet, {"size": 16}, {}),
     cifar: (make_cifar, {}, {}),
     image_text: (make_image_text, {"size": 16, "tokenize": lengths}, {}),
-    segmentation: (make_segmentation, {"size": 48}, {}),
+    segmentation: (make_segmentation, {"size": (200, 300)}, {}),
     latents: (make_latents, {"shapes": SHAPES}, {}),
     volumes: (make_volumes, {}, {"patch": (2, 3, 4)}),
     video_clips: (make_video_clips, {"size": 8, "frames": 3, "dilation": 2}, {}),

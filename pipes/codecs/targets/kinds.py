@@ -17,7 +17,9 @@ from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
 from ..extensions import checked_dtype
 from ..image.decoder import ImageDecoder
-from ..image.geometry import Shape
+from ..image.exif import upright_size
+from ..image.geometry import Shape, has_proportions
+from ..image.limits import check_size
 from ..image.read import read_header
 from . import outlines
 from .placement import Placement
@@ -168,11 +170,14 @@ class InstanceMasks(Target):
                     "one, or leave out the masks"
                 )
             if isinstance(item, list | tuple):
-                for polygon in [item] if isinstance(item[0], numbers.Real) else item:
-                    corners = placement.points(_polygon(polygon, placement))
-                    outlines.fill_polygon(mask, corners - (visible.left, visible.top))
-                continue
-            if _is_run_length_code(item):
+                is_flat = isinstance(item[0], numbers.Real)
+                polygons = [_polygon(each, placement) for each in ([item] if is_flat else item)]
+                if not getattr(placement.decoder.base, "is_exact", False):
+                    for corners in map(placement.points, polygons):
+                        outlines.fill_polygon(mask, corners - (visible.left, visible.top))
+                    continue
+                item = _drawn_as_coco(polygons, placement.first)
+            elif _is_run_length_code(item):
                 item = outlines.from_runs(item, placement.decoder.max_pixels)
             mask[...] = placement.read(item, self.stretch) != 0
         return masks
@@ -330,6 +335,19 @@ def _polygon(value: Any, placement: Placement) -> NDArray[np.float64]:
         raise DataError(f"a polygon must hold pairs of x and y, not {corners.size} numbers")
     _check_fractions(corners, placement, "polygons")
     return corners.reshape(-1, 2)
+
+
+def _drawn_as_coco(polygons: list[NDArray[Any]], placement: Placement) -> NDArray[Any]:
+    """Draw polygons at the size that they were made for, or for fractions at the image's."""
+    given = placement.canvas_size
+    size = upright_size(placement.size, placement.orientation)
+    if min(given) > 2 and has_proportions(whole := (round(given[0]), round(given[1])), size):
+        size = whole
+    check_size(*size, placement.decoder.max_pixels, "the mask")
+    mask = np.zeros(size, np.uint8, order="F")
+    for corners in polygons:
+        outlines.fill_polygon_as_coco(mask, corners * np.divide(size, given)[::-1])
+    return mask
 
 
 def _check_fractions(values: NDArray[Any], placement: Placement, what: str) -> None:

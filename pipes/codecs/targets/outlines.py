@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes
 from ...errors import DataError
-from ..image.limits import check_size
+from ..image.limits import MAX_SIDE, check_size
 
 
 def fill_polygon(mask: Bytes, corners: NDArray[np.float64]) -> None:
@@ -26,6 +26,34 @@ def fill_polygon(mask: Bytes, corners: NDArray[np.float64]) -> None:
     crossings = np.zeros((bottom - top, right + 1 - left), np.uint8)
     np.bitwise_xor.at(crossings, (rows - top, columns - left), 1)
     mask[top:bottom, left:right] |= np.bitwise_xor.accumulate(crossings, 1)[:, :-1]
+
+
+def fill_polygon_as_coco(mask: Bytes, corners: NDArray[np.float64]) -> None:
+    """Set the pixels that pycocotools sets, by which predictions are scored.
+
+    It rounds the corners to a grid of fifths of a pixel, and steps along each edge on that grid.
+    """
+    height, width = mask.shape
+    if np.abs(corners).max(initial=0) > 2 * MAX_SIDE:
+        raise DataError("a polygon lies far outside its image")
+    starts = np.trunc(5 * corners + 0.5)
+    stops = np.roll(starts, -1, 0)
+    spans = np.abs(stops - starts)
+    steps = spans.max(1, initial=0).astype(int)
+    # Rounding is the same in both directions, since each edge is drawn along its rising axis.
+    is_backward = np.take_along_axis(starts > stops, spans.argmax(1)[:, None], 1)
+    low, high = np.where(is_backward, stops, starts), np.where(is_backward, starts, stops)
+    edge = np.repeat(np.arange(len(steps)), steps + 1)
+    step = np.arange(len(edge)) - (np.cumsum(steps + 1) - steps - 1)[edge]
+    step = np.where(is_backward[edge, 0], steps[edge] - step, step)
+    slopes = (high - low) / np.maximum(steps, 1)[:, None]
+    x, y = np.trunc(low[edge] + slopes[edge] * step[:, None] + 0.5).astype(int).T
+    columns, fifth = np.divmod(np.where(x[1:] < x[:-1], x[1:], x[1:] - 1), 5)
+    crosses = (x[1:] != x[:-1]) & (fifth == 2) & (columns >= 0) & (columns < width)
+    rows = ((np.minimum(y[1:], y[:-1]) + 2) // 5).clip(0, height)
+    crossings = np.zeros(height * width + 1, np.uint8)
+    np.bitwise_xor.at(crossings, (columns * height + rows)[crosses], 1)
+    mask |= np.bitwise_xor.accumulate(crossings)[:-1].reshape(width, height).T
 
 
 def from_runs(code: Mapping[str, Any], max_pixels: int) -> Bytes:
