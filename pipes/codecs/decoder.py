@@ -4,6 +4,7 @@ import errno
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,6 +63,9 @@ class Decoder(ABC):
     seeks: ClassVar[bool] = False
     is_random: bool = True
     functions: Sequence[Any] = ()
+    measures: Mapping[str | None, Callable[[NDArray[Any]], NDArray[Any]]] = MappingProxyType({})
+    """By the key of a `Measure`: a function from its results for stored values to those for
+    decoded ones."""
 
     @abstractmethod
     def decode(self, source: Any, key: int, out: Any = None) -> Any:

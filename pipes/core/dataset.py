@@ -73,8 +73,13 @@ class Column(ABC):
         return np.concatenate(found)
 
 
-Measure = Callable[[Column, Ints], NDArray[Any]]
-"""Gives one value for each of some samples of a column, such as its length."""
+@dataclass(frozen=True)
+class Measure:
+    """Gives a value for each of some samples of a column, such as its length."""
+
+    of: Callable[[Column, Ints], NDArray[Any]]
+    key: str | None = None
+    """Names a costly measure of integers, whose results the machine's cache then keeps."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..core.collate import to_array
 from ..core.dataset import Column, Measure
 from ..core.plan import Context
 from ..errors import UsageError
-from .durations import headers
+from .durations import SOUND_HEADERS
 from .node import Node, Stage, linearize, rebase
 
 _SCAN = 1 << 18
@@ -57,12 +57,12 @@ def length_of(fixed: Node) -> int:
 
 def read_field(fixed: Node, name: Any) -> NDArray[Any]:
     """The value of a field for every item: an array of objects, unless they are numbers."""
-    return _scan(fixed, name, _read)
+    return _scan(fixed, name, Measure(_read))
 
 
 def read_at(fixed: Node, name: Any, ids: Ints) -> NDArray[Any]:
     """The same for the items `ids`."""
-    return fixed.scan(name, ids, _read)
+    return fixed.scan(name, ids, Measure(_read))
 
 
 def _read(column: Column, ids: Ints) -> NDArray[Any]:
@@ -115,17 +115,17 @@ def labels_of(fixed: Node, given: Any) -> Ints:
 
 def read_lengths(fixed: Node, name: Any) -> Ints:
     """`len(item[name])` for every item. Most formats tell it without reading the values."""
-    return _scan(fixed, name, partial(_lengths, name))
+    return _scan(fixed, name, Measure(partial(_lengths, name)))
 
 
 def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
     """`read_lengths` for the items `ids` alone."""
-    return fixed.scan(name, ids, partial(_lengths, name))
+    return fixed.scan(name, ids, Measure(partial(_lengths, name)))
 
 
 def read_headers(fixed: Node, name: Any) -> Ints:
     """For every item, the samples of one channel and the rate of a field of sound."""
-    return _scan(fixed, name, headers).reshape(-1, 2)
+    return _scan(fixed, name, SOUND_HEADERS).reshape(-1, 2)
 
 
 def _lengths(name: Any, column: Column, ids: Ints) -> Ints:

@@ -27,9 +27,9 @@ from ..formats.arrow.held import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
 from ..storage.shard import name_of, settings_of
-from .durations import headers, kept_headers
 from .functions import with_seeded_globals
 from .item_fields import classes_of, column_of
+from .measures import measured
 from .node import Node, Reordering, node
 from .split import WORKER_SPLIT
 from .traits import Traits
@@ -56,7 +56,7 @@ class Items(Node):
         return Traits(fields=_labelled(self.items))
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
-        return measure(column_of(self.items, name), ids)
+        return measure.of(column_of(self.items, name), ids)
 
     def plan(self, ctx: Context) -> Plan:
         length, group = len(self.items), ctx.batch_size or _GROUP
@@ -275,9 +275,7 @@ class Read(Node):
             raise UsageError(
                 f"there is no field {name!r}; choose from {list(self.dataset.columns)}"
             )
-        if measure is headers:
-            return kept_headers(self.dataset, name, ids, self.cache())
-        return measure(self.dataset.columns[name], ids)
+        return measured(measure, self.dataset, name, ids, self.cache())
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)

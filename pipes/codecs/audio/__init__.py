@@ -4,6 +4,6 @@ libsndfile does the decoding. It passes over damage and takes a file that is cut
 shorter one, so each format has a module here that checks what it does not.
 """
 
-from .decoder import Audio, open_sound
+from .decoder import HEADERS, Audio, open_sound
 
-__all__ = ["Audio", "open_sound"]
+__all__ = ["HEADERS", "Audio", "open_sound"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from pathlib import Path
@@ -25,6 +26,7 @@ from .sound import Samples, Sound, Stream, cut_short, sound_file
 from .wav import Wav
 
 MAX_SAMPLES = 1 << 28
+HEADERS = "sound-headers-v2"  # the key of the measure of each file's length and rate
 RATES = range(1_000, 768_001)
 _MAX_FRAMES = 1 << 36  # as in FLAC
 _REACH = 128  # of the resampler's filter to each side, in samples of the lower rate
@@ -125,6 +127,10 @@ class Audio(Decoder):
             return total, np.rint(self.seconds * rate).astype(np.int64), rate
         start = 0 if isinstance(self.start, str) else self.start
         return total, total - np.rint(start * rate).astype(np.int64), rate
+
+    @property
+    def measures(self) -> Mapping[str | None, Callable[[Ints], Ints]]:  # type: ignore[override]
+        return {HEADERS: self._measured}
 
     def _measured(self, files: Ints) -> Ints:
         """The results' lengths and rates, from those of the files. Bad ones have zeros."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..._util.arrays import Ints, Keys
 from ..._util.randomness import derive
 from ..._util.threads import fair_share, ordered_map
-from ...codecs import Audio, Decoder, Mask, is_image
+from ...codecs import Decoder, Mask, is_image
 from ...codecs.image.views import ByEpoch
 from ...core.collate import collate
 from ...core.dataset import Column, Measure
@@ -26,7 +26,6 @@ from ...core.lazy import MISSING, Lazy, Record
 from ...core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ...errors import DataError, UsageError
 from ...storage.source import UnreadableError
-from ..durations import headers
 from ..functions import Map
 from ..node import Node, Stage, node
 from ..traits import Traits
@@ -101,11 +100,12 @@ class Decode(Stage):
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         if (decoder := self._decoder(Context()).field(name)) is None:
             return self.upstream.scan(name, ids, measure)
-        if measure is headers and isinstance(decoder.decoder, Audio):
-            return decoder.decoder._measured(self.upstream.scan(name, ids, measure))
+        if convert := decoder.decoder.measures.get(measure.key):
+            return convert(self.upstream.scan(name, ids, measure))
         if decoder.chosen:  # it may draw at random
             return super().scan(name, ids, measure)
-        return self.upstream.scan(name, ids, lambda c, at: measure(_DecodedColumn(c, decoder), at))
+        decoded = Measure(lambda column, at: measure.of(_DecodedColumn(column, decoder), at))
+        return self.upstream.scan(name, ids, decoded)
 
     def check(self, ctx: Context) -> None:
         if self.replaces:
