@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from ._util.validate import check_choice, check_int, check_seed, is_a
 from .errors import UsageError
-from .formats.arrow.held import rows_of_table
+from .formats.arrow.in_memory import rows_of_table
 from .formats.files.folders import ImageTree
 from .formats.files.labels import Classes, ClassNames, LabelType
 from .formats.files.lists import open_list

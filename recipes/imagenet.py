@@ -9,7 +9,7 @@ import torch
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.formats.files.tables import read_text, split_lines
+from shardpipes.formats.files.delimited import read_text, split_lines
 
 __all__ = ["batch_operations", "normalize", "prepare", "train", "val"]
 

@@ -33,6 +33,7 @@ from ..formats.paged.classes import CLASSES, pack_classes, parse_classes
 from ..pipe import Pipe
 from ..storage.folder import Folder, open_folder
 from ..writing import write_paged
+from ..writing.shards import SHARD_BYTES
 from ..writing.tar import write_tar
 from ..writing.values import pack_image
 from . import inputs, options
@@ -49,7 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--to", choices=("paged", "tar"), default="paged", help="(default: paged)")
     existing("--overwrite", action="store_true", help="replace the dataset in OUT")
     existing("--append", action="store_true", help="add to the dataset in OUT")
-    add("--shard-bytes", type=options.size, metavar="SIZE", help="such as 1G (default: 256M)")
+    add(
+        "--shard-bytes",
+        type=options.size,
+        default=SHARD_BYTES,
+        metavar="SIZE",
+        help="such as 1G (default: 256M)",
+    )
     add("--classes", metavar="FILE", help="class names, one a line, in the order of their labels")
     add(
         "--type",
@@ -140,7 +147,7 @@ def _to_paged(
             args.out,
             types=dict(args.type),
             workers=workers,
-            shard_bytes=args.shard_bytes or 256 << 20,
+            shard_bytes=args.shard_bytes,
             overwrite=args.overwrite,
             append=args.append,
             part=part,
@@ -174,7 +181,7 @@ def _to_tar(pipe: Pipe, source: inputs.Input, args: argparse.Namespace, folder: 
         written = write_tar(
             samples,
             args.out,
-            shard_bytes=args.shard_bytes or 256 << 20,
+            shard_bytes=args.shard_bytes,
             overwrite=args.overwrite,
             storage_options=args.storage_options,
         )

@@ -14,7 +14,7 @@ from ..core.dataset import Column
 from ..core.field import UNKNOWN
 from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import UsageError
-from ..formats.arrow.held import label_names
+from ..formats.arrow.in_memory import label_names
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import UsageError
-from ..formats.arrow.held import with_own_bytes
+from ..formats.arrow.in_memory import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
 from ..storage.shard import name_of, settings_of

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .._util.arrays import place, starts_of
+from .._util.arrays import starts_of
 from .._util.threads import ordered_map
-from ..core.dataset import Dataset
-from ..core.lazy import Lazy
 from ..errors import DataError, UsageError
 from ..formats.paged.classes import read_classes
 from ..formats.paged.damage import Damage, Range, examine, merged
@@ -21,9 +19,11 @@ from ..formats.paged.pages import PagedFiles
 from ..formats.paged.reader import assemble
 from ..formats.paged.schema import Schema
 from ..formats.paged.shard import Entry
+from ..stages.choose import Select
+from ..stages.sources import Read
 from ..storage import Shard, list_files
 from ..storage.shard import name_of, open_file, sibling
-from .inputs import LazySource
+from .inputs import ChainSource
 from .paged import write_paged
 from .transaction import OUR_SHARD, Marker, Output, footer_of
 
@@ -244,26 +244,7 @@ class _Examined(PagedFiles):
         pass
 
 
-class _GoodSamples(LazySource):
-    """Ranges of a dataset's samples, one after another."""
-
-    def __init__(self, dataset: Dataset, schema: Schema, ranges: list[Range]) -> None:
-        self._dataset, self.schema = dataset, schema
-        self._firsts, stops = np.array(ranges).T
-        self._starts = starts_of(stops - self._firsts)
-        self.classes = read_classes(dataset.shards[:1])
-        super().__init__(int(self._starts[-1]))
-
-    def take(self, start: int, stop: int) -> Lazy:
-        run, step = place(self._starts, np.arange(start, stop))
-        ids = self._firsts[run] + step
-        return self._dataset.take(ids, ids.astype(np.uint64))
-
-    def fingerprint(self) -> str:
-        return str(self._dataset.identity)
-
-
-def _good_samples(found: DatasetStatus, damage: dict[str, list[Damage]]) -> _GoodSamples:
+def _good_samples(found: DatasetStatus, damage: dict[str, list[Damage]]) -> ChainSource:
     shards, entries, first = [], [], 0
     good: list[Range] = []
     for name, entry in found.entries.items():
@@ -278,4 +259,11 @@ def _good_samples(found: DatasetStatus, damage: dict[str, list[Damage]]) -> _Goo
     if not good or found.schema is None:
         raise DataError("no sample can be salvaged. Restore the dataset from a copy.")
     dataset = assemble(_Examined(shards, entries, found.schema.page), found.schema, entries, None)
-    return _GoodSamples(dataset, found.schema, good)
+    mask = np.zeros(len(dataset), bool)
+    for start, stop in good:
+        mask[start:stop] = True
+    source = ChainSource(
+        Select.of(Read(dataset), "select(...)", mask), identity=str(dataset.identity)
+    )
+    source.schema, source.classes = found.schema, read_classes(shards[:1])
+    return source

@@ -1,14 +1,14 @@
-"""What users hand to the writer, cut into pieces that can be encoded anywhere."""
+"""The writer's input, cut into pieces that can be encoded anywhere."""
 
 from __future__ import annotations
 
 import copy
 import itertools
-import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,19 +16,16 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 from PIL import Image
-from torch.utils.data import IterableDataset
 
-from .._util.validate import is_a
 from ..core.collate import to_array
 from ..core.columns import Arrays
-from ..core.dataset import Dataset
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record, TableField
+from ..core.plan import Context, Plan
 from ..errors import DataError, UsageError
-from ..formats.arrow.held import rows_of_table, with_own_bytes
 from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
-from ..stages.item_fields import classes_of
+from ..stages.node import Node
 from ..stages.traits import Traits
 from .images import reduce_image
 
@@ -62,7 +59,7 @@ class Source(ABC):
         return self
 
     def fingerprint(self) -> str:
-        """What tells this input from another, beyond its examples."""
+        """Text that identifies the input, beyond its examples. Unfinished writes store it."""
         return ""
 
     def examples(self) -> Iterator[Piece]:
@@ -91,26 +88,23 @@ class Piece:
     @staticmethod
     def of(samples: list[Any], start: int) -> Piece:
         """A piece that brings its samples with it."""
-        return Piece(SequenceSource(samples, start), start, start + len(samples))
+        return Piece(ListSource(samples, start), start, start + len(samples))
 
 
-class SequenceSource(Source):
-    """A sequence or a map-style dataset, whose first item is sample number `first`."""
+class ListSource(Source):
+    """Samples in memory, the first of which is sample number `first`."""
 
-    def __init__(self, items: Any, first: int = 0) -> None:
+    def __init__(self, items: Sequence[Any], first: int = 0) -> None:
         self._items, self._first, self.count = items, first, first + len(items)
-        self.classes = classes_of(items)
 
-    def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any]]:
-        return {}, (self._items[index - self._first] for index in range(start, stop))
+    def read(self, start: int, stop: int) -> tuple[Columns, Sequence[Any]]:
+        return {}, self._items[start - self._first : stop - self._first]
 
     def narrow(self, start: int, stop: int) -> Source:
-        if isinstance(self._items, list | tuple):
-            return SequenceSource(self._items[start - self._first : stop - self._first], start)
-        return self
+        return ListSource(self.read(start, stop)[1], start)
 
 
-class ColumnSource(Source):
+class ArraySource(Source):
     """A dict of arrays or lists, each with one value a sample."""
 
     def __init__(self, columns: Mapping[str, Any], first: int = 0) -> None:
@@ -131,7 +125,7 @@ class ColumnSource(Source):
         return {}, (dict(zip(cut, row, strict=True)) for row in zip(*cut.values(), strict=True))
 
     def narrow(self, start: int, stop: int) -> Source:
-        return ColumnSource(self._cut(start, stop), start)
+        return ArraySource(self._cut(start, stop), start)
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
@@ -149,22 +143,31 @@ class ColumnSource(Source):
         return {name: values[rows] for name, values in self._columns.items()}
 
 
-class LazySource(Source):
-    """Samples that come as `Lazy` values. Stored arrays among them are copied a block at a time."""
+class ChainSource(Source):
+    """One epoch of an indexed chain. Stored arrays are copied a block at a time."""
 
-    sparse = True
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        if count and isinstance(first := self.take(0, 1), Record):
+    def __init__(
+        self, chain: Node, epoch: int = 0, *, identity: str = "", sparse: bool = True
+    ) -> None:
+        self._chain, self._epoch, self._identity, self.sparse = chain, epoch, identity, sparse
+        self.kinds, self.classes = chain.traits.kinds if sparse else {}, _classes(chain.traits)
+        self.count = self._plan.length
+        if self.count and isinstance(first := self._take(0, 1), Record):
             self.names = list(first.fields)
             self.by_block = all(map(_is_block, first.fields.values()))
 
-    @abstractmethod
-    def take(self, start: int, stop: int) -> Lazy: ...
+    @cached_property
+    def _plan(self) -> Plan:
+        return self._chain.plan(self._chain.seeded(Context(epoch=self._epoch)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plan"}
+
+    def _take(self, start: int, stop: int) -> Lazy:
+        return self._plan.select(self._epoch * self.count + np.arange(start, stop)).items
 
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any] | None]:
-        lazy = self.take(start, stop)
+        lazy = self._take(start, stop)
         lazy.prefetch()
         if not isinstance(lazy, Record):
             return {}, lazy
@@ -172,21 +175,8 @@ class LazySource(Source):
         rest = {name: values for name, values in lazy.fields.items() if name not in columns}
         return columns, Record(rest, len(lazy)) if rest else None
 
-
-class TableSource(LazySource):
-    """The rows of an Arrow table or a DataFrame."""
-
-    def __init__(self, rows: Dataset) -> None:
-        self._rows, specs = rows, {name: column.spec for name, column in rows.columns.items()}
-        self.kinds = {name: spec.kind for name, spec in specs.items() if spec.kind}
-        self.classes = specs.get(LABEL, UNKNOWN).classes
-        super().__init__(len(rows))
-
-    def take(self, start: int, stop: int) -> Lazy:
-        return self._rows.take(ids := np.arange(start, stop), ids.astype(np.uint64))
-
     def fingerprint(self) -> str:
-        return str(self._rows.identity)
+        return self._identity
 
 
 class StreamSource:
@@ -196,10 +186,15 @@ class StreamSource:
     names: Sequence[str] = ()
     by_block = False
 
-    def __init__(self, samples: Iterable[Any], traits: Traits | None = None) -> None:
-        """`traits` are those of a pipe."""
+    def __init__(
+        self,
+        samples: Iterable[Any],
+        traits: Traits | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        """A pipe has `traits`; any other iterable may have `classes`."""
         self.kinds, self.sparse = traits.kinds if traits else {}, traits is not None
-        self.classes = traits.fields.get(LABEL, UNKNOWN).classes if traits else classes_of(samples)
+        self.classes = _classes(traits) if traits else classes
         self._samples = _snapshots(samples)
         self._head: list[Any] = []
         self._error: DataError | None = None
@@ -227,32 +222,6 @@ class StreamSource:
             yield Piece.of(items, start)
 
 
-def source_of(samples: Any, decoded: Collection[str] = ()) -> Source | StreamSource:
-    """The fields named in `decoded` go to functions of the user's."""
-    if isinstance(samples, str | bytes | os.PathLike):
-        raise UsageError(
-            f"write_paged takes samples, not the path {samples!r:.200}. Give it a pipe such as "
-            "image_folder(path) or list_shards(path).read_tar()."
-        )
-    if isinstance(samples, Source):
-        return samples
-    if is_a(samples, "datasets", "DatasetDict"):
-        raise UsageError(f"a DatasetDict holds the splits {list(samples)}. Write one at a time.")
-    if isinstance(samples, Mapping):
-        return ColumnSource(samples)
-    if (rows := rows_of_table(samples)) is not None:
-        return TableSource(rows)
-    by_number = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
-    if by_number and not isinstance(samples, IterableDataset):
-        return SequenceSource(with_own_bytes(samples, decoded=decoded))
-    if isinstance(samples, Iterable):
-        return StreamSource(with_own_bytes(samples, decoded=decoded))
-    raise UsageError(
-        "write_paged takes a pipe, a map-style dataset, an iterable of dicts or a dict of arrays, "
-        f"not {type(samples).__name__}"
-    )
-
-
 def memory_size(value: Any) -> int:
     """Roughly the bytes that a value holds in memory."""
     if isinstance(value, Mapping | tuple):
@@ -260,6 +229,10 @@ def memory_size(value: Any) -> int:
     if isinstance(value, Image.Image):
         return 4 * value.width * value.height
     return int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
+
+
+def _classes(traits: Traits) -> Sequence[str] | None:
+    return traits.fields.get(LABEL, UNKNOWN).classes
 
 
 def _ranges(size: int, per_shard: int) -> Iterator[tuple[int, int]]:

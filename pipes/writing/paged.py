@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from tqdm import tqdm
 from .._util import ranks
 from .._util.validate import check_callable, check_int
 from ..codecs import ImageDecoder, Jpeg, Pixels, Video
-from ..epochs.runner import Runner
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.classes import (
     CLASSES,
@@ -28,11 +26,11 @@ from ..formats.paged.classes import (
     pack_classes,
     parse_classes,
 )
+from .chains import source_of
 from .encoding import Preparer
 from .inference import Inferred, infer, parse_types, read_examples
-from .inputs import Piece, Source, StreamSource, source_of
-from .pipe_input import pipe_source
-from .shards import Progress, ShardWriter
+from .inputs import Piece, Source, StreamSource
+from .shards import SHARD_BYTES, Progress, ShardWriter
 from .transaction import Output, Transaction, begin
 from .workers import worker_map
 
@@ -64,7 +62,7 @@ def write_paged(
     encode: Mapping[str, Callable[[Any], Any]] | None = None,
     types: Mapping[str, str] | None = None,
     workers: int = 0,
-    shard_bytes: int = 256 << 20,
+    shard_bytes: int = SHARD_BYTES,
     overwrite: bool = False,
     append: bool = False,
     part: tuple[int, int] | Literal["rank"] | None = None,
@@ -105,12 +103,9 @@ def write_paged(
         raise UsageError("overwrite=True replaces a dataset and append=True adds to it; pass one")
     output = Output(out_dir, storage_options)
     with contextlib.ExitStack() as pools:
-        if isinstance(samples, Runner):
-            place = None if part is None else (mine.start, mine.step)
-            source: Source | StreamSource = pipe_source(samples, place, workers, pools)
-        else:
-            own = [n for n, fn in prepare.encode.items() if not _is_built_in(fn)]
-            source = source_of(samples, own)
+        place = None if part is None else (mine.start, mine.step)
+        own = [name for name, fn in prepare.encode.items() if not _is_built_in(fn)]
+        source = source_of(samples, pools, part=place, workers=workers, decoded=own)
         if executor is not None and (workers or isinstance(source, StreamSource)):
             raise UsageError(
                 "an executor takes the place of workers=, and needs samples that can be read by "
@@ -233,10 +228,9 @@ def _classes(
     new = parse_classes(pack_classes(known or ()))
     old = output.classes() if appends else ()
     if appends and new and not old:
-        warnings.warn(
-            f"{output} had no class names, so it now gets those of the appended samples. If its "
-            f"earlier labels were numbered in another way, they are now wrong; see {CLASSES}.",
-            stacklevel=3,
+        raise UsageError(
+            f"{output} has no class names, so its labels may mean other classes than those of the "
+            f"samples to append. Write its names to {CLASSES} there, one on each line."
         )
     if (names := joined_classes([old, new])) is None:
         label = next(n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)

@@ -19,6 +19,8 @@ from .inputs import Piece
 from .transaction import Transaction, other_input
 from .workers import pickled
 
+SHARD_BYTES = 256 << 20
+
 
 class Progress:
     """Tells the user how many samples are written, and gives each warning once."""

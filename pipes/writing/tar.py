@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import itertools
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -24,20 +26,25 @@ from ..formats.tar.names import KEY, split_name
 from ..storage import Shard
 from ..storage.folder import open_folder
 from ..storage.shard import open_file
+from .chains import has_open_split, source_of
+from .encoding import rows_of
 from .images import image_extension
+from .inputs import Piece, memory_size
+from .shards import SHARD_BYTES
 
 _OURS = re.compile(rf"shard-\d{{6,}}\.tar(?:{re.escape(SUFFIX)})?").fullmatch
 _IMAGES = ("jpg", "png", "webp")
+_READ_BYTES = 1 << 20
 _HELD_SAMPLES, _HELD_BYTES = 10_000, 64 << 20  # a field's extension may change within these
 # webdataset encodes these by name, but they are more often plain field names than extensions.
 _PLAIN_NAMES = ("image", "img", "id", "index", "count", "class")
 
 
 def write_tar(
-    samples: Iterable[Mapping[str, Any]],
+    samples: Any,
     out_dir: str | os.PathLike[str],
     *,
-    shard_bytes: int = 512 << 20,
+    shard_bytes: int = SHARD_BYTES,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
@@ -48,7 +55,7 @@ def write_tar(
     `__key__` is keyed by its number.
 
     Args:
-        samples: Any iterable of dicts, such as a pipe.
+        samples: A pipe, a dataset, an iterable of dicts, or a dict of arrays.
         out_dir: A folder or the URL of one.
         shard_bytes: A shard ends with the sample that makes it this large.
         overwrite: Replace the shards that the folder already holds.
@@ -70,7 +77,7 @@ def write_tar(
         )
     if folder.local:
         folder.local.mkdir(parents=True, exist_ok=True)
-    encoded = _Encoder(webdataset.default_handlers).encode_all(samples, shard_bytes)
+    encoded = _Encoder(webdataset.default_handlers).encode_all(_rows(samples), shard_bytes)
     count = 0
     with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=folder.local) as scratch:
         for number, first in enumerate(encoded):
@@ -87,6 +94,21 @@ def write_tar(
     for name in old:
         folder.delete(name)
     return count
+
+
+def _rows(samples: Any) -> Iterator[Any]:
+    if has_open_split(samples):
+        raise UsageError(
+            "write_tar cannot tell whether to write all samples or this rank's. Leave out "
+            "split_by_rank(), or give it rank= and world_size= and each rank a folder."
+        )
+    source = source_of(samples, contextlib.ExitStack())
+
+    def rows(pieces: Iterable[Piece]) -> Iterator[Any]:
+        return (row for p in pieces for row in rows_of(p, *p.source.read(p.start, p.stop)))
+
+    size = memory_size(next(rows(source.pieces(1, 1)))) if source.count else _READ_BYTES
+    return rows(source.pieces(max(1, _READ_BYTES // max(size, 4096)), sys.maxsize))
 
 
 def _fill(webdataset: Any, path: Path, samples: Iterable[dict[str, Any]], limit: int) -> int:

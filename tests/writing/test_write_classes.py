@@ -55,10 +55,12 @@ def test_appends_must_agree(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_names_that_cannot_be_checked_or_disagree_are_said(tmp_path):
+def test_names_that_cannot_be_checked_or_disagree_are_refused(tmp_path):
     sp.write_paged(list(Pets("?")), tmp_path / "a")
-    with pytest.warns(UserWarning, match="had no class names"):
+    with pytest.raises(sp.UsageError, match="has no class names"):
         sp.write_paged(Pets("cat"), tmp_path / "a", append=True)
+    (tmp_path / "a" / "paged-classes.txt").write_text("cat\n")
+    sp.write_paged(Pets("cat"), tmp_path / "a", append=True)
     sp.write_paged(Pets("dog"), tmp_path / "b")
     with pytest.raises(sp.UsageError, match="in different ways"):
         sp.open_dataset([tmp_path / "a", tmp_path / "b"])

@@ -13,7 +13,7 @@ import torch
 from support.paged import contents, read
 
 import shardpipes as sp
-from shardpipes.writing.pipe_input import pipe_source
+from shardpipes.writing.chains import source_of
 from shardpipes.writing.workers import dumps
 
 
@@ -73,7 +73,7 @@ def test_spawned_workers_need_no_picklable_source(tmp_path, monkeypatch):
         .flat_map(lambda n: lock and lines(n))
         .map(lambda sample: {"pid": os.getpid()})
     )
-    stream = pipe_source(pipe, None, 1, contextlib.ExitStack())
+    stream = source_of(pipe, contextlib.ExitStack(), workers=1)
     pids = {
         sample["pid"] for piece in stream.pieces(20, 20) for sample in piece.source.read(0, 20)[1]
     }

@@ -1,15 +1,18 @@
 """Converting pipes, to folders and to object storage."""
 
 import io
+import json
 import os
 import pickle
 import tarfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from support import unfinished
 from support.paged import contents, opened, plain, read, samples, shard_paths
 from support.servers import s3_options, seaweedfs
 
@@ -91,7 +94,7 @@ def test_a_pipe_is_written_as_its_first_epoch(tmp_path):
         sp.write_paged(shuffled.repeat(), tmp_path / "endless")
 
 
-@pytest.mark.filterwarnings("ignore:ranks may yield")
+@pytest.mark.filterwarnings("error", "ignore:ranks may yield")
 @pytest.mark.parametrize("streamed", [False, True])
 def test_the_chosen_epoch_and_rank_are_written(tmp_path, monkeypatch, streamed):
     def split(**place):
@@ -108,8 +111,46 @@ def test_the_chosen_epoch_and_rank_are_written(tmp_path, monkeypatch, streamed):
         for name, pipe in {"a": split(), "b": split(rank=rank, world_size=2)}.items():
             sp.write_paged(pipe, tmp_path / name, part="rank", shard_bytes=50)
     assert read(tmp_path / "a") == read(tmp_path / "b") == whole
-    with pytest.warns(UserWarning, match="rank's share" if streamed else "of all ranks"):
-        assert sp.write_paged(split(), tmp_path / "unsaid").samples == (12 if streamed else 24)
+    unsplit = sp.from_iterable(whole)
+    for name, pipe in {
+        "split": split(),
+        "unsplit": unsplit.filter(len) if streamed else unsplit,
+    }.items():
+        sp.write_paged(pipe, tmp_path / name)
+        assert read(tmp_path / name) == whole
+    with pytest.raises(UsageError, match="all samples or this rank's"):
+        sp.write_tar(split(), tmp_path / "tars")
+    with pytest.raises(UsageError, match="splits itself by rank"):
+        sp.write_paged(sp.from_iterable(dict.fromkeys("ab").keys(), already_split="rank"), tmp_path)
+
+
+@pytest.mark.parametrize("write", [sp.write_paged, sp.write_tar])
+@pytest.mark.parametrize("options", [{}, {"remainder": "drop"}, {"lanes": 6}])
+def test_shares_are_neither_padded_nor_cut(tmp_path, write, options):
+    numbers, found = sp.from_iterable([{"cls": n} for n in range(10)]), []
+    for rank in range(3):
+        write(
+            numbers.split_by_rank(rank=rank, world_size=3, **options), out := tmp_path / str(rank)
+        )
+        found += [int(sample["cls"]) for sample in sp.open_dataset(out)]
+    assert sorted(found) == list(range(10))
+
+
+def test_write_tar_takes_what_write_paged_does(tmp_path):
+    assert sp.write_tar({"cls": np.arange(3), "txt": list("abc")}, tmp_path) == 3
+    assert sp.list_shards(tmp_path).read_tar(["cls", "txt"]).decode().peek() == {
+        "cls": 0,
+        "txt": "a",
+    }
+
+
+@pytest.mark.parametrize("kind", unfinished.INPUTS)
+def test_a_write_that_release_0_1_began_is_continued(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    markers = json.loads((Path(__file__).parents[1] / "golden/unfinished-v1.json").read_text())
+    (out := tmp_path / "out").mkdir()
+    (out / "paged-unfinished.json").write_text(markers[kind])
+    assert sp.write_paged(unfinished.INPUTS[kind](), out, **unfinished.OPTIONS).samples == 60
 
 
 def test_a_dataset_can_replace_itself(tmp_path):

@@ -14,7 +14,7 @@ from shardpipes import DataError, FullImage, from_iterable, open_dataset
 from shardpipes.errors import UsageError
 from shardpipes.formats.paged.schema import DTYPES
 from shardpipes.writing import info, write_paged
-from shardpipes.writing.inputs import SequenceSource
+from shardpipes.writing.inputs import ListSource
 
 
 def descriptions(folder):
@@ -250,7 +250,7 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch):
 
 def test_a_rare_file_among_raw_images_names_the_type_to_declare(tmp_path):
     pixels = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
-    source = SequenceSource([{"image": b"file" if n == 1501 else pixels} for n in range(3000)])
+    source = ListSource([{"image": b"file" if n == 1501 else pixels} for n in range(3000)])
     source.kinds = {"image": "image"}
     with pytest.raises(DataError, match=r"sample 1501.*\{'image': 'image'\}"):
         write_paged(source, tmp_path)

@@ -15,7 +15,7 @@ from ..._util.arrays import Ints
 from ..._util.wording import option
 from ...errors import DataError, UsageError
 from .columns import ValueColumn, label_column
-from .tables import read_text
+from .delimited import read_text
 
 LabelType = Literal["int", "float", "name"]
 ClassNames = Sequence[str] | str | os.PathLike[str]

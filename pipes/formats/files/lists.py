@@ -13,8 +13,8 @@ from ..._util.wording import option
 from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
 from .columns import ValueColumn, from_paths
+from .delimited import FILE_COLUMNS, Rows, plain, read_table, read_text
 from .labels import Classes, LabelType, parse_labels
-from .tables import FILE_COLUMNS, Rows, plain, read_table, read_text
 
 _LABEL_COLUMNS = ("label", "labels", "class", "classname", "classid", "category", "target")
 

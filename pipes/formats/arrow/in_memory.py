@@ -27,7 +27,7 @@ from ..files.columns import ValueColumn
 _PROBES = 64
 
 
-class _Held(Dataset):
+class _TableRows(Dataset):
     def describe(self, sample: int) -> str:
         return f"row {sample}"
 
@@ -50,7 +50,7 @@ def rows_of_table(table: Any) -> Dataset | None:
     ids = np.arange(0, len(table), max(1, len(table) // _PROBES))
     rows = [digest(list(c.take(ids, ids.astype(np.uint64)))) for c in columns.values()]
     size = max(1, getattr(table, "nbytes", 0))
-    return _Held([], np.array([0, len(table)]), columns, size, digest(rows), block=1)
+    return _TableRows([], np.array([0, len(table)]), columns, size, digest(rows), block=1)
 
 
 def _series(series: Any) -> Column:
@@ -89,6 +89,8 @@ def with_own_bytes(dataset: Any, *, decoded: Collection[str] | None = None) -> A
     raw = decoded is not None and not _transforms(dataset)
     for name, feature in features.items():
         kind = type(feature).__name__
+        if "decode_example" in getattr(feature, "__dict__", ()):  # this is such a view already
+            continue
         if kind == "Image" and feature.decode:
             decode = partial(_open_image, feature)
         elif kind in ("Image", "Audio", "Video") and raw and name not in (decoded or ()):
