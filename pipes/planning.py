@@ -17,6 +17,7 @@ from .core.collate import Collate
 from .core.field import classes_in
 from .errors import UsageError
 from .readers import ReaderMethods
+from .stages.bad_rows import without_bad_rows
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
 from .stages.calls import typed_call
 from .stages.choose import Sample, Select, mask_of, split_parts
@@ -118,7 +119,7 @@ class PlanningMethods(ReaderMethods):
         numbers = shares.ndim == 1 and shares.dtype.kind in "iuf"
         if not (numbers and (shares >= 0).all() and math.isclose(shares.sum(), 1, abs_tol=1e-6)):
             raise UsageError(f"fractions must add up to 1, as [0.9, 0.1] do; not {fractions!r:.80}")
-        fixed, _ = fixed_part(self._chain, "random_split")
+        fixed, _ = self._fixed_part("random_split")
         seed = check_int("seed", seed, None)
         group, stratum = (None if v is None else labels_of(fixed, v) for v in (by, stratify))
         parts = split_parts(fixed, shares.tolist(), derive(seed, "random_split"), group, stratum)
@@ -188,7 +189,7 @@ class PlanningMethods(ReaderMethods):
         >>> sp.from_iterable([{"sound": file.getvalue()}]).durations("sound")
         array([0.5])
         """
-        fixed, _ = fixed_part(self._chain, "durations", replacing=True)
+        fixed, _ = self._fixed_part("durations", replacing=True)
         return seconds_of(read_headers(fixed, field), field)
 
     def bucket(
@@ -297,12 +298,15 @@ class PlanningMethods(ReaderMethods):
             "pack", lambda documents: Pack(documents, *options).planned(lengths, not overflow)
         )
 
+    def _fixed_part(self, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
+        return fixed_part(without_bad_rows(self._chain, method, replacing), method, replacing)
+
     def _planned(self: P, method: str, make: Callable[[Node], Stage], replacing: bool = False) -> P:
         """Add what `make` builds on the samples. Stages typed before the reader follow.
 
         What it plans belongs in a field of the stage, which workers and copies then get as it is.
         """
-        fixed, later = fixed_part(self._chain, method, replacing)
+        fixed, later = self._fixed_part(method, replacing)
         stage = make(fixed)
         chain = rebase(stage, later)
         for each in chain.nodes():

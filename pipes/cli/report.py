@@ -17,7 +17,7 @@ _FLAGS = {
     r"\btypes=\{'([^']*)': '([^']*)'\}": lambda m: f"--type '{m[1]}={m[2]}'",
     r"\b(set|raise) (max_side|shard_bytes)": lambda m: f"{m[1]} --{m[2].replace('_', '-')}",
     r"Convert it with encode=\{.*: fn\}": lambda m: "Leave it out with --fields",
-    r'with decode\(on_error="skip"\) before any map or filter': lambda m: "with convert --skip-bad",
+    r'with decode\(on_error="skip"\) right after the reader': lambda m: "with convert --skip-bad",
     r"\bstorage_options\b": lambda m: "--storage-option",
     r"\b([Rr]epeat (?:the|that)|The same) call\b": lambda m: f"{m[1]} command",
 }

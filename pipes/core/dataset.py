@@ -99,6 +99,7 @@ class Dataset:
         block_starts: Where each block starts, followed by the count of all, if blocks are uneven.
         is_random: Whether a column reads a random part of each sample, such as a patch.
         has_bad_samples: For built-in formats: whether reading some samples is known to fail.
+        bad_rows: For built-in formats in which no other sample can be bad: finds those.
         is_foreign: Set when it is opened: whether the format is not a built-in one.
 
     >>> import numpy as np, shardpipes as sp
@@ -117,6 +118,7 @@ class Dataset:
     block_starts: Ints | None = None
     is_random: bool = field(default=False, kw_only=True)
     has_bad_samples: bool = field(default=False, kw_only=True)
+    bad_rows: Callable[[], Ints] | None = field(default=None, kw_only=True)
     is_foreign: bool = field(default=False, kw_only=True)
 
     def __len__(self) -> int:

@@ -230,3 +230,31 @@ def test_commands_name_a_bad_line_or_leave_it_out(capsys):
     assert "--skip-bad" in capsys.readouterr().err
     assert not main(["convert", "a.jsonl", "out", "--rows", "--skip-bad"])
     assert list(sp.open_dataset("out")) == [{"id": 1}, {"id": 2}]
+
+
+PLANNED = {
+    "where": lambda rows: rows.where(lambda c: c["label"] == 1, fields=["label"]),
+    "balance": lambda rows: rows.balance("label"),
+    "random_split": lambda rows: rows.random_split([0.5, 0.5], stratify="label")[0],
+    "bucket": lambda rows: rows.bucket("input_ids", max_tokens=8),
+    "pack": lambda rows: rows.pack(4),
+}
+
+
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.parametrize("stage", PLANNED)
+def test_stages_that_plan_from_a_column_leave_out_bad_lines(tmp_path, caplog, stage, on_error):
+    good = [json.dumps({"label": n % 2, "input_ids": [n, n]}) for n in range(20)]
+    (tmp_path / "good.jsonl").write_text("\n".join(good))
+    (tmp_path / "bad.jsonl").write_text("\n".join([*good[:3], good[3][:12], *good[3:]]))
+
+    def build(name, **options):
+        rows = sp.list_shards(tmp_path / name).split_by_rank().read_jsonl()
+        return PLANNED[stage](rows.decode(on_error=on_error, **options))
+
+    pipe = build("bad.jsonl")
+    assert "1 of 21 samples are bad" in caplog.text and "bad.jsonl, sample 3" in caplog.text
+    found, expected = (sorted(map(str, each)) for each in (pipe, build("good.jsonl")))
+    assert len(found) == len(pipe) and found == expected
+    with pytest.raises(sp.DataError, match="raise max_errors="):
+        build("bad.jsonl", max_errors=0)

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
+from ..._util.arrays import Ints
 from ...errors import DataError
 from ...storage import File, Shard
 from ...storage.derived import derived_file
@@ -73,6 +74,21 @@ def write_index(shard: Shard, out: BinaryIO) -> None:
         fields.setdefault(name, {})[kind] = count
     out.write(json.dumps(vars(Summary(rows, bad, fields, content.intdigest()))).encode())
     out.write(rows.to_bytes(8, "little"))
+
+
+def bad_rows_of(shard: Shard) -> Ints:
+    """Find the rows that hold no JSON object, once for each machine."""
+
+    def write(out: BinaryIO) -> None:
+        with shard.open() as stream:
+            for row, (_, _, line) in enumerate(lines(stream, shard.path)):
+                try:
+                    parse(line)
+                except ValueError:
+                    out.write(row.to_bytes(8, "little"))
+
+    file = derived_file(shard, "jsonl bad rows 1", write)
+    return np.frombuffer(file.read(0, file.size), "<i8")
 
 
 def summary_of(index: File) -> Summary:

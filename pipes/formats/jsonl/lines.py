@@ -61,6 +61,6 @@ def parse(line: bytes) -> dict[str, Any]:
 
 def bad_line(path: str, number: int, cause: object) -> str:
     return (
-        f"{path}, line {number} is not one JSON object in UTF-8: {cause}. Mend it, or pass over "
-        'such lines with decode(on_error="skip") before any map or filter.'
+        f"{path}, line {number} is not one JSON object in UTF-8: {cause}. Fix it, or skip "
+        'such lines with decode(on_error="skip") right after the reader.'
     )

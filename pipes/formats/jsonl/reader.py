@@ -28,7 +28,7 @@ from ...errors import DataError
 from ...storage import Files, Shard, Spans
 from ...storage.shard import is_command, is_local, name_of
 from ..compressed import Inflated, codec_of
-from .index import HEAD, ROW, Summary, dtype_of, open_index, summary_of
+from .index import HEAD, ROW, Summary, bad_rows_of, dtype_of, open_index, summary_of
 from .lines import bad_line, lines, parse
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -65,7 +65,16 @@ def open_jsonl(
         for name, dtype in dtypes.items()
     }
     identity = derive("jsonl", *(summary.checksum for summary in summaries))
-    return Dataset(shards, starts, columns, identity=identity, has_bad_samples=bool(bad))
+    damaged = [(shards[n], starts[n]) for n, summary in enumerate(summaries) if summary.bad]
+    bad_rows = partial(_bad_rows, damaged)
+    return Dataset(
+        shards, starts, columns, identity=identity, has_bad_samples=bool(bad), bad_rows=bad_rows
+    )
+
+
+def _bad_rows(damaged: Sequence[tuple[Shard, int]]) -> Ints:
+    found = [first + bad_rows_of(shard) for shard, first in damaged]
+    return np.concatenate([np.empty(0, np.int64), *found])
 
 
 def _object_fields(shard: Shard) -> dict[str, FieldSpec]:

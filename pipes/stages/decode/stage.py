@@ -209,6 +209,11 @@ def _attempting(decoder: SampleDecoder) -> Callable[[Any, int, Origin], Any]:
     return attempt
 
 
+def error_limit(max_errors: int | None, seen: int) -> float:
+    """How many of `seen` samples may be bad."""
+    return _FREE_ERRORS + _ERROR_SHARE * seen if max_errors is None else max_errors
+
+
 class _ErrorCount:
     """Logs and counts the bad samples that one worker meets in one iteration."""
 
@@ -223,8 +228,7 @@ class _ErrorCount:
             return True
         self._bad, self._latest = self._bad + 1, result
         self._ctx.count_bad()
-        cap = self._stage.max_errors
-        if self._bad > (_FREE_ERRORS + _ERROR_SHARE * self._seen if cap is None else cap):
+        if self._bad > error_limit(self._stage.max_errors, self._seen):
             raise self.too_many()
         _log.warning("bad sample %d (%s): %s", self._bad, self._stage.on_error, result)
         return False
