@@ -143,6 +143,13 @@ def peers(session: nox.Session) -> None:
     pytest(session, "-m", "peers")
 
 
+@nox.session
+def writers(session: nox.Session) -> None:
+    """Fresh files from pandas, polars, DuckDB, datasets and FFmpeg. Needs the `ffmpeg` command."""
+    install(session, *TESTING, "deltalake", "duckdb", "pandas", "polars")
+    pytest(session, "-m", "writers", "tests/integration/test_writers.py", HF_HUB_OFFLINE="1")
+
+
 @nox.session(python="3.12", reuse_venv=True)
 def lerobot(session: nox.Session) -> None:
     """Fresh datasets from LeRobot, read by it and by us. torchcodec needs the system's FFmpeg."""

@@ -31,13 +31,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, typecheck, slow, frameworks]
+        session: [lint, typecheck, slow, frameworks, writers]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: pip install 'nox[uv]'
+      - if: matrix.session == 'writers'
+        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends ffmpeg
       - run: nox -s ${{ matrix.session }}
 
   s3:
