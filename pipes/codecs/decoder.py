@@ -4,6 +4,7 @@ import errno
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -96,7 +97,7 @@ class Decoder(ABC):
         >>> crop(pixels, key=7).equal(crop(pixels, key=7))
         True
         """
-        source = as_source(source) if self.seeks else source
+        source = open_media(source) if self.seeks else source
         out = allocate(self.spec_for(source), np.empty)
         result = checked(source, self.decode, source, key_for(self, key), out)
         return present(self, filled(out, result))
@@ -109,6 +110,24 @@ class Decoder(ABC):
         (4, 6, 3)
         """
         return self.spec
+
+    def at(self, epoch: int) -> "Decoder":
+        """Return the decoder for one iteration of `epoch`. By default it is this one.
+
+        >>> import shardpipes as sp
+        >>> sp.Resize(8).at(epoch=3)
+        Resize(8)
+        """
+        return self
+
+    def is_quick(self, source: Any) -> bool:
+        """Whether values like `source` take so little time that threads would only cost more.
+
+        >>> import shardpipes as sp
+        >>> sp.Resize(8).is_quick(bytes(50_000))
+        False
+        """
+        return False
 
     def prepare(self, source: Any, key: int) -> Callable[[Any], Any]:
         """Split `decode` in two halves: `prepare(source, key)(out)`. Only the second may fail.
@@ -159,13 +178,32 @@ def present(decoder: Decoder, result: Any, batch_axes: int = 0) -> Any:
     return to_tensor(result).movedim(-1, -3) if is_image else to_tensor(result)
 
 
+def open_media(value: Any) -> Any:
+    """Like `as_source`, but also for Hugging Face's `{"bytes": ..., "path": ...}`."""
+    if (
+        type(value) is not dict
+        or not (value.get("bytes") or value.get("path"))
+        or "bytes" not in value
+    ):
+        return as_source(value)
+    source = as_source(value["bytes"] or Path(value["path"]))
+    if isinstance(source, Source):
+        source.name = value.get("path")
+    return source
+
+
 def checked(source: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
     """Call `fn`. If a read of `source` failed meanwhile, that is the error, whatever `fn` did."""
+    if type(source) is not Source:
+        return fn(*arguments)
     try:
         return fn(*arguments)
+    except DataError as error:
+        if source.name and source.name not in str(error):
+            error.args = (f"{source.name}: {error}",)
+        raise
     finally:
-        if type(source) is Source:
-            source._raise_failure()
+        source._raise_failure()
 
 
 def filled(out: Any, result: Any) -> Any:

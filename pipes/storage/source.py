@@ -30,6 +30,7 @@ class Source(io.RawIOBase):
 
     Attributes:
         size: The length in bytes.
+        name: The path, if the value is a file of its own.
         identity: Equal for two sources of the same stored bytes, and so a key for a cache. None
             for bytes in memory.
 
@@ -39,9 +40,12 @@ class Source(io.RawIOBase):
     (11, b'body', b'header')
     """
 
+    name: str | None = None
+
     def __init__(self, value: Any) -> None:
         file = _open(value)
         self._at(file, 0, file.size)
+        self.name = file.path if isinstance(value, os.PathLike) else None
 
     @classmethod
     def _within(cls, file: File, offset: int, size: int) -> Source:

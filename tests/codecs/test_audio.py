@@ -7,13 +7,15 @@ import struct
 import sys
 import threading
 
+import av
 import numpy as np
 import psutil
 import pytest
 import soundfile
 import soxr
 import torch
-from support.sounds import FORMATS, delayed, plain, sound, without_length, without_tag
+from support.sounds import FORMATS, by_ffmpeg, delayed, plain, sound, without_length, without_tag
+from support.videos import encode
 
 import shardpipes as sp
 from shardpipes.extend import Source
@@ -38,6 +40,13 @@ def test_a_whole_file_is_what_soundfile_and_soxr_give(kind):
     "options",
     [
         {"subtype": "PCM_U8"},
+        {"subtype": "PCM_32", "format": "WAVEX", "channels": 3},
+        {"subtype": "PCM_16", "channels": 1},
+        {"subtype": "PCM_16", "format": "AIFF"},
+        {"subtype": "PCM_16", "format": "NIST"},
+        {"subtype": "PCM_24", "format": "W64"},
+        {"subtype": "ALAW", "format": "AU"},
+        {"subtype": "ALAC_16", "format": "CAF"},
         {"subtype": "PCM_24", "format": "WAVEX", "channels": 6},
         {"subtype": "FLOAT", "format": "RF64"},
         {"subtype": "ULAW", "endian": "BIG"},
@@ -46,7 +55,7 @@ def test_a_whole_file_is_what_soundfile_and_soxr_give(kind):
     ],
     ids=lambda options: options["subtype"],
 )
-def test_kinds_of_wav(options):
+def test_other_files_that_soundfile_reads(options):
     data = sound("wav", 1.001, 8000, **options)
     expected = plain(data).mean(0, keepdims=True)
     same(sp.Audio()(data), expected, 1e-6)
@@ -117,8 +126,7 @@ def test_two_fields_get_one_segment_and_each_epoch_another():
 
 
 def test_padding_can_be_seen():
-    with pytest.warns(UserWarning, match="lengths=True"):
-        assert sp.Audio(seconds=0.005)(ramp(3)).tolist() == [[0, 1, 2, 0, 0]]
+    assert sp.Audio(seconds=0.005)(ramp(3)).tolist() == [[0, 1, 2, 0, 0]]
     assert sp.Audio(seconds=0.005, pad="repeat")(ramp(3)).tolist() == [[0, 1, 2, 0, 1]]
     pipe = sp.from_iterable([{"a": ramp(3)}, {"a": ramp(4)}, {"a": b"bad"}])
     pipe = pipe.decode({"a": sp.Audio(1000, seconds=0.004, lengths=True)}, on_error="replace")
@@ -187,20 +195,82 @@ def test_a_hole_is_an_error(kind, filler):
         sp.Audio(seconds=2, start="center")(data[:half] + filler + data[half + 2000 :])
 
 
+@pytest.mark.parametrize("format", ["AIFF", "AU", "W64", "CAF"])
+def test_a_cut_is_noticed_in_other_formats(format):
+    data = sound("wav", 0.5, format=format)
+    with pytest.raises(sp.DataError, match="cut short"):
+        sp.Audio()(data[: len(data) // 2])
+
+
+def decoded_by_ffmpeg(data):
+    with av.open(io.BytesIO(data)) as file:
+        planar = av.AudioResampler("fltp")
+        frames = [each for frame in file.decode(audio=0) for each in planar.resample(frame)]
+        return np.concatenate([frame.to_ndarray() for frame in frames], 1)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp4", "aac"), ("mp4", "alac"), ("adts", "aac"), ("webm", "libopus"), ("ogg", "flac"),
+     ("wav", "libmp3lame"), ("mp2", "mp2"), ("asf", "wmav2"), ("mpegts", "ac3")],
+)  # fmt: skip
+def test_what_only_ffmpeg_reads(container, codec):
+    data = by_ffmpeg(container, codec, b="128k", **({"aac_pns": "0"} if codec == "aac" else {}))
+    expected = decoded_by_ffmpeg(data)[:, : 144_000 if container == "mp4" else None]
+    same(sp.Audio(mono=False)(data), expected, 1e-6)
+    for start in [0, 0.5, 2.7]:
+        part = expected[:, round(48_000 * start) :][:, :12_000].mean(0, keepdims=True)
+        same(sp.Audio(seconds=0.25, start=start)(data), part, 1e-5)
+    seconds = sp.from_iterable([{"a": data}]).durations("a")
+    assert seconds.tolist() == [expected.shape[1] / 48_000]
+
+
+def test_files_that_recorders_and_cutters_leave():
+    wav, mp3 = sound("wav"), sound("mp3")
+    for size in (0, len(wav), len(wav) - 8):
+        same(sp.Audio(mono=False)(wav[:40] + struct.pack("<I", size) + wav[44:]), plain(wav))
+    for data in [bytes(64) + mp3, ID3 + b" " * 7 + mp3, mp3 + b"stray"]:
+        same(sp.Audio(mono=False)(data), plain(mp3), 1e-6)
+    for kind in ["ogg", "opus"]:
+        unmarked = delayed(sound(kind, 3 - 312 / 48_000), 0, flags=3)
+        same(sp.Audio(mono=False)(unmarked), plain(unmarked), 1e-6)
+    early = delayed(sound("ogg"), -1000)
+    same(sp.Audio(mono=False)(early), decoded_by_ffmpeg(early), 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "cbr.mp3", "low.mp3"])
+def test_an_mp3_that_was_cut_without_encoding_starts_without_a_burst(kind):
+    with av.open(io.BytesIO(sound(kind))) as file:
+        frames = [bytes(packet) for packet in file.demux() if packet.size]
+    for first in range(20, 40, 3):
+        data = b"".join(frames[first : first + 40])
+        whole = sp.Audio(mono=False)(data)
+        assert whole.shape == (2, 40 * 1152) and whole.abs().max() < 0.8
+        same(sp.Audio(mono=False)(frames[first - 1][-50:] + data + frames[0][:50]), whole.numpy())
+
+
+def test_files_of_different_rates_need_a_rate(tmp_path):
+    sp.write_paged([{"a": sound("wav", 1.0, rate)} for rate in (8000, 48_000)], tmp_path)
+    files = sp.list_shards(tmp_path).read_paged()
+    with pytest.raises(sp.UsageError, match=r"8,000.*Audio\(8000\)"):
+        list(files.decode({"a": sp.Audio()}, on_error="skip"))
+    assert [s["a"].shape[1] for s in files.decode({"a": sp.Audio("keep")})] == [8000, 48_000]
+
+
 def test_bad_files_say_what_is_wrong():
     wav = sound("wav", 0.1, subtype="FLOAT")
-    unfinished = sound("wav")[:4] + struct.pack("<I", 36) + sound("wav")[8:40] + bytes(4)
     for data, message in [
-        (b"\0\0\0 ftypM4A ", "not WAV, FLAC"),
+        (b"\0\0\0 ftypM4A ", "neither libsndfile nor FFmpeg"),
+        (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.mp3", "neither libsndfile nor FFmpeg"),
+        (encode(), "no sound"),
+        (without_tag(sound("mp3")) + b"TAG".ljust(128) + sound("mp3"), "several were joined"),
         (b"", "cut short"),
         ("a.wav", "not str"),
         (sound("wav", 0.0), "no samples"),
         (wav[:-4] + struct.pack("<f", np.nan), "NaN"),
-        (unfinished + sound("wav")[44:], "counts 0 bytes"),
         (sound("wav", 1.0, 500), "its rate is 500"),
         (sound("ogg") + sound("ogg", 1.0), "several streams"),
         (sound("ogg") * 2, "several streams"),
-        (delayed(sound("ogg"), -1000), "before its time 0"),
     ]:
         with pytest.raises(sp.DataError, match=message):
             sp.Audio()(data)
@@ -265,7 +335,7 @@ def test_a_fork_while_a_thread_opens_a_file():
                 forked.wait(30)
             return super().read_at(offset, size)
 
-    thread = threading.Thread(target=decoder, args=[Slow(sound("wav"))])
+    thread = threading.Thread(target=decoder, args=[Slow(sound("wav", subtype="PCM_24"))])
     thread.start()
     assert inside.wait(30)
     child = multiprocessing.get_context("fork").Process(target=decoder, args=[sound("wav"), 0])

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import psutil
 import pytest
+import soundfile
 import torch
 from support.chains import run
 from support.servers import file_server
@@ -20,7 +21,7 @@ from shardpipes import augment as A
 from shardpipes.codecs.video import containers, frames_at, track
 
 av = pytest.importorskip("av")
-from support.videos import KINDS, UNEVEN, as_array, encode, plain, turned, video, x264  # noqa: E402
+from support.videos import KINDS, UNEVEN, as_array, encode, film, plain, turned, video, x264  # noqa: E402
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -79,8 +80,7 @@ def test_a_short_video_is_padded_and_masked(image, on_error):
     assert batch["mask"].tolist() == [[True] * 4, [True, True, True, False]]
     assert batch["frames"].shape[:3] == (2, 4, 3) and batch["frames"].dtype == torch.uint8
     assert batch["frames"][1, 3].equal(sp.Clip(1, start=4, image=image)(encode(count=5))[0])
-    with pytest.warns(UserWarning, match="mask=True"):
-        sp.Clip(6)(encode(count=5))
+    assert sp.Clip(6)(encode(count=5))[5].equal(sp.Clip(1, start=4)(encode(count=5))[0])
 
 
 IMAGES = [
@@ -393,6 +393,63 @@ def test_video_shrinks_places_keyframes_and_keeps_the_sound():
     assert [n for n, (_, key) in enumerate(packets(stored, "video")) if key] == [0, 8, 16, 24, 32]
     assert packets(stored, "audio") == packets(data, "audio") != []
     assert packets(sp.Video(audio=False)(data), "audio") == []
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("avi", "pcm_s16le"), ("mov", "pcm_s24be"), ("matroska", "pcm_u8")]
+)
+def test_video_stores_plain_sound_without_loss(container, codec):
+    data = film(container, codec, seconds=1)
+    stored = sp.Video()(data)
+    assert len(plain(stored)[0]) == 25 and sp.Audio(mono=False)(data).shape == (2, 16_000)
+    assert sp.Audio(mono=False)(stored).equal(sp.Audio(mono=False)(data))
+
+
+@pytest.mark.parametrize("container", ["matroska", "webm"])  # Only the first has checksums.
+def test_a_block_of_a_track_that_is_not_there_is_damage(container):
+    data = encode("libvpx", container)
+    with av.open(io.BytesIO(data)) as file:
+        at = [packet.pos for packet in file.demux() if packet.size][10]
+    assert data[at] == 0x81 and len(sp.Clip(40)(data)) == 40
+    with pytest.raises(sp.DataError, match="damaged"):
+        sp.Clip(4)(data[:at] + b"\x83" + data[at + 1 :])
+
+
+def test_an_avi_that_was_written_to_a_pipe():
+    data = bytearray(encode("mpeg4", "avi"))
+    whole = sp.Clip(40)(bytes(data))
+    del data[data.rindex(b"idx1") :]
+    for at in (4, data.index(b"movi") - 4):
+        data[at : at + 4] = b"\xff" * 4
+    assert sp.Clip(40)(bytes(data)).equal(whole)
+
+
+@pytest.mark.parametrize("decoder", [sp.Clip(2), sp.Audio()], ids=repr)
+def test_a_struct_or_a_path_is_read_and_a_bad_one_is_named(decoder, tmp_path):
+    data = video("mov with sound")
+    assert decoder({"bytes": data, "path": "a.mp4"}, 1).equal(decoder(data, 1))
+    (tmp_path / "cut.mp4").write_bytes(data[:-100])
+    for value in [tmp_path / "cut.mp4", {"bytes": data[:-100], "path": "cut.mp4"}]:
+        with pytest.raises(sp.DataError, match=r"field 'v': .*cut\.mp4: .*cut short"):
+            sp.from_iterable([{"v": value}]).decode({"v": decoder}).batch(1).peek()
+
+
+@pytest.mark.parametrize(
+    "clip", [sp.Clip(5), sp.Clip(50), sp.Clip(3, rate=2, start="center")], ids=repr
+)
+def test_a_clip_and_its_sound_start_together(clip, tmp_path):
+    data = film("matroska", "flac", seconds=4)
+    soundfile.write(wav := io.BytesIO(), np.arange(32_000) / 40_000, 8000, format="WAV")
+    sp.write_paged([{"v": data, "own": data, "wav": wav.getvalue()}] * 12, tmp_path)
+    fields = {"own": sp.Audio(seconds=1), "v": clip, "wav": sp.Audio(8000, seconds=0.5)}
+    stored = sp.list_shards(tmp_path).read_paged()
+    for pipe in [stored, stored.map(dict)]:
+        batch = pipe.decode(fields).batch(12).peek()
+        starts = (batch["v"][:, 0].float().mean((1, 2, 3)) / 2).round() / 25
+        assert len(starts.unique()) > 4 or clip.start == "center"
+        for name in ["own", "wav"]:
+            assert (5 * batch[name][:, 0, 0] - starts).abs().max() < 0.045
+        assert batch["own"][:, 0, -1].min() > 0.19  # There is room for all of the sound.
 
 
 def test_video_refuses_sound_of_an_unknown_codec():

@@ -3,6 +3,7 @@
 import functools
 import io
 
+import av
 import numpy as np
 import soundfile
 
@@ -45,14 +46,25 @@ def without_length(flac):
     return flac[:21] + bytes([flac[21] & 0xF0, 0, 0, 0, 0]) + flac[26:]
 
 
-def delayed(ogg, granules):
-    """An Ogg file whose times start elsewhere than at 0."""
+def by_ffmpeg(container, codec, seconds=3.0, rate=48_000, **options):
+    with av.open(buffer := io.BytesIO(), "w", container) as file:
+        stream = file.add_stream(codec, rate, options, layout="stereo")
+        samples = np.ascontiguousarray(plain(sound("wav", seconds, rate)))
+        frame = av.AudioFrame.from_ndarray(samples, "fltp", "stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux(stream.encode(frame) + stream.encode(None))
+    return buffer.getvalue()
+
+
+def delayed(ogg, granules, flags=0xFF):
+    """An Ogg file whose times start elsewhere than at 0, and that has only these `flags`."""
     pages = []
     while ogg:
         size = 27 + ogg[26] + sum(ogg[27 : 27 + ogg[26]])
         page, ogg = bytearray(ogg[:size]), ogg[size:]
         if (time := int.from_bytes(page[6:14], "little", signed=True)) > 0:
             page[6:14] = (time + granules).to_bytes(8, "little")
+        page[5] &= flags
         page[22:26], crc = bytes(4), 0
         for byte in page:
             crc ^= byte << 24

@@ -49,6 +49,23 @@ def encode(codec="libx264", container="mp4", count=40, size=(48, 64), *, pix_fmt
     return buffer.getvalue()
 
 
+@functools.cache
+def film(container, codec, seconds, rate=16_000):
+    """Frame `n` has the brightness `2 * n`, and the stereo sound rises by 0.2 a second."""
+    with av.open(buffer := io.BytesIO(), "w", container) as file:
+        video = file.add_stream("mpeg4", 25, {"qmax": "1", "qmin": "1"})
+        video.width = video.height = 32
+        sound, step = file.add_stream(codec, rate, layout="stereo"), rate // 25
+        for n in range(25 * seconds):
+            file.mux(video.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), 2 * n, "u1"))))
+            wave = np.tile(np.arange(n * step, n * step + step) / (5 * rate), (2, 1))
+            frame = av.AudioFrame.from_ndarray(wave.astype("f4"), "fltp", "stereo")
+            frame.sample_rate, frame.pts = rate, n * step
+            file.mux(sound.encode(frame))
+        file.mux(video.encode() + sound.encode())
+    return buffer.getvalue()
+
+
 def x264(params, **arguments):
     return encode(options={"x264-params": f"keyint=12:scenecut=0:{params}"}, **arguments)
 

@@ -1,9 +1,10 @@
 """Decoding sound files, or a segment of one.
 
-libsndfile does the decoding. It passes over damage and takes a file that is cut short for a
-shorter one, so each format has a module here that checks what it does not.
+libsndfile decodes what it knows, and FFmpeg the rest. The modules of the four common formats find
+a segment without reading all before it, and notice the damage that libsndfile passes over.
 """
 
-from .decoder import HEADERS, Audio, open_sound
+from .decoder import HEADERS, Audio
+from .files import open_sound
 
 __all__ = ["HEADERS", "Audio", "open_sound"]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -17,32 +16,31 @@ from ..._util.arrays import Ints
 from ..._util.randomness import derive
 from ...core.field import UNKNOWN, FieldSpec
 from ...errors import DataError, UsageError
-from ...storage.source import Source, as_source
-from ..decoder import Decoder, Spec
-from .flac import Flac
-from .mp3 import Mp3, after_tags
-from .ogg import Ogg
-from .sound import Samples, Sound, Stream, cut_short, sound_file
+from ...storage.source import Source
+from ..decoder import Decoder, Spec, checked
+from ..timeline import Timed, Timeline
+from .files import MAX_SAMPLES, RATES, open_sound
+from .sound import Samples, Sound, sound_file
 from .wav import Wav
 
-MAX_SAMPLES = 1 << 28
 HEADERS = "sound-headers-v2"  # the key of the measure of each file's length and rate
-RATES = range(1_000, 768_001)
-_MAX_FRAMES = 1 << 36  # as in FLAC
+_QUICK_BYTES = 1 << 18
 _REACH = 128  # of the resampler's filter to each side, in samples of the lower rate
 
 
 @dataclass(frozen=True, repr=False)
 class Audio(Decoder):
-    """Decodes WAV, FLAC, MP3, Ogg Vorbis or Opus as float32 of (channels, samples).
+    """Decodes a sound file, or the sound of a video, as float32 of (channels, samples).
 
     Args:
-        rate: Resample to this many samples a second. By default each file keeps its own rate.
+        rate: Resample to this many samples a second. By default all files of a pipe must have
+            one rate. With "keep", each keeps its own.
         seconds: Read and decode only a segment of this length. By default, up to the file's end.
-        start: Where the segment starts: "random", "center", or a time in seconds.
+        start: Where the segment starts: "random", "center", or a time in seconds. Beside a
+            `Clip` of its video, it starts with that.
         mono: Give the mean of the channels, as one channel.
-        pad: What follows a file that is shorter than the segment: "zeros", or "repeat" to loop
-            it. By default zeros do, with a warning unless `lengths` is set.
+        pad: What follows a file that is shorter than the segment: "zeros", the default, or
+            "repeat" to loop it.
         lengths: Give a dict of the segment's `samples`, and its `length` before the padding.
         max_samples: Refuse to decode more at once, counted over all channels.
 
@@ -57,7 +55,7 @@ class Audio(Decoder):
     releases_gil = True
     seeks = as_tensors = True
 
-    rate: int | None = None
+    rate: int | Literal["keep"] | None = None
     _: KW_ONLY
     seconds: float | None = None
     start: Literal["random", "center"] | float = "random"
@@ -70,7 +68,8 @@ class Audio(Decoder):
         def put(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        if self.rate is not None:
+        put("_rates", None)
+        if self.rate not in (None, "keep"):
             put("rate", validate.check_int("rate", self.rate))
             if self.rate not in RATES:
                 raise UsageError(f"rate counts samples a second, 1,000 to 768,000; not {self.rate}")
@@ -84,7 +83,7 @@ class Audio(Decoder):
                 "pad= and lengths= need seconds=. To pad whole files, use Pad(axis=-1)"
             )
         limit = validate.check_int("max_samples", self.max_samples)
-        size = round(self.seconds * self.rate) if self.seconds and self.rate else 0
+        size = round((self.seconds or 0) * self._new_rate)
         if size > limit:
             raise UsageError(f"seconds={self.seconds} passes the limit of max_samples={limit:,}")
         shape = (1, size) if size and self.mono and not self.lengths else None
@@ -92,12 +91,54 @@ class Audio(Decoder):
         put("is_random", self.seconds is not None and self.start == "random")
         _load_libraries()
 
+    @property
+    def _new_rate(self) -> int:
+        return self.rate if isinstance(self.rate, int) else 0
+
+    def at(self, epoch: int) -> Audio:
+        """Return a copy for one iteration of `epoch`, which notices files of different rates.
+
+        >>> Audio().at(epoch=0)
+        Audio()
+        """
+        decoder = copy.copy(self)
+        vars(decoder)["_rates"] = {} if self.rate is None else None
+        return decoder
+
+    def is_quick(self, source: Any) -> bool:
+        """Whether `source` is a short WAV file whose samples need only be copied.
+
+        >>> Audio().is_quick(b"not a file")
+        False
+        """
+        if type(source) is not Source or source.size > _QUICK_BYTES:
+            return False
+        head = source.read_at(0, 28).tobytes()
+        return bool(Wav.magic.match(head)) and self._new_rate in (
+            0,
+            int.from_bytes(head[24:], "little"),
+        )
+
     def decode(self, source: Any, key: int, out: Samples | None = None) -> Any:
-        if isinstance(source, list) and source:  # as a window holds
+        if isinstance(source, list):  # as a window holds
             return [self(part, key) for part in source]
-        sound = open_sound(source)
-        total, size, rate = map(int, self._measure(*np.array([sound.frames, sound.rate])))
-        start = self._start(total - size, rate, key)
+        if isinstance(source, Timed):
+            return checked(source.source, self._decode, source.source, key, out, source.timeline)
+        return self._decode(source, key, out)
+
+    def _decode(
+        self, source: Any, key: int, out: Samples | None, timeline: Timeline | None = None
+    ) -> Any:
+        sound = open_sound(source, self.max_samples)
+        self._check_rate(sound.rate)
+        rate = self._new_rate or sound.rate
+        total = max(1, _resampled(sound.frames, sound.rate, rate))
+        start = 0 if isinstance(self.start, str) else round(self.start * rate)
+        size = total - start if self.seconds is None else round(self.seconds * rate)
+        if timeline and (time := timeline.start(key, total / rate, sound.start_time)) is not None:
+            start = min(round(time * rate), total - 1)
+        elif isinstance(self.start, str) and (room := total - size) > 0:
+            start = room // 2 if self.start == "center" else derive(key, "audio") * (room + 1) >> 64
         if start >= total:
             raise DataError(
                 f"it lasts {total / rate:g} seconds, so it ends before start={self.start}"
@@ -116,17 +157,18 @@ class Audio(Decoder):
         else:
             _resample(sound, rate, start, out[:, :length])
         if length < size:
-            self._pad(out, length)
+            repeats = self.pad == "repeat"
+            out[:, length:] = out[:, np.arange(length, size) % length] if repeats else 0
         return {"samples": out, "length": length} if self.lengths else out
 
-    def _measure(self, frames: Ints, own_rate: Ints) -> tuple[Ints, Ints, Ints]:
-        """The samples of such files once resampled, those of the results, and the results' rate."""
-        rate = own_rate * 0 + self.rate if self.rate else own_rate
-        total = np.maximum(1, (2 * frames * rate + own_rate) // (2 * own_rate))
-        if self.seconds is not None:
-            return total, np.rint(self.seconds * rate).astype(np.int64), rate
-        start = 0 if isinstance(self.start, str) else self.start
-        return total, total - np.rint(start * rate).astype(np.int64), rate
+    def _check_rate(self, rate: int) -> None:
+        seen: dict[str, int] | None = vars(self)["_rates"]
+        if seen is not None and (first := seen.setdefault("first", rate)) != rate:
+            raise UsageError(
+                f"{self} meets files of {first:,} and of {rate:,} samples a second, and nothing "
+                f"would tell them apart. Give it one rate, as in Audio({min(first, rate)}); or "
+                'Audio("keep"), if you know the rate of each.'
+            )
 
     @property
     def measures(self) -> Mapping[str | None, Callable[[Ints], Ints]]:  # type: ignore[override]
@@ -134,26 +176,13 @@ class Audio(Decoder):
 
     def _measured(self, files: Ints) -> Ints:
         """The results' lengths and rates, from those of the files. Bad ones have zeros."""
-        _, size, rate = self._measure(files[:, 0], np.maximum(1, files[:, 1]))
-        return np.stack([size, rate], 1) * ((files[:, 1] > 0) & (size > 0))[:, None]
-
-    def _start(self, room: int, rate: int, key: int) -> int:
-        if not isinstance(self.start, str):
-            return round(self.start * rate)
-        room = max(0, room)
-        return room // 2 if self.start == "center" else derive(key, "audio") * (room + 1) >> 64
-
-    def _pad(self, out: Samples, length: int) -> None:
-        if self.pad == "repeat":
-            out[:, length:] = out[:, np.arange(length, out.shape[1]) % length]
-            return
-        out[:, length:] = 0
-        if not (self.pad or self.lengths):
-            warnings.warn(
-                f"{self} pads a file that is too short with zeros. Pass lengths=True to learn "
-                "where each one ends, or pad='zeros' if you need not know.",
-                stacklevel=1,
-            )
+        own_rate = np.maximum(1, files[:, 1])
+        rate = np.full_like(own_rate, self._new_rate) if self._new_rate else own_rate
+        size = np.rint((self.seconds or 0) * rate).astype(np.int64)
+        if self.seconds is None:
+            start = np.rint((0 if isinstance(self.start, str) else self.start) * rate)
+            size = np.maximum(1, _resampled(files[:, 0], own_rate, rate)) - start.astype(np.int64)
+        return np.where(((files[:, 1] > 0) & (size > 0))[:, None], np.stack([size, rate], 1), 0)
 
     def spec_for(self, source: Any) -> Spec:
         """The spec of the result for one value. That of a list of files is not known.
@@ -166,7 +195,12 @@ class Audio(Decoder):
     def __repr__(self) -> str:
         given = [f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default]
         texts = [f"{name}={getattr(self, name)!r}" for name in given if name != "max_samples"]
-        return f"Audio({', '.join([str(self.rate)] * bool(self.rate) + texts)})"
+        return f"Audio({', '.join([str(self.rate)] * bool(self._new_rate) + texts)})"
+
+
+def _resampled(frames: Any, own_rate: Any, rate: Any) -> Any:
+    """Count the samples of a file, or of each of some files, at another rate."""
+    return (2 * frames * rate + own_rate) // (2 * own_rate)
 
 
 def _is_time(value: Any) -> bool:
@@ -177,31 +211,6 @@ def _load_libraries() -> Any:
     """Early, so that a missing one is reported at once, and no fork meets a thread's import."""
     sound_file()
     return validate.import_optional("soxr", "audio", "Resampling audio")
-
-
-def open_sound(value: Any) -> Sound:
-    """Read the header of a file of any of the formats, which its first bytes tell."""
-    if isinstance(value, dict) and "bytes" in value:  # as `datasets.Audio(decode=False)` gives
-        value = value["bytes"] or Path(value["path"])
-    if not isinstance(source := as_source(value), Source):
-        raise DataError(f"Audio decodes the bytes of a file, not {type(value).__name__}")
-    stream = Stream(source, after_tags(Stream(source), 0))
-    if len(head := stream.at(0, 12)) < 12:
-        raise cut_short("it ends before its header does")
-    kind = next((kind for kind in (Flac, Mp3, Wav, Ogg) if kind.magic.match(head)), None)
-    if kind is None:
-        raise DataError(
-            f"it is not WAV, FLAC, MP3, Ogg Vorbis or Opus, but starts with {head!r}. Convert it "
-            "to one of those with ffmpeg."
-        )
-    sound = kind(stream)
-    if sound.frames <= 0:
-        raise DataError("it holds no samples. Leave it out, or pass on_error= to decode().")
-    if sound.frames > _MAX_FRAMES:
-        raise DataError(f"it claims {sound.frames:,} samples; the limit is {_MAX_FRAMES:,}")
-    if sound.rate not in RATES:
-        raise DataError(f"its rate is {sound.rate:,}; it must be 1,000 to 768,000 samples a second")
-    return sound
 
 
 def _resample(sound: Sound, rate: int, start: int, out: Samples) -> None:

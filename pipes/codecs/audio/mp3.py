@@ -8,11 +8,11 @@ import functools
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 from ...errors import DataError
 from ...storage.source import Source
-from .sound import Samples, Sound, Stream, cut_short
+from .sound import Samples, Sound, Stream, UnsuitedError, cut_short
 
 _RATES = {3: (44_100, 48_000, 32_000), 2: (22_050, 24_000, 16_000), 0: (11_025, 12_000, 8_000)}
 _MPEG1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
@@ -22,6 +22,8 @@ _OVERLAP = 2  # frames whose sound reaches into the next
 _CYCLE = 8  # frames after which the decoder rounds in the same way again
 _PIECE = 1 << 16
 _PADDING = 4096
+_RUN = 4  # frames in a row, which other bytes hardly look like
+_HEADER = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _TRAILER = re.compile(rb"\0*(?:TAG|APETAGEX|LYRICSBEGIN|\Z)").match
 
 
@@ -49,14 +51,32 @@ def _frame_sizes(version: int, rate_code: int) -> list[int]:
     ]
 
 
-class Mp3(Sound):
-    magic = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+def first_frame(stream: Stream, offset: int = 0) -> int | None:
+    """Find the first run of frames that starts soon after `offset`."""
+    data = stream.at(offset, _PIECE // 2)
+    for found in _HEADER.finditer(data, 0, len(data) - 3):
+        at, version, rate_code = found.start(), found[0][1] >> 3 & 3, data[found.end()] >> 2 & 3
+        for _ in range(_RUN if rate_code < 3 else 0):
+            is_header = data[at : at + 2] == found[0] and at + 3 < len(data)
+            if not (size := is_header and _frame_sizes(version, rate_code)[data[at + 2]]):
+                break
+            at += size
+        else:
+            if rate_code < 3:
+                return offset + found.start()
+    return None
 
-    def __init__(self, stream: Stream) -> None:
+
+class Mp3(Sound):
+    magic = _HEADER
+
+    def __init__(self, stream: Stream, is_excerpt: bool = False) -> None:
+        """With `is_excerpt`, it was cut from a stream at any byte, so it may end within a frame."""
         self._stream, self._head = stream, stream.at(0, 256).ljust(256, b"\0")
+        self._is_excerpt = is_excerpt
         version, rate_code = self._head[1] >> 3 & 3, self._head[2] >> 2 & 3
         if rate_code == 3 or not _frame_sizes(version, rate_code)[self._head[2]]:
-            raise DataError("its first MP3 frame is damaged, or of free format. Encode it again.")
+            raise UnsuitedError
         self._sizes, self._is_mpeg1 = _frame_sizes(version, rate_code), version == 3
         self.rate, self.channels = _RATES[version][rate_code], 1 if self._head[3] >= 0xC0 else 2
         self._samples = 1152 if self._is_mpeg1 else 576
@@ -98,17 +118,26 @@ class Mp3(Sound):
         begin = max(0, first - lead) // _CYCLE * _CYCLE
         offsets = self._offsets(begin, -(-(start + out.shape[1]) // self._samples), step)
         frames = bytearray(self._stream.at(offsets[0], offsets[-1] - offsets[0]))
-        for offset in offsets[: max(0, first - begin)]:
-            # These frames lack data of their own, so they are muted. They still pass on that of
-            # the others, for which the first 9 or 8 bits stay.
-            side = offset - offsets[0] + (4 if frames[offset - offsets[0] + 1] & 1 else 6)
-            frames[side + 1] &= 0x80 * self._is_mpeg1
-            frames[side + 2 : side + self._side] = bytes(self._side - 2)
+        self._mute(frames, [offset - offsets[0] for offset in offsets], first - begin)
         # After a silent frame of the smallest size, libsndfile guesses too great a length.
         header = bytes([0xFF, self._head[1] | 1, 0x10 | self._head[2] & 12, self._head[3] & 0xC0])
         silent = header.ljust(self._sizes[header[2]], b"\0")
         excerpt = Sound(Stream(Source(silent + frames + silent)))
         excerpt.read_on(start - (begin - 1) * self._samples, out)
+
+    def _mute(self, frames: bytearray, offsets: list[int], leading: int) -> None:
+        """Silence the `leading` frames, and those whose data starts before the first frame."""
+        earlier = 0
+        for number, (offset, end) in enumerate(pairwise(offsets)):
+            if number >= leading and earlier >= 511:
+                break
+            side = offset + (4 if frames[offset + 1] & 1 else 6)
+            # The first 9 or 8 bits say how far back the data starts. They stay for later frames.
+            back = int.from_bytes(frames[side : side + 2]) >> 8 - self._is_mpeg1
+            if number < leading or back > earlier:
+                frames[side + 1] &= 0x80 * self._is_mpeg1
+                frames[side + 2 : side + self._side] = bytes(self._side - 2)
+            earlier += end - side - self._side
 
     def _step(self) -> float:
         """The mean size of a frame, if the tag shows that the bit rate is constant. Else 0."""
@@ -144,6 +173,8 @@ class Mp3(Sound):
                 yield offset + at
                 at += size
             if (offset := offset + at) > self._stream.size:
+                if self._is_excerpt:
+                    return
                 raise cut_short("it ends within a frame")
             if not at:
                 break
@@ -155,8 +186,13 @@ class Mp3(Sound):
         yield offset
 
     def _ends_at(self, offset: int) -> bool:
-        """Whether only tags follow."""
+        """Whether only tags or a few stray bytes follow."""
         offset = after_tags(self._stream, offset)
-        rest = self._stream.at(offset, _PADDING)
-        found = _TRAILER(rest)
-        return bool(found and found.end() < _PADDING)
+        found = _TRAILER(rest := self._stream.at(offset, _PADDING))
+        if found and found[0].endswith(b"TAG"):  # Another file may follow these 128 bytes.
+            offset = after_tags(self._stream, offset + found.end() + 125)
+        elif found and found.end() < _PADDING:
+            return True
+        elif len(rest) == _PADDING or rest.startswith(b"\xff") or _HEADER.search(rest):
+            return False
+        return first_frame(self._stream, offset) is None

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...errors import DataError
-from .sound import Samples, Sound, Stream, cut_short
+from .sound import Samples, Sound, Stream, UnsuitedError, cut_short
 
 _HEADER = struct.Struct("<4sxBqIIIB")
 _MAX_PAGE = 65_307
@@ -31,10 +31,10 @@ class Ogg(Sound):
     magic = re.compile(b"OggS")
 
     def __init__(self, stream: Stream) -> None:
-        first = next(_walk(stream, 0))
-        codec = stream.at(28, 8)
-        if not codec.startswith((b"\x01vorbis", b"OpusHead")):
-            raise DataError("this Ogg file holds neither Vorbis nor Opus. Convert it with ffmpeg.")
+        first, codec = next(_walk(stream, 0)), stream.at(28, 8)
+        is_multiplexed = stream.at(first.end + 5, 1) == b"\2"  # The next page starts a stream too.
+        if is_multiplexed or not codec.startswith((b"\x01vorbis", b"OpusHead")):
+            raise UnsuitedError
         self._last = _last_page(stream)
         if self._last.serial != first.serial:
             raise _several()
@@ -47,10 +47,7 @@ class Ogg(Sound):
             not (self._is_opus or opening.is_last)
             and _vorbis_samples(stream, opening) > opening.granule
         ):
-            raise DataError(
-                "this Ogg file starts before its time 0, as after `ffmpeg -ss ... -c copy`. Cut it "
-                "without `-c copy`, or encode it again."
-            )
+            raise UnsuitedError  # It starts before its time 0, as after `ffmpeg -ss ... -c copy`.
 
     def read(self, start: int, out: Samples) -> None:
         stream, stop = self._stream, start + out.shape[1]
@@ -105,7 +102,9 @@ def _page(stream: Stream, offset: int) -> _Page | None:
     crc = zlib.crc32(data.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
     if int.from_bytes(crc.to_bytes(4, "little").translate(_MIRRORED)) != checksum:
         return None
-    return _Page(offset, offset + size, bool(flags & 4), granule, serial, number)
+    # Recorders need not mark the last page (RFC 7845, section 3).
+    is_last = bool(flags & 4) or offset + size == stream.size
+    return _Page(offset, offset + size, is_last, granule, serial, number)
 
 
 def _walk(stream: Stream, offset: int) -> Iterator[_Page]:

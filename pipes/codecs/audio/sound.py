@@ -18,7 +18,14 @@ from ...storage.source import Source
 Samples = NDArray[np.float32]
 
 _WINDOW, _MAX_WINDOW = 1 << 15, 1 << 22
+_NOT_RECOGNISED = 1  # libsndfile's number of that error
+_WRONG_SIZE = re.compile(r"(?:SSND|data|Data Size|riff) *: (\d+) \(should be (\d+)\)")  # in its log
+_UNKNOWN_SIZE = 0x7F000000  # What programs write to a pipe is larger.
 _BLOCK = 1 << 17  # values that are decoded at once, and mixed while the processor still has them
+
+
+class UnsuitedError(Exception):
+    """The file may be sound, but only FFmpeg can tell."""
 
 
 class Stream:
@@ -34,9 +41,9 @@ class Stream:
     def at(self, offset: int, size: int) -> bytes:
         """These bytes, or those of them that there are."""
         size = min(size, self.size - offset)
-        return bytes(self._fetch(offset, size)) if size > 0 else b""
+        return bytes(self.view(offset, size)) if size > 0 else b""
 
-    def _fetch(self, offset: int, size: int) -> memoryview:
+    def view(self, offset: int, size: int) -> memoryview:
         at = offset - self._window_start
         if at < 0 or at + size > len(self._window):
             self._window = self._source.read_at(self._start + offset, max(size, self.ahead)).data
@@ -53,7 +60,7 @@ class Stream:
         if (size := min(len(buffer), self.size - self._position)) <= 0 or self.error:
             return 0
         try:
-            buffer[:size] = self._fetch(self._position, size)
+            buffer[:size] = self.view(self._position, size)
         except BaseException as error:  # It cannot pass through C, so it is kept for later.
             self.error = error
             return 0
@@ -69,6 +76,8 @@ class Sound:
     """An open file. It is read once."""
 
     magic: ClassVar[re.Pattern[bytes]]
+    start_time: float | None = None
+    """Of the first sample, on the clock of a container that may also hold a video."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -99,7 +108,7 @@ class Sound:
                 return self._decode_into(out[0])
             done = 0
             for block in self._blocks(out.shape[1]):
-                _put(block, out[:, done : done + len(block)])
+                put_channels(block, out[:, done : done + len(block)])
                 done += len(block)
 
     def _blocks(self, count: int) -> Iterator[Samples]:
@@ -112,6 +121,8 @@ class Sound:
     def _decode_into(self, block: Samples) -> None:
         if self._file.buffer_read_into(block, "float32") < len(block):
             raise cut_short("it holds fewer samples than its header says")
+        if self._file.subtype in ("FLOAT", "DOUBLE"):
+            check_finite(block)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -124,7 +135,31 @@ class Sound:
                 raise self._stream.error
 
 
-def _put(block: Samples, out: Samples) -> None:
+class AnySound(Sound):
+    """A file of any other format that libsndfile knows, such as AIFF, AU, CAF or SPHERE."""
+
+    def __init__(self, stream: Stream) -> None:
+        try:
+            super().__init__(stream)
+        except DataError as error:
+            if getattr(error.__cause__, "code", None) == _NOT_RECOGNISED:
+                raise UnsuitedError from error
+            raise
+        if self._file.format == "MP3":  # whose length libsndfile only guesses
+            raise UnsuitedError
+        for claimed, found in _WRONG_SIZE.findall(self._file.extra_info):
+            if int(found) + 8 < int(claimed) < _UNKNOWN_SIZE:
+                raise cut_short(f"its header counts {int(claimed):,} bytes, not {int(found):,}")
+
+
+def check_finite(samples: Samples) -> Samples:
+    if not np.isfinite(samples).all():
+        raise DataError("some of its samples are NaN or infinite. Write the file again.")
+    return samples
+
+
+def put_channels(block: Samples, out: Samples) -> None:
+    """Copy (samples, channels) into (channels, samples), or their mean into one row."""
     channels = block.shape[1]
     if len(out) == channels:
         out[...] = block.T

@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -14,9 +13,10 @@ from ..._util.arrays import Ints
 from ..._util.wording import typed_repr
 from ...core.field import FieldSpec
 from ...errors import DataError, UsageError
-from ..decoder import Decoder, Spec
+from ..decoder import Decoder, Spec, checked
 from ..image.decoder import ImageDecoder
 from ..image.operation import Draws
+from ..timeline import Timed, Timeline
 from .containers import MAX_FRAMES, MAX_PIXELS, pyav
 from .frames import frames_of, video_source
 from .track import Track, track_of
@@ -33,7 +33,7 @@ class Clip(Decoder):
         start: "random", "center", or the number of the first frame.
         image: An image decoder, with any augmentations. It draws once for all frames.
         mask: Give a dict of `frames` and `mask`. A video that is too short repeats its last
-            frame, and `mask` is false there. Without a mask, that gives a warning.
+            frame, and `mask` is false there.
         max_pixels: Larger frames are a `DataError`.
 
     >>> import numpy as np, shardpipes as sp
@@ -93,15 +93,16 @@ class Clip(Decoder):
         return self.image.functions if self.image else []
 
     def decode(self, source: Any, key: int, out: Any = None) -> Any:
+        if isinstance(source, Timed):
+            return checked(source.source, self._decode, source.source, key, out, source.timeline)
+        return self._decode(source, key, out)
+
+    def _decode(self, source: Any, key: int, out: Any, timeline: Timeline | None = None) -> Any:
+        track = timeline.track if timeline and source is timeline.video else self._index(source)
         source = video_source(source)
-        track = track_of(source, self.max_pixels)
-        wanted, valid = self._choose(track, key)
-        if not (self.mask or valid.all()):
-            warnings.warn(
-                f"{self} pads a video that is too short with its last frame. Pass mask=True to "
-                "learn which frames are padding.",
-                stacklevel=1,
-            )
+        wanted, valid = self._choose(
+            track, self._first_frame(track, key, timeline.seconds if timeline else 0)
+        )
         if not self.mask:
             return frames_of(source, track, wanted, self.image, key, out)
         frames = frames_of(source, track, wanted, self.image, key, out and out["frames"])
@@ -110,20 +111,25 @@ class Clip(Decoder):
         out["mask"][:] = valid
         return out
 
-    def _choose(self, track: Track, key: int) -> tuple[Ints, Any]:
-        """The numbers of the frames, and which of them are not padding."""
-        if self.rate is None:
-            steps = self.step * np.arange(self.frames)
-            wanted = self._start(len(track) - steps.item(-1), len(track), key) + steps
-            return np.minimum(wanted, len(track) - 1), wanted < len(track)
-        times, offsets = track.times, np.arange(self.frames) / self.rate
-        # The last frame is the nearest for half a frame more.
-        end = times[-1] + (times[-1] - times[-2] if len(times) > 1 else 0) / 2 + 1e-9
-        start = self._start(int(times.searchsorted(end - offsets[-1], "right")), len(track), key)
-        return track.nearest(times[start] + offsets), times[start] <= end - offsets
+    def _index(self, video: Any) -> Track:
+        return track_of(video_source(video), self.max_pixels)
 
-    def _start(self, choices: int, count: int, key: int) -> int:
-        """The first frame, if a whole clip can start at any of the first `choices`."""
+    def _choose(self, track: Track, first: int) -> tuple[Ints, Any]:
+        """Number the frames of the clip, and tell which of them are not padding."""
+        if self.rate is None:
+            wanted = first + self.step * np.arange(self.frames)
+            return np.minimum(wanted, len(track) - 1), wanted < len(track)
+        start, offsets = track.times[first], np.arange(self.frames) / self.rate
+        return track.nearest(start + offsets), start <= _end(track, 0.5) - offsets
+
+    def _first_frame(self, track: Track, key: int, seconds: float) -> int:
+        """Choose a frame from which the whole clip fits, and `seconds` of sound too."""
+        count, fitting = len(track), functools.partial(track.times.searchsorted, side="right")
+        choices = count - self.step * (self.frames - 1)
+        if self.rate is not None:  # The last frame is the nearest for half a frame more.
+            choices = int(fitting(_end(track, 0.5) - (self.frames - 1) / self.rate))
+        if seconds:
+            choices = min(choices, int(fitting(_end(track, 1) - seconds)))
         if self.start == "random":
             return Draws(int(key), b"clip start").below(max(1, choices))
         if self.start == "center":
@@ -131,6 +137,12 @@ class Clip(Decoder):
         if self.start >= count:
             raise DataError(f"the video has {count:,} frames, so it ends before start={self.start}")
         return self.start
+
+
+def _end(track: Track, frames: float) -> float:
+    """The time of the last frame, plus that of so many more."""
+    times = track.times
+    return float(times[-1] + (times[-1] - times[-2] if len(times) > 1 else 0) * frames + 1e-9)
 
 
 def check_rate(rate: Any) -> float:

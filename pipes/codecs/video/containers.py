@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,28 +45,39 @@ def pyav_version() -> int:
     return int(pyav().__version__.partition(".")[0])
 
 
-def container_of(source: Source) -> str:
-    """FFmpeg's name for the container. None of these can name other files, as playlists do."""
+def _known_container(source: Source) -> str | None:
     head = source.read_at(0, 256).tobytes()
-    for name, start in _STARTS.items():
-        if re.match(start, head, re.DOTALL):
-            return name
-    raise DataError(f"it is not an MP4, MOV, Matroska, WebM or AVI video: it starts {head[:12]!r}")
+    return next((name for name, start in _STARTS.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def _check_whole(source: Source, name: str) -> None:
+def is_container(source: Source) -> bool:
+    return _known_container(source) is not None
+
+
+def container_of(source: Source) -> str:
+    """Find FFmpeg's name for the container. None of these can name other files, as playlists do."""
+    if (name := _known_container(source)) is None:
+        head = source.read_at(0, 12).tobytes()
+        raise DataError(f"it is not an MP4, MOV, Matroska, WebM or AVI video: it starts {head!r}")
+    return name
+
+
+def _check_whole(source: Source, name: str | None) -> None:
     """FFmpeg takes a cut for the end, and passes over damage between frames, without an error."""
     if name == "mov" and [kind for kind, _, _ in top_boxes(source)][-1:] == [b"moof"]:
         raise DataError(CUT_SHORT)
-    parse, at, end = {"matroska": _element, "avi": _chunk}.get(name), 0, source.size
+    parse, at, end = {"matroska": _element, "avi": _chunk}.get(name or ""), 0, source.size
+    tracks: set[int] = set()
     for _ in range(_MAX_PARTS):
         if not parse or at >= end:
             return
-        if (found := parse(source.read_at(at, 12).tobytes())) is None:
-            raise DataError(f"the video is damaged or cut short at byte {at:,}. Restore it.")
+        if (found := parse(head := source.read_at(at, 20).tobytes())) is None:
+            raise _damaged(at)
         header, size, depth = found
         if at + header + size > source.size:
             raise DataError(CUT_SHORT)
+        if name == "matroska" and not _is_sound_element(source, head, at + header, size, tracks):
+            raise _damaged(at)
         if depth == 2 and size:
             more = source.read_at(end := at + header + size, 4).tobytes() == b"RIFF"
             end = source.size if more else end  # anything else that follows is not the video's
@@ -73,21 +85,61 @@ def _check_whole(source: Source, name: str) -> None:
     raise DataError(f"the video has more than {_MAX_PARTS:,} parts. Cut it.")
 
 
+def _damaged(at: int) -> DataError:
+    return DataError(f"the video is damaged or cut short at byte {at:,}. Restore it.")
+
+
+def _is_sound_element(source: Source, head: bytes, at: int, size: int, tracks: set[int]) -> bool:
+    """Check a cluster's checksum, or that a block is of one of `tracks`, which this fills."""
+    name, header, _ = _header(head)
+    if name == "1654ae6b":
+        for entry in _children(source.read_at(at, size).tobytes(), "ae"):
+            tracks.update(map(int.from_bytes, _children(entry, "d7")))
+    elif name == "1f43b675" and size > 6 and head[header : header + 2] == b"\xbf\x84":
+        checksum = int.from_bytes(head[header + 2 : header + 6], "little")
+        return zlib.crc32(source.read_at(at + 6, size - 6).data) == checksum
+    elif name in ("a3", "a0") and tracks:
+        blocks = (
+            [head[header:]] if name == "a3" else _children(source.read_at(at, size).tobytes(), "a1")
+        )
+        return bool(blocks) and all(_number(block)[1] in tracks for block in blocks)
+    return True
+
+
+def _number(data: bytes) -> tuple[int, int]:
+    """Read the width and the value of the number at the start of `data`."""
+    width = 9 - int.from_bytes(data[:1]).bit_length()
+    return width, int.from_bytes(data[:width]) & (1 << 7 * width) - 1
+
+
+def _header(data: bytes) -> tuple[str, int, int]:
+    """Read a Matroska element's name, and the sizes of its header and its content."""
+    name = data[: _number(data)[0]]
+    width, size = _number(data[len(name) :])
+    is_unknown = size == (1 << 7 * width) - 1  # as in a live recording
+    return name.hex() if width <= 8 else "", len(name) + width, 0 if is_unknown else size
+
+
+def _children(data: bytes, wanted: str) -> list[bytes]:
+    found, at = [], 0
+    while at < len(data):
+        name, header, size = _header(data[at : at + 12])
+        found += [data[at + header : at + header + size]] * (name == wanted)
+        at += header + size
+    return found
+
+
 def _element(head: bytes) -> tuple[int, int, int] | None:
     """The sizes of a Matroska element's header and content, and how many levels lie in it."""
-    name = head[: 9 - head[0].bit_length()]
-    width = 9 - int.from_bytes(head[len(name) : len(name) + 1]).bit_length()
-    if name.hex() not in _ELEMENTS or width > 8:
-        return None
-    unknown = (1 << 7 * width) - 1  # as in a live recording
-    size = int.from_bytes(head[len(name) : len(name) + width]) & unknown
-    return len(name) + width, 0 if size == unknown else size, _ELEMENTS[name.hex()]
+    name, header, size = _header(head)
+    return (header, size, _ELEMENTS[name]) if name in _ELEMENTS else None
 
 
 def _chunk(head: bytes) -> tuple[int, int, int] | None:
     """The same for a chunk of an AVI file."""
     size = int.from_bytes(head[4:8], "little")
-    if head[:4] == b"RIFF" or (head[:4] == b"LIST" and head[8:] in (b"movi", b"rec ")):
+    if head[:4] == b"RIFF" or (head[:4] == b"LIST" and head[8:12] in (b"movi", b"rec ")):
+        size = 0 if size == 0xFFFFFFFF else size  # as FFmpeg writes to a pipe
         return 12, max(0, size - 4), 1 + (head[:4] == b"RIFF")
     return (8, size + size % 2, 0) if re.match(rb"[\w ]{4}", head) else None
 
@@ -111,21 +163,24 @@ def top_boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
     raise DataError(f"the video has more than {_MAX_BOXES:,} boxes")
 
 
+def open_file(source: Source, formats: str, options: dict[str, str] | None = None) -> Any:
+    """Check a file's structure, and open it with one of FFmpeg's demuxers, named with commas."""
+    _check_whole(source, name := _known_container(source))
+    source.seek(0)
+    allowed = {"protocol_whitelist": "none", "format_whitelist": formats}
+    settings: dict[str, Any] = {"container_options": allowed, "buffer_size": _BUFFER}
+    if pyav_version() < 19:  # later ones take any bytes in metadata, and lack the option
+        settings["metadata_errors"] = "ignore"
+    return pyav().open(source, "r", name, options or {}, **settings)
+
+
 @contextlib.contextmanager
 def opened(source: Source, name: str, max_pixels: int) -> Iterator[Any]:
-    """The first video stream, in FFmpeg's demuxer for the container `name`."""
-    source.seek(0)
+    """Open the first video stream, in FFmpeg's demuxer for the container `name`."""
     source.prefetch(0, source.size)
-    _check_whole(source, name)
     # Given options for decoders, PyAV 15 crashes on a container whose streams appear on the way.
     probing = {"max_pixels": str(max_pixels), "threads": "1"} if name in ("mov", "matroska") else {}
-    options: dict[str, Any] = {"container_options": {"protocol_whitelist": "none"}}
-    if pyav_version() < 19:  # later ones take any bytes in metadata, and lack the option
-        options["metadata_errors"] = "ignore"
-    with (
-        as_data_errors(),
-        pyav().open(source, "r", name, probing, buffer_size=_BUFFER, **options) as file,
-    ):
+    with as_data_errors(), open_file(source, name, probing) as file:
         if not file.streams.video or not (codec := file.streams.video[0].codec_context):
             raise DataError("the file has no video that FFmpeg can decode")
         check_frame(codec.height, codec.width, max_pixels)

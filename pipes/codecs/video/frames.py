@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..._util.arrays import Ints
 from ...errors import DataError
-from ...storage.source import Source, as_source
-from ..decoder import Out, checked, is_complete
+from ...storage.source import Source
+from ..decoder import Out, checked, is_complete, open_media
 from ..image.decoder import ImageDecoder
 from .containers import MAX_PIXELS
 from .picture import Painter
@@ -16,7 +16,7 @@ from .track import Track, part_of, track_of
 
 
 def video_source(value: Any) -> Source:
-    if not isinstance(source := as_source(value), Source):
+    if not isinstance(source := open_media(value), Source):
         raise DataError(f"a video must be a file's bytes or a Path, not {type(value).__name__}")
     return source
 

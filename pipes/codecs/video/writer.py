@@ -1,10 +1,10 @@
 """Storing video so that any clip of it is cheap."""
 
+import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class Video:
         short_side: Shrink videos whose shorter side exceeds this, keeping their proportions.
         crf: x264's quality, from 1 to 51. Each 6 more give about half the size.
         keyframes: A keyframe every this many frames.
-        audio: Whether to keep the sound, which is copied as it is.
+        audio: Whether to keep the sound, which is copied, or stored as FLAC if mp4 cannot hold it.
         rate: The frames a second of an array, which has no times of its own.
         max_pixels: Larger frames are a `DataError`.
 
@@ -89,12 +89,7 @@ class Video:
                 self._from_array(video, file)
             else:
                 source = video_source(video)
-                try:
-                    checked(source, self._from_file, source, file)
-                except DataError as error:
-                    if isinstance(video, Path):  # `write_paged` knows only the sample's number
-                        error.args = (f"{video}: {error}",)
-                    raise
+                checked(source, self._from_file, source, file)
         return buffer.getvalue()
 
     def _from_array(self, video: Any, file: Any) -> None:
@@ -119,12 +114,7 @@ class Video:
             if stream.sample_aspect_ratio:
                 out.codec_context.sample_aspect_ratio = stream.sample_aspect_ratio
             for sound in stream.container.streams.audio if self.audio else ():
-                try:
-                    if sound.codec_context is None:  # PyAV 15 would crash
-                        raise ValueError("FFmpeg does not know the codec of its sound")
-                    sounds[sound.index] = file.add_stream_from_template(sound)
-                except ValueError as error:
-                    raise DataError(f"{error}. To drop the sound, pass audio=False.") from error
+                sounds[sound.index] = _sound_writer(sound, file)
             self._encode(_timed(stream, sounds, rate), out, _fraction(stream.time_base))
 
     def _encode(self, frames: Iterator[tuple[Any, int]], stream: Any, time_base: Fraction) -> None:
@@ -152,14 +142,43 @@ def _fraction(value: Any) -> Fraction:
     return Fraction(value.numerator, value.denominator)
 
 
+def _sound_writer(sound: Any, file: Any) -> Callable[[Any], list[Any]]:
+    """Add a stream to `file`, and return a function from a packet of `sound` to those of it."""
+    if (codec := sound.codec_context) is None:  # PyAV 15 would crash
+        raise DataError(
+            "FFmpeg does not know the codec of its sound. To drop it, pass audio=False."
+        )
+
+    def copied(packet: Any) -> list[Any]:
+        packet.stream = stream
+        return [] if packet.dts is None else [packet]
+
+    def encoded(packet: Any) -> list[Any]:
+        frames = packet.decode()
+        for frame in frames:
+            if not stream.codec_context.is_open:
+                origin[0] = round((frame.time or 0) * codec.sample_rate)
+            frame.pts, frame.time_base = origin[0], Fraction(1, codec.sample_rate)
+            origin[0] += frame.samples
+        frames += [] if packet.size else [None]  # The last packet is empty.
+        return [each for frame in frames for each in stream.encode(frame)]
+
+    if "pcm" not in codec.name:
+        with contextlib.suppress(ValueError):  # mp4 cannot hold it
+            stream = file.add_stream_from_template(sound)
+            return copied
+    stream, origin = file.add_stream("flac", codec.sample_rate, layout=f"{codec.channels}c"), [0]
+    stream.format = "s16" if codec.format.bytes <= 2 else "s32"
+    return encoded
+
+
 def _timed(stream: Any, sounds: dict[int, Any], rate: Fraction) -> Iterator[tuple[Any, int]]:
     """The frames of a plain decode, with rising times. Sound is copied on the way."""
     latest, held = None, []
     has_times = stream.container.format.name != "avi"  # its packets have only those of decoding
     period = max(1, round(1 / (rate * _fraction(stream.time_base))))
     for packet in stream.container.demux():
-        if packet.stream.index in sounds and packet.dts is not None:
-            packet.stream = sounds[packet.stream.index]
+        if packet.stream.index in sounds:
             held.append(packet)  # until the encoder is set up, which takes a frame
         elif packet.stream.index == stream.index:
             if packet.is_corrupt:
@@ -172,7 +191,8 @@ def _timed(stream: Any, sounds: dict[int, Any], rate: Fraction) -> Iterator[tupl
                 latest = pts if latest is None else max(pts, latest + 1)
                 yield frame, latest
         while held and latest is not None:
-            held[0].stream.container.mux(held.pop(0))
+            for each in sounds[held[0].stream.index](held.pop(0)):
+                each.stream.container.mux(each)
 
 
 class _Converter:

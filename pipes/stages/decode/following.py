@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...codecs.image.views import ByEpoch
+from ...codecs.links import check_followable
 from ...codecs.targets.kinds import InstanceMasks, Mask, Target
-from ...codecs.targets.links import check_followable
 from ...errors import UsageError
 from ..node import Node, linearize
 from .samples import crops

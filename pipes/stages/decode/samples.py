@@ -19,14 +19,15 @@ from ...codecs.decoder import (
     filled,
     is_bad_data,
     is_encoded,
+    open_media,
     present,
 )
 from ...codecs.extensions import decoder_for
 from ...codecs.image.decoder import FullImage, ImageDecoder
 from ...codecs.image.read import unpaired
 from ...codecs.image.views import ByEpoch, Views
+from ...codecs.links import Links
 from ...codecs.targets.kinds import Target, target_for
-from ...codecs.targets.links import Links
 from ...core.bad import raise_if_bad
 from ...core.collate import as_list, as_sample, has_tensor_type, is_json_object, to_tensor
 from ...core.field import UNKNOWN, FieldSpec
@@ -34,7 +35,7 @@ from ...core.lazy import MISSING, Lazy, Record
 from ...core.plan import Applied, Origin, Rows
 from ...errors import DataError, UsageError
 from ...memory import pool
-from ...storage.source import UnreadableError, as_source
+from ...storage.source import UnreadableError
 
 Decoders = Mapping[str, Decoder | ByEpoch | Target | Callable[[Any], Any] | None]
 """What `decode` takes for each field: a decoder, a plain function, or None to leave it alone."""
@@ -144,7 +145,7 @@ class SampleDecoder:
         has_fields = isinstance(items, Record) and items.fields.keys() >= {*self.required}
         if not isinstance(items, Record) or not has_fields or self._followed:
             return Applied(rows, self, threads)
-        if self.links.followers or self.links.pairs(items.fields):
+        if self.links.followers or self.links.sounds or self.links.pairs(items.fields):
             return Linked(rows, self, threads)
         return self.by_field(rows, items, threads)
 
@@ -178,7 +179,8 @@ class Linked(Applied):
         """The samples field by field. This reads the linked fields, each once."""
         items, links = self.rows.items, self.fn.links
         assert isinstance(items, Record)
-        images = {*links.images, *(name for pair in links.pairs(items.fields) for name in pair)}
+        paired = (name for pair in links.pairs(items.fields) for name in pair)
+        images = {*links.images, *paired, *links.clips, *links.sounds}
         read = {
             name: Results(
                 list(values.borrow() if name in images and self.fn.field(name) else values), False
@@ -212,7 +214,7 @@ class FieldDecoder:
     def __call__(self, value: Any, key: int, origin: Origin) -> Any:
         if not self.chosen and not is_encoded(unpaired(value), arrays=self.decoder.zero_copy):
             return value
-        value = as_source(value) if self.decoder.seeks else value
+        value = open_media(value) if self.decoder.seeks else value
         result = self.guarded(origin, value, self.decoder, value, key ^ self.seed)
         return as_sample(result) if isinstance(result, np.ndarray) else self.typed(result, value)
 
@@ -247,8 +249,15 @@ class DecodedField(Applied):
 
     def _inputs(self) -> Iterator[Any]:
         if self.fn.decoder.seeks:
-            return map(as_source, self.rows.items.borrow())
+            return map(open_media, self.rows.items.borrow())
         return self.rows.items.borrow() if self.fn.decoder.zero_copy else iter(self.rows.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        first = next(self.slice(0, 1)._inputs(), None) if self.threads and len(self) else None  # type: ignore[attr-defined]
+        return Applied.__iter__(replace(self, threads=self._threads_for(first)))
+
+    def _threads_for(self, value: Any) -> int:
+        return 0 if not self.threads or self.fn.decoder.is_quick(value) else self.threads
 
     def stack(self) -> Any:
         return self.decode_all().stack()
@@ -261,7 +270,8 @@ class DecodedField(Applied):
         out = _batch_memory(decoder, values)
         in_place = out is not None
         # Each thread gets several runs, so that they all finish at about the same time.
-        run = min(_PREPARED, len(values) // (8 * self.threads) or 1) if self.threads else _PREPARED
+        threads = self._threads_for(values[0]) if values else 0
+        run = min(_PREPARED, len(values) // (8 * threads) or 1) if threads else _PREPARED
 
         def decode_run(number: int) -> None:
             indexes = range(number * run, min(number * run + run, len(values)))
@@ -277,7 +287,7 @@ class DecodedField(Applied):
                         raise
                     errors.setdefault(i, str(error))
 
-        for_each(decode_run, -(-len(values) // run), self.threads)
+        for_each(decode_run, -(-len(values) // run), threads)
         if out is None:
             is_json = any(is_json_object(field.name, value, field.spec) for value in values[:8])
             return Results(values, field.spec.ragged or is_json)

@@ -170,7 +170,7 @@ class Decode(Stage):
     def _decoder(self, ctx: Context) -> SampleDecoder:
         traits, key = self.upstream.traits, self.key(ctx, self.seed)
         chosen = {
-            name: decoder.at(ctx.epoch) if isinstance(decoder, ByEpoch) else decoder
+            name: decoder.at(ctx.epoch) if isinstance(decoder, Decoder | ByEpoch) else decoder
             for name, decoder in with_earlier_targets(self.fields or {}, self.upstream).items()
         }
         left = (name for name in ctx.masks if is_image(traits.kinds.get(name, name)))

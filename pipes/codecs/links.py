@@ -11,19 +11,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..._util.threads import serial_torch
-from ...core.collate import to_tensor, wrap_like
-from ...core.field import UNKNOWN, FieldSpec
-from ...errors import DataError, UsageError
-from .. import tv_tensors as tv
-from ..decoder import Decoder, is_encoded, key_for
-from ..image.decoder import FullImage, ImageDecoder
-from ..image.exif import upright_size
-from ..image.geometry import has_proportions
-from ..image.pairs import aligned, check_pairs, find_pairs, moves_of
-from ..image.read import read_header, unpaired
-from .kinds import Boxes, InstanceMasks, Keypoints, Target, checked_canvas_size
-from .placement import Placement
+from .._util.threads import serial_torch
+from ..core.collate import to_tensor, wrap_like
+from ..core.field import UNKNOWN, FieldSpec
+from ..errors import DataError, UsageError
+from . import tv_tensors as tv
+from .audio import Audio
+from .decoder import Decoder, is_encoded, key_for
+from .image.decoder import FullImage, ImageDecoder
+from .image.exif import upright_size
+from .image.geometry import has_proportions
+from .image.pairs import aligned, check_pairs, find_pairs, moves_of
+from .image.read import read_header, unpaired
+from .targets.kinds import Boxes, InstanceMasks, Keypoints, Target, checked_canvas_size
+from .targets.placement import Placement
+from .timeline import on_one_timeline
+from .video import Clip
 
 Parser = Callable[[str], Decoder | None]
 
@@ -42,6 +45,7 @@ class Links:
     def __init__(self, chosen: Mapping[str, Any], parser: Parser, tv_tensors: bool) -> None:
         check_pairs(chosen)
         self.parser, self.tv_tensors = parser, tv_tensors
+        self.clips, self.sounds = _clips_and_sounds(chosen)
         self._chosen, self._pairs = chosen, dict[tuple[str, ...], list[dict[str, ImageDecoder]]]()
         self.named = {name for name, value in chosen.items() if not isinstance(value, Target)}
         self.targets = {n: target for n, target in chosen.items() if isinstance(target, Target)}
@@ -73,6 +77,8 @@ class Links:
                 n: sample[n] for n in group if n in self.named or is_encoded(sample[n], True)
             }
             sources |= aligned(group, encoded)
+        if self.sounds:
+            sources |= on_one_timeline(self.clips, self.sounds, sample)
         if not self.followers:
             return sources
         linked = {image: LinkedSample(self, image, sources) for image in self.images}
@@ -153,6 +159,18 @@ class LinkedSample:
             assert isinstance(boxes, Boxes)
             self._stays[name] = boxes._corners(value, self.placement(name, value, key))[1]
         return self._stays[name]
+
+
+def _clips_and_sounds(chosen: Mapping[str, Any]) -> tuple[dict[str, Clip], dict[str, float]]:
+    """Find the clips, and the seconds of each segment of sound that should start with them."""
+    clips = {name: clip for name, clip in chosen.items() if isinstance(clip, Clip)}
+    starts = ["random", *(clip.start for clip in clips.values() if clip.start == "center")]
+    sounds = {
+        name: audio.seconds
+        for name, audio in chosen.items()
+        if clips and isinstance(audio, Audio) and audio.seconds and audio.start in starts
+    }
+    return clips if sounds else {}, sounds
 
 
 def _placement(decoder: ImageDecoder, source: Any, key: int) -> Placement:
