@@ -55,7 +55,7 @@ def source_of(name, folder):
 def test_durations_need_no_decoding_and_plain_decode_leaves_bytes(name, tmp_path, monkeypatch):
     pipe, field = source_of(name, tmp_path)
     assert name == "datasets" or [sample[field] for sample in pipe.decode()] == FILES
-    found = [sample[field] for sample in pipe.decode({field: sp.Audio()})]
+    found = [sample[field] for sample in pipe.decode({field: sp.Audio("keep")})]
     for samples, data in zip(found, FILES, strict=True):
         np.testing.assert_allclose(samples, plain(data), atol=1e-6)
     monkeypatch.delattr(Sound, "read_on")
@@ -127,7 +127,7 @@ def test_bad_files_have_no_duration_and_follow_on_error(tmp_path):
     with pytest.raises(sp.DataError, match=r"\.tar, sample [1-5] .*'audio'.*cut short"):
         labels("raise")
     assert len(found := labels("replace")) == 30 and {*found} == {0, *range(6, 30)}
-    assert len(list(samples.decode({"audio": sp.Audio()}, on_error="skip"))) == 25
+    assert len(list(samples.decode({"audio": sp.Audio("keep")}, on_error="skip"))) == 25
 
 
 def test_bucket_refuses_to_measure_another_axis_than_is_padded():

@@ -186,13 +186,13 @@ class Mp3(Sound):
         yield offset
 
     def _ends_at(self, offset: int) -> bool:
-        """Whether only tags or a few stray bytes follow."""
+        """Whether only tags follow, or after counted frames a few stray bytes."""
         offset = after_tags(self._stream, offset)
         found = _TRAILER(rest := self._stream.at(offset, _PADDING))
         if found and found[0].endswith(b"TAG"):  # Another file may follow these 128 bytes.
             offset = after_tags(self._stream, offset + found.end() + 125)
         elif found and found.end() < _PADDING:
             return True
-        elif len(rest) == _PADDING or rest.startswith(b"\xff") or _HEADER.search(rest):
+        elif not self._count or len(rest) == _PADDING:  # The bytes may be damaged frames.
             return False
         return first_frame(self._stream, offset) is None
