@@ -29,7 +29,11 @@ class Thread(threading.Thread):
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         self.stopping = False
         _running.add(self)
-        self.start()
+        try:
+            self.start()
+        except BaseException:  # after Ctrl-C the thread may run, and nobody would hold it
+            self.stop()
+            raise
 
     def run(self) -> None:
         if self._stream is not None:  # a new thread would start on the first GPU
@@ -63,9 +67,16 @@ class Thread(threading.Thread):
             self.join(JOIN_TIMEOUT)
 
 
+def is_abandoned() -> bool:
+    """Whether this is one of our threads, and nobody waits for its work any more."""
+    return getattr(threading.current_thread(), "stopping", False)
+
+
 @atexit.register
 def _stop_all() -> None:
     # A daemon thread that is inside torch when the interpreter ends aborts the process.
+    for thread in list(_running):  # one may be waiting for another
+        thread.stopping = True
     with contextlib.suppress(KeyError):
         while True:  # a thread may start another before it stops
             _running.pop().stop()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import get_worker_info
@@ -69,7 +69,10 @@ def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Itera
         return
     pending: deque[Future[U]] = deque()
     source = iter(items)
-    executor = ThreadPoolExecutor(threads, "shardpipes")
+    started: list[Any] = []
+    executor = ThreadPoolExecutor(
+        threads, "shardpipes", lambda: started.append(threading.current_thread())
+    )
     try:
         while True:
             try:
@@ -87,6 +90,8 @@ def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Itera
             yield pending.popleft().result()
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
+        for thread in started:  # for `is_abandoned`
+            thread.stopping = True
 
 
 def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
@@ -143,8 +148,8 @@ class _Helpers:
         """Offer each call to a thread."""
         with self._lock:
             while self._alive < self._wanted + len(calls):
+                self._alive += 1  # first, as Ctrl-C may come once the thread runs
                 threading.Thread(target=self._serve, name="shardpipes-helper", daemon=True).start()
-                self._alive += 1
             self._wanted += len(calls)
         try:
             for call in calls:

@@ -13,6 +13,7 @@ from typing import Any, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._util import ranks
+from .._util.orphans import end_with_parent
 from .._util.threads import serial_torch
 from .._util.validate import check_int
 from ..checkpoints import state as checkpoint
@@ -48,6 +49,7 @@ class Runner(IterableDataset[Any]):
         """With `ahead`, items are computed while the caller is busy, if the chain allows."""
         if get_worker_info() is not None:
             handover.install()
+            end_with_parent()
         callers.observe(self)
         self._known = None
         self._pool = pool.of_process() if self._iteration else None

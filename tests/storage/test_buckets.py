@@ -14,14 +14,13 @@ import pytest
 from support.servers import BucketHandler, file_server, s3_options, secured
 
 import shardpipes as sp
+from shardpipes import extend
 from shardpipes.storage.folder import open_folder
-from shardpipes.storage.remote import aws, clouds
+from shardpipes.storage.remote import clouds
 
 DATA = bytes(range(256)) * 100
 BRIEF = timedelta(milliseconds=1)
 QUICK = {"retry_config": {"backoff": {"init_backoff": BRIEF, "max_backoff": BRIEF, "base": 2}}}
-THROUGH_OBSTORE = {"checksum_algorithm": "sha256", "disable_bulk_delete": "true"}
-both_clients = pytest.mark.parametrize("extra", [{}, THROUGH_OBSTORE], ids=["own", "obstore"])
 
 
 class Handler(BucketHandler):
@@ -67,6 +66,10 @@ def read(url="s3://bucket/data", **options):
         return stream.read()
 
 
+def gs_options(url):
+    return {"base_url": url, "credential_provider": lambda: {"token": "dummy", "expires_at": None}}
+
+
 def senders(server):
     """The key, region and token of the requests to the bucket since the last call."""
     found = {
@@ -81,21 +84,20 @@ def senders(server):
     return found
 
 
-@both_clients
-def test_options_come_first_and_get_no_token_of_the_environment(server, monkeypatch, extra):
+def test_options_come_first_and_get_no_token_of_the_environment(server, monkeypatch):
     setenv(monkeypatch, AWS_ACCESS_KEY_ID="env", AWS_SECRET_ACCESS_KEY="s", AWS_SESSION_TOKEN="t")
     with file_server(server.root) as other:
         setenv(monkeypatch, AWS_ENDPOINT_URL_S3=other.url, AWS_REGION="eu-west-1")
-        assert read(**s3_options(server.url), **extra) == DATA
+        assert read(**s3_options(server.url)) == DATA
         assert senders(server) == {("dummy-key", "us-east-1", None)} and not other.log
-        assert read(**extra) == DATA
+        assert read() == DATA
         assert senders(other) == {("env", "eu-west-1", "t")}
-    assert read(aws_endpoint_url=server.url, skip_signature=True, **extra) == DATA
+    assert read(aws_endpoint_url=server.url, skip_signature=True) == DATA
     assert {(r.authorization, r.headers["x-amz-security-token"]) for r in server.log} == {
         (None, None)
     }
     with pytest.raises(sp.UsageError, match="only part of the credentials"):
-        read(endpoint=server.url, token="mine", **extra)
+        read(endpoint=server.url, token="mine")
 
 
 def test_a_key_in_the_options_takes_only_its_own_secret_from_the_environment(server, monkeypatch):
@@ -107,21 +109,19 @@ def test_a_key_in_the_options_takes_only_its_own_secret_from_the_environment(ser
         read(endpoint=server.url, access_key_id="mine")
 
 
-@both_clients
-def test_an_endpoint_without_a_scheme(server, extra):
+def test_an_endpoint_without_a_scheme(server):
     with pytest.raises(sp.UsageError, match="must start with https://"):
-        read(**s3_options(server.url.removeprefix("http://")), **extra)
+        read(**s3_options(server.url.removeprefix("http://")))
 
 
-@both_clients
-def test_variables_come_before_the_profile(server, monkeypatch, tmp_path, extra):
+def test_variables_come_before_the_profile(server, monkeypatch, tmp_path):
     profile(tmp_path, region="ap-south-1", endpoint_url=server.url, aws_session_token="its own")
     setenv(monkeypatch, AWS_REGION="eu-west-1", AWS_SESSION_TOKEN="stray")
-    assert read(**extra) == DATA
+    assert read() == DATA
     assert senders(server) == {("profile", "eu-west-1", "its own")}
     monkeypatch.delenv("AWS_REGION"), monkeypatch.delenv("AWS_SESSION_TOKEN")
     setenv(monkeypatch, AWS_ACCESS_KEY_ID="env", AWS_SECRET_ACCESS_KEY="s")
-    assert read(**extra) == DATA
+    assert read() == DATA
     assert senders(server) == {("env", "ap-south-1", None)}
 
 
@@ -137,16 +137,16 @@ def test_a_container_gets_its_keys_without_a_token_file(server, monkeypatch):
     assert senders(server) == {("task", "us-east-1", "t")}
 
 
-@pytest.mark.parametrize(("minutes", "keys"), [(60, "0"), (1, "01")])
-def test_a_provider_is_asked_again_when_its_keys_expire(server, minutes, keys):
-    numbers = iter("0123")
+@pytest.mark.parametrize(("minutes", "renewed"), [(60, False), (1, True)])
+def test_a_provider_is_asked_again_when_its_keys_expire(server, minutes, renewed):
+    numbers = iter(map(str, range(99)))
 
     async def provider():
         expiry = datetime.now(UTC) + timedelta(minutes=minutes)
         return {"access_key_id": next(numbers), "secret_access_key": "s", "expires_at": expiry}
 
     assert read(endpoint=server.url, credential_provider=provider) == DATA
-    assert senders(server) == {(key, "us-east-1", None) for key in keys}
+    assert len(senders(server)) == 1 + renewed
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
@@ -159,18 +159,70 @@ def test_the_certificates_of_aws_ca_bundle(server, monkeypatch, tmp_path):
         assert read(**s3_options(secure.url)) == DATA
 
 
-def test_a_bucket_is_followed_to_its_region(server):
-    server.fail((301, {"x-amz-bucket-region": "eu-north-1"}), method="HEAD")
-    assert read(**s3_options(server.url)) == DATA
-    assert [r.authorization.split("/")[2] for r in server.log] == ["us-east-1", *["eu-north-1"] * 2]
+class Regional(BucketHandler):
+    """A bucket in eu-north-1, which refuses as Amazon does: HEAD of a key is told no region."""
+
+    def answer(self, path, sent):
+        told = {"x-amz-bucket-region": "eu-north-1", "Content-Length": "0"}
+        if "/eu-north-1/" in self.headers.get("Authorization", ""):
+            status, headers, body = super().answer(path, sent)
+            return status, told | headers, body
+        if self.server.is_new:
+            return 307, {**told, "Location": self.server.url + self.path}, b""
+        if self.command == "HEAD":
+            return 400, told if path == "/bucket" else {"Content-Length": "0"}, b""
+        return 301, told, b""
 
 
-def test_amazons_own_addresses(server, monkeypatch):
-    address = aws.Account("my-bucket", {}).address
-    assert address("eu-west-1") == "https://my-bucket.s3.eu-west-1.amazonaws.com"
-    dotted = aws.Account("my.bucket", {}).address("cn-north-1")
-    assert dotted == "https://s3.cn-north-1.amazonaws.com.cn/my.bucket"
-    assert not server.log
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize("url", ["s3://bucket/data", "s3://bucket/*"])
+def test_a_bucket_is_followed_to_its_region(server, url, is_new):
+    with file_server(server.root, Regional) as regional:
+        regional.is_new = is_new
+        assert read(url, **s3_options(regional.url)) == DATA
+        assert sum("/us-east-1/" in request.authorization for request in regional.log) <= 2
+
+
+def test_an_endpoint_that_holds_the_name_of_its_bucket(server):
+    options = s3_options(f"{server.url}/bucket") | {"virtual_hosted_style_request": True}
+    assert read("s3://name/data", **options) == DATA
+
+
+@pytest.mark.parametrize(
+    ("options", "header", "value", "methods"),
+    [
+        ({}, "content-md5", "kAFQmDzST7DWlj99KOF/cg==", "PUT"),
+        ({"checksum_algorithm": "sha256"}, "x-amz-checksum-sha256", "ungWv48Bz+pB", "PUT"),
+        ({"unsigned_payload": True}, "x-amz-content-sha256", "UNSIGNED-PAYLOAD", "GET PUT"),
+        ({"request_payer": "requester"}, "x-amz-request-payer", "requester", "GET PUT"),
+        ({"sse_kms_key_id": "k"}, "x-amz-server-side-encryption-aws-kms-key-id", "k", "PUT"),
+        (
+            {"server_side_encryption": "sse-c", "sse_customer_key_base64": "aHVzaA=="},
+            *("x-amz-server-side-encryption-customer-key", "aHVzaA==", "GET PUT"),
+        ),
+    ],
+)
+def test_options_reach_the_wire(server, options, header, value, methods):
+    options = {"aws_server_side_encryption": "aws:kms", **s3_options(server.url), **options}
+    folder = open_folder("s3://bucket", options)
+    assert folder.put("new", b"abc") and folder.read("new") == b"abc"
+    told = {r.method for r in server.log if r.headers.get(header, "").startswith(value)}
+    assert told == set(methods.split())
+
+
+def test_a_role_that_the_options_name(server, tmp_path):
+    (tmp_path / "identity").write_text("somebody")
+    keys = {"AccessKeyId": "role", "SecretAccessKey": "s", "SessionToken": "t"}
+    text = "".join(
+        f"<{n}>{v}</{n}>" for n, v in (keys | {"Expiration": "2100-01-01T00:00:00Z"}).items()
+    )
+    for tag in ("Credentials", "AssumeRoleWithWebIdentityResult", "Response"):
+        text = f"<{tag}>{text}</{tag}>"
+    server.texts["/sts"] = 200, text
+    role = {"role_arn": "arn:aws:iam::1:role/reader", "sts_endpoint": f"{server.url}/sts"}
+    identity = str(tmp_path / "identity")
+    assert read(endpoint=server.url, web_identity_token_file=identity, **role) == DATA
+    assert senders(server) == {("role", "us-east-1", "t")}
 
 
 def test_a_redirect_gets_no_signature_or_token(server):
@@ -193,7 +245,10 @@ def test_signatures_fit_what_is_sent(server):
     assert folder.put("a b", DATA, exclusive=True) and folder.read("a b") == DATA
     assert folder.list() == {"a b": len(DATA)}
     signer = S3SigV4Auth(Credentials("dummy-key", "dummy-secret", "t"), "s3", "us-east-1")
-    assert len(server.log) == 3
+    shard = sp.list_shards("s3://bucket/é +%20=&~/a b", storage_options=options).peek()
+    for offset in (0, 20_000):  # the second range goes under the signature of the first
+        assert extend.Source(shard).read_at(offset, 9).tobytes() == DATA[offset : offset + 9]
+    assert len(server.log) == 6
     for sent in server.log:
         names, signature = re.search("Headers=(.*), Signature=(.*)", sent.authorization).groups()
         assert {name for name in sent.headers if name.startswith("x-amz")} < {*names.split(";")}
@@ -204,20 +259,28 @@ def test_signatures_fit_what_is_sent(server):
         assert signer.signature(text, request) == signature
 
 
-@both_clients
 @pytest.mark.parametrize("fault", [503, "drop"])
-def test_listing_reading_and_writing_outlast_faults(server, fault, extra):
-    options = {**s3_options(server.url), **QUICK, **extra}
-    folder = open_folder("s3://bucket", options)
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_listing_reading_and_writing_outlast_faults(server, fault, scheme):
+    options = {**(s3_options(server.url) if scheme == "s3" else gs_options(server.url)), **QUICK}
+    folder = open_folder(f"{scheme}://bucket", options)
     for method, act in [
         ("GET", lambda: folder.list() == {"data": len(DATA)}),
-        ("GET", lambda: read(**options) == DATA),
+        ("GET", lambda: read(f"{scheme}://bucket/data", **options) == DATA),
         ("PUT", lambda: folder.put("new", DATA, exclusive=True) is not None),
     ]:
         server.log.clear()
         server.fail(*[fault] * 20, method=method)
         assert act() and sum(request.method == method for request in server.log) == 21
     assert (server.root / "bucket/new").read_bytes() == DATA
+
+
+def test_a_cut_body_from_google_goes_on_from_its_offset(server):
+    (server.root / "bucket/data").write_bytes(100 * DATA)
+    server.fail("cut")
+    options = gs_options(server.url) | QUICK
+    assert read("gs://bucket/data", **options) == 100 * DATA
+    assert server.fetched() < 140 * len(DATA)
 
 
 def test_a_bucket_is_left_alone_as_long_as_it_asks(server, capfd):
@@ -282,26 +345,24 @@ def test_odd_keys_in_a_listing(server):
     }
     assert names("s3://bucket/**/*.tar", **s3_options(server.url)) == ["d/a.tar", "d/é +.tar"]
     assert names("s3://bucket/*/*", **s3_options(server.url)) == ["d/a.tar", "d/é +.tar"]
-    for wrong in (page(more="again"), (200, "<html/>"), (200, "<List")):
+    for wrong in (page(more="again"), (200, "<List")):
         server.texts = {"list-type": wrong}
-        with pytest.raises(sp.PipeError, match="not a listing"):
+        with pytest.raises(sp.PipeError, match="not that of a bucket"):
             names("s3://bucket/*", **s3_options(server.url))
 
 
-@both_clients
-def test_a_folder_marker_is_no_shard_and_a_listing_needs_no_etags(server, extra):
+def test_a_folder_marker_is_no_shard_and_a_listing_needs_no_etags(server):
     server.texts["list-type"] = page("data", "x/")
-    assert names("s3://bucket/**", **s3_options(server.url), **extra) == ["data"]
-    assert read("s3://bucket/*", **s3_options(server.url), **extra) == DATA
+    assert names("s3://bucket/**", **s3_options(server.url)) == ["data"]
+    assert read("s3://bucket/*", **s3_options(server.url)) == DATA
 
 
-@both_clients
-def test_a_store_whose_etags_differ_for_the_same_bytes(server, extra):
+def test_a_store_whose_etags_differ_for_the_same_bytes(server):
     server.fault = lambda method, path: os.utime(server.root / "bucket/data", (0, len(server.log)))
     with pytest.raises(sp.DataError, match=r"another ETag.*check_versions"):
-        read(**s3_options(server.url), **extra)
+        read(**s3_options(server.url))
     for url in ("s3://bucket/data", "s3://bucket/*", f"{server.url}/bucket/data"):
-        assert read(url, **s3_options(server.url), **extra, check_versions=False) == DATA
+        assert read(url, **s3_options(server.url), check_versions=False) == DATA
 
 
 class Unconditional(BucketHandler):
@@ -311,11 +372,10 @@ class Unconditional(BucketHandler):
         return super().answer(path, sent)
 
 
-@both_clients
 @pytest.mark.parametrize("told", [{}, {"conditional_put": "disabled"}])
-def test_a_store_without_conditional_writes(server, told, extra):
+def test_a_store_without_conditional_writes(server, told):
     with file_server(server.root, Unconditional) as poor:
-        options = {**s3_options(poor.url), **told, **extra}
+        options = {**s3_options(poor.url), **told}
         assert sp.write_paged(
             {"x": np.arange(5)}, "s3://bucket/set", storage_options=options
         ).finished
@@ -355,5 +415,5 @@ def test_az_login_counts_when_nothing_else_is_given(server, monkeypatch, tmp_pat
     (tmp_path / "az").touch(0o755)
     (tmp_path / "azureProfile.json").write_text('{"subscriptions": [{"id": "1"}]}')
     setenv(monkeypatch, PATH=tmp_path, AZURE_CONFIG_DIR=tmp_path)
-    assert clouds.resolved("az://c", {"account_name": "me"}, {})[0]["use_azure_cli"]
-    assert "use_azure_cli" not in clouds.resolved("az://c", {"sas_key": "sig=1"}, {})[0]
+    assert clouds.resolved("az://c", {"account_name": "me"})["use_azure_cli"]
+    assert "use_azure_cli" not in clouds.resolved("az://c", {"sas_key": "sig=1"})

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -20,7 +21,6 @@ import shardpipes as sp
 from shardpipes.cli import main
 from shardpipes.recipes import hub_images
 from shardpipes.storage.remote import link
-from shardpipes.storage.remote.hub_splits import split_files
 
 REPO = "hf://datasets/me/pets"
 ROW = 4096
@@ -42,6 +42,8 @@ def hub(tmp_path, monkeypatch):
     with Hub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(tmp_path / "cache"))
         hub.first = hub.push("me/pets", write(tmp_path / "first"))
         yield hub
@@ -117,20 +119,57 @@ def test_the_readme_names_configurations(hub, tmp_path):
         chain(REPO)
 
 
+def push_files(hub, folder, paths, **more):
+    for path in paths.split():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text("{}")
+    hub.push("me/pets", folder, **more)
+
+
 @pytest.mark.parametrize(
-    ("chosen", "others", "choice"),
+    ("chosen", "others", "split"),
     [
-        ("a.jsonl b/c.jsonl", "README.md .gitattributes load.py dataset_infos.json", {}),
-        ("a.jsonl.gz", "assets/logo.PNG requirements.txt", {}),
-        ("a.png metadata.jsonl", "README.md", {}),
-        ("dev.jsonl my-val-1.jsonl", "train.jsonl devices.jsonl", {"split": "validation"}),
-        ("train/test.tar x/train_2/b.tar", "test/train.tar", {"split": "train"}),
-        ("data/odd-00000-of-00001-ab.parquet", "data/odd.parquet", {}),
-        ("en/partial-a/0000.parquet", "de/a/0000.parquet", {"config": "en", "split": "a"}),
+        ("a.jsonl b/c.jsonl", "README.md .gitattributes load.py dataset_infos.json", "train"),
+        ("a.jsonl.gz b.json.gz c.jsonl", "assets/logo.PNG requirements.txt LICENSE", "train"),
+        ("dev.jsonl my-val-1.jsonl", "train.jsonl devices.jsonl", "validation"),
+        ("train/test.tar x/train_2/b.tar", "test/train.tar train/nshards.txt", "train"),
+        ("0.tar 1.tar", "teaser.png", "train"),
+        ("data/odd-00000-of-00001-ab.parquet", "data/odd.parquet", "odd"),
+        ("data/train.parquet", "data/train.jsonl", "train"),
+        ("data/uk/2021.parquet data/us/2020.parquet", "", "train"),
+        ("data/val/0000.parquet", "data/train/0000.parquet", "validation"),
+        ("city.json state.json", "", "train"),
     ],
 )
-def test_splits_without_a_readme(chosen, others, choice):
-    assert split_files("d", {}, f"{others} {chosen}".split(), **choice) == chosen.split()
+def test_a_split_holds_the_files_that_datasets_gives_it(
+    hub, tmp_path, monkeypatch, chosen, others, split
+):
+    push_files(hub, folder := tmp_path / "files", f"{chosen} {others}")
+    assert names(f"{REPO}?split={split}") == chosen.split()
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    builder = datasets.load_dataset_builder(str(folder), cache_dir=str(tmp_path / "theirs"))
+    theirs = [os.path.relpath(path, folder) for path in builder.config.data_files[split]]
+    assert sorted(theirs) == sorted(chosen.split())
+
+
+def test_the_conversion_of_the_hub_has_configurations(hub, tmp_path):
+    paths = "en/partial-a/0000.parquet de/a/0000.parquet"
+    push_files(hub, tmp_path / "files", paths, ref="refs/convert/parquet")
+    assert names(f"{REPO}@refs/convert/parquet?config=en&split=a") == paths.split()[:1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"data_files": "data/*", "filters": [["lang", "==", "en"]]}, "'filters'.*where"),
+        ({"data_files": ["data/train*", "b.npy"]}, "names b.npy, which it does not hold"),
+    ],
+)
+def test_a_configuration_that_cannot_be_honoured_is_refused(hub, tmp_path, config, message):
+    hub.push("me/pets", tmp_path / "first", card={"configs": [{"config_name": "en", **config}]})
+    with pytest.raises(sp.UsageError, match=message):
+        sp.list_shards(REPO)
 
 
 def test_paged_datasets_odd_names_and_small_files(hub, tmp_path, capsys):
@@ -181,6 +220,7 @@ def test_a_machine_resolves_each_file_once_until_it_expires(hub):
     assert numbers(DataLoader(pipe.take(6), batch_size=None, num_workers=2)) == list(range(30))
     assert numbers(DataLoader(pipe, batch_size=None, num_workers=2)) == list(range(60))
     assert len(hub.resolved()) == 3 < len(hub.cdn.log)
+    assert not any(request.headers["Range"] for request in hub.resolved())
 
 
 def test_an_expired_address_is_renewed_once(hub):
@@ -220,6 +260,45 @@ def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
     assert len(chain(storage_options={"token": TOKEN})) == 12
     with pytest.raises(sp.UsageError, match="both the Hub and a bucket"):
         sp.list_shards([REPO, "s3://b/c"], storage_options={"endpoint": hub.url, "token": TOKEN})
+
+
+def test_a_renewed_login_is_used_and_never_pickled(hub, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/token").write_text(TOKEN)
+    shards = sp.list_shards(f"{REPO}?split=train")
+    assert TOKEN.encode() not in pickle.dumps(shards)
+    hub.token = "hf_renewed"
+    (tmp_path / "home/token").write_text(hub.token)
+    assert numbers(shards.read_npy().batch(5)) == list(range(60))
+
+
+def test_offline_the_cache_serves(hub, monkeypatch):
+    numbers(chain())
+    hub.api.log.clear(), hub.cdn.log.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert numbers(chain()) == list(range(60))
+    with pytest.raises(sp.PipeError, match="HF_HUB_OFFLINE is set"):
+        chain(f"{REPO}?split=test")
+    assert not hub.api.log and not hub.cdn.log
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_what_the_hubs_own_tools_downloaded_is_read(hub, tmp_path, monkeypatch, listed):
+    hub.small = 1 << 30
+    code = "import huggingface_hub as h; h.snapshot_download('me/pets', repo_type='dataset')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    hub.api.log.clear()
+    assert numbers(chain(cache_dir=tmp_path / "online")) == list(range(60)) and not hub.resolved()
+    hub.api.log.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for tree in () if listed else (tmp_path / "home").rglob("trees/*.json"):
+        tree.unlink()
+    assert numbers(chain()) == list(range(60))
+    next((tmp_path / "home").rglob("train-00001-*.npy")).unlink()
+    with pytest.raises(sp.PipeError, match="HF_HUB_OFFLINE is set"):
+        numbers(chain(cache_dir=tmp_path / "empty"))
+    assert not hub.api.log
 
 
 def test_a_resumed_run_is_told_the_address_of_its_version(hub, tmp_path):

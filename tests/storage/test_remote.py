@@ -367,7 +367,7 @@ def test_steady_throttling_is_reported_every_30_seconds(clock, caplog):
             raise retry.Unavailable("slow down", wait=3)
 
     while (began := clock.now) < 60:
-        retry.retried(attempt, "s3://throttled/data", {})
+        retry.retried(attempt, "s3://throttled/data", b"")
     assert caplog.text.count("is unavailable") == caplog.text.count("answers again") == 2
 
 
@@ -385,9 +385,9 @@ def test_ten_minutes_of_outage_are_ridden_out(clock, caplog, known, outage, give
     if given_up:
         for _ in range(2):  # a request that had to queue behind the first does not wait anew
             with pytest.raises(PipeError, match=f"no answer.* for {given_up} s"):
-                retry.retried(attempt, url, {})
+                retry.retried(attempt, url, b"")
     else:
-        assert retry.retried(attempt, url, {}) == "bytes"
+        assert retry.retried(attempt, url, b"") == "bytes"
         assert "answers again" in caplog.messages[-1]
         assert 10 < len(caplog.messages) < 25
     assert "/data is unavailable (no answer)" in caplog.text and "hush" not in caplog.text

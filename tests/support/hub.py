@@ -94,7 +94,8 @@ class _Api(FileHandler):
         if name not in files:
             return _empty(404, X_Error_Code="EntryNotFound")
         if file[2]:
-            return self.answer_with(hub.blobs[files[name]])
+            status, headers, body = self.answer_with(hub.blobs[files[name]])
+            return status, {**headers, "X-Repo-Commit": commit, "ETag": f'"{files[name]}"'}, body
         return self.throttle() or self.resolve(repository, commit, name, files[name])
 
     def tree(self, files, folder, url):

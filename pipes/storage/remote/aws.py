@@ -1,24 +1,22 @@
-"""Where a bucket is and who asks for it, in AWS's order: options, variables, then botocore's rest.
+"""From `storage_options` to a client of botocore. Only the fetcher process imports this."""
 
-botocore's session is slow to start, so it is asked only for what is still open.
-Only the fetcher process imports this.
-"""
-
+import base64
 import functools
-import hashlib
 import inspect
 import os
-import threading
-import time
+import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._util.validate import import_optional
 from ...errors import UsageError
 from ..names import is_web
-from .objects import RefusedError, is_on
-from .retry import Unavailable
+from .objects import is_on
+
+botocore = import_optional("botocore", "remote", "Reading from S3")
+for _module in ("config", "credentials", "session"):
+    import_optional(f"botocore.{_module}", "remote", "Reading from S3")
 
 _ALIASES = {
     "token": "session_token",
@@ -26,158 +24,154 @@ _ALIASES = {
     "endpoint_url_s3": "endpoint",
     "default_region": "region",
 }
-KEYS = ("access_key_id", "secret_access_key", "session_token")
-_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_REGIONS = ("AWS_REGION", "AWS_DEFAULT_REGION")
-_EARLY = 300  # seconds before its expiry at which a credential is renewed
-EMPTY = hashlib.sha256().hexdigest()
-
-
-class Keys(NamedTuple):
-    access_key: str
-    secret_key: str
-    token: str | None
-
-
-def canonical(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options under one name each, as obstore knows several."""
-    names = {name: name.lower().removeprefix("aws_") for name in sorted(options)}
-    return {_ALIASES.get(plain, plain): options[name] for name, plain in names.items()}
-
-
-def _variable(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)
+_KEYS = ("access_key_id", "secret_access_key", "session_token")
+_OPTIONS = re.compile(  # obstore's, of which the last line means nothing here
+    "access_key_id|secret_access_key|session_token|credential_provider|skip_signature|endpoint"
+    "|region|request_payer|unsigned_payload|virtual_hosted_style_request|conditional_put"
+    "|server_side_encryption|sse_(kms_key_id|bucket_key_enabled|customer_key_base64)"
+    "|web_identity_token_file|role_(arn|session_name)|sts_endpoint|metadata_endpoint"
+    "|container_(credentials_(relative|full)_uri|authorization_token_file)|checksum_algorithm"
+    "|client_options|retry_config|check_versions"
+    r"|allow_http|bucket(_name)?|copy_if_not_exists|disable_\w+|imdsv1_fallback|s3_express"
+)
+_EARLY, _LATEST = 300, 10  # seconds before its expiry at which a credential should, and must, go
+_NEVER = "9999-01-01T00:00:00Z"
 
 
 class Account:
-    """What `canonical` options and the environment say about one bucket."""
+    """What the options, and then the environment, say about one bucket."""
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
-        self._bucket, self._options = bucket, options
-        files = (
-            os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
-            os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
-        )
-        self._has_files = any(os.path.exists(os.path.expanduser(file)) for file in files)
-        self._lock = threading.Lock()
-        self._last_keys: Keys | None = None
-        self.region: str = (
-            options.get("region")
-            or _variable(*_REGIONS)
-            or canonical(getattr(options.get("credential_provider"), "config", {})).get("region")
-            or self._from_profile("region")
+        self.bucket, self.options = bucket, dict[str, Any]()
+        for name, value in sorted(options.items()):
+            plain = name.lower().removeprefix("aws_")
+            if not _OPTIONS.fullmatch(plain := _ALIASES.get(plain, plain)):
+                raise UsageError(f"storage_options for S3 has no {name!r}. See docs/remote.md.")
+            self.options[plain] = value
+        self.session = botocore.session.Session()
+        self.endpoint = self.options.get("endpoint")
+        if self.endpoint and not is_web(self.endpoint):
+            raise UsageError(f"the endpoint of s3://{bucket} must start with https:// or http://")
+        provider = getattr(self.options.get("credential_provider"), "config", {})
+        self.region = (
+            self.setting("region")
+            or os.environ.get("AWS_DEFAULT_REGION")
+            or provider.get("region")
+            or self.session.get_config_variable("region")
             or "us-east-1"
         )
-        self.ca_file = _variable("AWS_CA_BUNDLE") or self._from_profile("ca_bundle")
+        bundle = self.session.get_config_variable("ca_bundle")
+        self.ca_file = bundle or os.environ.get("REQUESTS_CA_BUNDLE")
 
-    def flag(self, name: str) -> bool:
-        return is_on(self._options.get(name, os.environ.get(f"AWS_{name.upper()}")))
+    def setting(self, name: str) -> Any:
+        return self.options.get(name, os.environ.get(f"AWS_{name.upper()}"))
 
-    def address(self, region: str) -> str:
-        """The URL to which a slash and a key are added."""
-        ignored = is_on(os.environ.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"))
-        endpoint = self._options.get("endpoint") or (None if ignored else _variable(*_ENDPOINTS))
-        if endpoint and not is_web(endpoint):
+    def credentials(self) -> Any:
+        """botocore's credentials, all parts from one source. None to go unsigned."""
+        options = self.options
+        named = options.keys() & {*_KEYS, "credential_provider"}
+        if is_on(options.get("skip_signature") if named else self.setting("skip_signature")):
+            return None
+        if load := self._source():
+            source = SimpleNamespace(METHOD="storage_options", load=load)
+            resolver = botocore.credentials.CredentialResolver([source])
+            self.session.register_component("credential_provider", resolver)
+        if address := options.get("metadata_endpoint"):
+            self.session.set_config_variable("ec2_metadata_service_endpoint", address)
+        if "AWS_METADATA_SERVICE_NUM_ATTEMPTS" not in os.environ:  # that service throttles
+            self.session.set_config_variable("metadata_service_num_attempts", 3)
+        try:
+            found = self.session.get_credentials()
+        except botocore.exceptions.PartialCredentialsError:
+            raise self._only_part("the environment or profile") from None
+        if found is None:
             raise UsageError(
-                f"the endpoint of s3://{self._bucket} must start with https:// or http://"
+                f"s3://{self.bucket}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or for a public bucket pass "
+                "storage_options={'skip_signature': True}."
             )
-        if endpoint and self.flag("virtual_hosted_style_request"):  # it holds the bucket's name
-            return str(endpoint).rstrip("/")
-        if endpoint and not self._has_files:
-            return f"{endpoint.rstrip('/')}/{self._bucket}"
-        unsigned = _botocore("").UNSIGNED
-        config = _botocore(".config").Config(signature_version=unsigned)
-        client = self._session.create_client("s3", region, endpoint_url=endpoint, config=config)
-        # Answering this event takes the place of the request.
-        client.meta.events.register(
-            "before-call.s3.HeadBucket",
-            lambda params, **_: (SimpleNamespace(status_code=200), {"url": params["url"]}),
-        )
-        return str(client.head_bucket(Bucket=self._bucket)["url"]).rstrip("/")
+        return found
 
-    def keys(self) -> Keys | None:
-        """The credentials for the next request, all three from one source. None to go unsigned."""
-        with self._lock:
-            try:
-                keys: Keys | None = self._source()
-                self._last_keys = keys
-            except (UsageError, RefusedError):
-                raise
-            except Exception as error:
-                cause = f"no credentials: {type(error).__name__}: {error!s:.200}"
-                if self._last_keys or "Connect" in cause:  # their server has outages too
-                    raise Unavailable(cause, absent=not self._last_keys) from None
-                raise RefusedError(f"s3://{self._bucket}: {cause}. Log in again.") from None
-        return keys
-
-    @functools.cached_property
-    def _source(self) -> Callable[[], Any]:
-        options = self._options
-        named = options.keys() & {*KEYS, "credential_provider"}
-        if is_on(options.get("skip_signature")) or (not named and self.flag("skip_signature")):
-            return lambda: None
+    def _source(self) -> Callable[[], Any] | None:
+        """What loads the credentials that the options name, if they name any."""
+        options, kinds = self.options, botocore.credentials
         if provider := options.get("credential_provider"):
-            return _renewing(provider)
-        variables = [_variable(f"AWS_{name.upper()}") for name in KEYS]
-        if named or variables[0]:
-            access, secret, token = map(options.get, KEYS) if named else variables
+            return lambda: _renewing(provider)
+        if named := options.keys() & _KEYS:
+            access, secret, token = map(options.get, _KEYS)
+            variables = [os.environ.get(f"AWS_{name.upper()}") or None for name in _KEYS]
             if named == {"access_key_id"} and variables[0] in (None, access):
                 _, secret, token = variables  # they can only be this key's
             if not (access and secret):
-                raise UsageError(
-                    f"s3://{self._bucket}: {'storage_options' if named else 'the environment'} "
-                    "holds only part of the credentials. Give access_key_id, secret_access_key and "
-                    "any session_token in one place."
-                )
-            return lambda: Keys(access, secret, token or None)
-        if credentials := self._session.get_credentials():
-            return lambda: Keys(*credentials.get_frozen_credentials()[:3])
-        raise UsageError(
-            f"s3://{self._bucket}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or for a public bucket pass "
-            "storage_options={'skip_signature': True}."
+                raise self._only_part("storage_options")
+            return lambda: kinds.Credentials(access, secret, token or None)
+        if "web_identity_token_file" in options:
+            names = ("web_identity_token_file", "role_arn", "role_session_name")
+            profiles = {"profiles": {"": {name: self.setting(name) for name in names}}}
+            where = {"region_name": self.region, "endpoint_url": options.get("sts_endpoint")}
+            connect = functools.partial(self.session.create_client, **where)
+            role = kinds.AssumeRoleWithWebIdentityProvider(
+                lambda: profiles, connect, "", None, True
+            )
+            return role.load  # type: ignore[no-any-return]
+        given = {f"AWS_{n.upper()}": v for n, v in options.items() if n.startswith("container_")}
+        return kinds.ContainerProvider({**os.environ, **given}).load if given else None
+
+    def _only_part(self, place: str) -> UsageError:
+        return UsageError(
+            f"s3://{self.bucket}: {place} holds only part of the credentials. Give access_key_id, "
+            "secret_access_key and any session_token in one place."
         )
 
-    def _from_profile(self, name: str) -> Any:
-        return self._session.get_config_variable(name) if self._has_files else None
+    def client(self, signed: bool) -> Any:
+        """A client that makes one try, and adds no checksums that S3's likes may not know."""
+        s3: dict[str, Any] = {"addressing_style": "path"} if self.endpoint else {}
+        if is_on(self.setting("unsigned_payload")):
+            s3["payload_signing_enabled"] = False
+        config = botocore.config.Config(
+            signature_version=None if signed else botocore.UNSIGNED,
+            retries={"mode": "standard", "total_max_attempts": 1},
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            s3=s3,
+        )
+        return self.session.create_client(
+            "s3", self.region, endpoint_url=self.endpoint, config=config
+        )
 
-    @functools.cached_property
-    def _session(self) -> Any:
-        return _botocore(".session").Session()
+    def arguments(self, operation: str) -> dict[str, Any]:
+        """What the options add to one of the client's methods."""
+        found: dict[str, Any] = {"Bucket": self.bucket}
+        if is_on(payer := self.setting("request_payer")) or str(payer).lower() == "requester":
+            found["RequestPayer"] = "requester"
+        if (encryption := self.setting("server_side_encryption")) == "sse-c":
+            if operation in ("head_object", "get_object", "put_object"):
+                key = base64.b64decode(self.setting("sse_customer_key_base64") or "")
+                found |= {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": key}
+        elif encryption and operation == "put_object":
+            found["ServerSideEncryption"] = encryption
+            if key := self.setting("sse_kms_key_id"):
+                found["SSEKMSKeyId"] = key
+            if (enabled := self.setting("sse_bucket_key_enabled")) is not None:
+                found["BucketKeyEnabled"] = is_on(enabled)
+        return found
 
 
-@functools.cache
-def _botocore(module: str) -> Any:
-    return import_optional(f"botocore{module}", "remote", "Reading from S3")
-
-
-def _renewing(provider: Callable[[], Any]) -> Callable[[], Keys]:
+def _renewing(provider: Callable[[], Any]) -> Any:
     """The keys of a `credential_provider` as obstore defines it, kept until they expire."""
-    held: dict[str, Any] = {}
 
-    def keys() -> Keys:
-        nonlocal held
-        expiry = held.get("expires_at")
-        if not held or (expiry and expiry.timestamp() < time.time() + _EARLY):
-            answer = provider()
-            if inspect.iscoroutine(answer):
-                import asyncio
+    def ask() -> dict[str, Any]:
+        if inspect.iscoroutine(keys := provider()):
+            import asyncio  # it is slow to import
 
-                answer = asyncio.run(answer)
-            held = answer
-        return Keys(held["access_key_id"], held["secret_access_key"], held.get("token"))
+            keys = asyncio.run(keys)
+        expiry = keys.get("expires_at")
+        return {
+            "access_key": keys["access_key_id"],
+            "secret_key": keys["secret_access_key"],
+            "token": keys.get("token"),
+            "expiry_time": expiry.astimezone().isoformat() if expiry else _NEVER,
+        }
 
-    return keys
-
-
-def signed(
-    keys: Keys, region: str, method: str, url: str, headers: Mapping[str, str], digest: str
-) -> dict[str, str]:
-    """Lower-case `headers` with a signature. `digest` is the SHA-256 of the body."""
-    covered = {name: value for name, value in headers.items() if name.startswith("x-amz-")}
-    covered["host"] = url.split("/")[2]
-    request = _botocore(".awsrequest").AWSRequest(method, url, covered)
-    signer = _botocore(".auth").S3SigV4Auth(keys, "s3", region)
-    signer.payload = lambda _: digest  # or each try would read the body once more
-    signer.add_auth(request)
-    return {**headers, **{name.lower(): value for name, value in request.headers.items()}}
+    create = botocore.credentials.RefreshableCredentials.create_from_metadata
+    return create(ask(), ask, "credential_provider", _EARLY, _LATEST)

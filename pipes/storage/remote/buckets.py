@@ -1,104 +1,125 @@
-"""Requests to other object stores, through obstore. Only the fetcher process imports this."""
+"""Google Cloud and Azure, through obstore. Only the fetcher process imports this."""
 
 import contextlib
-import functools
+import itertools
 import os
 import re
-import threading
-from collections.abc import Callable, Iterator
-from datetime import timedelta
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..._util.validate import import_optional
 from ...errors import PipeError, UsageError
 from .clouds import resolved
-from .objects import Facts, MissingError, Object, Sink, missing, options_of, refused, version_of
-from .retry import BACKOFF, Unavailable, may_pass, retried, trust
+from .objects import Facts, MissingError, Object, missing, options_of, refused, version_of
+from .retry import Unavailable, may_pass, retried
 
-T = TypeVar("T")
+obstore = import_optional("obstore", "remote", "Remote storage")
 
 _READ_SECONDS = 30
 _SLOWEST_UPLOAD = 64 << 10  # bytes a second
+_CHUNK = 512 << 10
 _CLIENT = {"connect_timeout": "10s", "read_timeout": f"{_READ_SECONDS}s", "timeout": "300s"}
-# obstore repeats one page of a listing, or the rest of a body. Longer faults are left to `retried`.
-_RETRY = {"max_retries": 8, "retry_timeout": timedelta(seconds=180), "backoff": BACKOFF}
 _NO_ANSWER = re.compile("error sending request|body error|error decoding response|timed out", re.I)
 _ABSENT = re.compile("connection ?refused|dns error", re.I)
 _ADDRESS = re.compile("endpoint|base_url", re.I)
-_opening = threading.Lock()
 
 
-def stat(url: str, options: bytes) -> Facts | None:
-    """The facts of the file at `url`, or None if there is none."""
-    with contextlib.suppress(MissingError):
-        return _request(url, options, lambda store, key: _facts(store.head(key)) if key else None)
-    return None
+class BucketStore:
+    def __init__(self, root: str, options: bytes) -> None:
+        self._root, self._options = root, options
+        self._store = self._open(_CLIENT)
+        self._uploading: dict[int, Any] = {}
 
-
-def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, Facts]:
-    """The files in the folder, or with `deep` all below it, by relative name."""
-
-    def ask(store: Any, key: str) -> dict[str, Facts]:
-        found = store.list(key).collect() if deep else store.list_with_delimiter(key)["objects"]
-        names = ((meta["path"][len(key) :].lstrip("/"), meta) for meta in found)
-        # Without an ETag, the version is asked when the file is read.
-        return {
-            n: _facts(meta) if meta["e_tag"] else (meta["size"], None) for n, meta in names if n
-        }
-
-    files = _request(url, options, ask)
-    # obstore drops the slash with which consoles mark a folder, and then finds no such key.
-    suspects = [n for n, (size, _) in files.items() if not size and "." not in n.split("/")[-1]]
-    for name in suspects:
-        if stat(f"{url.rstrip('/')}/{name}", options) is None:
-            del files[name]
-    return files
-
-
-def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
-    """These bytes of this version."""
-
-    def ask(store: Any, key: str) -> Any:
-        answer = store.get(key, options={"range": (start, stop)})
-        wanted.check(*_facts(answer.meta))
-        if len(data := answer.bytes()) != stop - start:
-            raise PipeError(f"{wanted.url}: the server sent a wrong number of bytes")
-        return data
-
-    trust(wanted.url)
-    sink(start, memoryview(_request(wanted.url, wanted.options, ask)))
-
-
-def read(url: str, options: bytes) -> bytes | None:
-    with contextlib.suppress(MissingError):
-        return _request(url, options, lambda store, key: bytes(store.get(key).bytes()))
-    return None
-
-
-def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool | None:
-    """Whether it was stored, or None if the store cannot make a write `exclusive`."""
-
-    def ask(store: Any, key: str) -> bool | None:
+    def _open(self, timeouts: dict[str, str]) -> Any:
+        options = dict(options_of(self._options))
+        for name in ("check_versions", "retry_config"):
+            options.pop(name, None)
+        client: dict[str, Any] = timeouts | options.pop("client_options", {})
         try:
-            store.put(key, data, mode="create" if exclusive else "overwrite", max_concurrency=4)
-        except _obstore().exceptions.AlreadyExistsError:
-            return False
-        except Exception as error:
-            if exclusive and (isinstance(error, NotImplementedError) or _status(error) == 501):
-                return None
+            options = resolved(self._root, options)
+            # A plain-text address that the user wrote out needs no second consent.
+            addresses = (v for k, v in {**os.environ, **options}.items() if _ADDRESS.search(k))
+            if any(str(address).lower().startswith("http://") for address in addresses):
+                client.setdefault("allow_http", True)
+            return obstore.store.from_url(
+                self._root, client_options=client, retry_config={"max_retries": 0}, **options
+            )
+        except PipeError:
             raise
+        except Exception as error:
+            raise UsageError(
+                f"{self._root} cannot be opened: {_cause(error)}. Use an s3://, gs://, az://, "
+                "hf:// or http(s):// URL, and the storage_options that obstore's from_url takes."
+            ) from None
+
+    def stat(self, url: str) -> Facts:
+        with _asking(url) as key:
+            if not key:
+                raise missing(url)
+            return _facts(self._store.head(key))
+
+    def list(self, url: str, deep: bool) -> dict[str, Facts]:
+        files: dict[str, Facts] = {}
+        last = None
+
+        def go_on() -> None:
+            nonlocal last
+            with _asking(url) as key:
+                if deep:
+                    pages = self._store.list(key, offset=last)
+                else:
+                    pages = [self._store.list_with_delimiter(key)["objects"]]
+                for meta in itertools.chain.from_iterable(pages):
+                    last = meta["path"]
+                    if name := last[len(key) :].lstrip("/"):
+                        # Without an ETag, the version is asked when the file is read.
+                        files[name] = _facts(meta) if meta["e_tag"] else (meta["size"], None)
+
+        retried(go_on, url, self._options)
+        # obstore drops the slash with which consoles mark a folder, and then finds no such key.
+        for name in [
+            n for n, (size, _) in files.items() if not size and "." not in n.split("/")[-1]
+        ]:
+            try:
+                retried(partial(self.stat, f"{url.rstrip('/')}/{name}"), url, self._options)
+            except MissingError:
+                del files[name]
+        return files
+
+    def get(self, wanted: Object, start: int, stop: int) -> Iterator[bytes]:
+        with _asking(wanted.url) as key:
+            answer = self._store.get(key, options={"range": (start, stop)})
+            wanted.check(*_facts(answer.meta))
+            yield from map(bytes, answer.stream(_CHUNK))
+
+    def read(self, url: str) -> bytes:
+        with _asking(url) as key:
+            return bytes(self._store.get(key).bytes())
+
+    def put(self, url: str, data: bytes | Path, exclusive: bool) -> bool | None:
+        # obstore's timeouts run while a body is being sent, so they must grow with its size.
+        size = data.stat().st_size if isinstance(data, Path) else len(data)
+        seconds = max(_READ_SECONDS, 1 << (size // _SLOWEST_UPLOAD).bit_length())
+        if seconds not in self._uploading:
+            longer = {"read_timeout": f"{seconds}s", "timeout": f"{max(seconds, 300)}s"}
+            self._uploading[seconds] = self._open(_CLIENT | longer)
+        with _asking(url) as key:
+            try:
+                mode = "create" if exclusive else "overwrite"
+                self._uploading[seconds].put(key, data, mode=mode, max_concurrency=4)
+            except obstore.exceptions.AlreadyExistsError:
+                return False
+            except Exception as error:
+                if exclusive and (isinstance(error, NotImplementedError) or _status(error) == 501):
+                    return None
+                raise
         return True
 
-    # obstore's timeouts run while a body is being sent, so they must grow with its size.
-    size = data.stat().st_size if isinstance(data, Path) else len(data)
-    seconds = 1 << (size // _SLOWEST_UPLOAD).bit_length()  # rounded, so that clients are shared
-    return _request(url, options, ask, seconds if seconds > _READ_SECONDS else 0)
-
-
-def delete(url: str, options: bytes) -> None:
-    with contextlib.suppress(MissingError):
-        _request(url, options, lambda store, key: store.delete(key))
+    def delete(self, url: str) -> None:
+        with _asking(url) as key:
+            self._store.delete(key)
 
 
 def _facts(meta: Any) -> Facts:
@@ -106,70 +127,15 @@ def _facts(meta: Any) -> Facts:
     return meta["size"], version_of(meta["e_tag"], int(meta["last_modified"].timestamp()))
 
 
-def _request(url: str, options: bytes, ask: Callable[[Any, str], T], seconds: int = 0) -> T:
-    """`ask(store, key)`, retried. Its errors are reworded, and lose their secrets."""
-    scheme, _, bucket, key = f"{url}/".split("/", 3)
-    with _opening:
-        store, retry = _open_store(f"{scheme}//{bucket}", options, seconds)
-
-    def attempt() -> T:
-        try:
-            return ask(store, key.strip("/"))
-        except PipeError:
-            raise
-        except Exception as error:
-            raise _reworded(error, url) from None
-
-    return retried(attempt, url, retry)
-
-
-def _obstore() -> Any:
-    return import_optional("obstore", "remote", "Remote storage")
-
-
-@functools.lru_cache(8)
-def _open_store(root: str, pickled: bytes, seconds: int) -> tuple[Any, dict[str, Any]]:
-    """The store, and the `retry_config` for what remains after its own retries.
-
-    `seconds`, unless 0, is how long a request may take.
-    """
-    stores = _obstore().store
-    options = dict(options_of(pickled))
-    options.pop("check_versions", None)
-    retry = options.pop("retry_config", {})
-    longer = {"read_timeout": f"{seconds}s", "timeout": f"{seconds}s"} if seconds else {}
-    client = {**_CLIENT, **longer, **options.pop("client_options", {})}
+@contextlib.contextmanager
+def _asking(url: str) -> Iterator[str]:
+    """Give the key of `url`. obstore's errors are reworded, and lose their secrets."""
     try:
-        options, settled = resolved(root, options, client)
-        # A plain-text address that the user wrote out needs no second consent.
-        addresses = (v for k, v in {**os.environ, **options}.items() if _ADDRESS.search(k))
-        if any(str(address).lower().startswith("http://") for address in addresses):
-            client.setdefault("allow_http", True)
-        with _hidden(settled):
-            store = stores.from_url(
-                root, client_options=client, retry_config={**_RETRY, **retry}, **options
-            )
+        yield f"{url}/".split("/", 3)[3].strip("/")
     except PipeError:
         raise
     except Exception as error:
-        raise UsageError(
-            f"{root} cannot be opened: {_cause(error)}. Use an s3://, gs://, az://, hf:// or "
-            "http(s):// URL, and the storage_options that obstore.store.from_url takes."
-        ) from None
-    return store, {"max_retries": 0} if "max_retries" in retry else retry
-
-
-@contextlib.contextmanager
-def _hidden(pattern: str) -> Iterator[None]:
-    """Keep these variables from obstore, which would mix them into what it is given."""
-    names = [name for name in os.environ if re.fullmatch(pattern, name)]
-    for name in names:
-        os.unsetenv(name)  # `os.environ` keeps it
-    try:
-        yield
-    finally:
-        for name in names:
-            os.putenv(name, os.environ[name])
+        raise _reworded(error, url) from None
 
 
 def _status(error: Exception) -> int:

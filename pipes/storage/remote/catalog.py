@@ -49,4 +49,4 @@ class Catalog:
         return facts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (self.settings,)
+        return Catalog, (self.settings,), {"_way": link.WayToFetcher()}

@@ -5,7 +5,6 @@ obstore would quote a URL anew, and it hides redirects and the headers of a refu
 
 import base64
 import contextlib
-import functools
 import io
 import os
 import re
@@ -14,17 +13,16 @@ import ssl
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from email.utils import mktime_tz, parsedate_tz
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, urljoin, urlsplit
 
 from ..._util.validate import import_optional
 from ...errors import PipeError, UsageError
 from ..names import is_web, origin_of, redact
-from .objects import is_on, options_of
+from .objects import is_on
 from .retry import Unavailable, may_pass
 
 urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
@@ -32,7 +30,7 @@ urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
 _CONNECTIONS = 256
 _REDIRECTS = 10
 _SHORT_BODY = 64 << 10
-_FOR_ANY_SERVER = ("range", "if-none-match", "user-agent")
+_FOR_ANY_SERVER = ("range", "if-none-match", "user-agent", "content-length", "content-md5")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
 _OPTIONS = re.compile(  # obstore's, of which those for its pool and HTTP/2 mean nothing here
@@ -44,31 +42,20 @@ _NO_RETRIES = urllib3.Retry(False)
 _opening = threading.Lock()
 
 
-def client_for(url: str, options: bytes) -> "Client":
-    """The client for the server of `url`, with these pickled `storage_options`."""
-    with _opening:
-        return _client(re.match("[^/]*//[^/?#]*", url)[0], options)  # type: ignore[index]
-
-
-@functools.lru_cache(32)
-def _client(home: str, options: bytes) -> "Client":
-    return Client(home, options_of(options).get("client_options", {}))
-
-
 class Client:
-    """Sends logins and the user's headers to the server `home`, and to no other."""
+    """Connections, with the timeouts, proxies and certificates of some `client_options`."""
 
-    def __init__(self, home: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any]) -> None:
         for name in options:
             if not _OPTIONS.fullmatch(name):
                 raise UsageError(f"client_options has no {name!r}. See docs/remote.md.")
-        self._home, self._options = origin_of(home), options
-        headers = {"User-Agent": self._options.get("user_agent", "shardpipes"), **_login(home)}
-        headers |= self._options.get("default_headers", {})
+        self._options = options
         self.headers = {
             name.lower(): value.decode("latin-1") if isinstance(value, bytes) else value
-            for name, value in headers.items()
+            for name, value in options.get("default_headers", {}).items()
         }
+        """The user's own, for a store to send to its server."""
+        self._agent = {"user-agent": options.get("user_agent", "shardpipes")}
         self._timeout = urllib3.Timeout(
             connect=_seconds(self._options.get("connect_timeout", "10s")),
             read=_seconds(self._options.get("read_timeout", self._options.get("timeout", "30s"))),
@@ -76,19 +63,30 @@ class Client:
         self._pools: dict[str, tuple[Any, bool]] = {}
 
     def send(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | Path | None = None
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: BinaryIO | None = None,
+        follow: Callable[[Any], bool] = lambda redirect: True,
     ) -> Any:
-        """The answer after any redirects, with its final `url` and its body unread."""
+        """The answer after the redirects to `follow`, with its final `url` and its body unread.
+
+        `headers` go to the server of `url` alone. urllib3 could follow redirects itself, but would
+        keep one proxy for all servers, and go from https to http.
+        """
+        home = origin_of(url)
         for _ in range(_REDIRECTS):
-            origin, sent = origin_of(url), {**self.headers, **headers}
-            if origin != self._home:
+            origin, sent = origin_of(url), {**self._agent, **headers}
+            if origin != home:
                 sent = {name: value for name, value in sent.items() if name in _FOR_ANY_SERVER}
-            with network_faults(url), self._upload(body, sent) as (stream, timeout):
+            timeout = self._timeout if body is None else self._rewind(body)
+            with network_faults(url):
                 pool, proxied = self._pool(origin)
                 answer = pool.urlopen(
                     method,
                     url if proxied else _target(url),
-                    body=stream,
+                    body=body,
                     headers=sent,
                     timeout=timeout,
                     retries=_NO_RETRIES,
@@ -101,7 +99,7 @@ class Client:
             if may_pass(answer.status):
                 finish(answer)
                 raise Unavailable(status_of(answer), wait=_wait(answer.headers))
-            if not (location := answer.get_redirect_location()):
+            if not ((location := answer.get_redirect_location()) and follow(answer)):
                 return answer
             finish(answer)
             url = urljoin(url, location)
@@ -113,21 +111,12 @@ class Client:
                 )
         raise PipeError(f"{redact(url)} redirects over {_REDIRECTS} times. Check the address.")
 
-    @contextlib.contextmanager
-    def _upload(
-        self, body: bytes | Path | None, headers: dict[str, str]
-    ) -> Iterator[tuple[Any, Any]]:
-        """A body as a stream, and its timeouts. They run for each block, never for the whole."""
-        if body is None:
-            yield None, self._timeout
-            return
-        size = body.stat().st_size if isinstance(body, Path) else len(body)
-        headers["content-length"] = str(size)
-        idle = self._timeout.read_timeout
+    def _rewind(self, body: BinaryIO) -> Any:
+        """Get ready to upload, and give the timeouts. They run for each block, not the whole."""
+        size, idle = body.seek(0, io.SEEK_END), self._timeout.read_timeout
+        body.seek(0)
         # urllib3 sends under the timeout for connecting.
-        timeout = urllib3.Timeout(connect=idle, read=idle + min(size, _BUFFERED) / _SLOWEST_RELAY)
-        with body.open("rb") if isinstance(body, Path) else io.BytesIO(body) as stream:
-            yield stream, timeout
+        return urllib3.Timeout(connect=idle, read=idle + min(size, _BUFFERED) / _SLOWEST_RELAY)
 
     def _pool(self, origin: str) -> tuple[Any, bool]:
         with _opening:
@@ -164,7 +153,7 @@ def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
     if not proxy or urllib.request.proxy_bypass_environment(host, proxies):  # type: ignore[attr-defined]
         return urllib3.connection_from_url(origin, **settings), False
     proxy = proxy if "://" in proxy else f"http://{proxy}"
-    return urllib3.ProxyManager(proxy, proxy_headers=_login(proxy, "Proxy-"), **settings), True
+    return urllib3.ProxyManager(proxy, proxy_headers=login_of(proxy, "proxy-"), **settings), True
 
 
 def _target(url: str) -> str:
@@ -173,10 +162,10 @@ def _target(url: str) -> str:
     return target if target.startswith("/") else f"/{target}"
 
 
-def _login(url: str, prefix: str = "") -> dict[str, str]:
+def login_of(url: str, prefix: str = "") -> dict[str, str]:
     """The header for a name and password in the URL."""
     login = unquote(urlsplit(url).netloc.rpartition("@")[0]).encode()
-    return {f"{prefix}Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
+    return {f"{prefix}authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
 
 
 def _seconds(duration: str | timedelta) -> float:

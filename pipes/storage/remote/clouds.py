@@ -4,18 +4,12 @@ import json
 import os
 import re
 import shutil
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from ..._util.validate import import_optional
-from . import aws
 from .objects import is_on
 
-_AWS_SETTLED = (
-    r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION_)?TOKEN|ENDPOINT.*|(DEFAULT_)?REGION)"
-)
-_AWS_ROLES = re.compile("web_identity|container_|role_|metadata_endpoint|imdsv1")
 _GOOGLE_KINDS = ("service_account", "authorized_user")
 _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _GOOGLE_OWN = re.compile("service_account|bearer_token|credential_provider", re.IGNORECASE)
@@ -29,35 +23,9 @@ _AZURE_PARTS = {
 }
 
 
-def resolved(root: str, options: dict[str, Any], client: dict[str, Any]) -> tuple[Any, str]:
-    """The options for obstore, and a pattern for the variables that it must then leave alone."""
-    scheme, _, bucket = root.partition("://")
-    if scheme in ("s3", "s3a"):
-        return _amazon(bucket, aws.canonical(options), client), _AWS_SETTLED
-    return (_google(options), "") if scheme == "gs" else (_azure(options), "")
-
-
-def _amazon(bucket: str, options: dict[str, Any], client: dict[str, Any]) -> dict[str, Any]:
-    account = aws.Account(bucket, options)
-    address = account.address(account.region)
-    if account.ca_file:
-        client.setdefault("root_certificate", Path(account.ca_file).expanduser().read_bytes())
-    options = {name: value for name, value in options.items() if name not in aws.KEYS}
-    options["region"] = account.region
-    if not account.flag("s3_express") or "endpoint" in options:
-        options["endpoint"] = address.removesuffix(f"/{bucket}")
-        options["virtual_hosted_style_request"] = options["endpoint"] == address
-    if any(map(_AWS_ROLES.match, options)):  # the options name a source that obstore asks itself
-        return options
-    if account.keys() is None:
-        return {**options, "skip_signature": True}
-
-    def provider() -> dict[str, Any]:
-        names = ("access_key_id", "secret_access_key", "token")
-        expiry = datetime.now(UTC) + timedelta(minutes=6)  # obstore asks again 5 minutes before
-        return {**dict(zip(names, account.keys() or (), strict=True)), "expires_at": expiry}
-
-    return {**options, "credential_provider": provider}
+def resolved(root: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The options for obstore."""
+    return _google(options) if root.startswith("gs:") else _azure(options)
 
 
 def _google(options: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +47,9 @@ def _google(options: dict[str, Any]) -> dict[str, Any]:
     provider = import_optional("obstore.auth.google", "gcs", purpose).GoogleCredentialProvider
     # Given scopes, this would also look up the project, which nothing here needs.
     credentials, _ = auth.load_credentials_from_dict(stored)
-    return {**options, "credential_provider": provider(credentials.with_scopes([_GOOGLE_SCOPE]))}
+    if hasattr(credentials, "with_scopes"):  # a workforce login has its scopes already
+        credentials = credentials.with_scopes([_GOOGLE_SCOPE])
+    return {**options, "credential_provider": provider(credentials)}
 
 
 def _azure(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The fetcher process, run as a script. It ends when the process that started it does."""
 
 import contextlib
-import functools
 import importlib
 import json
 import os
@@ -15,8 +14,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+_LOOK_UP_SECONDS = 0.5
 
-def main(package: str, search_path: str) -> None:
+
+def main(package: str, search_path: str, parent: str) -> None:
     """Standard input is a socket, on which each message brings a connection to serve."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     os.closerange(3, min(soft, 65_536))
@@ -25,9 +26,11 @@ def main(package: str, search_path: str) -> None:
     sys.path[:] = json.loads(search_path)
     operations = _operations(package)
     control = socket.socket(fileno=0)
-    control.setblocking(True)
-    with contextlib.suppress(ConnectionError):
-        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    control.settimeout(_LOOK_UP_SECONDS)  # the parent's children may keep it open
+    while os.getppid() == int(parent):
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            if not (descriptors := socket.recv_fds(control, 1, 1)[1]):
+                break
             threading.Thread(target=_serve, args=(Connection(descriptors[0]), operations)).start()
     os._exit(0)
 
@@ -42,17 +45,16 @@ def _operations(package: str) -> dict[str, Callable[..., Any]]:
     transfers = importlib.import_module(f"{package}.transfers")
     queue = transfers.Transfers()
     stores = importlib.import_module(f"{package}.stores")
-    requests = ("stat", "list_folder", "read", "put", "delete", "commit_of", "card_of")
+    requests = ("stat", "list_folder", "read_range", "read", "put", "delete", "ask_hub")
     return {
-        **{op: getattr(queue, op) for op in ("hint", "request", "fetch", "forget")},
+        **{name: getattr(queue, name) for name in ("hint", "request", "fetch", "forget")},
+        **{name: getattr(stores, name) for name in requests},
         "resolve": transfers.resolve,
-        "download": stores.download,
-        **{op: functools.partial(stores.ask, op) for op in requests},
     }
 
 
 def _serve(connection: Connection, operations: dict[str, Callable[..., Any]]) -> None:
-    with connection, contextlib.suppress(EOFError, ConnectionError):
+    with connection, contextlib.suppress(EOFError, OSError):
         while True:
             operation, arguments = connection.recv()
             try:
@@ -60,6 +62,7 @@ def _serve(connection: Connection, operations: dict[str, Callable[..., Any]]) ->
             except Exception as error:
                 answer = error
             connection.send(answer)
+    operations["forget"]()
 
 
 if __name__ == "__main__":

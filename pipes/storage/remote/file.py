@@ -2,8 +2,6 @@
 
 import contextlib
 import io
-import itertools
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,8 +21,6 @@ T = TypeVar("T")
 
 _STRIDE = 32 * SEGMENT
 _MOST_DAMAGED = 16  # a file that is wrong in so many places is wrong at its source
-_hinters: dict[threading.Thread, int] = {}
-_numbers = itertools.count(1)
 
 
 class RemoteFile(File):
@@ -57,7 +53,7 @@ class RemoteFile(File):
             return self.read(offset, size)
         self._resolve()
         return np.frombuffer(
-            link.call("download", self._versioned, offset, offset + size), np.uint8
+            link.call("read_range", self._versioned, offset, offset + size), np.uint8
         )
 
     def checked(self, read: Callable[[], T], *ranges: Range) -> T:
@@ -83,11 +79,11 @@ class RemoteFile(File):
         return True
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
-        """What is still queued when the calling thread has ended gives way to later calls."""
+        """What is still queued when the calling thread ends is dropped."""
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._views
             if runs := [run for run in runs if not (known and known.segments.renew(*run))]:
-                link.call("hint", self._source, runs, _owner())
+                link.call("hint", self._source, runs)
 
     def request(self, offsets: Ints, sizes: Ints) -> None:
         with contextlib.suppress(PipeError, OSError):
@@ -123,14 +119,6 @@ class RemoteFile(File):
             self._versioned = link.call("resolve", self._source)
             self._views = Views(self._versioned.segments())
         return self._views
-
-
-def _owner() -> int:
-    """A number for this thread's hints. Those of threads that have ended are dropped."""
-    for thread in list(_hinters):
-        if not thread.is_alive() and (owner := _hinters.pop(thread, None)):
-            link.call("forget", owner)
-    return _hinters.setdefault(threading.current_thread(), next(_numbers))
 
 
 class RemoteReader(io.BufferedReader):

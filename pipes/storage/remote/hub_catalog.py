@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -42,9 +43,12 @@ class HubCatalog(Catalog):
         return self.list(str(replace(place, path=folder))).get(name) if name else None
 
     def _list_folder(self, folder: str, deep: bool) -> dict[str, Facts]:
-        options, cache = self.settings.options, self.settings.cache()
-        found: dict[str, Facts] = link.call("list_folder", folder, options, deep, cache)
+        found: dict[str, Facts] = self._ask("files_of", folder, deep)
         return found
+
+    def _ask(self, question: str, url: str, *more: Any) -> Any:
+        options, cache = self.settings.options, self.settings.cache()
+        return link.call("ask_hub", question, url, options, *more, cache)
 
     def pin(self, url: str) -> str:
         """`url` with a commit for its revision."""
@@ -63,14 +67,19 @@ class HubCatalog(Catalog):
         if choice and (place.path or choice.keys() - {"split", "config"}):
             raise UsageError(f"{url}: give either a path, or ?split=NAME&config=NAME without one")
         if choice or not (place.path or self.list(address).keys() & markers):
-            card = link.call("card_of", address, self.settings.options, self.settings.cache())
-            files = self.walk(address)
-            for name in split_files(f"hf://datasets/{place.repository}", card, files, **choice):
+            card, files = self._ask("card_of", address), self.walk(address)
+            dataset, converted = f"hf://datasets/{place.repository}", self._converted(place)
+            for name in split_files(dataset, card, files, converted, **choice):
                 yield f"{address}/{name}", files[name]
+
+    def _converted(self, place: HubPath) -> bool:
+        """Whether a commit may be that of the Hub's conversion, going by how it was named."""
+        roots = (root for root, commit in self._commits.items() if commit == place.revision)
+        return any(root.pinned or root.revision == "refs/convert/parquet" for root in roots)
 
     def _agreed_commit(self, root: HubPath) -> str:
         """The commit that the first rank saw. No rank waits for another."""
-        commit: str = link.call("commit_of", str(root), self.settings.options)
+        commit: str = self._ask("commit_of", str(root))
         if (agreed := ranks.first_value(str(root), commit)) is None:
             warnings.warn(
                 f"the ranks cannot agree on a commit of {root.repository}, as torch.distributed "
@@ -81,11 +90,11 @@ class HubCatalog(Catalog):
         return agreed or commit
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HubCatalog, (self.settings, self.endings)
+        return HubCatalog, (self.settings, self.endings), {"_way": link.WayToFetcher()}
 
 
 def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
-    """A catalog with the endpoint and token that the Hub's own client would use."""
+    """A catalog for the Hub. The fetcher finds the login, so that no pipe holds it."""
 
     def resolved(options: dict[str, Any]) -> dict[str, Any]:
         if beside_buckets and options.keys() & {"token", "endpoint"}:
@@ -98,16 +107,10 @@ def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
                 f"the {min(misplaced)} belongs in the address, not in storage_options: "
                 "hf://datasets/OWNER/NAME@REVISION?config=NAME&split=NAME"
             )
-        hub = import_optional("huggingface_hub", "hub", "Reading from hf://")
-        constants = import_optional("huggingface_hub.constants", "hub", "Reading from hf://")
-        endpoint = options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
-        token = options.get("token")
-        if token is True or (token is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
-            token = hub.get_token()
-        client = options.get("client_options", {})
-        login = {"Authorization": f"Bearer {token}"} if token else {}
-        client = {**client, "default_headers": {**login, **client.get("default_headers", {})}}
-        return {**options, "endpoint": endpoint.rstrip("/"), "client_options": client}
+        found = {"endpoint": os.environ.get("HF_ENDPOINT")}
+        if "google.colab" in sys.modules:  # only the notebook's own process can read its secrets
+            found["token"] = import_optional("huggingface_hub", "hub", "hf://").get_token()
+        return found | {name: value for name, value in options.items() if value is not None}
 
     return HubCatalog(with_options(settings, resolved))
 

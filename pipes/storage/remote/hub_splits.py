@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -12,11 +13,21 @@ T = TypeVar("T")
 Splits = dict[str, list[str]]
 
 _NOT_DATA = re.compile(
-    r"(.*/)?(__.*/.*|.*\.(md|py|idx)|LICENSE.*|dummy_data\.zip"
-    r"|(config|dataset_dict|dataset_infos?|state)\.json)"
+    r"(.*/)?(__.*/.*|.*\.(md|py|idx)|dummy_data\.zip|(config|dataset_dict|dataset_infos?)\.json)"
 )
-_TABLE = re.compile(r"(?!(.*/)?metadata\.).*\.(parquet|arrow|jsonl?|ndjson)(\.(gz|bz2|xz|zstd?))?")
-_BESIDE_TABLES = re.compile(r".*\.(png|jpe?g|gif|svg|pdf|txt|csv|zip|sh|ya?ml|ipynb|html|bib|cff)")
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|jsonl|parquet)")
+_READ = ("parquet geoparquet gpq", "arrow", "json jsonl ndjson", "tar")
+_UNREAD = (
+    *("csv tsv", "txt", "xml", "h5 hdf5", "pdf", "nii", "zip"),
+    "png jpg jpeg gif bmp webp tif tiff ppm pgm jp2",
+    "wav flac mp3 ogg opus aiff",
+    "mp4 mkv avi mov mpeg webm",
+)
+_KINDS = {ending: kind for kind in (*_READ, *_UNREAD) for ending in kind.split()}
+"""The endings that `datasets` knows, each with all that it loads in the same way."""
+_FAVOURED = ("csv", "json", "jsonl", "arrow", "parquet")  # a tie goes to the last
+_OURS = re.compile(r".*\.(npy|npz|bin|beton|tgz)")
+_ALTERING = {"filters", "columns", "field", "features", "sample_by", "skiprows", "usecols"}
 _CONVERTED = re.compile(r"([^/]+)/(?:partial-)?([^/]+?)(?:-part\d+)?/\d{4}\.parquet")
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _WORDS = {
@@ -30,21 +41,34 @@ def split_files(
     dataset: str,
     card: Mapping[str, Any],
     files: Collection[str],
+    converted: bool,
     split: str | None = None,
     config: str | None = None,
 ) -> list[str]:
-    """The files of one split. Either name may be left out where there is no choice."""
+    """The files of one split. Either name may be left out where there is no choice.
+
+    With `converted`, the commit may be the Hub's own conversion to Parquet.
+    """
     tree = tree_of(files)
 
     def matching(folder: str, patterns: str | list[str]) -> list[str]:
-        found = (
-            name
-            for pattern in ([patterns] if isinstance(patterns, str) else patterns)
-            for name in glob("", posixpath.normpath(f"{folder}/{pattern}"), tree.__getitem__)
-        )
-        return [n for n in dict.fromkeys(found) if n in files and not _NOT_DATA.fullmatch(n)]
+        found: list[str] = []
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            path = posixpath.normpath(f"{folder}/{pattern}")
+            if re.search(r"[*?[]", pattern):
+                fitting = glob("", path, tree.__getitem__)
+                found += (n for n in fitting if n in files and not _NOT_DATA.fullmatch(n))
+            else:
+                found.append(path)
+        return list(dict.fromkeys(found))
 
     def declared(entry: Mapping[str, Any]) -> Splits:
+        if altering := _ALTERING & {key for key, value in entry.items() if value is not None}:
+            raise UsageError(
+                f"the README of {dataset} gives this config {min(altering)!r}, which only the "
+                f"datasets library applies. Name the files with a pattern, as in {dataset}/data/"
+                "train-*, and choose with fields= and where(); or read @refs/convert/parquet."
+            )
         folder, parts = entry.get("data_dir") or ".", entry.get("data_files")
         if not parts:
             return _by_names(matching(folder, "**"), folder)
@@ -58,27 +82,54 @@ def split_files(
             config = config or (default if default in entries else None)
             splits = declared(_choose(dataset, "config", config, entries))
         else:
-            splits = _choose(dataset, "config", config, _undeclared(matching(".", "**")))
+            names = matching(".", "**")
+            configs = (converted and _conversions(names)) or {"default": _by_names(names, ".")}
+            splits = _choose(dataset, "config", config, configs)
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(
             f"the configs in the README of {dataset} are malformed ({error!r}). Name the files "
             f"with a pattern, as in {dataset}/data/train-*."
         ) from None
-    if not (names := _choose(dataset, "split", split, splits)):
+    names = _choose(dataset, "split", split, splits)
+    if absent := [name for name in names if name not in files]:
+        raise UsageError(
+            f"the README of {dataset} names {absent[0]}, which it does not hold. Choose another "
+            "revision, or name the files with a pattern."
+        )
+    if not (names := _data_among(names, any_kind=bool(entries))):
         raise UsageError(f"no file of {dataset} matches that split. Name the files with a pattern.")
-    if any(map(_TABLE.fullmatch, names)):
-        return [name for name in names if not _BESIDE_TABLES.fullmatch(name.lower())]
     return names
 
 
-def _undeclared(names: list[str]) -> dict[str, Splits]:
-    """The configurations of a repository whose README names none."""
-    configs: dict[str, Splits] = {}
+def _data_among(names: list[str], any_kind: bool) -> list[str]:
+    """Those of the commonest kind. What a README's pattern matches may be of `any_kind`."""
+    endings = {name: posixpath.basename(name).lower().split(".")[1:] for name in names}
+    votes = Counter(
+        (not _METADATA.fullmatch(name), ending)
+        for name in names
+        for ending in endings[name]
+        if ending in _KINDS
+    )
+
+    def rank(vote: tuple[bool, str]) -> tuple[Any, ...]:
+        return vote[0], votes[vote], [vote[1] == each for each in reversed(_FAVOURED)], vote[1]
+
+    kind = _KINDS[max(votes, key=rank)[1]] if votes else None
+    if kind not in _READ:  # the library would load no tables, and knows none of our own formats
+        return [name for name in names if _OURS.fullmatch(name)] or names
+    wanted = _KINDS.keys() if any_kind else {*kind.split(), "zip"}
+    return [name for name in names if wanted & set(endings[name])]
+
+
+def _conversions(names: list[str]) -> dict[str, Splits]:
+    """The configurations, if the files lie as the Hub lays out refs/convert/parquet."""
+    configs, known = dict[str, Splits](), set(names)
     for name in names:
-        if not (match := _CONVERTED.fullmatch(name)):  # as the Hub lays out refs/convert/parquet
-            return {"default": _by_names(names, ".")}
+        match = _CONVERTED.fullmatch(name)
+        if not match or f"{posixpath.dirname(name)}/0000.parquet" not in known:
+            return {}
         configs.setdefault(match[1], {}).setdefault(match[2], []).append(name)
-    return configs or {"default": {"train": []}}
+    return configs
 
 
 def _by_names(names: list[str], folder: str) -> Splits:

@@ -1,78 +1,105 @@
-"""Calls to this process's own fetcher, which starts on the first of them."""
+"""Calls to this rank's fetcher, which starts on the first of them and serves its workers too."""
 
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import sys
 import threading
+import weakref
 from multiprocessing.connection import Connection
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
 from multiprocessing.util import Finalize
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
+from ..._util.background import is_abandoned
 from ...errors import PipeError
 
-_CREDENTIALS = ("AWS_", "GOOGLE_", "AZURE_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_CREDENTIALS = (
+    *("AWS_", "GOOGLE_", "AZURE_", "HF_", "HUGGING", "TRANSFORMERS_OFFLINE"),
+    *("SSL_CERT_", "REQUESTS_CA_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+)
 # glibc should reuse the buffers of downloads, not fault in fresh pages for each.
 _MALLOC = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+_LOOK_UP_MILLISECONDS = 200
 
 
 class _Fetcher:
-    def __init__(self) -> None:
-        self.credentials = _credentials()
-        self._idle: list[Connection] = []
-        self._control, theirs = socket.socketpair()
-        script = os.path.join(os.path.dirname(__file__), "fetcher.py")
-        with theirs:
-            # In a group of its own, Ctrl-Z cannot stop it while it holds a lock that others need.
-            pid = os.posix_spawn(
-                sys.executable,
-                [sys.executable, "-P", script, str(__package__), json.dumps(sys.path, default=str)],
-                {**_MALLOC, **os.environ},
-                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
-                setpgroup=0,
-            )
-        # Unlike atexit, this also runs at the end of a DataLoader worker.
-        self.stop = Finalize(None, self._stop, (pid,), exitpriority=-100)
+    """A socket on which any process may hand the fetcher a connection.
+
+    Each thread has its own, and its hints are dropped when that closes.
+    """
+
+    def __init__(self, control: socket.socket, pid: int | None = None) -> None:
+        self.control, self.credentials = control, _credentials()
+        self._idle = threading.local()
+        # Unlike atexit, this also runs at the end of a process of multiprocessing.
+        self.stop = Finalize(None, _end, (control, pid), exitpriority=-100)
 
     def call(self, operation: str, arguments: tuple[Any, ...]) -> Any:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                ours.setblocking(True)  # whatever socket.setdefaulttimeout says
-                theirs.setblocking(True)
-                socket.send_fds(self._control, [b"c"], [theirs.fileno()])
-                connection = Connection(ours.detach())
+        connection, poll = vars(self._idle).pop("line", None) or self._connect()
         try:
             connection.send((operation, arguments))
+            while not poll.poll(_LOOK_UP_MILLISECONDS):
+                if is_abandoned():  # or it would wait out an outage, and hold up the exit
+                    raise PipeError("the request was given up, since nobody waits for it")
             answer = connection.recv()
         except BaseException:
             connection.close()
             raise
-        self._idle.append(connection)
+        self._idle.line = connection, poll
         return answer
 
-    def disconnect(self) -> None:
-        self._control.close()
-        self._idle.clear()
+    def _connect(self) -> tuple[Connection, Any]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.setblocking(True)  # whatever socket.setdefaulttimeout says
+            theirs.setblocking(True)
+            socket.send_fds(self.control, [b"c"], [theirs.fileno()])
+            connection = Connection(ours.detach())
+        (poll := select.poll()).register(connection, select.POLLIN)
+        return connection, poll
 
-    def _stop(self, pid: int) -> None:
-        self.disconnect()
-        with contextlib.suppress(ChildProcessError):
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+
+def _start() -> _Fetcher:
+    control, theirs = socket.socketpair()
+    control.setblocking(True)
+    script = os.path.join(os.path.dirname(__file__), "fetcher.py")
+    arguments = [str(__package__), json.dumps(sys.path, default=str), str(os.getpid())]
+    with theirs:
+        # In a group of its own, Ctrl-Z cannot stop it while it holds a lock that others need.
+        pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-P", script, *arguments],
+            {**_MALLOC, **os.environ},
+            file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
+            setpgroup=0,
+        )
+    return _Fetcher(control, pid)
+
+
+def _end(control: socket.socket, pid: int | None) -> None:
+    control.close()
+    with contextlib.suppress(ChildProcessError):
+        if pid and not os.waitpid(pid, os.WNOHANG)[0]:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 _fetcher: _Fetcher | None = None
-_starting = threading.Lock()
+_parents: socket.socket | None = None
+"""Leads to the fetcher of the process that started this one."""
+_starting = threading.RLock()
+_passed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def call(operation: str, *arguments: Any) -> Any:
@@ -95,9 +122,14 @@ def call(operation: str, *arguments: Any) -> Any:
 
 
 def _running() -> _Fetcher:
-    global _fetcher
+    """A loader's worker uses its parent's. Any other child, such as a rank, starts its own."""
+    global _fetcher, _parents
     with _starting:
-        _fetcher = _fetcher or _Fetcher()
+        if _fetcher is None:
+            _fetcher = _Fetcher(_parents) if _parents and get_worker_info() else _start()
+            if _parents and _parents is not _fetcher.control:
+                _parents.close()
+            _parents = None
         return _fetcher
 
 
@@ -120,11 +152,36 @@ def _retire(fetcher: _Fetcher) -> None:
             fetcher.stop()
 
 
-def _after_fork() -> None:
-    global _fetcher, _starting
+class WayToFetcher:
+    """Carries the way to this process's fetcher in a pickle to a spawned worker."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (child := get_spawning_popen()) is None or not (_fetcher or _parents):
+            return WayToFetcher, ()
+        if child not in _passed:  # a descriptor may be passed only once
+            _passed[child] = DupFd(_running().control.fileno())
+        return _inherit, (_passed[child],)
+
+
+def _inherit(descriptor: Any) -> None:
+    global _parents
+    if not (_fetcher or _parents):
+        _parents = socket.socket(fileno=descriptor.detach())
+        _parents.setblocking(True)
+        _parents.set_inheritable(False)
+
+
+def _before_fork() -> None:
+    """A rank that got its pipe from a launcher needs a fetcher of its own for its workers."""
+    if _parents and not get_worker_info():
+        _running()
+
+
+def _in_child() -> None:
+    global _fetcher, _parents, _starting
     if _fetcher:
-        _fetcher.disconnect()
-    _fetcher, _starting = None, threading.Lock()
+        _fetcher._idle, _parents = threading.local(), _fetcher.control
+    _fetcher, _starting = None, threading.RLock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

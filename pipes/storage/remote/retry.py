@@ -4,18 +4,19 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ...errors import PipeError
 from ..names import origin_of, redact
+from .objects import options_of
 
 T = TypeVar("T")
 
 _PATIENCE = timedelta(minutes=10)
-BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
+_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
 _FIRST_CONTACT = 60.0  # seconds for an address at which nobody has ever been: it may be wrong
 _FIRST_REPORT, _NEXT_REPORT = 3.0, 30.0
 _STALE = 120.0  # an outage that no request has met for this long is taken to be over
@@ -59,10 +60,11 @@ def trust(url: str) -> None:
     _known.add(origin_of(url))
 
 
-def retried(attempt: Callable[[], T], url: str, config: Mapping[str, Any]) -> T:
+def retried(attempt: Callable[[], T], url: str, options: bytes) -> T:
     """The result of `attempt`, repeated as the `retry_config` allows while it is `Unavailable`."""
+    config = options_of(options).get("retry_config", {})
     server, tries, first_fault = origin_of(url), 0, math.inf
-    backoff = {**BACKOFF, **config.get("backoff", {})}
+    backoff = {**_BACKOFF, **config.get("backoff", {})}
     step = backoff["init_backoff"].total_seconds()
     patience = config.get("retry_timeout", _PATIENCE).total_seconds()
     while True:

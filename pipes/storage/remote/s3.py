@@ -1,124 +1,40 @@
-"""Requests to S3 and its likes. Only the fetcher process imports this.
+"""S3 and its likes, through botocore. Only the fetcher process imports this.
 
-They go through urllib3, as obstore hides the headers of a refusal, cannot see an upload
-advance, and alters keys. obstore serves only the options that are not known here.
+botocore builds, signs and parses each request, and `Client` carries it. So timeouts, proxies and
+`Retry-After` are those of any web server.
 """
 
+import base64
 import contextlib
-import functools
 import hashlib
-import os
-import re
+import io
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote_plus, urlencode
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
 from ...errors import PipeError, UsageError
-from . import aws, web
-from .client import Client, body_of, status_of
-from .objects import Facts, MissingError, Object, Sink, missing, options_of, refused, version_of
+from .aws import Account, botocore
+from .client import Client, body_of, finish, urllib3
+from .objects import Facts, Object, RefusedError, is_on, missing, options_of, refused, version_of
 from .retry import Unavailable, retried
+from .web import MOST_ADDRESSES, parts_of, range_of
 
-_KNOWN = re.compile(
-    r"access_key_id|secret_access_key|session_token|credential_provider|skip_signature|endpoint"
-    r"|region|request_payer|unsigned_payload|virtual_hosted_style_request|conditional_put"
-    r"|client_options|retry_config|check_versions|allow_http|copy_if_not_exists|disable_\w+"
+_PASSING = (
+    *("RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody"),
+    *("InternalError", "SlowDown"),  # these may come in the body of a 200
 )
-_OBSTORE_VARIABLES = ("SERVER_SIDE_ENCRYPTION", "S3_EXPRESS", "CHECKSUM_ALGORITHM")
-_PASSING = ("RequestTimeout", "ConditionalRequestConflict", "OperationAborted", "IncompleteBody")
 _EXPIRED = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-_opening = threading.Lock()
+_SIGNED_SECONDS = 240  # S3 takes a signature for 15 minutes
 
 
-@functools.lru_cache(32)
-def serves(options: bytes) -> bool:
-    """Whether these options, and the environment, need nothing that only obstore does."""
-    variables = (os.environ.get(f"AWS_{name}") for name in _OBSTORE_VARIABLES)
-    return all(map(_KNOWN.fullmatch, aws.canonical(options_of(options)))) and not any(variables)
+class _Signed(NamedTuple):
+    """A request for a whole object. `Range` is not signed, so it serves for each part."""
 
-
-def stat(url: str, options: bytes) -> Facts | None:
-    """The facts of the file at `url`, or None if there is none."""
-    bucket, key = _open(url, options)
-    with contextlib.suppress(MissingError):
-        return web.facts_of(bucket.ask("HEAD", url, key)[0], url) if key else None
-    return None
-
-
-def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, Facts]:
-    """The files in the folder, or with `deep` all below it, by relative name."""
-    bucket, key = _open(url, options)
-    prefix, files, tokens = f"{key}/" * bool(key), {}, set()
-    query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
-    query |= {} if deep else {"delimiter": "/"}
-    while True:
-        try:
-            page = ElementTree.fromstring(bucket.ask("GET", url, "", query=query)[1])
-            if not page.tag.endswith(("ListBucketResult", "ListObjectsV2Result")):
-                raise ValueError(page.tag)
-            decode = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
-            for entry in page.iterfind("{*}Contents"):
-                told = {part.tag.rpartition("}")[2]: part.text or "" for part in entry}
-                name = decode(told["Key"]).removeprefix(prefix)
-                if name and not name.endswith("/"):  # consoles mark a folder with such a key
-                    # Without an ETag, the version is asked when the file is read.
-                    files[name] = int(told["Size"]), version_of(told.get("ETag")) or None
-            token = page.findtext("{*}NextContinuationToken")
-            if not token and page.findtext("{*}IsTruncated") != "true":
-                return files
-            if not token or token in tokens:
-                raise ValueError("a page does not lead to the next")
-        except (ElementTree.ParseError, KeyError, ValueError) as error:
-            raise PipeError(
-                f"{url}: the answer is not a listing of a bucket ({error}). Check the endpoint."
-            ) from None
-        tokens.add(token)
-        query["continuation-token"] = token
-
-
-def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
-    bucket, key = _open(wanted.url, wanted.options)
-    get = functools.partial(bucket.send, "GET", wanted.url, key)
-    web.receive(wanted, start, stop, sink, get, wanted.url)
-
-
-def read(url: str, options: bytes) -> bytes | None:
-    bucket, key = _open(url, options)
-    with contextlib.suppress(MissingError):
-        return bucket.ask("GET", url, key)[1]
-    return None
-
-
-def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool | None:
-    """Whether it was stored, or None if the store cannot make a write `exclusive`."""
-    bucket, key = _open(url, options)
-    if exclusive and bucket.unconditional:
-        return None
-    if bucket.account.flag("unsigned_payload"):
-        digest = "UNSIGNED-PAYLOAD"
-    elif isinstance(data, Path):
-        with data.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    else:
-        digest = hashlib.sha256(data).hexdigest()
-    try:
-        bucket.ask("PUT", url, key, {"if-none-match": "*"} if exclusive else {}, data, digest)
-    except _Failed as error:
-        if exclusive and error.status in (304, 409, 412):
-            return False
-        if exclusive and error.status in (400, 501):  # any other cause will show again
-            return None
-        raise
-    return True
-
-
-def delete(url: str, options: bytes) -> None:
-    bucket, key = _open(url, options)
-    with contextlib.suppress(MissingError):
-        bucket.ask("DELETE", url, key)
+    url: str
+    headers: dict[str, str]
+    until: float
 
 
 class _Failed(PipeError):
@@ -128,97 +44,202 @@ class _Failed(PipeError):
         return PipeError, self.args
 
 
-class _Bucket:
-    def __init__(self, name: str, options: bytes) -> None:
-        self._options = given = aws.canonical(options_of(options))
-        self.account = account = aws.Account(name, given)
-        conditional = given.get("conditional_put", os.environ.get("AWS_CONDITIONAL_PUT"))
-        self.unconditional = conditional == "disabled"
-        self._headers = (
-            {"x-amz-request-payer": "requester"} if account.flag("request_payer") else {}
+class S3Store:
+    def __init__(self, root: str, options: bytes) -> None:
+        self._root, self._options, self._had_keys = root, options, False
+        try:
+            self._account = account = Account(root.partition("//")[2], options_of(options))
+            with self._logging_in():
+                self._credentials = account.credentials()
+            self._s3 = account.client(signed=self._credentials is not None)
+        except (botocore.exceptions.BotoCoreError, ValueError) as error:
+            raise self._cannot_open(error) from None
+        given = account.options.get("client_options", {})
+        self._client = Client({"ca_file": account.ca_file, **given})
+        self._signed: dict[str, _Signed] = {}
+        self._download = threading.local()
+        self._s3.meta.events.register("before-sign.s3", self._complete)
+        self._s3.meta.events.register("before-send.s3", self._send)
+        self._s3.list_objects_v2 = self._list_page(self._s3.list_objects_v2)  # for its paginator
+
+    def stat(self, url: str) -> Facts:
+        if not _key(url):
+            raise missing(url)
+        found = self._call("head_object", url)
+        if "ContentLength" not in found:
+            raise PipeError(f"{url}: the server does not tell its size. Check the endpoint.")
+        date = found.get("LastModified")
+        return found["ContentLength"], version_of(found.get("ETag"), date and int(date.timestamp()))
+
+    def list(self, url: str, deep: bool) -> dict[str, Facts]:
+        prefix, files = f"{_key(url)}/".lstrip("/"), {}
+        arguments = self._account.arguments("list_objects_v2") | (
+            {} if deep else {"Delimiter": "/"}
         )
-        self._move_to(account.region)
+        try:
+            pages = self._s3.get_paginator("list_objects_v2").paginate(Prefix=prefix, **arguments)
+            for page in pages:
+                if page.get("IsTruncated") and not page.get("NextContinuationToken"):
+                    raise KeyError("NextContinuationToken")
+                for entry in page.get("Contents", ()):
+                    name = entry["Key"].removeprefix(prefix)
+                    if name and not name.endswith("/"):  # consoles mark a folder with such a key
+                        # Without an ETag, the version is asked when the file is read.
+                        files[name] = entry["Size"], version_of(entry.get("ETag")) or None
+        except (botocore.exceptions.PaginationError, KeyError):
+            raise _not_s3(url) from None
+        return files
 
-    def _move_to(self, region: str) -> None:
-        address = re.sub(
-            r"^(https://[^/]*):443\b|^(http://[^/]*):80\b", r"\1\2", self.account.address(region)
+    def _list_page(self, method: Any) -> Any:
+        def page(**arguments: Any) -> Any:
+            url = f"{self._root}/{arguments['Prefix']}".rstrip("/")
+            return retried(lambda: self._try(method, url, arguments), url, self._options)
+
+        return page
+
+    def get(self, wanted: Object, start: int, stop: int) -> Iterator[bytes]:
+        """botocore costs more than the rest of a request, so its last signature is used again."""
+        headers, signed = range_of(wanted, start, stop), self._signed.get(wanted.url)
+        if signed and time.monotonic() < signed.until:
+            answer = self._client.send("GET", signed.url, signed.headers | headers, follow=_is_web)
+            if answer.status < 300:
+                return parts_of(answer, wanted, start, stop)
+            finish(answer)
+        download = self._download
+        download.headers = headers
+        try:
+            self._call("get_object", wanted.url)
+        finally:
+            download.headers = None
+        if len(self._signed) > MOST_ADDRESSES:
+            self._signed.clear()
+        self._signed[wanted.url] = download.signed
+        return parts_of(vars(download).pop("answer"), wanted, start, stop)
+
+    def read(self, url: str) -> bytes:
+        return bytes(self._call("get_object", url)["Body"].read())
+
+    def put(self, url: str, data: bytes | Path, exclusive: bool) -> bool | None:
+        if exclusive and self._account.setting("conditional_put") == "disabled":
+            return None
+        arguments = {"IfNoneMatch": "*"} if exclusive else {}
+        with data.open("rb") if isinstance(data, Path) else io.BytesIO(data) as body:
+            # A bucket with Object Lock demands a checksum, and all of S3's likes know MD5.
+            sha = str(self._account.setting("checksum_algorithm")).lower() == "sha256"
+            name, algorithm = ("ChecksumSHA256", "sha256") if sha else ("ContentMD5", "md5")
+            digest = hashlib.file_digest(
+                body, lambda: hashlib.new(algorithm, usedforsecurity=False)
+            )
+            arguments[name] = base64.b64encode(digest.digest()).decode()
+            body.seek(0)
+            try:
+                self._call("put_object", url, Body=body, **arguments)
+            except _Failed as error:
+                if exclusive and error.status in (304, 409, 412):
+                    return False
+                if exclusive and error.status in (400, 501):  # any other cause will show again
+                    return None
+                raise
+        return True
+
+    def delete(self, url: str) -> None:
+        self._call("delete_object", url)
+
+    def _call(self, operation: str, url: str, **arguments: Any) -> Any:
+        arguments |= {"Key": _key(url), **self._account.arguments(operation)}
+        return self._try(getattr(self._s3, operation), url, arguments)
+
+    def _try(self, method: Any, url: str, arguments: dict[str, Any]) -> Any:
+        """One call of botocore. Its errors are reworded, since they may repeat a signature."""
+        if self._credentials:
+            with self._logging_in():
+                self._credentials.get_frozen_credentials()
+            self._had_keys = True
+        try:
+            return method(**arguments)
+        except botocore.exceptions.ClientError as error:
+            raise _reworded(error.response, url) from None
+        except botocore.parsers.ResponseParserError:
+            raise _not_s3(url) from None
+        except botocore.exceptions.BotoCoreError as error:
+            raise self._cannot_open(error) from None
+
+    @contextlib.contextmanager
+    def _logging_in(self) -> Iterator[None]:
+        try:
+            yield
+        except PipeError:
+            raise
+        except Exception as error:
+            cause = f"no credentials: {type(error).__name__}: {error!s:.200}"
+            if self._had_keys or "Connect" in cause:  # their server has outages too
+                raise Unavailable(cause, absent=not self._had_keys) from None
+            raise RefusedError(f"{self._root}: {cause}. Log in again.") from None
+
+    def _cannot_open(self, error: Exception) -> UsageError:
+        return UsageError(
+            f"{self._root} cannot be opened: {error!s:.300}. Check its name, the storage_options "
+            "and the AWS profile."
         )
-        options = {"ca_file": self.account.ca_file, **self._options.get("client_options", {})}
-        self._place = region, address, Client(address, options)
 
-    def ask(self, method: str, url: str, key: str, *more: Any, **named: Any) -> tuple[Any, bytes]:
-        """The answer and its body, after any retries."""
+    def _complete(self, request: Any, **_: Any) -> None:
+        """Add what must be there before a request is signed."""
+        for name, value in self._client.headers.items():
+            if name not in request.headers:
+                request.headers[name] = value
+        account, endpoint = self._account, self._s3.meta.endpoint_url.rstrip("/")
+        is_own = account.endpoint or ".amazonaws." not in endpoint
+        if is_own and is_on(account.setting("virtual_hosted_style_request")):
+            # The endpoint holds the bucket's name.
+            request.url = request.url.replace(f"{endpoint}/{account.bucket}", endpoint, 1)
 
-        def attempt() -> tuple[Any, bytes]:
-            answer = self.send(method, url, key, *more, **named)
-            return answer, body_of(answer)
-
-        return retried(attempt, url, self._options.get("retry_config", {}))
-
-    def send(
-        self,
-        method: str,
-        url: str,
-        key: str,
-        headers: Mapping[str, str] | None = None,
-        body: bytes | Path | None = None,
-        digest: str = aws.EMPTY,
-        query: Mapping[str, str] | None = None,
-    ) -> Any:
-        """One try, in the region that the bucket says it is in. A refusal is raised."""
-        target = f"?{urlencode(sorted(query.items()), quote_via=quote)}" if query else ""
-        for may_move in (True, False):
-            region, address, client = self._place
-            address += f"/{quote(key)}{target}" if key or address.count("/") == 2 else target
-            sent = {**client.headers, **self._headers, **(headers or {})}
-            if keys := self.account.keys():
-                sent = aws.signed(keys, region, method, address, sent, digest)
-            answer = client.send(method, address, sent, body)
-            if answer.status < 300 or answer.status == 416:
-                return answer
-            text = body_of(answer).decode(errors="replace")
-            told = answer.headers.get("x-amz-bucket-region") or _element("Region", text)
-            if not (may_move and told != region and re.fullmatch("[a-z0-9-]+", told)):
-                break
-            with _opening:
-                if self._place[0] != told:
-                    self._move_to(told)
-        raise _error(answer, _element("Code", text), url)
+    def _send(self, request: Any, event_name: str, **_: Any) -> Any:
+        """Carry a request for botocore. The body of a download is left for `get`."""
+        headers = {
+            name.lower(): value.decode("latin-1") if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+            if name.lower() not in ("expect", "user-agent")
+        }
+        download = self._download
+        wanted = getattr(download, "headers", None) if event_name.endswith(".GetObject") else None
+        sent = headers | (wanted or {})
+        answer = self._client.send(request.method, request.url, sent, request.body, _is_web)
+        if wanted is not None and (answer.status < 300 or answer.status == 416):
+            until = time.monotonic() + _SIGNED_SECONDS
+            download.answer, download.signed = answer, _Signed(request.url, headers, until)
+            status, told, body = 200, {}, b""
+        else:
+            status, told, body = answer.status, answer.headers, body_of(answer)
+        raw = urllib3.HTTPResponse(io.BytesIO(body), preload_content=False)
+        return botocore.awsrequest.AWSResponse(request.url, status, told, raw)
 
 
-def _element(name: str, text: str) -> str:
-    """One word of an error's body. The rest may repeat a signature or a token."""
-    return found[1] if (found := re.search(rf"<{name}>([\w.-]{{1,60}})<", text)) else ""
+def _key(url: str) -> str:
+    return f"{url}/".split("/", 3)[3].strip("/")
 
 
-def _error(answer: Any, code: str, url: str) -> Exception:
-    cause = status_of(answer) + f", {code}" * bool(code)
+def _is_web(redirect: Any) -> bool:
+    """Whether a redirect is a gateway's. S3's own are for botocore, which signs them anew."""
+    return not any(name in redirect.headers for name in ("x-amz-bucket-region", "x-amz-request-id"))
+
+
+def _not_s3(url: str) -> PipeError:
+    return PipeError(f"{url}: the answer is not that of a bucket. Check the endpoint.")
+
+
+def _reworded(response: dict[str, Any], url: str) -> Exception:
+    status = response["ResponseMetadata"]["HTTPStatusCode"]
+    code = response.get("Error", {}).get("Code") or ""
+    cause = f"status code: {status}" + f", {code:.60}" * code.isidentifier()
     if code in _PASSING:
         return Unavailable(cause)
-    if answer.status == 404:
+    if status == 404:
         return missing(url)
-    if answer.status in (401, 403) or code in _EXPIRED:
+    if status in (401, 403) or code in _EXPIRED:
         return refused(url, cause)
+    if status in (200, 500):  # botocore's name for a success that it cannot parse
+        return _not_s3(url)
     fix = "Write smaller shards" if code == "EntityTooLarge" else "Check the address and the region"
     error = _Failed(f"{url}: the request failed ({cause}). {fix}.")
-    error.status = answer.status
+    error.status = status
     return error
-
-
-def _open(url: str, options: bytes) -> tuple[_Bucket, str]:
-    _, _, name, key = f"{url}/".split("/", 3)
-    with _opening:
-        return _bucket(name, options), key.strip("/")
-
-
-@functools.lru_cache(32)
-def _bucket(name: str, options: bytes) -> _Bucket:
-    try:
-        return _Bucket(name, options)
-    except PipeError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"s3://{name} cannot be opened: {error!s:.300}. Check its name, the storage_options "
-            "and the AWS profile."
-        ) from None

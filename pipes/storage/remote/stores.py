@@ -1,41 +1,120 @@
-"""Which module makes the requests for a URL. Only the fetcher process imports this."""
+"""The fetcher's requests: each goes to the store for its URL, under the one policy for outages."""
 
+import contextlib
 import functools
 import importlib
-from types import ModuleType
-from typing import Any
+import re
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
-from ..names import is_hub, is_web
-from .objects import Object, options_of
-from .retry import trust
+from ...errors import PipeError
+from ..names import is_hub, redact
+from .objects import Facts, MissingError, Object, Sink, options_of
+from .retry import Unavailable, retried, trust
+from .segments import GRAIN
+from .store import ListingStore, Store, WritableStore
 
+T = TypeVar("T")
 
-def backend(url: str, options: bytes) -> ModuleType:
-    """Each is imported on demand, as they need different packages."""
-    if url.startswith(("s3://", "s3a://")) and _module("s3").serves(options):
-        return _module("s3")
-    return _module("hub" if is_hub(url) else "web" if is_web(url) else "buckets")
-
-
-@functools.cache
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f".{name}", __package__)
-
-
-def ask(operation: str, url: str, options: bytes, *arguments: Any) -> Any:
-    """The answer of the backend's function `operation`."""
-    if operation in ("read", "put", "delete"):  # a write starts with a listing, perhaps elsewhere
-        trust(url)
-    answer = getattr(backend(url, options), operation)(url, options, *arguments)
-    if answer and not (is_hub(url) or options_of(options).get("check_versions", True)):
-        if operation == "stat":
-            return answer[0], ""
-        if operation == "list_folder":
-            return {name: (size, "") for name, (size, _) in answer.items()}
-    return answer
+# Each module is imported on demand, as they need different packages.
+_STORES = {
+    "s3": ("s3", "S3Store"),
+    "s3a": ("s3", "S3Store"),
+    "hf": ("hub", "HubStore"),
+    "http": ("web", "WebStore"),
+    "https": ("web", "WebStore"),
+}
+_ROOT = re.compile("[^/]*//[^/?#]*")
+_opening = threading.Lock()
 
 
-def download(source: Object, start: int, stop: int) -> bytes:
+def store_for(url: str, options: bytes) -> Store:
+    with _opening:
+        return _open(_ROOT.match(url)[0], options)  # type: ignore[index]
+
+
+@functools.lru_cache(32)
+def _open(root: str, options: bytes) -> Store:
+    module, name = _STORES.get(root.partition(":")[0].lower(), ("buckets", "BucketStore"))
+    store: Store = getattr(importlib.import_module(f".{module}", __package__), name)(root, options)
+    return store
+
+
+def _ask(url: str, options: bytes, request: Callable[[Any], T]) -> T:
+    return retried(lambda: request(store_for(url, options)), url, options)
+
+
+def stat(url: str, options: bytes) -> Facts | None:
+    """The facts of the file at `url`, or None if there is none."""
+    with contextlib.suppress(MissingError):
+        return _as_asked(url, options, _ask(url, options, lambda store: store.stat(url)))
+    return None
+
+
+def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, Facts]:
+    files = cast(ListingStore, _ask(url, options, lambda store: store)).list(url, deep)
+    return {name: _as_asked(url, options, facts) for name, facts in files.items()}
+
+
+def _as_asked(url: str, options: bytes, facts: Facts) -> Facts:
+    checked = is_hub(url) or options_of(options).get("check_versions", True)
+    return facts if checked else (facts[0], "")
+
+
+def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
+    """Pass a range to `sink`. A body that is cut goes on from its offset."""
+    at, rest = start, b""
+
+    def request(store: Store) -> None:
+        nonlocal at, rest
+        first = at
+        try:
+            for part in store.get(wanted, at, stop):
+                if (at := at + len(part)) > stop:
+                    raise PipeError(f"{redact(wanted.url)}: the server sent too many bytes")
+                data = memoryview(rest + part if rest else part)
+                whole = len(data) - (len(data) % GRAIN if at < stop else 0)
+                sink(at - len(data), data[:whole])
+                rest = bytes(data[whole:])
+        except Unavailable:
+            if at == first:
+                raise
+        if at == first:
+            raise Unavailable("the body is empty")
+
+    trust(wanted.url)
+    while at < stop:
+        _ask(wanted.url, wanted.options, request)
+
+
+def read_range(wanted: Object, start: int, stop: int) -> bytes:
     parts: list[memoryview] = []
-    backend(source.url, source.options).download(source, start, stop, lambda _, p: parts.append(p))
+    download(wanted, start, stop, lambda _, part: parts.append(part))
     return b"".join(parts)
+
+
+def _change(url: str, options: bytes, request: Callable[[WritableStore], T]) -> T:
+    trust(url)  # a write starts with a listing, perhaps in another process
+    return _ask(url, options, request)
+
+
+def read(url: str, options: bytes) -> bytes | None:
+    with contextlib.suppress(MissingError):
+        return _change(url, options, lambda store: store.read(url))
+    return None
+
+
+def put(url: str, options: bytes, data: bytes | Path, exclusive: bool) -> bool | None:
+    return _change(url, options, lambda store: store.put(url, data, exclusive))
+
+
+def delete(url: str, options: bytes) -> None:
+    with contextlib.suppress(MissingError):
+        _change(url, options, lambda store: store.delete(url))
+
+
+def ask_hub(question: str, url: str, options: bytes, *arguments: Any) -> Any:
+    """The answer of a method that only the Hub's store has."""
+    return getattr(store_for(url, options), question)(url, *arguments)

@@ -11,7 +11,7 @@ from ..cache import key_of
 from ..cache.space import is_full
 from ..names import redact
 from . import stores
-from .objects import Facts, Object
+from .objects import Object
 from .retry import trust
 from .segments import PIECE, Range, cut
 
@@ -48,13 +48,17 @@ class Transfers:
         self._wake = threading.Condition()
         self._urgent: _Queue = OrderedDict()
         self._hints: _Queue = OrderedDict()
-        self._contested: _Queue = OrderedDict()  # hints that another process was working near
+        self._contested: _Queue = (
+            OrderedDict()
+        )  # hints near which another thread or rank was at work
         self._places: dict[tuple[Object, int], dict[_Job, _Queue]] = {}
         self._threads = 0
+        self._owners: set[int] = set()
 
-    def hint(self, source: Object, ranges: list[Range], owner: int) -> None:
+    def hint(self, source: Object, ranges: list[Range]) -> None:
         """Queue ranges that will be read. Of too many, the oldest give way."""
         with self._wake:
+            self._owners.add(owner := threading.get_ident())
             for job in _jobs(source, ranges, owner):
                 self._add(job, self._hints)
             while len(self._hints) > _MAX_HINTS:
@@ -78,9 +82,11 @@ class Transfers:
                 _fill(job)
             _fill(piece, verify=True)
 
-    def forget(self, owner: int) -> None:
-        """Drop the hints of an owner who has gone."""
-        self._drop(lambda job: job.owner == owner)
+    def forget(self) -> None:
+        """Drop the hints that came through this thread, whose reader has gone."""
+        if (owner := threading.get_ident()) in self._owners:
+            self._owners.remove(owner)
+            self._drop(lambda job: job.owner == owner)
 
     def _drop(self, unwanted: Callable[[_Job], bool]) -> None:
         with self._wake:
@@ -131,7 +137,7 @@ class Transfers:
             try:
                 _fill(job, wait=queue is not self._hints)
             except BlockingIOError:
-                # The other workers hold the same hints. Moving on spreads them over the queue.
+                # Moving on keeps this thread at work, and spreads the ranks over the queue.
                 with self._wake:
                     self._add(job, self._contested)
             except PipeError:
@@ -153,7 +159,7 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
             for start, stop in segments.gaps(claim, job.start, job.stop, verify=verify):
                 if segments.allocate(claim, start, stop):
                     store = functools.partial(segments.write, claim)
-                    stores.backend(source.url, source.options).download(source, start, stop, store)
+                    stores.download(source, start, stop, store)
     except BlockingIOError:
         raise
     except OSError as error:
@@ -169,7 +175,7 @@ def resolve(source: Object) -> Object:
 
     def ask() -> str | None:
         trust(source.url)
-        facts: Facts | None = stores.ask("stat", source.url, source.options)
+        facts = stores.stat(source.url, source.options)
         if facts is None or facts[0] != source.size:
             found = f"has {facts[0]} bytes" if facts else "was not found (404)"
             raise DataError(
