@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from typing import Any
 
 import torch
@@ -11,15 +12,38 @@ from ..errors import UsageError
 
 _MPI_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 _parents_count = 1  # of the ranks on this machine
+_data_parallel: tuple[int, int] | None = None
+
+
+def set_data_parallel(place: tuple[int, int] | None) -> None:
+    """Note a trainer's data-parallel rank and their number. The parts of a model share one."""
+    global _data_parallel
+    _data_parallel = place
+
+
+def of_job() -> tuple[int, int] | None:
+    """This process's rank among all and their number, if torch.distributed is running."""
+    is_running = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if is_running else None
 
 
 def of_group(group: Any = None) -> tuple[int, int] | None:
-    """The rank and size of a process group, if torch.distributed is running."""
-    if not (dist.is_available() and dist.is_initialized()):
+    """The rank and size of a process group, by default of the ranks that need different data."""
+    if (job := of_job()) is None:
         return None
+    if group is None:
+        return _data_parallel or _under_accelerate(*job)
     if (rank := dist.get_rank(group)) < 0:
         raise UsageError("this process is not in the group given to split_by_rank()")
     return rank, dist.get_world_size(group)
+
+
+def _under_accelerate(rank: int, world: int) -> tuple[int, int]:
+    """Accelerate's mesh puts the ranks that share a batch next to each other."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    config = state and state._shared_state.get("parallelism_config")
+    peers = config.tp_size * config.cp_size if config else 1
+    return rank // peers, world // peers
 
 
 def of_environment() -> tuple[int, int]:
@@ -36,19 +60,19 @@ def of_environment() -> tuple[int, int]:
 
 
 def several() -> bool:
-    """Whether this job has more than one rank."""
+    """Whether this job has several ranks that need different data."""
     found = of_group()
     return found[1] > 1 if found else os.environ.get("WORLD_SIZE", "") not in ("", "0", "1")
 
 
 def first_value(name: str, value: str) -> str | None:
     """The value that the first rank to ask gave for `name`; None if ranks cannot meet."""
-    if not several():
+    if not (several() or (of_job() or (0, 1))[1] > 1):
         return value
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # there before the group is
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store: Any = dist.TCPStore(*address)  # type: ignore[attr-defined, unused-ignore]
-    elif of_group():
+    elif of_job():
         store = dist.distributed_c10d._get_default_store()
     else:
         return None
@@ -60,7 +84,7 @@ def on_machine() -> int:
     if count := _number("LOCAL_WORLD_SIZE") or of_scheduler():
         return count
     # Lightning's launcher and mp.spawn tell only the size of the whole job.
-    found = of_group()
+    found = of_job()
     world = found[1] if found else _number("WORLD_SIZE")
     if world <= 1:
         return _parents_count

@@ -1,25 +1,36 @@
-"""Notices loaders and frameworks that would lose or repeat a pipe's samples.
+"""Follows the loaders and frameworks that run a pipe, and refuses those that would lose samples.
 
 A DataLoader tells its dataset nothing about itself. But it is on the call stack whenever it starts
-an iteration: when it calls `iter()`, forks a worker, or pickles the dataset for one. What is found
-there only decides warnings, never the data.
+an iteration: when it calls `iter()`, forks a worker, or pickles the dataset for one. So is the
+training loop that started the loader.
 """
 
 from __future__ import annotations
 
 import inspect
 import os
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from .._util import ranks
+from ..errors import UsageError
+
 if TYPE_CHECKING:
     from .runner import Runner
 
-_PACKAGES = ("torch.utils.data.", "torchdata.", "accelerate.", "transformers.trainer")
+_LIGHTNING = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+_PACKAGES = ("torch.utils.data.", "torchdata.", "accelerate.", "transformers.trainer", *_LIGHTNING)
 _USE_PIPE_TRAINER = "use shardpipes.frameworks.transformers.PipeTrainer in place of Trainer"
+_UNORDERED = (
+    "a loader with in_order=False delivers items as they arrive, so a step is no position in the "
+    "epoch: resuming from it would lose some items and repeat others. Remove in_order=False, or "
+    "save and resume only at step 0."
+)
+
+Frame = dict[str, Any]
+"""The local variables of a call in progress."""
 
 
 class Caller(NamedTuple):
@@ -27,69 +38,159 @@ class Caller(NamedTuple):
 
     splits_by_rank: bool = False
     unordered: bool = False
+    mistake: str | None = None
+    """What would go wrong. A fork's hook cannot raise, so the iteration does."""
+
+    def check(self) -> None:
+        if self.mistake:
+            raise UsageError(self.mistake)
 
     def check_position(self, step: int) -> None:
-        """Warn if `step` items do not stand for the first `step` items of the epoch."""
+        """Raise if `step` items do not stand for the first `step` items of the epoch."""
         if step and self.unordered:
-            warnings.warn(
-                "a loader with in_order=False delivers items as they arrive, so a step is no "
-                "position in the epoch: resuming from it loses some items and repeats others. "
-                "Remove in_order=False, or resume only at step 0.",
-                stacklevel=3,
-            )
+            raise UsageError(_UNORDERED)
 
 
 def observe(pipe: Runner) -> None:
-    """Record in `pipe` how the loader that now starts it treats it, and warn of what goes wrong."""
+    """Record in `pipe` how the loader that now starts it treats it, and follow its trainer."""
     if get_worker_info() is not None:
         return
-    frames = list(_frames())
-    loaders = [names["self"] for names in frames if _dataset(names.get("self")) is pipe]
-    pipe._caller = Caller(
-        any(map(_splits_by_rank, loaders)),
-        any(loader.num_workers > 1 and not loader.in_order for loader in loaders),
-    )
+    frames = list(_frames(_PACKAGES))
     if not frames:
+        pipe._caller = Caller()
         return
-    if any(hasattr(x.collate_fn, "awaits_then") and not hasattr(x, "then") for x in loaders):
-        warnings.warn(
-            "this loader was rebuilt from one with then=, whose operations will not run. Leave "
-            "the loader out of accelerator.prepare(), and give it device=accelerator.device.",
-            stacklevel=1,
-        )
-    if pipe._traits.lanes and any(x.num_workers > 1 and x.batch_size for x in loaders):
-        warnings.warn(
-            "despite lanes=, batches that a DataLoader's workers make depend on the number of "
-            "ranks. End the chain with batch(), and give the loader batch_size=None.",
-            stacklevel=1,
-        )
-    if pipe._traits.lanes and pipe._caller.unordered:
-        warnings.warn("with in_order=False, lanes= cannot keep the steps; remove it", stacklevel=1)
-    start = pipe._counter.upcoming()
-    pipe._caller.check_position(start.step)
-    if pipe._caller.splits_by_rank and (world := pipe._chain.count_ranks(pipe._context())) > 1:
-        warnings.warn(
-            "Accelerate divides a prepared loader among the ranks, but this pipe already has "
-            f"split_by_rank(), so only 1/{world} of the data is used. Leave the loader out of "
-            f"accelerator.prepare(); with transformers, {_USE_PIPE_TRAINER}. Or remove "
-            "split_by_rank().",
-            stacklevel=1,
-        )
-    for names in frames:  # Trainer's loop sets the epoch only on loaders that Accelerate prepared
-        epoch = names.get("epoch")
-        if _dataset(names.get("train_dataloader")) is pipe and (epoch or 0) > start.epoch:
-            warnings.warn(
-                f"Trainer is in epoch {epoch}, but the pipe starts epoch {start.epoch}, so it "
-                f"repeats an earlier order. For an exact resume, {_USE_PIPE_TRAINER}.",
-                stacklevel=1,
+    follow_lightning_ranks()
+    loaders = [names["self"] for names in frames if _dataset(names.get("self")) is pipe]
+    unordered = any(loader.num_workers > 1 and not loader.in_order for loader in loaders)
+    mistakes = [*_follow_trainers(pipe, frames), *_mistakes(pipe, loaders, unordered)]
+    pipe._caller = Caller(any(map(_splits_by_rank, loaders)), unordered, *mistakes[:1])
+
+
+def is_prepared_loader(pipe: Runner) -> bool:
+    """Whether one of Accelerate's loaders is starting. It would force its own count of epochs.
+
+    This is the one call that such a loader makes on every rank, so a second split is refused here.
+    """
+    for names in _frames(("accelerate.data_loader",), "__iter__"):
+        if _dataset(loader := names.get("self")) is pipe:
+            for mistake in _second_split(pipe, loader):
+                raise UsageError(mistake)
+            return True
+    return False
+
+
+def follow_lightning_ranks() -> None:
+    """If Lightning is the caller, let `split_by_rank()` split as its strategy does."""
+    for names in _frames(_LIGHTNING):
+        if trainer := getattr(names.get("self"), "trainer", None):
+            return use_ranks_of(trainer.strategy)
+
+
+def use_ranks_of(strategy: Any) -> None:
+    """Let `split_by_rank()` split over the data-parallel ranks of a strategy of Lightning."""
+    place = getattr(strategy, "distributed_sampler_kwargs", None)
+    ranks.set_data_parallel(place and (place["rank"], place["num_replicas"]))
+
+
+def _mistakes(pipe: Runner, loaders: list[Any], unordered: bool) -> Iterator[str]:
+    for loader in loaders:
+        yield from _second_split(pipe, loader)
+        if hasattr(loader.collate_fn, "awaits_then") and not hasattr(loader, "then"):
+            yield (
+                "this loader was rebuilt from one with then=, whose operations would not run. "
+                "Leave it out of accelerator.prepare(), and give it device=accelerator.device."
             )
+        if pipe._traits.lanes and _batches_in_workers(loader):
+            yield (
+                "despite lanes=, batches that a DataLoader's workers make depend on the number of "
+                "ranks. End the chain with batch(), and give the loader batch_size=None."
+            )
+    if unordered and pipe._traits.lanes:
+        yield "with in_order=False, lanes= cannot keep the steps; remove one of them"
+    if unordered and pipe._counter.upcoming().step:
+        yield _UNORDERED
 
 
-def _frames() -> Iterator[Any]:
-    """The local variables of each call in progress that belongs to a loader or to Trainer."""
+def _second_split(pipe: Runner, loader: Any) -> Iterator[str]:
+    if _splits_by_rank(loader) and (world := pipe._chain.count_ranks(pipe._context())) > 1:
+        yield (
+            "Accelerate divides a prepared loader among the ranks, but this pipe already has "
+            f"split_by_rank(), so only 1/{world} of the data would be used. Leave the loader out "
+            f"of accelerator.prepare(); with transformers, {_USE_PIPE_TRAINER}. Or remove "
+            "split_by_rank()."
+        )
+
+
+def _follow_trainers(pipe: Runner, frames: list[Frame]) -> Iterator[str]:
+    """Move the pipe to the position of the trainer that reads it, and name what prevents that."""
+    for names in frames:
+        owner, loader = names.get("self"), names.get("train_dataloader")
+        if _dataset(loader) is pipe and isinstance(names.get("epoch"), int):  # Trainer's loop
+            _advance(pipe, names["epoch"], 0)
+            if pipe._traits.packed and not pipe._traits.batched and _joins_documents(owner):
+                yield f"Trainer would let packed documents see each other; {_USE_PIPE_TRAINER}"
+        elif type(owner).__name__ == "_FitLoop":
+            yield from _follow_lightning(pipe, owner)
+
+
+def _joins_documents(trainer: Any) -> bool:
+    """Whether its collator adds an attention mask, or its model needs the documents' lengths."""
+    attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
+    needs_lengths = "flash" in str(attention) and trainer.args.train_batch_size > 1
+    return needs_lengths or hasattr(trainer.data_collator, "tokenizer")
+
+
+def _follow_lightning(pipe: Runner, loop: Any) -> Iterator[str]:
+    loaders = getattr(loop._combined_loader, "flattened", [])
+    loader = next((each for each in loaders if _dataset(each) is pipe), None)
+    if loader is None or loop.trainer.validating:
+        return
+    (epoch, step), counter = _lightning_position(loop), pipe._counter
+    if step and not counter.placed() and (len(loaders) > 1 or _batches_in_workers(loader)):
+        yield (
+            "Lightning resumes in the middle of an epoch, where this loader cannot find its "
+            "place. Use shardpipes.frameworks.lightning.PipeDataModule, or a checkpoint from the "
+            "end of an epoch."
+        )
+    _advance(pipe, epoch, step * (loader.batch_size or 1))
+    if loop.trainer.reload_dataloaders_every_n_epochs and counter.upcoming().epoch <= epoch:
+        # It then also makes iterators that it never uses, which must not count as epochs.
+        counter.pin(epoch)
+        loader.sampler.set_epoch = counter.pin
+
+
+def _batches_in_workers(loader: Any) -> bool:
+    return bool(loader.batch_size and loader.num_workers > 1)
+
+
+def _lightning_position(loop: Any) -> tuple[int, int]:
+    """The epoch and step of the next batch that Lightning trains on."""
+    # `estimated_stepping_batches` starts the loader before the loop has its saved state.
+    saved = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
+    epochs, batches = (
+        (saved["epoch_progress"], saved["epoch_loop.batch_progress"])
+        if saved
+        else (loop.epoch_progress.state_dict(), loop.epoch_loop.batch_progress.state_dict())
+    )
+    epoch, started = epochs["current"]["processed"], epochs["current"]["started"]
+    if not ((saved or loop.restarting) and started > epoch):
+        return epoch, 0
+    return (epoch + 1, 0) if batches["is_last_batch"] else (epoch, batches["current"]["processed"])
+
+
+def _advance(pipe: Runner, epoch: int, step: int) -> None:
+    """Start the next iteration there, unless the pipe is further on or its user has placed it."""
+    start = pipe._counter.upcoming()
+    if (epoch, step) > start[:2] and not pipe._counter.placed():
+        pipe._counter.resume(epoch, step, start.restored)
+
+
+def _frames(packages: tuple[str, ...], function: str | None = None) -> Iterator[Frame]:
+    """Each call in progress that belongs to one of these packages."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(packages) and function in (None, frame.f_code.co_name):
             yield frame.f_locals
 
 
@@ -112,7 +213,7 @@ def _splits_by_rank(loader: Any) -> bool:
 
 
 def _before_fork() -> None:
-    for names in _frames():
+    for names in _frames(_PACKAGES):
         if hasattr(type(dataset := _dataset(names.get("self"))), "_caller"):
             return observe(dataset)
 

@@ -57,6 +57,7 @@ class Runner(IterableDataset[Any]):
         return self._items(self._iteration, ahead)
 
     def _items(self, iteration: IterationState, ahead: bool) -> Iterator[Any]:
+        self._caller.check()
         ctx = self._context()
         if iteration.from_parent and get_worker_info() is not None:
             raise UsageError(
@@ -72,6 +73,7 @@ class Runner(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """How many items this rank's loader yields in an epoch."""
+        callers.follow_lightning_ranks()
         length = self._chain.output_length(self._context())
         if length is None:
             raise TypeError(
@@ -100,7 +102,8 @@ class Runner(IterableDataset[Any]):
         >>> list(pipe) == list(pipe)
         True
         """
-        self._counter.pin(_epoch(epoch))
+        if not callers.is_prepared_loader(self):
+            self._counter.pin(_epoch(epoch))
 
     def peek(self) -> Any:
         """The first item of the coming epoch. This counts as no iteration.

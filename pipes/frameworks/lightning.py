@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
+from ..epochs.callers import use_ranks_of
 from ..errors import UsageError
 from ..pipe import Pipe
 
@@ -68,17 +69,17 @@ class PipeDataModule(LightningDataModule):
             self._loaded = {}
         return self._training if self.trainer else self._training.loader
 
-    def val_dataloader(self) -> DataLoader[Any]:
-        """The loader of `val`."""
-        return self._loader("val")
+    def val_dataloader(self) -> Any:
+        """The batches of `val`."""
+        return self._batches("val")
 
-    def test_dataloader(self) -> DataLoader[Any]:
-        """The loader of `test`."""
-        return self._loader("test")
+    def test_dataloader(self) -> Any:
+        """The batches of `test`."""
+        return self._batches("test")
 
-    def predict_dataloader(self) -> DataLoader[Any]:
-        """The loader of `predict`."""
-        return self._loader("predict")
+    def predict_dataloader(self) -> Any:
+        """The batches of `predict`."""
+        return self._batches("predict")
 
     def state_dict(self) -> dict[str, Any]:
         """The position of training. Lightning calls this when it saves a checkpoint."""
@@ -90,26 +91,42 @@ class PipeDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.state.fn == "fit":
             self._loaded = state_dict
 
+    def _batches(self, name: str) -> Any:
+        return _Batches(self._loader(name)) if self.trainer else self._loader(name)
+
     def _loader(self, name: str) -> DataLoader[Any]:
+        if self.trainer:
+            use_ranks_of(self.trainer.strategy)
         # Each loader gets a copy, so that one pipe may serve several loops.
         pipe = copy.copy(self._pipes[name])
         assert pipe is not None
         return pipe.loader(**self._options)
 
 
-class _TrainingLoader:
+class _Batches:
+    """A loader without its `dataset`, since Lightning distrusts the length of an iterable one."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = loader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+
+class _TrainingLoader(_Batches):
     """Epochs of a pipe, with a position that counts the batches trained on, not those read."""
 
     def __init__(self, loader: DataLoader[Any], trainer: Any) -> None:
-        self.loader, self.trainer = loader, trainer
+        super().__init__(loader)
+        self.trainer = trainer
         self._pipe: Pipe = loader.dataset  # type: ignore[assignment]
         self._seeks = self._pipe._traits.indexed and loader.batch_size is None
         self._start: tuple[int, int] | None = None
         """The epoch and step at which the latest iteration began."""
         self._trained_before = 0
-
-    def __len__(self) -> int:
-        return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         epoch, step = self._position()

@@ -208,7 +208,7 @@ def _preparer(fields: Sequence[str] | None, encode: Mapping[str, Any] | None) ->
 def _share(part: Any) -> range:
     """The numbers of the shards that this call writes."""
     if part == "rank":
-        part = ranks.of_group() or ranks.of_environment()
+        part = ranks.of_job() or ranks.of_environment()
     part = (0, 1) if part is None else part
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise UsageError(f'part must be (index, count) or "rank", not {part!r}')

@@ -178,7 +178,7 @@ def test_a_pipes_own_state_keeps_the_draws_or_warns():
         resumed(lambda: numbers().filter(len))
 
 
-def test_a_loader_that_is_rebuilt_without_its_operations_says_so():
+def test_a_loader_that_is_rebuilt_without_its_operations_is_refused():
     loader = numbers().loader(then=with_draw)
-    with pytest.warns(UserWarning, match="will not run"):
-        iter(DataLoader(loader.dataset, None, collate_fn=loader.collate_fn))
+    with pytest.raises(sp.UsageError, match="would not run"):
+        list(DataLoader(loader.dataset, None, collate_fn=loader.collate_fn))

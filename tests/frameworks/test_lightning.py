@@ -3,6 +3,7 @@
 from importlib import import_module
 
 import pytest
+import torch
 from scripts import EXAMPLES
 from support.frameworks import (
     BATCH_SIZE,
@@ -12,6 +13,7 @@ from support.frameworks import (
     labels_of,
     launch,
 )
+from torch.utils.data import DataLoader
 
 import shardpipes as sp
 
@@ -88,6 +90,59 @@ def test_test_and_predict_get_their_pipes(module):
     trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     assert trainer.test(Model(), datamodule=data, verbose=False) == [{"sum": 10}]
     assert trainer.predict(Model(), datamodule=data) == [[0, 1], [2, 3]]
+
+
+def fit(make_loader, checkpoint=None, folder=None, estimates=False, **options):
+    """The batches of three epochs with validation. With `folder`, it saves at every chance."""
+    from lightning import LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    seen = []
+
+    class Model(LightningModule):
+        def training_step(self, batch):
+            seen.append(batch.tolist())
+            return self.weight * batch.sum()
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            assert not estimates or self.trainer.estimated_stepping_batches == 9
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    (model := Model()).weight = torch.nn.Parameter(torch.zeros(()))
+    saving = [("batch-{step}", 1), ("epoch-{step}", None)] if folder else []
+    callbacks = [
+        ModelCheckpoint(folder, n, save_top_k=-1, every_n_train_steps=k) for n, k in saving
+    ]
+    options |= dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+    options |= {"callbacks": callbacks, "enable_checkpointing": bool(folder), "max_epochs": 3}
+    train, val = sp.from_iterable(range(6)).shuffle(6), sp.from_iterable(range(4)).batch(2)
+    Trainer(accelerator="cpu", **options).fit(
+        model, make_loader(train), val.loader(), ckpt_path=checkpoint
+    )
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+@pytest.mark.parametrize(
+    ("make_loader", "options"),
+    [
+        (lambda pipe: pipe.batch(2).loader(), {}),
+        (lambda pipe: pipe.batch(2).loader(), {"estimates": True}),
+        (lambda pipe: pipe.batch(2).loader(1), {"reload_dataloaders_every_n_epochs": 2}),
+        (lambda pipe: pipe.batch(2).loader(), {"reload_dataloaders_every_n_epochs": 1}),
+        (lambda pipe: DataLoader(pipe, 2, num_workers=1, persistent_workers=True), {}),
+    ],
+)
+def test_a_plain_loader_follows_lightning(make_loader, options, module, tmp_path):
+    pipe = sp.from_iterable(range(6)).shuffle(6).batch(2)
+    expected = [batch.tolist() for _ in range(3) for batch in pipe]
+    assert fit(make_loader, folder=tmp_path, **options) == expected
+    for path in sorted(tmp_path.iterdir()):
+        done = int(path.stem.partition("=")[2])
+        assert fit(make_loader, path, **options) == expected[done:], path.stem
 
 
 def test_mistakes_are_refused(module):

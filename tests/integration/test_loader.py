@@ -56,15 +56,15 @@ def test_a_step_of_an_unordered_loader_is_no_position(make):
         assert sorted(loader) == list(range(8))
         pipe.restore(pipe.checkpoint(1, 0))
     assert not [warning for warning in caught if "in_order" in str(warning.message)]
-    with pytest.warns(UserWarning, match="in_order=False"):
-        state = pipe.checkpoint(0, 3)
-    with pytest.warns(UserWarning, match="in_order=False"):
-        pipe.restore(state)
+    with pytest.raises(sp.UsageError, match="in_order=False"):
+        pipe.checkpoint(0, 3)
+    with pytest.raises(sp.UsageError, match="in_order=False"):
+        pipe.restore(numbers().checkpoint(0, 3))
 
 
-def test_resuming_into_an_unordered_loader_is_named():
+def test_resuming_into_an_unordered_loader_is_refused():
     (pipe := numbers()).resume(0, 3)
-    with pytest.warns(UserWarning, match="in_order=False"):
+    with pytest.raises(sp.UsageError, match="in_order=False"):
         list(DataLoader(pipe, batch_size=None, num_workers=2, in_order=False))
     assert list(pipe) == list(range(8))
     with warnings.catch_warnings(action="error"):

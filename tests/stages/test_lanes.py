@@ -163,12 +163,17 @@ def test_what_would_change_the_steps_is_refused(make):
     [
         lambda: split().decode(on_error="replace"),
         lambda: split().batch(2).random_map(lambda batch, rng: batch),
-        lambda: DataLoader(split().split_by_worker(), batch_size=4, num_workers=2),
     ],
 )
 def test_what_would_change_some_values_warns(make):
     with pytest.warns(UserWarning, match="despite lanes="):
         list(make())
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": None, "in_order": False}])
+def test_a_loader_that_would_change_the_steps_is_refused(options):
+    with pytest.raises(sp.UsageError, match="lanes="):
+        list(DataLoader(split().split_by_worker(), num_workers=2, **options))
 
 
 def test_a_rank_fetches_little_more_than_its_share(tmp_path):
