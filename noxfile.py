@@ -104,7 +104,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session
 def frameworks(session: nox.Session) -> None:
     """Lightning, Accelerate and transformers on two CPU processes."""
-    install(session, *TESTING, "lightning", "accelerate", "transformers", "datasets")
+    install(session, *TESTING, "lightning", "accelerate", "transformers", "datasets", "trl")
     pytest(session, "-m", "frameworks", HF_HUB_OFFLINE="1")
 
 

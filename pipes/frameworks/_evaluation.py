@@ -26,9 +26,11 @@ class EvaluationLoader:
     remainder = -1
 
     def __init__(
-        self, batches: Iterable[Any], prune: Callable[[Any], Any], accelerator: Any
+        self, batches: Iterable[Any], prune: Callable[[Any], Any], accelerator: Any, counts: bool
     ) -> None:
+        """Of the ranks that hold parts of one model, and so get equal batches, one `counts`."""
         self._batches, self._prune, self._accelerator = batches, prune, accelerator
+        self._counts = counts
         self.samples = 0
         """How many samples all ranks have yielded."""
         self._size = 0  # of this rank's current batch; 0 for a borrowed one
@@ -42,11 +44,12 @@ class EvaluationLoader:
             following = next(batches, None)
         while True:
             batch, following = following, next(batches, None)
-            self._size = 0 if batch is None else _size_of(batch)
-            sizes, more = zip(*gather_object([(self._size, following is not None)]), strict=True)
-            if not any(sizes):
+            self._size = _size_of(batch) if batch is not None and self._counts else 0
+            mine = (self._size, batch is not None, following is not None)
+            sizes, running, more = zip(*gather_object([mine]), strict=True)
+            if not any(running):
                 return
-            if not all(sizes):
+            if not all(running):
                 spare = next(other for other in gather_object([batch]) if other is not None)
                 batch = spare if batch is None else batch
             self.samples += sum(sizes)

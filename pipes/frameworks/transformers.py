@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
+from .._util import ranks
 from .._util.randomness import derive
+from ..core.pad import Pad
+from ..core.tokens import has_packed_rows
 from ..errors import UsageError
 from ..pipe import Pipe
-from ..stages.node import Node, linearize, rebase
+from ..stages.node import Node, linearize, rebase, rewrite
+from ..stages.pack import Pack
+from ..stages.reindex import IndexedStage
 from ..stages.split import SplitByRank
 from ._evaluation import EvaluationLoader
+from ._packed import Separator, refusal, takes
 
 __all__ = ["PipeTrainer"]
 
@@ -32,8 +40,9 @@ class PipeTrainer(Trainer):
 
     It takes the arguments of `Trainer`. Any dataset may be a pipe, of samples for the data collator
     or of finished batches. Splits that a pipe lacks are added. Evaluation and prediction count
-    each sample once, on any number of ranks. For a subclass of `Trainer`, inherit from both:
-    `class MyTrainer(PipeTrainer, Seq2SeqTrainer)`.
+    each sample once, on any number of ranks. The documents of packed rows stay apart. For a
+    subclass of `Trainer`, also one of TRL, inherit from both:
+    `class MyTrainer(PipeTrainer, SFTTrainer)`.
 
     >>> import shardpipes as sp
     >>> from transformers import TrainingArguments
@@ -44,15 +53,25 @@ class PipeTrainer(Trainer):
     [8, 8, 4]
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs = {name: self._for_trl(value) for name, value in kwargs.items()}
+        super().__init__(*map(self._for_trl, args), **kwargs)
+
     def get_train_dataloader(self) -> Any:
         """This rank's batches of `train_dataset`."""
-        if not isinstance(pipe := self.train_dataset, Pipe):
+        if (pipe := _pipe_of(self.train_dataset)) is None:
             return super().get_train_dataloader()
-        if not pipe._traits.by_rank and self.args.world_size > 1:
-            pipe = _edited(pipe, "worker").split_by_rank(**self._place())
+        place = self._place()
+        if not pipe._traits.by_rank and place["world_size"] > 1:
+            pipe = _edited(pipe, "worker").split_by_rank(**place)
+        if place["world_size"] < pipe._chain.count_ranks(pipe._context()) == self.args.world_size:
+            raise UsageError(
+                "the ranks that hold parts of one model need equal batches, but the pipe is split "
+                "among all ranks. Call split_by_rank() without rank=, world_size= or group=."
+            )
         if not (_has_length(pipe) or pipe._traits.endless):
             pipe = pipe.repeat()  # Trainer takes all of `max_steps` for one epoch
-        collate, prune = self._collators(pipe, "Training")
+        collate, prune = self._collators(self.train_dataset, "Training")
         size, drop_last = self._train_batch_size, self.args.dataloader_drop_last
         batching: dict[str, Any] = {}
         if collate and pipe._traits.indexed:
@@ -80,7 +99,7 @@ class PipeTrainer(Trainer):
         dataset: Any = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
-        if not isinstance(dataset, Pipe):
+        if _pipe_of(dataset) is None:
             return super().get_eval_dataloader(eval_dataset)
         return self._evaluation_loader(dataset, "Evaluation")
 
@@ -89,6 +108,20 @@ class PipeTrainer(Trainer):
         if not isinstance(test_dataset, Pipe):
             return super().get_test_dataloader(test_dataset)
         return self._evaluation_loader(test_dataset, "Prediction")
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s method, with its arguments. The dataset may be a pipe."""
+        return super().evaluate(self._for_trl(eval_dataset), *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s step, with its arguments. Packed documents stay apart."""
+        inputs = self._separator.inputs(model, inputs, self.args.device)
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s step, with its arguments. Packed documents stay apart."""
+        inputs = self._separator.inputs(model, inputs, self.args.device)
+        return super().prediction_step(model, inputs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """`Trainer`'s loop, with its arguments. For a pipe, ranks may have unequal batches."""
@@ -102,49 +135,83 @@ class PipeTrainer(Trainer):
         """For logs, the samples in an epoch of `dataloader`. A pipe's batches count as full."""
         if not isinstance(dataloader, _TrainingLoader):
             return int(super().num_examples(dataloader))
-        return int(len(dataloader) * self._train_batch_size * self.args.world_size)
+        return int(len(dataloader) * self._train_batch_size * self._place()["world_size"])
 
-    def _evaluation_loader(self, pipe: Pipe, purpose: str) -> EvaluationLoader:
-        place, chain = self._place(), pipe._chain
+    @cached_property
+    def _separator(self) -> Separator:
+        return Separator(self.model, scatters=self.args.n_gpu > 1)
+
+    def _for_trl(self, value: Any) -> Any:
+        """A pipe, or a dict of them, as a trainer of TRL takes it. Any other value as it is."""
+        if type(value) is dict and any(isinstance(part, Pipe) for part in value.values()):
+            return {name: self._for_trl(part) for name, part in value.items()}
+        if isinstance(value, Pipe) and hasattr(self, "_prepare_dataset"):
+            from ._trl import PreparedPipe
+
+            return PreparedPipe(value)
+        return value
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        count = super()._get_num_items_in_batch(*args, **kwargs)
+        # A step without a label then has the loss 0, not NaN.
+        return count + (count == 0) if torch.is_tensor(count) else count
+
+    def _evaluation_loader(self, dataset: Any, purpose: str) -> EvaluationLoader:
+        place, pipe = self._place(), _pipe_of(dataset)
+        assert pipe is not None
         if pipe._traits.endless:
             raise UsageError(f"{purpose} of {pipe!r} would never end. Remove repeat() from it.")
-        # Ranks that take whole batches in turn keep the pipe's order. A pipe's own splits stay
-        # where they save reading, or where a limit or a mask depends on them.
-        splits = _rank_splits(chain)
-        limited = any(stage.is_limit and stage.traits.by_rank for stage in chain.nodes())
-        if not pipe._traits.by_rank and place["world_size"] > 1:
-            pipe = _edited(pipe, "worker")
-        elif pipe._traits.indexed and not limited and not any(split.mask for split in splits):
-            pipe = _edited(pipe, "rank", "worker")
-        else:
-            pipe = _edited(pipe)
-        if pipe._traits.by_rank and place["world_size"] > 1:
-            _check_own_split(pipe, place["world_size"], purpose)
-        collate, prune = self._collators(pipe, purpose)
+        pipe = _for_evaluation(pipe, place["world_size"], purpose)
+        collate, prune = self._collators(dataset, purpose)
         if collate:
             pipe = pipe.batch(self.args.eval_batch_size, collate=collate)
+        # Ranks that take whole batches in turn keep the pipe's order.
         if not pipe._traits.by_rank and place["world_size"] > 1:
             pipe = pipe.split_by_rank(remainder="keep", **place)
-        return EvaluationLoader(self._loader(pipe, False), prune, self.accelerator)
+        elif purpose == "Prediction" and place["world_size"] > 1:
+            turns = _Turns(**place)
+            pipe = pipe.reindex(turns) if pipe._traits.indexed else pipe.apply(turns)
+        counts = self.args.process_index % self._peers() == 0
+        return EvaluationLoader(self._loader(pipe, False), prune, self.accelerator, counts)
+
+    def _peers(self) -> int:
+        """How many ranks need equal batches. DeepSpeed's sequence parallelism shares its own."""
+        return int(self.get_tp_size() * self.get_cp_size())
 
     def _place(self) -> dict[str, Any]:
-        """This process's rank and the number of ranks, as arguments of `split_by_rank`."""
-        args = self.args
-        per_rank = self._train_batch_size * args.gradient_accumulation_steps
-        if self.get_total_train_batch_size(args) != per_rank * args.world_size:
-            raise UsageError(
-                "with tensor, context or sequence parallelism, PipeTrainer can only train on a "
-                "pipe with split_by_rank(group=...). Evaluate on sp.open_dataset(...)."
-            )
-        return {"rank": args.process_index, "world_size": args.world_size}
+        """This data-parallel rank and their number. A plain `split_by_rank()` follows them too."""
+        rank, world = (
+            self.args.process_index // self._peers(),
+            self.args.world_size // self._peers(),
+        )
+        ranks.set_data_parallel((rank, world) if self._peers() > 1 else None)
+        return {"rank": rank, "world_size": world}
 
-    def _collators(self, pipe: Pipe, purpose: str) -> tuple[Any, Callable[[Any], Any]]:
-        """The function that makes batches of the pipe's items, and one to apply to each batch."""
-        without_unused = self._get_collator_with_removed_columns
-        if not pipe._traits.batched:
-            return without_unused(self.data_collator, purpose), lambda batch: batch
-        prune = without_unused(itemgetter(0), purpose)
-        return None, lambda batch: prune([batch])
+    def _collators(self, dataset: Any, purpose: str) -> tuple[Any, Callable[[Any], Any]]:
+        """The function that makes batches of a pipe's items, and one to apply to each batch."""
+        pipe = _pipe_of(dataset)
+        assert pipe is not None
+        if any(isinstance(stage, Pack) and stage.shift for stage in pipe._chain.nodes()):
+            raise UsageError("transformers shifts the labels itself; remove shift=True from pack()")
+        without_unused = self._get_collator_with_removed_columns(itemgetter(0), purpose)
+        prune = partial(_pruned, without_unused, _needed_by(self.model))
+        if pipe._traits.batched:
+            return None, partial(self._checked, prune)
+        prepare = getattr(dataset, "prepared", list)
+        collate = _Collate(prepare, prune, self.data_collator, pipe._traits.packed)
+        return collate, partial(self._checked, lambda batch: batch)
+
+    def _checked(self, prune: Callable[[Any], Any], batch: Any) -> Any:
+        """The pruned batch, unless it is packed and the model takes no positions."""
+        if isinstance(batch, Mapping) and "position_ids" in batch and not self._takes_positions:
+            if has_packed_rows(batch):
+                raise refusal(self.model, "it takes no position_ids")
+            batch = {name: value for name, value in batch.items() if name != "position_ids"}
+        return prune(batch)
+
+    @cached_property
+    def _takes_positions(self) -> bool:
+        return takes(self.model, "position_ids")
 
     def _loader(self, pipe: Pipe, persistent: bool, **batching: Any) -> DataLoader[Any]:
         args = self.args
@@ -162,10 +229,67 @@ class PipeTrainer(Trainer):
         )
 
 
+def _pipe_of(dataset: Any) -> Pipe | None:
+    """The dataset if it is a pipe, or the pipe for which it stands in."""
+    pipe = dataset.pipe if hasattr(dataset, "prepared") else dataset
+    return pipe if isinstance(pipe, Pipe) else None
+
+
+def _needed_by(model: Any) -> list[str]:
+    """The fields without which a batch would be wrong, though the trainer may not know them."""
+    return ["position_ids", *["attention_mask"] * hasattr(model, "get_input_embeddings")]
+
+
+def _pruned(without_unused: Callable[[Any], Any], needed: list[str], item: Any) -> Any:
+    if not isinstance(item, Mapping):
+        return item
+    return {**without_unused([item]), **{name: item[name] for name in needed if name in item}}
+
+
+@dataclass(frozen=True)
+class _Collate:
+    """The trainer's collator, on the fields that the model uses."""
+
+    prepare: Callable[[list[Any]], list[Any]]
+    prune: Callable[[Any], Any]
+    collator: Any
+    packed: bool
+
+    def __call__(self, samples: list[Any]) -> Any:
+        samples = list(map(self.prune, self.prepare(samples)))
+        # Those of the libraries would label the first token of each document, or drop positions.
+        is_stock = getattr(self.collator, "__module__", "").startswith(("transformers.", "trl."))
+        replaceable = is_stock and not getattr(self.collator, "mlm", False)
+        if replaceable and (self.packed or any(map(_is_packed, samples))):
+            batch = Pad()(samples)
+            return {name: batch[name] for name in samples[0]}
+        return self.collator(samples)
+
+
+def _is_packed(sample: Any) -> bool:
+    positions = np.asarray(sample.get("position_ids") if isinstance(sample, Mapping) else None)
+    return positions.ndim == 1 and 0 in positions[1:] and "attention_mask" not in sample
+
+
+@dataclass(frozen=True)
+class _Turns(IndexedStage):
+    """Every batch that is this rank's turn, of an indexed chain or of a stream."""
+
+    rank: int
+    world_size: int
+
+    def indexes(self, count: int, key: int) -> range:
+        return range(self.rank, count, self.world_size)
+
+    def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return islice(batches, self.rank, None, self.world_size)
+
+
 class _TrainingLoader:
     """The epochs that Trainer asks for, from `step` on."""
 
     step = 0
+    _is_told = False
 
     def __init__(self, loader: DataLoader[Any], prune: Callable[[Any], Any], trainer: Any) -> None:
         self._loader, self._prune, self._trainer = loader, prune, trainer
@@ -176,19 +300,22 @@ class _TrainingLoader:
 
     def set_epoch(self, epoch: int) -> None:
         self._check_and_record_layout()
-        args = self._trainer.args
+        self._is_told, rank = True, self._trainer._place()["rank"]
         assert self._loader.generator is not None
-        self._loader.generator.manual_seed(derive(args.seed, args.process_index, epoch))
+        self._loader.generator.manual_seed(derive(self._trainer.args.seed, rank, epoch))
         self._pipe.set_epoch(epoch)
         self._pipe.resume(epoch, self.step if self._pipe._traits.indexed else 0)
 
     def __iter__(self) -> Iterator[Any]:
+        if not self._is_told:  # DeepSpeed's sequence parallelism hides this loader from Trainer
+            self._pipe.set_epoch(int(self._trainer.state.epoch or 0))
         skipped = 0 if self._pipe._traits.indexed else self.step
         return map(self._prune, islice(self._loader, skipped, None))
 
     def _check_and_record_layout(self) -> None:
         """Keep in Trainer's state what its count of steps means, and refuse another meaning."""
-        args, pipe = self._trainer.args, self._trainer.train_dataset
+        args, pipe = self._trainer.args, _pipe_of(self._trainer.train_dataset)
+        assert pipe is not None
         position = pipe.checkpoint(0, 0)
         layout = {
             "ranks": args.world_size,
@@ -231,20 +358,35 @@ def _rank_splits(chain: Node) -> set[SplitByRank]:
     return {split for stage in chain.nodes() if (split := stage.rank_split)}
 
 
-def _check_own_split(pipe: Pipe, ranks: int, purpose: str) -> None:
-    """Refuse a split that would count samples twice or never, and warn if the order matters."""
-    splits = _rank_splits(pipe._chain)
-    if splits and (
-        any(split.remainder != "keep" for split in splits)
-        or pipe._chain.count_ranks(pipe._context()) != ranks
+def _for_evaluation(pipe: Pipe, world: int, purpose: str) -> Pipe:
+    """The pipe without splits, but for those that save reading or that a limit or a mask needs."""
+    chain, traits = pipe._chain, pipe._traits
+    limited = any(stage.is_limit and stage.traits.by_rank for stage in chain.nodes())
+    masked = any(split.mask for split in _rank_splits(chain))
+    if not traits.by_rank:
+        return _edited(pipe, "worker") if world > 1 else _edited(pipe)
+    if traits.indexed and not (limited or masked):
+        pipe = _edited(pipe, "rank", "worker")
+    if world == 1 or not pipe._traits.by_rank:
+        return _edited(pipe)
+    if purpose == "Prediction" and not (limited or traits.own_splits):  # in the order of the data
+        return _edited(type(pipe)(rewrite(chain, _unsplit), pipe._calls), "worker")
+    splits = _rank_splits((pipe := _edited(pipe))._chain)
+    if purpose == "Prediction" or (
+        splits
+        and (
+            any(split.remainder != "keep" for split in splits)
+            or pipe._chain.count_ranks(pipe._context()) != world
+        )
     ):
         raise UsageError(
-            f"{purpose} of {pipe!r} would not count each sample once on {ranks} ranks. Remove "
-            "its split_by_rank(): PipeTrainer adds its own."
+            f"{purpose} of {pipe!r} would not give each sample once and in order on {world} "
+            "ranks. Remove its split by rank: PipeTrainer adds its own."
         )
-    if purpose == "Prediction":
-        warnings.warn(
-            "predictions come batch by batch from each rank's share, not in the order of the "
-            "data. To keep that order, remove split_by_rank() from this pipe.",
-            stacklevel=1,
-        )
+    return pipe
+
+
+def _unsplit(stage: Node) -> Node:
+    if not isinstance(stage, SplitByRank):
+        return stage
+    return replace(stage, rank=0, world_size=1, group=None, lanes=None)

@@ -4,7 +4,9 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
-from support.frameworks import assert_covered_and_reshuffled, assert_examples_run, launch
+from support.frameworks import SAMPLES, assert_covered_and_reshuffled, assert_examples_run, launch
+
+import shardpipes as sp
 
 pytestmark = [
     pytest.mark.frameworks,
@@ -42,14 +44,12 @@ def test_what_cannot_be_exact_is_refused(runs):
 
 
 @pytest.mark.parametrize(
-    "variant", ["samples", "split", "batches", "one batch", "stream", "split stream"]
+    "variant", ["samples", "split", "batches", "one batch", "stream", "split stream", "masked"]
 )
 def test_evaluation_counts_each_sample_once(variant, runs):
     for found in runs[f"evaluated {variant}"]:
         assert found["loss"] == pytest.approx(9)  # the mean of 0 to 18
-        assert [x for (x,) in found["order"]] == found["labels"]
-        in_order = sorted(found["labels"]) if variant == "split stream" else found["labels"]
-        assert in_order == list(range(19))
+        assert [x for (x,) in found["order"]] == sorted(found["labels"]) == list(range(19))
 
 
 def test_metrics_by_batch_learn_which_is_the_last(runs):
@@ -60,20 +60,25 @@ def test_a_seq2seq_trainer_generates_once_for_each_sample(runs):
     assert runs["generated"] == [[11, list(range(2, 13))]] * 2
 
 
-def test_a_second_split_is_named_and_none_is_advised(runs):
-    for name in ("split", "whole"):
-        cases = [runs[f"naive Trainer, {name}"][0]]
-        cases += [*runs[f"prepared True, {name}"][0], *runs[f"prepared False, {name}"][0]]
-        for messages in cases:
-            assert len(messages) == (name == "split"), messages
-            assert all("split_by_rank(), so only 1/2" in message for message in messages)
+def test_a_second_split_is_refused_on_every_rank(runs):
+    assert runs["naive, whole"] == [[None] * 5] * 2
+    assert all("so only 1/2" in message for rank in runs["naive, split"] for message in rank)
 
 
-def test_an_overridden_loader_that_replays_an_epoch_is_named(runs):
-    fresh, *resumed = runs["overriding"][0]
-    assert fresh == []
-    for messages in resumed:
-        assert any("Trainer is in epoch 1, but the pipe starts epoch 0" in m for m in messages)
+def test_a_prepared_loader_keeps_the_epoch_of_its_pipe(runs):
+    (pipe := sp.from_iterable(range(SAMPLES)).shuffle(60).batch(5)).set_epoch(5)
+    batches = [batch.tolist() for batch in pipe]
+    assert runs["own epoch"] == [[batches[rank::2]] * 2 for rank in (0, 1)]
+
+
+def test_an_overridden_loader_follows_the_epoch_of_a_resumed_trainer(runs):
+    for whole, at_an_end, within in runs["overriding"]:
+        assert (at_an_end, within) == (whole[4:], whole[5:])
+
+
+def test_the_parts_of_one_model_get_equal_batches(runs):
+    assert runs["tensor parallel"] == [[[list(range(SAMPLES))] * 2] * 2] * 2
+    assert all("equal batches" in message for message in runs["split among all"])
 
 
 def test_the_accelerate_example_covers_the_data_and_reshuffles(runs):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-import warnings
+from functools import partial
 from pathlib import Path
 
 import accelerate_train
@@ -98,6 +98,7 @@ def evaluation():
         "one batch": data.batch(32),
         "stream": data.split_by_worker().filter(bool),
         "split stream": data.filter(bool).split_by_rank(),
+        "masked": data.split_by_rank(mask="valid").split_by_worker().batch(4),
     }
     trainer = PipeTrainer(Model(), arguments(), eval_dataset=pipes, compute_metrics=metrics)
     trainer.log = lambda *_: None
@@ -142,36 +143,55 @@ def generation():
     yield "generated", [len(output.predictions), output.label_ids[:, 0].tolist()]
 
 
-def warnings_of(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def refusal_of(run):
+    try:
         run()
-    messages = {str(warning.message) for warning in caught}
-    return [message for message in messages if "PipeTrainer" in message or "by_rank" in message]
+    except sp.UsageError as error:
+        return str(error)
+    return None
 
 
 def naive_uses():
     def prepared(pipe, dispatch, workers):
         loader = pipe.loader(workers, batch_size=5)
         options = {"put_on_device": True, "dispatch_batches": dispatch}
-        return warnings_of(
-            lambda: list(prepare_data_loader(loader, torch.device("cpu"), **options))
-        )
+        return prepare_data_loader(loader, torch.device("cpu"), **options)
 
     for name, pipe in {"split": SPLIT, "whole": DATA.split_by_worker()}.items():
         once = {"kind": Trainer, "num_train_epochs": 1, "per_device_train_batch_size": 10}
-        yield f"naive Trainer, {name}", warnings_of(lambda: train("naive", pipe, **once))  # noqa: B023
-        for dispatch in (True, False):
-            yield f"prepared {dispatch}, {name}", [prepared(pipe, dispatch, n) for n in (0, 1)]
+        runs = [partial(train, "naive", pipe, **once)]
+        runs += [partial(list, prepared(pipe, d, n)) for d in (True, False) for n in (0, 1)]
+        yield f"naive, {name}", list(map(refusal_of, runs))
+
+    (pipe := DATA.shuffle(60)).set_epoch(5)
+    yield "own epoch", [[b["x"].tolist() for b in prepared(pipe, False, 0)] for _ in range(2)]
 
     def overriding(step):
-        pipe = SPLIT.map(lambda sample: {"x": sample["x"], "labels": 0}).batch(8)
-        return warnings_of(lambda: train("overriding", pipe, step, Overriding))
+        pipe = SPLIT.shuffle(30).map(lambda sample: {"x": sample["x"], "labels": 0}).batch(8)
+        return train("overriding", pipe, step, Overriding)["seen"]
 
     yield "overriding", [overriding(step) for step in (None, 4, 5)]
+
+
+class TensorParallel(PipeTrainer):
+    def get_tp_size(self):  # Accelerate allows the real thing only on accelerators
+        return 2
+
+
+def model_parallelism():
+    def run(pipe):
+        trainer = TensorParallel(Model(), arguments(), train_dataset=pipe)
+        trainer.log = lambda *_: None
+        labels = [x for batch in trainer.get_train_dataloader() for x in batch["x"].tolist()]
+        return [labels, trainer.predict(pipe).predictions.ravel().tolist()]
+
+    yield "tensor parallel", [run(DATA), run(SPLIT)]
+    by_all = DATA.split_by_rank(group=torch.distributed.group.WORLD)
+    yield "split among all", refusal_of(partial(run, by_all))
 
 
 if __name__ == "__main__":
     results = dict([*training(), *refusals(), *evaluation(), *generation(), *naive_uses()])
     results["accelerate"] = labels_of(accelerate_train.main, FOLDER, BATCH_SIZE)
+    results |= model_parallelism()
     put_results(FOLDER, os.environ["RANK"], results)

@@ -154,7 +154,7 @@ class _RaggedColumn(BlobColumn):
         """Flat arrays of numbers are not copied: a packed row may need little of a long one."""
         dtype: Any = self.spec.dtype
         count, rest = divmod(len(data) - 16, dtype.itemsize)
-        flat = not rest and count >= 0 and struct.unpack_from("<qq", data) == (1, count)
+        flat = not rest and count >= 0 and struct.unpack_from("<qq", data.data) == (1, count)
         return data[16:].view(dtype) if flat and dtype.kind in "iuf" else self.parse(data)
 
     def lengths(self, ids: Ints) -> Ints:
