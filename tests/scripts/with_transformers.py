@@ -191,7 +191,7 @@ def model_parallelism():
 
 
 if __name__ == "__main__":
-    results = dict([*training(), *refusals(), *evaluation(), *generation(), *naive_uses()])
+    parts = (training, refusals, model_parallelism, evaluation, generation, naive_uses)
+    results = {name: value for part in parts for name, value in part()}
     results["accelerate"] = labels_of(accelerate_train.main, FOLDER, BATCH_SIZE)
-    results |= model_parallelism()
     put_results(FOLDER, os.environ["RANK"], results)
