@@ -167,7 +167,8 @@ def naive_uses():
     yield "own epoch", [[b["x"].tolist() for b in prepared(pipe, False, 0)] for _ in range(2)]
 
     def overriding(step):
-        pipe = SPLIT.shuffle(30).map(lambda sample: {"x": sample["x"], "labels": 0}).batch(8)
+        samples = sp.from_iterable([{"x": x, "labels": 0} for x in range(SAMPLES)])
+        pipe = samples.split_by_rank().shuffle(30).batch(8)
         return train("overriding", pipe, step, Overriding)["seen"]
 
     yield "overriding", [overriding(step) for step in (None, 4, 5)]
