@@ -14,7 +14,6 @@ from ._util.validate import check_callable, check_choice, check_int, check_seed
 from .codecs import ByEpoch, Decoder
 from .codecs.targets.kinds import Target
 from .core.collate import Collate
-from .core.plan import Context
 from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
 from .errors import UsageError
@@ -54,7 +53,8 @@ class Pipe(PlanningMethods):
 
         Args:
             block: Before an indexed reader, how many neighbouring samples stay together. By
-                default about 1 MiB of them, or the format's own blocks.
+                default about 1 MiB of them, and a later `shuffle` widens its window until it
+                holds enough blocks to mix sorted data. With `block`, it does not.
             seed: By default, the chain's seed.
 
         >>> import shardpipes as sp
@@ -68,7 +68,7 @@ class Pipe(PlanningMethods):
     def split_by_rank(
         self,
         *,
-        remainder: Literal["pad", "drop", "keep"] = "pad",
+        remainder: Literal["pad", "drop", "keep"] | None = None,
         mask: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -82,7 +82,8 @@ class Pipe(PlanningMethods):
 
         Args:
             remainder: What to do when items do not divide evenly: "pad" repeats some, "drop"
-                leaves some out, and "keep" lets ranks differ by one.
+                leaves some out, and "keep" lets ranks differ by one. By default it pads, but a
+                chain that is batched and not shuffled has shorter last batches instead.
             mask: The name of a boolean field to add, which is false on repeats.
             rank: With `world_size`, this process's place.
             world_size: The number of ranks.
@@ -95,7 +96,7 @@ class Pipe(PlanningMethods):
         >>> [list(sp.from_iterable(range(5)).split_by_rank(rank=r, world_size=2)) for r in (0, 1)]
         [[0, 1, 2], [3, 4, 3]]
         """
-        check_choice("remainder", remainder, "pad", "drop", "keep")
+        check_choice("remainder", remainder, None, "pad", "drop", "keep")
         if mask is not None and not isinstance(mask, str):
             raise UsageError(f"mask must be the name of a field, such as 'valid', not {mask!r}")
         if rank is not None or world_size is not None:
@@ -105,7 +106,10 @@ class Pipe(PlanningMethods):
             if rank >= world_size:
                 raise UsageError(f"rank must be below world_size={world_size}, not {rank}")
         lanes = None if lanes is None else check_int("lanes", lanes)
-        stage = split.SplitByRank(self._chain, remainder, mask, rank, world_size, group, lanes)
+        by_default = remainder is None and mask is None and lanes is None
+        stage = split.SplitByRank(
+            self._chain, remainder or "pad", mask, rank, world_size, group, lanes, by_default
+        )
         return self._then(stage)
 
     def split_by_worker(self) -> Self:
@@ -121,8 +125,8 @@ class Pipe(PlanningMethods):
         """Shuffle within one window of items after another.
 
         Args:
-            buffer_size: The most items in a window. In an indexed chain the buffer holds only
-                positions, so a large one costs little.
+            buffer_size: The items in a window. In an indexed chain the buffer holds only
+                positions, so a large one costs little, and it grows to suit `shuffle_shards`.
             seed: By default, the chain's seed.
 
         >>> import shardpipes as sp
@@ -255,8 +259,8 @@ class Pipe(PlanningMethods):
     def limit_epoch(self, n: int) -> Self:
         """Epochs of one length.
 
-        In an indexed chain each epoch goes on where the last one stopped, so nothing repeats
-        before everything has been seen.
+        Each epoch goes on where the last one stopped, so nothing repeats before everything has
+        been seen.
 
         Args:
             n: The items of an epoch, summed over the workers.
@@ -297,7 +301,7 @@ class Pipe(PlanningMethods):
         return self._then(limit.Repeat(self._chain, times))
 
     def repeat_each(self, times: int) -> Self:
-        """Each item several times in a row, each time with other random draws after this stage.
+        """Each item several times in a row, each time with other patches and random draws.
 
         Before `decode`, this is repeated augmentation.
 
@@ -339,22 +343,18 @@ class Pipe(PlanningMethods):
         """`fn(item)` for each item, in order.
 
         Args:
-            fn: It must keep no state. A decoder, such as `RandomResizedCrop`, gets the item's key.
+            fn: It must keep no state. The generators that it draws from, global or its own, are
+                seeded for each item. A decoder, such as `RandomResizedCrop`, gets the item's key.
             field: Give `fn` only this field. The others are still read a batch at a time.
             threads: Run on this many threads, which helps if `fn` frees the GIL.
-            seed_globals: Seed the global generators of Python, numpy and torch for each item, and
-                restore them. torchvision's and timm's transforms need this to be reproducible.
+            seed_globals: Seed the global generators for each item, even before `fn` is seen to
+                draw from them. Only a function that draws for very few items needs this.
 
         >>> import shardpipes as sp
         >>> list(sp.from_iterable([{"x": -1, "y": -2}]).map(abs, field="x"))
         [{'x': 1, 'y': -2}]
         """
         fn, threads = check_callable("map()", fn), check_int("threads", threads, 0)
-        if seed_globals and threads:
-            raise UsageError(
-                "threads share the global generators, so seed_globals=True cannot have threads=. "
-                "Use DataLoader workers."
-            )
         return self._then(functions.Map(self._chain, fn, field, threads, seed_globals=seed_globals))
 
     def random_map(
@@ -502,10 +502,8 @@ class Pipe(PlanningMethods):
         >>> sp.from_iterable([0.1]).map(time.sleep).profile().bottleneck
         'map(sleep)'
         """
-        epoch = self._counter.upcoming().epoch
-        return profile(
-            self._chain, self._chain.seeded(Context(epoch=epoch)), epoch, check_int("items", items)
-        )
+        ctx = self._coming()
+        return profile(self._chain, ctx, ctx.epoch, check_int("items", items))
 
     def check(self, *, world_size: int = 1, num_workers: int = 0) -> Check:
         """Plan the coming epoch for every rank, and report what it would hold and get wrong.
@@ -525,8 +523,8 @@ class Pipe(PlanningMethods):
             check_int("world_size", world_size),
             check_int("num_workers", num_workers, 0),
         )
-        epoch = self._counter.upcoming().epoch
-        return check(self._chain, self._chain.seeded(Context(epoch=epoch)), epoch, world, workers)
+        ctx = self._coming()
+        return check(self._chain, ctx, ctx.epoch, world, workers)
 
     def _choose_files(self, files: ShardList, chosen: Any, stage: Node) -> Self:
         if files.by_field is not None or not chosen:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from ._util.validate import check_choice, check_int, check_seed, is_a
 from .errors import UsageError
@@ -165,7 +165,8 @@ def from_iterable(
             each `iter()`. An Arrow table or a DataFrame gives its rows, as dicts.
         already_split: How an iterable splits itself. `split_by_worker` and `split_by_rank` then
             leave it alone. A Hugging Face stream is recognised without this.
-        seed_globals: Seed the global generators for each item of a dataset, as `map` can.
+        seed_globals: Seed the global generators for each item of a dataset, even before it is
+            seen to draw from them.
 
     >>> import shardpipes as sp
     >>> list(sp.from_iterable([{"x": 1}, {"x": 2}]))
@@ -194,11 +195,6 @@ def from_iterable(
         source = Items(items, seed_globals=seed_globals) if rows is None else Read(rows)
     elif not isinstance(items, Iterable):
         raise UsageError(f"from_iterable() takes a sequence, a dataset or an iterable, not {kind}")
-    elif seed_globals:
-        raise UsageError(
-            f"seed_globals= is for map-style datasets. Move the transform of the {kind} into "
-            "map(transform, seed_globals=True)."
-        )
     else:
         source = Iterated(items, _own_splits(items, already_split))
     _ = source.details  # before its items are read
@@ -208,6 +204,8 @@ def from_iterable(
 def _own_splits(items: Any, said: str | None) -> frozenset[str]:
     if said:
         return frozenset(["worker", "rank"] if said == "both" else [said])
+    if isinstance(getattr(items, "sampler", None), DistributedSampler):
+        return frozenset(["rank"])
     if not is_a(items, "datasets", "IterableDataset"):
         return frozenset()
     # `split_dataset_by_node` leaves this note on a Hugging Face stream.

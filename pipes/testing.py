@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import pickle
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -47,14 +46,12 @@ def check_laws(pipe: Pipe, *, world_size: int = 3, num_workers: int = 2) -> None
     """
     if pipe._traits.endless:
         raise UsageError("check_laws() needs a pipe that ends; add limit_epoch(n)")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "ranks may yield different numbers")
-        expected = _check_repeatable(pipe)
-        _check_epochs(pipe, expected)
-        _check_resume(pipe, expected)
-        _check_batches(pipe)
-        _check_ranks(pipe, world_size)
-        _check_workers(pipe, expected, num_workers)
+    expected = _check_repeatable(pipe)
+    _check_epochs(pipe, expected)
+    _check_resume(pipe, expected)
+    _check_batches(pipe)
+    _check_ranks(pipe, world_size)
+    _check_workers(pipe, expected, num_workers)
 
 
 def _check_repeatable(pipe: Pipe) -> list[int]:

@@ -59,7 +59,9 @@ def train(
         raise sp.UsageError(f"patches must be a whole number of at least 1, not {patches!r}")
     shards, around = sp.list_shards(source), None
     if foreground:
-        labels = shards.read_npy(stacked=stacked, fields=[label])
+        labels = shards.split_by_rank(rank=0, world_size=1).read_npy(
+            stacked=stacked, fields=[label]
+        )
         around = _around(labels, label, len(patch), foreground)
     if patches > 1:
         shards = shards.repeat(patches)

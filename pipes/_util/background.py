@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import itertools
+import math
 import threading
 import weakref
 from collections import deque
@@ -10,13 +12,16 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import get_worker_info
 
+from . import global_rng
 from .containers import tensors_in
 
 T = TypeVar("T")
 
 JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
 _running: "weakref.WeakSet[Thread]" = weakref.WeakSet()
+_local = threading.local()
 
 
 class Thread(threading.Thread):
@@ -82,21 +87,65 @@ def _stop_all() -> None:
             _running.pop().stop()
 
 
+class _Demand:
+    """Tells the thread of `ahead` whether its consumer is waiting for the item in the making."""
+
+    def __init__(self) -> None:
+        self._outer: _Demand | None = getattr(_local, "demand", None)
+        self._changed = threading.Condition(threading.Lock())
+        self._asked, self._blocked = 0.0, False
+        self.made = 0
+
+    def ask(self, items: float) -> None:
+        self._asked += items
+        if self._blocked:
+            with self._changed:
+                self._changed.notify_all()
+
+    def is_waiting(self, block: bool) -> bool:
+        if block and self._asked <= self.made:
+            with self._changed:
+                self._blocked = True
+                self._changed.wait_for(lambda: self._asked > self.made)
+        if self._asked <= self.made:
+            return False
+        return self._outer is None or self._asked == math.inf or self._outer.is_waiting(block)
+
+
+def consumer_waits(block: bool) -> bool:
+    """Whether the training loop surely stands still until this thread delivers.
+
+    Only then may the thread use what they share, such as the global generators.
+
+    Args:
+        block: Wait until that is so.
+    """
+    demand = getattr(_local, "demand", None)
+    return demand is None or get_worker_info() is not None or demand.is_waiting(block)
+
+
 def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
     """The same items, computed on a thread up to `depth` items ahead."""
+    if global_rng.is_held():
+        yield from items
+        return
     ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+    demand = _Demand()
 
     def compute() -> None:
+        _local.demand = demand
         try:
             ready.put((next(items), None))
         except BaseException as error:
             ready.put((None, error))
+        demand.made += 1
 
     thread = Thread(compute)
     try:
-        for _ in range(depth):
-            thread.wake()
-        while True:
+        for number in itertools.count():
+            demand.ask(1)
+            for _ in range(0 if number else depth):
+                thread.wake()
             item, error = ready.get()
             if isinstance(error, StopIteration):
                 return
@@ -107,6 +156,7 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             thread.wake()
             yield item
     finally:
+        demand.ask(math.inf)
         thread.stop()
         while not ready.empty():  # an error's traceback would keep these in a cycle
             ready.get()

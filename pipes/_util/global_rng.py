@@ -1,51 +1,195 @@
-"""The global generators of Python, numpy and torch, which other libraries' transforms draw from."""
+"""The generators that users' code draws from: the global ones, and those that it owns."""
 
+from __future__ import annotations
+
+import ctypes
+import functools
+import inspect
 import os
-import pickle
 import random
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+_MT19937_BYTES = 625 * 4
+_MOST_OBJECTS = 1000  # that are searched for generators
+_MOST_MEMBERS = 64  # a larger container holds data
+_ENTRIES = ("__call__", "__getitem__", "__iter__", "forward")
+
 _lock = threading.RLock()
+_holder: list[int] = []  # the thread that holds it, once for each time
+
+
+def acquire() -> None:
+    """Keep our other threads away from the generators, until `release`."""
+    _lock.acquire()
+    _holder.append(threading.get_ident())
+
+
+def release() -> None:
+    _holder.pop()
+    _lock.release()
+
+
+def is_held() -> bool:
+    """Whether this thread has acquired them. It must then wait for no thread that may want them."""
+    return threading.get_ident() in _holder
+
+
+class Rng(NamedTuple):
+    """One generator, of any library."""
+
+    name: str
+    seed: Callable[[int], object]
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    mark: Callable[[], object]
+    """Returns a value that changes with every draw."""
+
+
+def global_generators() -> list[Rng]:
+    """Those of Python, numpy and torch."""
+    return [_of_python(random, "python"), _of_numpy(), _of_torch(torch.default_generator, "torch")]
+
+
+def _of_python(rng: Any, name: str = "") -> Rng:
+    return Rng(name, rng.seed, rng.getstate, rng.setstate, rng.getstate)
+
+
+def _of_torch(rng: torch.Generator, name: str = "") -> Rng:
+    def mark() -> bytes:
+        return rng.get_state().numpy().tobytes()
+
+    return Rng(name, rng.manual_seed, rng.get_state, rng.set_state, mark)
+
+
+def _of_numpy() -> Rng:
+    """Copying numpy's state takes 100 µs, so a bit generator of our own is swapped in instead."""
+    module: Any = np.random
+    own = functools.cache(lambda: np.random.MT19937(0))
+
+    def seed(key: int) -> None:
+        module.set_bit_generator(own())
+        np.random.seed(key >> 32)
+
+    def mark() -> object:
+        if type(bits := module.get_bit_generator()) is not np.random.MT19937:
+            return repr(bits.state)
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+
+    return Rng("numpy", seed, module.get_bit_generator, module.set_bit_generator, mark)
+
+
+def _of_bits(bits: Any) -> Rng:
+    def set_state(state: Any) -> None:
+        bits.state = state
+
+    def seed(key: int) -> None:
+        set_state(type(bits)(key).state)
+
+    return Rng("", seed, lambda: bits.state, set_state, lambda: repr(bits.state))
+
+
+def _of_method(seed: Callable[[int], object]) -> Rng:
+    """A transform that seeds its own parts. Its state is hidden, so it always counts as drawing."""
+    return Rng("", lambda key: seed(key >> 33), lambda: None, lambda state: None, object)
+
+
+def owned_generators(roots: Iterable[Any]) -> list[Rng]:
+    """The generators that functions or objects hold, or name as variables of their module."""
+    shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    found, seen, queue = [], set(map(id, shared)), deque(roots)
+    while queue and len(seen) < _MOST_OBJECTS:
+        if id(value := queue.popleft()) not in seen:
+            seen.add(id(value))
+            if rng := _as_generator(value):
+                found.append(rng)
+            else:
+                queue += (part for part in _parts(value) if not isinstance(part, str | int | float))
+    return found
+
+
+def _as_generator(value: Any) -> Rng | None:
+    if isinstance(value, np.random.Generator):
+        return _of_bits(value.bit_generator)
+    if isinstance(value, np.random.RandomState):
+        state = functools.partial(value.get_state, legacy=False)
+        return Rng("", lambda k: value.seed(k >> 32), state, value.set_state, lambda: repr(state()))
+    if isinstance(value, torch.Generator):
+        return _of_torch(value)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _of_python(value)
+    if hasattr(type(value), "set_random_seed"):  # albumentations
+        return _of_method(value.set_random_seed)
+    if hasattr(type(value), "set_random_state"):  # MONAI
+        return _of_method(lambda seed: value.set_random_state(seed=seed))
+    return None
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | dict):
+        members = value.values() if isinstance(value, dict) else value
+        return members if len(value) <= _MOST_MEMBERS else ()
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):
+        return value.__self__, value.__func__
+    if inspect.isbuiltin(value):
+        return (value.__self__,)
+    if inspect.isfunction(value):
+        names = value.__globals__
+        parts = [names[name] for name in value.__code__.co_names if name in names]
+        if "-packages" in value.__code__.co_filename:  # a library's variables are its own affair
+            parts = []
+        return [*parts, value.__defaults__, value.__kwdefaults__, *_captured(value)]
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return ()
+    attributes = getattr(value, "__dict__", None)
+    if not isinstance(attributes, Mapping):
+        return ()
+    return [*attributes.values(), *(getattr(type(value), name, None) for name in _ENTRIES)]
+
+
+def _captured(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # it is not assigned yet
+            continue
+
+
+_GLOBALS = global_generators()
 
 
 @contextmanager
 def seeded(key: int) -> Iterator[None]:
-    """Seed all three from a 64-bit key, and put their states back afterwards."""
+    """Seed the global generators from a 64-bit key, and put their states back afterwards."""
+    acquire()
+    states = [rng.get() for rng in _GLOBALS]
+    try:
+        for rng in _GLOBALS:
+            rng.seed(key)
+        yield
+    finally:
+        for rng, state in zip(_GLOBALS, states, strict=True):
+            rng.set(state)
+        release()
+
+
+def snapshot() -> dict[str, object]:
+    """For each global generator, a value that changes with every draw from it."""
     with _lock:
-        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.seed(key)
-        np.random.seed(divmod(key, 1 << 32))
-        torch.default_generator.manual_seed(key)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            torch.set_rng_state(states[2])
-
-
-def snapshot(seeds: int = 0) -> bytes:
-    """Bytes that change with every draw from any of the three.
-
-    Args:
-        seeds: Give them as they will be once this many DataLoaders have each drawn their seed.
-    """
-    with _lock:
-        states = random.getstate(), np.random.get_state(legacy=False)
-        generator = torch.Generator().set_state(torch.get_rng_state())
-    for _ in range(seeds):
-        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-    return pickle.dumps((*states, generator.get_state().numpy()))
+        return {rng.name: rng.mark() for rng in _GLOBALS}
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _holder
+    _lock, _holder = threading.RLock(), []
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,9 +1,11 @@
 """Which of how many training processes this is."""
 
+import functools
 import os
 import re
 import sys
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,7 +13,16 @@ import torch.distributed as dist
 from ..errors import UsageError
 
 _MPI_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
-_parents_count = 1  # of the ranks on this machine
+_STORE_TIMEOUT = timedelta(seconds=5)
+
+
+class _Parent(NamedTuple):
+    on_machine: int = 1
+    place: tuple[int, int] | None = None
+    store: tuple[Any, ...] | None = None
+
+
+_parent = _Parent()
 _data_parallel: tuple[int, int] | None = None
 
 
@@ -65,18 +76,54 @@ def several() -> bool:
     return found[1] > 1 if found else os.environ.get("WORLD_SIZE", "") not in ("", "0", "1")
 
 
+def own() -> tuple[int, int]:
+    """This process's rank among those that need different data, and their number."""
+    return of_group() or _parent.place or of_environment()
+
+
+def store_address() -> tuple[Any, ...] | None:
+    """The host and port, or the path, of the job's key-value store, if it is known to run."""
+    host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and host and port:
+        return host, port  # torchrun's, which is there before the group is
+    if not of_job():
+        return _parent.store
+    found: Any = dist.distributed_c10d._get_default_store()
+    while hasattr(found, "underlying_store"):
+        found = found.underlying_store
+    if hasattr(found, "port"):
+        return found.host, found.port
+    return (found.path,) if hasattr(found, "path") else None
+
+
+def store() -> Any:
+    """A connection of this process to the job's store; None if there is none to reach."""
+    address = store_address()
+    return address and _connect(address, os.getpid(), id(dist.group.WORLD))
+
+
+@functools.lru_cache(1)
+def _connect(address: tuple[Any, ...], pid: int, group: int) -> Any:
+    stores: Any = dist
+    try:
+        if len(address) == 1:
+            return stores.FileStore(*address)
+        return stores.TCPStore(*address, timeout=_STORE_TIMEOUT)
+    except dist.DistError:  # the rank that holds it has ended
+        return None
+
+
+def store_key(name: str) -> str:
+    """The store of torchrun outlives a restart of the job."""
+    return f"shardpipes/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
 def first_value(name: str, value: str) -> str | None:
     """The value that the first rank to ask gave for `name`; None if ranks cannot meet."""
     if not (several() or (of_job() or (0, 1))[1] > 1):
         return value
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # there before the group is
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store: Any = dist.TCPStore(*address)  # type: ignore[attr-defined, unused-ignore]
-    elif of_job():
-        store = dist.distributed_c10d._get_default_store()
-    else:
-        return None
-    return str(store.compare_set(f"shardpipes/{name}", "", value).decode())
+    found = store()
+    return found and str(found.compare_set(f"shardpipes/{name}", "", value).decode())
 
 
 def on_machine() -> int:
@@ -87,7 +134,7 @@ def on_machine() -> int:
     found = of_job()
     world = found[1] if found else _number("WORLD_SIZE")
     if world <= 1:
-        return _parents_count
+        return _parent.on_machine
     master = os.environ.get("MASTER_ADDR", "localhost")
     if master in ("localhost", "::1") or master.startswith("127."):
         return world
@@ -107,16 +154,16 @@ def of_scheduler() -> int | None:
     return next((count for count in counts if count > 1), None)
 
 
-class CountForChild:
-    """Carries `on_machine()` in a pickle to a spawned worker, which has no process group."""
+class ForChild:
+    """Carries this process's place in a pickle to a spawned worker, which has no process group."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (on_machine(),)
+        return _inherit, (_Parent(on_machine(), of_group(), store_address()),)
 
 
-def _inherit(count: int) -> None:
-    global _parents_count
-    _parents_count = count
+def _inherit(parent: _Parent) -> None:
+    global _parent
+    _parent = parent
 
 
 def _number(variable: str) -> int:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
-from . import cgroups, ranks
+from . import cgroups, global_rng, ranks
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -64,7 +64,7 @@ def _openmp_setter() -> Callable[[int], object]:
 
 def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
     """`map` on `threads` threads, a few items ahead. Errors surface in order, too."""
-    if not threads:
+    if not threads or global_rng.is_held():
         yield from (fn(item) for item in items)  # `map` would end silently on a StopIteration
         return
     pending: deque[Future[U]] = deque()
@@ -99,7 +99,7 @@ def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
 
     Of several errors the first by index is raised, so timing cannot change it.
     """
-    if threads < 2 or count < 2:
+    if threads < 2 or count < 2 or global_rng.is_held():
         for index in range(count):
             fn(index)
         return

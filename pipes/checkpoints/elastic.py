@@ -85,7 +85,11 @@ class ElasticLayout:
             if self._limit and index >= rest:
                 pass_index, index = divmod((pass_index + 1) * length + index - rest, length)
                 used = []
-        count = index * self._factor(self._middle)
+            count = index * self._factor(self._middle)
+        else:
+            count = index
+            for stage in reversed(self._middle):
+                count = stage.inputs_used(count, self._ctx)
         return Progress(
             pass_index, [*used, [self.ordered.count_ranks(self._ctx), count]] if count else used
         )
@@ -236,7 +240,7 @@ class _Resplit(Stage):
     like: SplitByRank = field(compare=False)
 
     def plan(self, ctx: Context) -> Plan:
-        return self.like.split(self.upstream, ctx, _in_turn(self))
+        return self.like.split(self.upstream.plan, ctx, _in_turn(self))
 
 
 @node

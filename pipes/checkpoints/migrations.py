@@ -23,6 +23,7 @@ from ..stages.pack import Pack
 from ..stages.sources import Read
 from .elastic import ElasticLayout
 from .fingerprint import data_of, fingerprint
+from .old_order import old_stage
 
 
 def checksummed(state: dict[str, Any]) -> list[Any]:
@@ -51,7 +52,7 @@ def upgrade(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
 
 def as_released(chain: Node, reader: str | None) -> Node:
     """The same chain, made of stages that choose and order their items as release 0.1 did."""
-    return rewrite(chain, _OLD_READERS[reader][1]) if reader else chain
+    return rewrite(rewrite(chain, _OLD_READERS[reader][1]) if reader else chain, old_stage)
 
 
 def _segmentation_recipe(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:

@@ -47,6 +47,7 @@ def save(
         "progress": progress,
         "detour": detour,
         "migrated": restored and restored["migrated"],
+        "bookmarks": ctx.bookmarks.saved(),
     }
     return seal(json.loads(json.dumps(state)))
 

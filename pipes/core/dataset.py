@@ -20,10 +20,8 @@ from ..storage.shard import cache_bytes_of, held_bytes_of
 from .collate import to_array
 from .field import FieldSpec
 from .lazy import MISSING, Lazy, Record
-from .readahead import ReadHints
+from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints
 
-_BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enough to mix well
-_MAX_BLOCK = 1024
 _MIN_BLOCKS = 64
 _SCAN = 1 << 18
 _FEW_FIELDS = 48
@@ -153,12 +151,13 @@ class Dataset:
         """How many neighbouring samples `shuffle_shards` keeps together by default."""
         if self.block_starts is not None:
             return max(1, len(self) // max(1, len(self.block_starts) - 1))
-        by_bytes = _BLOCK_BYTES * len(self) // max(self.nbytes, 1)
-        return self.block or max(1, min(by_bytes, _MAX_BLOCK, len(self) // _MIN_BLOCKS))
+        by_bytes = BLOCK_BYTES * len(self) // max(self.nbytes, 1)
+        return self.block or max(1, min(by_bytes, MAX_BLOCK, len(self) // _MIN_BLOCKS))
 
     def read_hints(self) -> ReadHints:
         """What shuffling and reading ahead need to know about the layout of the files."""
         hints = ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
+        hints = replace(hints, stored_bytes=max(1, self.nbytes // max(len(self), 1)))
         return replace(hints, held_bytes=held_bytes_of(self.shards[0])) if self.shards else hints
 
     def only(self, fields: Sequence[str] | None) -> Dataset:

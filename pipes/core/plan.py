@@ -12,6 +12,7 @@ import numpy as np
 from .._util.arrays import Ints, Keys, groups
 from .._util.randomness import derive, scramble
 from .._util.threads import ordered_map
+from .bookmarks import Bookmarks
 from .lazy import Computed, Lazy, Numbers, merge
 from .readahead import Job, ReadHints
 
@@ -28,8 +29,18 @@ class Context:
     """Sets apart the inputs of a mix, and the passes of a stream that cycles."""
     rank: tuple[int, int] | None = None
     """A rank and a world size to use in place of the real ones."""
-    block: int | None = None
-    """For `shuffle_shards`, in place of the size that suits its own input."""
+    layout: ReadHints | None = None
+    """Blocks for `shuffle_shards` in place of its input's, so that zipped inputs shuffle alike."""
+    shuffled: bool = False
+    """Whether a later stage shuffles."""
+    window: int = 0
+    """The buffer size of a later `shuffle` of these very items."""
+    shares: int = 1
+    """Into how many ranges a later `split_by_rank` cuts the items."""
+    uneven: bool = False
+    """Whether ranks may differ in steps anyway, so that padding would serve nothing."""
+    full_batches: bool = False
+    """Whether a later stage counts on every batch but the last being full."""
     mask: str | None = None
     """The mask of a later `split_by_rank`, which a stage that repeats samples must set."""
     salt: int = 0
@@ -54,6 +65,9 @@ class Context:
     """The image fields whose masks, boxes or keypoints a later `decode` will move."""
     masks: frozenset[str] = frozenset()
     """The fields that a later `decode` takes as masks, so that none may become RGB on the way."""
+    drawn: frozenset[str] = frozenset()
+    """The global generators from which users' code is known to draw."""
+    bookmarks: Bookmarks = field(default_factory=Bookmarks, compare=False)
     count_bad: Callable[[], object] = lambda: None
     first_value: Callable[[str, int], int] = lambda name, value: value
     """The value that the first worker of this iteration gave for a name."""
@@ -128,8 +142,10 @@ class Applied(Lazy):
         return replace(self, rows=self.rows.slice(start, stop))
 
     def __iter__(self) -> Iterator[Any]:
-        calls = zip(self._inputs(), self.rows.keys.tolist(), self.rows.origins, strict=True)
-        return ordered_map(lambda call: self.fn(*call), calls, self.threads)
+        return ordered_map(lambda call: self.fn(*call), self._calls(), self.threads)
+
+    def _calls(self) -> Iterator[tuple[Any, int, Origin]]:
+        return zip(self._inputs(), self.rows.keys.tolist(), self.rows.origins, strict=True)
 
     def prefetch(self) -> bool:
         return self.rows.items.prefetch()

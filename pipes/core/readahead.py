@@ -1,8 +1,8 @@
 """Reading ahead: what stages know about the cost of reading, and when they ask for bytes early.
 
-Nothing here changes what a chain yields. Bytes are requested through `Lazy.prefetch`, in jobs that
-`Context.read_ahead` runs on a thread. There are two policies. By default the next chunk of planned
-items is requested. Where a shuffle scatters those, each of its windows is requested in file order.
+Bytes are requested through `Lazy.prefetch`, in jobs that `Context.read_ahead` runs on a thread.
+There are two policies. By default the next chunk of planned items is requested. Where a shuffle
+scatters those, each of its windows is requested in file order.
 """
 
 from __future__ import annotations
@@ -23,6 +23,9 @@ from .lazy import Lazy
 Job = Iterator[None]
 """Work that only saves time later. It yields wherever it may be stopped."""
 
+BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enough to mix well
+MAX_BLOCK = 1024
+
 # Planning costs much the same for one item as for thousands, so it is done for many at a time.
 _CHUNK_RANGES = 1 << 14
 _CHUNK_INPUTS = 16  # a chunk of more inputs is larger,
@@ -33,7 +36,7 @@ _CACHE_SHARE = 16  # each reader has two chunks in flight; most of the cache is 
 _HELD_CHUNKS = 3  # the one in use, the next, and the last, which must make room first
 _RANGE_BYTES = 32 << 10  # about what comes with a scattered range, to verify it
 
-_LONGEST_WINDOW = 1 << 20
+_LONGEST_WINDOW = 1 << 21
 _PROBES = 8  # samples that tell whether a window is already in memory
 _REQUEST_RANGES = 1 << 15
 _REQUEST_BYTES = 64 << 20
@@ -43,7 +46,11 @@ _memory = functools.cache(cgroups.memory)  # what is read ahead must stay in the
 
 @dataclass(frozen=True)
 class ReadHints:
-    """How a plan's items are best read. Most stages pass this on as it is."""
+    """How a plan's items are best read. Most stages pass this on as it is.
+
+    `block`, `block_starts`, `stored_bytes` and `window` decide orders, so they must not depend on
+    the storage. The others only change the speed.
+    """
 
     block: int = 1
     """How many neighbouring items are best read together."""
@@ -63,10 +70,14 @@ class ReadHints:
     """How many plans give the items by turns. Each takes time of its own for every chunk."""
     held_bytes: float = math.inf
     """What each process may hold of its own, where no cache is shared between them."""
+    stored_bytes: int = 1
+    """What an item takes in the files, with all of its fields."""
+    window: int = 0
+    """How many items a shuffle should mix at a time, to have enough blocks."""
 
     def scattered(self) -> ReadHints:
         """For the same items in an order in which neighbours are not stored together."""
-        return replace(self, block=1, block_starts=None)
+        return replace(self, block=1, block_starts=None, window=0)
 
     def grouped(self, size: int) -> ReadHints:
         """For items that each consist of about `size` of these."""
@@ -74,6 +85,7 @@ class ReadHints:
             self.scattered(),
             ranges=self.ranges * size,
             nbytes=self.nbytes * size,
+            stored_bytes=self.stored_bytes * size,
             prefetch=self.prefetch / size,
         )
 
@@ -98,7 +110,10 @@ class ReadHints:
     @staticmethod
     def joined(hints: Sequence[ReadHints]) -> ReadHints:
         """For items that come from several plans."""
+        stored = max(each.stored_bytes for each in hints)
         return ReadHints(
+            stored_bytes=stored,
+            window=max(each.window * each.stored_bytes for each in hints) // stored,
             block=min(each.block for each in hints),
             ranges=max(each.ranges for each in hints),
             nbytes=max(each.nbytes for each in hints),

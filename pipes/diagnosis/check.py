@@ -19,9 +19,10 @@ from ..core.lazy import Numbers
 from ..core.plan import Context, Plan, Rows
 from ..epochs.iteration import NEEDS_WORKER_SPLIT
 from ..epochs.runner import Runner
-from ..errors import PipeError
+from ..errors import PipeError, UsageError
 from ..stages.batch import Batches
 from ..stages.node import Node, Stage, node
+from ..stages.split import has_equal_steps
 
 _CHUNK = 1 << 17
 _MIXING_BATCHES = 256
@@ -61,8 +62,11 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
     contexts = [replace(ctx, rank=(r, world), workers=max(1, workers)) for r in range(world)]
     problems = list(_layout_problems(chain, contexts[0], world))
     problems += [text for text in _trial(chain, pass_index, workers) if text not in problems]
-    steps = [chain.output_length(rank) for rank in contexts]
-    if world > 1 and not chain.traits.endless and (None in steps or len(set(steps)) > 1):
+    try:
+        steps = [chain.output_length(rank) for rank in contexts]
+    except UsageError as error:
+        return Check([None] * world, None, None, None, None, [*problems, str(error)])
+    if world > 1 and (len(set(steps)) > 1 or not has_equal_steps(chain, contexts[0])):
         problems.append("ranks may differ in steps, which hangs training: add limit_epoch(n)")
     if 0 in steps:
         problems.append("a rank has no steps: use fewer ranks or smaller batches")
@@ -93,8 +97,8 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
     mixing = float(np.mean(spreads)) if spreads else None
     if mixing is not None and mixing < 0.8 and chain.traits.shuffled:
         problems.append(
-            "batches are poorly mixed, which matters if the data is sorted: use shuffle_shards(), "
-            "with a smaller block=, and a larger shuffle()"
+            "batches are poorly mixed, which matters if the data is sorted: use shuffle_shards() "
+            "without block=, and then shuffle()"
         )
     distinct = int(seen.sum())
     return Check(steps, len(seen), delivered - distinct, len(seen) - distinct, mixing, problems)

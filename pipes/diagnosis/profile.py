@@ -9,7 +9,6 @@ from itertools import islice
 from threading import get_ident
 from typing import Any, TypeVar
 
-from .._util import global_rng
 from .._util.arrays import Ints
 from ..core.lazy import Lazy, Record
 from ..core.plan import Context, Element, Plan, Rows
@@ -41,24 +40,18 @@ class Profile:
 
 def profile(chain: Node, ctx: Context, pass_index: int, items: int) -> Profile:
     watch = _Watch()
-    before = global_rng.snapshot()
     elements = _probed(chain, watch).stream(replace(ctx, prefetch=False), pass_index)
     count = sum(1 for _ in islice(elements, items))
     if not count:
         raise DataError("there is nothing to profile: the pipe is empty")
     stages = [(stage, watch.seconds.get(stage, 0.0)) for stage in dict.fromkeys(chain.nodes())]
     slowest = max(stages, key=lambda entry: entry[1])[0]
-    advice = _advice(slowest, chain, draws_globally=global_rng.snapshot() != before)
+    advice = _advice(slowest, chain)
     return Profile(count, [(s.call(), seconds) for s, seconds in stages], slowest.call(), advice)
 
 
-def _advice(slowest: Node, chain: Node, draws_globally: bool) -> str:
+def _advice(slowest: Node, chain: Node) -> str:
     """Only what is not done yet, and leaves the items as they are."""
-    if draws_globally:
-        return (
-            "User code draws from global generators, so threads or workers would change its "
-            "results. First pass seed_globals=True, or use random_map()."
-        )
     advice = slowest.advice(chain)
     if chain.traits.indexed and not (chain.traits.by_worker or chain.traits.on_device):
         advice.append("Add split_by_worker() and use DataLoader workers: the items stay the same.")

@@ -38,6 +38,8 @@ class Caller(NamedTuple):
 
     splits_by_rank: bool = False
     unordered: bool = False
+    ahead: int = 1
+    """How many items each process may make that the training loop never takes."""
     mistake: str | None = None
     """What would go wrong. A fork's hook cannot raise, so the iteration does."""
 
@@ -63,7 +65,8 @@ def observe(pipe: Runner) -> None:
     loaders = [names["self"] for names in frames if _dataset(names.get("self")) is pipe]
     unordered = any(loader.num_workers > 1 and not loader.in_order for loader in loaders)
     mistakes = [*_follow_trainers(pipe, frames), *_mistakes(pipe, loaders, unordered)]
-    pipe._caller = Caller(any(map(_splits_by_rank, loaders)), unordered, *mistakes[:1])
+    ahead = max((((x.prefetch_factor or 0) + 1) * (x.batch_size or 1) for x in loaders), default=1)
+    pipe._caller = Caller(any(map(_splits_by_rank, loaders)), unordered, ahead, *mistakes[:1])
 
 
 def is_prepared_loader(pipe: Runner) -> bool:

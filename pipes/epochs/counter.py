@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from ..core.bookmarks import Marks
 from .shared_state import SharedState
 
 _REMEMBERED = 64  # how many iterations a slow worker may fall behind
@@ -38,7 +39,7 @@ class EpochCounter:
     """Decides where each iteration of a pipe begins, and counts its bad samples."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0}
+        fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0, "marks": {}}
         self._shared = SharedState({**(state or fresh), "begun": [], "firsts": {}})
         self._iterations = 0  # in this worker
         _counters.add(self)
@@ -93,13 +94,11 @@ class EpochCounter:
             firsts = state["firsts"]
             return int(firsts.setdefault(name, value)) if len(firsts) < _REMEMBERED else value
 
-    def warn_once(self, message: str) -> None:
-        """Warn in the first worker and the first iteration that ask, and in no other."""
+    @contextmanager
+    def marks(self) -> Iterator[Marks]:
+        """Lend the bookmarks of the pipe's streams."""
         with self._edit() as state:
-            if message in (warned := state.setdefault("warned", [])):
-                return
-            warned.append(message)
-        warnings.warn(message, stacklevel=1)
+            yield state["marks"]
 
     def last_ran_in_workers(self) -> bool:
         with self._edit() as state:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from .._util import global_rng
-from .._util.background import BackgroundJobs
+from .._util.background import BackgroundJobs, consumer_waits
 from ..checkpoints.elastic import ElasticLayout
 from ..checkpoints.state import chain_of_epoch, detour_of
 from ..core.plan import Context, Element
@@ -19,6 +19,7 @@ from ..core.walk import walk
 from ..errors import UsageError
 from ..memory import pool
 from ..stages.node import Node
+from ..stages.split import has_equal_steps
 from ..storage.local import begin_iteration
 from .counter import Start
 
@@ -26,7 +27,8 @@ NEEDS_WORKER_SPLIT = (
     "each of the {} workers would yield every sample. Add split_by_worker() to the chain, after "
     "split_by_rank()."
 )
-_WATCHED = 4
+_FREE_LOOKS = 1000
+_SPACING = 100  # times its own cost lies between two looks
 
 
 @dataclass
@@ -38,6 +40,9 @@ class IterationState:
     """The state of the latest element, or None before the first."""
     from_parent: bool = False
     """Whether it was loaded outside a worker, and so is no worker's position."""
+
+
+Source = Callable[[Node, Context, IterationState], Generator[Element, None, None]]
 
 
 def elements(chain: Node, ctx: Context, start: IterationState) -> Generator[Element, None, None]:
@@ -56,7 +61,7 @@ def iterate(
     chain: Node,
     ctx: Context,
     iteration: IterationState,
-    source: Callable[[Node, Context, IterationState], Generator[Element, None, None]] = elements,
+    source: Source = elements,
 ) -> Generator[Any, None, None]:
     """The items from `iteration` on, moving it along."""
     begin_iteration()
@@ -68,28 +73,45 @@ def iterate(
     memory.trim()
 
 
-def watch_globals(chain: Node, items: Iterator[Any], warn: Callable[[str], None]) -> Iterator[Any]:
-    """The same items. Warn if making the first few draws from a global generator."""
-    suspects = [stage.call() for stage in chain.nodes() if stage.runs_user_code]
-    # On another thread, only the first item is made while the training code surely waits.
-    watched = _WATCHED if threading.current_thread() is threading.main_thread() else 1
-    loaders = sum(stage.is_loader for stage in chain.nodes())
-    for _ in range(watched if suspects else 0):
-        harmless = [global_rng.snapshot(seeds) for seeds in range(loaders + 1)]
-        first = list(islice(items, 1))
-        if (after := global_rng.snapshot()) in harmless:
-            loaders -= harmless.index(after)
-        else:
-            warn(
-                f"{' or '.join(suspects)} draws from the global generators of Python, numpy or "
-                "torch, so results depend on the workers, may be alike on all ranks, and differ "
-                "after a resume. Pass seed_globals=True to map() or from_iterable(), or draw from "
-                "the generator that random_map() gives."
-            )
-        if not first:
-            return
-        yield first.pop()
-    yield from items
+class DrawWatch:
+    """Notices draws from global generators that no stage has seeded, and has them seeded.
+
+    A look takes about 30 µs, so quick items get one only now and then.
+    """
+
+    def __init__(self) -> None:
+        self._drawn: frozenset[str] = frozenset()
+        self._next_look, self._free_looks = 0.0, _FREE_LOOKS
+
+    def elements(
+        self, source: Source, chain: Node, ctx: Context, iteration: IterationState
+    ) -> Generator[Element, None, None]:
+        """The elements of `source`. One that drew unseeded is made again."""
+        while True:
+            with closing(source(chain, replace(ctx, drawn=self._drawn), iteration)) as found:
+                if (yield from self._until_drawn(found)):
+                    return
+
+    def _until_drawn(self, found: Iterator[Element]) -> Generator[Element, None, bool]:
+        """Yield elements, and return whether they have ended."""
+        while True:
+            start = time.perf_counter()
+            if (start < self._next_look and self._free_looks <= 0) or not consumer_waits(False):
+                element = next(found, None)
+            else:
+                before, cost = global_rng.snapshot(), time.perf_counter() - start
+                self._next_look, self._free_looks = start + _SPACING * cost, self._free_looks - 1
+                element = next(found, None)
+                drawn = {
+                    name for name, mark in global_rng.snapshot().items() if mark != before[name]
+                }
+                if drawn - self._drawn:
+                    self._drawn |= drawn
+                    return False
+            if element is None:
+                return True
+            yield element
+            del element  # so that its memory can serve the next
 
 
 def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[Element]:
@@ -99,6 +121,7 @@ def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[
         raise UsageError(NEEDS_WORKER_SPLIT.format(ctx.workers))
     for stage in chain.nodes():
         stage.check(ctx)
+    ctx = replace(ctx, uneven=not has_equal_steps(chain, ctx))
     detour, chain = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
     if not chain.traits.indexed:
         if step and ctx.workers > 1:

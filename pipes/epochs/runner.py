@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import multiprocessing.context
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, Self
@@ -18,18 +17,20 @@ from .._util.threads import serial_torch
 from .._util.validate import check_int
 from ..checkpoints import state as checkpoint
 from ..checkpoints.fingerprint import details, fingerprint, layout
+from ..core.bookmarks import Bookmarks
 from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..memory import handover, pool
 from ..stages.node import Node
-from . import callers
+from . import agreement, callers
 from .counter import EpochCounter, Start
 from .early import EarlyStart
-from .iteration import IterationState, elements, iterate, watch_globals
+from .iteration import DrawWatch, IterationState, Source, elements, iterate
 
 
 class Runner(IterableDataset[Any]):
     _caller = callers.Caller()
+    _split_checked = False
     _pool: pool.Pool | None = None
     """Held from the second iteration on, so that later epochs find their memory ready."""
 
@@ -41,6 +42,7 @@ class Runner(IterableDataset[Any]):
         self._loaded: IterationState | None = None
         self._known: dict[str, Any] | None = None
         self._early = EarlyStart()
+        self._bookmarks, self._draws = Bookmarks(self._counter.marks), DrawWatch()
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(ahead=False)
@@ -51,6 +53,8 @@ class Runner(IterableDataset[Any]):
             handover.install()
             end_with_parent()
         callers.observe(self)
+        if get_worker_info() is None:
+            self._check_split(self._loaded.start if self._loaded else self._counter.upcoming())
         self._known = None
         self._pool = pool.of_process() if self._iteration else None
         self._iteration, self._loaded = self._loaded or IterationState(self._counter.begin()), None
@@ -64,12 +68,17 @@ class Runner(IterableDataset[Any]):
                 "workers cannot go on from a state that was loaded into the pipe. Load it into a "
                 "StatefulDataLoader, or use pipe.checkpoint() and pipe.restore()."
             )
-        if not ctx.worker:
-            self._warn_of_ranks()
-        early = ahead or get_worker_info() is not None
-        source = functools.partial(self._early.elements, ahead) if early else elements
-        with closing(iterate(self._chain, ctx, iteration, source)) as items:
-            yield from watch_globals(self._chain, items, self._counter.warn_once)
+        if in_worker := get_worker_info() is not None:
+            self._check_split(iteration.start)
+        chain, epoch = self._chain, iteration.start.epoch
+        source: Source = (
+            functools.partial(self._early.elements, ahead) if ahead or in_worker else elements
+        )
+        nodes = list(chain.nodes())
+        if any(n.runs_user_code for n in nodes) and not any(n.traits.own_splits for n in nodes):
+            source = functools.partial(self._draws.elements, source)
+        with closing(iterate(chain, ctx, iteration, source)) as items:
+            yield from agreement.compared(items, chain, ctx, epoch, self._caller.ahead)
 
     def __len__(self) -> int:
         """How many items this rank's loader yields in an epoch."""
@@ -112,7 +121,7 @@ class Runner(IterableDataset[Any]):
         >>> sp.from_iterable(range(5)).batch(2).peek()
         tensor([0, 1])
         """
-        ctx = self._chain.seeded(Context(epoch=self._counter.upcoming().epoch))
+        ctx = self._coming()
         for stage in self._chain.nodes():
             stage.check(ctx)
         with serial_torch():  # ranks are often forked next, and would hang in torch's threads
@@ -171,6 +180,7 @@ class Runner(IterableDataset[Any]):
         [tensor([2, 3, 4, 5])]
         """
         restored = checkpoint.load(self._chain, self._context(), state)
+        self._bookmarks.restore(state.get("bookmarks", {}))
         self._counter.resume(restored["epoch"], restored["step"], restored)
         self._caller.check_position(restored["step"])
         self._loaded = None
@@ -201,6 +211,8 @@ class Runner(IterableDataset[Any]):
             )
         iteration = iteration or IterationState(self._counter.upcoming())
         state = {**self._identity, "start": list(iteration.start), "state": iteration.state}
+        if iteration.state is None and not self._traits.indexed:
+            state["bookmarks"] = self._bookmarks.saved()
         return checkpoint.seal(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -226,6 +238,7 @@ class Runner(IterableDataset[Any]):
         self._loaded = IterationState(
             Start(*state["start"]), state["state"], get_worker_info() is None
         )
+        self._bookmarks.restore(state.get("bookmarks", {}))
         self._counter.skip_past(self._loaded.start)
 
     @property
@@ -261,6 +274,12 @@ class Runner(IterableDataset[Any]):
             )
         return self
 
+    def _coming(self) -> Context:
+        """The context of the coming epoch, for a look at it that counts as no iteration."""
+        epoch, bookmarks = self._counter.upcoming().epoch, Bookmarks()
+        bookmarks.restore(self._bookmarks.saved())
+        return self._chain.seeded(Context(epoch=epoch, bookmarks=bookmarks))
+
     def _context(self) -> Context:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
@@ -269,43 +288,38 @@ class Runner(IterableDataset[Any]):
             workers=workers,
             count_bad=self._counter.count_bad,
             first_value=self._counter.first_value,
+            bookmarks=self._bookmarks,
         )
         return self._chain.seeded(ctx)
 
-    def _warn_of_ranks(self) -> None:
-        if self._caller.splits_by_rank:
-            return
-        ctx = self._context()
-        if not self._traits.by_rank and ranks.several():
-            warnings.warn(
-                "every rank will yield the same samples. Add split_by_rank() to the chain.",
-                stacklevel=3,
-            )
-        elif (
-            not (self._traits.indexed or self._traits.endless)
-            and (
-                self._chain.count_ranks(ctx) > 1
-                or ("rank" in self._traits.own_splits and ranks.several())
-            )
-            and self._chain.output_length(ctx) is None
-        ):
-            warnings.warn(
-                "ranks may yield different numbers of items, which hangs training. End the chain "
-                "with limit_epoch(n).",
-                stacklevel=3,
-            )
+    def _check_split(self, start: Start) -> None:
+        is_old = (
+            checkpoint.chain_of_epoch(self._chain, start.epoch, start.restored) is not self._chain
+        )
+        if not (self._caller.splits_by_rank or self._split_checked or is_old):
+            agreement.check_split(self._chain, self._context())
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_iteration": None, "_pool": None, "_early": EarlyStart()}
+        del state["_bookmarks"]
         if multiprocessing.context.get_spawning_popen() is None:
             return state
         callers.observe(self)
-        self._warn_of_ranks()  # a spawned worker cannot see torch.distributed
-        return {**state, "_ranks": ranks.CountForChild()}
+        self._check_split(self._counter.upcoming())  # a spawned worker cannot see torch's modes
+        return {
+            **state,
+            "_caller": self._caller,
+            "_split_checked": True,
+            "_ranks": ranks.ForChild(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _bookmarks=Bookmarks(state["_counter"].marks))
 
     def __copy__(self) -> Self:
         twin = type(self)(self._chain, self._calls)
         twin._counter = copy.copy(self._counter)
+        twin._bookmarks = Bookmarks(twin._counter.marks)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

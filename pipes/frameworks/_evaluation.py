@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,10 +37,8 @@ class EvaluationLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self.samples = 0
-        with warnings.catch_warnings():  # unequal ranks are no danger here
-            warnings.filterwarnings("ignore", "ranks may yield different numbers of items")
-            batches = map(self._prune, self._batches)
-            following = next(batches, None)
+        batches = map(self._prune, self._batches)
+        following = next(batches, None)
         while True:
             batch, following = following, next(batches, None)
             self._size = _size_of(batch) if batch is not None and self._counts else 0

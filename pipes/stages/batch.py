@@ -21,7 +21,10 @@ from .collator import Collator
 from .functions import expand
 from .node import Node, Stage, node
 from .shuffle import shuffled
+from .split import Repeated, SplitByRank, evaluated_split
 from .traits import Traits
+
+_LEAST_KEPT = 4  # samples for each one that a worker drops
 
 
 def batch_traits(traits: Traits) -> Traits:
@@ -75,18 +78,52 @@ class Batch(Stage):
     def length_of(self, samples: int) -> int:
         return samples // self.size if self.drop_last else -(-samples // self.size)
 
+    def inputs_used(self, count: int, ctx: Context) -> int:
+        last, start = self._last_batch(ctx) or (-1, 0)
+        return start if count == last else count * self.size
+
+    def _evaluated_split(self, ctx: Context) -> SplitByRank | None:
+        return None if self.drop_last else evaluated_split(self.upstream, ctx)
+
+    def _last_batch(self, ctx: Context) -> tuple[int, int] | None:
+        """Its number and first sample, where short batches take the place of a split's repeats.
+
+        All ranks cut alike, so that a step stands for as many samples on each.
+        """
+        if not (split := self._evaluated_split(ctx)):
+            return None
+        fewest, extra = divmod(split.upstream.plan(ctx).length, split.place(ctx)[1])
+        if extra and (self.size == 1 or not fewest):
+            raise self._needs_repeats()
+        last = fewest // self.size
+        return (last, min(last * self.size, fewest - 1)) if extra else None
+
+    def _collator(self, ctx: Context) -> Collator:
+        return Collator(self.collate, self.upstream.traits, self.seeder(ctx), self.lists)
+
+    def _needs_repeats(self) -> UsageError:
+        return UsageError(
+            f"with {self.call()}, the ranks cannot have equal steps unless some repeat a sample, "
+            'which an evaluation would count twice. Give split_by_rank() mask="valid" to mark the '
+            'repeats, remainder="keep" if ranks may differ in steps, or remainder="pad".'
+        )
+
     def plan(self, ctx: Context) -> Plan:
         size = self.size
-        plan = self.upstream.plan(replace(ctx, batch_size=size, in_blocks=False))
-        length = self.length_of(plan.length)
-        collator = Collator(self.collate, self.upstream.traits, self.lists)
+        plan = self.upstream.plan(replace(ctx, batch_size=size, in_blocks=False, window=0))
+        length, cut = self.length_of(plan.length), self._last_batch(ctx)
+        collator = self._collator(ctx)
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
-            sizes = np.minimum(size, plan.length - indexes * size)
-            bounds = starts_of(sizes)
-            firsts = passes * plan.length + indexes * size
-            rows = plan.select(ranges(firsts, bounds))
+            starts = indexes * size
+            stops = np.minimum(starts + size, plan.length)
+            if cut:
+                last, start = cut
+                starts = np.minimum(starts, start)
+                stops = np.where(indexes == last, plan.length - plan.padding, stops.clip(max=start))
+            bounds = starts_of(stops - starts)
+            rows = plan.select(ranges(passes * plan.length + starts, bounds))
             return batch_rows(rows, bounds, collator)
 
         return replace(
@@ -94,12 +131,49 @@ class Batch(Stage):
         )
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        source = self.upstream.stream(ctx, pass_index, state)
-        collator = Collator(self.collate, self.upstream.traits, self.lists)
-        while len(elements := list(islice(source, self.size))) >= (
-            self.size if self.drop_last else 1
-        ):
-            yield collator.join(elements)
+        source = self.upstream.stream(replace(ctx, window=0), pass_index, state)
+        groups: Iterator[list[Element]] = iter(lambda: list(islice(source, self.size)), [])
+        if self.drop_last:
+            groups = self._full(groups, ctx, is_whole=state is None)
+        elif self._evaluated_split(ctx):
+            groups = self._without_repeat(groups)
+        yield from map(self._collator(ctx).join, groups)
+
+    def _full(
+        self, groups: Iterator[list[Element]], ctx: Context, is_whole: bool
+    ) -> Iterator[list[Element]]:
+        """The full groups. Each worker drops its own rest, which must be a small part of a pass."""
+        workers = self.share(ctx)[1]
+        for number, group in enumerate(groups):
+            if len(group) == self.size:
+                yield group
+                continue
+            kept, dropped = number * self.size, len(group)
+            if is_whole and dropped * workers >= self.size and kept < _LEAST_KEPT * dropped:
+                raise UsageError(
+                    f"each of {workers} workers batches its own share of a stream, and "
+                    f"{self.call()} would drop {dropped} of one's {kept + dropped} samples. Use "
+                    "fewer workers, leave out drop_last, or put repeat() before batch() and "
+                    "limit_epoch() after it."
+                )
+
+    def _without_repeat(self, groups: Iterator[list[Element]]) -> Iterator[list[Element]]:
+        """As many groups, without the repeat that may end the last one."""
+        held = next(groups, [])
+        for group in groups:
+            if len(group) == 1 and isinstance(group[0].origin, Repeated):
+                group.insert(0, held.pop())
+            if not held:
+                raise self._needs_repeats()
+            yield held
+            held = group
+        if held and isinstance(held[-1].origin, Repeated):
+            state = held.pop().state
+            if not held:
+                raise self._needs_repeats()
+            held[-1] = held[-1]._replace(state=state)
+        if held:
+            yield held
 
 
 @dataclass(frozen=True)
@@ -121,10 +195,10 @@ class Grouped(Lazy):
 
 @dataclass(frozen=True)
 class Batches(Grouped):
-    stack_all: Callable[[Lazy, list[int]], Iterator[Any]]
+    stack_all: Callable[[Rows, list[int]], Iterator[Any]]
 
     def __iter__(self) -> Iterator[Any]:
-        return self.stack_all(self.samples.items, self.bounds)
+        return self.stack_all(self.samples, self.bounds)
 
 
 @node
@@ -141,9 +215,10 @@ class BatchByLength(Stage):
         return batch_traits(self.upstream.traits)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        key, collator = self.key(ctx, self.seed), Collator(self.collate, self.upstream.traits)
+        key = self.key(ctx, self.seed)
+        collator = Collator(self.collate, self.upstream.traits, self.seeder(ctx))
         for group in buffered(
-            lambda start: self.upstream.stream(ctx, pass_index, start),
+            lambda start: self.upstream.stream(replace(ctx, window=0), pass_index, start),
             self.buffer_size,
             lambda elements: shuffled([g[0]._replace(item=g) for g in self._groups(elements)], key),
             state,
@@ -197,7 +272,7 @@ class Unbatch(Stage):
         return replace(traits, indexed=indexed, batched=False, closed=False)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, batcher = self.upstream.plan(ctx), self.upstream.batcher
+        plan, batcher = self.upstream.plan(replace(ctx, full_batches=True)), self.upstream.batcher
         assert batcher is not None
         size = batcher.size
         length = plan.length * size if batcher.drop_last else batcher.upstream.plan(ctx).length

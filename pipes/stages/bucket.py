@@ -60,7 +60,7 @@ class Bucket(Chosen):
         length = int(firsts[-1])
         usual = max(1, len(self.members) // max(1, length))
         plan = self.upstream.plan(replace(ctx, batch_size=usual, peers=self._peers))
-        collator = Collator(self.collate, self.upstream.traits)
+        collator = Collator(self.collate, self.upstream.traits, self.seeder(ctx))
 
         @functools.lru_cache(2)
         def orders(pass_index: int) -> Callable[[int], Callable[[Ints], Ints]]:

@@ -134,6 +134,9 @@ class Sample(Chosen):
         ends = (weights[owners] / pieces[owners]).cumsum()
         return Sample(fixed, text, n or len(weights), seed, owners, ends / ends[-1])
 
+    def _traits(self) -> Traits:
+        return replace(super()._traits(), shuffled=True, permuted=True)
+
     def reordering(self, ctx: Context) -> Reordering:
         (weights,) = self.details.values()
         return Reordering(f"sample({weights}, n={self.n})", "samples", True, self.seed)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, pairwise
 from typing import Any
 
+from .._util.seeding import Seeder
 from ..core.collate import Collate, collate, is_json_object
 from ..core.field import UNKNOWN
-from ..core.lazy import Lazy, Listed, Record
+from ..core.lazy import Listed, Record
 from ..core.pad import Pad
-from ..core.plan import Element
+from ..core.plan import Element, Rows
 from ..core.tokens import with_boundaries
 from .traits import Traits
 
@@ -21,18 +22,21 @@ Path = tuple[Any, ...]
 class Collator:
     """Makes the batches of one iteration, and warns if a field's type changes between them."""
 
-    def __init__(self, fn: Collate | None, traits: Traits, lists: tuple[str, ...] = ()) -> None:
-        self._fn, self._specs, self._lists = fn, traits.fields, lists
+    def __init__(
+        self, fn: Collate | None, traits: Traits, seeder: Seeder, lists: tuple[str, ...] = ()
+    ) -> None:
+        self._fn, self._specs, self._seeder, self._lists = fn, traits.fields, seeder, lists
         self._types: dict[Path, Any] | None = None
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
         self._watches = isinstance(fn, Pad) or (fn is None and not (traits.closed and all(fixed)))
         self._packed = traits.packed and isinstance(fn, Pad | None)
 
     def join(self, elements: list[Element]) -> Element:
-        batch = self._collate([element.item for element in elements])
+        batch = self._seeder.call(elements[0].key, self._collate, [each.item for each in elements])
         return Element(batch, elements[0].key, elements[0].origin, elements[-1].state)
 
-    def stacks(self, items: Lazy, bounds: list[int]) -> Iterator[Any]:
+    def stacks(self, samples: Rows, bounds: list[int]) -> Iterator[Any]:
+        items = samples.items
         if self._lists and isinstance(items, Record):
             fields = {n: Listed(v) if n in self._lists else v for n, v in items.fields.items()}
             items = Record(fields, len(items))
@@ -41,7 +45,10 @@ class Collator:
             return map(self._finish, batches) if self._watches or self._packed else batches
         # One iterator for all, so that threads upstream keep working between batches.
         source = iter(items.slice(bounds[0], bounds[-1]))
-        return (self._collate(list(islice(source, b - a))) for a, b in pairwise(bounds))
+        return (
+            self._seeder.call(int(samples.keys[a]), self._collate, list(islice(source, b - a)))
+            for a, b in pairwise(bounds)
+        )
 
     def _collate(self, items: list[Any]) -> Any:
         lists = self._lists

@@ -52,6 +52,8 @@ class Combined(Node):
             by_worker=each[0].by_worker,
             own_splits=frozenset().union(*(traits.own_splits for traits in each)),
             repeats=any(traits.repeats for traits in each),
+            replays=any(traits.replays for traits in each),
+            by_epoch=any(traits.by_epoch for traits in each),
             scheduled=any(traits.scheduled for traits in each),
             shuffled=any(traits.shuffled for traits in each),
             chosen=any(traits.chosen for traits in each),

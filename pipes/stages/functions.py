@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from dataclasses import field as argument
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import get_worker_info
 
-from .._util import global_rng
 from .._util.arrays import Ints
 from .._util.randomness import derive
-from .._util.threads import ordered_map
+from .._util.seeding import ALL, Seeder
 from ..codecs import Decoder
 from ..core.dataset import Measure
 from ..core.field import FieldSpec
@@ -29,6 +25,14 @@ from .node import Node, PassThrough, Stage, node
 from .traits import Traits
 
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
+
+
+@dataclass(frozen=True)
+class _Mapped(Applied):
+    seeder: Seeder = argument(kw_only=True)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.seeder.map(lambda call: self.fn(*call), self._calls(), self.threads)
 
 
 @node
@@ -55,31 +59,35 @@ class Map(Stage):
             return super().scan(name, ids, measure)
         return self.upstream.scan(name, ids, measure)
 
+    def seeder(self, ctx: Context) -> Seeder:
+        return super().seeder(replace(ctx, drawn=ALL) if self.seed_globals else ctx)
+
     def plan(self, ctx: Context) -> Plan:
-        plan, on_value = self.upstream.plan(ctx), self._on_value(ctx)
+        plan, seeder = self.upstream.plan(ctx), self.seeder(ctx)
+        on_value = self._on_value(ctx, seeder)
+        mapped = partial(_Mapped, threads=self.threads, seeder=seeder)
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
             items = rows.items
             if not (isinstance(items, Record) and self.field in items.fields):
-                return rows.with_items(
-                    Applied(rows, partial(self._on_item, on_value), self.threads)
-                )
+                on_item = on_value if self.field is None else partial(self._on_item, on_value)
+                return rows.with_items(mapped(rows, on_item))
             # The other fields can still be gathered a batch at a time.
-            values = Applied(rows.with_items(items.fields[self.field]), on_value, self.threads)
+            values = mapped(rows.with_items(items.fields[self.field]), on_value)
             return rows.with_items(Record({**items.fields, self.field: values}, len(items)))
 
         return replace(plan, select=select)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        on_value = self._on_value(ctx)
+        seeder = self.seeder(ctx)
+        on_value = self._on_value(ctx, seeder)
 
         def on_element(element: Element) -> Element:
-            return element._replace(
-                item=self._on_item(on_value, element.item, element.key, element.origin)
-            )
+            item, key, origin, state = element
+            return Element(self._on_item(on_value, item, key, origin), key, origin, state)
 
-        return ordered_map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
+        return seeder.map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
 
     @property
     def draws(self) -> bool:
@@ -90,8 +98,6 @@ class Map(Stage):
             # As in one decode(), an image and its mask get the same draws from two stages.
             root = derive(ctx.seed, ctx.branch, "decoder")
             return lambda value, key: self.fn(value, derive(root, key))
-        if self.seed_globals:
-            return with_seeded_globals(self.fn, self.key(ctx, None))
         return lambda value, key: self.fn(value)
 
     @property
@@ -105,16 +111,18 @@ class Map(Stage):
     def advice(self, chain: Node) -> list[str]:
         if self.threads or self.seed_globals:
             return []
-        return [f"If it frees the GIL and keeps no state, give {self.name}() threads=."]
+        return [
+            f"If it frees the GIL, keeps no state and draws nothing, give {self.name}() threads=."
+        ]
 
-    def _on_value(self, ctx: Context) -> Callable[[Any, int, Origin], Any]:
+    def _on_value(self, ctx: Context, seeder: Seeder) -> Callable[[Any, int, Origin], Any]:
         fn = self._bound(ctx)
 
         def on_value(value: Any, key: int, origin: Origin) -> Any:
             if value is MISSING:
                 raise self._no_field(f"other fields in {origin}")
             try:
-                return fn(value, key)
+                return seeder.call(key, fn, value, key) if seeder.active else fn(value, key)
             except Exception as error:
                 error.add_note(f"in {self.call()}, on {origin}")
                 raise
@@ -130,23 +138,6 @@ class Map(Stage):
 
     def _no_field(self, found: object) -> UsageError:
         return UsageError(f"{self.name}() finds no field {self.field!r}, but {found}")
-
-
-def with_seeded_globals(fn: Callable[[Any], Any], root: int) -> Callable[[Any, int], Any]:
-    """`fn` as a function of a value and its item's key, which seeds the global generators."""
-
-    def call(value: Any, key: int) -> Any:
-        if threading.current_thread() is not threading.main_thread() and not get_worker_info():
-            warnings.warn(
-                "seed_globals=True runs on a thread beside your training, which shares the global "
-                "generators: if that draws from them too, neither is reproducible. Use DataLoader "
-                "workers, or leave out prefetch(), to_device() and device=.",
-                stacklevel=1,
-            )
-        with global_rng.seeded(derive(root, key)):
-            return fn(value)
-
-    return call
 
 
 @node
@@ -167,9 +158,11 @@ class Filter(Stage):
     fn: Callable[[Any], Any]
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
+        seeder = self.seeder(ctx)
+
         def kept(element: Element) -> list[Element]:
             try:
-                return [element] if self.fn(element.item) else []
+                return [element] if seeder.call(element.key, self.fn, element.item) else []
             except Exception as error:
                 error.add_note(f"in {self.call()}, on {element.origin}")
                 raise
@@ -195,13 +188,15 @@ def expand(
 ) -> Iterator[Element]:
     """The items of `fn(item)` for each item. Resuming runs only the current one again."""
     source, (before, done) = stage.upstream, state or (None, 0)
+    seeder = stage.seeder(ctx)
 
     def parts(element: Element) -> Iterator[Element]:
         nonlocal before, done
         describe = partial("{}, sample {}".format, element.origin)
         index = done - 1
         try:
-            for index, item in islice(enumerate(fn(element.item)), done, None):
+            items = seeder.each(element.key, lambda _: fn(element.item))
+            for index, item in islice(enumerate(items), done, None):
                 key, origin = derive(element.key, index), Origin(describe, index)
                 yield Element(item, key, origin, (before, index + 1))
         except Exception as error:
@@ -235,7 +230,7 @@ class Apply(Stage):
     fn: Callable[[Iterator[Any]], Iterable[Any]]
 
     def _traits(self) -> Traits:
-        return replace(self.upstream.traits.changed(), batched=False)
+        return replace(self.upstream.traits.changed(), batched=False, replays=True)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'
@@ -243,15 +238,18 @@ class Apply(Stage):
 
         def items() -> Iterator[Any]:
             nonlocal latest
-            for element in self.upstream.stream(ctx, pass_index):
+            for element in self.upstream.stream(replace(ctx, window=0), pass_index):
                 latest = element.origin
                 if not first_key:
                     first_key.append(element.key)
                 yield element.item
 
         describe = partial("item {1} of {0}".format, self.call())
+        place = self.rank_split.place(ctx) if self.rank_split else ()
+        key = derive(pass_index, *place, *self.share(ctx))
+        results = self.seeder(ctx).each(key, self.fn, items())
         try:
-            for index, item in islice(enumerate(self.fn(items())), state or 0, None):
+            for index, item in islice(enumerate(results), state or 0, None):
                 key = derive(pass_index, index, *first_key)
                 yield Element(item, key, Origin(describe, index), index + 1)
         except Exception as error:

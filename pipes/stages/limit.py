@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys, divide
 from .._util.randomness import derive, scramble
 from ..core.dataset import Measure
-from ..core.plan import Context, Element, Plan, Rows
-from ..errors import DataError, UsageError
+from ..core.plan import Context, Element, Plan, Rows, gather
+from ..core.shuffling import shuffle_early
+from ..errors import UsageError
+from .cycles import Cursor, Passes, continuing, cycle, empty, forked, successive
 from .node import Node, Reordering, Stage, node
 from .traits import Traits
 
@@ -51,10 +53,21 @@ class LimitEpoch(Stage):
         return replace(not_empty(self.upstream.plan(ctx), self), length=self.n, padding=0)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        done, inner = state or (0, None)
-        return _first(
-            cycle(self.upstream, ctx, pass_index, inner, self), done, _quota(self, ctx, self.n)
-        )
+        quota = self.quota(ctx, self.n)
+
+        def run(pass_index: int, state: Any, on_end: Callable[[Any], None]) -> Iterator[Element]:
+            done, inner = state or (0, None)
+            cursor = Cursor.at(self, 0, ctx, successive(ctx), inner)
+            if done == quota:
+                on_end((0, inner))
+            for number in range(done + 1, quota + 1):
+                element = next(cursor)
+                if number == quota:  # a loop that knows the length never asks for more
+                    on_end((0, element.state))
+                    cursor.leave(self.upstream, ctx)
+                yield element._replace(state=(number, element.state))
+
+        return continuing(self, ctx, pass_index, state, run)
 
 
 @node
@@ -81,7 +94,7 @@ class Take(Stage):
         return replace(self.upstream.traits, endless=False)
 
     def plan(self, ctx: Context) -> Plan:
-        plan = self.upstream.plan(ctx)
+        plan = self.upstream.plan(replace(ctx, shuffled=False))  # the same items in every epoch
         length = min(self.n, plan.length)
 
         def select(positions: Ints) -> Rows:
@@ -94,7 +107,8 @@ class Take(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         done, inner = state or (0, None)
-        return _first(self.upstream.stream(ctx, pass_index, inner), done, _quota(self, ctx, self.n))
+        elements = self.upstream.stream(replace(ctx, shuffled=False), pass_index, inner)
+        return first_elements(elements, done, self.quota(ctx, self.n))
 
 
 @node
@@ -113,7 +127,8 @@ class Repeat(Stage):
         return replace(self.upstream.traits, endless=self.times is None, repeats=True)
 
     def plan(self, ctx: Context) -> Plan:
-        plan = self.upstream.plan(ctx)
+        plan = shuffle_early(self.upstream.plan(ctx), ctx)  # a wide window would mix passes
+        plan = replace(plan, hints=replace(plan.hints, window=0))
         if self.times:
             return replace(plan, length=plan.length * self.times, padding=0)
         ranks = self.count_ranks(ctx) if self.traits.lanes else 1  # as many passes on any number
@@ -127,7 +142,12 @@ class Repeat(Stage):
         return replace(plan, length=length, select=select, padding=0)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        return cycle(self.upstream, ctx, pass_index, state, self, self.times)
+        return cycle(self.upstream, self._passes(ctx, pass_index), state, self, self.times)
+
+    def _passes(self, ctx: Context, pass_index: int) -> Passes:
+        if pass_index and not self.times:  # the first epoch never ended, so none comes after it
+            return forked(ctx, pass_index)
+        return successive(ctx, pass_index * (self.times or 0))
 
 
 @node
@@ -141,24 +161,30 @@ class RepeatEach(Stage):
     def _traits(self) -> Traits:
         if self.upstream.traits.whole_files and self.upstream.traits.indexed:
             raise UsageError("repeat_each() works on samples; put it after the reader")
-        return self.upstream.traits
-
-    def check(self, ctx: Context) -> None:
-        if not ctx.worker and (drawing := [stage for stage in self.nodes() if stage.draws]):
-            warnings.warn(
-                f"{drawing[0].call()} stands before {self.call()}, so the repeats of an item share "
-                "its random draws. Put repeat_each() first.",
-                stacklevel=1,
+        drawing = [stage for stage in self.upstream.nodes() if stage.draws]
+        if drawing and not self.upstream.traits.indexed:
+            raise UsageError(
+                f"{drawing[0].call()} stands before {self.call()} in a stream, so the repeats of "
+                "an item would share its random draws. Put repeat_each() first."
             )
+        return self.upstream.traits
 
     def reordering(self, ctx: Context) -> Reordering:
         return Reordering(self.call(), self.upstream.unit(ctx, in_turn=True))
 
     def plan(self, ctx: Context) -> Plan:
         plan, times = self.upstream.plan(ctx), self.times
+        draws = self.reads_patches or any(s.draws or s.runs_user_code for s in self.nodes())
+
+        @functools.cache
+        def of_turn(turn: int) -> Plan:
+            salt = derive(self.key(ctx, None), ctx.salt, turn)
+            return self.upstream.plan(replace(ctx, read_ahead=None, salt=salt)) if turn else plan
 
         def select(positions: Ints) -> Rows:
             originals, turns = divide(positions, times)
+            if draws:  # each turn reads and transforms the item anew, under a key of its own
+                return gather(turns, originals, lambda turn, at: of_turn(turn).select(at))
             rows = plan.select(originals)
             return replace(rows, keys=_keys_of_turns(rows.keys, turns))
 
@@ -182,40 +208,12 @@ def _keys_of_turns(keys: Keys, turns: Ints) -> Keys:
     return scramble(scramble(keys, 0) + turns.astype(np.uint64), 0)
 
 
-def cycle(
-    source: Node, ctx: Context, pass_index: int, state: Any, asker: Node, times: int | None = None
-) -> Iterator[Element]:
-    """Passes over a stream, each with randomness of its own. The state starts with their count."""
-    first, inner = state or (0, None)
-    for turn in count(first) if times is None else range(first, times):
-        empty = inner is None
-        for element in source.stream(ctx.forked("cycle", turn) if turn else ctx, pass_index, inner):
-            empty = False
-            key = derive(turn, element.key) if turn else element.key
-            yield element._replace(key=key, state=(turn, element.state))
-        if empty and times is None:
-            raise _empty(asker, f" in worker {ctx.worker}" if ctx.workers > 1 else "")
-        inner = None
-
-
 def not_empty(plan: Plan, asker: Node) -> Plan:
     if not plan.length:
-        raise _empty(asker)
+        raise empty(asker)
     return plan
 
 
-def _empty(asker: Node, where: str = "") -> DataError:
-    return DataError(
-        f"the input of {asker.call()} is empty{where}. The source may be empty, filtered away, "
-        "smaller than one batch with drop_last=True, or split among too many ranks or workers."
-    )
-
-
-def _quota(stage: Stage, ctx: Context, total: int) -> int:
-    worker, workers = stage.share(ctx)
-    return len(range(worker, total, workers))
-
-
-def _first(elements: Iterator[Element], done: int, quota: int) -> Iterator[Element]:
+def first_elements(elements: Iterator[Element], done: int, quota: int) -> Iterator[Element]:
     for number, element in enumerate(islice(elements, quota - done), done + 1):
         yield element._replace(state=(number, element.state))

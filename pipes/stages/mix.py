@@ -6,7 +6,7 @@ import ast
 import functools
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Real
@@ -18,9 +18,11 @@ from .._util.arrays import Ints, divide, groups, place, ranges, sort_order, star
 from .._util.randomness import derive, permutation
 from .._util.validate import check_int
 from ..core.plan import Context, Element, Plan, Rows
+from ..core.shuffling import shuffle_early
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
-from .limit import ENDLESS, cycle, not_empty
+from .cycles import Cursor, continuing, forked, successive
+from .limit import ENDLESS, not_empty
 from .node import node
 from .traits import Traits
 
@@ -154,6 +156,11 @@ class Mix(Combined):
         drawn = [endless for n, endless in enumerate(inputs) if not self.weights or self.weights[n]]
         return all(drawn) if self.until == "first" else any(drawn)
 
+    @property
+    def _restarts_inputs(self) -> bool:
+        """Whether each pass starts every input anew. Else they go on where they stopped."""
+        return self.until == "all"
+
     def _stream_length(self, ctx: Context) -> int | None:
         return self.length
 
@@ -175,6 +182,8 @@ class Mix(Combined):
 
     def plan(self, ctx: Context) -> Plan:
         plans = self._plans(ctx)
+        if self.length:  # a wide window would blur the schedule
+            plans = [shuffle_early(plan, ctx) for plan in plans]
         phases, lengths = self._phases(plans), np.array([plan.length for plan in plans])
         for number, plan in enumerate(plans):
             if any(w[number] or (self.length and not any(w)) for w in phases.values()):
@@ -182,7 +191,7 @@ class Mix(Combined):
         length = self.length or self._length_until(phases[0], lengths)
         schedule = _Schedule(phases, length, self.key(ctx, self.seed), exact_end=not self.length)
         strides = schedule.given[-1]
-        if not self.length:  # each pass of the mix starts every input on a new pass of its own
+        if self._restarts_inputs:
             strides = -(-strides // np.maximum(lengths, 1)) * lengths
         round_of = functools.lru_cache(256)(schedule.round)
 
@@ -218,21 +227,55 @@ class Mix(Combined):
         return min(changes + ends)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        done, saved = state or (0, [None] * len(self.sources))
-        states, (worker, workers) = list(saved), self.share(ctx)
-        phases = {len(range(worker, start, workers)): w for start, w in self._phases().items()}
-        quota = len(range(worker, self.length, workers)) if self.length else ENDLESS
+        if self._restarts_streams:
+            return self._run(ctx, pass_index, state, None)
+        return continuing(self, ctx, pass_index, state, functools.partial(self._run, ctx))
+
+    @property
+    def _restarts_streams(self) -> bool:
+        return self._restarts_inputs
+
+    def _run(
+        self, ctx: Context, pass_index: int, state: Any, on_end: Callable[[Any], None] | None
+    ) -> Iterator[Element]:
+        """One pass. With `on_end` the inputs go on from the last pass, and else they start anew.
+
+        After the inputs' states may come, for each, the turn at which it has been seen whole.
+        """
+        done, saved, *later = state or (0, [None] * len(self.sources))
+        ends, (worker, _) = later[0] if later else [1] * len(saved), self.share(ctx)
+        phases = {self.quota(ctx, start): w for start, w in self._phases().items()}
+        quota = self.quota(ctx, self.length) if self.length else ENDLESS
         schedule = _Schedule(phases, quota, derive(self.key(ctx, self.seed), worker))
-        streams = [
-            cycle(source, self.context_of(ctx, n), pass_index, states[n], self)
-            for n, source in enumerate(self.sources)
+        contexts = [self.context_of(ctx, number) for number in range(len(saved))]
+        cursors = [
+            Cursor.at(
+                self, n, ctx, successive(own) if on_end else forked(own, pass_index), saved[n]
+            )
+            for n, own in enumerate(contexts)
         ]
+        states = list(saved)
         unfinished = {n for n, w in enumerate(phases[0]) if w and not (states[n] or [0])[0]}
+
+        def end() -> None:
+            if on_end:
+                # An input that is within a pass finishes that one, and is then seen whole.
+                on_end(
+                    (0, states, [1 if s is None else s[0] + 1 + (s[1] is not None) for s in states])
+                )
+                for cursor, source in zip(cursors, self.sources, strict=True):
+                    cursor.leave(source, ctx)
+
         for number in schedule.inputs(pass_index, done):
-            element = next(streams[number])
-            if element.state[0] and not self.length:  # the input has begun its second pass
+            element = next(cursors[number])
+            if not self.length and element.state[0] >= ends[number]:
                 unfinished.discard(number)
                 if self.until == "first" or not unfinished:
-                    return
+                    states[number] = (element.state[0], None)
+                    break
             states[number], done = element.state, done + 1
-            yield element._replace(key=derive(number, element.key), state=(done, tuple(states)))
+            if done == quota:  # a loop that knows the length never asks for more
+                end()
+            state = (done, tuple(states), *later)
+            yield element._replace(key=derive(number, element.key), state=state)
+        end()

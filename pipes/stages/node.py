@@ -15,8 +15,11 @@ from .._util.arrays import Ints
 from .._util.digest import details_of
 from .._util.pickling import portable
 from .._util.randomness import derive
+from .._util.seeding import Seeder
 from ..core.dataset import Measure
 from ..core.plan import Context, Element, Plan
+from ..core.readahead import ReadHints
+from ..core.shuffling import shuffle_early
 from ..core.walk import walk
 from ..errors import UsageError
 from ..storage.cache import Cache
@@ -131,9 +134,10 @@ class Node:
         """Among how many ranks the chain is split."""
         return self.rank_split.place(ctx)[1] if self.rank_split else 1
 
-    def block_size(self) -> int | None:
-        """The least number of neighbours that any reader of the chain wants kept together."""
-        return min(filter(None, (source.block_size() for source in self.inputs)), default=None)
+    def read_hints(self) -> ReadHints | None:
+        """The hints of the chain's readers together, if it has any."""
+        found = [hints for source in self.inputs if (hints := source.read_hints())]
+        return ReadHints.joined(found) if found else None
 
     def cache(self) -> Cache:
         """The machine's cache, as the first source of the chain was given it."""
@@ -175,10 +179,9 @@ class Node:
         """Whether nobody can tell if it works on another thread, on items that are never used."""
         return not (self.runs_user_code or self.replaces)
 
-    @property
-    def is_loader(self) -> bool:
-        """Whether it reads a DataLoader, which draws a seed at its start even if it needs none."""
-        return False
+    def seeder(self, ctx: Context) -> Seeder:
+        """Seeds the generators that the stage's functions draw from."""
+        return Seeder(self.functions, self.key(ctx, None), ctx.drawn)
 
     @functools.cached_property
     def details(self) -> dict[str, int]:
@@ -240,7 +243,7 @@ class Node:
         if not self.traits.indexed:
             return self._stream(ctx, pass_index, state)
         worker, workers = self.share(ctx)
-        plan = self.plan(ctx)
+        plan = shuffle_early(self.plan(ctx), ctx)
         return walk(
             plan, ctx, pass_index, range(worker if state is None else state, plan.length, workers)
         )
@@ -248,6 +251,11 @@ class Node:
     def share(self, ctx: Context) -> tuple[int, int]:
         """Which share of how many this worker produces at this place in the chain."""
         return (ctx.worker, ctx.workers) if self.traits.by_worker else (0, 1)
+
+    def quota(self, ctx: Context, total: int) -> int:
+        """How many of `total` items of a stream are this worker's."""
+        worker, workers = self.share(ctx)
+        return len(range(worker, total, workers))
 
     def seeded(self, ctx: Context) -> Context:
         """The context in which to run the chain that ends here."""
@@ -362,6 +370,10 @@ class Stage(Node):
         """How many items of its input each item uses up, in order; or 0 if it reorders them."""
         return int(self.one_to_one)
 
+    def inputs_used(self, count: int, ctx: Context) -> int:
+        """How many items of its input the first `count` items of a pass use up."""
+        return count * self.items_per_output(ctx)
+
     def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
         size: int = saved.items_per_output(ctx)
         return size and count // size
@@ -369,6 +381,10 @@ class Stage(Node):
     def _stream_length(self, ctx: Context) -> int | None:
         count = self.upstream.output_length(ctx)
         return None if count is None else self._length_from(count, ctx)
+
+    def keeps_count(self, ctx: Context) -> bool:
+        """Whether the length of its input decides its own."""
+        return self._length_from(1, ctx) is not None
 
     def _length_from(self, count: int, ctx: Context) -> int | None:
         """The length of a stream whose input has `count` items."""

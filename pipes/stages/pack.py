@@ -181,6 +181,7 @@ class Pack(Stage):
         hints = replace(
             plan.hints.grouped(max(1, round(each))),
             nbytes=max(1, int(plan.hints.nbytes * each)),
+            stored_bytes=max(1, int(plan.hints.stored_bytes * each)),
             block=max(1, count // max(_MIN_BLOCKS, len(starts) - 1)),
             block_starts=starts if len(starts) > _MIN_BLOCKS else None,
         )

@@ -76,7 +76,7 @@ class Reindex(Stage):
         return Reordering(self.call(), self.upstream.unit(ctx))
 
     def plan(self, ctx: Context) -> Plan:
-        plan, key = self.upstream.plan(ctx), self.key(ctx, None)
+        plan, key = self.upstream.plan(replace(ctx, window=0)), self.key(ctx, None)
         length = self._length(plan.length)
         # A stage that keeps the length leaves padding last, where a restore can drop it.
         padding = plan.padding if length == plan.length else 0

@@ -2,65 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Ints, divide, groups, place, starts_of
 from .._util.randomness import derive, permutation
-from ..core.plan import Context, Element, Plan, Rows
-from ..core.readahead import request_window
+from ..core.plan import Context, Element, Plan
+from ..core.shuffling import even_window, shuffle_blocks, shuffle_windows
 from ..errors import UsageError
 from .buffered import buffered
 from .node import Reordering, Stage, node
 from .traits import Traits
 
 _LEAST_IN_LANE = 64  # lanes share a buffer, but a small one must still shuffle
-
-
-def _within_runs(positions: Ints, length: int, order: Callable[[int, Ints], Ints]) -> Ints:
-    """Move each position within its run of `length`, to `order(run, indexes)`."""
-    first = int(positions.min()) // length
-    if int(positions.max()) // length == first:
-        return first * length + order(first, positions - first * length)
-    runs, indexes = divide(positions, length)
-    for run, where in groups(runs):
-        indexes[where] = order(run, indexes[where])
-    return runs * length + indexes
-
-
-def _in_lanes(length: int, keys: list[int]) -> Callable[[Ints], Ints]:
-    """A permutation of items that lanes give in turn, which keeps each in its lane."""
-    lanes = len(keys)
-    orders = [permutation(len(range(n, length, lanes)), key) for n, key in enumerate(keys)]
-
-    def order(slots: Ints) -> Ints:
-        indexes, which = divide(slots, lanes)
-        for lane, where in groups(which):
-            indexes[where] = orders[lane](indexes[where])
-        return indexes * lanes + which
-
-    return order if lanes > 1 else orders[0]
-
-
-def _reordered(plan: Plan, order: Callable[[int, Ints], Ints]) -> Plan:
-    """`order` permutes each pass. Padding stays last, where a restore can drop it."""
-
-    def of_pass(pass_index: int, indexes: Ints) -> Ints:
-        if not plan.padding:
-            return order(pass_index, indexes)
-        last = plan.length - plan.padding - 1
-        if last < 0:
-            return indexes
-        return np.where(indexes > last, indexes, order(pass_index, np.minimum(indexes, last)))
-
-    def select(positions: Ints) -> Rows:
-        return plan.select(_within_runs(positions, plan.length, of_pass))
-
-    return replace(plan, select=select)
 
 
 @node
@@ -82,50 +38,14 @@ class ShuffleShards(Stage):
                 "shuffle_shards() would undo the order in time of mix(length=). Shuffle each of "
                 "its inputs instead."
             )
-        return replace(traits, shuffled=True)
+        return replace(traits, shuffled=True, permuted=True)
 
     def reordering(self, ctx: Context) -> Reordering:
         return self._shuffling(self.upstream.unit(ctx), self.seed)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, key = self.upstream.plan(replace(ctx, in_blocks=True)), self.key(ctx, self.seed)
-        count, starts = plan.length - plan.padding, plan.hints.block_starts
-        if self.block or ctx.block or starts is None or starts[-1] != count:
-            order = _even_blocks(count, self.block or ctx.block or plan.hints.block, key)
-        else:
-            order = _uneven_blocks(starts, key)
-        return replace(_reordered(plan, order), hints=replace(plan.hints, block_starts=None))
-
-
-def _even_blocks(count: int, block: int, key: int) -> Callable[[int, Ints], Ints]:
-    blocks, rest = divmod(count, block)
-    order_of = functools.lru_cache(2)(lambda number: permutation(blocks, derive(key, number)))
-
-    def order(pass_index: int, indexes: Ints) -> Ints:
-        # The last, short block is slipped in between two of the whole ones.
-        gap = derive(key, pass_index, "rest") % (blocks + 1) * block
-        number, within = divide(indexes - rest * (indexes >= gap), block)
-        result = order_of(pass_index)(np.maximum(number, 0)) * block + within if blocks else indexes
-        short = (indexes >= gap) & (indexes < gap + rest)
-        return np.where(short, blocks * block - gap + indexes, result) if short.any() else result
-
-    return order
-
-
-def _uneven_blocks(starts: Ints, key: int) -> Callable[[int, Ints], Ints]:
-    sizes = np.diff(starts)
-
-    @functools.lru_cache(2)
-    def layout(pass_index: int) -> tuple[Ints, Ints]:
-        blocks = permutation(len(sizes), derive(key, pass_index))(np.arange(len(sizes)))
-        return starts[blocks], starts_of(sizes[blocks])
-
-    def order(pass_index: int, indexes: Ints) -> Ints:
-        old_starts, new_starts = layout(pass_index)
-        number, within = place(new_starts, indexes)
-        return old_starts[number] + within
-
-    return order
+        plan = self.upstream.plan(replace(ctx, in_blocks=True, shuffled=True))
+        return shuffle_blocks(plan, ctx, self.key(ctx, self.seed), self.block)
 
 
 @node
@@ -152,60 +72,31 @@ class Shuffle(Stage):
     def keeps_lanes(self) -> bool:
         return not self.upstream.traits.batched
 
+    def _input_context(self, ctx: Context) -> Context:
+        return replace(ctx, window=self.buffer_size, shuffled=True)
+
     def _window(self, plan: Plan) -> int:
-        """Windows have nearly one size, so that the last is not left small and poorly mixed."""
-        most, count, lanes = self.buffer_size, plan.length - plan.padding, 1
-        if plan.lanes and self.traits.lanes:  # a window is made of one for each lane of the rank
-            most = max(-(-most // self.traits.lanes), min(most, _LEAST_IN_LANE))
+        most, wanted = self.buffer_size, plan.hints.window
+        count, lanes = plan.length - plan.padding, 1
+        if plan.lanes and (total := self.traits.lanes):  # a window has a part for each lane
+            most = max(-(-most // total), min(most, _LEAST_IN_LANE))
+            wanted = -(-2 * wanted // total)  # the blocks of several lanes are not spread evenly
             count, lanes = plan.length // len(plan.lanes), len(plan.lanes)
         if self.traits.scheduled:  # or the past would depend on the length of the run
             return lanes * most
-        return lanes * max(1, -(-count // max(1, -(-count // most))))
+        return lanes * even_window(count, most, wanted)
 
     def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
+        ctx = self._input_context(ctx)
         size, other = (stage._window(stage.upstream.plan(ctx)) for stage in (self, saved))
         return count - count % size if size == other else 0
 
     def plan(self, ctx: Context) -> Plan:
-        plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)
-        count, size = plan.length - plan.padding, self._window(plan)
-
-        @functools.lru_cache(4)
-        def order_of(pass_index: int, window: int) -> Callable[[Ints], Ints]:
-            length = min(size, count - window * size)
-            lanes = plan.lanes or [plan.rank]
-            return _in_lanes(length, [derive(key, lane, pass_index, window) for lane in lanes])
-
-        read_ahead = ctx.read_ahead if plan.hints.suit_window(size) else None
-        latest = (-1, -1)
-
-        def enter(pass_index: int, window: int, start: int) -> None:
-            nonlocal latest
-            if not read_ahead or window * size >= count or (pass_index, window) <= latest:
-                return
-            latest, first = (pass_index, window), pass_index * plan.length + window * size
-            job = request_window(
-                plan.hints,
-                range(start, min(size, count - window * size)),
-                lambda slots: first + order_of(pass_index, window)(slots),
-                lambda positions: plan.select(positions).items,
-            )
-            read_ahead(job)
-
-        def of_window(pass_index: int, window: int, slots: Ints) -> Ints:
-            enter(pass_index, window, int(slots.min()))
-            if slots.max() >= size // 2:
-                enter(pass_index, window + 1, 0)
-            return order_of(pass_index, window)(slots)
-
-        def order(pass_index: int, indexes: Ints) -> Ints:
-            return _within_runs(indexes, size, functools.partial(of_window, pass_index))
-
-        hints = replace(plan.hints.scattered(), requested=plan.hints.requested or bool(read_ahead))
-        return replace(_reordered(plan, order), hints=hints)
+        plan = self.upstream.plan(self._input_context(ctx))
+        return shuffle_windows(plan, ctx, self._window(plan), self.key(ctx, self.seed))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        key = self.key(ctx, self.seed)
+        key, ctx = self.key(ctx, self.seed), self._input_context(ctx)
         return buffered(
             lambda start: self.upstream.stream(ctx, pass_index, start),
             self.buffer_size,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,20 +15,23 @@ import torch
 from numpy.typing import NDArray
 
 from .._util import ranks
-from .._util.arrays import Ints, divide
+from .._util.arrays import Ints, Keys, divide
 from .._util.digest import details_of_dataset, digest
 from .._util.randomness import derive, scramble
+from .._util.seeding import ALL, Seeder
+from .._util.validate import is_a
 from ..core.bad import Tolerant
 from ..core.dataset import Dataset, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
-from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
+from ..core.plan import Context, Element, Origin, Plan, Rows
+from ..core.readahead import ReadHints
 from ..errors import UsageError
 from ..formats.arrow.in_memory import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
 from ..storage.shard import name_of, settings_of
-from .functions import with_seeded_globals
+from .calls import is_ours
 from .item_fields import classes_of, column_of
 from .measures import measured
 from .node import Node, Reordering, node
@@ -61,18 +65,20 @@ class Items(Node):
     def plan(self, ctx: Context) -> Plan:
         length, group = len(self.items), ctx.batch_size or _GROUP
         source = replace(self, items=with_own_bytes(self.items))
-        seeded = with_seeded_globals(source._item, self.key(ctx, None))
+        seeder = self.seeder(ctx)
 
         def select(positions: Ints) -> Rows:
             ids = positions % length
             rows = Rows.of(Numbers(ids), ctx.keys(positions), self._describe, ids)
-            if self.seed_globals:
-                return rows.with_items(Applied(rows, lambda index, key, _: seeded(index, key)))
-            if _reads_batches(self.items):
-                return rows.with_items(_Grouped(ids, source._items, group))
-            return rows.with_items(Computed(rows.items, source._item))
+            if not (seeder.active or _reads_batches(self.items)):
+                return rows.with_items(Computed(rows.items, source._item))
+            return rows.with_items(_Grouped(ids, rows.keys, partial(source._items, seeder), group))
 
         return Plan(length, select)
+
+    def seeder(self, ctx: Context) -> Seeder:
+        foreign = [self.items] if self.runs_user_code and not is_ours(self.items) else []
+        return Seeder(foreign, self.key(ctx, None), ALL if self.seed_globals else ctx.drawn)
 
     def _item(self, index: int) -> Any:
         try:
@@ -81,13 +87,16 @@ class Items(Node):
             error.add_note(f"in {type(self.items).__name__}, on {self._describe(index)}")
             raise
 
-    def _items(self, indexes: list[int]) -> Iterable[Any]:
-        """If `__getitems__` fails or collates, ask one at a time, so an error names its item."""
-        with contextlib.suppress(Exception):
-            items = self.items.__getitems__(indexes)
-            if isinstance(items, list) and len(items) == len(indexes):
-                return map(_own, items)
-        return (self._item(index) for index in indexes)
+    def _items(self, seeder: Seeder, indexes: list[int], keys: list[int]) -> Iterable[Any]:
+        """Ask for all at once if that works and draws nothing; else for one at a time."""
+        if _reads_batches(self.items) and not seeder.draws:
+            with contextlib.suppress(Exception):  # the next way names the item that fails
+                items = seeder.call(keys[0], self.items.__getitems__, indexes)
+                if isinstance(items, list) and len(items) == len(indexes) and not seeder.draws:
+                    return map(_own, items)
+        if not seeder.active:
+            return (self._item(index) for index in indexes)
+        return (seeder.call(key, self._item, i) for i, key in zip(indexes, keys, strict=True))
 
     def advice(self, chain: Node) -> list[str]:
         return ["If its items are the same in every epoch, store them once with write_paged()."]
@@ -123,18 +132,20 @@ class _Grouped(Lazy):
     """The items that `fetch` gives, asked for `size` at a time."""
 
     ids: Ints
-    fetch: Callable[[list[int]], Iterable[Any]]
+    keys: Keys
+    fetch: Callable[[list[int], list[int]], Iterable[Any]]
     size: int
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def slice(self, start: int, stop: int) -> Lazy:
-        return replace(self, ids=self.ids[start:stop])
+        return replace(self, ids=self.ids[start:stop], keys=self.keys[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
         for start in range(0, len(self), self.size):
-            yield from self.fetch(self.ids[start : start + self.size].tolist())
+            group = slice(start, start + self.size)
+            yield from self.fetch(self.ids[group].tolist(), self.keys[group].tolist())
 
 
 def _own(item: Any) -> Any:
@@ -190,14 +201,14 @@ class Iterated(Node):
 
     runs_user_code = True
 
-    @property
-    def is_loader(self) -> bool:
-        return isinstance(self.items, torch.utils.data.DataLoader)
+    def seeder(self, ctx: Context) -> Seeder:
+        # One that splits itself may count on the seeds that its own shares have in common.
+        return Seeder([] if self.own_splits else [self.items], self.key(ctx, None), ctx.drawn)
 
     def _traits(self) -> Traits:
         by_rank, by_worker = "rank" in self.own_splits, "worker" in self.own_splits
         traits = Traits(False, by_rank=by_rank, by_worker=by_worker, own_splits=self.own_splits)
-        return replace(traits, fields=_labelled(self.items))
+        return replace(traits, fields=_labelled(self.items), replays=True)
 
     def _details(self) -> dict[str, int]:
         return {} if "rank" in self.own_splits else {"data": digest(self.items)}
@@ -210,18 +221,13 @@ class Iterated(Node):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         describe, index = "item {}".format, (state or 0) - 1
-        if pass_index and _is_stuck_in_one_order(self.items):
-            warnings.warn(
-                "a shuffled Hugging Face stream repeats its order until its own set_epoch() is "
-                "called. Call that too, or shuffle in the chain.",
-                stacklevel=1,
-            )
         # Shares of a source that splits itself are numbered alike, and must not draw alike.
-        rank = (ranks.of_group() or ranks.of_environment())[0] if self.traits.by_rank else 0
+        rank = ranks.own()[0] if self.traits.by_rank else 0
         share = (ctx.worker if self.traits.by_worker else 0, rank)
         first_key = derive(pass_index, *share) >> 1 if any(share) else pass_index << 40
+        items = self.seeder(ctx).each(pass_index, lambda _: self._of_pass(pass_index))
         try:
-            for index, item in islice(enumerate(self.items), state or 0, None):
+            for index, item in islice(enumerate(items), state or 0, None):
                 if not index and ctx.workers > 1 and not self.traits.by_worker:
                     self._compare_with_other_workers(item, ctx, pass_index)
                 yield Element(_own(item), first_key + index, Origin(describe, index), index + 1)
@@ -229,24 +235,25 @@ class Iterated(Node):
             error.add_note(f"in {type(self.items).__name__}, on {describe(index + 1)}")
             raise
 
+    def _of_pass(self, pass_index: int) -> Iterable[Any]:
+        """The iterable, told the pass if it or its sampler has a `set_epoch`."""
+        items = self.items
+        if is_a(items, "datasets", "IterableDataset"):  # its epoch is shared among the workers
+            items = copy.deepcopy(items)
+        for part in (items, getattr(items, "sampler", None)):
+            if callable(set_epoch := getattr(part, "set_epoch", None)):
+                set_epoch(pass_index)
+        return items
+
     def _compare_with_other_workers(self, first: Any, ctx: Context, pass_index: int) -> None:
         key = derive(_glimpse(first))
         if ctx.first_value(f"{ctx.branch} {pass_index}", key) != key:
-            warnings.warn(
-                f"a {type(self.items).__name__} starts with another item in each worker. If it "
-                "splits itself by worker, split_by_worker() now loses data: pass "
-                "already_split='worker' to from_iterable(). If it shuffles, samples are lost and "
-                "repeated: give it one seed, or shuffle in the chain.",
-                stacklevel=1,
+            raise UsageError(
+                f"a {type(self.items).__name__} starts with another item in each worker, so "
+                "split_by_worker() would lose data. If it splits itself by worker, pass "
+                "already_split='worker' to from_iterable(). If it shuffles, give it one seed, or "
+                "shuffle in the chain."
             )
-
-
-def _is_stuck_in_one_order(items: Any) -> bool:
-    """Whether a Hugging Face stream shuffles itself, and is still in its own epoch 0."""
-    step = getattr(items, "_ex_iterable", None)
-    while step is not None and "Shuffled" not in type(step).__name__:
-        step = getattr(step, "ex_iterable", None)
-    return step is not None and not items.epoch
 
 
 @node
@@ -305,8 +312,8 @@ class Read(Node):
     def reads_patches(self) -> bool:
         return self.dataset.is_random
 
-    def block_size(self) -> int:
-        return self.dataset.block_size()
+    def read_hints(self) -> ReadHints:
+        return self.dataset.read_hints()
 
     def identity(self) -> int:
         return derive(self.dataset.identity, len(self.dataset), *sorted(self.dataset.columns))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import field, replace
 from typing import Any
 
@@ -19,12 +19,17 @@ from .._util.randomness import derive
 from ..core.collate import uncollate
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record
-from ..core.plan import Applied, Context, Element, Plan, Rows, gather
+from ..core.plan import Applied, Context, Element, Origin, Plan, Rows, gather
+from ..core.shuffling import rotate, shuffle_blocks
 from ..errors import UsageError
 from .node import Node, PassThrough, Reordering, Stage, node
 from .traits import Traits
 
 WORKER_SPLIT = "split_by_worker()"
+
+
+class Repeated(Origin):
+    """The origin of an item that only pads a rank's share of a stream."""
 
 
 @node
@@ -40,6 +45,8 @@ class SplitByRank(Stage):
     lanes: int | None = None
     """Fixed shares, which give the items of a pass in turn. Ranks take those items in turn too, so
     a lane stays with one rank, and equal global batches hold the same items on any number."""
+    by_default: bool = field(default=False, repr=False, compare=False)
+    """Whether the user left the remainder to us, so that it is padded only where that helps."""
     inherited: tuple[int, int] | None = field(default=None, repr=False, compare=False)
     """What torch.distributed said in the process that pickled this: spawned workers have none."""
 
@@ -103,8 +110,8 @@ class SplitByRank(Stage):
         in_order = (self.lanes or world) == 1 or (self.takes_turns and saved.takes_turns)
         return count // world if in_order else 0
 
-    def keeping_remainder(self) -> Stage:
-        return replace(self, remainder="keep")
+    def keeping_remainder(self) -> SplitByRank:
+        return replace(self, remainder="keep", by_default=False)
 
     def on_whole_files(self) -> Stage:
         if self.mask is not None:
@@ -113,7 +120,7 @@ class SplitByRank(Stage):
                 "them, or put split_by_rank() after the reader."
             )
         # Padding with a file would repeat all its samples, and still not keep ranks in step.
-        return self.keeping_remainder() if self.remainder == "pad" else self
+        return replace(self, remainder="keep") if self.remainder == "pad" else self
 
     def _length_from(self, count: int, ctx: Context) -> int:
         return self.length_of(count, *self._turn(ctx))
@@ -140,13 +147,28 @@ class SplitByRank(Stage):
         return each + {"pad": extra > 0, "keep": rank < extra, "drop": False}[self.remainder]
 
     def plan(self, ctx: Context) -> Plan:
-        return self.split(self.upstream, ctx, self.takes_turns)
+        return self._settled(ctx).split(self._input, ctx, self.takes_turns)
 
-    def split(self, source: Node, ctx: Context, in_turn: bool) -> Plan:
+    def _settled(self, ctx: Context) -> SplitByRank:
+        return self.keeping_remainder() if self.by_default and ctx.uneven else self
+
+    def _input(self, ctx: Context) -> Plan:
+        """The items to share out. In a chain that shuffles, no rank keeps one range of them."""
+        shares = 1 if self.takes_turns else self.lanes or self.place(ctx)[1]
+        ctx = replace(ctx, shares=shares)
+        plan, traits = self.upstream.plan(ctx), self.upstream.traits
+        if shares == 1 or traits.permuted or not (traits.shuffled or ctx.shuffled):
+            return plan
+        if ctx.window and not traits.shuffled:  # with a fixed key: later seeds may differ by rank
+            return shuffle_blocks(plan, ctx, derive(self.name))
+        return rotate(plan, -(-plan.length // shares))
+
+    def split(self, source: Callable[[Context], Plan], ctx: Context, in_turn: bool) -> Plan:
+        """This rank's share of what `source` plans."""
         rank, world = self.place(ctx)
         ctx = replace(ctx, mask=self.mask)
         # A shuffle upstream would read ahead for all ranks, or in one lane alone.
-        plan = source.plan(ctx if (self.lanes or world) == 1 else replace(ctx, read_ahead=None))
+        plan = source(ctx if (self.lanes or world) == 1 else replace(ctx, read_ahead=None))
         if world == 1 and self.mask is None and not self.lanes:
             return plan
         total = self.lanes or world
@@ -158,11 +180,11 @@ class SplitByRank(Stage):
         salt = derive("repeat", "lanes") if self.lanes else derive("repeat", rank, world)
         # A rank's one repeat of its own sample keeps the draws that checkpoints know. Repeats draw
         # anew where they can be much of the data: on ranks with no sample, and among patches.
-        draws_anew = self.lanes or not counts.all() or source.reads_patches
+        draws_anew = self.lanes or not counts.all() or self.reads_patches
 
         @functools.cache
         def salted() -> Plan:
-            return source.plan(replace(ctx, read_ahead=None, salt=salt))
+            return source(replace(ctx, read_ahead=None, salt=salt))
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
@@ -186,10 +208,10 @@ class SplitByRank(Stage):
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         elements = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
         rank, world = self._turn(ctx)
-        for element, valid in _turns(elements, rank, world, self.remainder):
-            element = (
-                element if valid else element._replace(key=derive("repeat", rank, element.key))
-            )
+        for element, valid in _turns(elements, rank, world, self._settled(ctx).remainder):
+            if not valid:
+                key = derive("repeat", rank, element.key)
+                element = element._replace(key=key, origin=Repeated(*element.origin))
             yield (
                 element
                 if self.mask is None
@@ -261,6 +283,33 @@ class SplitByWorker(PassThrough):
         if "worker" in self.upstream.traits.own_splits:
             return elements
         return (element for element, _ in _turns(elements, ctx.worker, ctx.workers, "keep"))
+
+
+def evaluated_split(chain: Node, ctx: Context) -> SplitByRank | None:
+    """The split whose repeats a `batch` after `chain` leaves out, since nothing is shuffled."""
+    traits = chain.traits
+    while chain.one_to_one and chain.inputs:
+        (chain,) = chain.inputs
+    if traits.shuffled or ctx.shuffled or ctx.full_batches or not isinstance(chain, SplitByRank):
+        return None
+    pads = chain.by_default and chain.remainder == "pad" and not (ctx.uneven or chain.takes_turns)
+    return chain if pads and chain.place(ctx)[1] > 1 else None
+
+
+def has_equal_steps(chain: Node, ctx: Context) -> bool:
+    """Whether all ranks get as many items, but for a remainder that the user keeps."""
+    traits = chain.traits
+    if traits.indexed or traits.endless or not traits.by_rank:
+        return True
+    if chain.output_length(ctx) is not None:
+        return True
+    if chain.splits_by == "rank" and "rank" not in chain.inputs[0].traits.own_splits:
+        return True
+    if chain.splits_by == "rank" or not chain.inputs:  # a source that splits itself
+        return isinstance(getattr(next(chain.nodes()), "items", None), Sized)
+    if isinstance(chain, Stage) and not (chain.batcher is chain or chain.keeps_count(ctx)):
+        return False
+    return all(has_equal_steps(source, ctx) for source in chain.inputs)
 
 
 def _turns(

@@ -21,11 +21,17 @@ class Traits:
     """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
     repeats: bool = False
     """Whether one pass holds several of its source's."""
+    replays: bool = False
+    """Whether starting within a pass reads all of the pass up to there."""
+    by_epoch: bool = False
+    """Whether the items depend on the epoch's number, and not only on their pass."""
     scheduled: bool = False
     """Whether what an item is depends on when it comes, so that ranks must take items in turn."""
     lanes: int | None = None
     """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
     shuffled: bool = False
+    permuted: bool = False
+    """Whether each pass has its own order, in which any item may come anywhere."""
     chosen: bool = False
     """Whether the items are a choice among the samples of the source."""
     bucketed: bool = False

@@ -38,8 +38,8 @@ class Zip(Combined):
 
     def context_of(self, ctx: Context, number: int) -> Context:
         # Inputs that are given one seed shuffle alike, in blocks of one size, and so stay aligned.
-        seed, block = derive(ctx.seed, self.name, number), ctx.block or self.block_size()
-        return self.sources[number].seeded(replace(ctx, seed=seed, block=block))
+        seed, layout = derive(ctx.seed, self.name, number), ctx.layout or self.read_hints()
+        return self.sources[number].seeded(replace(ctx, seed=seed, layout=layout))
 
     def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
         finite = min(self.sources, key=lambda source: source.traits.endless)
@@ -108,7 +108,7 @@ class Zip(Combined):
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)
-            parts = [plan.select(passes * plan.length + indexes) for plan in plans]
+            parts = [plan.select(passes * self._stride(plan, length) + indexes) for plan in plans]
             records = [rows.items.fields for rows in parts if isinstance(rows.items, Record)]
             if len(records) == len(parts):
                 fields = _side_by_side(records)
@@ -121,6 +121,10 @@ class Zip(Combined):
             return parts[0].with_items(items)
 
         return replace(joint_plan(plans, length, select), padding=min(p.padding for p in plans))
+
+    def _stride(self, plan: Plan, length: int) -> int:
+        """How far a pass moves an input on. An endless one goes on where it stopped."""
+        return length
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         states, paired = state or [None] * len(self.sources), self._paired(ctx)

@@ -97,5 +97,3 @@ def test_profile_advises_only_what_is_not_done_and_keeps_the_items():
     assert "Nothing" in numbers.split_by_worker().map(slow, threads=2).profile().advice
     assert "workers" not in numbers.filter(slow).profile().advice
     assert "threads=" not in numbers.map(slow, seed_globals=True).profile().advice
-    drawing = numbers.map(lambda x: slow(np.random.rand())).profile().advice
-    assert "seed_globals=True" in drawing and "threads=" not in drawing

@@ -9,8 +9,6 @@ from support.chains import epoch_of, flat, on_workers, run
 
 import shardpipes as sp
 
-pytestmark = pytest.mark.filterwarnings("ignore:ranks may yield")
-
 
 def npy_shards(folder, counts):
     start = 0

@@ -170,7 +170,6 @@ def test_a_replacement_may_come_from_a_source_with_other_fields(unsplit, tmp_pat
     assert run(decoded.batch(10)) == run(decoded.filter(len).batch(10))
 
 
-@pytest.mark.filterwarnings("ignore:ranks may yield")
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("place", range(4))
 def test_no_replacement_is_valid_wherever_the_split_stands(unsplit, place, streamed):

@@ -377,9 +377,7 @@ def test_a_rank_fetches_little_more_than_its_share(tmp_path, monkeypatch):
 
     def share(shards):
         split = shards.shuffle_shards().split_by_rank(rank=1, world_size=8)
-        return [
-            batch["input_ids"] for batch in split.read_tokens().pack(4096).shuffle(200).batch(8)
-        ]
+        return [batch["input_ids"] for batch in split.read_tokens().pack(4096).batch(8)]
 
     with file_server(tmp_path) as server:
         fetched = share(sp.list_shards(f"{server.url}/a.bin", cache_dir=tmp_path / "cache"))

@@ -1,7 +1,8 @@
 """What should be random is, and belongs to the item."""
 
 import random
-import warnings
+from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -26,16 +27,33 @@ class Noisy:
         return draw_all(index)
 
 
+class NoisyInGroups(Noisy):
+    def __getitems__(self, indexes):
+        return list(map(draw_all, indexes))
+
+
+class NoisyStream:
+    def __iter__(self):
+        return map(draw_all, range(6))
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "build",
     [
+        lambda: NUMBERS.map(draw_all),
         lambda: NUMBERS.map(draw_all, seed_globals=True),
-        lambda: NUMBERS.filter(str).map(draw_all, seed_globals=True),
-        lambda: sp.from_iterable(Noisy(), seed_globals=True),
+        lambda: NUMBERS.map(draw_all).prefetch(3),
+        lambda: NUMBERS.filter(str).map(draw_all).prefetch(2).map(list).prefetch(2),
+        lambda: NUMBERS.flat_map(lambda item: map(draw_all, "a")),
+        lambda: NUMBERS.batch(2, collate=draw_all),
+        lambda: sp.from_iterable([{"x": 1}] * 8).decode({"x": draw_all}).map(itemgetter("x")),
+        lambda: sp.from_iterable(Noisy()),
+        lambda: sp.from_iterable(NoisyInGroups()),
+        lambda: sp.from_iterable(NoisyStream()),
     ],
 )
-def test_seeded_globals_belong_to_the_item_and_are_restored(build):
+def test_draws_from_global_generators_belong_to_the_item_and_leave_no_trace(build):
     def seed():
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
 
@@ -49,43 +67,105 @@ def test_seeded_globals_belong_to_the_item_and_are_restored(build):
     assert_resumes_everywhere(build)
 
 
-def test_torchvision_in_real_workers_gives_the_same_with_seed_globals():
+@pytest.mark.filterwarnings("error")
+def test_torchvision_in_real_workers_gives_the_same():
     v2 = pytest.importorskip("torchvision.transforms.v2")
     images = sp.from_iterable([torch.arange(256, dtype=torch.uint8).view(1, 16, 16)] * 6)
-    pipe = images.split_by_worker().map(v2.RandomCrop(4), seed_globals=True)
+    pipe = images.split_by_worker().map(v2.RandomCrop(4))
     assert run(pipe.loader(2)) == epoch_of(pipe, 0) != epoch_of(pipe, 1)
-    assert "seed_globals=True" in str(images.map(v2.RandomCrop(4)).check())
+    assert pipe.check().problems == []
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-@pytest.mark.parametrize(
-    "build",
-    [
-        NUMBERS.map,
-        NUMBERS.filter,
-        lambda fn: NUMBERS.map(fn, threads=2).batch(2).prefetch(2),
-        lambda fn: NUMBERS.batch(2, collate=fn),
-        lambda fn: sp.from_iterable([{"x": 1}]).decode({"x": fn}),
-    ],
-)
-def test_a_draw_from_a_global_generator_warns_once(build, draw):
-    pipe = build(draw)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run(pipe), run(pipe)
-    assert ["seed_globals=True" in str(warning.message) for warning in caught] == [True]
+def test_filter_and_apply_repeat_their_draws(draw):
+    numbers = sp.from_iterable(range(40))
+    assert_resumes_everywhere(lambda: numbers.filter(lambda x: draw(x) < 0.5))
+    assert_resumes_everywhere(lambda: numbers.apply(lambda items: map(draw, items)))
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("end", [lambda pipe: pipe, lambda pipe: pipe.filter(str).batch(7)])
+def test_a_function_that_first_draws_late_is_seeded_too(draw, end):
+    def build(**options):
+        return end(sp.from_iterable(range(300)).map(lambda x: x % 99 < 98 or draw(x), **options))
+
+    assert run(build()) == run(build(seed_globals=True))
+
+
+def test_a_function_that_does_not_draw_is_not_seeded():
+    seeds = run(sp.from_iterable(range(100)).map(lambda _: torch.initial_seed()))
+    assert seeds[20:] == [torch.initial_seed()] * 80
+
+
+MODULE_RNG = np.random.default_rng(0)
+
+
+class Owner:
+    def __init__(self, rng, draw):
+        self.steps = [{"rng": rng, "draw": draw}]
+
+    def __call__(self, _):
+        return float(self.steps[0]["draw"](self.steps[0]["rng"]))
+
+
+class LikeAlbumentations:
+    def set_random_seed(self, seed):
+        self.rng = np.random.default_rng(seed)
+
+    def __call__(self, _):
+        return self.rng.random()
+
+
+class LikeMonai:
+    def set_random_state(self, seed=None, state=None):
+        self.R = np.random.RandomState(seed)
+
+    def __call__(self, _):
+        return self.R.rand()
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_training_loop_may_draw():
-    assert len([draw_all(item) for item in NUMBERS.map(abs).prefetch(2)]) == 8
+@pytest.mark.parametrize(
+    "fn",
+    [
+        Owner(np.random.default_rng(0), np.random.Generator.random),
+        Owner(np.random.RandomState(0), np.random.RandomState.rand),
+        Owner(random.Random(0), random.Random.random),
+        Owner(torch.Generator(), lambda rng: torch.rand((), generator=rng)),
+        lambda _: MODULE_RNG.random(),
+        LikeAlbumentations(),
+        partial(lambda item, transform: transform(item), transform=LikeMonai()),
+    ],
+)
+def test_a_generator_that_a_transform_owns_is_seeded_for_each_item(fn):
+    pipe = sp.from_iterable(range(20)).split_by_worker().map(fn)
+    loader = torch.utils.data.DataLoader(pipe, batch_size=None, num_workers=2)
+    first, second = run(loader), run(loader)
+    assert len({*first, *second}) == 40
+    pipe.resume(1, 13)
+    assert run(pipe) == second[13:]
 
 
-def test_seed_globals_cannot_share_the_generators_with_threads():
-    with pytest.raises(sp.UsageError, match="DataLoader workers"):
-        NUMBERS.map(draw_all, seed_globals=True, threads=2)
-    with pytest.warns(UserWarning, match="beside your training"):
-        run(NUMBERS.map(draw_all, seed_globals=True).prefetch(1))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fn", [abs, draw_all])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_training_loop_that_draws_beside_a_thread_is_not_disturbed(fn, device):
+    def train(items):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return [(item, [draw_all(0) for _ in range(50)]) for item in items]
+
+    pipe = sp.from_iterable(range(30)).map(fn)
+    assert train(pipe.prefetch(4).loader(device=device)) == train(epoch_of(pipe, 0))
+
+
+def test_a_function_may_run_a_pipe_with_threads_of_its_own():
+    inner = sp.from_iterable([{"x": 1}] * 4).decode({"x": draw_all}, threads=2).prefetch(2)
+    assert run(NUMBERS.map(lambda _: len(epoch_of(inner, 0)))) == [4] * 8
+
+
+def test_a_function_that_draws_gives_up_its_threads():
+    with pytest.warns(UserWarning, match="runs without threads"):
+        assert run(NUMBERS.map(draw_all, threads=2)) == run(NUMBERS.map(draw_all))
 
 
 @pytest.mark.filterwarnings("error")
@@ -107,22 +187,9 @@ def test_the_repeats_that_pad_ranks_draw_their_own_patches(tmp_path, volumes):
     assert len(set(patches)) == len(patches) == 12 * -(-volumes // 4)
 
 
-@pytest.mark.filterwarnings("ignore:ranks may yield")
 def test_the_repeats_that_pad_a_stream_draw_anew():
     shares = [NUMBERS.take(1).filter(str).split_by_rank(rank=r, world_size=4) for r in range(4)]
     assert len({share.random_map(lambda _, rng: rng.random()).peek() for share in shares}) == 4
-
-
-def test_the_seed_that_every_dataloader_draws_gives_no_warning(recwarn):
-    def source(**options):
-        return sp.from_iterable(torch.utils.data.DataLoader(range(6), batch_size=None, **options))
-
-    assert list(source().map(abs)) == list(range(6))
-    assert len(list(sp.mix([source(), source()], [1, 1], until="first"))) >= 6
-    assert not recwarn
-    for pipe in (source(shuffle=True), source().map(lambda x: torch.rand(2))):
-        with pytest.warns(UserWarning, match="draws from the global generators"):
-            list(pipe)
 
 
 def test_a_repeat_keeps_the_draws_of_stored_orders_unless_ranks_share_its_sample():
@@ -134,9 +201,16 @@ def test_a_repeat_keeps_the_draws_of_stored_orders_unless_ranks_share_its_sample
     assert first == repeat and len({draws(1, rank)[0] for rank in range(4)}) == 4
 
 
-def test_repeats_that_share_their_draws_give_a_warning():
-    images = sp.from_iterable([{"image": np.zeros((9, 9, 3), np.uint8)}])
-    for pipe in (images.decode({"image": sp.RandomResizedCrop(4)}), images.random_map(slice)):
-        with pytest.warns(UserWarning, match=r"Put repeat_each\(\) first"):
-            pipe.repeat_each(2).peek()
-    assert images.decode({"image": sp.Resize(4)}).repeat_each(2).check().problems == []
+@pytest.mark.filterwarnings("error")
+def test_repeat_each_draws_anew_in_the_stages_before_it(tmp_path):
+    sp.write_npy(tmp_path / "a.npy", np.random.default_rng(0).random((3, 200, 200), "f4"))
+    pixels = np.random.default_rng(0).integers(0, 256, (90, 90, 3), np.uint8)
+    images = sp.from_iterable([{"image": pixels}] * 3)
+    for pipe in [
+        sp.list_shards(tmp_path).shuffle_shards().read_npy(patch=(4, 4)),
+        images.decode({"image": sp.RandomResizedCrop(4)}),
+        images.map(draw_all),
+    ]:
+        assert len(set(map(str, run(pipe.repeat_each(4))))) == 12
+    with pytest.raises(sp.UsageError, match=r"Put repeat_each\(\) first"):
+        images.filter(bool).random_map(slice).repeat_each(2)

@@ -93,11 +93,9 @@ def test_shuffle_shards_keeps_uneven_blocks_whole(tmp_path, world):
     shards, bare = sp.list_shards(tmp_path), Format("bare", [".bare"], None, open_bare)
     orders = []
     for epoch, rank in itertools.product(range(2), range(world)):
-        share = shards.split_by_rank(remainder="keep", rank=rank, world_size=world)
-        order = flat(epoch_of(share.shuffle_shards().read(bare).batch(7), epoch), "x")
-        assert all(
-            b == a + 1 or b in starts or b == min(order) for a, b in itertools.pairwise(order)
-        )
+        share = shards.shuffle_shards().split_by_rank(remainder="keep", rank=rank, world_size=world)
+        order = flat(epoch_of(share.read(bare).batch(7), epoch), "x")
+        assert all(b == a + 1 or b in starts for a, b in itertools.pairwise(order))
         orders += order
     assert (
         sorted(orders[:61]) == sorted(orders[61:]) == list(range(61)) != orders[:61] != orders[61:]

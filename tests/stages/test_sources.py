@@ -1,6 +1,7 @@
 """Users' own datasets, iterables and readers."""
 
 import pytest
+import torch
 from support.chains import flat, run
 from torch.utils.data import IterableDataset, Subset, get_worker_info
 
@@ -52,18 +53,24 @@ def test_a_hugging_face_stream_is_recognised():
 
 
 @pytest.mark.filterwarnings("error:a shuffled Hugging")
-def test_a_hugging_face_stream_that_repeats_its_shuffle_is_noticed():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_wrapped_stream_follows_our_epoch(workers):
     import datasets
 
     rows = datasets.Dataset.from_dict({"i": range(12)}).to_iterable_dataset(num_shards=4)
-    shuffled = rows.shuffle(seed=0).map(dict)
-    plain, pipe = sp.from_iterable(rows), sp.from_iterable(shuffled)
-    assert list(plain) == list(plain)
-    first = list(pipe)
-    with pytest.warns(UserWarning, match="its own set_epoch"):
-        assert list(pipe) == first
-    shuffled.set_epoch(2)
-    assert list(pipe) != first
+    sampler = torch.utils.data.DistributedSampler(range(12), num_replicas=1, rank=0)
+    for source in [
+        rows.shuffle(seed=0).map(dict),
+        torch.utils.data.DataLoader([{"i": i} for i in range(12)], None, sampler=sampler),
+        torch.utils.data.DataLoader([{"i": i} for i in range(12)], None, shuffle=True),
+    ]:
+        pipe = sp.from_iterable(source).split_by_worker()
+        loader = pipe.loader(workers)
+        first, second = ([row["i"] for row in loader] for _ in range(2))
+        assert sorted(first) == sorted(second) == list(range(12)) and first != second
+        pipe.set_epoch(0)
+        assert [row["i"] for row in loader] == first
 
 
 @pytest.mark.parametrize("join", [sp.concat, sp.mix])

@@ -94,13 +94,8 @@ def test_ranks_come_from_the_environment_as_late_as_possible(monkeypatch):
         run(pipe)
     monkeypatch.setenv("RANK", "2")
     assert run(pipe) == [7, 8, 9, 7]
-    with pytest.warns(UserWarning, match="Add split_by_rank"):
-        run(numbers)
-    with pytest.warns(UserWarning, match="limit_epoch"):
-        run(pipe.filter(bool))
 
 
-@pytest.mark.filterwarnings("ignore:ranks may yield")
 def test_own_readers_get_whole_files_and_none_twice(tmp_path):
     for number in range(5):
         (tmp_path / f"{number}.txt").write_text(f"{number}a {number}b")
@@ -227,8 +222,7 @@ def test_joined_lists_of_files_are_one_list(tmp_path):
     files = sp.concat([sp.list_shards(tmp_path / "c.npy"), sp.list_shards(tmp_path / "[ab].npy")])
     assert flat(files.read_npy().batch(3), "data") == list(b"cab")
     shares = [files.split_by_rank(rank=rank, world_size=2) for rank in range(2)]
-    with pytest.warns(UserWarning, match="limit_epoch"):
-        assert [len(run(share.flat_map(lambda shard: [0]))) for share in shares] == [2, 1]
+    assert [len(run(share.flat_map(lambda shard: [0]))) for share in shares] == [2, 1]
 
 
 @pytest.mark.parametrize("source", [numbers, stream])

@@ -7,7 +7,7 @@ from support.peer_writers import make_tar
 
 import shardpipes as sp
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:ranks may yield")
+pytestmark = pytest.mark.filterwarnings("error")
 
 STAGES = {
     "workers": (lambda pipe: pipe.split_by_worker(), 2),

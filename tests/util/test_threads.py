@@ -80,7 +80,8 @@ def test_a_rank_that_is_bound_to_its_own_cores_keeps_them(machine):
 
 
 def test_a_spawned_worker_learns_the_ranks_of_its_parents_group(machine):
-    machine.setattr(ranks, "of_group", lambda group=None: (0, 4))
+    machine.setattr(ranks, "of_job", lambda: (0, 4))
+    machine.setattr(ranks, "store_address", lambda: None)
     pipe = sp.from_iterable(range(4)).split_by_rank().map(lambda _: ranks.on_machine())
     assert list(pipe.loader(1, multiprocessing_context="spawn")) == [4]
 

@@ -94,7 +94,7 @@ def test_a_pipe_is_written_as_its_first_epoch(tmp_path):
         sp.write_paged(shuffled.repeat(), tmp_path / "endless")
 
 
-@pytest.mark.filterwarnings("error", "ignore:ranks may yield")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("streamed", [False, True])
 def test_the_chosen_epoch_and_rank_are_written(tmp_path, monkeypatch, streamed):
     def split(**place):

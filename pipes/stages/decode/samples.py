@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._util.seeding import Seeder
 from ..._util.threads import for_each
 from ...codecs import tv_tensors as tv
 from ...codecs.decoder import (
@@ -49,6 +50,10 @@ class _Function(BytesDecoder):
     releases_gil = True  # Not known, but the libraries that such functions call mostly do.
 
     fn: Callable[[Any], Any]
+    seeder: Seeder
+
+    def decode(self, source: Any, key: int = 0, out: Any = None) -> Any:
+        return self.seeder.call(key, super().decode, source)
 
     def load(self, data: Any) -> Any:
         return self.fn(data)
@@ -66,10 +71,11 @@ class SampleDecoder:
         seed: int,
         tv_tensors: bool = False,
         followed: frozenset[str] = frozenset(),
+        drawn: frozenset[str] = frozenset(),
     ) -> None:
         self._followed, self._extended = followed, dict[Any, SampleDecoder]()
         self._chosen, self._stored, self._kinds = chosen, stored, kinds
-        self._allow_pickle, self._seed = allow_pickle, seed
+        self._allow_pickle, self._seed, self._drawn = allow_pickle, seed, drawn
         self._fields: dict[Any, FieldDecoder | None] = {}
         self.links = Links(chosen, self._parser, tv_tensors)
         self.required = list(dict.fromkeys([*chosen, *sorted(self.links.fields)]))
@@ -89,7 +95,9 @@ class SampleDecoder:
         found = self._chosen.get(name, default)
         if isinstance(found, Target):
             return None if _is_image(default) else default
-        return found if isinstance(found, Decoder | None) else _Function(found)
+        if isinstance(found, Decoder | None):
+            return found
+        return _Function(found, Seeder([found], self._seed, self._drawn))
 
     def _field(self, name: Any) -> FieldDecoder | None:
         follows, kind = name in self.links.followers, self._kinds.get(name, str(name))
@@ -136,7 +144,9 @@ class SampleDecoder:
         if targets not in self._extended:
             others = self._allow_pickle, self._seed, self.links.tv_tensors, self._followed
             chosen = {**self._chosen, **dict(targets)}
-            self._extended[targets] = SampleDecoder(chosen, self._stored, self._kinds, *others)
+            self._extended[targets] = SampleDecoder(
+                chosen, self._stored, self._kinds, *others, self._drawn
+            )
         return self._extended[targets]
 
     def of_rows(self, rows: Rows, threads: int) -> Lazy:

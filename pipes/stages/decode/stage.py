@@ -95,6 +95,7 @@ class Decode(Stage):
         for name in [*traits.fields, *decoders[0].required]:
             if specs := [found.spec for decoder in decoders if (found := decoder.field(name))]:
                 fields[name] = common_spec(specs)
+        traits = replace(traits, by_epoch=traits.by_epoch or bool(schedules))
         return replace(traits, indexed=traits.indexed and self.on_error != "skip", fields=fields)
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
@@ -175,7 +176,7 @@ class Decode(Stage):
         }
         left = (name for name in ctx.masks if is_image(traits.kinds.get(name, name)))
         chosen = dict.fromkeys(sorted(left)) | chosen
-        options = self.allow_pickle, key, self.tv_tensors, ctx.followed
+        options = self.allow_pickle, key, self.tv_tensors, ctx.followed, ctx.drawn
         return SampleDecoder(chosen, traits.fields, traits.kinds, *options)
 
     def advice(self, chain: Node) -> list[str]:

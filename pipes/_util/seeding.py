@@ -1,0 +1,153 @@
+"""Makes users' code draw by the item, whichever generator it uses.
+
+Seeding takes time, and most functions never draw. So a function's first calls run with every
+generator seeded, and show which ones it uses; later calls seed only those. A function that first
+draws later is caught by the iteration, which then starts again from that item, with `drawn`.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from . import global_rng
+from .background import consumer_waits
+from .global_rng import Rng
+from .randomness import derive
+from .threads import ordered_map
+
+T = TypeVar("T")
+
+ALL = frozenset(rng.name for rng in global_rng.global_generators())
+_WATCHED_CALLS = 8
+
+
+class _Session(NamedTuple):
+    saved: dict[int, Any]
+    """The states to put back, by the generator's number."""
+    marks: list[object]
+    """Those of the global generators once they were seeded, if this call is watched."""
+
+
+class Seeder:
+    """Seeds the calls of one stage's functions in one iteration.
+
+    Args:
+        functions: The user's code, which is searched for generators of its own.
+        root: The stage's key.
+        drawn: The global generators that are known to be in use.
+    """
+
+    def __init__(self, functions: Sequence[Any], root: int, drawn: Set[str] = frozenset()) -> None:
+        self._functions, self._root, self._drawn = functions, root, drawn
+        self._watched = _WATCHED_CALLS
+        self.active = bool(functions)
+        """Whether calls still need seeding. If not, the caller may bypass this object."""
+
+    @functools.cached_property
+    def _generators(self) -> list[Rng]:
+        return global_rng.global_generators() + global_rng.owned_generators(self._functions)
+
+    @functools.cached_property
+    def _used(self) -> list[int]:
+        """The generators that it draws from. Its own count from the start."""
+        return [n for n, rng in enumerate(self._generators) if rng.name in {"", *self._drawn}]
+
+    @property
+    def draws(self) -> bool:
+        """Whether the functions are known to use a generator."""
+        return self.active and bool(self._used)
+
+    def call(self, key: int, fn: Callable[..., T], *arguments: Any) -> T:
+        """`fn(*arguments)`, with the generators seeded for the item `key`."""
+        if not self.active:
+            return fn(*arguments)
+        session = self._enter(key, {})
+        try:
+            return fn(*arguments)
+        finally:
+            self._exit(session)
+
+    def each(
+        self, key: int, fn: Callable[[Iterator[Any]], Iterable[T]], source: Iterable[Any] = ()
+    ) -> Iterator[T]:
+        """The items of `fn(source)`, which draws as if the generators were seeded once for it."""
+        states: dict[int, Any] = {}
+        session: _Session | None = None
+
+        def pause() -> None:
+            nonlocal session
+            if session:
+                states.update((n, self._generators[n].get()) for n in session.saved)
+                self._exit(session)
+            session = None
+
+        def resume() -> None:
+            nonlocal session
+            session = self._enter(key, states) if self.active else None
+
+        def inputs() -> Iterator[Any]:
+            pause()
+            for item in source:
+                resume()
+                yield item
+                pause()
+            resume()
+
+        resume()
+        try:
+            for item in fn(inputs()):
+                pause()
+                yield item
+                resume()
+        finally:
+            pause()
+
+    def map(self, fn: Callable[[T], Any], items: Iterable[T], threads: int) -> Iterator[Any]:
+        """`ordered_map` of a function that uses `call`, but on this thread if it draws."""
+        source = iter(items)
+        if threads and self.active:
+            self._watched = min(self._watched, 1)
+            yield from ordered_map(fn, islice(source, 1), 0)
+            if self.draws:
+                warnings.warn(
+                    "a function draws from a generator that all threads would share, so it runs "
+                    "without threads=. Use DataLoader workers, or draw from random_map()'s rng.",
+                    stacklevel=1,
+                )
+        yield from ordered_map(fn, source, 0 if self.active else threads)
+
+    def _enter(self, key: int, states: dict[int, Any]) -> _Session:
+        """Take the generators over: seed them, or put them back into `states`."""
+        consumer_waits(block=self.draws)
+        generators, key = self._generators, derive(self._root, key)
+        global_rng.acquire()
+        watching = self._watched > 0 and consumer_waits(block=False)
+        session = _Session({}, [])
+        try:
+            for number in range(len(generators)) if watching else self._used:
+                rng = generators[number]
+                session.saved[number] = rng.get()
+                if number in states:
+                    rng.set(states[number])
+                else:
+                    rng.seed(key if rng.name else derive(key, number))
+            if watching:
+                session.marks.extend(rng.mark() for rng in generators if rng.name)
+        except BaseException:
+            self._exit(session)
+            raise
+        return session
+
+    def _exit(self, session: _Session) -> None:
+        for number, mark in enumerate(session.marks):
+            if number not in self._used and self._generators[number].mark() != mark:
+                self._used.append(number)
+        for number, state in session.saved.items():
+            self._generators[number].set(state)
+        self._watched -= 1
+        self.active = self._watched > 0 or bool(self._used)
+        global_rng.release()

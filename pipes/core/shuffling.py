@@ -1,0 +1,172 @@
+"""Shuffles of a plan: first of blocks, so that reads are long, then within windows of many blocks.
+
+A batch of sorted data is only as mixed as its window has blocks from different places. So where a
+window shuffle follows, `shuffle_blocks` spreads the blocks evenly, and says in `ReadHints.window`
+how many items make enough of them. The figures below decide orders, which checkpoints count on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from .._util.arrays import Ints, divide, groups
+from .._util.randomness import derive, permutation
+from .blocks import (
+    Order,
+    Permutation,
+    even_blocks,
+    interleaved,
+    stratified,
+    uneven_blocks,
+    within_runs,
+)
+from .plan import Context, Plan, Rows
+from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints, request_window
+
+_FEWEST_BLOCKS = 256  # in a window and in a rank's share,
+_MOST_BLOCKS = 1024  # and up to these
+_WINDOW_BYTES = 256 << 20  # while they fit into this
+_BAND_BYTES = 2 << 30  # of large blocks, such as row groups, that are in use at a time
+
+
+def shuffle_blocks(plan: Plan, ctx: Context, key: int, block: int | None = None) -> Plan:
+    """Permute the blocks of each pass: those of `block` items, or else the ones that suit."""
+    count, hints = plan.length - plan.padding, ctx.layout or plan.hints
+    if block:
+        order, hints = even_blocks(count, block, key), replace(plan.hints, window=0)
+    elif ctx.window and count and (hints.block > 1 or hints.block_starts is not None):
+        order, block, window = _spread(count, hints, ctx.shares, key)
+        hints = replace(plan.hints, block=max(2, block), window=window)
+    else:
+        order, hints = _whole_blocks(count, hints, key, permutation), plan.hints
+    return replace(reordered(plan, order), hints=replace(hints, block_starts=None))
+
+
+def _whole_blocks(count: int, hints: ReadHints, key: int, permute: Permutation) -> Order:
+    if hints.block_starts is None or hints.block_starts[-1] != count:
+        return even_blocks(count, hints.block, key, permute)
+    return uneven_blocks(hints.block_starts, key, permute)
+
+
+def _spread(count: int, hints: ReadHints, shares: int, key: int) -> tuple[Order, int, int]:
+    """An order for a window shuffle to finish, the size of its blocks, and that of a window."""
+    stored = hints.stored_bytes
+    usual = max(1, min(hints.block, MAX_BLOCK, 2 * BLOCK_BYTES // stored))
+    window = usual * min(max(_WINDOW_BYTES // (usual * stored), _FEWEST_BLOCKS), _MOST_BLOCKS)
+    piece = max(1, min(usual, count // (_FEWEST_BLOCKS * shares))) if shares > 1 else usual
+    if piece == hints.block:
+        order = _whole_blocks(count, hints, key, stratified)
+    elif usual == hints.block or count * stored <= _BAND_BYTES:
+        order = even_blocks(count, piece, key, stratified)
+    else:  # large blocks are unpacked whole, so only as many are cut at once as a cache can keep
+        most = max(hints.block, min(_FEWEST_BLOCKS * hints.block, _BAND_BYTES // stored))
+        bands = shares * -(-count // (shares * most))
+        whole = _whole_blocks(count, hints, key, stratified)
+        order = interleaved(whole, count, -(-count // bands), piece, key)
+    return order, piece, min(window, count)
+
+
+def rotate(plan: Plan, step: int) -> Plan:
+    """Start each pass `step` items further on."""
+    count = plan.length - plan.padding
+    rotated = reordered(plan, lambda pass_index, indexes: (indexes + pass_index * step) % count)
+    return replace(rotated, hints=replace(plan.hints, block_starts=None))
+
+
+def even_window(count: int, most: int, wanted: int = 0) -> int:
+    """Windows have nearly one size, so that the last is not left small and poorly mixed.
+
+    Args:
+        count: The items of a pass.
+        most: The largest size, unless `wanted` is larger.
+        wanted: About the size that mixes well.
+    """
+    windows = -(-count // most)
+    if wanted:
+        windows = min(windows, (2 * count + wanted) // (2 * wanted))
+    return max(1, -(-count // max(1, windows)))
+
+
+def shuffle_early(plan: Plan, ctx: Context) -> Plan:
+    """Mix the blocks here, for a later shuffle that cannot widen its window enough to do it.
+
+    The key is fixed, since ranks must agree here even if that shuffle has a seed for each.
+    """
+    if not ctx.window or plan.hints.window <= ctx.window or plan.lanes:
+        return plan
+    size = even_window(plan.length - plan.padding, ctx.window, plan.hints.window)
+    return shuffle_windows(plan, ctx, size, derive("early"))
+
+
+def shuffle_windows(plan: Plan, ctx: Context, size: int, key: int) -> Plan:
+    """Permute one window of `size` items after another, and read each ahead in file order."""
+    count = plan.length - plan.padding
+
+    @functools.lru_cache(4)
+    def order_of(pass_index: int, window: int) -> Callable[[Ints], Ints]:
+        length = min(size, count - window * size)
+        lanes = plan.lanes or [plan.rank]
+        return _in_lanes(length, [derive(key, lane, pass_index, window) for lane in lanes])
+
+    read_ahead = ctx.read_ahead if plan.hints.suit_window(size) else None
+    latest = (-1, -1)
+
+    def enter(pass_index: int, window: int, start: int) -> None:
+        nonlocal latest
+        if not read_ahead or window * size >= count or (pass_index, window) <= latest:
+            return
+        latest, first = (pass_index, window), pass_index * plan.length + window * size
+        job = request_window(
+            plan.hints,
+            range(start, min(size, count - window * size)),
+            lambda slots: first + order_of(pass_index, window)(slots),
+            lambda positions: plan.select(positions).items,
+        )
+        read_ahead(job)
+
+    def of_window(pass_index: int, window: int, slots: Ints) -> Ints:
+        enter(pass_index, window, int(slots.min()))
+        if slots.max() >= size // 2:
+            enter(pass_index, window + 1, 0)
+        return order_of(pass_index, window)(slots)
+
+    def order(pass_index: int, indexes: Ints) -> Ints:
+        return within_runs(indexes, size, functools.partial(of_window, pass_index))
+
+    hints = replace(plan.hints.scattered(), requested=plan.hints.requested or bool(read_ahead))
+    return replace(reordered(plan, order), hints=hints)
+
+
+def _in_lanes(length: int, keys: list[int]) -> Callable[[Ints], Ints]:
+    """A permutation of items that lanes give in turn, which keeps each in its lane."""
+    lanes = len(keys)
+    orders = [permutation(len(range(n, length, lanes)), key) for n, key in enumerate(keys)]
+
+    def order(slots: Ints) -> Ints:
+        indexes, which = divide(slots, lanes)
+        for lane, where in groups(which):
+            indexes[where] = orders[lane](indexes[where])
+        return indexes * lanes + which
+
+    return order if lanes > 1 else orders[0]
+
+
+def reordered(plan: Plan, order: Order) -> Plan:
+    """`order` permutes each pass. Padding stays last, where a restore can drop it."""
+
+    def of_pass(pass_index: int, indexes: Ints) -> Ints:
+        if not plan.padding:
+            return order(pass_index, indexes)
+        last = plan.length - plan.padding - 1
+        if last < 0:
+            return indexes
+        return np.where(indexes > last, indexes, order(pass_index, np.minimum(indexes, last)))
+
+    def select(positions: Ints) -> Rows:
+        return plan.select(within_runs(positions, plan.length, of_pass))
+
+    return replace(plan, select=select)

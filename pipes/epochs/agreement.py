@@ -1,0 +1,126 @@
+"""Refuses what would make ranks repeat samples, lose them or hang. No rank waits for another."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._util import ranks
+from .._util.randomness import derive
+from ..checkpoints.fingerprint import data_of
+from ..core.plan import Context
+from ..errors import UsageError
+from ..stages.node import Node
+from ..stages.split import has_equal_steps
+
+_MOST_ORDERS = 256  # that ranks compare in one job
+
+
+def check_split(chain: Node, ctx: Context) -> None:
+    """Raise if the ranks would each load everything, or wait for each other for ever."""
+    traits = chain.traits
+    if traits.indexed and next(chain.nodes()).shard_list:  # a list of files, not samples
+        return
+    if not traits.by_rank:
+        # Rank 0 may well be alone in looking at all data, as when it validates.
+        if ranks.several() and (traits.shuffled or ranks.own()[0]):
+            raise UsageError(
+                "every rank would yield the same samples. Add split_by_rank() to the chain. If "
+                "this rank should load all of them, add split_by_rank(rank=0, world_size=1)."
+            )
+        return
+    split = chain.rank_split
+    among_several = ranks.several() and (split is None or split.place(ctx)[1] > 1)
+    may_differ = split is not None and split.remainder == "keep" and not split.by_default
+    if (
+        among_several
+        and torch.is_grad_enabled()
+        and not (may_differ or has_equal_steps(chain, ctx))
+    ):
+        raise UsageError(
+            "the ranks of this stream may have different numbers of steps, which hangs training. "
+            "End the chain with limit_epoch(n). If no rank waits for another, as in inference, "
+            'iterate under torch.no_grad(), or pass split_by_rank(remainder="keep").'
+        )
+
+
+def compared(
+    items: Iterator[Any], chain: Node, ctx: Context, epoch: int, ahead: int
+) -> Iterator[Any]:
+    """The same items. Raise if the next rank shares out the data in another order.
+
+    Each rank logs in the job's store how far it has come in each order. Two ranks disagree if each
+    has gone far in an order in which the other has not; one may just be ahead, or have looked at a
+    batch.
+
+    Args:
+        ahead: How many items a worker may make that the training loop never takes.
+    """
+    split = chain.rank_split
+    if ctx.worker or not (split and chain.traits.shuffled and ranks.store_address()):
+        return items
+    rank, world = split.place(ctx)
+    if world == 1 or (rank, world) != ranks.own() or not has_equal_steps(chain, ctx):
+        return items
+    shared = list(split.upstream.nodes())
+    seed = ctx.seed if split.upstream.traits.shuffled else 0
+    order = f"{epoch} {derive(seed, *(s.call() for s in shared if s.name != 'with_seed')):x}"
+    name = f"{derive(data_of(chain), *(stage.name for stage in chain.nodes())):x}"
+
+    def report(count: int) -> None:
+        with contextlib.suppress(dist.DistError):  # the rank that holds the store has ended
+            ours, theirs = _exchange(name, rank, world, order, count * ctx.workers)
+            _compare(ours, theirs, (2 + 2 * ahead) * ctx.workers, rank, (rank + 1) % world)
+
+    def reporting() -> Iterator[Any]:
+        count = 0
+        for count, item in enumerate(items, 1):
+            if not count & (count - 1):
+                report(count)
+            yield item
+            del item  # so that its memory can serve the next
+        report(count)
+
+    return reporting()
+
+
+def _exchange(
+    name: str, rank: int, world: int, order: str, count: int
+) -> tuple[dict[str, int], dict[str, int]]:
+    """Add to this rank's log, and return it with the next rank's."""
+    if (store := ranks.store()) is None:
+        return {}, {}
+    keys = [ranks.store_key(f"{name}/{number}") for number in (rank, (rank + 1) % world)]
+    ours, theirs = (json.loads(store.compare_set(key, "", "{}")) for key in keys)
+    if max(len(ours), len(theirs)) >= _MOST_ORDERS:
+        return {}, {}
+    ours[order] = max(count, ours.get(order, 0))
+    store.set(keys[0], json.dumps(ours))
+    return ours, theirs
+
+
+def _compare(ours: dict[str, int], theirs: dict[str, int], slack: int, *numbers: int) -> None:
+    # Counts are logged at powers of two, so the true one may be twice as large.
+    alone = [
+        [int(order.split()[0]) for order, n in log.items() if n > 4 * other.get(order, 0) + slack]
+        for log, other in [(ours, theirs), (theirs, ours)]
+    ]
+    if not all(alone):
+        return
+    if alone[0][0] == alone[1][0]:
+        raise UsageError(
+            "ranks {} and {} shuffle with different seeds before split_by_rank(), so they repeat "
+            "some samples and lose others. Use one seed; ranks draw differently anyway.".format(
+                *numbers
+            )
+        )
+    raise UsageError(
+        f"rank {numbers[0]} has run epoch {alone[0][0]} in place of rank {numbers[1]}'s epoch "
+        f"{alone[1][0]}, so they repeat some samples and lose others. Every iter() starts an "
+        "epoch: look at a batch with pipe.peek(), or call pipe.set_epoch(epoch) on all ranks."
+    )
