@@ -14,3 +14,7 @@ class DataError(PipeError):
 
 class UsageError(PipeError, ValueError):
     """A wrong argument or an impossible order of stages. The message names the fix."""
+
+
+class DecodeError(DataError):
+    """A value that its decoder cannot read, which `decode(on_error=)` could skip."""

@@ -21,6 +21,7 @@ from .stages.files import ReadStreamed, shard_stages, whole_files
 from .stages.node import rebase
 from .stages.sources import Read
 
+_GDS_OPTIONS = ("device", "output", "fallback", "verify")
 Fields = Sequence[str] | None
 # Not `Self`: editors built on Jedi take that for this class, and offer no stages after a reader.
 P = TypeVar("P", bound="ReaderMethods")
@@ -54,9 +55,8 @@ class ReaderMethods(Runner):
         >>> list(sp.list_shards("a.npy").read("npy", index_field="at", field="x"))
         [{'x': 5, 'at': 0}, {'x': 6, 'at': 1}]
         """
-        chosen = format_named(format)
         shared = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
-        return self._read(ReaderMethods.read, chosen, {**shared, **options})
+        return self._read(ReaderMethods.read, format_named(format), {**shared, **options})
 
     def read_paged(
         self: P,
@@ -77,8 +77,7 @@ class ReaderMethods(Runner):
         >>> list(sp.list_shards("texts").read_paged(["x"]))
         [{'x': 0}, {'x': 1}, {'x': 2}]
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(ReaderMethods.read_paged, "paged", arguments)
+        return self._read(ReaderMethods.read_paged, "paged", locals())
 
     def read_paged_gds(
         self: P,
@@ -107,13 +106,11 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("vecs").read_paged_gds().batch(4).peek()["x"].device  # doctest: +SKIP
         device(type='cuda', index=0)
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        gds = {"device": device, "output": output, "fallback": fallback, "verify": verify}
-        return self._read(ReaderMethods.read_paged_gds, "paged", arguments, gds)
+        return self._read(ReaderMethods.read_paged_gds, "paged", locals())
 
     def read_npy(
         self: P,
-        field: str = "data",
+        field: str | Sequence[str] = "data",
         *,
         stacked: bool = True,
         patch: Sequence[int] | None = None,
@@ -130,6 +127,7 @@ class ReaderMethods(Runner):
 
         Args:
             field: The name of the array in each sample, unless `list_shards` was given a dict.
+                A list stands for `fields`, which other readers take first.
             stacked: If false, each file is one sample.
             patch: Read only a random patch of this size from the last axes.
             around: Points of shape (samples, points, axes of the patch). A patch then holds a
@@ -147,14 +145,11 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("scans.npy").read_npy("scan", patch=(8, 8)).batch(4).peek()["scan"].shape
         torch.Size([4, 8, 8])
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
-        npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
-        npy |= {"around": around, "offset": offset}
-        return self._read(ReaderMethods.read_npy, "npy", {**arguments, **npy})
+        return self._read(ReaderMethods.read_npy, "npy", locals())
 
     def read_npy_gds(
         self: P,
-        field: str = "data",
+        field: str | Sequence[str] = "data",
         *,
         stacked: bool = True,
         patch: Sequence[int] | None = None,
@@ -184,11 +179,7 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("scans.npy").read_npy_gds().peek()["data"].device  # doctest: +SKIP
         device(type='cuda', index=0)
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
-        npy = {"field": field, "stacked": stacked, "patch": patch, "dtype": dtype, "shape": shape}
-        npy |= {"around": around, "offset": offset}
-        gds = {"device": device, "output": output, "fallback": fallback}
-        return self._read(ReaderMethods.read_npy_gds, "npy", {**arguments, **npy}, gds)
+        return self._read(ReaderMethods.read_npy_gds, "npy", locals())
 
     def read_tokens(
         self: P,
@@ -196,6 +187,7 @@ class ReaderMethods(Runner):
         *,
         bos_id: int | None = None,
         eos_id: int | None = None,
+        fields: Fields = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -208,6 +200,7 @@ class ReaderMethods(Runner):
             dtype: The type of the tokens in files that have neither a header nor an index.
             bos_id: The token that starts each document, as in llm.c's files.
             eos_id: The token that ends each document, as in nanoGPT's files.
+            fields: Read only these fields.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -217,9 +210,7 @@ class ReaderMethods(Runner):
         >>> [document["input_ids"].tolist() for document in documents]
         [[5, 6, 0], [7, 0]]
         """
-        arguments = {"fields": None, "index_field": index_field, "window": window}
-        tokens = {"dtype": dtype, "bos_id": bos_id, "eos_id": eos_id}
-        return self._read(ReaderMethods.read_tokens, "tokens", {**arguments, **tokens})
+        return self._read(ReaderMethods.read_tokens, "tokens", locals())
 
     def read_tar(
         self: P,
@@ -250,9 +241,7 @@ class ReaderMethods(Runner):
         >>> list(sp.list_shards("cat.tar").read_tar().decode())
         [{'__key__': 'cat', 'txt': 'a cat'}]
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        tar = {"index": index, "dotted_keys": dotted_keys, "merge": merge}
-        return self._read(ReaderMethods.read_tar, "tar", {**arguments, **tar})
+        return self._read(ReaderMethods.read_tar, "tar", locals())
 
     def read_mds(
         self: P,
@@ -279,10 +268,7 @@ class ReaderMethods(Runner):
         >>> list(sp.list_shards("index.json").read_mds())  # MDSWriter writes such files
         [{'x': 7}]
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(
-            ReaderMethods.read_mds, "mds", {**arguments, "allow_pickle": allow_pickle}
-        )
+        return self._read(ReaderMethods.read_mds, "mds", locals())
 
     def read_beton(
         self: P,
@@ -304,8 +290,7 @@ class ReaderMethods(Runner):
         >>> list(sp.list_shards("a.beton").read_beton())
         [{'label': 7}]
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(ReaderMethods.read_beton, "beton", arguments)
+        return self._read(ReaderMethods.read_beton, "beton", locals())
 
     def read_parquet(
         self: P,
@@ -326,8 +311,7 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("a.parquet").read_parquet().batch(2).peek()
         {'x': tensor([1, 2]), 'text': ['a', 'b']}
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(ReaderMethods.read_parquet, "parquet", arguments)
+        return self._read(ReaderMethods.read_parquet, "parquet", locals())
 
     def read_arrow(
         self: P,
@@ -348,14 +332,13 @@ class ReaderMethods(Runner):
         >>> list(sp.list_shards("a.arrow").read_arrow())
         [{'x': 1}, {'x': 2}]
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(ReaderMethods.read_arrow, "arrow", arguments)
+        return self._read(ReaderMethods.read_arrow, "arrow", locals())
 
     def read_jsonl(
         self: P,
         fields: Fields = None,
         *,
-        index: bool = True,
+        index: bool | Literal["auto"] = "auto",
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -364,6 +347,7 @@ class ReaderMethods(Runner):
         Args:
             fields: Give only these fields.
             index: If false, stream the files, and do not read them whole to find their lines.
+                If true, refuse files that can only be streamed.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -372,25 +356,103 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("a.jsonl").read_jsonl().batch(2).peek()
         {'x': tensor([1, 2]), 'text': ['a', None]}
         """
-        arguments = {"fields": fields, "index_field": index_field, "window": window}
-        return self._read(ReaderMethods.read_jsonl, "jsonl", {**arguments, "index": index})
+        return self._read(ReaderMethods.read_jsonl, "jsonl", locals())
+
+    def read_csv(
+        self: P,
+        fields: Fields = None,
+        *,
+        columns: Sequence[str] | None = None,
+        types: Mapping[str, Literal["int", "float", "bool", "str"]] | None = None,
+        delimiter: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        quotes: bool | None = None,
+        encoding: str | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """The rows of CSV and TSV files. A column of numbers gives numbers, and any other text.
+
+        Args:
+            fields: Read only these columns.
+            columns: The names of all columns, for files without a header.
+            types: For columns whose cells would mislead, such as numbers that are codes.
+            delimiter: One character, if it is not clear.
+            decimal: The decimal mark, if it is not clear.
+            quotes: If false, a quote is a character like any other, as in many TSV files.
+            encoding: Such as "cp1252", if the files are not UTF-8, UTF-16 or UTF-32.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import pathlib, shardpipes as sp
+        >>> _ = pathlib.Path("a.csv").write_text("x;text\\n1,5;a\\n2;b")
+        >>> list(sp.list_shards("a.csv").read_csv())
+        [{'x': 1.5, 'text': 'a'}, {'x': 2.0, 'text': 'b'}]
+        """
+        return self._read(ReaderMethods.read_csv, "csv", locals())
+
+    def read_lines(
+        self: P,
+        fields: Fields = None,
+        *,
+        encoding: str | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """Each line of text files, empty ones too, as the field `text` without its line break.
+
+        Args:
+            fields: Read only these fields.
+            encoding: Such as "cp1252", if the files are not UTF-8, UTF-16 or UTF-32.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items.
+
+        >>> import pathlib, shardpipes as sp
+        >>> _ = pathlib.Path("a.txt").write_text("one\\ntwo\\n")
+        >>> list(sp.list_shards("a.txt").read_lines())
+        [{'text': 'one'}, {'text': 'two'}]
+        """
+        return self._read(ReaderMethods.read_lines, "lines", locals())
+
+    def read_zip(
+        self: P,
+        fields: Fields = None,
+        *,
+        dotted_keys: bool = False,
+        merge: Mapping[str, Sequence[str]] | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+    ) -> P:
+        """The members of zip files, grouped into samples as in `read_tar`.
+
+        Args:
+            fields, dotted_keys, merge, index_field, window: As for `read_tar`.
+
+        >>> import zipfile, shardpipes as sp
+        >>> with zipfile.ZipFile("cat.zip", "w") as archive:
+        ...     archive.writestr("cat.txt", "a cat")
+        >>> list(sp.list_shards("cat.zip").read_zip().decode())
+        [{'__key__': 'cat', 'txt': 'a cat'}]
+        """
+        return self._read(ReaderMethods.read_zip, "zip", locals())
 
     def _read(
-        self: P,
-        method: Callable[..., Any],
-        format: Format | str,
-        arguments: Mapping[str, Any],
-        gds: Mapping[str, Any] | None = None,
+        self: P, method: Callable[..., Any], format: Format | str, arguments: Mapping[str, Any]
     ) -> P:
-        """Put the samples in the place of the files, and the stages so far after them."""
+        """Put the samples in the place of the files, and the stages so far after them.
+
+        `arguments` are those of `method`, by name. The format gets those that are its own.
+        """
         files, stages = shard_stages(self._chain, method.__name__)
-        typed = {**arguments, **(gds or {})}
-        if isinstance(format, Format):
-            typed["format"] = format.name
-        calls = (*self._calls, typed_call(method, typed))
-        options = dict(arguments)
+        options = {name: value for name, value in arguments.items() if name != "self"}
+        named = {"format": format.name} if isinstance(format, Format) else {}
+        calls = (*self._calls, typed_call(method, options | named))
+        if not isinstance(options.get("field", ""), str) and format == "npy":
+            options |= {"field": "data", "fields": options["field"]}  # as other readers start
         fields, index_field, window = (options.pop(n) for n in ("fields", "index_field", "window"))
         seed = check_seed(options.pop("seed", None))
+        for_gpu = _GDS_OPTIONS if method.__name__.endswith("_gds") else ()
+        gds = {name: options.pop(name) for name in for_gpu if name in options}
         shards = files.by_field or list(files.items)
         data = open_any(shards, format, fields=fields_to_open(fields, window), **options)
         if isinstance(data, Streamed):

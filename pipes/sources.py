@@ -15,6 +15,7 @@ from .formats.arrow.in_memory import rows_of_table
 from .formats.files.folders import ImageTree
 from .formats.files.labels import Classes, ClassNames, LabelType
 from .formats.files.lists import open_list
+from .formats.files.zipped import IN_ZIP, ZippedTree
 from .formats.registry import find_sources
 from .pipe import Pipe
 from .stages.combine import Concat
@@ -81,7 +82,8 @@ def image_folder(
     reads, and skips hidden files and files of other types.
 
     Args:
-        root: A folder that holds one folder for each class.
+        root: A folder that holds one folder for each class; a zip of one; or such a folder in a
+            zip, as in "pets.zip/train".
         classes: The names of labels 0, 1, 2..., or a file with one on each line. Classes may then
             be empty or absent. By default, label `i` is the `i`-th folder in sorted order.
         extra_extensions: Take these files too, such as `[".heic"]` for a decoder of your own.
@@ -94,7 +96,9 @@ def image_folder(
     1
     """
     known = None if classes is None else Classes.given(classes)
-    tree = ImageTree(os.path.abspath(os.path.expanduser(root)), known, extra_extensions)
+    path = os.path.abspath(os.path.expanduser(root))
+    zipped = IN_ZIP.fullmatch(path) and not os.path.isdir(path)
+    tree = (ZippedTree if zipped else ImageTree)(path, known, extra_extensions)
     return Pipe(Read(tree.open_classes()), (f"image_folder({os.fspath(root)!r})",))
 
 

@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import io
 import os
-import re
 import signal
 import sys
 import warnings
@@ -92,8 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    # The writer passes on a reader's error, which says better where the sample is.
-    return re.sub(r"^sample \d+: DataError: ", "", str(error))
+    return str(error)
 
 
 def _explain(message: str, error: BaseException) -> None:

@@ -26,7 +26,7 @@ from tqdm import tqdm
 from .._util.threads import fair_share
 from .._util.wording import counted
 from ..codecs import FullImage, Jpeg, Pixels
-from ..errors import DataError, UsageError
+from ..errors import DecodeError, UsageError
 from ..formats.files.labels import Classes
 from ..formats.paged import MANIFEST
 from ..formats.paged.classes import CLASSES, pack_classes, parse_classes
@@ -156,8 +156,8 @@ def _to_paged(
     except KeyboardInterrupt as error:
         error.add_note(f"{folder.url} keeps its finished shards: repeat the command to go on.")
         raise
-    except DataError as error:
-        if ", field '" in str(error) and not (args.skip_bad or args.append):
+    except DecodeError as error:
+        if not (args.skip_bad or args.append):
             error.add_note("To leave out bad images instead, add --skip-bad and --overwrite.")
         raise
     if not written.finished:

@@ -29,7 +29,7 @@ from . import doctor_files, doctor_gpu, options
 from .report import in_bytes, print_table, version_of
 
 _CORE = ("shardpipes", "torch", "numpy", "pillow", "simplejpeg")
-_OPTIONAL = ("obstore", "webdataset", "zstandard", "cramjam", "torchdata")
+_OPTIONAL = ("obstore", "webdataset", "backports.zstd", "cramjam", "torchdata")
 _LITTLE_SHARED_MEMORY = 1 << 30
 _FEW_FILES = 256
 _MANY_SHARDS = 1024

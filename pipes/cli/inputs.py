@@ -92,14 +92,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     options.add_storage(parser)
     add = parser.add_argument_group(
-        "shards (paged, npy, tar, MDS, beton, Parquet, Arrow, JSON Lines, tokens)"
+        "shards (paged, npy, tar, zip, MDS, beton, Parquet, Arrow, CSV, JSON Lines, text, tokens)"
     ).add_argument
     add("--fields", type=options.names, metavar="A,B", help="read only these fields")
     add("--file-per-sample", action="store_true", help="npy: each file is one sample")
     add("--dtype", metavar="TYPE", help="npy: the files are bare numbers of this type")
     add("--dotted-keys", action="store_true", help="tar: a key ends at the last dot, not the first")
     add("--allow-pickle", action="store_true", help="MDS: load pickled fields, if you trust them")
-    add("--rows", action="store_true", help="JSON Lines: lines are samples, not a list of files")
+    add("--rows", action="store_true", help="lines of text are samples, not a list of files")
     add = parser.add_argument_group("folders of images").add_argument
     add(
         "--extra-extensions", type=options.names, default=(), metavar=".A,.B", help="take these too"
@@ -128,8 +128,6 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
         try:
             format, dataset = "list", open_list(path, classes or Classes(), **given)
         except (DataError, UsageError) as error:
-            if path.suffix.lower() not in (*JSONL.suffixes, ".json"):
-                raise
             raise type(error)(f"{error} If its lines are the samples, pass --rows.") from None
     else:
         root = os.path.abspath(path)
@@ -176,21 +174,25 @@ def _open_shards(args: argparse.Namespace) -> Input:
         "stacked": False if args.file_per_sample else None,
         "dtype": args.dtype,
         "dotted_keys": args.dotted_keys or None,
+        "delimiter": args.delimiter,
+        "encoding": args.encoding,
         "allow_pickle": args.allow_pickle or None,
     }
     settings = {name: value for name, value in given.items() if value is not None}
     sources = _by_field(args.sources) or args.sources
     shards = find_sources(sources, storage_options=args.storage_options)
     try:
-        format = JSONL.name if args.rows else detect(shards, settings).name
+        format = detect(shards, settings).name
     except UsageError:
+        format = JSONL.name if args.rows else ""
+    if not format:
         assert isinstance(shards, list)
         raise DataError(
             f"{shards[0].path} is not a paged, npy, tar, MDS, beton, Parquet or Arrow file. Give "
             f"a folder of images, a local list ({', '.join(_LISTS)}), or a pattern that matches "
             "shards only. Files of bare numbers need --dtype, and JSON Lines of other names --rows."
-        ) from None
-    data = open_any(shards, JSONL if args.rows else None, fields=args.fields, **settings)
+        )
+    data = open_any(shards, JSONL if format == JSONL.name else None, fields=args.fields, **settings)
     if isinstance(data, Dataset):
         return Input(format, data, Pipe(Read(data), ()))
     return Input(format, data, Pipe(ReadStreamed(ShardList(list(data.shards)), data), ()))

@@ -16,6 +16,8 @@ from .._util.wording import counted
 from ..errors import DataError, UsageError
 from ..formats.paged import MANIFEST, UNFINISHED
 from ..formats.registry import find_shards, format_of, open_any
+from ..formats.text import CSV, LINES
+from ..formats.zip import ZIP
 from ..sources import list_shards
 from ..storage.names import redact
 from . import options
@@ -33,7 +35,9 @@ def run(args: argparse.Namespace) -> int:
         report = writing.verify(args.dataset, storage_options=args.storage_options)
     except UsageError:
         shards = find_shards(args.dataset, storage={"storage_options": args.storage_options})
-        if (format := format_of(shards[0])) not in ("parquet", "arrow", "jsonl"):
+        claiming = (each.name for each in (CSV, LINES, ZIP) if each.claims(shards[0], {}))
+        format = format_of(shards[0]) or next(claiming, None)
+        if format not in ("parquet", "arrow", "jsonl", "csv", "lines", "zip"):
             raise
         report = _read_through(args, format)
     if args.json:

@@ -5,19 +5,21 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from typing import Any, BinaryIO
 
 from .._util.validate import import_optional
 from ..errors import DataError
 
+ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _MAGIC = re.compile(
     rb"(?P<gz>\x1f\x8b\x08)|(?P<bz2>BZh)|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # pzstd starts with a skippable frame
 )
-_ZSTD_WINDOW = 1 << 31  # the most that `zstd --long` writes
+_ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_ZSTD_WINDOW_LOG = 31  # the most that `zstd --long` writes
 _PIECE = 64 << 10
-_ZSTD_PIECE = 4 << 10  # unpacks to 128 MiB at most
 _ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, MemoryError, zlib.error, lzma.LZMAError)
 
 
@@ -34,9 +36,10 @@ class Inflated(io.RawIOBase):
         self._errors = _ERRORS
         self._inner: Any
         if codec == "zstd":
-            zstandard = import_optional("zstandard", "mds", f"{path}, compressed with zstd,")
-            self._errors += (zstandard.ZstdError,)
-            self._inner = _Zstd(stream, zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW))
+            zstd = import_optional(_ZSTD_MODULE, "mds", f"{path}, compressed with zstd,")
+            self._errors += (zstd.ZstdError,)
+            options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
+            self._inner = zstd.open(stream, options=options)
         else:
             openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": _Xz}
             self._inner = openers[codec](stream)
@@ -55,33 +58,6 @@ class Inflated(io.RawIOBase):
         except self._errors as error:
             raise undecodable(self._path, self._codec, error) from error
         return data
-
-
-class _Zstd:
-    """zstd frames end to end. `stream_reader` takes a cut frame for the end of the file."""
-
-    def __init__(self, stream: BinaryIO | io.BufferedIOBase, decompressor: Any) -> None:
-        self._stream, self._new_frame = stream, decompressor.decompressobj
-        self._frame, self._unpacked = self._new_frame(), io.BytesIO()
-
-    def read(self, size: int) -> bytes:
-        parts = []
-        while size and ((data := self._unpacked.read(size)) or self._unpack()):
-            parts.append(data)
-            size -= len(data)
-        return b"".join(parts)
-
-    def _unpack(self) -> bool:
-        """Unpack one more piece, if there is one."""
-        packed = self._frame.unused_data or self._stream.read(_ZSTD_PIECE)
-        if not packed:
-            if self._frame.eof:
-                return False
-            raise EOFError("it ends within a frame")
-        if self._frame.eof:
-            self._frame = self._new_frame()
-        self._unpacked = io.BytesIO(self._frame.decompress(packed))
-        return True
 
 
 class _Xz:

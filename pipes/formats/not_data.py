@@ -10,6 +10,12 @@ from ..errors import DataError, PipeError, UsageError
 from ..storage import Shard, list_files
 from ..storage.shard import is_command, is_local, name_of, open_file
 
+NOTES = re.compile(
+    r"(readme|licen[cs]e|notice|_success)(\.\w+)?|(sizes|_info|stats|metadata|index)\.json|.*\.md"
+    r"|paged-classes\.txt|dataset_info\.json|_(common_)?metadata",
+    re.IGNORECASE,
+)
+"""The names of files that describe the data beside them."""
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _POINTER_SIZES = range(120, 160)
 _PROBED_FILES = 16  # a clone without its large files has nothing but pointers

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,22 +23,19 @@ from .arrow import ARROW, PARQUET
 from .beton import BETON
 from .format import Format
 from .jsonl import JSONL
-from .not_data import check_no_pointers, check_no_table_log
+from .not_data import NOTES, check_no_pointers, check_no_table_log
 from .npy import NPY
 from .paged.manifest import unfinished
 from .tar import TAR
+from .text import CSV, LINES
 from .tokens import TOKENS
+from .zip import ZIP
 
 Shards = Sequence[Shard] | Mapping[str, Sequence[Shard]]
 """The files of a dataset, or those of each of its fields."""
 
 _MAGIC_BYTES = 512
 _PROBED_FILES, _PROBE_BYTES = 4, 16 << 10
-_NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|_success)(\.\w+)?|(sizes|_info|stats|metadata|index)\.json|.*\.md"
-    r"|paged-classes\.txt|dataset_info\.json|_(common_)?metadata",
-    re.IGNORECASE,
-)
 
 
 def _unfinished_write(marker: Shard) -> list[Shard]:
@@ -58,7 +54,7 @@ _PAGED = Format(
 # Tar is first, as its files start with a member's name, which may look like another magic.
 _BUILT_IN = {
     format.name: format
-    for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL, TOKENS)
+    for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL, TOKENS, CSV, LINES, ZIP)
 }
 _formats = dict(_BUILT_IN)
 
@@ -319,5 +315,5 @@ def _without_side_files(files: list[Shard]) -> list[Shard]:
     return [
         file
         for file, name, (_, format) in zip(data, names, suffixes, strict=True)
-        if name not in sidecars and (format or not (name in stems or _NOTES.fullmatch(name)))
+        if name not in sidecars and (format or not (name in stems or NOTES.fullmatch(name)))
     ]

@@ -16,7 +16,7 @@ from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, Values
 from ..formats.paged.schema import DTYPES, Field, Schema
 from .images import image_file
-from .inputs import Columns, Piece
+from .inputs import Columns, Piece, sample_error
 from .values import FieldError, as_image, has_gaps, packer
 
 SampleNumber = ctypes.c_int64
@@ -156,7 +156,7 @@ def with_origin(piece: Piece, current: SampleNumber | None = None) -> Iterator[S
     except FieldError as error:
         raise DataError(f"sample {current.value}: {error}") from error.__cause__
     except Exception as error:
-        raise DataError(f"sample {current.value}: {type(error).__name__}: {error}") from error
+        raise sample_error(current.value, error) from error
 
 
 def wrong_type(field: Field, value: Any, description: str) -> FieldError:

@@ -22,7 +22,7 @@ from ..core.columns import Arrays
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record, TableField
 from ..core.plan import Context, Plan
-from ..errors import DataError, UsageError
+from ..errors import DataError, DecodeError, UsageError
 from ..formats.paged.classes import LABEL
 from ..formats.paged.schema import Schema
 from ..stages.node import Node
@@ -270,6 +270,14 @@ def _is_numeric(values: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind not in "OSUT"
 
 
+def sample_error(number: int, error: Exception) -> DataError:
+    """The error to raise for one that occurred while reading or encoding a sample."""
+    if isinstance(error, DecodeError):  # it names the sample's own file
+        return DecodeError(str(error))
+    kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
+    return DataError(f"sample {number}: {kind}{error}")
+
+
 def _snapshots(samples: Iterable[Any]) -> Iterator[Any]:
     """Copies of the samples, since a generator may refill one buffer."""
     count = 0
@@ -278,7 +286,7 @@ def _snapshots(samples: Iterable[Any]) -> Iterator[Any]:
             yield snapshot(sample)
             count += 1
     except Exception as error:
-        raise DataError(f"sample {count}: {type(error).__name__}: {error}") from error
+        raise sample_error(count, error) from error
 
 
 def snapshot(value: Any) -> Any:

@@ -117,6 +117,22 @@ def test_a_table_has_the_values_that_its_writer_reads(tmp_path, format, write):
     assert_reads_as(path, format, expected)
 
 
+def test_csv_files_give_the_rows_that_were_written(tmp_path):
+    import datasets
+    import duckdb
+    import polars as pl
+
+    table = pa.table(PLAIN | {"text": [text or "none" for text in PLAIN["text"]]})
+    table.to_pandas().to_csv(tmp_path / "pandas.csv", index=False)
+    table.to_pandas().to_csv(tmp_path / "german.csv", sep=";", decimal=",", index=False)
+    table.to_pandas().to_csv(tmp_path / "pandas.tsv.gz", sep="\t", index=False)
+    pl.from_arrow(table).write_csv(tmp_path / "polars.csv", include_bom=True)
+    duckdb.from_arrow(table).write_csv(str(tmp_path / "duckdb.csv"))
+    datasets.Dataset(table).to_csv(tmp_path / "datasets.csv")
+    for path in tmp_path.iterdir():
+        assert_reads_as(path, "csv", table.to_pylist())
+
+
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
 def test_the_files_of_all_writers_make_one_table(tmp_path, format):
     table = pa.table(COLUMNS.get(format, PLAIN | NESTED | TYPED))

@@ -7,7 +7,7 @@ import io
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -22,12 +22,13 @@ from ...errors import DataError
 from ...storage import File, Files, Shard
 from ...storage.cache import key_of
 from ...storage.file import MemoryFile
-from ...storage.shard import settings_of
+from ...storage.shard import open_file, settings_of
 from .schema import as_numbers, specs_of
 from .unify import as_type
 
 ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 """What pyarrow raises for bad data."""
+Opener = Callable[[Shard], File]
 Piece = tuple[int, int, list[pa.Array]]
 """The number of a bundle of columns, the first of some rows, and their values in each column."""
 RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
@@ -56,12 +57,19 @@ class TableFiles(Files, ABC):
     """The files of one dataset, in one of the two formats."""
 
     name: str
+    variant = ""
+    """Options that change what `cast` gives, for the keys of the cache."""
 
-    def __init__(self, shards: Sequence[Shard], footers: Sequence[Footer]) -> None:
-        super().__init__(shards)
+    def __init__(
+        self, shards: Sequence[Shard], footers: Sequence[Footer], opener: Opener = open_file
+    ) -> None:
+        super().__init__(shards, opener)
         self.footers = footers
         self.casts: Mapping[str, pa.DataType] = {}
         """The common type of each column that some file stores in another, or lacks."""
+
+    def cast(self, array: pa.Array, type: pa.DataType) -> pa.Array:
+        return as_type(array, type)
 
     @staticmethod
     @abstractmethod
@@ -126,7 +134,7 @@ class Unpacking(Chunks):
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
         self._casts = {name: files.casts[name] for name in specs if name in files.casts}
         kinds = (spec.kind for spec in specs.values())
-        key = key_of(layout, pa.__version__, *specs, *kinds, str(self._casts))
+        key = key_of(layout, pa.__version__, *specs, *kinds, str(self._casts), files.variant)
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self.specs = files, files, specs
         self._file_rows = np.diff(self.starts[self._firsts]).tolist()
@@ -184,7 +192,7 @@ class Unpacking(Chunks):
         count = len(next(iter(arrays.values())))
         for name in self._casts.keys() & names:
             if (array := arrays.get(name, pa.nulls(count))).type != RANGE:
-                arrays[name] = as_type(array, self._casts[name])
+                arrays[name] = self._files.cast(array, self._casts[name])
         return [arrays[name] for name in names]
 
 

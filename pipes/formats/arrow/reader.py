@@ -20,7 +20,7 @@ from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
 from ...core.lazy import Lazy
 from ...errors import DataError, UsageError
-from ...storage import File, Shard
+from ...storage import Shard
 from ...storage.cache import key_of
 from ...storage.shard import is_local, open_file, settings_of
 from ..files.columns import ValueColumn
@@ -29,6 +29,7 @@ from .groups import (
     Footer,
     Groups,
     InMemory,
+    Opener,
     TableFiles,
     Unpacked,
     as_data_error,
@@ -63,11 +64,19 @@ def open_tables(
     declared: Mapping[str, Feature] | None = None,
 ) -> Dataset:
     """Open the files of one table. `declared` has features for columns that are stored without."""
-    files = format(shards, _footers(format, shards, fields))
+    return dataset_of(format(shards, read_footers(format, shards, fields)), fields, declared)
+
+
+def dataset_of(
+    files: TableFiles, fields: Sequence[str] | None, declared: Mapping[str, Feature] | None = None
+) -> Dataset:
+    shards = files.shards
     starts = starts_of([sum(footer.counts) for footer in files.footers])
     partitions = _partitions(shards, starts)
     common = _common_columns(files, fields, partitions, declared or {})
-    files.casts = {name: column.type for name, column in common.items() if column.cast}
+    files.casts = {
+        n: column.type for n, column in common.items() if column.cast or n in files.casts
+    }
     types = {name: column.type for name, column in common.items()}
     nulls = {name for footer in files.footers for name in footer.nulls}
     specs = _listing(nulls, {name: column.spec for name, column in common.items()})
@@ -121,14 +130,22 @@ def _table_for(type: pa.DataType, spec: FieldSpec) -> Callable[..., Values]:
     return Runs if offset_type(type) and (spec.dtype or not is_list(type)) else Values
 
 
-def _footers(
-    format: type[TableFiles], shards: Sequence[Shard], fields: Sequence[str] | None
+def read_footers(
+    format: type[TableFiles],
+    shards: Sequence[Shard],
+    fields: Sequence[str] | None,
+    opener: Opener = open_file,
+    variant: str = "",
 ) -> list[Footer]:
-    """One process of a machine reads the footers, and keeps what it needs of them in the cache."""
+    """One process of a machine reads the footers, and keeps what it needs of them in the cache.
+
+    `opener` may give a file that is derived from a shard, in a way that `variant` names.
+    """
     threads = 0 if is_local(shards[0]) else _THREADS
     files = list(map(open_file, shards))
 
-    def read(file: File) -> Footer:
+    def read(shard: Shard) -> Footer:
+        file = opener(shard)
         with as_data_error(file.path, f"cannot be read as {format.name}"):
             footer = format.read_footer(file, fields)
             if min(footer.counts, default=0) < 0 or sum(footer.counts) >> 48:
@@ -139,16 +156,15 @@ def _footers(
         schemas: dict[bytes, int] = {}
         rows = [
             vars(f) | {"schema": schemas.setdefault(f.schema, len(schemas))}
-            for f in ordered_map(read, files, threads)
+            for f in ordered_map(read, shards, threads)
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
 
     asks = any(shard._version is None for shard in shards)  # else a stamp needs no request
     stamps = ordered_map(lambda file: file.stamp, files, threads * asks)
     mapped = all(file.address for file in files)  # only then is it seen whether they are plain
-    key = key_of(
-        _LAYOUT, format.name, pa.__version__, str(mapped), repr(fields and sorted(fields)), *stamps
-    )
+    choices = repr([format.name, variant, mapped, fields and sorted(fields)])
+    key = key_of(_LAYOUT, pa.__version__, choices, *stamps)
     stored = settings_of(shards[0]).cache().get(key, write).data
     texts, rows = json.loads(stored.tobytes())
     schemas = list(map(bytes.fromhex, texts))

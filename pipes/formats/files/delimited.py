@@ -3,7 +3,6 @@
 The first row that names a file tells the delimiter, and the header is looked for above it.
 """
 
-import csv
 import io
 import json
 import re
@@ -15,12 +14,13 @@ from typing import Any
 
 from ..._util.wording import counted, option
 from ...errors import DataError, UsageError
+from ..text.csv_rows import DELIMITERS, csv_rows, given_delimiter, stated_delimiter
+from ..text.stream import encoding_of, not_text
 
 FILE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", "imagename", "img")
 
 _MAX_BYTES = 2 << 30
 _TOP_ROWS = 200
-_DELIMITERS = ",;\t|"
 _MEDIA = r"\.(?:jpe?g|png|webp|bmp|gif|tiff?|p[pgb]m|avif|np[yz]|wav|flac|mp[34]|ogg|dcm|bin)"
 _FILE_NAME = re.compile(rf".+{_MEDIA}", re.IGNORECASE)
 _FILE_THEN_LABEL = re.compile(rf'.+?(?:{_MEDIA}|") +[^\s,;|]\S*', re.IGNORECASE)
@@ -47,15 +47,10 @@ def read_text(path: Path, encoding: str | None = None, errors: str = "strict") -
         raise DataError(f"{path} is past the limit of 2 GiB for a list; split it")
     data = path.read_bytes()
     try:
-        text = data.decode(encoding or json.detect_encoding(data), errors)
-    except LookupError:
-        raise UsageError(f"there is no text encoding {encoding!r}") from None
+        text = data.decode(encoding_of(data, encoding), errors)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{path}, line {line}: this is not {error.encoding} text. Save it as UTF-8 or, for a "
-            f"list of files, name its encoding, such as Excel's: {option('encoding', 'cp1252')}."
-        ) from None
+        raise DataError(f"{path}, line {line}: {not_text(error)}") from None
     if "\0" in text:
         raise DataError(f"{path} holds NUL characters. If it is text, save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip(_INVISIBLE)
@@ -65,11 +60,9 @@ def split_lines(
     path: Path, text: str, delimiter: str | None = None, headings: Collection[str] = FILE_COLUMNS
 ) -> Lines:
     """The rows of delimited text that are not blank, without their trailing empty cells."""
-    delimiter = {"tab": "\t", r"\t": "\t", "space": " "}.get(delimiter or "", delimiter)
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise UsageError(f"{option('delimiter', delimiter)}: give one character, tab or space")
-    if stated := re.match(r'(?i)"?sep=(.)"?[,;\t]*(?=\n)', text):  # Excel's own first line
-        delimiter, text = delimiter or stated[1], text[stated.end() :]
+    delimiter = given_delimiter(delimiter)
+    if stated := stated_delimiter(text):
+        delimiter, text = delimiter or stated, text[text.index("\n") :]
     delimiter = delimiter or _delimiter(path, text[: 1 << 20], headings)
     try:
         return dict(_rows(path, text, delimiter))
@@ -118,7 +111,7 @@ def read_table(
                 f"{counted(len(columns), 'column')}. Quote values that hold the delimiter."
             )
         later = "\n".join(cell.partition("\n")[2] for cell in cells).strip()
-        if later and any(exists(part.strip()) for part in re.split(f"[\n{_DELIMITERS}]", later)):
+        if later and any(exists(part.strip()) for part in re.split(f"[\n{DELIMITERS}]", later)):
             raise DataError(
                 f"{path}, line {line}: quotes join rows into one cell, so their files would be "
                 'lost. Close the quote on this line, and write a quote within a cell as "".'
@@ -130,7 +123,7 @@ def read_table(
 
 def _possible_names(cells: list[str]) -> Iterator[str]:
     """Split a line at every delimiter, in case its own was mistaken."""
-    for part in re.split(f'[\n"{_DELIMITERS}]', "\n".join(cells)):
+    for part in re.split(f'[\n"{DELIMITERS}]', "\n".join(cells)):
         yield from filter(None, (part.strip(), part.strip().rpartition(" ")[0]))
 
 
@@ -175,27 +168,18 @@ def _rows(
         rows = (row.strip(_INVISIBLE).rsplit(None, 1) for row in text.split("\n"))
         yield from ((n, [cell.strip('"') for cell in row]) for n, row in enumerate(rows, 1) if row)
         return
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip(_INVISIBLE) for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise DataError(f"{path}, line {line}: {error}. Check its quotes.") from None
+    for line, row in csv_rows(path, io.StringIO(text), delimiter, strict=strict, skip_spaces=True):
+        cells = [cell.strip(_INVISIBLE) for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield line, cells
 
 
 def _delimiter(path: Path, top: str, headings: Collection[str]) -> str:
     """The one that sets a heading or a file name apart in the earliest row."""
     found: dict[int, list[str]] = {}
-    for delimiter in _DELIMITERS:
+    for delimiter in DELIMITERS:
         for line, cells in islice(_rows(path, top, delimiter, strict=False), _TOP_ROWS):
             if len(cells) > 1 and (_names_file(cells) or _is_header(cells, headings)):
                 found.setdefault(line, []).append(delimiter)
@@ -205,7 +189,7 @@ def _delimiter(path: Path, top: str, headings: Collection[str]) -> str:
         spaced = [t for t in lines if _FILE_THEN_LABEL.fullmatch(t) and t[0] != "#"]
         if not all(_FILE_NAME.fullmatch(line.strip('"')) for line in spaced):
             return " "
-        return max(_DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in lines))
+        return max(DELIMITERS, key=lambda delimiter: sum(delimiter in line for line in lines))
     if len(best := found[min(found)]) > 1:
         raise UsageError(
             f"{path}, line {min(found)}: its cells may be divided by "

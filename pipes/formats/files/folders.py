@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -53,8 +54,6 @@ class ImageTree:
     def open_classes(self) -> Dataset:
         """Open the images in the class folders, in torchvision's order and with its labels."""
         root, classes = self.root, self.classes
-        if not os.path.isdir(root):
-            raise UsageError(f"{root} is not a folder")
         folders, loose = self._entries("")
         if not folders:
             raise UsageError(
@@ -84,7 +83,10 @@ class ImageTree:
                 numbers, labels = classes.numbered(labels, lambda n: os.path.join(root, folders[n]))
             identity = xxhash.xxh3_64_intdigest(numbers.tobytes(), identity)
         column = label_column(np.repeat(numbers, [len(found[each]) for each in folders]), labels)
-        files = file_set(root, names, "image", {"label": column}, identity)
+        return self._dataset(names, column, identity)
+
+    def _dataset(self, names: list[str], label: ValueColumn, identity: int) -> Dataset:
+        files = file_set(self.root, names, "image", {"label": label}, identity)
         return ClassFolders(**vars(files), tree=self)
 
     def open(self) -> Dataset:
@@ -98,28 +100,41 @@ class ImageTree:
         names = ValueColumn([os.fsencode(name).decode(errors="replace") for name in images])
         return from_paths([os.path.join(self.root, name) for name in images], {"name": names})
 
-    def _entries(self, folder: str) -> tuple[list[str], list[str]]:
-        """List the folders and the images directly inside `folder`, sorted, without hidden ones."""
-        path, prefix = os.path.join(self.root, folder), folder and f"{folder}/"
+    def _list(self, folder: str) -> list[tuple[str, bool]]:
+        """List the names directly inside `folder`, each with whether it is a folder."""
+        path = os.path.join(self.root, folder)
+        if not (folder or os.path.isdir(path)):
+            raise UsageError(f"{self.root} is not a folder")
         try:
-            entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+            entries = list(os.scandir(path))
         except OSError as error:
             raise DataError(f"{path} cannot be listed: {error.strerror}") from error
+        found = []
+        for entry in entries:
+            if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
+                found.append((entry.name, False))
+            elif not (folder and Path(path).resolve().is_relative_to(Path(entry).resolve())):
+                found.append((entry.name, True))  # unless a link leads back up
+        return found
+
+    def _entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """List the folders and the images directly inside `folder`, sorted, without hidden ones."""
         given = self.extra_extensions
         given = [given] if isinstance(given, str) else given
         extra = tuple(f".{ending.lstrip('.').lower()}" for ending in given)
-        folders, images = [], []
-        for entry in (entry for entry in entries if not entry.name.startswith(".")):
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                above = (os.path.realpath(path) + "/").startswith(os.path.realpath(entry) + "/")
-                if not (folder and above):  # a link may lead back up
-                    folders.append(prefix + entry.name)
-            elif self.takes(entry.path) or entry.name.lower().endswith(extra):
-                images.append(prefix + entry.name)
-            elif (ending := os.path.splitext(entry.name)[1].lower()) in _OTHER_IMAGES:
+        folders, images, prefix = [], [], folder and f"{folder}/"
+        for name, is_folder in sorted(self._list(folder)):
+            path = f"{self.root}/{prefix}{name}"
+            if name.startswith("."):
+                continue
+            if is_folder:
+                folders.append(prefix + name)
+            elif self.takes(path) or name.lower().endswith(extra):
+                images.append(prefix + name)
+            elif (ending := os.path.splitext(name)[1].lower()) in _OTHER_IMAGES:
                 raise DataError(
-                    f"{entry.path} is an image that decode() cannot read. Convert or move it, or "
-                    f"pass {option('extra_extensions', [*extra, ending])} and decode it yourself."
+                    f"{path} is an image that decode() cannot read. Convert or move it, or pass "
+                    f"{option('extra_extensions', [*extra, ending])} and decode it yourself."
                 )
         return folders, images
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,29 +24,33 @@ from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
 from ...core.lazy import MISSING, Lazy
 from ...core.tables import read_rows
-from ...errors import DataError
+from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
 from ...storage.shard import is_command, is_local, name_of
-from ..compressed import Inflated, codec_of
+from ..compressed import ENDINGS, Inflated, codec_of
 from .index import HEAD, ROW, Summary, bad_rows_of, dtype_of, open_index, summary_of
 from .lines import bad_line, lines, parse
 
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _PARSED = 64  # lines that are read at once when samples are taken one by one
 _REMOTE_SCANS = 16
 _BUFFER_BYTES = 256 << 10
 
 
 def open_jsonl(
-    shards: Sequence[Shard], fields: Sequence[str] | None = None, *, index: bool = True
+    shards: Sequence[Shard],
+    fields: Sequence[str] | None = None,
+    *,
+    index: bool | Literal["auto"] = "auto",
 ) -> Dataset | Streamed:
     """The lines of these files as samples. Without `index`, they are streamed."""
-    check_choice("index", index, True, False)
-    packed = (s for s in shards if is_command(s) or name_of(s).lower().endswith(COMPRESSED))
+    check_choice("index", index, "auto", True, False)
+    packed = (s for s in shards if is_command(s) or name_of(s).lower().endswith(ENDINGS))
     if (first := next(packed, None)) or not index:
         why = (
             f"{first.path} can only be streamed. Unpack it." if first else "Leave out index=False."
         )
+        if index is True:
+            raise UsageError(f"index=True is impossible: {why}")
         return Streamed(shards, partial(_stream, fields=fields), why, _object_fields(shards[0]))
 
     summaries = _summaries(shards)

@@ -23,7 +23,7 @@ from ...storage import File
 from .left_out import LeftOut
 from .links import targets_of
 from .members import Member, members, padded, reader_of, seal
-from .names import KEY, MAX_FIELDS, check_new_field, sample_members, too_many_fields
+from .names import KEY, MAX_FIELDS, check_dense, check_new_field, sample_members, too_many_fields
 
 SUFFIX = ".sp.idx"
 CELL = np.dtype([("offset", "<i8"), ("size", "<i8"), ("seal", "<u4"), ("check", "<u4")])
@@ -33,7 +33,6 @@ _NOTE_END = struct.Struct("<IQ")
 _HEAD = struct.Struct("<8sHHIQQQQQ")
 _CHECKSUM = struct.Struct("<Q")
 _MAX_NAMES_BYTES = 1 << 20
-_ANY_DENSITY_CELLS, _MAX_CELLS_A_MEMBER = 1 << 20, 32
 _IDENTITY_BYTES = 64 << 10
 
 
@@ -113,8 +112,8 @@ def _tabulate(named: Iterable[tuple[str, str, Member]], path: str) -> tuple[byte
     fields, keys, table = _group(named, path)
     sample, column, offset, size, sealed = np.frombuffer(table, np.int64).reshape(-1, 5).T
     names = "".join(f"{name}\0" for name in fields).encode("utf-8", "surrogateescape")
-    most_cells = max(_ANY_DENSITY_CELLS, _MAX_CELLS_A_MEMBER * len(sample))
-    if len(fields) * len(keys) > most_cells or len(names) > _MAX_NAMES_BYTES:
+    check_dense(path, len(fields), len(keys), len(sample))
+    if len(names) > _MAX_NAMES_BYTES:
         raise too_many_fields(path)
 
     cells = np.zeros((len(fields), len(keys)), CELL)

@@ -1,14 +1,17 @@
 """From members' names to samples' keys and fields, by WebDataset's rules."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from ...codecs import is_image
 from ...errors import DataError
 from .left_out import LeftOut
 from .members import Member
 
 KEY = "__key__"
 MAX_FIELDS = 4096
+_ANY_DENSITY_CELLS, _MAX_CELLS_A_MEMBER = 1 << 20, 32
 _METADATA = re.compile(r"__[^/]*__(?:$|/)").match
 
 
@@ -51,22 +54,45 @@ def sample_members(
             yield *parts, target
 
 
-def hidden_by_dots(present: Iterable[str], wanted: Collection[str]) -> list[tuple[str, str]]:
-    """Pairs such as ("0.mp3", "mp3"): an unwanted field that ends in a wanted one."""
-    split = ((name, name.rpartition(".")[2]) for name in present if name not in wanted)
-    return [(name, extension) for name, extension in split if extension in wanted]
+class DottedKeys:
+    """Raises where a dot in a key hides a sample's wanted fields or, without any, joins samples."""
+
+    def __init__(self, path: str, wanted: Collection[str] | None) -> None:
+        self._path, self._wanted = path, wanted or ()
+        self._plain: set[str] = set(self._wanted)
+        self._suspects: dict[str, str] = {}  # by their last extension
+
+    def check(self, fields: Collection[str]) -> None:
+        """Take note of the fields of one sample."""
+        usual = [name for name in fields if "." not in name or name in self._wanted]
+        if set(usual) <= {KEY}:
+            counts = Counter(name.rpartition(".")[2] for name in fields)
+            for name in set(fields).difference(usual):
+                if counts[extension := name.rpartition(".")[2]] > (not self._wanted):
+                    self._suspects[extension] = min(name, self._suspects.get(extension, name))
+        elif not self._wanted and len(self._plain) < MAX_FIELDS:
+            self._plain.update(usual)
+        if self._suspects and (found := self._plain & self._suspects.keys()):
+            raise DataError(
+                f"{self._path} has a sample with only fields such as "
+                f"{self._suspects[min(found)]!r}, so its key seems to hold a dot. Pass "
+                "dotted_keys=True or, if that is a field's name, list it in fields=."
+            )
 
 
-def is_usual(field: str, wanted: Collection[str]) -> bool:
-    """True for a field that shows that its sample's key was split at the right dot."""
-    return field != KEY and ("." not in field or field in wanted)
+def kind_of(fields: list[str]) -> str:
+    """What `decode` takes these merged fields for. Several have a kind only if all are images."""
+    if len(fields) > 1:
+        return "image" if all(map(is_image, fields)) else "bin"
+    return "" if fields == [KEY] else fields[0].rpartition(".")[2]
 
 
-def dotted_key(path: str, field: str) -> DataError:
-    return DataError(
-        f"{path} has a sample with only fields such as {field!r}, so its key seems to hold a dot. "
-        "Pass dotted_keys=True or, if that is a field's name, list it in fields=."
-    )
+def check_dense(path: str, fields: int, samples: int, members: int) -> None:
+    """Raise if a table with a cell for each field of each sample would be mostly empty."""
+    if fields > MAX_FIELDS or fields * samples > max(
+        _ANY_DENSITY_CELLS, _MAX_CELLS_A_MEMBER * members
+    ):
+        raise too_many_fields(path)
 
 
 def check_new_field(path: str, key: str, field: str, present: Collection[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from ..._util import validate
 from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ..._util.randomness import derive
-from ...codecs import is_image
 from ...core.columns import BlobColumn, Blobs
 from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
@@ -29,15 +29,7 @@ from .index import CELL, Summary, cells_of, checks_of, unusable
 from .left_out import Reporter
 from .members import BLOCK, MAX_NAME, has_seal, members, reader_of, seal
 from .merge import checked, merged, stored_fields, stream_merged
-from .names import (
-    KEY,
-    MAX_FIELDS,
-    dotted_key,
-    hidden_by_dots,
-    is_usual,
-    split_name,
-    too_many_fields,
-)
+from .names import KEY, MAX_FIELDS, DottedKeys, kind_of, split_name, too_many_fields
 from .stream import stream_samples
 
 
@@ -82,7 +74,7 @@ def dataset_of(
     if stored and names.keys() & stored and not all(each.fields for each in indexes):
         names |= dict.fromkeys(stored)  # an index that is yet to be parsed may have the others
     columns: dict[str, Column] = {
-        name: _MemberColumn(table, parts, FieldSpec(kind=_kind(parts)))
+        name: _MemberColumn(table, parts, FieldSpec(kind=kind_of(parts)))
         for name, parts in merged(names, merges, fields, shards[0].path).items()
     }
     return Dataset(
@@ -92,13 +84,6 @@ def dataset_of(
         nbytes=sum(shard.size for shard in shards),
         identity=derive("tar", *(each.identity for each in indexes), *map(str, merges.items())),
     ).only(fields)
-
-
-def _kind(fields: list[str]) -> str:
-    """What `decode` takes them for. Several extensions have a kind only if all are of images."""
-    if len(fields) > 1:
-        return "image" if all(map(is_image, fields)) else "bin"
-    return "" if fields == [KEY] else fields[0].rpartition(".")[2]
 
 
 class _Table:
@@ -178,16 +163,14 @@ class _Table:
 
 
 def _check_dots(path: str, index: File, summary: Summary, wanted: Sequence[str]) -> None:
-    """Raise if a dot in a key hides a sample's wanted fields or, without any, joins samples."""
-    usual = [name for name in summary.fields if is_usual(name, wanted)]
-    hidden = hidden_by_dots(summary.fields, wanted or usual)
-    for extension in dict.fromkeys(extension for _, extension in hidden):
-        names = [name for name, other in hidden if other == extension]
-        cells = cells_of(index, summary, *names, *usual)
-        has = cells["size"].reshape(-1, summary.samples) >= 0
-        odd = (has[: len(names)].sum(axis=0) > (not wanted)) & ~has[len(names) :].any(axis=0)
-        if odd.any():
-            raise dotted_key(path, names[has[:, odd.argmax()].argmax()])
+    """Show `DottedKeys` each set of fields that a sample of this index has."""
+    names = [name for name in summary.fields if name != KEY]
+    known = wanted or names
+    if any("." in name and name.rpartition(".")[2] in known for name in names):
+        dots = DottedKeys(path, wanted)
+        has = cells_of(index, summary, *names)["size"].reshape(len(names), -1) >= 0
+        for row in np.unique(has.T, axis=0):
+            dots.check(list(compress(names, row)))
 
 
 def _stale(path: str, cause: str) -> DataError:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -16,15 +15,7 @@ from ..compressed import Inflated, codec_of
 from .left_out import LeftOut, Reporter
 from .links import targets_of
 from .members import BLOCK, Member, cut_short, is_header, members
-from .names import (
-    KEY,
-    MAX_FIELDS,
-    check_new_field,
-    dotted_key,
-    hidden_by_dots,
-    is_usual,
-    sample_members,
-)
+from .names import KEY, MAX_FIELDS, DottedKeys, check_new_field, sample_members
 
 _MAX_SAMPLE_BYTES = 2 << 30
 _PIECE = 4 << 20  # a header's word for a size is never trusted with more memory than this
@@ -41,18 +32,16 @@ def stream_samples(
 ) -> Iterator[dict[str, Any]]:
     """Each sample as soon as the next one's first header shows that it is complete."""
     seen: set[str] = set()
-    odd: set[str] = set()  # fields that may stand for a key with a dot, as in `_check_dots`
+    dots = DottedKeys(shard.path, fields)
+    previous: tuple[str, ...] = ()
     left_out = LeftOut()
     with ExitStack() as stack:
         stack.callback(reporter.report, {shard.path: left_out})
         for sample in _samples(_Archive(shard, stack), fields, dotted_keys, left_out):
             if len(seen) < MAX_FIELDS:
                 seen.update(sample)
-            if len(odd) < MAX_FIELDS and not any(is_usual(name, fields or ()) for name in sample):
-                counts = Counter(name.rpartition(".")[2] for name in sample)
-                odd.update(n for n in sample if fields or counts[n.rpartition(".")[2]] > 1)
-            if odd and (hidden := hidden_by_dots(odd, fields or seen - odd)):
-                raise dotted_key(shard.path, min(hidden)[0])
+            if (shape := tuple(sample)) != previous:
+                dots.check(previous := shape)
             if fields is not None:
                 sample = {name: sample[name] for name in fields if name in sample}
             yield sample

@@ -34,7 +34,7 @@ from ...core.collate import as_list, as_sample, has_tensor_type, is_json_object,
 from ...core.field import UNKNOWN, FieldSpec
 from ...core.lazy import MISSING, Lazy, Record
 from ...core.plan import Applied, Origin, Rows
-from ...errors import DataError, UsageError
+from ...errors import DataError, DecodeError, UsageError
 from ...memory import pool
 from ...storage.source import UnreadableError
 
@@ -248,7 +248,7 @@ class FieldDecoder:
                 error.add_note(f"While decoding {where}. This is not counted as a bad sample.")
                 raise
             cause = error if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
-            raise DataError(f"{where}: {cause}") from error
+            raise DecodeError(f"{where}: {cause}") from error
 
 
 @dataclass(frozen=True)

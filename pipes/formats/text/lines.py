@@ -1,0 +1,94 @@
+"""Files of text as a dataset with one sample for each line."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+
+from ..._util.arrays import Bytes, Ints, place, starts_of
+from ...core.columns import BlobColumn
+from ...core.dataset import Dataset
+from ...core.tables import read_rows
+from ...errors import DataError
+from ...storage import File, Files, Shard, Spans
+from ...storage.derived import derived_file
+from ...storage.shard import open_file
+from ..compressed import codec_of
+from .stream import encoding_of, not_text, open_text
+
+_STEP = 1 << 20
+_HEAD_BYTES = 64 << 10
+_BOUNDS = np.dtype(("<i8", (2,)))  # where a line starts, and where the next does
+
+
+def open_lines(shards: Sequence[Shard], encoding: str | None) -> Dataset:
+    texts = Files(shards, partial(_as_utf8, encoding))
+    indexes = Files(shards, partial(_index, encoding))
+    starts = starts_of([indexes[n].size // 8 - 1 for n in range(len(shards))])
+    column = BlobColumn("text", _Lines(texts, indexes, starts), _text)
+    return Dataset(shards, starts, {"text": column})
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """Finds lines through the indexes."""
+
+    texts: Files
+    indexes: Files
+    starts: Ints
+
+    def __call__(self, ids: Ints) -> Spans:
+        file, row = place(self.starts, ids)
+        start, stop = read_rows(self.indexes, file, row * 8, _BOUNDS).T
+        return Spans(self.texts, file, start, stop - start)
+
+
+def _text(line: Bytes) -> str:
+    try:
+        # Joined files have a byte order mark on later lines too.
+        return str(line.data, "utf-8").rstrip("\r\n").removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise DataError(not_text(error)) from None
+
+
+def _as_utf8(encoding: str | None, shard: Shard) -> File:
+    """Open the file itself if it is plain UTF-8 with line feeds, and else such a copy of it."""
+    file = open_file(shard)
+    head = file.read(0, min(file.size, _HEAD_BYTES)).tobytes()
+    is_utf8 = encoding_of(head, encoding).startswith("utf-8") and not codec_of(head)
+    # Elsewhere a CR is part of its line, or the lines of a parallel corpus would shift.
+    old_mac = is_utf8 and b"\r" in head and b"\n" not in head
+    if is_utf8 and not old_mac:
+        return file
+
+    def write(out: BinaryIO) -> None:
+        out.write(codecs.BOM_UTF8)  # the cache holds no empty entry
+        with open_text(shard, encoding, None if old_mac else "\n") as text:
+            out.writelines(part.encode() for part in iter(partial(text.read, _STEP), ""))
+
+    return derived_file(shard, f"utf-8 copy 1 {encoding}", write)
+
+
+def _index(encoding: str | None, shard: Shard) -> File:
+    """Open the offset of each line, followed by the end of the last."""
+
+    def write(out: BinaryIO) -> None:
+        file = _as_utf8(encoding, shard)
+        head = file.read(0, min(file.size, _HEAD_BYTES)).tobytes()
+        if b"\0" in head:
+            raise DataError(f"{shard.path} holds NUL characters, so it is not text")
+        last = len(head) - len(head.removeprefix(codecs.BOM_UTF8))
+        out.write(last.to_bytes(8, "little"))
+        for at in range(0, file.size, _STEP):
+            ends = np.flatnonzero(file.read(at, min(_STEP, file.size - at)) == ord("\n")) + at + 1
+            out.write(ends.astype("<i8").data)
+            last = int(ends[-1]) if len(ends) else last
+        if last < file.size:
+            out.write(file.size.to_bytes(8, "little"))
+
+    return derived_file(shard, f"line index 1 {encoding}", write)
