@@ -7,6 +7,7 @@ from .core.dataset import Dataset
 from .core.field import FieldSpec
 from .formats.format import Format
 from .formats.registry import register_format
+from .robots import open_lerobot
 from .stages.reindex import IndexedStage
 from .storage import Files, Spans
 from .storage.source import Source
@@ -23,5 +24,6 @@ __all__ = [
     "IndexedStage",
     "Source",
     "Spans",
+    "open_lerobot",
     "register_format",
 ]

@@ -339,6 +339,7 @@ class Pipe(PlanningMethods):
         field: str | None = None,
         threads: int = 0,
         seed_globals: bool = False,
+        unchanged: Sequence[str] = (),
     ) -> Self:
         """`fn(item)` for each item, in order.
 
@@ -349,13 +350,16 @@ class Pipe(PlanningMethods):
             threads: Run on this many threads, which helps if `fn` frees the GIL.
             seed_globals: Seed the global generators for each item, even before `fn` is seen to
                 draw from them. Only a function that draws for very few items needs this.
+            unchanged: Fields that `fn` passes on as they are, so that they keep their `classes`.
 
         >>> import shardpipes as sp
         >>> list(sp.from_iterable([{"x": -1, "y": -2}]).map(abs, field="x"))
         [{'x': 1, 'y': -2}]
         """
         fn, threads = check_callable("map()", fn), check_int("threads", threads, 0)
-        return self._then(functions.Map(self._chain, fn, field, threads, seed_globals=seed_globals))
+        names = (unchanged,) if isinstance(unchanged, str) else tuple(unchanged)
+        options: dict[str, Any] = {"seed_globals": seed_globals, "kept_fields": names}
+        return self._then(functions.Map(self._chain, fn, field, threads, **options))
 
     def random_map(
         self,

@@ -1,5 +1,6 @@
 """ImageNet, and other photos in class folders. Batches hold `image` and `label`."""
 
+import json
 import re
 import warnings
 from pathlib import Path
@@ -9,7 +10,6 @@ import torch
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.formats.files.delimited import read_text, split_lines
 
 __all__ = ["batch_operations", "normalize", "prepare", "train", "val"]
 
@@ -17,6 +17,7 @@ _Preset = Literal["basic", "randaugment", "timm", "torchvision"]
 _Size = int | tuple[int, int]
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_WORD = re.compile(r'[^\s,;|"\ufeff\u200b\x1a]+')
 _WNID = re.compile(r"n\d{8}")
 _LABEL = re.compile(rf"{_WNID.pattern}|\d{{1,9}}")
 
@@ -192,9 +193,7 @@ def _labelled(folder: Path, labels: Path) -> sp.Pipe:
     if others := sorted(set(folder.glob("[!.]*")) - {*images, labels}):
         message = f"{folder}: left out {len(others):,} that are not JPEGs, such as {others[0].name}"
         warnings.warn(message, stacklevel=3)
-    lines = split_lines(labels, read_text(labels, errors="replace").lower())  # ids are ASCII
-    # A cell may hold several words, as Kaggle's boxes do.
-    rows = {line: " ".join(cells).replace('"', "").split() for line, cells in lines.items()}
+    rows = _words(labels)
     classes = _by_name(rows, images, labels) or _in_order(rows, images, labels)
     # The file may list more classes than the folder holds, and they all have a place.
     known = {*classes, *(cell for row in rows.values() for cell in row)}
@@ -205,6 +204,16 @@ def _labelled(folder: Path, labels: Path) -> sp.Pipe:
         raise sp.DataError(f"{labels} must give WordNet ids, or file names with labels from 0 on")
     samples = [{"image": i, "label": places[c]} for i, c in zip(images, classes, strict=True)]
     return sp.from_iterable(samples).map(Path.read_bytes, field="image")
+
+
+def _words(labels: Path) -> dict[int, list[str]]:
+    """Split each line that is not blank, whatever its delimiter, quotes and encoding."""
+    if not labels.is_file():
+        raise sp.DataError(f"{labels}: No such file")
+    data = labels.read_bytes()
+    text = data.decode(json.detect_encoding(data), "replace").lower()  # ids are ASCII
+    lines = enumerate(re.split(r"\r*\n|\r", text), 1)
+    return {number: words for number, line in lines if (words := _WORD.findall(line))}
 
 
 def _by_name(rows: dict[int, list[str]], images: list[Path], labels: Path) -> list[str]:

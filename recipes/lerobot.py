@@ -23,7 +23,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import shardpipes as sp
-from shardpipes.formats.lerobot import LEROBOT, decoders_of, find_info
+from shardpipes.extend import open_lerobot
 
 __all__ = ["frames", "train", "val"]
 
@@ -115,11 +115,8 @@ def _open(
     image: Any = None,
     on_error: str = "raise",
     max_errors: int | None = None,
-    tolerance_s: float = 1e-4,
     **options: Any,
 ) -> tuple[sp.Pipe, dict[str, Any]]:
     """The frames with their cameras not yet decoded, and the arguments for `decode`."""
-    info = find_info(source)
-    stored = sp.list_shards(info).read(LEROBOT, tolerance_s=tolerance_s, **options)
-    decoders = decoders_of(info, stored._chain.traits.fields, image, tolerance_s)
+    stored, decoders = open_lerobot(source, image, **options)
     return stored, {"fields": decoders, "on_error": on_error, "max_errors": max_errors}

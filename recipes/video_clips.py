@@ -44,7 +44,7 @@ def train(
             .split_by_worker()
             .decode({"video": sp.Clip(frames, step=dilation, image=crop, mask=True)})
             .batch(batch_size, drop_last=True)
-            .map(_as_episodes)
+            .map(_as_episodes, unchanged=["label"])
         )
     window = sp.Window(frames, dilation=dilation, within="episode", edge="repeat")
     return (
@@ -56,7 +56,7 @@ def train(
         .shuffle(100_000)
         .decode({"image": crop})
         .batch(batch_size, drop_last=True)
-        .map(partial(_mark_padding, dilation=dilation))
+        .map(partial(_mark_padding, dilation=dilation), unchanged=["label"])
     )
 
 
@@ -80,7 +80,7 @@ def val(
             .split_by_worker()
             .decode({"video": clip})
             .batch(batch_size)
-            .map(_as_episodes)
+            .map(_as_episodes, unchanged=["label"])
         )
     stride = frames * dilation
     window = sp.Window(frames, stride=stride, dilation=dilation, within="episode", edge="repeat")
@@ -91,7 +91,7 @@ def val(
         .read_paged(window=window, index_field="position")
         .decode({"image": crop})
         .batch(batch_size)
-        .map(partial(_mark_padding, dilation=dilation))
+        .map(partial(_mark_padding, dilation=dilation), unchanged=["label"])
     )
 
 

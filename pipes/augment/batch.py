@@ -12,9 +12,13 @@ import torch
 from torch import Tensor
 
 from .._util import validate
+from .._util.threads import serial_torch
 from ..core.collate import wrap_like
 from ..errors import UsageError
+from ..memory import pool
 from . import arguments
+
+_RUN_VALUES = 1 << 16
 
 Rng = np.random.Generator
 
@@ -69,7 +73,28 @@ class Normalize:
             white, dtype = 255, torch.float32
         exact = torch.promote_types(dtype, torch.float32)
         mean, std = (_column(part, white, exact, images.device) for part in (self._mean, self._std))
+        pixels = images.movedim(-3, -1)
+        if white == 255 and pixels.is_cpu and pixels.numel() and pixels.is_contiguous():
+            return _normalized_rows(pixels, mean, std, self.dtype or dtype).movedim(-1, -3)
         return (images - mean).div_(std).to(self.dtype or dtype)
+
+
+def _normalized_rows(pixels: Tensor, mean: Tensor, std: Tensor, dtype: torch.dtype) -> Tensor:
+    """Normalize (..., W, C) pixels in runs of rows that fit the processor's cache.
+
+    Broadcasting over three adjacent channels, and fresh memory, would cost ten times as much.
+    """
+    *_, width, channels = pixels.shape
+    memory = pool.empty((pixels.numel() * dtype.itemsize,), np.dtype(np.uint8))
+    out, size = torch.from_numpy(memory).view(dtype).view(pixels.shape), width * channels
+    mean, std = (part.flatten().expand(width, channels).flatten() for part in (mean, std))
+    step = max(1, _RUN_VALUES // size)
+    runs = zip(*(torch.split(each.view(-1, size), step) for each in (pixels, out)), strict=True)
+    with serial_torch():
+        for rows, target in runs:
+            floats = target.copy_(rows) if dtype == torch.float32 else rows.float()
+            torch.div(floats.sub_(mean), std, out=target)
+    return out
 
 
 @functools.lru_cache(64)

@@ -42,12 +42,14 @@ class Map(Stage):
     fn: Callable[..., Any]
     field: str | None = None
     threads: int = argument(default=0, compare=False)
+    kept_fields: tuple[str, ...] = argument(default=(), compare=False, kw_only=True)
     seed_globals: bool = argument(default=False, compare=False, kw_only=True)
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
         if self.field is None:
-            return traits.changed()
+            kept = {name: traits.fields[name] for name in self.kept_fields if name in traits.fields}
+            return replace(changed := traits.changed(), fields={**changed.fields, **kept})
         if traits.lacks(self.field):
             raise self._no_field(sorted(traits.fields))
         if self.field not in traits.fields:

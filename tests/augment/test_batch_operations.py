@@ -182,3 +182,13 @@ def test_a_loader_that_is_rebuilt_without_its_operations_is_refused():
     loader = numbers().loader(then=with_draw)
     with pytest.raises(sp.UsageError, match="would not run"):
         list(DataLoader(loader.dataset, None, collate_fn=loader.collate_fn))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(5, 130, 70, 3), (2, 4, 9, 7, 3), (0, 4, 4, 3)])
+def test_normalize_gives_the_same_values_in_either_memory_format(shape, dtype):
+    images = torch.randint(256, shape, dtype=torch.uint8).movedim(-1, -3)
+    normalize = sp.augment.Normalize((0.4, 0.5, 0.6), 0.25, dtype=dtype)
+    found, expected = (normalize({"image": x})["image"] for x in (images, images.contiguous()))
+    assert found.dtype == dtype and found.equal(expected)
+    assert found.movedim(-3, -1).is_contiguous()

@@ -85,6 +85,53 @@ def test_keep_gives_the_stored_values(data, values):
     assert np.array_equal(double.decode(data), values.repeat(2, 0).repeat(2, 1))
 
 
+STACK = np.random.default_rng(0).integers(0, 1 << 32, (6, 5, 7), np.uint32)
+BANDS = np.moveaxis(STACK, 0, -1)
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "expected"),
+    [
+        (STACK.astype("u2"), {}, STACK),
+        (STACK.astype("u1").reshape(2, 3, 5, 7), {"imagej": True}, STACK),
+        (STACK.astype("f4"), {"compression": "lzw", "bigtiff": True}, STACK),
+        (BANDS.astype("u2"), {"planarconfig": "contig", "photometric": "minisblack"}, STACK),
+        (STACK[:3].astype("u2"), {"planarconfig": "separate", "photometric": "rgb"}, STACK[:3]),
+        (BANDS[..., :4].astype("u1"), {"photometric": "rgb", "extrasamples": [0]}, STACK[:4]),
+        (BANDS[..., :4].astype("u1"), {"photometric": "rgb", "extrasamples": [1]}, STACK[:4]),
+        (BANDS[..., :3].astype("f4"), {"photometric": "rgb", "compression": "zlib"}, STACK[:3]),
+        (np.stack(np.split(BANDS, 2, -1)).astype("u1"), {"photometric": "rgb"}, STACK),
+        (STACK[0].astype("u1"), {"photometric": "miniswhite"}, STACK[:1]),
+        (STACK[:2], {"extratags": [(274, 3, 1, 6)]}, np.rot90(STACK[:2], -1, (1, 2))),
+        *((STACK[0].astype(kind), {}, STACK[:1]) for kind in ["u4", "i4", "i2", "i1", "f8"]),
+    ],
+    ids=range(16),
+)
+def test_keep_gives_all_pages_and_bands_of_a_tiff(stored, options, expected):
+    pytest.importorskip("tifffile").imwrite(file := io.BytesIO(), stored, **options)
+    found = sp.FullImage(mode="keep")(file.getvalue()).numpy()
+    assert found.dtype == stored.dtype and np.array_equal(found, expected.astype(stored.dtype))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_keep_skips_a_tiffs_thumbnail_and_refuses_other_pages_and_cuts():
+    def with_page(**options):
+        with pytest.importorskip("tifffile").TiffWriter(file := io.BytesIO()) as writer:
+            writer.write(STACK[0], metadata=None)
+            writer.write(STACK[0, :2], metadata=None, **options)
+        return file.getvalue()
+
+    keep, pages = sp.FullImage(mode="keep"), [Image.fromarray(p.astype("u2")) for p in STACK]
+    assert np.array_equal(keep(with_page(subfiletype=1)), STACK[:1])
+    with pytest.raises(sp.DataError, match="differ in size"):
+        keep(with_page())
+    data = saved(pages[0], "TIFF", save_all=True, append_images=pages[1:])
+    assert np.array_equal(keep(data), STACK.astype("u2"))
+    for size in range(20, len(data) - 20, 13):
+        with pytest.raises(sp.DataError):
+            keep(data[:size])
+
+
 def test_keep_blends_depths_but_not_palettes():
     shrunk = sp.Resize((15, 20), mode="keep").decode(saved(DEEP[..., 0], "PNG"))[..., 0]
     expected = Image.fromarray(DEEP[..., 0].astype(np.float32)).resize((20, 15), 2)

@@ -65,13 +65,12 @@ def test_the_table_of_recipes_lists_them_all():
     assert sorted(re.findall(r"^\| \[`(\w+)`\]\(#", text, re.MULTILINE)) == RECIPES
 
 
-def test_only_the_recipes_that_the_manual_names_import_inner_modules():
+def test_recipes_import_only_public_modules():
     def imported(name):
         text = (ROOT / f"recipes/{name}.py").read_text()
         return set(re.findall(r"^ *(?:from|import) (shardpipes\S*|\.\S*)", text, re.MULTILINE))
 
-    inner = [name for name in RECIPES if imported(name) - {*MODULES}]
-    assert inner == ["imagenet", "lerobot"]
+    assert [name for name in RECIPES if imported(name) - {*MODULES}] == []
 
 
 def test_the_version_is_that_of_the_installed_package():

@@ -27,6 +27,8 @@ def test_prepared_videos_give_labels_padding_and_the_middle_clip(root, tmp_path)
     with pytest.warns(UserWarning, match="left out 1 files or folders, such as .*notes.txt"):
         video_clips.prepare(root, tmp_path / "data")
     assert sp.open_dataset(tmp_path / "data").classes == ["a", "b"]
+    for make in (video_clips.train, video_clips.val):
+        assert make(tmp_path / "data", 1).classes == ["a", "b"]
     batch = video_clips.val(tmp_path / "data", 3, **OPTIONS).peek()
     assert batch["label"].tolist() == [0, 1, 1] and batch["valid"].all()
     assert batch["episode"].tolist() == [[0] * 4, [1] * 4, [2] * 4]

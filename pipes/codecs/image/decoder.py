@@ -17,6 +17,7 @@ from ...core.collate import collate
 from ...core.field import UNKNOWN, FieldSpec
 from ...errors import UsageError
 from ..decoder import Decoder, Spec, filled, key_for, present
+from . import png
 from .exif import upright
 from .geometry import Box, Geometry, Shape
 from .limits import MAX_PIXELS
@@ -27,6 +28,7 @@ from .then import Function, OperationList, as_pixels, checked_pixels
 Job = Callable[[Bytes | None], Bytes]
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
+_QUICK_SIDE = 48
 _UINT8 = np.dtype(np.uint8)
 
 
@@ -71,6 +73,17 @@ class ImageDecoder(Decoder):
         True
         """
         return UNKNOWN if is_clip(source) else self.spec
+
+    def is_quick(self, source: Any) -> bool:
+        """Whether `source` is a tiny PNG, and the result is tiny too.
+
+        >>> FullImage().is_quick(b"not a file")
+        False
+        """
+        data = file_bytes(source)
+        if data is None or not (header := png.header_of(data)):
+            return False
+        return max(header.height, header.width, *(self.base.shape or ())) <= _QUICK_SIDE
 
     @abstractmethod
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:

@@ -5,9 +5,8 @@ import io
 import os
 import struct
 import threading
-import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from PIL import Image, ImageFile
 from ..._util.arrays import Bytes
 from ...errors import DataError, UsageError
 from ..decoder import is_bad_data
+from . import png
 from .exif import orientation_of
 from .geometry import Shape
 from .limits import check_size
@@ -24,9 +24,6 @@ from .resize import _opencv
 # Pillow knows more, but some are little tested, one runs an outside program, and ICO decodes
 # before its size can be checked. The last two have no signature.
 _FORMATS = "JPEG PNG WEBP GIF BMP TIFF PPM JPEG2000 AVIF DDS PCX SGI DIB TGA".split()  # noqa: SIM905
-_PNG = b"\x89PNG\r\n\x1a\n"
-_PNG_CHUNK = struct.Struct(">I4s")
-_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # which may hold an orientation
 _TIFF_BITS = 258
 
 
@@ -43,7 +40,7 @@ def loaded(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
 def _load(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
     try:
         with _refusing_truncated():
-            image = source if isinstance(source, Image.Image) else _open(source)
+            image = source if isinstance(source, Image.Image) else open_file(source)
             check_size(image.height, image.width, max_pixels)
             image.load()
         return image
@@ -58,7 +55,7 @@ def _load(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
         raise DataError(f"the image cannot be decoded: {error}") from error
 
 
-def _open(data: memoryview) -> Image.Image:
+def open_file(data: memoryview) -> Image.Image:
     """Like `Image.open`, but without the limit of `Image.MAX_IMAGE_PIXELS`."""
     Image.init()
     file, start = io.BytesIO(data), bytes(data[:16])
@@ -78,24 +75,7 @@ def _without_metadata(data: memoryview) -> bytes | None:
     """A copy with only pixels and orientation, for the formats whose metadata Pillow may refuse."""
     if bytes(data[4:8]) == b"ftyp":  # AVIF. An item of an unknown type is passed over.
         return data.tobytes().replace(b"Exif", b"none", 1)
-    if data[:8] != _PNG:
-        return None
-    parts = [_PNG]
-    for name, chunk in png_chunks(data):
-        if name == b"eXIf":
-            parts.append(chunk[:-4].tobytes() + struct.pack(">I", zlib.crc32(chunk[4:-4])))
-        elif not name[:1].islower() or name == b"tRNS":
-            parts.append(chunk.tobytes())
-    return b"".join(parts)
-
-
-def png_chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    """Yield the name of each chunk of a PNG, and the chunk with its length and checksum."""
-    at, name = len(_PNG), b""
-    while at + _PNG_CHUNK.size <= len(data) and name != b"IEND":
-        length, name = _PNG_CHUNK.unpack_from(data, at)
-        yield name, data[at : at + length + 12]
-        at += length + 12
+    return png.without_metadata(data) if data[:8] == png.SIGNATURE else None
 
 
 class _TrueElsewhere:
@@ -156,8 +136,8 @@ def _over_white(image: Image.Image) -> Image.Image:
 def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
     """The (H, W, C) values of a loaded image, as its file `data` holds them."""
     values: NDArray[Any] = np.atleast_3d(np.asarray(image))
-    png = png_header(data) if data else None
-    bits = png.bits if png else np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8))
+    header = png.header_of(data) if data else None
+    bits = header.bits if header else np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8))
     # Pillow cuts deep colours to 8 bits, and stretches a PPM's range.
     if (
         data
@@ -179,26 +159,14 @@ def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
 
 def size_and_orientation(data: memoryview) -> tuple[Shape, int] | None:
     """Read these from a file's header. None if only decoding the file tells them."""
-    if png := png_header(data):
-        is_plain = not any(name in _PNG_METADATA for name, _ in png_chunks(data))
-        return ((png.height, png.width), 1) if is_plain else None
+    if header := png.header_of(data):
+        return None if png.may_be_turned(data) else ((header.height, header.width), 1)
     try:
-        image = _open(data)
+        image = open_file(data)
     except Exception:  # Decoding meets the same error, and explains it.
         return None
     # Pillow turns a TIFF upright as it loads it.
     return (image.height, image.width), 1 if image.format == "TIFF" else orientation_of(image)
-
-
-class PngHeader(NamedTuple):
-    width: int
-    height: int
-    bits: int
-
-
-def png_header(data: memoryview) -> PngHeader | None:
-    is_png = len(data) > 24 and data[:8] == _PNG and bytes(data[12:16]) == b"IHDR"
-    return PngHeader(*struct.unpack_from(">IIB", data, 16)) if is_png else None
 
 
 def _eight_bits(image: Image.Image) -> Bytes:

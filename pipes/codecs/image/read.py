@@ -13,7 +13,7 @@ from PIL import Image
 from ..._util.validate import embedded
 from ...core.collate import has_tensor_type, to_array
 from ...errors import DataError
-from . import pillow, ppm
+from . import pillow, png, ppm, tiff
 from .exif import Metadata, metadata_of
 from .geometry import Shape
 from .jpeg.layout import START, layout_of
@@ -91,6 +91,11 @@ def read_image(source: Any, max_pixels: int, mode: Mode = "RGB") -> Read:
         return _from_jpeg(data, max_pixels, mode), partial(read_metadata, data)
     if data is not None and (stored := ppm.unpack(data)):
         return _from_array(stored[0], max_pixels, mode), lambda: stored[1]
+    if data is not None and (plain := png.decode_plain(data, max_pixels)) is not None:
+        return _from_array(plain, max_pixels, mode), Metadata
+    is_tiff = mode == "keep" and data is not None and bytes(data[:4]) in tiff.STARTS
+    if is_tiff and data is not None and not tiff.suits_pillow(data):
+        return _from_array(tiff.decode_all(data, max_pixels), max_pixels, mode), Metadata
     image = pillow.loaded(source if data is None else data, max_pixels)
     pixels = pillow.stored(image, data) if mode == "keep" else pillow.converted(image, mode)
     return pixels, partial(metadata_of, image)
