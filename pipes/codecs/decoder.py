@@ -174,8 +174,9 @@ def present(decoder: Decoder, result: Any, batch_axes: int = 0) -> Any:
         return {name: present(decoder, part, batch_axes) for name, part in result.items()}
     if not isinstance(result, np.ndarray):
         return result
-    is_image = decoder.channels_last and result.ndim - batch_axes >= 3
-    return to_tensor(result).movedim(-1, -3) if is_image else to_tensor(result)
+    if decoder.channels_last and result.ndim - batch_axes >= 3:
+        result = result.swapaxes(-1, -2).swapaxes(-2, -3)  # Tensors take five times as long.
+    return to_tensor(result)
 
 
 def open_media(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from .lazy import MISSING, Lazy
 
 _END_BYTES = 32 << 10
 _SHORT_BYTES = 256 << 10  # a second round trip costs more than this many bytes
+_GROUP = 32
 
 
 def ends(offsets: Ints, sizes: Ints) -> tuple[Ints, Ints]:
@@ -40,8 +42,14 @@ class Sources(Lazy):
         return Sources(self.spans[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
-        for index, size in enumerate(self.spans.size.tolist()):
-            yield MISSING if size < 0 else Source._of_span(self.spans, index)
+        for start in range(0, len(self), _GROUP):
+            spans = self.spans[start : start + _GROUP]
+            sizes = spans.size.tolist()
+            # Small values are read whole anyway, and checking them together costs less.
+            are_small = min(sizes) >= 0 and max(sizes) <= _SHORT_BYTES
+            read = functools.cache(lambda spans=spans: list(spans.views())) if are_small else None
+            for index, size in enumerate(sizes):
+                yield MISSING if size < 0 else Source._of_span(spans, index, read)
 
     def prefetch(self) -> bool:
         spans = self.spans[np.flatnonzero(self.spans.size > 0)]

@@ -52,11 +52,14 @@ class Source(io.RawIOBase):
         return cls.__new__(cls)._at(file, offset, size)
 
     @classmethod
-    def _of_span(cls, spans: Spans, index: int) -> Source:
-        """One of `spans`, which their files verify as it is read."""
-        files, number = spans.files, spans.file[index : index + 1]
-        source = cls._within(files[number.item()], spans.offset.item(index), spans.size.item(index))
-        source._fetch = lambda at, size: next(Spans(files, number, *_ints(at, size)).views())
+    def _of_span(cls, spans: Spans, index: int, read: Callable[[], list[Bytes]] | None) -> Source:
+        """One of `spans`, which their files verify as it is read. `read` gives all their bytes."""
+        files, number, start = spans.files, spans.file.item(index), spans.offset.item(index)
+        source = cls._within(files[number], start, spans.size.item(index))
+        if read:
+            source._fetch = lambda at, size: read()[index][at - start : at - start + size]
+        else:
+            source._fetch = lambda *span: next(Spans(files, *_ints(number, *span)).views())
         return source
 
     def _at(self, file: File, offset: int, size: int) -> Source:

@@ -37,11 +37,14 @@ class Stream:
         self.ahead = _WINDOW
         """How many bytes are fetched at once."""
         self.error: BaseException | None = None
+        self._head = self.view(0, min(256, self.size)).tobytes()
 
     def at(self, offset: int, size: int) -> bytes:
         """These bytes, or those of them that there are."""
+        if offset + size <= len(self._head):
+            return self._head[offset : offset + size]
         size = min(size, self.size - offset)
-        return bytes(self.view(offset, size)) if size > 0 else b""
+        return self.view(offset, size).tobytes() if size > 0 else b""
 
     def view(self, offset: int, size: int) -> memoryview:
         at = offset - self._window_start

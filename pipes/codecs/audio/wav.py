@@ -56,18 +56,17 @@ class Wav(Sound):
             if dtype.kind == "f":
                 check_finite(block)
             if self.channels == 1:
-                np.multiply(block, scale, part[0], dtype=np.float32)
+                part[0] = block  # Converting and scaling in one call takes longer.
+                part *= scale
             else:
-                put_channels(
-                    np.multiply(block, scale, dtype=np.float32).reshape(-1, self.channels), part
-                )
+                put_channels((block.astype(np.float32) * scale).reshape(-1, self.channels), part)
 
 
 def _chunks(stream: Stream, order: str) -> tuple[bytes, int, int]:
     """Find the description of the samples, their offset, and the size that the header claims."""
     offset, description = 12, b""
     for _ in range(_MAX_CHUNKS):
-        if len(chunk := stream.at(offset, 48)) < 8:
+        if len(chunk := stream.at(offset, 40)) < 8:
             break
         name, size = struct.unpack_from(order + "4sI", chunk)
         if name == b"data":

@@ -194,7 +194,7 @@ class FullImage(ImageDecoder):
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
         pixels = self._pixels(source)
         if out is None and file_bytes(source) is not None:
-            return np.require(pixels, requirements=["C", "W"])
+            return pixels if pixels.flags.carray else pixels.copy()
         out = output(out, pixels.shape, pixels.dtype)
         out[...] = pixels
         return out
