@@ -53,7 +53,7 @@ class Collator:
     def _collate(self, items: list[Any]) -> Any:
         lists = self._lists
         if isinstance(items[0], Mapping) and isinstance(self._fn, Pad | None):
-            fields = items[0].items()
+            fields = [(n, v) for n, v in items[0].items() if type(v) is dict]
             lists += tuple(
                 n for n, v in fields if is_json_object(n, v, self._specs.get(n, UNKNOWN))
             )

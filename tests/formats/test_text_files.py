@@ -42,6 +42,7 @@ SAME = {
     "empty rows": CLEAN.replace("\n2", "\n\n,,\n2") + ",,\n\x1a",
     "empty columns": 'id,price,note,,\n1,1.5,"a ""b""\nc",,\n2,-2,é,,\n',
     "spaces": CLEAN.replace("id,price", " id , price ").replace("1.5", " +1.5 "),
+    "spaces after commas": CLEAN.replace(",", ", "),
     "joined": CLEAN.replace("\n2", "\n\ufeffid,price,note\n2"),
     "gzip": gzip.compress(CLEAN.encode()),
 }
@@ -83,6 +84,9 @@ def test_a_column_has_the_type_that_holds_all_its_cells(cells, values):
         ("1,2\n3,4\n", "line 1.*columns=", {"columns": ["a", "b"]}, [(1, 2), (3, 4)]),
         ("a;b\n1,200;x\n", "decimal=','", {"decimal": ","}, [(1.2, "x")]),
         ("a;b\n1,5;2.5\n", "decimal='.'", {"decimal": "."}, [("1,5", 2.5)]),
+        ("a;b\n1.200;x\n", "decimal=','", {"decimal": ","}, [(1200, "x")]),
+        ('a,b\n"1,200",x\n', "decimal='.'", {"decimal": "."}, [(1200, "x")]),
+        ("a\tb\n1,5\tx\n", "'a': 'str'", {"types": {"a": "str"}}, [("1,5", "x")]),
         ("a,b\né,1".encode("cp1252"), "encoding='cp1252'", {"encoding": "cp1252"}, [("é", 1)]),
         ('a\tb\n1\t"x" y\n', "line 2.*quotes=False", {"quotes": False}, [(1, '"x" y')]),
         ('a\tb\n1\t"x\n2\t5"\n', "line 2.*quotes=False", {"quotes": False}, [(1, '"x'), (2, '5"')]),
@@ -110,6 +114,13 @@ def test_doubt_names_the_option_that_settles_it(content, message, options, rows)
 def test_a_broken_table_is_refused(content, message):
     with pytest.raises(sp.DataError, match=f"a.csv.*{message}"):
         saved("a.csv", content).read_csv()
+
+
+@pytest.mark.parametrize(
+    "row", ["1,200;\u22121,234.5", "1.200;-1.234,5", "1\xa0200;-1\u202f234,5", "1200;-1.2345e3"]
+)
+def test_numbers_may_have_thousands_separators(row):
+    assert list(saved("a.csv", f"n;x\n{row}\n").read_csv()) == [{"n": 1200, "x": -1234.5}]
 
 
 def test_one_column_may_hold_any_punctuation():

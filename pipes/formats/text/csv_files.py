@@ -27,18 +27,21 @@ from .stream import open_text
 _BATCH_BYTES = 2 << 20
 _TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "str": pa.large_string()}
 _MISSING = r"(?i)^(|#?n/?a|null|none|<na>|\\n)$"
-_WHOLE = "(0|[1-9][0-9]*)"  # "007" is a code, and no number
-_FRACTION = rf"({_WHOLE}?\.[0-9]+|{_WHOLE}\.)"
-_EXPONENT = r"([eE][-+]?[0-9]+)?"
-_PATTERNS = {
-    "int": r"^[-+]?(0|[1-9][0-9]{0,17}|[1-8][0-9]{18})$",
-    "bool": "(?i)^(true|false)$",
-    "point": rf"(?i)^[-+]?({_FRACTION}{_EXPONENT}|{_WHOLE}e[-+]?[0-9]+|nan|inf)$",
-    "comma or thousands": r"^[-+]?[1-9][0-9]{0,2},[0-9]{3}$",
-    "comma": rf"^[-+]?{_WHOLE},[0-9]+{_EXPONENT}$",
-}
-"""The kinds of cell. Each has the first kind that it matches, and else is "text"."""
-_COMMAS = {"comma", "comma or thousands"}
+_THOUSANDS = {".": ",\xa0\u202f", ",": ".\xa0\u202f"}  # by the decimal mark
+_MINUS = "\u2212"
+
+
+def _number_patterns(mark: str) -> dict[str, str]:
+    grouped, sign = f"[1-9][0-9]{{0,2}}([{_THOUSANDS[mark]}][0-9]{{3}}){{1,5}}", f"[-+{_MINUS}]?"
+    whole = f"(0|[1-9][0-9]*|{grouped})"  # "007" is a code, and no number
+    integer = f"0|[1-9][0-9]{{0,17}}|[1-8][0-9]{{18}}|{grouped}"
+    fraction, exponent = f"({whole}?[{mark}][0-9]+|{whole}[{mark}])", "e[-+]?[0-9]+"
+    real = f"{integer}|{fraction}({exponent})?|{whole}{exponent}|nan|inf"
+    return {f"int{mark}": f"^{sign}({integer})$", f"float{mark}": f"(?i)^{sign}({real})$"}
+
+
+_READINGS = {"bool": "(?i)^(true|false)$", **_number_patterns("."), **_number_patterns(",")}
+"""Ways to read a cell. A column's facts name those that some cell rules out."""
 
 
 def open_rows(
@@ -52,58 +55,48 @@ def open_rows(
     opener = partial(_cells, options)
     footers = read_footers(CsvFiles, shards, fields, opener, repr(options))
     schemas = {footer.schema: parse_schema(footer.schema) for footer in footers}
-    kinds: dict[str, set[str]] = {}
+    facts: dict[str, set[str]] = {}
     for field in (field for schema in schemas.values() for field in schema):
-        kinds.setdefault(field.name, set()).update(field.metadata[b"kinds"].decode().split("\n"))
+        facts.setdefault(field.name, set()).update(field.metadata[b"facts"].decode().split("\n"))
     for name, word in types.items():
         check_choice(f"types[{name!r}]", word, *_TYPES)
-        if name not in kinds:
-            raise UsageError(f"types names {name!r}, but {shards[0].path} has {list(kinds)}")
-    if decimal is None and any(s.metadata[b"delimiter"] == b";" for s in schemas.values()):
-        decimal = _decimal_mark(shards[0].path, [k for n, k in kinds.items() if n not in types])
-    chosen = {name: _TYPES[types.get(name) or _type_of(kinds[name], decimal)] for name in kinds}
+        if name not in facts:
+            raise UsageError(f"types names {name!r}, but {shards[0].path} has {list(facts)}")
+    semicolons = any(schema.metadata[b"delimiter"] == b";" for schema in schemas.values())
+    numeric = {name: each for name, each in facts.items() if types.get(name) != "str"}
+    decimal = decimal or _decimal_mark(shards[0].path, numeric, semicolons)
+    chosen = {name: _TYPES[types.get(name) or _type_of(facts[name], decimal)] for name in facts}
     typed = {
         stored: pa.schema((name, chosen[name]) for name in schema.names).serialize().to_pybytes()
         for stored, schema in schemas.items()
     }
     files = CsvFiles(shards, [replace(f, schema=typed[f.schema]) for f in footers], opener)
-    files.casts, files.decimal = chosen, decimal or "."
-    files.variant = f"decimal {files.decimal}"
+    files.casts, files.variant = chosen, decimal
     dataset = dataset_of(files, fields)
     size = sum(shard.size for shard in shards)
     # In step with the batches, yet the same whatever pyarrow does.
     return replace(dataset, block_starts=None, block=max(1, _BATCH_BYTES * len(dataset) // size))
 
 
-def _numbers(kinds: set[str]) -> set[str]:
-    """The kinds of a column's cells, or nothing unless all are numbers."""
-    found = kinds - {"", "missing"}
-    return found if found <= {"int", "point", *_COMMAS} else set()
-
-
-def _decimal_mark(path: str, columns: Sequence[set[str]]) -> str:
-    """Choose the decimal mark of a file with semicolons, as spreadsheets write in Europe."""
-    found = {kind for kinds in columns for kind in _numbers(kinds)}
-    if not found & _COMMAS:
-        return "."
-    if "comma" in found and "point" not in found:
+def _decimal_mark(path: str, columns: Mapping[str, set[str]], semicolons: bool) -> str:
+    """Choose the decimal mark. European spreadsheets write semicolons, and decimal commas."""
+    marked = {name: facts for name, facts in columns.items() if facts & {"has .", "has ,"}}
+    point, comma = ({n for n in marked if f"float{mark}" not in marked[n]} for mark in ".,")
+    if comma - point and semicolons and not point - comma:
         return ","
-    raise UsageError(
-        f"{path} has numbers in which a comma may mark decimals or thousands. Pass decimal=',' "
-        "if it marks decimals, or decimal='.' to keep such cells as text."
-    )
+    either = set() if point - comma else point & comma
+    if doubtful := comma - point or {n for n in either if semicolons or "has ," in marked[n]}:
+        name = min(doubtful)
+        raise UsageError(
+            f"{path}: the numbers of {name!r} can be read in several ways. Pass decimal=',' or "
+            f"decimal='.' with the mark of decimals, or types={{{name!r}: 'str'}} if they are text."
+        )
+    return "."
 
 
-def _type_of(kinds: set[str], decimal: str | None) -> str:
-    if kinds - {"", "missing"} == {"bool"}:
-        return "bool"
-    if (numbers := _numbers(kinds)) == {"int"}:
-        return "int"
-    return (
-        "float"
-        if numbers and numbers <= {"int", *(_COMMAS if decimal == "," else ["point"])}
-        else "str"
-    )
+def _type_of(facts: set[str], decimal: str) -> str:
+    readings = ("bool", f"int{decimal}", f"float{decimal}") if "has values" in facts else ()
+    return next((each.rstrip(".,") for each in readings if each not in facts), "str")
 
 
 def _cells(options: CsvOptions, shard: Shard) -> File:
@@ -137,38 +130,47 @@ def _batches(rows: CsvRows) -> Iterator[list[list[str]]]:
         yield batch
 
 
-def _kinds_of(cells: pa.Array) -> Iterator[str]:
-    left = pc.utf8_trim_whitespace(cells)
-    for kind, pattern in {"missing": _MISSING, **_PATTERNS}.items():
-        if pc.any(matches := pc.match_substring_regex(left, pattern)).as_py():
-            left = left.filter(pc.invert(matches))
-            yield kind
-    if len(left):
-        yield "text"
+def _add_facts(facts: set[str], cells: pa.Array) -> None:
+    """Note what these cells hold, and which of `_READINGS` they rule out."""
+    possible = _READINGS.keys() - facts
+    cells = pc.utf8_trim_whitespace(cells)
+    values = cells.filter(pc.invert(pc.match_substring_regex(cells, _MISSING)))
+    found = {"has gaps": len(values) < len(cells), "has values": len(values) > 0}
+    found |= {f"has {mark}": pc.any(pc.match_substring(values, mark)).as_py() for mark in ".,"}
+    for name in possible:
+        matches = partial(pc.match_substring_regex, pattern=_READINGS[name])
+        found[name] = any(pc.all(matches(some)).as_py() is False for some in (values[:8], values))
+    facts.update(filter(found.get, found))
 
 
 class CsvFiles(ArrowFiles):
     name = "csv"
-    decimal = "."
+    variant = "."
+    """The decimal mark."""
 
     @staticmethod
     def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
-        """Note in the schema which kinds of cell each column has."""
+        """Note the facts of each column in the schema."""
         reader = pa.ipc.open_stream(as_stream(file))
-        kinds: dict[str, set[str]] = {name: set() for name in reader.schema.names}
+        facts: dict[str, set[str]] = {name: set() for name in reader.schema.names}
         for batch in reader:
-            for name in kinds.keys() & (fields or kinds):
-                kinds[name].update(_kinds_of(batch[name]))
+            for name in facts.keys() & (fields or facts):
+                _add_facts(facts[name], batch[name])
         noted = [
-            f.with_metadata({"kinds": "\n".join(sorted(kinds[f.name]))}) for f in reader.schema
+            f.with_metadata({"facts": "\n".join(sorted(facts[f.name]))}) for f in reader.schema
         ]
         schema = pa.schema(noted, reader.schema.metadata).serialize().to_pybytes()
-        nulls = [name for name in kinds if "missing" in kinds[name]]
+        nulls = [name for name in facts if "has gaps" in facts[name]]
         return replace(ArrowFiles.read_footer(file, ()), schema=schema, nulls=nulls, plain=False)
 
     def cast(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         if array.type != type and array.type != pa.null():
             array = pc.utf8_ltrim(pc.utf8_trim_whitespace(array), "+")
             array = pc.if_else(pc.match_substring_regex(array, _MISSING), None, array)
-            array = pc.replace_substring(array, ",", ".") if self.decimal == "," else array
+            # A separator counts only before three digits, so that a wrong `types` still raises.
+            thousands = f"[{_THOUSANDS[self.variant]}]([0-9]{{3}})"
+            array = pc.replace_substring_regex(array, thousands, r"\1")
+            array = pc.replace_substring(
+                pc.replace_substring(array, self.variant, "."), _MINUS, "-"
+            )
         return super().cast(array, type)

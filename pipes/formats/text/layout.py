@@ -46,7 +46,9 @@ class CsvRows:
         self._top = top[:_TOP_LINES]
         self.delimiter = given_delimiter(options.delimiter) or stated or self._likeliest_delimiter()
         quotes = options.quotes is not False
-        self._rows = csv_rows(path, chain(top, text), self.delimiter, quotes=quotes)
+        spaced = not re.search(rf"{re.escape(self.delimiter)}[^ \n]", "".join(self._top))
+        lines = chain(top, text)
+        self._rows = csv_rows(path, lines, self.delimiter, quotes=quotes, skip_spaces=spaced)
         self._header = None if options.columns else self._read_header()
         names = [name.strip() for name in options.columns or self._header or ()]
         while names and not names[-1]:  # spreadsheets add empty columns

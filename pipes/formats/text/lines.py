@@ -51,7 +51,7 @@ class _Lines:
 def _text(line: Bytes) -> str:
     try:
         # Joined files have a byte order mark on later lines too.
-        return str(line.data, "utf-8").rstrip("\r\n").removeprefix("\ufeff")
+        return line.tobytes().decode().rstrip("\r\n").removeprefix("\ufeff")
     except UnicodeError as error:
         raise DataError(not_text(error)) from None
 
