@@ -66,7 +66,7 @@ class Map(Stage):
 
     def plan(self, ctx: Context) -> Plan:
         plan, seeder = self.upstream.plan(ctx), self.seeder(ctx)
-        on_value = self._on_value(ctx, seeder)
+        on_value = self._on_value(self._bound(ctx), seeder)
         mapped = partial(_Mapped, threads=self.threads, seeder=seeder)
 
         def select(positions: Ints) -> Rows:
@@ -83,7 +83,7 @@ class Map(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         seeder = self.seeder(ctx)
-        on_value = self._on_value(ctx, seeder)
+        on_value = self._on_value(self._bound(ctx), seeder)
 
         def on_element(element: Element) -> Element:
             item, key, origin, state = element
@@ -96,11 +96,11 @@ class Map(Stage):
         return self.seed_globals or (isinstance(self.fn, Decoder) and self.fn.is_random)
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
-        if isinstance(self.fn, Decoder):
+        if isinstance(fn := self.fn, Decoder):
             # As in one decode(), an image and its mask get the same draws from two stages.
             root = derive(ctx.seed, ctx.branch, "decoder")
-            return lambda value, key: self.fn(value, derive(root, key))
-        return lambda value, key: self.fn(value)
+            return lambda value, key: fn(value, derive(root, key))
+        return lambda value, key: fn(value)
 
     @property
     def is_random(self) -> bool:
@@ -117,9 +117,17 @@ class Map(Stage):
             f"If it frees the GIL, keeps no state and draws nothing, give {self.name}() threads=."
         ]
 
-    def _on_value(self, ctx: Context, seeder: Seeder) -> Callable[[Any, int, Origin], Any]:
-        fn = self._bound(ctx)
+    def item_function(self, ctx: Context) -> Callable[[Any, int, Origin], Any]:
+        """This stage as a function of an item, its key and its origin, for another process.
 
+        It does not hold the stages before it, which may be impossible to pickle.
+        """
+        alone = replace(self, upstream=Node())
+        return partial(alone._on_item, alone._on_value(self._bound(ctx), self.seeder(ctx)))
+
+    def _on_value(
+        self, fn: Callable[[Any, int], Any], seeder: Seeder
+    ) -> Callable[[Any, int, Origin], Any]:
         def on_value(value: Any, key: int, origin: Origin) -> Any:
             if value is MISSING:
                 raise self._no_field(f"other fields in {origin}")
@@ -150,8 +158,8 @@ class RandomMap(Map):
     seed: int | None = None
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
-        root = self.key(ctx, self.seed)
-        return lambda value, key: self.fn(value, np.random.default_rng([root, key]))
+        fn, root = self.fn, self.key(ctx, self.seed)
+        return lambda value, key: fn(value, np.random.default_rng([root, key]))
 
 
 @node

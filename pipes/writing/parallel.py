@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import pickle
-import random
 import time
 import warnings
 from collections import deque
@@ -18,19 +17,20 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from .._util import global_rng
+from .._util.seeding import ALL
 from ..core.lazy import Numbers
 from ..core.plan import Context, Element, Origin, Plan
 from ..core.walk import walk
 from ..errors import UsageError
 from ..stages.functions import Map
 from ..stages.node import Node, PassThrough, Stage, node, rebase
-from ..stages.traits import Traits
 from .encoding import SampleNumber
-from .inputs import Piece, snapshot
+from .inputs import Piece
 from .workers import dumps, worker_map
 
+ItemFunction = Callable[[Any, int, Origin], Any]
 Work = Callable[[Iterable[Element]], Iterator[Element]]
 """Gives one element for each element that it takes, in order."""
 
@@ -63,47 +63,31 @@ class _Parallel(PassThrough):
     maps: int
 
     def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Element]:
-        theirs, source = replace(ctx, read_ahead=None), self.upstream
+        # Seeding takes time, so a worker does it for every call only once it has seen a draw.
+        contexts = [replace(ctx, read_ahead=None, drawn=drawn) for drawn in (ctx.drawn, ALL)]
+        source = self.upstream
+        works: list[Work]
         if source.traits.indexed:
             plan = source.plan(ctx)
             plan = replace(plan, select=partial(_positions, plan))
             elements = walk(plan, ctx, pass_index, range(state or 0, plan.length))
-            return _on_workers(_Select(source, theirs), elements, self.workers, self.pools)
-        maps: list[Stage] = []
-        for _ in range(self.maps):
-            assert isinstance(source, Stage)
-            maps.insert(0, source)
-            source = source.upstream
-        stand_in = _Given(source.traits, tuple(stage.name for stage in source.nodes()))
-        maps = [replace(stage, upstream=stand_in) for stage in maps]
-        work = partial(_mapped, stand_in, maps, theirs, pass_index)
-        return _on_workers(work, source.stream(ctx, pass_index, state), self.workers, self.pools)
+            works = [_Select(source, each) for each in contexts]
+        else:
+            maps: list[Map] = []
+            for _ in range(self.maps):
+                assert isinstance(source, Map)
+                maps.insert(0, source)
+                source = source.upstream
+            elements = source.stream(ctx, pass_index, state)
+            works = [partial(_mapped, [m.item_function(each) for m in maps]) for each in contexts]
+        return _on_workers(works, elements, self.workers, self.pools)
 
 
-@node
-class _Given(Node):
-    """Stands in for the input of some maps, which may be a generator and cannot be pickled."""
-
-    name = "given"
-    known: Traits
-    names: tuple[str, ...]
-    elements: Iterable[Element] = ()
-
-    def _traits(self) -> Traits:
-        return self.known
-
-    def nodes(self) -> Iterator[Node]:
-        """A stage's random key depends on how many stages before it have its name."""
-        return (type("Named", (Node,), {"name": name})() for name in self.names)
-
-    def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        return iter(self.elements)
-
-
-def _mapped(
-    given: _Given, maps: list[Stage], ctx: Context, pass_index: int, elements: Iterable[Element]
-) -> Iterator[Element]:
-    return rebase(replace(given, elements=elements), maps).stream(ctx, pass_index)
+def _mapped(functions: list[ItemFunction], elements: Iterable[Element]) -> Iterator[Element]:
+    for item, key, origin, state in elements:
+        for function in functions:
+            item = function(item, key, origin)
+        yield Element(item, key, origin, state)
 
 
 def _positions(plan: Plan, positions: Any) -> Any:
@@ -177,16 +161,17 @@ class _Tasks:
 
 
 def _on_workers(
-    work: Work, elements: Iterator[Element], workers: int, pools: ExitStack
+    works: list[Work], elements: Iterator[Element], workers: int, pools: ExitStack
 ) -> Iterator[Element]:
-    """`work(elements)`. From the first task that workers cannot do, this process does the rest.
+    """Do the first of `works` on workers, or the second once that has drawn unseeded numbers.
 
-    So an error in a function is raised just as it is without workers.
+    From the first task that workers cannot do, this process does the rest, so an error in a
+    function is raised just as it is without workers.
     """
     tasks = _Tasks(elements)
     try:
         with pools.enter_context(ExitStack()) as pool:
-            results_of = pool.enter_context(worker_map(partial(_run, work), None, workers))
+            results_of = pool.enter_context(worker_map(partial(_run, works), None, workers))
             for result in results_of(tasks):
                 if isinstance(result, str):
                     tasks.problem = result
@@ -201,38 +186,24 @@ def _on_workers(
     except UsageError as error:  # a function cannot be sent
         tasks.problem = str(error.__cause__)
     failed = len(tasks.sent[0]) if tasks.sent else 1
-    for count, element in enumerate(work(tasks.unfinished()), 1):
+    for count, element in enumerate(works[0](tasks.unfinished()), 1):
         if count == failed:  # so the problem is with the workers, and not with the data
             warnings.warn(f"map() runs without the writer's workers: {tasks.problem}", stacklevel=1)
         yield element
 
 
-def _run(work: Work, piece: Piece, current: SampleNumber) -> _Result | str:
-    """The pickled items of one task, or why the main process must compute them."""
-
-    def results() -> Iterator[Any]:
-        _, given = piece.source.read(piece.start, piece.stop)
-        origin = Origin("item {}".format, piece.start)
-        elements = (Element(pickle.loads(item), key, origin, None) for item, key in given or ())
-        return (element.item for element in work(elements))
-
+def _run(works: list[Work], piece: Piece, current: SampleNumber) -> _Result | str:
+    """Return the pickled items of one task, or why the main process must compute them."""
+    _, given = piece.source.read(piece.start, piece.stop)
+    origin, generators = Origin("item {}".format, piece.start), global_rng.snapshot()
     try:
-        generators = _global_generators()
-        if not piece.start and len({dumps(snapshot(list(results()))) for _ in range(2)}) > 1:
-            return "a function gives different results for the same item"
         start = time.perf_counter()
-        items = list(map(dumps, results()))
+        elements = (Element(pickle.loads(item), key, origin, None) for item, key in given or ())
+        items = [dumps(element.item) for element in works[0](elements)]
         seconds = time.perf_counter() - start
     except Exception as error:
         return f"a worker got {type(error).__name__}: {error}"
-    if generators != _global_generators():
-        return "a function draws from a global random generator; pass seed_globals=True"
+    if len(works) > 1 and generators != global_rng.snapshot():
+        del works[0]
+        return _run(works, piece, current)
     return _Result(items, seconds)
-
-
-def _global_generators() -> Any:
-    return (
-        random.getstate(),
-        pickle.dumps(np.random.get_state()),
-        bytes(torch.get_rng_state().numpy()),
-    )

@@ -1,7 +1,6 @@
 """The maps of a stream run on the writer's workers, and give the same bytes."""
 
 import contextlib
-import itertools
 import multiprocessing
 import os
 import pickle
@@ -88,13 +87,17 @@ def test_tensors_reach_workers_as_they_are():
     assert pickle.loads(dumps(image)).stride() == image.stride()
 
 
-def counting():
-    return lambda sample, numbers=itertools.count(): {"n": next(numbers)}  # noqa: B008
+@pytest.mark.filterwarnings("error:map")
+@pytest.mark.parametrize("first", [0, 100])
+def test_functions_that_draw_are_seeded_on_workers(tmp_path, first):
+    def draw(sample):
+        n = int(sample["n"][0])
+        return {"x": np.random.random() + torch.rand(()).item() if n >= first else -1.0 - n}
 
-
-def drawing():
-    np.random.seed(0)
-    return lambda sample: {"n": np.random.randint(99) if sample["n"][0] > 100 else 0}
+    sp.write_paged(NUMBERS.filter(len).map(draw, seed_globals=True), tmp_path / "0")
+    sp.write_paged(NUMBERS.filter(len).map(draw), tmp_path / "2", workers=2)
+    assert read(tmp_path / "2") == read(tmp_path / "0")
+    assert len({sample["x"] for sample in read(tmp_path / "2")}) == 300
 
 
 def locking():
@@ -104,13 +107,12 @@ def locking():
     }
 
 
-@pytest.mark.parametrize("make", [counting, drawing, locking])
-def test_what_workers_cannot_do_is_done_here(tmp_path, make):
+def test_what_workers_cannot_do_is_done_here(tmp_path):
     def write(workers):
         pipe = (
             sp.from_iterable([300])
             .flat_map(lines)
-            .map(make())
+            .map(locking())
             .filter(len)
             .map(lambda s: {"n": s["n"]})
         )
