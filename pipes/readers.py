@@ -32,7 +32,7 @@ class ReaderMethods(Runner):
 
     def read(
         self: P,
-        format: Format | str,
+        format: Format | str | None = None,
         fields: Fields = None,
         *,
         index_field: str | None = None,
@@ -43,7 +43,8 @@ class ReaderMethods(Runner):
         """The samples of files in any format, built in or your own.
 
         Args:
-            format: A `shardpipes.extend.Format`, or the name of a registered one.
+            format: A `shardpipes.extend.Format`, or the name of a registered one. By default it
+                is detected from the first file.
             fields: Read only these fields.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
@@ -56,7 +57,8 @@ class ReaderMethods(Runner):
         [{'x': 5, 'at': 0}, {'x': 6, 'at': 1}]
         """
         shared = {"fields": fields, "index_field": index_field, "window": window, "seed": seed}
-        return self._read(ReaderMethods.read, format_named(format), {**shared, **options})
+        chosen = None if format is None else format_named(format)
+        return self._read(ReaderMethods.read, chosen, {**shared, **options})
 
     def read_paged(
         self: P,
@@ -437,7 +439,10 @@ class ReaderMethods(Runner):
         return self._read(ReaderMethods.read_zip, "zip", locals())
 
     def _read(
-        self: P, method: Callable[..., Any], format: Format | str, arguments: Mapping[str, Any]
+        self: P,
+        method: Callable[..., Any],
+        format: Format | str | None,
+        arguments: Mapping[str, Any],
     ) -> P:
         """Put the samples in the place of the files, and the stages so far after them.
 

@@ -18,6 +18,7 @@ __all__ = ["prepare", "train", "val"]
 
 Mode = Literal["best_fit", "concat"]
 _LLM_C_MAGICS = [magic.to_bytes(4, "little") for magic in (20240520, 20240801)]
+_EOS_NAMES = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"}
 
 
 def prepare(
@@ -26,18 +27,18 @@ def prepare(
     tokenizer: Any,
     *,
     field: str = "text",
-    eos_id: int | None = None,
+    eos_id: int | Literal[False] | None = None,
     dtype: Any = "int32",
     **options: Any,
 ) -> Written:
     """Tokenize documents on all `workers`, for `train` and `val` with `pack`.
 
     Args:
-        source: Files that `open_dataset` opens, a pipe, or a dataset or iterable of texts or dicts.
+        source: Files of any format, a pipe, or a dataset or iterable of texts or dicts.
         out_dir: The folder to write.
         tokenizer: A function from a text to its ids, or an object with such a method `encode`.
         field: Holds the text of a dict.
-        eos_id: Ends each document. By default, the tokenizer's `eos_token_id` if it has one.
+        eos_id: Ends each document. By default, the tokenizer's own. With False, none does.
         dtype: The type in which ids are stored. "uint16" halves the files, where it fits.
         **options: For `write_paged`.
 
@@ -45,9 +46,9 @@ def prepare(
     >>> _ = tokens.prepare(["some text", "more"] * 4, "data", str.encode, eos_id=0)
     """
     if isinstance(source, str | os.PathLike):
-        source = sp.open_dataset(source, fields=[field])
+        source = sp.list_shards(source).read(fields=[field])
     texts = source if isinstance(source, sp.Pipe) else sp.from_iterable(source)
-    eos_id = getattr(tokenizer, "eos_token_id", None) if eos_id is None else eos_id
+    eos_id = _eos_of(tokenizer) if eos_id is None else None if eos_id is False else eos_id
     documents = texts.map(partial(_tokenized, tokenizer, field, eos_id, np.dtype(dtype).name))
     return sp.write_paged(documents, out_dir, types={"input_ids": "ragged"}, **options)
 
@@ -142,16 +143,41 @@ def _corpora(
     if any(map(_is_llm_c, files)):
         return [shards.read_tokens(dtype, window=window) for shards in files]
     # Checkpoints of these chains know their data by this reader and field.
-    return [shards.read_npy("tokens", dtype=dtype, window=window) for shards in files]
+    return [s.read_npy("tokens", dtype=_checked_dtype(s, dtype), window=window) for s in files]
 
 
 def _is_paged(shards: sp.Pipe) -> bool:
     return bool(shards.peek().path.endswith(".pages"))
 
 
+def _first_bin(shards: sp.Pipe) -> sp.Shard | None:
+    return next((shard for shard in shards if shard.path.endswith(".bin")), None)
+
+
 def _is_llm_c(shards: sp.Pipe) -> bool:
-    with shards.peek().open() as file:
+    with (_first_bin(shards) or shards.peek()).open() as file:
         return file.read(4) in _LLM_C_MAGICS
+
+
+def _checked_dtype(shards: sp.Pipe, dtype: Any) -> Any:
+    """`dtype`, or else the type in Megatron's index. `read_tokens` refuses one that differs."""
+    first = _first_bin(shards) and shards.read_tokens(dtype).peek()["input_ids"]
+    return first.dtype.name if dtype is None and isinstance(first, np.ndarray) else dtype
+
+
+def _eos_of(tokenizer: Any) -> int:
+    """The id that ends a document, in transformers, tiktoken, SentencePiece or tokenizers."""
+    for name in ("eos_token_id", "sep_token_id", "eot_token", "eos_id"):
+        found = getattr(tokenizer, name, None)
+        if isinstance(found := found() if callable(found) else found, int) and found >= 0:
+            return found
+    added: Any = getattr(tokenizer, "get_added_tokens_decoder", dict)()
+    if len(ids := [number for number, token in added.items() if token.content in _EOS_NAMES]) != 1:
+        raise sp.UsageError(
+            "the tokenizer does not tell which token ends a document, so a model could not learn "
+            "to stop. Pass eos_id=, or eos_id=False if no token should be added."
+        )
+    return int(ids[0])
 
 
 def _tokenized(tokenizer: Any, field: str, eos_id: int | None, dtype: str, sample: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,10 @@ Shards = Sequence[Shard] | Mapping[str, Sequence[Shard]]
 
 _MAGIC_BYTES = 512
 _PROBED_FILES, _PROBE_BYTES = 4, 16 << 10
+_BESIDE_NUMBERS = re.compile(
+    NOTES.pattern + r"|.*\.(index|metadata|txt|json|ya?ml|csv(\.gz)?|log|py|pkl|model|md5|sha256)",
+    re.IGNORECASE,
+)
 
 
 def _unfinished_write(marker: Shard) -> list[Shard]:
@@ -211,6 +216,9 @@ def open_any(
     **options: Any,
 ) -> Dataset | Streamed:
     """Open shards with the options of their format, which is detected unless it is given."""
+    is_bare = format == TOKENS.name or options.get("dtype") is not None
+    if (is_bare or format is None) and not isinstance(shards, Mapping):
+        shards = _without_notes(shards, is_bare)
     chosen = detect(shards, options) if format is None else format_named(format)
     if isinstance(shards, Mapping) and not chosen.by_field:
         raise UsageError("a dict of sources is for read_npy(); join other formats with zip()")
@@ -297,6 +305,20 @@ def _read(shard: Shard, offset: int, size: int) -> bytes:
         return open_file(shard).read(offset, min(size, shard.size - offset)).tobytes()
     except DataError:
         return b""  # its reader will say why, or stream it
+
+
+def _without_notes(files: Sequence[Shard], is_bare: bool) -> Sequence[Shard]:
+    """The files that may be data. Bare numbers have no header, so only names tell them apart."""
+    notes = {f for f in files if _BESIDE_NUMBERS.fullmatch(name_of(f))}
+    data = [f for f in files if f not in notes or (_by_name(f) and not is_bare)] or files
+    kinds = {re.sub(r"^[^.]*$|.*\.|\d+$", "", name_of(f)): f for f in data if not _by_name(f)}
+    if is_bare and len(kinds.keys() - {""}) > 1:
+        first, other, *_ = (file.path for kind, file in kinds.items() if kind)
+        raise UsageError(
+            f"{first} and {other} have no header and different endings, so one may not be data. "
+            "List only the data files, with a pattern, and join different kinds with concat()."
+        )
+    return data
 
 
 def _without_side_files(files: list[Shard]) -> list[Shard]:

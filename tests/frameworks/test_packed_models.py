@@ -196,6 +196,6 @@ def test_chat_labels_the_turns_of_the_assistant(marks, tmp_path):
     chat.prepare(samples, tmp_path / "chat", tokenizer, workers=1)
     labels = chat.train(tmp_path / "chat", 1, length=64).peek()["labels"]
     assert tokenizer.decode(labels[labels >= 0]) == "yes é</s>no 猫</s>"
-    tokenizer.chat_template = "{{ messages | length }}{% for m in messages %}{{ m }}{% endfor %}"
-    with pytest.raises(sp.DataError, match="generation"):
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    with pytest.raises(sp.DataError, match="leaves out the text of message 0"):
         chat.prepare(samples, tmp_path / "other", tokenizer)

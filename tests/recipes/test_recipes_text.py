@@ -1,7 +1,9 @@
 """The recipes for documents and conversations."""
 
+import gzip
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +58,62 @@ def test_documents_of_every_kind_are_packed(tmp_path, monkeypatch):
     with pytest.raises(sp.UsageError, match="pack="):
         tokens.train(tmp_path / "paged", 1)
     with pytest.raises(sp.DataError, match="70000 does not fit uint16"):
-        tokens.prepare(TEXTS, tmp_path / "wide", lambda text: [70_000], dtype="uint16")
+        tokens.prepare(TEXTS, tmp_path / "wide", lambda text: [70_000], eos_id=1, dtype="uint16")
+
+
+def test_compressed_json_lines_are_a_corpus(tmp_path):
+    for name, sample in {"text": {"text": "hi"}, "chat": conversation("user", "assistant")}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "0.json.gz").write_bytes(gzip.compress(json.dumps(sample).encode()))
+    tokens.prepare(tmp_path / "text", tmp_path / "a", str.encode, eos_id=1, workers=2)
+    chat.prepare(tmp_path / "chat", tmp_path / "b", Letters())
+    found = [bytes(sp.open_dataset(tmp_path / name)[0]["input_ids"].tolist()) for name in "ab"]
+    assert found == [b"hi\1", b"<u>0.\n<a>1.\n"]
+
+
+def test_documents_end_with_the_token_of_the_tokenizer(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+
+    def prepared(tokenizer, **options):
+        tokens.prepare(["a"], folder := tempfile.mkdtemp(dir=tmp_path), tokenizer, **options)
+        return sp.open_dataset(folder)[0]["input_ids"].tolist()
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    words.add_special_tokens(["<pad>", "<|endoftext|>"])
+    assert prepared(words) == [0, 2] and prepared(words, eos_id=False) == [0]
+    assert prepared(str.encode, eos_id=0) == [97, 0]
+    words.add_special_tokens(["</s>"])
+    for ambiguous in (words, str.encode):
+        with pytest.raises(sp.UsageError, match="Pass eos_id="):
+            prepared(ambiguous)
+
+
+@pytest.mark.parametrize("kind", ["megatron", "llm.c", "bare"])
+def test_only_the_tokens_of_a_folder_are_read_and_in_their_type(kind, tmp_path):
+    ids, options = np.arange(70_000, 70_007, dtype="uint32"), {}
+    if kind == "megatron":
+        write_megatron(tmp_path / "web.bin", ids.astype("int32"), [3, 4])
+        with pytest.raises(sp.DataError, match="int32 with an index"):
+            tokens.val(tmp_path, 1, length=3, dtype="uint16")
+    elif kind == "llm.c":
+        write_llmc(tmp_path / "web.bin", ids)
+    else:
+        ids.tofile(tmp_path / "web.ds")
+        options = {"dtype": "uint32"}
+    for name in ("README.md", "meta.pkl", "a.yaml", "x.txt", "web.ds.index", "web.ds.metadata"):
+        (tmp_path / name).write_text("12345678")
+    (batch,) = tokens.val(tmp_path, 9, length=3, **options)
+    assert batch["target"].ravel().tolist() == ids[1:].tolist()
+    for samples in (
+        sp.list_shards(tmp_path).read_tokens(**options),
+        sp.open_dataset(tmp_path, **options),
+    ):
+        assert (
+            np.hstack([next(iter(sample.values())) for sample in samples]).tolist() == ids.tolist()
+        )
+    (tmp_path / "web.ds.loss").write_text("12345678")
+    with pytest.raises(sp.UsageError, match=r"web\.ds\.loss.* different endings"):
+        sp.list_shards(tmp_path).read_tokens(**options)
 
 
 def test_a_schedule_changes_at_the_same_step_on_all_ranks(tmp_path, monkeypatch):
@@ -107,7 +164,7 @@ def test_only_the_assistant_has_labels(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("roles", "message"), [(["human", "gpt"], "no turn"), (["assistant"], "system message")]
+    ("roles", "message"), [(["asker", "bot"], "no turn"), (["assistant"], "after its first")]
 )
 def test_conversations_that_cannot_be_labelled_are_refused(roles, message, tmp_path):
     with pytest.raises(sp.DataError, match=message):
