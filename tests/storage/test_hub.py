@@ -251,6 +251,7 @@ def test_the_token_goes_to_the_hub_alone(hub, monkeypatch):
     numbers(chain())
     assert {request.authorization for request in hub.api.log} == {f"Bearer {TOKEN}"}
     assert {request.authorization for request in hub.cdn.log} == {None}
+    assert all("/datasets/me/pets/" in request.path for request in hub.api.log)
     monkeypatch.setenv("HF_TOKEN", "hf_hush")
     for options in ({}, {"token": False}):
         with pytest.raises(sp.DataError, match="set HF_TOKEN") as caught:

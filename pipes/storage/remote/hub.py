@@ -40,6 +40,7 @@ class _Transport(_httpx.BaseTransport):  # type: ignore[name-defined,misc]
         return carry(request) if carry else _usual.send(request)
 
 
+hf.constants.HF_HUB_DISABLE_TELEMETRY = True  # it would ask the default server, even for a mirror
 _usual = _httpx.Client()
 _downloads = Downloads(Path(hf.constants.HF_HUB_CACHE))
 hf.set_client_factory(lambda: _httpx.Client(transport=_Transport(), follow_redirects=True))
