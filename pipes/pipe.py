@@ -105,7 +105,7 @@ class Pipe(PlanningMethods):
             rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
             if rank >= world_size:
                 raise UsageError(f"rank must be below world_size={world_size}, not {rank}")
-        lanes = None if lanes is None else check_int("lanes", lanes)
+        lanes = None if lanes is None else check_int("lanes", lanes, most=split.MOST_LANES)
         by_default = remainder is None and mask is None and lanes is None
         stage = split.SplitByRank(
             self._chain, remainder or "pad", mask, rank, world_size, group, lanes, by_default

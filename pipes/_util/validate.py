@@ -12,13 +12,15 @@ from ..errors import PipeError, UsageError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def check_int(name: str, value: Any, least: int | None = 1) -> int:
-    """Return `value` as an int, if it is a whole number of at least `least`."""
+def check_int(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
+    """Return `value` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise UsageError(f"{name} must be a whole number, not {value!r}")
     number = operator.index(value)
     if least is not None and number < least:
         raise UsageError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise UsageError(f"{name} must be at most {most:,}, not {number:,}")
     return number
 
 

@@ -21,6 +21,7 @@ from .field import INDEX, FieldSpec
 from .lazy import MISSING, Lazy, Numbers
 
 _CHECKED_AT_ONCE = 1 << 16
+_LONGEST, _LONGEST_PADDED = 1 << 28, 1 << 22  # each sample of a padded run is placed by itself
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class Window:
 
     def __post_init__(self) -> None:
         for name in ("size", "stride", "dilation"):
-            check_int(name, getattr(self, name))
+            check_int(name, getattr(self, name), most=_LONGEST if name == "size" else None)
+        if self.pad_before or self.pad_after or self.edge == "repeat":
+            check_int("the size of a padded window", self.size, most=_LONGEST_PADDED)
         check_choice("edge", self.edge, "drop", "repeat")
         reach = (self.size - 1) * self.dilation
         for name in ("pad_before", "pad_after"):

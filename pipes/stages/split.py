@@ -26,6 +26,7 @@ from .node import Node, PassThrough, Reordering, Stage, node
 from .traits import Traits
 
 WORKER_SPLIT = "split_by_worker()"
+MOST_LANES = 1 << 17  # planning takes some time and memory for each
 
 
 class Repeated(Origin):

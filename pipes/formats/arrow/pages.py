@@ -16,6 +16,7 @@ _PLAIN, _RLE = 0, 3
 _TRUE, _FALSE, _BINARY, _STRUCT = 1, 2, 8, 12
 _INTEGERS = (4, 5, 6)
 _HEADER_BYTES = 16 << 10  # a header may hold the page's least and greatest values
+_DICTIONARY_HEADER = 64
 _MAX_DEPTH = 4
 _LENGTH = struct.Struct("<I")
 
@@ -53,6 +54,15 @@ def value_ranges(file: File, start: int, size: int, optional: bool) -> list[tupl
     except (ValueError, LookupError, TypeError, struct.error):
         return None
     return ranges
+
+
+def dictionary_size(file: File, start: int) -> tuple[int, int]:
+    """The count of values and the unpacked bytes of the dictionary page at `start`, or zeros."""
+    try:
+        header = _struct(file.read(start, min(_DICTIONARY_HEADER, file.size - start)).data, 0, 0)[0]
+        return int(header[7][1]), int(header[2])
+    except (ValueError, LookupError, TypeError):
+        return 0, 0
 
 
 def _first_value(header: dict[int, Any], page: memoryview, optional: bool) -> tuple[int, int]:

@@ -13,11 +13,12 @@ from ...core.field import FieldSpec
 from ...storage import File, Spans
 from .footer import group_metadata, group_offsets, parse_footer, read_footer
 from .groups import RANGE, Footer, TableFiles, as_stream, fixed_size_columns, value_bytes
-from .pages import LONG_VALUE, value_ranges
+from .pages import LONG_VALUE, dictionary_size, value_ranges
 from .schema import has_nulls, is_bytes
 
 _PIECE_BYTES = 4 << 20
-_VARYING_ROWS = 1 << 13  # a dictionary hides how large the values are
+_VARYING_ROWS = 1 << 13
+_REPEATED_BYTES = 16 << 20  # of a piece, if all its values are the longest of their dictionary
 _RANGE_BYTES = 1024  # smaller values are quicker to copy than to find
 
 
@@ -76,6 +77,8 @@ class ParquetFiles(TableFiles):
                     if (ranges := _ranges(file, chunks[leaf], optional)) is not None:
                         yield iter([[ranges]])
                         continue
+                repeated = sum(_repeated_bytes(file, metadata, group, n) for n in numbers)
+                rows = min(rows, _REPEATED_BYTES * row_group.num_rows // max(repeated, 1))
             batches = parquet.reader.iter_batches(max(rows, 1), [group], numbers, use_threads=False)
             yield ([batch.column(name) for name in specs] for batch in batches)
 
@@ -98,13 +101,33 @@ def _with_nulls(parquet: pq.ParquetFile, groups: Sequence[Any], names: Container
     ]
 
 
-def _open(file: File, metadata: pq.FileMetaData) -> pq.ParquetFile:
+def _repeated_bytes(file: File, metadata: pq.FileMetaData, group: int, leaf: int) -> int:
+    """At most how much a column grows by repeating values, which its stated size hides."""
+    chunk = metadata.row_group(group).column(leaf)
+    if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+        return 8 * int(chunk.num_values)
+    count, size = dictionary_size(file, _extent(chunk)[0])
+    if (most := (chunk.num_values - count) * size) <= _REPEATED_BYTES:
+        return int(most)
+    reader = _open(file, metadata, read_dictionary=[chunk.path_in_schema]).reader
+    array = next(reader.iter_batches(1, [group], [leaf], use_threads=False)).column(0)
+    while pa.types.is_nested(array.type):
+        array = array.field(0) if pa.types.is_struct(array.type) else array.values
+    if not (pa.types.is_dictionary(array.type) and len(array := array.dictionary)):
+        return int(chunk.num_values) * size // max(count, 1)
+    wide = pa.types.is_large_string(array.type) or pa.types.is_large_binary(array.type)
+    offsets = np.frombuffer(array.buffers()[1], "i8" if wide else "i4", len(array) + 1)
+    return int(chunk.num_values) * int(np.diff(offsets).max())
+
+
+def _open(file: File, metadata: pq.FileMetaData, **options: Any) -> pq.ParquetFile:
     return pq.ParquetFile(
         as_stream(file),
         metadata=metadata,
         buffer_size=0 if file.address else 1 << 20,
         pre_buffer=False,
         page_checksum_verification=True,
+        **options,
     )
 
 

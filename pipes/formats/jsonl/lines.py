@@ -10,6 +10,8 @@ from ...errors import DataError
 from ..compressed import codec_of
 
 MAX_LINE = 256 << 20
+_MOST_MEMORY = 1 << 30
+_COSTS = {b",": 40, b"[": 88, b"{": 184}  # of a value, a list and a dict in Python
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|$)")
 _LONE_RETURN = re.compile(rb"\}\r+\{")
 _decode = json.JSONDecoder().decode
@@ -27,9 +29,19 @@ def lines(stream: BinaryIO, path: str) -> Iterator[tuple[int, int, bytes]]:
                 f"{path}, line {number} is longer than {MAX_LINE >> 20} MiB. Write the file with "
                 "one JSON object on each line."
             )
+        if len(stored) > _MOST_MEMORY // max(_COSTS.values()) and _memory_of(stored) > _MOST_MEMORY:
+            raise DataError(
+                f"{path}, line {number} has so many values that it would take over "
+                f"{_MOST_MEMORY >> 30} GiB of memory. Cut it into several lines, or write Parquet."
+            )
         line = stored.removeprefix(codecs.BOM_UTF8)  # joined files have one on later lines too
         if line and not line.isspace():
             yield end - len(line), number, line
+
+
+def _memory_of(line: bytes) -> int:
+    """About how many bytes a line takes once it is parsed, beyond its text."""
+    return sum(cost * line.count(mark) for mark, cost in _COSTS.items())
 
 
 def _check_text(first: bytes, path: str) -> None:
