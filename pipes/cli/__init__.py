@@ -100,7 +100,7 @@ def _explain(message: str, error: BaseException) -> None:
 
 
 def _abandon_output() -> None:
-    """If stdout takes no more, keep Python from trying again, and complaining, at exit."""
+    """Silence a closed stdout, so that Python does not try again and complain at exit."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -202,7 +202,7 @@ def _known_classes(args: argparse.Namespace, folder: Folder) -> Classes:
 def _check_classes(
     args: argparse.Namespace, source: inputs.Input, known: Classes, folder: Folder
 ) -> None:
-    """One number must not come to stand for two classes."""
+    """Raise if one label would stand for two classes after the write."""
     if source.classes and args.append and not known.names and folder.read(MANIFEST):
         raise UsageError(
             f"{folder.url} has no {CLASSES}, so the numbers of its classes are unknown. "

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _crops_a_second() -> int:
-    """On one core, from a made-up picture of about the size and the detail of a photo."""
+    """Measure crops a second on one core, from a synthetic picture that is like a photo."""
     noise = np.random.default_rng(0).integers(0, 256, (75, 100, 3), np.uint8)
     data = Jpeg()(Image.fromarray(noise).resize((500, 375), Image.Resampling.BICUBIC))
     crop, count = RandomResizedCrop(224, flip=True), 0

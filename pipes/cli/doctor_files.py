@@ -1,4 +1,4 @@
-"""What `doctor` finds out about the file system under a path. It only reads."""
+"""Examines the file system under a path for `doctor`, without writing to it."""
 
 import contextlib
 import itertools

@@ -142,7 +142,7 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
 
 
 def holds_images(folder: Path) -> bool:
-    """Whether the first data to be met, in the folder or a little below it, are images."""
+    """True if the first data files in the folder, or a little below it, are images."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         # A table beside images holds their labels.
         if any(is_shard_name(name) and not name.lower().endswith(_TABLES) for name in files):

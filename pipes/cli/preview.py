@@ -124,7 +124,7 @@ def _fitted(image: Image.Image, side: int) -> Image.Image:
 
 
 def _augmented(args: argparse.Namespace) -> tuple[list[Tile], int, int]:
-    """As `_stored`, for the samples of a recipe."""
+    """Like `_stored`, for the samples that a recipe trains on."""
     pipe = _recipe_pipe(args)
     tiles, views = [], []
     for number, (sample,) in enumerate(map(uncollate, islice(pipe, args.count))):

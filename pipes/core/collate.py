@@ -97,7 +97,7 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def keeps_integers(values: Any, array: NDArray[Any]) -> bool:
-    """Whether `array`, made of these nested numbers, has not rounded integers into floats."""
+    """True unless making `array` from these nested numbers rounded an integer."""
     if array.dtype.kind not in "fc" or not (np.abs(array.real) >= np.float64(2**53)).any():
         return True
     given = np.array(values, object).ravel().tolist()
@@ -108,7 +108,7 @@ def keeps_integers(values: Any, array: NDArray[Any]) -> bool:
 
 @serial_torch()
 def _stack(tensors: list[torch.Tensor]) -> Any:
-    """One tensor of their class and metadata, or the list itself if they differ in those."""
+    """Stack tensors, keeping their class and metadata. If those differ, return the list."""
     batch = torch.stack(tensors, out=empty_like_rows(tensors[0], len(tensors)))
     kinds = set(map(type, tensors))
     if kinds <= _PLAIN or (type(batch) in kinds - _PLAIN and vars(batch)):  # it batches itself
@@ -130,7 +130,7 @@ def same_metadata(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def wrap_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """`tensor` with the subclass and attributes of `model`, such as a bounding box's format."""
+    """Give `tensor` the subclass and attributes of `model`, such as a bounding box's format."""
     if type(model) in _PLAIN or (type(tensor) is type(model) and vars(tensor)):
         return tensor
     wrapped: torch.Tensor = tensor.as_subclass(type(model))

@@ -124,7 +124,7 @@ def view(
         return chosen
     if not isinstance(window, Window):
         raise UsageError(f"window must be a shardpipes.Window, as in Window(8), not {window!r}")
-    runs = _Runs(window, _episodes(dataset, window.within))
+    runs = _WindowLayout(window, _episodes(dataset, window.within))
     return _Windowed(
         shards=dataset.shards,
         starts=np.array([0, runs.starts[-1]]),
@@ -139,7 +139,7 @@ def view(
     )
 
 
-def _columns(chosen: Dataset, runs: _Runs) -> dict[str, Column]:
+def _columns(chosen: Dataset, runs: _WindowLayout) -> dict[str, Column]:
     """Each field as runs, followed by the masks."""
     window = runs.window
     own = {name: np.array(each) for name, each in (window.offsets or {}).items()}
@@ -200,8 +200,8 @@ def _check_contiguous(dataset: Dataset, name: str, firsts: Ints) -> None:
             seen.add(repr(value))
 
 
-class _Runs:
-    """Which samples make up each run."""
+class _WindowLayout:
+    """The positions of the samples in each window."""
 
     def __init__(self, window: Window, episodes: Ints) -> None:
         self.window, self.episodes = replace(window, within=None), episodes
@@ -227,7 +227,7 @@ class _Runs:
 @dataclass(frozen=True, kw_only=True)
 class _Windowed(Dataset):
     samples: Dataset
-    runs: _Runs
+    runs: _WindowLayout
 
     def describe(self, sample: int) -> str:
         start, first, _ = np.ravel(self.runs.bounds(np.array([sample]))).tolist()
@@ -249,7 +249,7 @@ class _Windowed(Dataset):
 @dataclass(frozen=True)
 class _RunColumn(Column):
     column: Column
-    runs: _Runs
+    runs: _WindowLayout
     offsets: Ints
     spec: FieldSpec
 
@@ -269,7 +269,7 @@ class _RunColumn(Column):
 class _Mask(Column):
     """Whether each of these offsets lies within the run's episode."""
 
-    runs: _Runs
+    runs: _WindowLayout
     offsets: Ints
     spec: FieldSpec
 

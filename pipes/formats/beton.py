@@ -56,7 +56,7 @@ def open_beton(shards: Sequence[Shard]) -> Dataset:
             raise DataError(
                 f"{shard.path} has other fields than {shards[0].path}. Read them as two pipes."
             )
-    table = _Table(shards, parts)
+    table = _FileTables(shards, parts)
     return Dataset(
         shards,
         table.starts,
@@ -108,7 +108,7 @@ def _parse_field(path: str, type: int, label: bytes, arguments: bytes) -> _Field
 
 
 class _Part:
-    """What must be known of one file. It holds nothing for each sample."""
+    """The layout of one file. Its size does not grow with the samples."""
 
     def __init__(self, file: File) -> None:
         header = _HEADER.unpack(file.read(0, _HEADER.size).tobytes())
@@ -180,7 +180,7 @@ class _Part:
         return digest.intdigest()
 
 
-class _Table:
+class _FileTables:
     """Finds values through the files' own tables, which stay where they are."""
 
     def __init__(self, shards: Sequence[Shard], parts: list[_Part]) -> None:
@@ -206,7 +206,7 @@ class _Table:
         return _PictureColumn(self, field)
 
     def entries(self, field: _Field, ids: Ints, keys: Keys | None = None) -> Spans:
-        """Where this field stands in the samples' rows."""
+        """Find this field's place in the rows of the samples."""
         part = self.parts[0]
         file, row = place(self.starts, ids)
         assert part.row.fields
@@ -278,7 +278,7 @@ def _parse_json(data: Bytes) -> Any:
 class _PictureColumn(Column):
     """Images of which each is either JPEG bytes or an HWC array of its own size."""
 
-    table: _Table
+    table: _FileTables
     field: _Field
     spec = FieldSpec(kind="image")
 

@@ -94,7 +94,7 @@ def format_named(format: Format | str) -> Format:
 
 
 def find_sources(source: Any, **storage: Any) -> list[Shard] | dict[str, list[Shard]]:
-    """`find_shards` for a source, or for each in a dict. Settings that are None are left out."""
+    """Find the shards of a source, or of each in a dict. Settings that are None are skipped."""
     storage = {name: value for name, value in storage.items() if value is not None}
     if isinstance(source, Mapping):
         return {name: find_shards(part, storage=storage) for name, part in source.items()}

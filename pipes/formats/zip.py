@@ -80,7 +80,7 @@ def _open(
         for sample_fields in summary["shapes"]:
             dots.check(sample_fields)
     names = dict.fromkeys(name for summary in summaries for name in summary["fields"])
-    index = _Index(indexes, starts, [summary["fields"] for summary in summaries])
+    index = _ZipIndex(indexes, starts, [summary["fields"] for summary in summaries])
     columns: dict[str, Column] = {KEY: BlobColumn(KEY, index.keys, _key)}
     archives = Files(shards)
     for name, parts in merged(names, merges, fields, shards[0].path).items():
@@ -199,7 +199,7 @@ def _key(data: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Index:
+class _ZipIndex:
     files: Files
     starts: Ints
     fields: Sequence[Sequence[str]]
@@ -224,7 +224,7 @@ class _Index:
 @dataclass(frozen=True)
 class _Members(Column):
     archives: Files
-    index: _Index
+    index: _ZipIndex
     fields: list[str]
     """Each sample gives the first of these that it has."""
     spec: FieldSpec

@@ -81,7 +81,7 @@ class Zip(Combined):
         return [] if unrelated and len(set(seeds)) == len(seeds) else finite
 
     def _order(self, source: Node, ctx: Context) -> tuple[Reordering, ...]:
-        """How an input is reordered, with the seeds that `with_seed` gives it."""
+        """List the stages that reorder an input, with the seeds that `with_seed` gives them."""
         order, by_worker = [], []
         indexed = [stage for stage in source.nodes() if stage.traits.indexed]
         for stage in source.nodes():

@@ -22,7 +22,7 @@ from ..stages.item_fields import classes_of
 from ..stages.node import Node, rewrite
 from ..stages.sources import Items, Read
 from ..stages.split import SplitByRank
-from .inputs import ArraySource, ChainSource, ListSource, Source, StreamSource
+from .inputs import ArraySource, ChainSource, IndexedSource, ListSource, StreamSource
 from .parallel import with_parallel_maps
 
 Part = tuple[int, int]
@@ -35,9 +35,9 @@ def source_of(
     part: Part | None = None,
     workers: int = 0,
     decoded: Collection[str] = (),
-) -> Source | StreamSource:
+) -> IndexedSource | StreamSource:
     """Open a writer's input. The fields named in `decoded` go to functions of the user's."""
-    if isinstance(samples, Source):
+    if isinstance(samples, IndexedSource):
         return samples
     if isinstance(samples, Runner):
         return _epoch_of(samples, part, workers, pools)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from ..core.lazy import MISSING
 from ..errors import DataError, UsageError
-from ..formats.paged.builder import Block, Values
+from ..formats.paged.builder import Block, PackedValues
 from ..formats.paged.schema import DTYPES, Field, Schema
 from .images import image_file
 from .inputs import Columns, Piece, sample_error
@@ -74,7 +74,7 @@ class BlockEncoder:
         with with_origin(piece, current) as current:
             columns, samples = piece.source.read(piece.start, piece.stop)
             whole = {
-                field.name: Values(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+                field.name: PackedValues(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
                 for field in self.schema.fields
                 if field.name not in self.prepare.encode
                 and _fits(field, array := columns.get(field.name))
@@ -93,7 +93,7 @@ class BlockEncoder:
         rows: Iterable[dict[str, Any]],
         current: SampleNumber,
         warnings: set[str],
-    ) -> dict[str, Values]:
+    ) -> dict[str, PackedValues]:
         packing: list[tuple[Field, Callable[[Any], bytes], list[bytes | None]]]
         packing = [(field, self._packer(field, warnings), []) for field in fields]
         for row in rows:
@@ -192,8 +192,8 @@ def _fits(field: Field, array: Any) -> bool:
     return bool(array.dtype == DTYPES[field.dtype] and array.shape[1:] == field.shape)
 
 
-def _joined(field: Field, packed: list[bytes | None]) -> Values:
+def _joined(field: Field, packed: list[bytes | None]) -> PackedValues:
     data = np.frombuffer(b"".join(filter(None, packed)), np.uint8)
     if field.type == "fixed":
-        return Values(data)
-    return Values(data, np.array([-1 if value is None else len(value) for value in packed]))
+        return PackedValues(data)
+    return PackedValues(data, np.array([-1 if value is None else len(value) for value in packed]))

@@ -22,7 +22,7 @@ from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
 from .encoding import BlockEncoder, Preparer, SampleNumber, rows_of, with_origin, wrong_type
 from .images import looks_like_image
-from .inputs import Piece, Source, StreamSource, memory_size, snapshot
+from .inputs import IndexedSource, Piece, StreamSource, memory_size, snapshot
 from .values import FieldError, as_array, describe, field_for, has_gaps, packer
 from .workers import worker_map
 
@@ -37,7 +37,7 @@ _TYPES = ("str", "bytes", "image", "json", "ragged", "array", "mixed")
 
 @dataclass(frozen=True)
 class Inferred:
-    """What the examples of a source tell about all its samples."""
+    """The schema and the sizes that were inferred from a source's examples."""
 
     encoder: BlockEncoder
     stored: list[float]
@@ -76,7 +76,9 @@ def parse_types(types: Mapping[str, str] | None) -> dict[str, tuple[str, bool]]:
     return parsed
 
 
-def read_examples(source: Source | StreamSource, prepare: Preparer, workers: int) -> Examples:
+def read_examples(
+    source: IndexedSource | StreamSource, prepare: Preparer, workers: int
+) -> Examples:
     samples, total = {}, 0
     most = _ENCODED if prepare.encode else _SAMPLES
     # With workers, this process calls no dataset or encoder: it may crash, or open a file that
@@ -93,12 +95,12 @@ def read_examples(source: Source | StreamSource, prepare: Preparer, workers: int
 
 def infer(
     examples: Examples,
-    source: Source | StreamSource,
+    source: IndexedSource | StreamSource,
     prepare: Preparer,
     types: dict[str, tuple[str, bool]],
     schema: Schema | None,
 ) -> Inferred:
-    """How to store the samples of `source`. They must fit `schema`, if one is given."""
+    """Decide how to store the samples of `source`. They must fit `schema`, if one is given."""
     found = schema or _infer_schema(examples.samples, source, prepare, types)
     optional = frozenset(
         field.name
@@ -154,7 +156,7 @@ def _check_storable(name: str, value: Any) -> None:
 
 def _infer_schema(
     samples: dict[int, dict[str, Any]],
-    source: Source | StreamSource,
+    source: IndexedSource | StreamSource,
     prepare: Preparer,
     types: dict[str, tuple[str, bool]],
 ) -> Schema:
@@ -170,7 +172,7 @@ def _infer_schema(
         given = {index: value for index, value in values.items() if value is not None}
         if len(given) < len(values) and not word and all(map(_is_json, given.values())):
             word = "json"
-        if not word and any(map(has_gaps, given.values())):
+        if not word and (name in source.nullable or any(map(has_gaps, given.values()))):
             word = "json"
         values = given  # in any other type, None means that the sample lacks the field
         if not values and not optional and name not in later:

@@ -6,7 +6,7 @@ import copy
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,7 +35,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _HASHED_BYTES = 1 << 30  # of each array; about a tenth of a second
 
 
-class Source(ABC):
+class IndexedSource(ABC):
     """Samples that can be read by number."""
 
     count: int
@@ -45,16 +45,18 @@ class Source(ABC):
     kinds: Mapping[str, str] = {}
     classes: Sequence[str] | None = None
     """The names of the values of the field "label"."""
+    nullable: Collection[str] = ()
+    """The fields of single numbers that are known to hold None somewhere."""
     sparse = False
-    """Whether samples may lack fields without having said so, as those of tar files do."""
+    """True if samples may lack fields that are not declared optional, as those of tars do."""
     by_block = False
-    """Whether `read` gives only columns, so that no sample needs an object."""
+    """True if `read` gives only whole arrays, so that no sample needs an object."""
 
     @abstractmethod
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any] | None]:
         """The fields that come as whole arrays, and the samples with their other fields."""
 
-    def narrow(self, start: int, stop: int) -> Source:
+    def narrow(self, start: int, stop: int) -> IndexedSource:
         """A source that can read at least this range, and is cheap to send elsewhere."""
         return self
 
@@ -81,7 +83,7 @@ class Source(ABC):
 class Piece:
     """The samples of `source` from number `start` up to `stop`."""
 
-    source: Source
+    source: IndexedSource
     start: int
     stop: int
 
@@ -91,7 +93,7 @@ class Piece:
         return Piece(ListSource(samples, start), start, start + len(samples))
 
 
-class ListSource(Source):
+class ListSource(IndexedSource):
     """Samples in memory, the first of which is sample number `first`."""
 
     def __init__(self, items: Sequence[Any], first: int = 0) -> None:
@@ -100,11 +102,11 @@ class ListSource(Source):
     def read(self, start: int, stop: int) -> tuple[Columns, Sequence[Any]]:
         return {}, self._items[start - self._first : stop - self._first]
 
-    def narrow(self, start: int, stop: int) -> Source:
+    def narrow(self, start: int, stop: int) -> IndexedSource:
         return ListSource(self.read(start, stop)[1], start)
 
 
-class ArraySource(Source):
+class ArraySource(IndexedSource):
     """A dict of arrays or lists, each with one value a sample."""
 
     def __init__(self, columns: Mapping[str, Any], first: int = 0) -> None:
@@ -124,7 +126,7 @@ class ArraySource(Source):
             return {name: np.asarray(values) for name, values in cut.items()}, None
         return {}, (dict(zip(cut, row, strict=True)) for row in zip(*cut.values(), strict=True))
 
-    def narrow(self, start: int, stop: int) -> Source:
+    def narrow(self, start: int, stop: int) -> IndexedSource:
         return ArraySource(self._cut(start, stop), start)
 
     def fingerprint(self) -> str:
@@ -143,7 +145,7 @@ class ArraySource(Source):
         return {name: values[rows] for name, values in self._columns.items()}
 
 
-class ChainSource(Source):
+class ChainSource(IndexedSource):
     """One epoch of an indexed chain. Stored arrays are copied a block at a time."""
 
     def __init__(
@@ -151,6 +153,7 @@ class ChainSource(Source):
     ) -> None:
         self._chain, self._epoch, self._identity, self.sparse = chain, epoch, identity, sparse
         self.kinds, self.classes = chain.traits.kinds if sparse else {}, _classes(chain.traits)
+        self.nullable = [n for n, s in chain.traits.fields.items() if s.ragged and s.shape == ()]
         self.count = self._plan.length
         if self.count and isinstance(first := self._take(0, 1), Record):
             self.names = list(first.fields)
@@ -184,6 +187,7 @@ class StreamSource:
 
     count = schema = None
     names: Sequence[str] = ()
+    nullable: Collection[str] = ()
     by_block = False
 
     def __init__(

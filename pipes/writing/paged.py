@@ -29,7 +29,7 @@ from ..formats.paged.classes import (
 from .chains import source_of
 from .encoding import Preparer
 from .inference import Inferred, infer, parse_types, read_examples
-from .inputs import Piece, Source, StreamSource
+from .inputs import IndexedSource, Piece, StreamSource
 from .shards import SHARD_BYTES, Progress, ShardWriter
 from .transaction import Output, Transaction, begin
 from .workers import worker_map
@@ -160,7 +160,7 @@ def _raise_unless_committed(transaction: Transaction, error: Exception) -> None:
 
 def _write_shards(
     writer: ShardWriter,
-    source: Source | StreamSource,
+    source: IndexedSource | StreamSource,
     pieces: Iterator[Piece],
     mine: range,
     workers: int,
@@ -219,7 +219,7 @@ def _share(part: Any) -> range:
 
 
 def _classes(
-    source: Source | StreamSource, inferred: Inferred, output: Output, *, appends: bool
+    source: IndexedSource | StreamSource, inferred: Inferred, output: Output, *, appends: bool
 ) -> Names:
     """The class names that the dataset will have after this write."""
     encoder = inferred.encoder
@@ -241,8 +241,8 @@ def _classes(
     return names
 
 
-def _piece_size(source: Source | StreamSource, inferred: Inferred, workers: int) -> int:
-    """How many samples to encode at once. It has no bearing on the bytes written."""
+def _piece_size(source: IndexedSource | StreamSource, inferred: Inferred, workers: int) -> int:
+    """Choose how many samples to encode at once. This does not affect the bytes written."""
     size = _PIECE_BYTES / sum(inferred.stored)
     fixed = all(field.type == "fixed" for field in inferred.encoder.schema.fields)
     if not (source.by_block and fixed) or inferred.encoder.prepare.encode:
@@ -253,7 +253,7 @@ def _piece_size(source: Source | StreamSource, inferred: Inferred, workers: int)
 
 
 def _fingerprint(
-    source: Source | StreamSource, inferred: Inferred, per_shard: int, append: bool
+    source: IndexedSource | StreamSource, inferred: Inferred, per_shard: int, append: bool
 ) -> str:
     """A hash that differs, as far as can be told without reading it all, for other input."""
     # Users' functions have no stable description. The examples' digest shows their effect.

@@ -141,7 +141,7 @@ class Transaction:
     classes: Names = ()
 
     def finished_shards(self, numbers: range) -> dict[int, Footer]:
-        """Those of `numbers` that need not be written again. Damaged shards are removed."""
+        """Find the shards among `numbers` that are already written, and remove damaged ones."""
         sizes = {n: size for n, size in self.output.folder.list().items() if self.marker.owns(n)}
         number = {name: int(name.partition("-")[0]) - self.marker.first for name in sizes}
         footers = self.output.footers(
@@ -153,7 +153,7 @@ class Transaction:
         return {number[name]: f for name, f in footers.items() if isinstance(f, Footer)}
 
     def scratch_file(self, number: int) -> Path:
-        """Where to build a shard: on the disk that it is meant for, if there is one."""
+        """Name a temporary file for a shard, on the output's own disk if that is local."""
         local = self.output.folder.local
         scratch = local / _SCRATCH if local else Path(tempfile.gettempdir())
         scratch.mkdir(exist_ok=True)

@@ -100,7 +100,7 @@ def _pack_numbers(field: Field, value: Any) -> bytes:
 
 
 def _convert(array: NDArray[Any], dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
-    """`array` as `dtype`, if that loses nothing: neither a digit nor being a float or a bool."""
+    """Convert `array` to `dtype`, unless that loses a digit or turns a float or a bool to int."""
     old, new = ("f" if d == BFLOAT16 else d.kind.replace("u", "i") for d in (array.dtype, dtype))
     if old + new in ("ii", "if", "ff", "cc") or not array.size:
         with np.errstate(all="ignore"):
@@ -145,7 +145,7 @@ def _pack_json(value: Any) -> bytes:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """`value` in JSON's own types. Unlike `json`, this refuses to turn keys into strings."""
+    """Convert `value` to JSON's types. Unlike `json`, refuse to turn keys into strings."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, np.integer | np.float16 | np.float32 | np.bool_):

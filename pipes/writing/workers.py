@@ -27,7 +27,7 @@ from ..errors import PipeError, UsageError
 from ..storage.secret import sending_secrets
 from .encoding import SampleNumber
 from .images import reduce_image
-from .inputs import Piece, Source, StreamSource
+from .inputs import IndexedSource, Piece, StreamSource
 
 T = TypeVar("T")
 
@@ -36,13 +36,15 @@ _POLL_SECONDS = 1.0  # a dead worker's own children may keep its pipe open
 
 @contextlib.contextmanager
 def worker_map(
-    fn: Callable[[Piece, SampleNumber], T], source: Source | StreamSource | None, workers: int
+    fn: Callable[[Piece, SampleNumber], T],
+    source: IndexedSource | StreamSource | None,
+    workers: int,
 ) -> Iterator[Callable[[Iterable[Piece]], Iterator[T]]]:
     """A function that maps `fn` over pieces of `source`, on `workers` processes or in this one."""
     if not workers:
         yield lambda pieces: (fn(piece, SampleNumber()) for piece in pieces)
         return
-    pool = _Pool(source if isinstance(source, Source) else None)
+    pool = _Pool(source if isinstance(source, IndexedSource) else None)
     try:
         pool.start(fn, workers)
         yield pool.map
@@ -53,7 +55,7 @@ def worker_map(
 class _Pool:
     """Processes that hold the source, unless its pieces bring their own samples."""
 
-    def __init__(self, source: Source | None) -> None:
+    def __init__(self, source: IndexedSource | None) -> None:
         self._source = source
         self._workers: list[_Worker] = []
 
@@ -154,7 +156,7 @@ class _Worker:
         with theirs:
             self.process.start()
 
-    def send(self, source: Source | None, piece: Piece) -> None:
+    def send(self, source: IndexedSource | None, piece: Piece) -> None:
         self._current.value = piece.start
         with contextlib.suppress(OSError):  # `receive` will report its death
             self.pipe.send_bytes(pickled((source, piece.start, piece.stop)))

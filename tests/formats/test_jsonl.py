@@ -100,7 +100,7 @@ def test_a_field_has_one_type_in_every_batch():
 def test_unknown_fields_are_named():
     with pytest.raises(sp.UsageError, match="no field 'txt'"):
         read(TEXT, fields=["txt"])
-    with pytest.warns(UserWarning, match="has the field 'txt'"):
+    with pytest.raises(sp.UsageError, match="no field 'txt'"):
         list(read(TEXT, fields=["txt"], index=False))
 
 

@@ -208,3 +208,9 @@ def test_a_managed_table_is_refused_unless_its_files_are_named(tmp_path, kind, l
             with pytest.raises(sp.UsageError, match=f"table is an? {kind} table"):
                 sp.list_shards(source, storage_options=s3_options(server.url))
     assert sp.open_dataset([file])[0]["n"] == 1
+
+
+def test_a_rare_null_is_written_without_a_declared_type(tmp_path):
+    table = pa.table({"n": [None if n == 5001 else n for n in range(10_000)]})
+    sp.write_paged(folder_of(tmp_path, "parquet", table), tmp_path / "out")
+    assert sp.open_dataset(tmp_path / "out")[5000:5002] == [{"n": 5000}, {"n": None}]

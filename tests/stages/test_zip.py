@@ -1,6 +1,8 @@
 """zip() pairs the right samples, or says that it cannot."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.chains import on_workers, run
 from support.peer_writers import make_tar
@@ -140,3 +142,18 @@ def test_a_series_that_comes_back_is_refused(tmp_path, series):
     with pytest.raises(sp.DataError, match=r"comes back at .*sample 4.*Sort the data by 'series'"):
         sp.list_shards(tmp_path).read_paged(window=sp.Window(2, within="series"))
     assert len(sp.list_shards(tmp_path).read_paged(window=sp.Window(2, within=[2, 4]))) == 3
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_inputs_of_different_layouts_stay_paired_under_one_seed(tmp_path, rank):
+    numbers = np.arange(5000)
+    pq.write_table(pa.table({"cls": numbers}), tmp_path / "a.parquet", row_group_size=300)
+    np.savez(tmp_path / "a.npz", label=numbers, wide=np.zeros((5000, 1000), np.float32))
+    inputs = [
+        sp.list_shards(tmp_path / name)
+        .shuffle_shards(seed=1)
+        .split_by_rank(rank=rank, world_size=2)
+        for name in ("a.parquet", "a.npz")
+    ]
+    inputs = [inputs[0].read_parquet(), inputs[1].read_npy(["label"])]
+    assert_paired(list(sp.zip([pipe.shuffle(700, seed=2) for pipe in inputs])))

@@ -159,7 +159,7 @@ class _Addressed(Values):
         """A matrix with a column for each piece."""
 
     def _locate(self, ids: Ints) -> tuple[list[Group], Ints, Ints, Ints]:
-        """These samples' groups, the addresses of their pieces, and each one's piece and row."""
+        """Give the samples' groups, the pieces' addresses, and each sample's piece and row."""
         part, row = place(self.groups.starts, ids)
         numbers = distinct(part)
         opened, found = self.groups.open(numbers), []
@@ -216,7 +216,7 @@ class Runs(_Addressed):
             yield text
 
     def _addresses(self, group: Group) -> Ints:
-        """Of each piece's offsets: 0 if it holds a null."""
+        """Find the address of each piece's offsets, or 0 if the piece holds a null."""
         (column,) = group.columns.values()
         if column.type == RANGE:
             return np.zeros((1, column.num_chunks), np.int64)

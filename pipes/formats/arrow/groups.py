@@ -38,7 +38,7 @@ _LARGE_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Footer:
-    """What is known of a file before its rows are read."""
+    """The facts about a file that are read before its rows."""
 
     schema: bytes
     counts: list[int]
@@ -92,7 +92,7 @@ class Group(MemoryFile):
         self.starts = starts_of(list(map(len, next(iter(columns.values())).chunks)))
         """The first row of each piece, followed by the count of all."""
         self.addresses: Ints | None = None
-        """What its table has found out about each piece."""
+        """The memory address of each piece, once a column has looked it up."""
         self.buffers: list[Any] = []
 
     def numbers(self, specs: Mapping[str, FieldSpec]) -> Ints:
@@ -128,7 +128,7 @@ class Groups(Protocol):
 
 
 class Unpacking(Chunks):
-    """Some columns of groups, which a machine unpacks once."""
+    """Columns that each machine unpacks into its cache, one row group at a time."""
 
     def __init__(self, layout: str, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
@@ -147,7 +147,7 @@ class Unpacking(Chunks):
         return self.unpack_ahead(ids)
 
     def pieces(self, number: int, bundles: Sequence[Sequence[str]]) -> Iterator[Piece]:
-        """One bundle of columns after another. A large group is decoded while it is written."""
+        """Read one bundle of columns after another. A thread decodes large groups ahead."""
         file, group, rows = self.place(number)
         shard = int(self._firsts.searchsorted(number, "right")) - 1
         pieces = self._pieces(shard, group, bundles)
@@ -177,7 +177,7 @@ class Unpacking(Chunks):
     def _read(
         self, shard: int, group: int, bundles: Sequence[Sequence[str]]
     ) -> Iterator[Iterator[list[pa.Array]]]:
-        """`TableFiles.read`, in the columns' common types, with nulls for those the file lacks."""
+        """Read bundles in the columns' common types, with nulls for columns that the file lacks."""
         footer = self._files.footers[shard]
         stored = set(parse_schema(footer.schema).names if self._casts else self.specs)
         specs = [{name: self.specs[name] for name in names if name in stored} for names in bundles]
@@ -197,7 +197,7 @@ class Unpacking(Chunks):
 
 
 class Unpacked(Unpacking):
-    """One column. An entry is an IPC stream."""
+    """One unpacked column. Each cache entry is an IPC stream."""
 
     def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         (self._name,) = specs

@@ -65,7 +65,7 @@ def _series(series: Any) -> Column:
 
 
 def _features(dataset: Any) -> dict[str, Any]:
-    """Those of a `datasets` dataset or stream. A stream may not know them."""
+    """Get the features of a `datasets` dataset or stream. A stream may not know them."""
     known = is_a(dataset, "datasets", "Dataset") or is_a(dataset, "datasets", "IterableDataset")
     return dict(dataset.features or {}) if known else {}
 
@@ -114,7 +114,7 @@ def _file_bytes(value: dict[str, Any], **_: Any) -> bytes:
 
 
 def _open_image(feature: Any, value: Any, **options: Any) -> Any:
-    """What `feature` decodes, but not yet loaded, since loading lets go of the file."""
+    """Open an image as `feature` would, without loading it: that would drop its file."""
     with contextlib.suppress(OSError, TypeError, ValueError):  # `feature` may know what to do
         data = _file_bytes(value)
         probe = Image.open(io.BytesIO(data))  # reading a PNG's EXIF loads it

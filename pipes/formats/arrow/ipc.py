@@ -126,7 +126,7 @@ class Mapped:
         return self._files[int(np.searchsorted(self._firsts, number, "right")) - 1]
 
     def read_ahead(self, ids: Ints) -> bool:
-        """Ask for the same share of each buffer as these samples have of their batch's rows."""
+        """Prefetch the part of each buffer in which these samples' rows are likely to be."""
         group, row = place(self.starts, ids)
         cached = True
         for number, where in groups(group):

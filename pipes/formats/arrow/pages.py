@@ -66,7 +66,7 @@ def dictionary_size(file: File, start: int) -> tuple[int, int]:
 
 
 def _first_value(header: dict[int, Any], page: memoryview, optional: bool) -> tuple[int, int]:
-    """How many values a page has, and where they start. The keys are those of parquet.thrift."""
+    """Count a page's values, and find where they start. The keys follow parquet.thrift."""
     if header[1] == _DATA_PAGE and header[5][2] == _PLAIN:
         if not optional:
             return header[5][1], 0

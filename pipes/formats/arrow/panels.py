@@ -136,7 +136,7 @@ class PanelNumbers(Table):
         return batches
 
     def _gather(self, names: Sequence[str], bases: Ints, part: Ints, row: Ints) -> list[Any]:
-        """`bases` has the address of each panel in each part."""
+        """Gather a tensor for each field. `bases` has the address of each panel in each part."""
         panel_of, column_of = np.array([self._places[name] for name in names]).T
         sizes = np.array([panel.size for panel in self.groups.panels])[panel_of]
         batches: list[Any] = [None] * len(names)

@@ -137,7 +137,7 @@ def read_footers(
     opener: Opener = open_file,
     variant: str = "",
 ) -> list[Footer]:
-    """One process of a machine reads the footers, and keeps what it needs of them in the cache.
+    """Read the files' footers once for each machine, and keep their facts in the cache.
 
     `opener` may give a file that is derived from a shard, in a way that `variant` names.
     """
@@ -241,6 +241,6 @@ def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
 
 
 def _are_integers(texts: set[str]) -> bool:
-    """Whether int64 holds them all, and keeps apart such as "7" and "007"."""
+    """True if all are int64 values, and no two are the same number, as "7" and "007" are."""
     numbers = {int(text) for text in texts if _INTEGER.fullmatch(text)}
     return len(numbers) == len(texts) and all(-(1 << 63) <= n < 1 << 63 for n in numbers)

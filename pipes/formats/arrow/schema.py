@@ -124,7 +124,7 @@ def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
 
 
 def stored_numbers(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """What an array's buffer holds, be it under a null.
+    """View an array's buffer as numbers, ignoring nulls.
 
     `to_numpy` would import pandas, which costs each process half a second and 25 MB.
     """

@@ -40,7 +40,7 @@ class FileColumn(Column):
 
     root: str
     names: NDArray[np.bytes_]
-    """One array, not a million strings, whose reference counts forked workers would copy."""
+    """The paths from `root`. Forked workers would copy a list of strings, but share an array."""
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
@@ -103,7 +103,7 @@ def file_set(
 
 
 def from_paths(paths: list[str], columns: dict[str, ValueColumn]) -> Dataset:
-    """These files, which count as images if most of them are."""
+    """Make a dataset of these files. Their field is "image" if most of them are images."""
     paths = list(map(os.path.abspath, paths))
     # Whole paths may differ between the machines of one job.
     shared = os.path.commonpath([min(paths), max(paths)])

@@ -37,7 +37,7 @@ class Classes:
 
     names: Sequence[str] = ()
     closed: bool = False
-    """Whether any other name is a mistake."""
+    """True if a label must be one of `names`."""
 
     @staticmethod
     def given(classes: ClassNames) -> "Classes":

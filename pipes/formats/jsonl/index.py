@@ -33,7 +33,7 @@ class Summary:
     rows: int
     """The lines that are not blank."""
     bad: int
-    """Those of them that hold no JSON object."""
+    """The lines that hold no JSON object."""
     fields: Mapping[str, Mapping[str, int]]
     """For each field, how many of its values are of each kind."""
     checksum: int

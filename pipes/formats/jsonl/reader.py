@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +59,7 @@ def open_jsonl(
             kinds[name].update(counts)
     starts = starts_of([summary.rows for summary in summaries])
     bad = sum(summary.bad for summary in summaries)
-    table = _Table(shards, starts, list(fields or kinds))
+    table = _LineReader(shards, starts, list(fields or kinds))
     if bad and not kinds:  # without a column, nothing else would read the bad lines and raise
         list(_Values(_Field(table, "", FieldSpec()), np.arange(starts[-1])))
     dtypes = {name: dtype_of(counts, int(starts[-1]) - bad) for name, counts in kinds.items()}
@@ -101,7 +100,7 @@ def _summaries(shards: Sequence[Shard]) -> list[Summary]:
     return found[-cut:] + found[:-cut]
 
 
-class _Table:
+class _LineReader:
     """Reads lines through the indexes, and parses each once for all fields."""
 
     def __init__(self, shards: Sequence[Shard], starts: Ints, names: list[str]) -> None:
@@ -110,13 +109,13 @@ class _Table:
         self._latest: tuple[bytes, list[Any], dict[str, bool]] = b"", [], {}
 
     def locate(self, ids: Ints) -> tuple[Spans, Ints]:
-        """Where these samples lie, and the numbers of their lines."""
+        """Find the byte ranges of these samples, and the numbers of their lines."""
         file, row = place(self._starts, ids)
         rows = read_rows(self._indexes, file, len(HEAD) + row * ROW.itemsize, ROW)
         return Spans(self._files, file, rows["offset"], rows["size"].astype(np.int64)), rows["line"]
 
     def _parse(self, ids: Ints) -> list[Any]:
-        """For each sample its object, or its error."""
+        """Parse each sample's line. A bad line gives its error in place of a dict."""
         spans, numbers = self.locate(ids)
         rows: list[Any] = []
         for at, view in enumerate(spans.views()):
@@ -144,7 +143,7 @@ class _Table:
 
 @dataclass(frozen=True)
 class _Field(Column):
-    table: _Table
+    table: _LineReader
     name: str
     spec: FieldSpec
 
@@ -194,5 +193,5 @@ def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, An
             if unseen:
                 unseen -= row.keys()
             yield row if fields is None else {name: row[name] for name in fields if name in row}
-    if unseen and row is not None:
-        warnings.warn(f"no line of {shard.path} has the field {min(unseen)!r}", stacklevel=1)
+    if fields and row is not None and unseen == set(fields):
+        raise UsageError(f"{shard.path} has no field {fields[0]!r}; choose from {list(row)}")

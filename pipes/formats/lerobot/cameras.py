@@ -97,7 +97,7 @@ class Moment(NamedTuple):
     camera: Camera
     episode: int
     second: float
-    """On the clock of the episode's video."""
+    """The frame's time in the episode's video file."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class OfEpisodes(Column):
 
 @dataclass(frozen=True)
 class _Changed(Lazy):
-    """`values` after `fn(values, ids)`, which takes one value or a batch of them."""
+    """The result of `fn(values, ids)`, which takes one value or a batch of them."""
 
     values: Lazy
     ids: Ints
@@ -99,7 +99,7 @@ class Padding(Column):
 
 @dataclass(frozen=True)
 class Checked(Column):
-    """`episode_index`, held against the metadata, from which windows and videos take theirs."""
+    """The column `episode_index`, checked against the metadata as it is read."""
 
     column: Column
     spec: FieldSpec

@@ -1,4 +1,4 @@
-"""What `decode` needs to make pictures of a dataset's cameras."""
+"""The decoders for a dataset's cameras."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .meta import read_info
 def decoders_of(
     shards: Sequence[Shard], fields: Mapping[str, FieldSpec], image: Any, tolerance: float
 ) -> dict[str, Decoder | None]:
-    """For each field. Those of the others are None, or one called "index" would be parsed."""
+    """Choose each camera's decoder. Other fields get None, or "index" would be parsed."""
     features = read_info(shards).features
     cameras = [
         n for n, each in features.items() if n in fields and each.dtype in ("image", "video")
@@ -55,7 +55,7 @@ class Frames(Decoder):
 
     count: int
     size: Shape
-    """Of the video's frames, by the metadata."""
+    """The height and width of the video's frames, according to the metadata."""
     image: ImageDecoder | None
     tolerance: float
 

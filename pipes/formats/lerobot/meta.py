@@ -34,7 +34,7 @@ class Info:
     """What `meta/info.json` says."""
 
     folder: Shard
-    """`meta`, whose siblings are the dataset's files."""
+    """The folder `meta`. The dataset's other files are found from it."""
     is_v3: bool
     fps: float
     features: Mapping[str, Feature]
@@ -224,7 +224,7 @@ def _lines(shard: Shard) -> Iterator[Any]:
 
 
 def _columns(shard: Shard, names: list[str] | None) -> dict[str, list[Any]]:
-    """Only these are read: an episode's row also holds kilobytes of statistics."""
+    """Read only the columns `names`: an episode's row also holds kilobytes of statistics."""
     import pyarrow.parquet as pq
 
     with shard.open() as file:

@@ -124,7 +124,7 @@ def _names(info: Info, features: Sequence[str] | None) -> list[str]:
 
 
 def _offsets(info: Info, names: list[str], deltas: Any, tolerance: float) -> dict[str, list[int]]:
-    """`delta_timestamps` in frames."""
+    """Convert `delta_timestamps` from seconds to frames."""
     wrong = UsageError(
         "delta_timestamps must give each of some features a list of seconds that is not empty, as "
         f"in {{'action': [0.0, 0.1]}}, not {deltas!r:.200}"
@@ -148,7 +148,7 @@ def _offsets(info: Info, names: list[str], deltas: Any, tolerance: float) -> dic
 
 
 def _positions(info: Info, episodes: Episodes, chosen: Iterable[int] | None) -> Ints:
-    """Of the chosen episodes among all, rising."""
+    """Find the positions of the chosen episodes among all, in rising order."""
     known = episodes.numbers
     if chosen is None:
         return np.arange(len(known))
@@ -183,7 +183,7 @@ def _tables(info: Info, episodes: Episodes, which: Ints, names: list[str]) -> tu
 def _listed_tables(
     info: Info, episodes: Episodes, which: Ints, names: list[str]
 ) -> tuple[Dataset, Ints]:
-    """`_tables` from the files that the metadata names, so that no others need exist."""
+    """Open only the files that the metadata names for these episodes."""
     places, file = np.unique(episodes.data_places, axis=0, return_inverse=True)
     used = np.unique(file[which])
     paths = [info.name("data_path", each) for each in places[used].tolist()]

@@ -67,7 +67,7 @@ def expand(index: Shard) -> list[Shard]:
 
 
 def entries_of(shards: Sequence[Shard]) -> list[tuple[Entry, Stored]]:
-    """What the nearest index says of each shard, and which of its forms the shard is."""
+    """Find each shard's entry in the nearest index, and whether it is the compressed form."""
     indexes: dict[str, dict[str, tuple[Entry, Stored]]] = {}
 
     def find(shard: Shard) -> tuple[Entry, Stored]:

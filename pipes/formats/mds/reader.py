@@ -116,7 +116,7 @@ class _Layout:
     """A sample is the lengths of its variable columns, followed by all its values."""
 
     def __init__(self, files: Files, starts: Ints, entries: list[Entry], first: int) -> None:
-        """For the shards that have the same columns as shard number `first`."""
+        """Describe the shards that have the same columns as shard number `first`."""
         self.files, self.starts, self.columns = files, starts, entries[first].columns
         self.path = files.shards[first].path
         self.names = {name: number for number, (name, _, _) in enumerate(self.columns)}

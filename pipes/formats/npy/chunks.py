@@ -18,17 +18,17 @@ from .header import Stored
 
 
 @dataclass(frozen=True)
-class Chunks:
+class ArrayChunks:
     """Tables with a row for each chunk. `shape` and `strides` are those of one sample."""
 
     files: Files
     dtypes: tuple[np.dtype[Any], ...]
-    """Those that occur, which differ at most in width and byte order."""
+    """The files' dtypes, which differ at most in width and byte order."""
     dtype_of: Ints
     starts: Ints
     file: Ints
     origin: Ints
-    """Where sample 0 of the dataset would lie, if the chunk reached back to it."""
+    """The offset that the dataset's sample 0 would have if the chunk started with it."""
     step: Ints
     shape: Ints
     strides: Ints
@@ -37,7 +37,7 @@ class Chunks:
     """For each sample, points of which its patch holds one. A negative one stands for anywhere."""
 
     @classmethod
-    def of(cls, name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> Chunks:
+    def of(cls, name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> ArrayChunks:
         """Tabulate the arrays, given by file number, and refuse those that do not fit together."""
         counts = [_count(a, files.shards[n].path) if stacked else 1 for n, a in arrays.items()]
         used = {n: a for (n, a), count in zip(arrays.items(), counts, strict=True) if count}
@@ -66,7 +66,7 @@ class Chunks:
         assert dtype is not None
         return dtype
 
-    def of_dtype(self, number: int) -> Chunks:
+    def of_dtype(self, number: int) -> ArrayChunks:
         """The chunks of one of `dtypes`. Their samples keep their numbers."""
         rows = np.flatnonzero(self.dtype_of == number)
         tables = {n: getattr(self, n)[rows] for n in ("file", "origin", "step", "shape", "strides")}
@@ -122,10 +122,10 @@ class Chunks:
         return f"{self.path(chunk)} has samples of shape {tuple(self.shape[chunk].tolist())}"
 
 
-class Runs:
+class SampleRanges:
     """Finds the ranges of C-ordered samples: one each, or the rows of a patch."""
 
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, chunks: ArrayChunks) -> None:
         self.chunks = chunks
         self.shape: tuple[int, ...] = tuple(chunks.shapes()[0].tolist())
         # A run takes in all whole axes at the end, and the last axis that is cut.

@@ -18,13 +18,13 @@ from ...core.lazy import Lazy, prefetch_all
 from ...core.mixed import MixedColumn
 from ...memory import pool
 from ...storage import File, Spans
-from .chunks import Chunks, Runs
+from .chunks import ArrayChunks, SampleRanges
 
 _PLANNED_RANGES = 1 << 18  # how many ranges a patch column lists at once, outside a batch
 _SPARE_BYTES = 64 << 10  # unwanted bytes that cost less to fetch than a second request
 
 
-def column_of(chunks: Chunks) -> Column:
+def column_of(chunks: ArrayChunks) -> Column:
     shapes = chunks.shapes()
     ragged = bool((shapes != shapes[0]).any())
     spec = FieldSpec(chunks.dtype, None if ragged else tuple(shapes[0].tolist()), ragged)
@@ -37,10 +37,10 @@ def column_of(chunks: Chunks) -> Column:
     return MixedColumn(spec, parts, chunks.starts, chunks.dtype_of)
 
 
-def _column_of(chunks: Chunks, spec: FieldSpec) -> Column:
+def _column_of(chunks: ArrayChunks, spec: FieldSpec) -> Column:
     if spec.ragged or not chunks.in_c_order():
         return StridedColumn(chunks, spec)
-    runs = Runs(chunks)
+    runs = SampleRanges(chunks)
     column = ArrayColumn(spec, runs, in_order=True)
     return PatchColumn(column, runs.each, column.spec) if runs.each > 1 else column
 
@@ -89,7 +89,7 @@ class Patches(Lazy):
 class StridedColumn(Column):
     """Samples that are copied one by one: in Fortran order, interleaved, or of varying shape."""
 
-    chunks: Chunks
+    chunks: ArrayChunks
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:

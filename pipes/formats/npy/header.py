@@ -151,7 +151,7 @@ def read_member(file: File, entry: zipfile.ZipInfo) -> Stored:
 
 
 def retyped(array: Stored, dtype: np.dtype[Any], path: str) -> Stored:
-    """`array` with `dtype`, if its header agrees or says only "bytes", as it does for bfloat16."""
+    """Give `array` the type `dtype`, if its header agrees or says only "bytes", as for bfloat16."""
     if array.dtype not in (dtype, np.dtype(f"V{dtype.itemsize}")):
         raise UsageError(
             f"{path} holds {array.dtype}, not {dtype}. dtype= describes files without a header "
@@ -190,7 +190,7 @@ def _cut_short(where: str, needed: int, found: int) -> DataError:
 
 
 class _Bounded(io.BufferedReader):
-    """For `zipfile`, which reads a directory of any claimed size at once."""
+    """A stream that limits each read, since `zipfile` trusts the size of the directory."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > _MAX_ZIP_DIRECTORY:

@@ -20,7 +20,7 @@ from ...storage import File, Files, Shard
 from ...storage.shard import is_local, name_of, open_file
 from ..token_headers import refuse_header
 from . import header
-from .chunks import Chunks
+from .chunks import ArrayChunks
 from .columns import column_of
 from .header import Stored, dotted
 from .pairing import check_paired
@@ -57,7 +57,9 @@ def open_npy(
         raise UsageError(f"{name} of headerless files; give dtype= with it")
     contents = _Contents(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
     files = Files(contents.shards)
-    tables = {n: Chunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()}
+    tables = {
+        n: ArrayChunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()
+    }
     _check_aligned(tables)
     if sizes or around is not None:
         tables |= _patched(tables, sizes, around)
@@ -74,7 +76,7 @@ def open_npy(
 
 
 class _Contents:
-    """What each file holds."""
+    """The arrays in each file."""
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class _Contents:
         self._keys[number] = derive(name_of(shard), shard.size, xxhash.xxh3_64_intdigest(head))
 
     def _has_no_rows(self, array: Stored) -> bool:
-        """Such a chunk has no say: np.array([]) is float64 whatever it stands for."""
+        """True for a chunk without rows. Its dtype is ignored, since np.array([]) is float64."""
         return self._stacked and array.shape[:1] == (0,)
 
     def _members(self, shard: Shard, file: File, head: bytes) -> dict[str, Callable[[], Stored]]:
@@ -197,7 +199,7 @@ def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
     return tuple(check_int(f"each size in {name}", size) for size in sizes)
 
 
-def _check_aligned(tables: dict[str, Chunks]) -> None:
+def _check_aligned(tables: dict[str, ArrayChunks]) -> None:
     (name, first), *others = tables.items()
     for other_name, other in others:
         if len(other) != len(first):
@@ -211,7 +213,9 @@ def _check_aligned(tables: dict[str, Chunks]) -> None:
             check_paired(*paths)
 
 
-def _patched(tables: dict[str, Chunks], patch: tuple[int, ...], around: Any) -> dict[str, Chunks]:
+def _patched(
+    tables: dict[str, ArrayChunks], patch: tuple[int, ...], around: Any
+) -> dict[str, ArrayChunks]:
     """The fields that have enough axes for the patch. Those with fewer, as labels, stay whole."""
     if not patch:
         raise UsageError("around= places patches; give patch= with it")

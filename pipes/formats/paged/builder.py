@@ -23,7 +23,7 @@ _MEAN_RUN = 8  # shorter runs are found about as quickly by reading the values
 
 
 @dataclass(frozen=True)
-class Values:
+class PackedValues:
     """The stored bytes of one field, for one or more consecutive samples."""
 
     data: Bytes
@@ -38,9 +38,9 @@ class Block:
     start: int
     """The number of the first, in the whole input."""
     count: int
-    fields: Sequence[Values]
+    fields: Sequence[PackedValues]
     warnings: frozenset[str] = frozenset()
-    """What the user should hear about how these samples were stored."""
+    """Warnings about how these samples were stored."""
 
     def digest(self, *, last: bool = False) -> bytes:
         """A hash of the first sample, or of the last."""
@@ -56,7 +56,7 @@ class Block:
 
 
 def edges_of(first: bytes, last: bytes) -> str:
-    """What a footer records of the digests of its shard's first and last samples."""
+    """Hash the digests of a shard's first and last samples, for its footer."""
     return xxhash.xxh3_64_hexdigest(first + last)
 
 
@@ -107,7 +107,7 @@ class _Body:
 
 
 class _Column:
-    """One field's regions while they grow."""
+    """The regions of one field, while a shard is being built."""
 
     def __init__(
         self, field: Field, data: IO[bytes] | _Body, index: IO[bytes], runs: IO[bytes]
@@ -118,7 +118,7 @@ class _Column:
         self._last: Any = ()  # equal to no value
         index.write(bytes(8))
 
-    def add(self, values: Values, row: int) -> None:
+    def add(self, values: PackedValues, row: int) -> None:
         self.data.write(values.data.data)
         if values.sizes is not None and self.index:
             ends = self.size + np.maximum(values.sizes, 0).cumsum()
@@ -131,7 +131,7 @@ class _Column:
         """The run starts, if they are worth storing."""
         return self._runs if 0 < self._runs.tell() // 8 * _MEAN_RUN <= count else None
 
-    def _run_starts(self, values: Values) -> Ints:
+    def _run_starts(self, values: PackedValues) -> Ints:
         if values.sizes is None:
             items = values.data.view(f"u{self.field.row_bytes}")
         else:

@@ -19,7 +19,7 @@ class Damaged(DataError):
 
 
 def seal(role: str, content: dict[str, Any]) -> bytes:
-    """`content` as a JSON object whose first line holds the checksum of the rest."""
+    """Encode `content` as a JSON object whose first line holds the checksum of the rest."""
     document = {"format": f"shardpipes-{role}", "version": VERSION, **content}
     rest = json.dumps(document, separators=(",", ":"))[1:].encode() + b"\n"
     return _FIRST_LINE % xxhash.xxh3_64_intdigest(rest) + rest
@@ -50,7 +50,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def natural(value: Any) -> int:
-    """`value`, if it is a size or a count. Sums of a few cannot overflow 64 bits."""
+    """Check that `value` is a size or a count, so small that sums of a few fit 64 bits."""
     if type(value) is not int or not 0 <= value < 1 << 48:
         raise ValueError(f"{value!r:.40} is not a size")
     return value

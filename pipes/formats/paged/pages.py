@@ -35,7 +35,7 @@ def _verified() -> Ints:
 
 
 def _known(tags: Ints) -> bool:
-    """This runs for every field of every batch, so each numpy call counts."""
+    """True if all these pages were verified. Each field of each batch pays for this call."""
     return _verified().take(tags & _MASK).tobytes() == tags.tobytes()
 
 
@@ -164,7 +164,7 @@ class PagedFiles(Files):
 
 
 def damaged_pages(file: File, body: int, size: int, pages: Sequence[int]) -> Iterator[int]:
-    """Those of the rising `pages` that do not match their checksums."""
+    """Find the pages that do not match their checksums. `pages` must be sorted."""
     # Reading a mapped file copies nothing, so there one read may span the gaps.
     for run in _neighbours(pages, _READ_BYTES // size) if file.address is None else [pages]:
         first, stop = run[0], run[-1] + 1

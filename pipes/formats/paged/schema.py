@@ -68,7 +68,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Schema:
-    """What all shards of a dataset have in common."""
+    """The fields and the page size, which all shards of a dataset share."""
 
     fields: tuple[Field, ...]
     page: int = PAGE

@@ -22,7 +22,7 @@ RESTORE = "Restore it from a copy, or save the good samples with `shardpipes rep
 
 
 class Regions(NamedTuple):
-    """Where one field lies in a shard. An unused region has size 0."""
+    """The byte ranges of one field in a shard. An unused region has size 0."""
 
     data: int
     data_size: int

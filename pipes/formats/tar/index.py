@@ -22,7 +22,7 @@ from ...errors import DataError
 from ...storage import File
 from .left_out import LeftOut
 from .links import targets_of
-from .members import Member, members, padded, reader_of, seal
+from .members import Member, header_hash, members, padded, reader_of
 from .names import KEY, MAX_FIELDS, check_dense, check_new_field, sample_members, too_many_fields
 
 SUFFIX = ".sp.idx"
@@ -38,7 +38,7 @@ _IDENTITY_BYTES = 64 << 10
 
 @dataclass(frozen=True)
 class Summary:
-    """What an index says of its tar as a whole."""
+    """The header of an index: facts about the whole tar."""
 
     samples: int
     fields: tuple[str, ...]
@@ -51,7 +51,7 @@ class Summary:
     cells: int
     """Where the table starts in the index."""
     left_out: LeftOut | None
-    """None if the index does not say."""
+    """The members that belong to no sample, or None if the index does not record them."""
 
     def cell(self, field: str) -> int:
         """The number of the first sample's cell for this field, or -1."""
@@ -123,7 +123,7 @@ def _tabulate(named: Iterable[tuple[str, str, Member]], path: str) -> tuple[byte
     keys_at = _HEAD.size + len(names) + _CHECKSUM.size + cells.nbytes
     cells["size"][0] = [len(key) for key in keys]
     cells["offset"][0] = keys_at + starts_of(cells["size"][0])[:-1]
-    cells["seal"][0] = [seal(key) for key in keys]
+    cells["seal"][0] = [header_hash(key) for key in keys]
     flat = cells.reshape(-1)
     flat["check"] = checks_of(flat, np.arange(flat.size))
 

@@ -9,7 +9,7 @@ _MAX_HOPS = 40  # as in Linux
 
 
 def targets_of(found: Iterable[Member]) -> dict[Member, Member]:
-    """For each link that leads to a file in the archive, that file."""
+    """Map each link to the file in the archive that it leads to, if there is one."""
     named: dict[str, Member] = {}
     links = []
     for member in found:

@@ -24,7 +24,7 @@ _LONG = {ord("L"): b"path", ord("K"): b"linkpath"}
 _MATTERS = re.compile(rb" (?:path=|linkpath=|size=|GNU\.sparse\.)").search
 _RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=").match
 
-seal = xxhash.xxh32_intdigest
+header_hash = xxhash.xxh32_intdigest
 
 Read = Callable[[int, int], bytes]
 """Bytes by offset and size; fewer only at the end. Offsets never go back."""
@@ -59,11 +59,11 @@ def reader_of(file: File) -> Read:
 
 def seal_of_parts(name: bytes, size: int) -> int:
     """A seal for a header of which only the size is known, and the name unless it is empty."""
-    return seal(b"%d %b" % (size, name))
+    return header_hash(b"%d %b" % (size, name))
 
 
 def has_seal(header: bytes, expected: int) -> bool:
-    if seal(header) == expected:
+    if header_hash(header) == expected:
         return True
     name, size = header[:100].partition(b"\0")[0], _number(header[124:136])
     if seal_of_parts(name, size) == expected:
@@ -116,7 +116,7 @@ def members(read: Read, path: str, at: int = 0) -> Iterator[Member]:
             type, link = _TYPES.get(kind, "special"), b""
             if type != "file":
                 link = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-            yield Member(_text(name), at, size, seal(header), type, _text(link[:MAX_NAME]))
+            yield Member(_text(name), at, size, header_hash(header), type, _text(link[:MAX_NAME]))
         extended, extended_bytes = {}, 0
         if kind not in _WITHOUT_DATA:
             at += padded(size)
@@ -151,7 +151,7 @@ def _parse_pax(records: bytes, path: str, offset: int) -> dict[bytes, bytes]:
 
 
 def _check_end(read: Read, path: str, marker: int) -> None:
-    """Only zeros may follow. Reading them all also makes a decompressor check its checksum."""
+    """Check that only zeros follow. Reading them makes a decompressor verify its checksum."""
     at = marker + BLOCK
     while rest := read(at, 1 << 16):
         at += len(rest)

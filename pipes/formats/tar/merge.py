@@ -28,7 +28,7 @@ def stored_fields(fields: Sequence[str] | None, merge: Merges) -> list[str] | No
 def merged(
     stored: Mapping[str, Any], merge: Merges, fields: Sequence[str] | None, path: str
 ) -> dict[str, list[str]]:
-    """For each field, the stored ones that it is read from, of which a sample's first counts."""
+    """Map each field to the stored fields that it is read from, in order of preference."""
     used = {part for parts in merge.values() for part in parts}.difference(fields or ())
     found = {name: [name] for name in stored if name not in used}
     for name, parts in merge.items():

@@ -81,7 +81,7 @@ class DottedKeys:
 
 
 def kind_of(fields: list[str]) -> str:
-    """What `decode` takes these merged fields for. Several have a kind only if all are images."""
+    """Choose the kind of a merged field for `decode`: "image" only if all parts are images."""
     if len(fields) > 1:
         return "image" if all(map(is_image, fields)) else "bin"
     return "" if fields == [KEY] else fields[0].rpartition(".")[2]

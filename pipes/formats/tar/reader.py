@@ -27,7 +27,7 @@ from .catalog import Index, NoIndex, indexes_of
 from .gaps import unlisted
 from .index import CELL, Summary, cells_of, checks_of, unusable
 from .left_out import Reporter
-from .members import BLOCK, MAX_NAME, has_seal, members, reader_of, seal
+from .members import BLOCK, MAX_NAME, has_seal, header_hash, members, reader_of
 from .merge import checked, merged, stored_fields, stream_merged
 from .names import KEY, MAX_FIELDS, DottedKeys, kind_of, split_name, too_many_fields
 from .stream import stream_samples
@@ -70,7 +70,7 @@ def dataset_of(
     names = dict.fromkeys([KEY, *(name for each in indexes for name in each.fields)])
     if len(names) > MAX_FIELDS:
         raise too_many_fields(shards[0].path)
-    table = _Table(indexes, stored or (), expected=None if stored else frozenset(names))
+    table = _MemberIndex(indexes, stored or (), expected=None if stored else frozenset(names))
     if stored and names.keys() & stored and not all(each.fields for each in indexes):
         names |= dict.fromkeys(stored)  # an index that is yet to be parsed may have the others
     columns: dict[str, Column] = {
@@ -86,7 +86,7 @@ def dataset_of(
     ).only(fields)
 
 
-class _Table:
+class _MemberIndex:
     """Finds members through the indexes. A tar is first opened when one of its members is read."""
 
     def __init__(
@@ -182,7 +182,7 @@ def _stale(path: str, cause: str) -> DataError:
 
 @dataclass(frozen=True)
 class _MemberColumn(Column):
-    table: _Table
+    table: _MemberIndex
     fields: list[str]
     """Each sample gives the first of these that it has."""
     spec: FieldSpec
@@ -227,7 +227,7 @@ class _Sealed(Lazy):
 class _Keys(_Sealed):
     def __iter__(self) -> Iterator[Any]:
         for at, (view, expected) in self._views():
-            if view is MISSING or seal(key := view.tobytes()) != expected:
+            if view is MISSING or header_hash(key := view.tobytes()) != expected:
                 raise unusable(self.spans.files[self.spans.file[at]].path, "a key is damaged")
             yield key.decode("utf-8", "surrogateescape")
 
