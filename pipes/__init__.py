@@ -26,6 +26,7 @@ from .codecs import (
     Video,
     Views,
 )
+from .core.jagged import Jagged
 from .core.pad import Pad
 from .core.window import Window
 from .device.gds import gds_status
@@ -52,6 +53,7 @@ __all__ = [
     "DataError",
     "FullImage",
     "InstanceMasks",
+    "Jagged",
     "Jpeg",
     "Keypoints",
     "Mask",

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -32,6 +32,14 @@ MISSING: Any = _Missing()
 """Stands for a field that a sample lacks. Its dict is then without that key."""
 
 
+class Flat(NamedTuple):
+    """Sequences of numbers, laid end to end in an array of their own."""
+
+    values: NDArray[Any]
+    offsets: Ints
+    """Where each starts, and where the last one ends."""
+
+
 class Lazy(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
@@ -47,6 +55,10 @@ class Lazy(ABC):
     def borrow(self) -> Iterator[Any]:
         """The values for a decoder: bytes may come as read-only uint8 arrays, without a copy."""
         return iter(self)
+
+    def flat(self) -> Flat | None:
+        """The values laid end to end, if that needs no object for each."""
+        return None
 
     def seekable(self) -> Lazy:
         """The values for a decoder that seeks: bytes may come as a `Source`, not yet read."""
@@ -170,6 +182,10 @@ class Table(ABC):
         """The same values for a decoder."""
         return self.values(name, ids)
 
+    def flat(self, name: str, ids: Ints) -> Flat | None:
+        """The same values as `Lazy.flat` gives them."""
+        return None
+
     def seekable(self) -> Table:
         """The same table for a decoder that seeks."""
         return self
@@ -211,6 +227,9 @@ class TableField(Lazy):
 
     def borrow(self) -> Iterator[Any]:
         return self.table.borrow(self.name, self.samples)
+
+    def flat(self) -> Flat | None:
+        return self.table.flat(self.name, self.samples)
 
     def seekable(self) -> Lazy:
         return TableField(self.table.seekable(), self.name, self.ids, self.start, self.stop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,16 +11,19 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .._util.threads import serial_torch
 from .._util.validate import check_choice, check_int
 from ..errors import DataError, UsageError
-from .collate import alike, as_list, collate, has_tensor_type, same_metadata, wrap_like
+from ..memory import pool
+from .collate import alike, collate, same_metadata, wrap_like
+from .sequences import Columns, SequenceCollate, check_exact, flat_arrays, is_sequence, tensors_of
 from .tokens import IGNORED, MASKS, has_packed_rows
 
 
 @dataclass(frozen=True, repr=False)
-class Pad:
+class Pad(SequenceCollate):
     """A `collate` function that pads arrays along one axis to the batch's longest.
 
     Each padded field `x` gains a field `x_length`, and `input_ids` gains an `attention_mask`.
@@ -51,22 +55,29 @@ class Pad:
         check_int("multiple", self.multiple)
         check_choice("axis", self.axis, 0, -1)
         check_choice("side", self.side, "right", "left")
-        if isinstance(self.fields, str):
-            object.__setattr__(self, "fields", (self.fields,))
+        super().__post_init__()
 
-    def __call__(self, items: Sequence[Any]) -> Any:
-        if not isinstance(items[0], Mapping):
-            if isinstance(self.value, Mapping):
-                raise UsageError("Pad has a value for each field, but the items are not dicts")
-            return self._pad(None, items)[0]
-        names = self._padded_fields(items)
+    def of_columns(self, columns: Columns) -> dict[Any, Any]:
+        padded = {}
+        for name in self.fields or columns:
+            values = columns.get(name, [None])
+            if rows := flat_arrays(values):
+                padded[name] = self._pad_arrays(name, rows)
+            elif self.fields or all(map(is_sequence, values)):
+                padded[name] = self._pad(name, values)
         named = self.value if isinstance(self.value, Mapping) else {}
-        if unknown := [name for name in named if name not in names]:
-            raise UsageError(f"Pad has a value for {unknown[0]!r}, but pads only {list(names)}")
-        batch = collate([{n: v for n, v in item.items() if n not in names} for item in items])
-        for name in names:
-            batch[name], batch[f"{name}_length"] = self._pad(name, [i.get(name) for i in items])
-        return batch | self._attention_masks(batch, names)
+        if unknown := [name for name in named if name not in padded]:
+            raise UsageError(f"Pad has a value for {unknown[0]!r}, but pads only {list(padded)}")
+        batch = {name: collate(values) for name, values in columns.items() if name not in padded}
+        for name, pair in padded.items():
+            batch[name], batch[f"{name}_length"] = pair
+        return batch | self._attention_masks(batch, list(padded))
+
+    def _of_values(self, values: list[Any]) -> Any:
+        if isinstance(self.value, Mapping):
+            raise UsageError("Pad has a value for each field, but the items are not dicts")
+        rows = flat_arrays(values)
+        return (self._pad_arrays(None, rows) if rows else self._pad(None, values))[0]
 
     def __repr__(self) -> str:
         # Checkpoints hold this text, so later arguments show only if they are set.
@@ -78,10 +89,11 @@ class Pad:
     def _fill(self, name: Any, dtype: torch.dtype) -> Any:
         """The value with which to pad a field."""
         if isinstance(self.value, Mapping) and name in self.value:
-            return self.value[name]
+            return _number(self.value[name])
         if str(name).endswith("labels") and not (dtype.is_floating_point or dtype == torch.bool):
             return IGNORED
-        return 0 if isinstance(self.value, Mapping) or str(name).endswith(MASKS) else self.value
+        is_zero = isinstance(self.value, Mapping) or str(name).endswith(MASKS)
+        return 0 if is_zero else _number(self.value)
 
     def _attention_masks(self, batch: dict[Any, Any], padded: Sequence[Any]) -> dict[str, Any]:
         """The masks that the batch lacks for `input_ids`, `decoder_input_ids` and the like."""
@@ -90,31 +102,42 @@ class Pad:
             mask = name.removesuffix("input_ids") + "attention_mask"
             if not name.endswith("input_ids") or mask in batch or has_packed_rows(batch):
                 continue
-            places = np.arange(batch[name].shape[self.axis or 1])
-            places = places[::-1] if self.side == "left" else places
-            lengths = batch[f"{name}_length"].numpy()[:, None]
-            masks[mask] = torch.from_numpy((places < lengths).astype(np.int64))
+            width, lengths = batch[name].shape[self.axis or 1], batch[f"{name}_length"].numpy()
+            # Each row is a window on a run of ones and a run of zeros, which copies fastest.
+            left = self.side == "left"
+            runs = np.repeat([0, 1] if left else [1, 0], width)
+            windows = np.ndarray((width + 1, width), runs.dtype, runs, strides=runs.strides * 2)
+            masks[mask] = torch.from_numpy(windows[lengths if left else width - lengths])
         return masks
-
-    def _padded_fields(self, items: Sequence[Any]) -> Sequence[str]:
-        return self.fields or [n for n in items[0] if all(_is_sequence(i.get(n)) for i in items)]
 
     def _rounded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple
 
+    def _pad_arrays(self, name: Any, rows: list[NDArray[Any]]) -> tuple[Any, torch.Tensor]:
+        """`_pad` for flat arrays of one type, without a tensor for each."""
+        fill = self._fill(name, _torch_dtype(rows[0].dtype))
+        if (dtype := _array_dtype_for(fill, rows[0].dtype)) is None:
+            return self._pad(name, rows)
+        lengths = list(map(len, rows))
+        width = self._rounded(max(lengths))
+        out = pool.empty((len(rows), width), dtype)
+        out.fill(fill)
+        flat, left = out.reshape(-1), self.side == "left"
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            start = (number + left) * width - left * length
+            flat[start : start + length] = row
+        return torch.from_numpy(out), torch.from_numpy(np.array(lengths))
+
     @serial_torch()
     def _pad(self, name: Any, values: Sequence[Any]) -> tuple[Any, torch.Tensor]:
         what = "the items" if name is None else f"field {name!r}"
-        if not all(map(_is_sequence, values)):
-            raise DataError(f"cannot pad {what}: each value must be an array or a list of numbers")
-        rows = _tensors(what, values)
+        rows = tensors_of(f"pad {what}", values)
         rows = [row.movedim(-1, 0) for row in rows] if self.axis else rows
         filled = [row for row in rows if len(row)] or rows[:1]
         if not alike(filled, 1):
             raise DataError(f"cannot pad {what}: the values differ in type or in another axis")
         lengths, first = [len(row) for row in rows], filled[0]
         fill = self._fill(name, first.dtype)
-        fill = fill.item() if hasattr(fill, "item") else fill
         shape = (len(rows), self._rounded(max(lengths)), *first.shape[1:])
         out = first.new_full(shape, fill, dtype=_dtype_for(fill, first.dtype))
         for target, row in zip(out, rows, strict=True):
@@ -122,7 +145,7 @@ class Pad:
                 part = target[-len(row) :] if self.side == "left" else target[: len(row)]
                 part[:] = row
                 if row.dtype in (torch.int64, torch.uint64) and row.dtype != out.dtype:
-                    _check_exact(what, row.flatten().tolist(), part)
+                    check_exact(f"pad {what}", row.flatten().tolist(), part)
         out = out.movedim(1, -1).contiguous() if self.axis else out
         if same_metadata(filled):
             return wrap_like(out, first), torch.tensor(lengths)
@@ -143,10 +166,8 @@ def padded_length(pad: Pad, item: Any, measure: Any, length: int) -> int:
         return length
     values = [item]
     if isinstance(item, Mapping):
-        values = [
-            item.get(n) for n in pad._padded_fields([item]) if callable(measure) or n == measure
-        ]
-    is_padded = any(_is_sequence(v) and length_along(pad, v) == length for v in values)
+        values = [item.get(n) for n in pad.fields or item if callable(measure) or n == measure]
+    is_padded = any(is_sequence(v) and length_along(pad, v) == length for v in values)
     return pad._rounded(length) if is_padded else length
 
 
@@ -156,34 +177,20 @@ def length_along(collate: Any, value: Any) -> int:
     return int(value.shape[-1]) if is_last else len(value)
 
 
-def _is_sequence(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(isinstance(part, int | float) for part in value)
-    is_array = isinstance(value, np.ndarray) and has_tensor_type(value.dtype)
-    return (is_array or isinstance(value, torch.Tensor)) and value.ndim > 0
+def _number(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
 
 
-def _tensors(what: str, values: Sequence[Any]) -> list[torch.Tensor]:
-    """The values as tensors. If one list holds a float, all lists become floats."""
-    try:
-        rows = [torch.as_tensor(v) if isinstance(v, list) else v for v in as_list(values)]
-    except (ValueError, RuntimeError, OverflowError) as error:
-        raise DataError(f"cannot pad {what}: an integer does not fit 64 bits") from error
-    lists = [n for n, value in enumerate(values) if isinstance(value, list) and value]
-    if any(rows[n].is_floating_point() for n in lists):
-        for n in lists:
-            rows[n] = rows[n].to(torch.get_default_dtype())
-            _check_exact(what, values[n], rows[n])
-    return rows
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-def _check_exact(what: str, numbers: list[Any], converted: torch.Tensor) -> None:
-    for old, new in zip(numbers, converted.flatten().tolist(), strict=True):
-        if isinstance(old, int) and old != new:
-            raise DataError(
-                f"cannot pad {what}: {converted.dtype} would change {old} to {new}. Convert the "
-                "values to arrays of a dtype that holds them and the padding value."
-            )
+@functools.lru_cache(64, typed=True)
+def _array_dtype_for(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """`_dtype_for` in numpy's terms, or None if the values might not fit it."""
+    wanted = torch.empty(0, dtype=_dtype_for(fill, _torch_dtype(dtype))).numpy().dtype
+    return wanted if wanted == dtype or dtype.itemsize < 8 else None
 
 
 def _dtype_for(fill: Any, dtype: torch.dtype) -> torch.dtype:

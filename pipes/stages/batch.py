@@ -15,6 +15,7 @@ from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
 from ..core.pad import Pad, length_along, padded_length
 from ..core.plan import Context, Element, Origin, Plan, Rows
+from ..core.sequences import SequenceCollate
 from ..errors import DataError, UsageError
 from .buffered import buffered
 from .collator import Collator
@@ -55,7 +56,7 @@ class Batch(Stage):
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
-        if self.lists and not isinstance(self.collate, Pad | None):
+        if self.lists and not isinstance(self.collate, SequenceCollate | None):
             raise UsageError("your collate function makes the whole batch; remove it or lists=")
         if unknown := list(filter(traits.lacks, self.lists)):
             raise UsageError(f"lists names {unknown[0]!r}; choose from {sorted(traits.fields)}")

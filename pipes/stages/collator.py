@@ -8,11 +8,13 @@ from itertools import islice, pairwise
 from typing import Any
 
 from .._util.seeding import Seeder
-from ..core.collate import Collate, collate, is_json_object
+from ..core.collate import Collate, as_list, collate, is_json_object
 from ..core.field import UNKNOWN
-from ..core.lazy import Listed, Record
+from ..core.jagged import Jagged
+from ..core.lazy import MISSING, Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element, Rows
+from ..core.sequences import Columns, SequenceCollate, columns_of
 from ..core.tokens import with_boundaries
 from .traits import Traits
 
@@ -28,7 +30,9 @@ class Collator:
         self._fn, self._specs, self._seeder, self._lists = fn, traits.fields, seeder, lists
         self._types: dict[Path, Any] | None = None
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
-        self._watches = isinstance(fn, Pad) or (fn is None and not (traits.closed and all(fixed)))
+        self._watches = isinstance(fn, SequenceCollate) or (
+            fn is None and not (traits.closed and all(fixed))
+        )
         self._packed = traits.packed and isinstance(fn, Pad | None)
 
     def join(self, elements: list[Element]) -> Element:
@@ -43,6 +47,8 @@ class Collator:
         if self._fn is None and (isinstance(items, Record) if self._lists else items.by_field):
             batches = items.stacks(bounds)
             return map(self._finish, batches) if self._watches or self._packed else batches
+        if isinstance(self._fn, SequenceCollate) and isinstance(items, Record):
+            return map(self._finish, self._by_columns(self._fn, items, bounds))
         # One iterator for all, so that threads upstream keep working between batches.
         source = iter(items.slice(bounds[0], bounds[-1]))
         return (
@@ -51,21 +57,52 @@ class Collator:
         )
 
     def _collate(self, items: list[Any]) -> Any:
-        lists = self._lists
-        if isinstance(items[0], Mapping) and isinstance(self._fn, Pad | None):
-            fields = [(n, v) for n, v in items[0].items() if type(v) is dict]
-            lists += tuple(
-                n for n, v in fields if is_json_object(n, v, self._specs.get(n, UNKNOWN))
-            )
-        if self._fn is None:
-            batch = collate(items, self._specs, lists)
-        elif lists and isinstance(items[0], Mapping):
-            listed = [{n: v for n, v in item.items() if n in lists} for item in items]
-            others = [{n: v for n, v in item.items() if n not in lists} for item in items]
-            batch = self._fn(others) | collate(listed, lists=lists)
+        if not isinstance(items[0], Mapping) or not isinstance(self._fn, SequenceCollate | None):
+            batch = self._fn(items) if self._fn else collate(items, self._specs, self._lists)
+        elif self._fn is None:
+            lists = tuple(name for name, value in items[0].items() if self._is_listed(name, value))
+            batch = collate(items, self._specs, self._lists + lists)
         else:
-            batch = self._fn(items)
+            batch = self._of_columns(self._fn, columns_of(items))
         return self._finish(batch)
+
+    def _is_listed(self, name: Any, first: Any) -> bool:
+        return name in self._lists or is_json_object(name, first, self._specs.get(name, UNKNOWN))
+
+    def _of_columns(self, fn: SequenceCollate, columns: Columns) -> dict[Any, Any]:
+        listed = {n: as_list(v) for n, v in columns.items() if self._is_listed(n, v[0])}
+        return fn.of_columns({n: v for n, v in columns.items() if n not in listed}) | listed
+
+    def _by_columns(self, fn: SequenceCollate, items: Record, bounds: list[int]) -> Iterator[Any]:
+        """The batches of stored samples, with no dict for a sample and no copy of its arrays."""
+        usual = {
+            name: values
+            for name, values in items.fields.items()
+            if name in self._lists or fn.stacks_as_usual(name, self._specs.get(name, UNKNOWN))
+        }
+        others = {n: self._column(n, v, bounds) for n, v in items.fields.items() if n not in usual}
+        for batch in Record(usual, len(items)).stacks(bounds):
+            columns = {name: values for name, each in others.items() if (values := next(each))}
+            yield batch | self._of_columns(fn, columns)
+
+    def _column(self, name: Any, values: Lazy, bounds: list[int]) -> Iterator[Any]:
+        """The values of one field in each batch: None if no sample has it."""
+        spec, all_values = self._specs.get(name, UNKNOWN), values.slice(bounds[0], bounds[-1])
+        are_arrays = spec.dtype is not None and spec.shape != () and not spec.kind
+        source = all_values.borrow() if are_arrays else iter(all_values)
+        for start, stop in pairwise(bounds):
+            if are_arrays and isinstance(self._fn, Jagged):
+                if flat := (some := values.slice(start, stop)).flat():
+                    yield flat
+                    continue
+                source = some.borrow()
+            column = list(islice(source, stop - start))
+            if type(MISSING) not in set(map(type, column)):
+                yield column
+            elif any(value is not MISSING for value in column):
+                yield [None if value is MISSING else value for value in column]
+            else:
+                yield None
 
     def _finish(self, batch: Any) -> Any:
         batch = self._watch(batch) if self._watches else batch

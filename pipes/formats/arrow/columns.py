@@ -5,18 +5,18 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..._util.arrays import Ints, Keys, distinct, groups, place, renumbered
+from ..._util.arrays import Ints, Keys, distinct, groups, place, ranges, renumbered, starts_of
 from ...core.collate import as_list, collate, to_tensor
 from ...core.columns import stack_numbers
 from ...core.dataset import Column
 from ...core.field import FieldSpec
-from ...core.lazy import Lazy, Table, TableField
+from ...core.lazy import Flat, Lazy, Table, TableField
 from ...core.seekable import ends
 from ...errors import DataError
 from ...memory import pool
@@ -29,6 +29,7 @@ from .panels import PanelNumbers
 from .schema import as_numbers, is_bytes, is_list, offset_type, stored_numbers
 
 _STEP_ROWS, _STEP_BYTES = 4096, 256 << 10  # how much is looked up at once for single samples
+_LONG_LIST = 32  # numbers, from which a slice for each list is faster than an index for each number
 
 
 class ArrowColumn(Column):
@@ -183,29 +184,51 @@ class Runs(_Addressed):
         super().__init__(groups, specs, type)
         self._offset, self._dtype = offset_type(type), next(iter(specs.values())).dtype
 
+    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+        values = super().values(name, ids)
+        return (v.copy() if type(v) is np.ndarray else v for v in values) if self._dtype else values
+
     def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
-        for start in range(0, len(ids), _STEP_ROWS):
-            yield from self._cut(name, ids[start : start + _STEP_ROWS])
+        steps = range(0, len(ids), _STEP_ROWS)
+        return chain.from_iterable(self._cut(name, ids[at : at + _STEP_ROWS]) for at in steps)
+
+    def flat(self, name: str, ids: Ints) -> Flat | None:
+        if not (self._dtype and len(ids) and (found := self._runs(ids))):
+            return None
+        buffers, part, (first, stop) = found
+        offsets = starts_of(stop - first)
+        if offsets[-1] > _LONG_LIST * len(ids):
+            return Flat(np.concatenate(list(_slices(*found))), offsets)
+        if len(buffers) == 1:
+            return Flat(buffers[0][ranges(first, offsets)], offsets)
+        values = np.empty(offsets[-1], buffers[0].dtype)
+        for number, where in groups(part):
+            within = starts_of(stop[where] - first[where])
+            values[ranges(offsets[where], within)] = buffers[number][ranges(first[where], within)]
+        return Flat(values, offsets)
 
     def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
         # A file that is read in place must be checked before each batch.
         if self._bytes or not isinstance(self.groups, Unpacked) or len(names) > 1:
             return super().stacks(names, ids, bounds)
-        values = self.borrow(names[0], ids[bounds[0] : bounds[-1]])
+        values = self.values(names[0], ids[bounds[0] : bounds[-1]])
         batches = (list(islice(values, stop - start)) for start, stop in pairwise(bounds))
         return ([as_list(batch) if self._dtype else batch] for batch in batches)
 
     def _cut(self, name: str, ids: Ints) -> Iterator[Any]:
+        if (found := self._runs(ids)) is None:
+            return super().borrow(name, ids)
+        runs = _slices(*found)
+        return runs if self._bytes or self._dtype else self._texts(name, ids, runs)
+
+    def _runs(self, ids: Ints) -> tuple[list[Any], Ints, Ints] | None:
+        """Some buffers, each sample's buffer, and its start and stop there. None among nulls."""
         opened, bases, part, row = self._locate(ids)
         if not bases.all():
-            return super().borrow(name, ids)
+            return None
         bounds = np.empty((2, len(ids)), self._offset)
         gather_columns(np.vstack([bases, bases + bounds.itemsize]), part, row, bounds)
-        buffers = [buffer for group in opened for buffer in group.buffers]
-        runs = (buffers[n][a:b] for n, a, b in zip(part.tolist(), *bounds.tolist(), strict=True))
-        if self._bytes or self._dtype:
-            return runs if self._bytes else map(np.ndarray.copy, runs)
-        return self._texts(name, ids, runs)
+        return [buffer for group in opened for buffer in group.buffers], part, bounds
 
     def _texts(self, name: str, ids: Ints, runs: Iterator[memoryview]) -> Iterator[str]:
         for index, run in enumerate(runs):
@@ -231,6 +254,10 @@ class Runs(_Addressed):
             addresses.append(0 if piece.null_count or data is None or address % size else address)
         group.buffers = buffers
         return np.array([addresses])
+
+
+def _slices(buffers: list[Any], part: Ints, bounds: Ints) -> Iterator[Any]:
+    return (buffers[n][a:b] for n, a, b in zip(part.tolist(), *bounds.tolist(), strict=True))
 
 
 class Numbers(_Addressed):
