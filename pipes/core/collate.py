@@ -20,6 +20,7 @@ Collate = Callable[[list[Any]], Any]
 
 _LISTED = FieldSpec(ragged=True)
 _JSON_EXTENSIONS = ("json", "jsn", "mp", "msg")
+_NUMBERS = (int, float, complex, np.number, np.bool_)
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
@@ -69,7 +70,7 @@ def collate(
     if all(isinstance(item, tuple) and len(item) == len(first) for item in items):
         parts = [collate(part, None, lists) for part in zip(*items, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
-    if all(isinstance(item, int | float | complex | np.number | np.bool_) for item in items):
+    if all(issubclass(kind, _NUMBERS) for kind in set(map(type, items))):
         numbers = np.array(items)
         exact = has_tensor_type(numbers.dtype) and keeps_integers(items, numbers)
         return to_tensor(numbers) if exact else list(items)

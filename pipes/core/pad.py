@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from .._util.threads import serial_torch
@@ -18,6 +19,7 @@ from .._util.validate import check_choice, check_int
 from ..errors import DataError, UsageError
 from ..memory import pool
 from .collate import alike, collate, same_metadata, wrap_like
+from .field import FieldSpec
 from .sequences import Columns, SequenceCollate, check_exact, flat_arrays, is_sequence, tensors_of
 from .tokens import IGNORED, MASKS, has_packed_rows
 
@@ -56,6 +58,14 @@ class Pad(SequenceCollate):
         check_choice("axis", self.axis, 0, -1)
         check_choice("side", self.side, "right", "left")
         super().__post_init__()
+
+    def stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
+        # Narrower numbers reach `collate` as Python's, and so become 64 bits wide.
+        return (
+            spec.shape == ()
+            and spec.dtype in ("int64", "float64")
+            and name not in (self.fields or ())
+        )
 
     def of_columns(self, columns: Columns) -> dict[Any, Any]:
         padded = {}
@@ -103,11 +113,12 @@ class Pad(SequenceCollate):
             if not name.endswith("input_ids") or mask in batch or has_packed_rows(batch):
                 continue
             width, lengths = batch[name].shape[self.axis or 1], batch[f"{name}_length"].numpy()
-            # Each row is a window on a run of ones and a run of zeros, which copies fastest.
             left = self.side == "left"
-            runs = np.repeat([0, 1] if left else [1, 0], width)
-            windows = np.ndarray((width + 1, width), runs.dtype, runs, strides=runs.strides * 2)
-            masks[mask] = torch.from_numpy(windows[lengths if left else width - lengths])
+            windows = _windows(left, 1 << width.bit_length())
+            middle = len(windows) - 1
+            masks[mask] = torch.from_numpy(
+                windows[middle - (width - lengths if left else lengths), :width]
+            )
         return masks
 
     def _rounded(self, length: int) -> int:
@@ -123,9 +134,12 @@ class Pad(SequenceCollate):
         out = pool.empty((len(rows), width), dtype)
         out.fill(fill)
         flat, left = out.reshape(-1), self.side == "left"
-        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
-            start = (number + left) * width - left * length
-            flat[start : start + length] = row
+        edges = range(left * width, (len(rows) + left) * width, width) if width else ()
+        for edge, length, row in zip(edges, lengths, rows, strict=False):
+            if left:
+                flat[edge - length : edge] = row
+            else:
+                flat[edge : edge + length] = row
         return torch.from_numpy(out), torch.from_numpy(np.array(lengths))
 
     @serial_torch()
@@ -175,6 +189,12 @@ def length_along(collate: Any, value: Any) -> int:
     """`len(value)`, or the length of its last axis if that is the one that `collate` pads."""
     is_last = isinstance(collate, Pad) and collate.axis and getattr(value, "ndim", 0)
     return int(value.shape[-1]) if is_last else len(value)
+
+
+@functools.lru_cache(8)
+def _windows(left: bool, size: int) -> NDArray[np.int64]:
+    """Every row of a mask, as a window on a run of ones and one of zeros, which copies fastest."""
+    return sliding_window_view(np.repeat(np.array([not left, left], np.int64), size), size)
 
 
 def _number(value: Any) -> Any:

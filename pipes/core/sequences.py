@@ -34,9 +34,9 @@ class SequenceCollate(ABC):
         if isinstance(self.fields, str):
             object.__setattr__(self, "fields", (self.fields,))
 
+    @abstractmethod
     def stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
         """Whether a stored field is batched as it is without this function."""
-        return False
 
     @abstractmethod
     def of_columns(self, columns: Columns) -> dict[Any, Any]:

@@ -11,12 +11,14 @@ from .._util.seeding import Seeder
 from ..core.collate import Collate, as_list, collate, is_json_object
 from ..core.field import UNKNOWN
 from ..core.jagged import Jagged
-from ..core.lazy import MISSING, Lazy, Listed, Record
+from ..core.lazy import MISSING, Flat, Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element, Rows
 from ..core.sequences import Columns, SequenceCollate, columns_of
 from ..core.tokens import with_boundaries
 from .traits import Traits
+
+_GROUP_BYTES = 1 << 20
 
 Path = tuple[Any, ...]
 
@@ -87,22 +89,12 @@ class Collator:
 
     def _column(self, name: Any, values: Lazy, bounds: list[int]) -> Iterator[Any]:
         """The values of one field in each batch: None if no sample has it."""
-        spec, all_values = self._specs.get(name, UNKNOWN), values.slice(bounds[0], bounds[-1])
-        are_arrays = spec.dtype is not None and spec.shape != () and not spec.kind
-        source = all_values.borrow() if are_arrays else iter(all_values)
-        for start, stop in pairwise(bounds):
-            if are_arrays and isinstance(self._fn, Jagged):
-                if flat := (some := values.slice(start, stop)).flat():
-                    yield flat
-                    continue
-                source = some.borrow()
-            column = list(islice(source, stop - start))
-            if type(MISSING) not in set(map(type, column)):
-                yield column
-            elif any(value is not MISSING for value in column):
-                yield [None if value is MISSING else value for value in column]
-            else:
-                yield None
+        spec = self._specs.get(name, UNKNOWN)
+        if spec.dtype is None or spec.shape == () or spec.kind:
+            return _lists(iter(values.slice(bounds[0], bounds[-1])), bounds)
+        if isinstance(self._fn, Jagged):
+            return _flats(values, bounds)
+        return _lists(values.slice(bounds[0], bounds[-1]).borrow(), bounds)
 
     def _finish(self, batch: Any) -> Any:
         batch = self._watch(batch) if self._watches else batch
@@ -119,6 +111,29 @@ class Collator:
                 self._types[path] = None  # once is enough
                 warnings.warn(_type_change(path, old, new), stacklevel=2)
         return batch
+
+
+def _lists(values: Iterator[Any], bounds: list[int]) -> Iterator[list[Any] | None]:
+    for start, stop in pairwise(bounds):
+        column = list(islice(values, stop - start))
+        if type(MISSING) not in (kinds := set(map(type, column))):
+            yield column
+        else:
+            yield [None if v is MISSING else v for v in column] if len(kinds) > 1 else None
+
+
+def _flats(values: Lazy, bounds: list[int]) -> Iterator[Flat | list[Any] | None]:
+    """Each batch laid end to end. Small ones are read together, as a read has a cost of its own."""
+    at, step = 0, 1
+    while len(group := bounds[at : at + step + 1]) > 1:
+        at, some = at + step, values.slice(group[0], group[-1])
+        if (flat := some.flat()) is None:
+            yield from _lists(some.borrow(), group)
+            continue
+        for start, stop in pairwise(group):
+            offsets = flat.offsets[start - group[0] : stop - group[0] + 1]
+            yield Flat(flat.values[offsets[0] : offsets[-1]].copy(), offsets - offsets[0])
+        step = max(1, _GROUP_BYTES * (len(group) - 1) // (flat.values.nbytes + flat.offsets.nbytes))
 
 
 def _types_in(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -197,8 +197,11 @@ class Runs(_Addressed):
             return None
         buffers, part, (first, stop) = found
         offsets = starts_of(stop - first)
-        if offsets[-1] > _LONG_LIST * len(ids):
-            return Flat(np.concatenate(list(_slices(*found))), offsets)
+        # Neighbours are cut out together.
+        lasts = np.flatnonzero(np.append((first[1:] != stop[:-1]) | (part[1:] != part[:-1]), True))
+        if offsets[-1] > _LONG_LIST * len(lasts):
+            bounds = np.array([first[np.append(0, lasts[:-1] + 1)], stop[lasts]])
+            return Flat(np.concatenate(list(_slices(buffers, part[lasts], bounds))), offsets)
         if len(buffers) == 1:
             return Flat(buffers[0][ranges(first, offsets)], offsets)
         values = np.empty(offsets[-1], buffers[0].dtype)
