@@ -43,7 +43,7 @@ def interval(name: str, value: Any, least: float = -math.inf, most: float = math
 def around(
     name: str, value: Any, center: float, least: float = -math.inf, most: float = math.inf
 ) -> Range:
-    """An interval, given as itself or as the greatest distance from `center`."""
+    """Check an interval, given as itself or as the greatest distance from `center`."""
     if isinstance(value, Sequence):
         return interval(name, value, least, most)
     distance = number(name, value, 0, most - center)

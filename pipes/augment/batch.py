@@ -266,7 +266,7 @@ def _blend(values: Tensor, share: float) -> Tensor:
 
 
 def _generator(rng: Rng | None) -> Rng:
-    """Without one, an operation draws from torch's global generator, as torchvision's do."""
+    """Return `rng`, or a generator seeded from torch's global one, as torchvision draws."""
     return np.random.default_rng(int(torch.randint(2**62, ()))) if rng is None else rng
 
 

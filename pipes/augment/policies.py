@@ -31,7 +31,7 @@ class _Limits(NamedTuple):
 
 @functools.lru_cache(1024)
 def _linspace(start: float, end: float, index: int, bins: int) -> float:
-    """`torch.linspace(start, end, bins)[index]`. Its rounding decides thresholds and moves."""
+    """Compute `torch.linspace(start, end, bins)[index]`, whose rounding decides thresholds."""
     first, last = np.float32(start), np.float32(end)
     step = float((last - first) / np.float32(bins - 1))
     origin, steps = (first, index) if index < bins // 2 else (last, index + 1 - bins)

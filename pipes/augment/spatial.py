@@ -43,7 +43,7 @@ def affine(
 
 
 def _color(fill: Fill, channels: int) -> tuple[int, ...]:
-    """A fill for this many channels. A colour turns gray, and is opaque unless it says."""
+    """Convert a fill to this many channels: gray for one, and by default opaque for four."""
     if isinstance(fill, int):
         return (fill,) * channels
     if channels == 1:
@@ -119,7 +119,7 @@ def _grid(height: int, width: int) -> np.ndarray:
 
 
 def _slid(pixels: Bytes, slope: float, start: float, interpolation: Interpolation) -> Bytes:
-    """A copy whose row y has moved left by `start + slope * y`, less the nearest whole number.
+    """Move row y of a copy left by `start + slope * y`, less the nearest whole number.
 
     Rows that move alike, to an eighth of a pixel, share one filter. For shears and moves, that
     and a warp to the nearest pixel take a third of the time of a bicubic warp.

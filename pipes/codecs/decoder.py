@@ -175,7 +175,7 @@ def present(decoder: Decoder, result: Any, batch_axes: int = 0) -> Any:
     if not isinstance(result, np.ndarray):
         return result
     if decoder.channels_last and result.ndim - batch_axes >= 3:
-        result = result.swapaxes(-1, -2).swapaxes(-2, -3)  # Tensors take five times as long.
+        result = result.swapaxes(-1, -2).swapaxes(-2, -3)  # quicker than on the tensor
     return to_tensor(result)
 
 

@@ -1,4 +1,4 @@
-"""How the fields of one `decode` belong together: an image, its targets and their labels."""
+"""How the fields of one `decode` belong together: targets, paired images, clips and sound."""
 
 from __future__ import annotations
 
@@ -153,7 +153,7 @@ class LinkedSample:
         return False
 
     def stays(self, name: str, key: int) -> NDArray[np.bool_]:
-        """Which boxes of this field are still in the crop."""
+        """Tell which boxes of this field are still in the crop."""
         if name not in self._stays:
             boxes, value = self._links.targets[name], self.value(name, key)
             assert isinstance(boxes, Boxes)
@@ -183,7 +183,7 @@ def _placement(decoder: ImageDecoder, source: Any, key: int) -> Placement:
 
 
 def _history(image: Any) -> list[tuple[set[str], Placement]]:
-    """For each earlier `decode` of an image, the targets that it moved along, and what it did."""
+    """List the earlier decodes of an image: the fields that each moved along, and how."""
     return getattr(unpaired(image), _HISTORY, [])
 
 
@@ -269,7 +269,7 @@ def check_followable(name: str, target: Target, decoder: Any) -> ImageDecoder:
 
 
 def _dropped_with(targets: Mapping[str, Target]) -> dict[str, str]:
-    """For each field that loses entries, the field of boxes that decides which."""
+    """Map each field that loses entries to the field of boxes that decides which."""
     dropping = {
         n: t for n, t in targets.items() if isinstance(t, Boxes) and t.drop_with is not None
     }

@@ -19,7 +19,7 @@ def is_target(value: Any) -> bool:
 
 
 def wrap(result: Any, kind: str, source: Any, **metadata: Any) -> Any:
-    """`result` in the class of `source` if that is torchvision's, or else in the class `kind`."""
+    """Give `result` the class of `source` if that is torchvision's, or else the class `kind`."""
     if isinstance(result, dict):
         return {name: wrap(view, kind, source) for name, view in result.items()}
     if not isinstance(result, torch.Tensor):

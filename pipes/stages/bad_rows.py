@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import DataError
 from .choose import Select
 from .decode import Decode
-from .decode.stage import error_limit
+from .decode.bad_samples import error_limit
 from .node import Node, linearize, rebase, rewrite
 from .sources import Read
 

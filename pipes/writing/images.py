@@ -60,7 +60,7 @@ def image_file(image: Image.Image) -> tuple[bytes, list[str]]:
 
 
 def reduce_image(image: Image.Image) -> tuple[Any, tuple[Any, ...]]:
-    """A function and its arguments that copy an image, here or in another process.
+    """Return a function and its arguments that copy an image, here or in another process.
 
     Pillow's own `copy` and `pickle` forget the file, and changes made through `getexif()`.
     """
@@ -104,7 +104,7 @@ def _original_file(image: Image.Image) -> bytes | None:
 
 
 def _read_file(image: Any, loaded: bool) -> bytes:
-    """This leaves the open file where it is: forked workers share its position."""
+    """Read an image's file without moving its position, which forked workers share."""
     if loaded and image.filename:
         return Path(image.filename).read_bytes()
     if isinstance(getattr(image.fp, "raw", None), io.FileIO):

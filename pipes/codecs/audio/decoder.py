@@ -208,7 +208,7 @@ def _is_time(value: Any) -> bool:
 
 
 def _load_libraries() -> Any:
-    """Early, so that a missing one is reported at once, and no fork meets a thread's import."""
+    """Import the libraries early, so that no fork meets a thread's import. Return soxr."""
     sound_file()
     return validate.import_optional("soxr", "audio", "Resampling audio")
 

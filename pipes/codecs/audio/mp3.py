@@ -28,7 +28,7 @@ _TRAILER = re.compile(rb"\0*(?:TAG|APETAGEX|LYRICSBEGIN|\Z)").match
 
 
 def after_tags(stream: Stream, offset: int) -> int:
-    """Where the ID3v2 tags that start here end, with the zeros that pad them."""
+    """Find where the ID3v2 tags that start here end, with the zeros that pad them."""
     for _ in range(64):
         head = stream.at(offset, 10)
         if len(head) < 10 or not head.startswith(b"ID3"):
@@ -71,7 +71,7 @@ class Mp3(Sound):
     magic = _HEADER
 
     def __init__(self, stream: Stream, is_excerpt: bool = False) -> None:
-        """With `is_excerpt`, it was cut from a stream at any byte, so it may end within a frame."""
+        """Read the header. An excerpt of a broadcast may end within a frame."""
         self._stream, self._head = stream, stream.at(0, 256).ljust(256, b"\0")
         self._is_excerpt = is_excerpt
         version, rate_code = self._head[1] >> 3 & 3, self._head[2] >> 2 & 3
@@ -148,7 +148,7 @@ class Mp3(Sound):
         return step if is_even and self._head.startswith(b"Info", 4 + self._side) else 0
 
     def _offsets(self, begin: int, stop: int, step: float) -> Sequence[int]:
-        """Where frames `begin` to `stop` start, both included."""
+        """Find where frames `begin` to `stop` start, both included."""
         if self._known:
             return self._known[begin : stop + 1]
         offset, skipped = self._first, begin
@@ -162,7 +162,7 @@ class Mp3(Sound):
         return offsets
 
     def _walk(self, offset: int) -> Iterator[int]:
-        """Where each frame from here on starts, followed by where the last one ends."""
+        """Yield where each frame from here on starts, and then where the last one ends."""
         sizes, second, is_mono = self._sizes, self._head[1] | 1, self.channels == 1
         while True:
             data, at = self._stream.at(offset, _PIECE), 0

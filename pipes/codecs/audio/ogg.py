@@ -80,7 +80,7 @@ def _several() -> DataError:
 
 
 def _vorbis_samples(stream: Stream, page: _Page) -> int:
-    """What the first page of sound decodes to. Encoders give the long block mode 1."""
+    """Count the samples of the first page of sound. Encoders give the long block mode 1."""
     data, sizes = stream.at(page.offset, page.end - page.offset), stream.at(56, 1)[0]
     at, blocks, starts = _HEADER.size + data[26], [], not data[5] & 1
     for length in data[_HEADER.size : at]:

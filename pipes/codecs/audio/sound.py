@@ -40,7 +40,7 @@ class Stream:
         self._head = self.view(0, min(256, self.size)).tobytes()
 
     def at(self, offset: int, size: int) -> bytes:
-        """These bytes, or those of them that there are."""
+        """Read up to `size` bytes from `offset` on."""
         if offset + size <= len(self._head):
             return self._head[offset : offset + size]
         size = min(size, self.size - offset)

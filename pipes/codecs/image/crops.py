@@ -293,7 +293,7 @@ def _heads(key: int) -> bool:
 
 
 def _centred(side: int, target: int) -> int:
-    """Where `side` pixels start in the middle of `target`, rounded as torchvision rounds."""
+    """Find the offset that centres `side` pixels in `target`, rounded as in torchvision."""
     return -round((side - target) / 2) if side > target else (target - side) // 2
 
 

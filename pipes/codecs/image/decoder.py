@@ -149,7 +149,7 @@ class ImageDecoder(Decoder):
         return self.geometry(*size, key)
 
     def _pixels(self, source: Any, blends: bool = False) -> NDArray[Any]:
-        """All the pixels of an image. They may be a view of `source`."""
+        """Decode all the pixels of an image. They may be a view of `source`."""
         pixels, metadata = read_image(source, self.max_pixels, self.mode)
         if blends and self.mode == "keep" and (pixels.dtype == bool or metadata().has_palette):
             raise UsageError(

@@ -62,7 +62,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def orientation_in(exif: bytes, xmp: bytes = b"") -> int:
-    """Find the orientation in EXIF data, or else in XMP data. Pillow takes 20 times as long."""
+    """Find the orientation in EXIF data, or else in XMP data. This is quicker than Pillow."""
     order = {b"II": "<", b"MM": ">"}.get(exif[:2])
     with contextlib.suppress(struct.error, KeyError):
         if order:
@@ -86,7 +86,7 @@ def exif_with(orientation: int) -> bytes:
 
 
 def reset_orientation(exif: bytes, orientation: int) -> bytes:
-    """`exif` with 1 in place of `orientation`. Writing all tags anew would fail on odd ones."""
+    """Replace `orientation` with 1 in `exif`. Writing all tags anew would fail on odd ones."""
     entry = struct.Struct(("<" if exif[:2] == b"II" else ">") + "HHIH")
     return exif.replace(entry.pack(_TAG, 3, 1, orientation), entry.pack(_TAG, 3, 1, 1))
 

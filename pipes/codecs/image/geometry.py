@@ -70,7 +70,7 @@ class Geometry(NamedTuple):
         return Box(top - self.top, left - self.left, height, width).of(resized)
 
     def nearest(self, image: Shape, stored: Shape) -> tuple[Ints, Ints]:
-        """For each visible row and column, the one under its centre in a map of the image.
+        """Find the rows and columns of a map that lie under the centres of the visible ones.
 
         Args:
             image: The image's size.
@@ -86,7 +86,7 @@ class Geometry(NamedTuple):
         return found[0], found[1]
 
     def points(self, xy: NDArray[Any]) -> NDArray[np.float64]:
-        """Where (..., 2) points of the image go. Pixel `i` reaches from `i` to `i + 1`."""
+        """Move (..., 2) points to the canvas. Pixel `i` reaches from `i` to `i + 1`."""
         top, left, height, width = self.box
         moved: NDArray[np.float64] = (xy - (left, top)) * self.shape[::-1] / (width, height)
         if self.flip:

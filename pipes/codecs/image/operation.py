@@ -65,7 +65,7 @@ class Operation(ABC):
 
     @abstractmethod
     def _steps(self, draws: Draws, height: int, width: int) -> Sequence[Step]:
-        """What to do to one image of this size."""
+        """Draw the steps for one image of this size."""
 
     def _set(self, **values: Any) -> None:
         vars(self).update(values)

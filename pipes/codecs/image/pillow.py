@@ -28,7 +28,7 @@ _TIFF_BITS = 258
 
 
 def loaded(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
-    """A PIL image, or the one in a file, with all of its pixels decoded."""
+    """Decode all the pixels of a PIL image, or of a file."""
     try:
         return _load(source, max_pixels)
     except DataError:
@@ -72,7 +72,7 @@ def open_file(data: memoryview) -> Image.Image:
 
 
 def _without_metadata(data: memoryview) -> bytes | None:
-    """A copy with only pixels and orientation, for the formats whose metadata Pillow may refuse."""
+    """Copy a PNG or an AVIF without the metadata that Pillow may refuse."""
     if bytes(data[4:8]) == b"ftyp":  # AVIF. An item of an unknown type is passed over.
         return data.tobytes().replace(b"Exif", b"none", 1)
     return png.without_metadata(data) if data[:8] == png.SIGNATURE else None

@@ -27,7 +27,7 @@ def _opencv() -> Any:
 def antialiased(
     pixels: NDArray[Any], shape: tuple[int, int], interpolation: Interpolation = "bilinear"
 ) -> NDArray[Any]:
-    """Pillow's bilinear or bicubic resize, to within rounding, at a third of its cost."""
+    """Resize as Pillow does, to within rounding, at a third of its cost."""
     if pixels.shape[:2] == shape:
         return pixels
     dtype = pixels.dtype
@@ -51,7 +51,7 @@ def within(pixels: Bytes, max_side: int | None) -> Bytes:
 
 
 def quick(pixels: Bytes, out: Bytes, interpolation: Interpolation = "bilinear") -> None:
-    """A quicker resize that aliases, so for pixels that are enlarged or already softened."""
+    """Resize without antialiasing, which suits pixels that are enlarged or already softened."""
     cv2 = _opencv()
     flag = cv2.INTER_CUBIC if interpolation == "bicubic" else cv2.INTER_LINEAR
     cv2.resize(pixels, out.shape[1::-1], out, interpolation=flag)

@@ -70,7 +70,7 @@ def decode_all(data: memoryview, max_pixels: int) -> NDArray[Any]:
 
 
 def _check_whole(file: Any, data: memoryview) -> None:
-    """tifffile takes a cut for the last page."""
+    """Refuse a file that is cut short, which tifffile takes for one of fewer pages."""
     link, size = file.pages.next_page_offset, file.tiff.offsetsize
     ends = (max(np.add(page.dataoffsets, page.databytecounts)) for page in file.pages)
     if data[link : link + size] != bytes(size) or max(ends) > len(data):

@@ -67,8 +67,9 @@ def from_runs(code: Mapping[str, Any], max_pixels: int) -> Bytes:
 
 
 def _unpacked(text: str | bytes) -> list[int]:
-    """Each character holds 5 bits of a signed number, and a sixth if more follow.
+    """Decode the text of run lengths.
 
+    Each character holds 5 bits of a signed number, and a sixth if more follow.
     From the fourth on, a number is the difference from the run before the last.
     """
     runs: list[int] = []

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import re
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from ..._util import validate
 from ...errors import DataError
 from ...storage.source import Source
+from . import matroska
 
 MAX_PIXELS = 8192 * 4320
 MAX_FRAMES = 1 << 22  # 38 hours at 30 a second
@@ -25,11 +25,6 @@ _STARTS = {
     "mpeg": rb"\0\0\x01\xba",
     "mpegts": rb"G.{187}G|.{4}G.{191}G",  # camcorders put a time before each packet
 }
-# The segment, its clusters, and the other elements that may lie in or beside them (RFC 9559).
-_ELEMENTS = {"18538067": 2, "1f43b675": 1} | dict.fromkeys(
-    ["1a45dfa3", "114d9b74", "1549a966", "1654ae6b", "1c53bb6b", "1941a469", "1043a770", "1254c367",
-     "e7", "5854", "a7", "ab", "a3", "a0", "af", "ec", "bf"], 0,
-)  # fmt: skip
 _MAX_PARTS = 4 * MAX_FRAMES
 _MAX_BOXES = 1 << 20
 _BUFFER = 256 << 10
@@ -63,10 +58,10 @@ def container_of(source: Source) -> str:
 
 
 def _check_whole(source: Source, name: str | None) -> None:
-    """FFmpeg takes a cut for the end, and passes over damage between frames, without an error."""
+    """Refuse a cut, or damage between frames. FFmpeg passes over both without an error."""
     if name == "mov" and [kind for kind, _, _ in top_boxes(source)][-1:] == [b"moof"]:
         raise DataError(CUT_SHORT)
-    parse, at, end = {"matroska": _element, "avi": _chunk}.get(name or ""), 0, source.size
+    parse, at, end = {"matroska": matroska.element, "avi": _chunk}.get(name or ""), 0, source.size
     tracks: set[int] = set()
     for _ in range(_MAX_PARTS):
         if not parse or at >= end:
@@ -76,7 +71,7 @@ def _check_whole(source: Source, name: str | None) -> None:
         header, size, depth = found
         if at + header + size > source.size:
             raise DataError(CUT_SHORT)
-        if name == "matroska" and not _is_sound_element(source, head, at + header, size, tracks):
+        if name == "matroska" and not matroska.is_intact(source, head, at + header, size, tracks):
             raise _damaged(at)
         if depth == 2 and size:
             more = source.read_at(end := at + header + size, 4).tobytes() == b"RIFF"
@@ -89,54 +84,8 @@ def _damaged(at: int) -> DataError:
     return DataError(f"the video is damaged or cut short at byte {at:,}. Restore it.")
 
 
-def _is_sound_element(source: Source, head: bytes, at: int, size: int, tracks: set[int]) -> bool:
-    """Check a cluster's checksum, or that a block is of one of `tracks`, which this fills."""
-    name, header, _ = _header(head)
-    if name == "1654ae6b":
-        for entry in _children(source.read_at(at, size).tobytes(), "ae"):
-            tracks.update(map(int.from_bytes, _children(entry, "d7")))
-    elif name == "1f43b675" and size > 6 and head[header : header + 2] == b"\xbf\x84":
-        checksum = int.from_bytes(head[header + 2 : header + 6], "little")
-        return zlib.crc32(source.read_at(at + 6, size - 6).data) == checksum
-    elif name in ("a3", "a0") and tracks:
-        blocks = (
-            [head[header:]] if name == "a3" else _children(source.read_at(at, size).tobytes(), "a1")
-        )
-        return bool(blocks) and all(_number(block)[1] in tracks for block in blocks)
-    return True
-
-
-def _number(data: bytes) -> tuple[int, int]:
-    """Read the width and the value of the number at the start of `data`."""
-    width = 9 - int.from_bytes(data[:1]).bit_length()
-    return width, int.from_bytes(data[:width]) & (1 << 7 * width) - 1
-
-
-def _header(data: bytes) -> tuple[str, int, int]:
-    """Read a Matroska element's name, and the sizes of its header and its content."""
-    name = data[: _number(data)[0]]
-    width, size = _number(data[len(name) :])
-    is_unknown = size == (1 << 7 * width) - 1  # as in a live recording
-    return name.hex() if width <= 8 else "", len(name) + width, 0 if is_unknown else size
-
-
-def _children(data: bytes, wanted: str) -> list[bytes]:
-    found, at = [], 0
-    while at < len(data):
-        name, header, size = _header(data[at : at + 12])
-        found += [data[at + header : at + header + size]] * (name == wanted)
-        at += header + size
-    return found
-
-
-def _element(head: bytes) -> tuple[int, int, int] | None:
-    """The sizes of a Matroska element's header and content, and how many levels lie in it."""
-    name, header, size = _header(head)
-    return (header, size, _ELEMENTS[name]) if name in _ELEMENTS else None
-
-
 def _chunk(head: bytes) -> tuple[int, int, int] | None:
-    """The same for a chunk of an AVI file."""
+    """Read the sizes of an AVI chunk's header and content, and how many levels lie in it."""
     size = int.from_bytes(head[4:8], "little")
     if head[:4] == b"RIFF" or (head[:4] == b"LIST" and head[8:12] in (b"movi", b"rec ")):
         size = 0 if size == 0xFFFFFFFF else size  # as FFmpeg writes to a pipe

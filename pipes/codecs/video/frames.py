@@ -11,7 +11,7 @@ from ...storage.source import Source
 from ..decoder import Out, checked, is_complete, open_media
 from ..image.decoder import ImageDecoder
 from .containers import MAX_PIXELS
-from .picture import Painter
+from .picture import FrameResizer
 from .track import Track, part_of, track_of
 
 
@@ -58,7 +58,7 @@ def frames_at(
 def track_for(
     source: Source, times: Any, span: tuple[float, float] | None, max_pixels: int = MAX_PIXELS
 ) -> Track:
-    """An index that holds the frames nearest to `times`."""
+    """Return an index that holds the frames nearest to `times`."""
     if span and span[0] <= times.min() and times.max() <= span[1]:
         return checked(source, part_of, source, max_pixels, span)  # type: ignore[no-any-return]
     return checked(source, track_of, source, max_pixels)  # type: ignore[no-any-return]
@@ -67,14 +67,17 @@ def track_for(
 def frames_of(
     source: Source, track: Track, numbers: Ints, image: ImageDecoder | None, key: int, out: Out
 ) -> NDArray[Any]:
-    """Like `frames_at`, for the frames `numbers`."""
-    paint, in_place = Painter(image, key, track.packets.turn), image and is_complete(image.spec)
+    """Decode the frames `numbers` as one (T, H, W, C) array."""
+    resize, in_place = (
+        FrameResizer(image, key, track.packets.turn),
+        image and is_complete(image.spec),
+    )
     rows: dict[int, list[int]] = {}
     for row, number in enumerate(numbers.tolist()):
         rows.setdefault(number, []).append(row)
     for number, frame in track.decode(source, np.array(sorted(rows))):
         first, *repeats = rows[number]
-        pixels = paint(frame, out[first] if in_place and out is not None else None)
+        pixels = resize(frame, out[first] if in_place and out is not None else None)
         if out is None:
             out = np.empty((len(numbers), *pixels.shape), pixels.dtype)
         if pixels.shape != out.shape[1:]:

@@ -51,7 +51,7 @@ class Scaler:
 
 
 def _scaler_for(frame: Any) -> Scaler:
-    """Setting one up costs as much as a frame, so each thread keeps its last for like frames."""
+    """Reuse this thread's last scaler if it suits, since a new one costs as much as a frame."""
     kind = frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range
     if getattr(_last, "kind", None) != kind:
         _last.scaler, _last.kind = Scaler(), kind
@@ -71,7 +71,7 @@ def upright(pixels: NDArray[Any], turn: Turn) -> NDArray[Any]:
     return pixels
 
 
-class Painter:
+class FrameResizer:
     """Applies an image decoder, with one key, to the frames of one video."""
 
     def __init__(self, image: ImageDecoder | None, key: int, turn: Turn) -> None:
@@ -107,7 +107,7 @@ class Painter:
         return self._then.decode(pixels, self._key, out) if self._then else pixels
 
     def _resizing(self, height: int, width: int) -> Geometry | None:
-        """Where the pixels go, if they are resized in a way that planes allow."""
+        """Return the geometry if it can be applied to each plane, and None otherwise."""
         base = self._base
         if not isinstance(base, ResizingDecoder) or base.mode != "RGB":
             return None
@@ -147,7 +147,7 @@ class Painter:
         return out
 
     def _filtered(self, plane: Bytes, shape: Shape, interpolation: str) -> Bytes:
-        """An antialiased resize."""
+        """Resize one plane with antialiasing."""
         if (key := (plane.shape, shape)) not in self._shrinkers:
             grey = pyav().VideoFrame(plane.shape[1], plane.shape[0], "gray")
             self._shrinkers[key] = grey, pixels_of(grey.planes[0]), Scaler()

@@ -87,12 +87,12 @@ class Track:
         return part
 
     def _keys_of(self, numbers: Ints) -> Ints:
-        """For each frame, which of the keyframes it is decoded from."""
+        """Find the keyframe from which each frame is decoded."""
         by_time = self._serves.searchsorted(numbers, "right")
         return np.minimum(by_time, self._keys.searchsorted(self._order[numbers], "right")) - 1
 
     def decode(self, source: Source, numbers: Ints) -> Iterator[tuple[int, Any]]:
-        """Each of the rising, distinct frames `numbers`, with its number."""
+        """Yield each of the rising, distinct frames `numbers`, with its number."""
         packets, keys = self._order[numbers], self._keys_of(numbers)
         # A run goes on until the next keyframe that is needed lies beyond what it has decoded.
         reach = np.maximum.accumulate(packets)

@@ -89,7 +89,7 @@ def excerpt(
     shape: tuple[int, int],
     interpolation: resize.Interpolation = "bilinear",
 ) -> Excerpt:
-    """What to decode in order to resize `box` to `shape`."""
+    """Cut out the part of a JPEG that is needed to resize `box` to `shape`."""
     down, across = box.height / shape[0], box.width / shape[1]
     step = _step(box, down, across)
     jpeg, (top, left, height, width), has_tail = _cut(data, layout, box)
@@ -132,7 +132,7 @@ def _step(box: Box, down: float, across: float) -> int:
 
 
 def _cut(data: memoryview, layout: Layout, box: Box) -> tuple[bytearray, Box, bool]:
-    """A copy that covers `box`, the part of the image it covers, and whether unused data follow."""
+    """Return a copy that covers `box`, the part that it covers, and whether unused data follow."""
     if layout.one_scan:
         if not layout.interval:
             return bytearray(data), Box(0, 0, box.top + box.height, layout.width), True
@@ -166,7 +166,7 @@ def _splice(
 
 @functools.lru_cache(maxsize=4096)
 def _softened(table: bytes, down: int, across: int, interpolation: str) -> bytes:
-    """A quantisation table that also blurs, for a reduction given in eighths.
+    """Make a quantisation table that also blurs, for a reduction given in eighths.
 
     The decoder multiplies each frequency by its entry anyway, so this filter is free.
     """
@@ -176,7 +176,7 @@ def _softened(table: bytes, down: int, across: int, interpolation: str) -> bytes
 
 @functools.cache
 def _gain(eighths: int, interpolation: str) -> NDArray[np.float64]:
-    """For a block's 8 frequencies, the factors that bring OpenCV's resize nearest to Pillow's.
+    """Find factors for a block's 8 frequencies that bring OpenCV's resize nearest to Pillow's.
 
     Pillow widens its filter to shrink, and OpenCV does not. This is the least-squares fit of one's
     response to the other's, over each frequency and its aliases.

@@ -96,7 +96,7 @@ def _parse(data: memoryview) -> Layout | None:
 
 
 def interval_ends(data: memoryview, layout: Layout) -> NDArray[np.int64] | None:
-    """Where the scan starts, then where each restart interval ends, its marker included.
+    """Find where the scan starts, then where each restart interval ends, its marker included.
 
     None unless every row of tiles is a whole number of intervals and all of them are there.
     """

@@ -130,7 +130,7 @@ def _cleaned(data: memoryview) -> tuple[list[Segment], bool]:
 
 
 def _joined(parts: list[Segment], filler: bytes = b"") -> bytes:
-    """A file of these segments, with `filler` after each run of coded pixels."""
+    """Join segments into a file, with `filler` after each run of coded pixels."""
     pieces = [bytes(START)]
     for marker, body, scan in parts:
         pieces.append(segment(marker, body))
