@@ -185,16 +185,14 @@ def test_no_replacement_is_valid_wherever_the_split_stands(unsplit, place, strea
     assert sorted(valid) == [0, 1, 2, 4, 6, 7, 9, 10]
 
 
-def test_a_mask_that_cannot_be_kept_true_is_a_warning(unsplit):
+def test_a_mask_that_cannot_be_kept_true_is_reported(unsplit):
     def renamed(sample):
         return {"image": sample["image"], "ok": sample.get("valid")}
 
-    for pipe in [
-        unsplit.decode(CROP, on_error="replace").map(renamed).split_by_rank(mask="valid"),
-        unsplit.split_by_rank(mask="valid").map(renamed).decode(CROP, on_error="replace"),
-    ]:
-        with pytest.warns(UserWarning, match="field 'valid'"):
-            list(pipe)
+    with pytest.warns(UserWarning, match="field 'valid'"):
+        list(unsplit.decode(CROP, on_error="replace").map(renamed).split_by_rank(mask="valid"))
+    with pytest.raises(sp.UsageError, match="field 'valid'"):
+        list(unsplit.split_by_rank(mask="valid").map(renamed).decode(CROP, on_error="replace"))
 
 
 def test_a_repeat_in_a_stream_is_not_changed_by_work_on_the_original():

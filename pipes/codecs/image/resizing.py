@@ -12,11 +12,11 @@ from ...errors import DataError
 from ..decoder import key_for
 from . import resize
 from .decoder import CHANNELS, ImageDecoder, Job, output
-from .exif import stored_box, upright, upright_size
+from .exif import orientation_in, stored_box, upright, upright_size
 from .geometry import Geometry
 from .jpeg.crop import excerpt
 from .jpeg.layout import END, Layout, layout_of
-from .jpeg.metadata import read_metadata
+from .jpeg.metadata import exif_and_xmp
 from .limits import check_size
 from .read import file_bytes, is_stored_decoded
 from .resize import Interpolation
@@ -55,8 +55,8 @@ class ResizingDecoder(ImageDecoder):
         if data is None or not (layout := self._layout(data)):
             return whole
         turn = 1
-        if layout.has_exif and self.exif_transpose is not False:
-            turn = read_metadata(data).orientation
+        if layout.app1 and self.exif_transpose is not False:
+            turn = orientation_in(*exif_and_xmp(layout.app1))
         size = upright_size((layout.height, layout.width), turn)
         try:
             check_size(*size, self.max_pixels)

@@ -33,7 +33,7 @@ class Layout:
     tile_width: int = 8
     interval: int = 0  # tiles between restart markers; 0 without any
     one_scan: bool = False
-    has_exif: bool = False
+    app1: tuple[memoryview, ...] = ()  # the segments that hold EXIF and XMP data
     size_at: int = 0
     luma_table_at: int = 0
     scan_at: int = 0
@@ -72,7 +72,7 @@ def _parse(data: memoryview) -> Layout | None:
         elif marker == _INDEX:
             parts.append(data[start:end])
         elif marker == _EXIF:
-            layout.has_exif = True
+            layout.app1 += (data[start:end],)
         elif marker == _SCAN:
             break
     else:

@@ -1,5 +1,7 @@
 """Reading and writing the segments of a JPEG that hold metadata."""
 
+from collections.abc import Iterable
+
 from ....errors import DataError
 from ..exif import (
     EXIF_START,
@@ -14,6 +16,8 @@ from .layout import FRAMES, SIZE, segment
 from .whole import segments
 
 _APP1, _APP2, _APP10, _COMMENT = 0xE1, 0xE2, 0xEA, 0xFE
+_SCAN = 0xDA
+_WITHOUT_METADATA = FRAMES | {0xC4, 0xDB, 0xDD, 0xE0, 0xE9}  # tables, restarts, JFIF and our index
 _XMP_START, _ICC_START = b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0"
 _SIZES_START = b"shardpipes size\0\1"  # The last byte is the version.
 _BODY_BYTES = 65_533
@@ -22,16 +26,16 @@ _MAX_PIECES = 255  # of a colour profile, and of comments
 
 
 def read_metadata(data: memoryview) -> Metadata:
+    if _is_bare(data):
+        return Metadata()
     header: dict[int, list[bytes]] = {}
     for marker, body, _ in segments(data, header_only=True):
         header.setdefault(marker, []).append(body)
-    if header.keys().isdisjoint((_APP1, _APP2, _APP10, _COMMENT)):
-        return Metadata()
 
     def bodies(marker: int, start: bytes = b"") -> list[bytes]:
         return [body[len(start) :] for body in header.get(marker, ()) if body.startswith(start)]
 
-    exif, xmp = b"".join(bodies(_APP1, EXIF_START)), b"".join(bodies(_APP1, _XMP_START)[-1:])
+    exif, xmp = exif_and_xmp(header.get(_APP1, ()))
     profile = b"".join(piece[2:] for piece in sorted(bodies(_APP2, _ICC_START)))
     metadata = Metadata(orientation_in(exif, xmp), exif, xmp, profile, bodies(_COMMENT))
     # Another program may have copied the segment to an image of another size.
@@ -40,6 +44,25 @@ def read_metadata(data: memoryview) -> Metadata:
             if len(first) == SIZE.size and all(size := SIZE.unpack(first)):
                 metadata.first_size = size
     return metadata
+
+
+def exif_and_xmp(app1: Iterable[bytes | memoryview]) -> tuple[bytes, bytes]:
+    """Gather these two from the bodies of a JPEG's APP1 segments."""
+    exif, xmp = [], b""
+    for body in map(bytes, app1):
+        if body.startswith(EXIF_START):
+            exif.append(body.removeprefix(EXIF_START))
+        elif body.startswith(_XMP_START):
+            xmp = body.removeprefix(_XMP_START)
+    return b"".join(exif), xmp
+
+
+def _is_bare(data: memoryview) -> bool:
+    """Whether the header is regular and has no metadata. This is quicker than `segments`."""
+    at, last = 2, len(data) - 4
+    while at <= last and data[at] == 0xFF and data[at + 1] in _WITHOUT_METADATA:
+        at += 2 + (data[at + 2] << 8 | data[at + 3])
+    return at <= last and data[at] == 0xFF and data[at + 1] == _SCAN
 
 
 def first_size_segment(size: Shape, first_size: Shape) -> bytes:
