@@ -21,6 +21,7 @@ from .device.mover import Mover, as_device
 from .epochs.iteration import NEEDS_WORKER_SPLIT
 from .epochs.runner import Runner
 from .errors import UsageError
+from .stages.split import rank_split
 
 BatchOperation = Callable[[Any, np.random.Generator], Any]
 
@@ -93,14 +94,11 @@ def _apply(
     then: Sequence[BatchOperation], pipe: Runner, items: Iterator[Any], own: tuple[int, int] | None
 ) -> Iterator[Any]:
     """Apply `then` to batches that come with their start. Without workers, that is `own`."""
-    ctx, split = pipe._context(), pipe._chain.rank_split
-    if split:
-        rank = split.place(ctx)[0]
-    else:
-        rank = (ranks.of_group() or ranks.of_environment())[0] if ranks.several() else 0
+    ctx, split = pipe._context(), rank_split(pipe._chain)
+    rank = split.place(ctx)[0] if split else ranks.several() and ctx.placement.ranks[0]
     for count, (start, batch) in enumerate(items):
         epoch, step = own or start
-        rng = np.random.default_rng(derive(ctx.seed, "then", epoch, step + count, rank))
+        rng = np.random.default_rng(derive(ctx.seed, "then", epoch, step + count, int(rank)))
         for operation in then:
             if (batch := operation(batch, rng)) is None:
                 raise UsageError(f"{operation!r} in then= returned None; return the batch")

@@ -46,7 +46,7 @@ class Pipe(PlanningMethods):
     def _then(self, stage: Node, call: str | None = None) -> Self:
         _ = stage.details  # before its functions run
         pipe = type(self)(stage, (*self._calls, call or stage.call()))
-        return pipe._following([self], stage.one_to_one)
+        return pipe._following([self], stage.facts.one_to_one)
 
     def shuffle_shards(self, *, block: int | None = None, seed: int | None = None) -> Self:
         """A new order for each pass, the same on every rank.
@@ -283,7 +283,7 @@ class Pipe(PlanningMethods):
         [0, 1]
         """
         stage = limit.Take(self._chain, check_int("n", n, 0))
-        if files := self._chain.shard_list:
+        if isinstance(files := self._chain, ShardList):
             return self._choose_files(files, files.items[:n], stage)
         return self._then(stage)
 
@@ -396,7 +396,7 @@ class Pipe(PlanningMethods):
         [1, 3]
         """
         stage = functions.Filter(self._chain, check_callable("filter()", fn))
-        if files := self._chain.shard_list:
+        if isinstance(files := self._chain, ShardList):
             return self._choose_files(files, [shard for shard in files.items if fn(shard)], stage)
         return self._then(stage)
 

@@ -262,7 +262,7 @@ def concat(pipes: Sequence[Pipe]) -> Pipe:
     """
     chains = _chains("concat", pipes)
     joined = _combined(Concat(chains), pipes)
-    lists = [c.shard_list.items for c in chains if c.shard_list and c.shard_list.by_field is None]
+    lists = [c.items for c in chains if isinstance(c, ShardList) and c.by_field is None]
     if len(lists) < len(chains):
         return joined
     # Lists of files make one list, which a reader can take and a split never pads.

@@ -16,6 +16,7 @@ from PIL import Image
 from .core.collate import collate, to_array, uncollate
 from .errors import UsageError
 from .pipe import Pipe
+from .stages.limit import LimitEpoch
 from .stages.node import linearize
 
 __all__ = ["check_laws"]
@@ -115,7 +116,9 @@ def _check_ranks(pipe: Pipe, world_size: int) -> None:
     _once([key for part in parts for key in part], whole, f"{world_size} ranks")
     # After a restore, a limited epoch leaves items to the next, and replacements may differ.
     stages = linearize(pipe._chain)[1]
-    varies = any(s.epoch_limit for s in stages) or any(s.replaces for s in pipe._chain.nodes())
+    varies = any(isinstance(s, LimitEpoch) for s in stages) or any(
+        s.facts.replaces for s in pipe._chain.nodes()
+    )
     if traits.indexed and not varies:
         step = min(map(len, parts)) // 2
         seen, state = [k for part in parts for k in part[:step]], shares(world_size)[0]

@@ -16,10 +16,10 @@ from torch.utils.data import get_worker_info
 
 from . import global_rng
 from .containers import tensors_in
+from .executor import JOIN_TIMEOUT
 
 T = TypeVar("T")
 
-JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
 _running: "weakref.WeakSet[Thread]" = weakref.WeakSet()
 _local = threading.local()
 
@@ -70,11 +70,6 @@ class Thread(threading.Thread):
         # It is not alive in a forked child, nor once the interpreter is taking modules apart.
         if self.is_alive() and self is not threading.current_thread():
             self.join(JOIN_TIMEOUT)
-
-
-def is_abandoned() -> bool:
-    """Whether this is one of our threads, and nobody waits for its work any more."""
-    return getattr(threading.current_thread(), "stopping", False)
 
 
 @atexit.register

@@ -82,19 +82,27 @@ def digest_whole(array: np.ndarray[Any, Any]) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
 
 
-def details_of(fn: Any, chooses: bool) -> dict[str, int]:
-    """Keys for the arguments that set a function apart from others of its name.
+def details_of(functions: Iterable[Any], chooses: bool) -> dict[str, int]:
+    """Keys for the arguments that set each function apart from others of its name.
 
     Args:
-        chooses: Whether it decides which items there are. Then the numbers and texts that it
-            holds count too, and a partial's lists, dicts and sets, which are else taken for caches.
+        chooses: Whether they decide which items there are. Then the numbers and texts that they
+            hold count too, and a partial's lists, dicts and sets, which are else taken for caches.
     """
+    return {
+        name + (f" (function {number + 1})" if number else ""): digest(value)
+        for number, fn in enumerate(functions)
+        for name, value in _settings(fn, chooses).items()
+    }
+
+
+def _settings(fn: Any, chooses: bool) -> dict[str, Any]:
     values = _arguments(fn)
     if chooses:
         values |= {n: v for n, v in _held(fn).items() if isinstance(v, int | float | str | tuple)}
     elif isinstance(fn, functools.partial):
         values = {n: v for n, v in values.items() if not isinstance(v, list | dict | set)}
-    return {name: digest(value) for name, value in values.items()}
+    return values
 
 
 def details_of_dataset(dataset: Any) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Items that a thread computes while their caller is busy, and the caller itself when it is not."""
+"""A prefetching iterator. If nothing is ready, the caller computes the item itself."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
-from .background import JOIN_TIMEOUT, Thread
+from .background import Thread
+from .executor import JOIN_TIMEOUT
 
 T = TypeVar("T")
 

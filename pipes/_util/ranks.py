@@ -154,16 +154,27 @@ def of_scheduler() -> int | None:
     return next((count for count in counts if count > 1), None)
 
 
-class ForChild:
-    """Carries this process's place in a pickle to a spawned worker, which has no process group."""
+class Placement:
+    """Where a process stands in its job. Each part is looked up once, when it is first needed."""
+
+    @functools.cached_property
+    def ranks(self) -> tuple[int, int]:
+        """The data-parallel rank, and the number of those."""
+        return own()
+
+    @functools.cached_property
+    def on_machine(self) -> int:
+        return on_machine()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (_Parent(on_machine(), of_group(), store_address()),)
+        """A spawned worker has no process group, so it learns all this from the pickle."""
+        return _inherit, (_Parent(self.on_machine, of_group(), store_address()),)
 
 
-def _inherit(parent: _Parent) -> None:
+def _inherit(parent: _Parent) -> Placement:
     global _parent
     _parent = parent
+    return Placement()
 
 
 def _number(variable: str) -> int:

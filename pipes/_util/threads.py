@@ -7,19 +7,17 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 import torch
 from torch.utils.data import get_worker_info
 
 from . import cgroups, global_rng, ranks
+from .executor import Executor
 
 T = TypeVar("T")
 U = TypeVar("U")
-
-_LINGER = 1.0  # seconds for which a helper without work stays
 
 
 def cores() -> int:
@@ -69,10 +67,7 @@ def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Itera
         return
     pending: deque[Future[U]] = deque()
     source = iter(items)
-    started: list[Any] = []
-    executor = ThreadPoolExecutor(
-        threads, "shardpipes", lambda: started.append(threading.current_thread())
-    )
+    executor = Executor(threads)
     try:
         while True:
             try:
@@ -83,15 +78,21 @@ def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Itera
                 pending.append(Future())
                 pending[-1].set_exception(error)
                 break
-            pending.append(executor.submit(fn, item))
+            pending.append(Future())
+            executor.submit(functools.partial(_settle, pending[-1], fn, item))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        executor.shutdown(wait=False, cancel_futures=True)
-        for thread in started:  # for `is_abandoned`
-            thread.stopping = True
+        executor.close()
+
+
+def _settle(future: Future[U], fn: Callable[[T], U], item: T) -> None:
+    try:
+        future.set_result(fn(item))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
@@ -121,9 +122,14 @@ def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
                     errors[index] = error
 
     own, *others = (threading.Lock() for _ in range(min(threads, count)))
+    executor = Executor(len(others))
     try:
-        with _helpers.running([functools.partial(work, working) for working in others]):
-            work(own)
+        for working in others:
+            executor.submit(functools.partial(work, working))
+        work(own)
+    except BaseException:
+        executor.close()
+        raise
     finally:
         indexes = iter(())
         for working in others:  # a helper that has not begun finds nothing left, so nobody waits
@@ -133,49 +139,3 @@ def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
     if errors:
         # An interrupt goes first.
         raise errors[min(errors, key=lambda index: (isinstance(errors[index], Exception), index))]
-
-
-class _Helpers:
-    """Threads that sleep between calls, since starting one costs as much as copying a megabyte."""
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._alive = self._wanted = 0
-
-    @contextlib.contextmanager
-    def running(self, calls: list[Callable[[], None]]) -> Iterator[None]:
-        """Offer each call to a thread."""
-        with self._lock:
-            while self._alive < self._wanted + len(calls):
-                self._alive += 1  # first, as Ctrl-C may come once the thread runs
-                threading.Thread(target=self._serve, name="shardpipes-helper", daemon=True).start()
-            self._wanted += len(calls)
-        try:
-            for call in calls:
-                self._calls.put(call)
-            yield
-        finally:
-            with self._lock:
-                self._wanted -= len(calls)
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._calls.get(timeout=_LINGER)()
-            except Empty:
-                with self._lock:
-                    if self._alive > self._wanted:
-                        self._alive -= 1
-                        return
-
-
-_helpers = _Helpers()
-
-
-def _after_fork() -> None:
-    global _helpers
-    _helpers = _Helpers()
-
-
-os.register_at_fork(after_in_child=_after_fork)

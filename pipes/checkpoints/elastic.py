@@ -16,8 +16,11 @@ import numpy as np
 
 from .._util.arrays import Ints, place, starts_of
 from ..core.plan import Context, Plan, Rows, gather
+from ..stages.batch import Batch
+from ..stages.limit import LimitEpoch
 from ..stages.node import Node, Stage, linearize, node, rebase
-from ..stages.split import SplitByRank
+from ..stages.split import SplitByRank, count_ranks, rank_split
+from ..stages.traits import Facts
 
 
 class Progress(NamedTuple):
@@ -51,10 +54,10 @@ class ElasticLayout:
         self._top: list[Stage] = []
         self._middle: list[Stage] = []
         while stages:
-            if (limit := stages[-1].epoch_limit) and self._limit is None:
-                self._epoch_items = limit
+            if isinstance(stages[-1], LimitEpoch) and self._limit is None:
+                self._epoch_items = stages[-1].n
                 self._limit, self._top, self._middle = stages[-1], self._middle, []
-            elif stages[-1].items_per_output(ctx):
+            elif items_per_output(stages[-1], ctx):
                 self._middle.insert(0, stages[-1])
             else:
                 break
@@ -64,9 +67,9 @@ class ElasticLayout:
 
     def layout(self) -> list[int]:
         """The sizes that may change between a checkpoint and its restore."""
-        factors = [stage.items_per_output(self._ctx) for stage in self._middle + self._top]
+        factors = [items_per_output(stage, self._ctx) for stage in self._middle + self._top]
         return [
-            self.ordered.count_ranks(self._ctx),
+            count_ranks(self.ordered, self._ctx),
             self._epoch_items,
             *(f for f in factors if f > 1),
         ]
@@ -89,9 +92,12 @@ class ElasticLayout:
         else:
             count = index
             for stage in reversed(self._middle):
-                count = stage.inputs_used(count, self._ctx)
+                if isinstance(stage, Batch):
+                    count = stage.inputs_used(count, self._ctx)
+                else:
+                    count *= items_per_output(stage, self._ctx)
         return Progress(
-            pass_index, [*used, [self.ordered.count_ranks(self._ctx), count]] if count else used
+            pass_index, [*used, [count_ranks(self.ordered, self._ctx), count]] if count else used
         )
 
     def last_epoch_of_pass(self, epoch: int, progress: list[Any] | None) -> int:
@@ -116,24 +122,6 @@ class ElasticLayout:
         passes = _Detoured(self._passes, rest, start, detour.progress.pass_index, alone=False)
         return rebase(passes, [self._limit, *self._top])
 
-    def shares_past(self, chain: Node, progress: Progress) -> bool:
-        """Whether `chain`, whose source has other arguments, would have come the same way."""
-        pass_index, used = progress
-        if pass_index or not used:
-            return not pass_index
-        if len(used) > 1 and self.ordered.rank_split and not _in_turn(self.ordered):
-            return False
-        world = used[0][0]
-        needed = -(-sum(ranks * count for ranks, count in used) // world)
-        (source, stages), (saved, saved_stages) = linearize(chain), linearize(self.ordered)
-        for rank in {0, world - 1}:
-            ctx, count = replace(self._ctx, rank=(rank, world)), 0
-            for ours, theirs in zip([source, *stages], [saved, *saved_stages], strict=False):
-                count = ours.unchanged(theirs, count, ctx)
-            if count < needed:
-                return False
-        return True
-
     def _position(self, epoch: int, step: int) -> int:
         """Where a step lies in what `middle` puts out."""
         if self._limit is None:
@@ -142,21 +130,31 @@ class ElasticLayout:
         return epoch * self._epoch_items + min(count, self._epoch_items)
 
     def _rest(self, progress: Progress) -> Node:
-        split = self.ordered.rank_split
+        split = rank_split(self.ordered)
         used, uneven = sum(count for _, count in progress.used), len(progress.used)
         if split and split.lanes:  # all layouts used the start of one order, and it can go on
             total = sum(world * count for world, count in progress.used)
-            used, uneven = divmod(total, self.ordered.count_ranks(self._ctx))
+            used, uneven = divmod(total, count_ranks(self.ordered, self._ctx))
         if split and uneven:
             like = replace(split, lanes=None)
             return rebase(_Resplit(_Leftover(self.ordered, *progress), like), self._middle)
         return rebase(_Unused(self.ordered, progress.pass_index, used), self._middle)
 
     def _factor(self, stages: list[Stage]) -> int:
-        return math.prod(stage.items_per_output(self._ctx) for stage in stages)
+        return math.prod(items_per_output(stage, self._ctx) for stage in stages)
 
 
-def _in_turn(stage: Node) -> bool:
+def items_per_output(stage: Stage, ctx: Context) -> int:
+    """How many items of its input each item uses up, in order; or 0 if the stage reorders them."""
+    match stage:
+        case Batch():
+            return stage.size
+        case SplitByRank():
+            return stage.place(ctx)[1] if stage.takes_turns and not stage.lanes else 0
+    return int(stage.facts.one_to_one)
+
+
+def is_dealt_in_turn(stage: Node) -> bool:
     """Whether what is left is dealt in turn, so that passes, phases and lanes keep their order."""
     return stage.traits.repeats or stage.traits.scheduled or bool(stage.traits.lanes)
 
@@ -166,7 +164,7 @@ class _Unused(Stage):
     """This rank's items of one pass, without the first `used`."""
 
     name = "unused"
-    keeps_lanes = True
+    facts = Facts(keeps_lanes=True)
     pass_index: int
     used: int
 
@@ -204,14 +202,14 @@ class _Leftover(Stage):
     """
 
     name = "leftover"
-    keeps_lanes = True
+    facts = Facts(keeps_lanes=True)
     pass_index: int
     used: list[Any]
 
     def plan(self, ctx: Context) -> Plan:
-        split, (world, count) = self.rank_split, self.used[0]
+        split, (world, count) = rank_split(self), self.used[0]
         assert split is not None
-        in_turn = _in_turn(self)
+        in_turn = is_dealt_in_turn(self)
         plans = [self.upstream.plan(replace(ctx, rank=(rank, world))) for rank in range(world)]
         lengths = np.array([plan.length for plan in plans])
         first = latest = _Joined(lengths - [plan.padding for plan in plans], count, in_turn)
@@ -236,11 +234,11 @@ class _Leftover(Stage):
 @node
 class _Resplit(Stage):
     name = "resplit"
-    keeps_lanes = True
+    facts = Facts(keeps_lanes=True)
     like: SplitByRank = field(compare=False)
 
     def plan(self, ctx: Context) -> Plan:
-        return self.like.split(self.upstream.plan, ctx, _in_turn(self))
+        return self.like.split(self.upstream.plan, ctx, is_dealt_in_turn(self))
 
 
 @node
@@ -248,7 +246,7 @@ class _Detoured(Stage):
     """From position `start`, `rest` takes the place of what remained of pass `pass_index`."""
 
     name = "detour"
-    keeps_lanes = True
+    facts = Facts(keeps_lanes=True)
     rest: Node
     start: int
     pass_index: int

@@ -6,7 +6,12 @@ from typing import Any
 
 from .._util.randomness import derive
 from ..core.plan import Context
+from ..stages.batch import Batch
+from ..stages.limit import LimitEpoch
 from ..stages.node import Node
+from ..stages.pack import Pack
+from ..stages.sources import Items, Read, ShardList
+from ..stages.split import count_ranks
 from ..storage import Shard
 from ..storage.remote.hub_catalog import commits_of
 from .elastic import ElasticLayout
@@ -17,22 +22,23 @@ def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
     fixed = set((ElasticLayout(chain, ctx).ordered if chain.traits.indexed else chain).nodes())
     calls = [
         stage.call(lambda f: f.compare)
-        if stage in fixed or not stage.resizable
+        if stage in fixed or not isinstance(stage, Batch | LimitEpoch)
         else f"{stage.name}()"
         for stage in chain.nodes()
-        if stage.in_fingerprint
+        if stage.facts.in_fingerprint
     ]
     hub = {"hub": commits} if (commits := commits_of(shards_of(chain))) else {}
     return {"data": data_of(chain), "chain": calls, **hub}
 
 
 def data_of(chain: Node) -> str:
-    identities = (stage.identity() for stage in chain.nodes())
-    return f"{derive(*(key for key in identities if key is not None)):016x}"
+    sources = (stage for stage in chain.nodes() if isinstance(stage, Items | Read | Pack))
+    return f"{derive(*(source.identity() for source in sources)):016x}"
 
 
 def shards_of(chain: Node) -> list[Shard]:
-    return [shard for stage in chain.nodes() for shard in stage.shards]
+    sources = (stage for stage in chain.nodes() if isinstance(stage, ShardList | Read))
+    return [shard for source in sources for shard in source.shards]
 
 
 def details(chain: Node) -> list[dict[str, str]]:
@@ -40,10 +46,10 @@ def details(chain: Node) -> list[dict[str, str]]:
     return [
         {name: f"{key:016x}"[:12] for name, key in stage.details.items()}
         for stage in chain.nodes()
-        if stage.in_fingerprint
+        if stage.facts.in_fingerprint
     ]
 
 
 def layout(chain: Node, ctx: Context) -> list[int]:
     """The number of ranks, and the sizes that may change between a checkpoint and its restore."""
-    return ElasticLayout(chain, ctx).layout() if chain.traits.indexed else [chain.count_ranks(ctx)]
+    return ElasticLayout(chain, ctx).layout() if chain.traits.indexed else [count_ranks(chain, ctx)]

@@ -8,6 +8,7 @@ run on the chain that `as_released` returns.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,12 +19,13 @@ from ..formats.files.folders import ClassFolders
 from ..formats.tar.catalog import indexes_of, without_links
 from ..formats.tar.names import KEY
 from ..formats.tar.reader import dataset_of
-from ..stages.node import Node, rewrite
+from ..stages.node import Node, linearize, rewrite
 from ..stages.pack import Pack
 from ..stages.sources import Read
 from .elastic import ElasticLayout
 from .fingerprint import data_of, fingerprint
 from .old_order import old_stage
+from .schedules import as_json
 
 
 def checksummed(state: dict[str, Any]) -> list[Any]:
@@ -37,7 +39,7 @@ def upgrade(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
     """Migrate an intact checkpoint or `state_dict`, which is about to be compared with `chain`."""
     if state["version"] > 2:
         return state
-    state = {"details": [{} for _ in state["chain"]], **state}
+    state = {"details": [{} for _ in state["chain"]], **state, "schedule": _schedule(state, chain)}
     state = _segmentation_recipe(state, chain, ctx)
     reader = None if state["data"] == data_of(chain) else _old_reader(state, chain)
     if reader:
@@ -76,6 +78,15 @@ def _segmentation_recipe(state: dict[str, Any], chain: Node, ctx: Context) -> di
                     "details": [*details[:at], {}, {}, {}, *details[at + 4 :]],
                 }
     return state
+
+
+def _schedule(state: dict[str, Any], chain: Node) -> dict[str, Any] | None:
+    """The arguments of a leading mix, which were stored only as the text of its call."""
+    at = sum(stage.facts.in_fingerprint for stage in linearize(chain)[0].nodes()) - 1
+    if at >= len(state["chain"]) or not state["chain"][at].startswith("mix("):
+        return None
+    call: Any = ast.parse(state["chain"][at], mode="eval").body
+    return as_json(**{word.arg: ast.literal_eval(word.value) for word in call.keywords})
 
 
 def _last_old_epoch(state: dict[str, Any], chain: Node, ctx: Context) -> int:

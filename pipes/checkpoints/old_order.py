@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ..core.plan import Context, Element, Plan
-from ..stages.cycles import Passes, cycle, forked
+from ..stages.cycles import Passes, cycle, forked, quota_of
 from ..stages.limit import LimitEpoch, Repeat, first_elements
 from ..stages.mix import Mix
 from ..stages.node import Node
@@ -69,7 +69,7 @@ class _LimitEpoch(LimitEpoch):
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         done, inner = state or (0, None)
         elements = cycle(self.upstream, forked(ctx, pass_index), inner, self)
-        return first_elements(elements, done, self.quota(ctx, self.n))
+        return first_elements(elements, done, quota_of(self, ctx, self.n))
 
 
 class _Iterated(Iterated):

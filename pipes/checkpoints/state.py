@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import json
-import math
-import warnings
 from itertools import zip_longest
 from typing import Any
 
 from .._util.randomness import derive
 from ..core.plan import Context
 from ..errors import DataError, UsageError
-from ..stages.node import Node, linearize, rebase
+from ..stages.node import Node, linearize
 from ..storage.remote.hub_catalog import moved_from
 from . import migrations
 from .elastic import Detour, ElasticLayout, Progress
 from .fingerprint import details, fingerprint, layout, shards_of
+from .schedules import schedule_of, shares_past, with_schedule
 
 VERSION = 3
 MAX_EPOCH = 1 << 20
@@ -43,6 +42,7 @@ def save(
         "step": step,
         **fingerprint(chain, ctx),
         "details": details(chain),
+        "schedule": schedule_of(chain),
         "layout": layout(chain, ctx),
         "progress": progress,
         "detour": detour,
@@ -70,14 +70,6 @@ def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Det
 def load(chain: Node, ctx: Context, state: Any) -> dict[str, Any]:
     """Check that `state` is whole and is of this chain, and return the position in it."""
     state = unseal(state, "checkpoint", chain, ctx)
-    if chain.traits.lanes:
-        (world, _, *sizes), (now, _, *our_sizes) = state["layout"], layout(chain, ctx)
-        if (saved := world * math.prod(sizes)) != (ours := now * math.prod(our_sizes)):
-            warnings.warn(
-                f"the checkpoint has a global batch of {saved}, and this run of {ours}. It gets "
-                f"the unseen samples. For the same steps, make batch size times ranks {saved}.",
-                stacklevel=3,
-            )
     return {name: state[name] for name in _POSITION}
 
 
@@ -113,7 +105,7 @@ def unseal(saved: Any, method: str, chain: Node, ctx: Context) -> dict[str, Any]
             f"since. To go on with that version, read {address}"
         )
     state = migrations.upgrade(saved, chain, ctx)
-    rescheduled = _as_saved(chain, state["chain"])
+    rescheduled = with_schedule(chain, state["schedule"])
     ours = fingerprint(rescheduled or chain, ctx)
     for theirs, here in zip_longest(state["chain"], ours["chain"], fillvalue="nothing"):
         if theirs != here:
@@ -131,32 +123,15 @@ def unseal(saved: Any, method: str, chain: Node, ctx: Context) -> dict[str, Any]
     return state
 
 
-def _as_saved(chain: Node, calls: list[str]) -> Node | None:
-    """The chain with the checkpoint's schedule, if it starts with a mix that has another."""
-    source, stages = linearize(chain)
-    at = sum(stage.in_fingerprint for stage in source.nodes()) - 1
-    if (
-        not chain.traits.indexed
-        or at >= len(calls)
-        or calls[at] == source.call(lambda f: f.compare)
-    ):
-        return None
-    try:
-        saved = source.as_saved(calls[at])
-        earlier = saved and rebase(saved, stages)
-        return earlier if earlier and earlier.traits.indexed else None
-    except UsageError:  # no such chain can have been, and the comparison of calls will say so
-        return None
-
-
 def _compare_past(state: Any, method: str, saved: Node, chain: Node, ctx: Context) -> None:
     epoch, step, restored = state.get("start") or (state["epoch"], state["step"], state)
-    elastic = ElasticLayout(chain_of_epoch(saved, epoch, restored), ctx)
+    before, now = (chain_of_epoch(each, epoch, restored) for each in (saved, chain))
     if "progress" in state:
         progress = Progress(*state["progress"])
     else:  # a worker's state is the step of its next item
-        progress = elastic.progress(epoch, state["state"] or step, detour_of(saved, ctx, restored))
-    if not elastic.shares_past(chain_of_epoch(chain, epoch, restored), progress):
+        detour = detour_of(saved, ctx, restored)
+        progress = ElasticLayout(before, ctx).progress(epoch, state["state"] or step, detour)
+    if not shares_past(before, now, progress, ctx):
         raise UsageError(
             f"the {method} is of another chain: it has {linearize(saved)[0].call()} where this has "
             f"{linearize(chain)[0].call()}, which changes items that were already used. Keep the "
@@ -166,7 +141,7 @@ def _compare_past(state: Any, method: str, saved: Node, chain: Node, ctx: Contex
 
 
 def _compare_details(saved: list[dict[str, str]], method: str, chain: Node) -> None:
-    stages = [stage for stage in chain.nodes() if stage.in_fingerprint]
+    stages = [stage for stage in chain.nodes() if stage.facts.in_fingerprint]
     for stage, theirs, ours in zip(stages, saved, details(chain), strict=True):
         for name in ours.keys() & theirs.keys():
             if ours[name] != theirs[name]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import DataError
-from .lazy import Lazy
+from .lazy import Wrapper
 
 BAD: Any = object()
 """The one key of a bad sample, which holds its message. No stored field can have this name."""
@@ -24,27 +24,16 @@ def raise_if_bad(sample: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Tolerant(Lazy):
-    """`samples`, with `{BAD: message}` for each that raises a `BadSampleError`."""
-
-    samples: Lazy
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return Tolerant(self.samples.slice(start, stop))
+class Tolerant(Wrapper):
+    """`source`, with `{BAD: message}` for each that raises a `BadSampleError`."""
 
     def __iter__(self) -> Iterator[Any]:
         done = 0
         while done < len(self):
             try:
-                for sample in self.samples.slice(done, len(self)):
+                for sample in self.source.slice(done, len(self)):
                     done += 1
                     yield sample
             except BadSampleError as error:
                 done += 1
                 yield {BAD: str(error)}
-
-    def prefetch(self) -> bool:
-        return self.samples.prefetch()

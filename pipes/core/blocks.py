@@ -40,7 +40,8 @@ def stratified(size: int, key: int) -> Callable[[Ints], Ints]:
         number, stratum = np.divmod(indexes, len(sizes))
         whole = number < rounds
         number[whole] = of_round(number[whole])
-        return starts[stratum] + (number + offsets[stratum]) % sizes[stratum]
+        within: Ints = (number + offsets[stratum]) % sizes[stratum]
+        return starts[stratum] + within
 
     return permute(np.arange(size)).take if size <= _LARGEST_TABLE else permute
 

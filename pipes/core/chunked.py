@@ -26,7 +26,7 @@ from ..storage.cache.maps import Maps
 from ..storage.file import MemoryFile
 from ..storage.shard import settings_of
 from .columns import ArrayColumn, BlobColumn
-from .dataset import Column
+from .dataset import Column, Selection
 from .field import FieldSpec
 from .lazy import Lazy
 from .tables import read_rows, spans_of
@@ -109,18 +109,10 @@ def _array(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class _Packed(Lazy):
+class _Packed(Selection):
     """Planning must unpack nothing, so the values are located only when they are read."""
 
     column: ChunkedColumn
-    ids: Ints
-    keys: Keys
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def slice(self, start: int, stop: int) -> _Packed:
-        return _Packed(self.column, self.ids[start:stop], self.keys[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._located())
@@ -131,13 +123,10 @@ class _Packed(Lazy):
     def stack(self) -> Any:
         return self._located().stack()
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        return self.stacks_among(1, bounds)
-
-    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         if self.column.spec.ragged:
             return super().stacks(bounds)
-        return self._located().stacks_among(fields, bounds)
+        return self._located().stacks(bounds, fields)
 
     def prefetch(self) -> bool:
         return self.column._chunks.unpack_ahead(self.ids)

@@ -125,10 +125,7 @@ class Arrays(Lazy):
     def stack(self) -> Any:
         return to_tensor(self.read()) if has_tensor_type(self.dtype) else list(self)
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        return self.stacks_among(1, bounds)
-
-    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         sample_bytes = math.prod(self.shape) * self.dtype.itemsize
         if len(bounds) == 2 or not sample_bytes or not has_tensor_type(self.dtype):
             yield from super().stacks(bounds)

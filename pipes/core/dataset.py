@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from ..storage import Shard
 from ..storage.shard import cache_bytes_of, held_bytes_of
 from .collate import to_array
 from .field import FieldSpec
-from .lazy import MISSING, Lazy, Record
+from .lazy import MISSING, Lazy, Record, stacked
 from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints
 
 _MIN_BLOCKS = 64
@@ -27,8 +26,13 @@ _SCAN = 1 << 18
 _FEW_FIELDS = 48
 
 
-class Column(ABC):
-    """One field of every sample. It is pickled to workers, so it holds no closure or open file."""
+class Column:
+    """One field of every sample. It is pickled to workers, so it holds no closure or open file.
+
+    A column defines `values`, and `stack` and `prefetch` where it can do better. They take samples
+    `ids`, in any order and with repeats, and `keys`: a random number for each, the same for all
+    fields of a sample. One that can plan many reads at once, or is made of others, defines `take`.
+    """
 
     spec: FieldSpec
     cache_bytes = math.inf
@@ -36,14 +40,23 @@ class Column(ABC):
     unpacked_bytes = 0
     """What one value takes there, if that is known."""
     plans_alone = False
-    """Whether `take` keeps arrays of its own, which a table's fields do not."""
+    """True if `take` allocates offsets for this field alone."""
 
-    @abstractmethod
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        """Read the values as user code sees them: plain, writable and their own."""
+        raise NotImplementedError
+
+    def stack(self, ids: Ints, keys: Keys) -> Any:
+        """Read the values as a batch."""
+        return stacked(self.values(ids, keys))
+
+    def prefetch(self, ids: Ints, keys: Keys) -> bool:
+        """Start to load the stored bytes, on any thread. True if they were cached already."""
+        return True
+
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        """Plan to read the samples `ids`, in any order and with repeats.
-
-        `keys` holds a random number for each, the same for all fields of a sample.
-        """
+        """Plan to read the values."""
+        return Selection(self, ids, keys)
 
     def read(self, ids: Ints) -> NDArray[Any]:
         """The values of the samples `ids` as one array: of objects, unless they are numbers."""
@@ -69,6 +82,30 @@ class Column(ABC):
             differs = (values[1:] != values[:-1]).reshape(len(ids) - 1, -1).any(axis=1)
             found.append(ids[1:][differs])
         return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class Selection(Lazy):
+    """Some samples of a column, not yet read."""
+
+    column: Column
+    ids: Ints
+    keys: Keys
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def slice(self, start: int, stop: int) -> Self:
+        return type(self)(self.column, self.ids[start:stop], self.keys[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.column.values(self.ids, self.keys)
+
+    def stack(self) -> Any:
+        return self.column.stack(self.ids, self.keys)
+
+    def prefetch(self) -> bool:
+        return self.column.prefetch(self.ids, self.keys)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, Self
 
@@ -66,15 +66,11 @@ class Lazy(ABC):
 
     def stack(self) -> Any:
         """The values as a batch. Overrides are faster ways to this same result."""
-        return collate([None if value is MISSING else value for value in self])
+        return stacked(self)
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        """The batches between each two `bounds`."""
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
+        """The batches between each two `bounds`. Reading ahead may take 1/`fields` of a buffer."""
         return (self.slice(start, stop).stack() for start, stop in pairwise(bounds))
-
-    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
-        """The same, as one of so many fields, which share the memory for reading ahead."""
-        return self.stacks(bounds)
 
     @property
     def by_field(self) -> bool:
@@ -96,6 +92,11 @@ class Lazy(ABC):
     def prefetch(self) -> bool:
         """Start to load the stored bytes, on any thread. True if they were cached already."""
         return True
+
+
+def stacked(values: Iterable[Any]) -> Any:
+    """A batch of values, with None where a sample lacks the field."""
+    return collate([None if value is MISSING else value for value in values])
 
 
 def prefetch_all(parts: Iterable[Lazy]) -> bool:
@@ -129,44 +130,78 @@ class Numbers(Lazy):
 
 
 @dataclass(frozen=True)
-class Computed(Lazy):
-    """`fn(value)` for each value of `source`."""
+class Wrapper(Lazy):
+    """One value for each value of `source`. A subclass says how, in `__iter__`."""
 
     source: Lazy
-    fn: Callable[[Any], Any]
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def slice(self, start: int, stop: int) -> Lazy:
-        return Computed(self.source.slice(start, stop), self.fn)
+    def slice(self, start: int, stop: int) -> Self:
+        return replace(self, source=self.source.slice(start, stop))
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.fn(value) for value in self.source)
+        return iter(self.source)
 
     def prefetch(self) -> bool:
         return self.source.prefetch()
 
 
 @dataclass(frozen=True)
-class Listed(Lazy):
+class Forwarding(Wrapper):
+    """The values of `source`, by every way that it has. Each way passes through `through`."""
+
+    through: Callable[[Iterator[Any]], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.through(iter(self.source))
+
+    def borrow(self) -> Iterator[Any]:
+        return self.through(self.source.borrow())
+
+    def seekable(self) -> Lazy:
+        return replace(self, source=self.source.seekable())
+
+    def stack(self) -> Any:
+        return next(self.through(values.stack() for values in [self.source]))
+
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
+        return self.through(self.source.stacks(bounds, fields))
+
+    @property
+    def by_field(self) -> bool:
+        return self.source.by_field
+
+    @property
+    def listed(self) -> bool:
+        return self.source.listed
+
+    def joined(self, parts: Sequence[Self], order: Ints) -> Lazy | None:
+        sources: list[Any] = [part.source for part in parts]
+        is_alike = len(set(map(type, sources))) == 1
+        joined = self.source.joined(sources, order) if is_alike else None
+        return joined and replace(self, source=joined)
+
+
+@dataclass(frozen=True)
+class Computed(Wrapper):
+    """`fn(value)` for each value of `source`."""
+
+    fn: Callable[[Any], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.fn(value) for value in self.source)
+
+
+@dataclass(frozen=True)
+class Listed(Wrapper):
     """Values that a batch holds as a list."""
 
     listed = True
 
-    values: Lazy
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return Listed(self.values.slice(start, stop))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.values)
-
     def stack(self) -> Any:
-        return as_list([None if value is MISSING else value for value in self.values])
+        return as_list([None if value is MISSING else value for value in self.source])
 
 
 class Table(ABC):
@@ -264,9 +299,9 @@ class Record(Lazy):
     def stack(self) -> Any:
         return next(self.stacks([0, self.count]))
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         alone, tables = self._by_table()
-        columns = {name: values.stacks_among(len(alone), bounds) for name, values in alone.items()}
+        columns = {name: values.stacks(bounds, len(alone)) for name, values in alone.items()}
         joined = [(n, v.table.stacks(list(n.values()), v.samples, bounds)) for v, n in tables]
         for span in pairwise(bounds):
             batch = dict.fromkeys(self.fields)
@@ -383,7 +418,7 @@ class _Merged(Lazy):
     def listed(self) -> bool:
         return all(part.listed for part in self.parts.values())
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         if not self.listed:
             return super().stacks(bounds)
         values = (None if v is MISSING else v for v in self.slice(bounds[0], bounds[-1]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from .._util.threads import serial_torch
 from .collate import has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
-from .lazy import Lazy, merge
+from .lazy import Lazy, Wrapper, merge
 
 
 def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
@@ -50,24 +50,14 @@ class MixedColumn(Column):
 
 
 @dataclass(frozen=True)
-class _Widened(Lazy):
-    values: Lazy
+class _Widened(Wrapper):
     dtype: np.dtype[Any]
 
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return replace(self, values=self.values.slice(start, stop))
-
     def __iter__(self) -> Iterator[Any]:
-        return map(self._widen, self.values)
+        return map(self._widen, self.source)
 
     def stack(self) -> Any:
-        return self._widen(self.values.stack())
-
-    def prefetch(self) -> bool:
-        return self.values.prefetch()
+        return self._widen(self.source.stack())
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, list):

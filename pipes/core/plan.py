@@ -11,6 +11,7 @@ import numpy as np
 
 from .._util.arrays import Ints, Keys, groups
 from .._util.randomness import derive, scramble
+from .._util.ranks import Placement
 from .._util.threads import ordered_map
 from .bookmarks import Bookmarks
 from .lazy import Computed, Lazy, Numbers, merge
@@ -27,6 +28,7 @@ class Context:
     """Of this iteration. Under `limit_epoch`, passes do not count epochs."""
     branch: int = 0
     """Sets apart the inputs of a mix, and the passes of a stream that cycles."""
+    placement: Placement = field(default_factory=Placement, compare=False)
     rank: tuple[int, int] | None = None
     """A rank and a world size to use in place of the real ones."""
     layout: ReadHints | None = None

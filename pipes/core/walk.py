@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._util.background import ahead
-from .._util.ranks import on_machine
 from .plan import Context, Element, Plan, Rows
 from .readahead import request_chunk
 
@@ -35,7 +34,7 @@ def _elements(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iter
 
 
 def _chunks(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Rows]:
-    sizes = plan.hints.chunk_sizes(ctx.workers * on_machine())
+    sizes = plan.hints.chunk_sizes(ctx.workers * ctx.placement.on_machine)
     while indexes:
         count = next(sizes)
         chunk, indexes = indexes[:count], indexes[count:]

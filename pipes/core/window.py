@@ -262,7 +262,7 @@ class _RunColumn(Column):
                 return runs
         samples = (start[:, None] + self.offsets).clip(first[:, None], last[:, None])
         values = self.column.take(samples.ravel(), np.repeat(keys, size))
-        return _Grouped(values, size, self.spec.ragged)
+        return _Windows(values, size, self.spec.ragged)
 
 
 @dataclass(frozen=True)
@@ -278,11 +278,11 @@ class _Mask(Column):
         real = (self.offsets >= (first - start)[:, None]) & (
             self.offsets <= (last - start)[:, None]
         )
-        return _Grouped(Numbers(real.ravel()), len(self.offsets), ragged=False)
+        return _Windows(Numbers(real.ravel()), len(self.offsets), ragged=False)
 
 
 @dataclass(frozen=True)
-class _Grouped(Lazy):
+class _Windows(Lazy):
     """Each `size` values as one: an array with one more axis, or else a list."""
 
     values: Lazy
@@ -306,12 +306,9 @@ class _Grouped(Lazy):
     def stack(self) -> Any:
         return self._grouped(self.values.stack())
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        return self.stacks_among(1, bounds)
-
-    def stacks_among(self, fields: int, bounds: Sequence[int]) -> Iterator[Any]:
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         wide = [bound * self.size for bound in bounds]
-        return map(self._grouped, self.values.stacks_among(fields, wide))
+        return map(self._grouped, self.values.stacks(wide, fields))
 
     def _grouped(self, batch: Any) -> Any:
         if isinstance(batch, list):

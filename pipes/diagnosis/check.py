@@ -16,13 +16,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._util.arrays import Ints, starts_of
 from .._util.randomness import uniform
 from ..core.lazy import Numbers
-from ..core.plan import Context, Plan, Rows
+from ..core.plan import Context
 from ..epochs.iteration import NEEDS_WORKER_SPLIT
 from ..epochs.runner import Runner
 from ..errors import PipeError, UsageError
 from ..stages.batch import Batches
-from ..stages.node import Node, Stage, node
-from ..stages.split import has_equal_steps
+from ..stages.lengths import has_equal_steps, output_length
+from ..stages.node import Node
+from .numbered import numbered
 
 _CHUNK = 1 << 17
 _MIXING_BATCHES = 256
@@ -63,7 +64,7 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
     problems = list(_layout_problems(chain, contexts[0], world))
     problems += [text for text in _trial(chain, pass_index, workers) if text not in problems]
     try:
-        steps = [chain.output_length(rank) for rank in contexts]
+        steps = [output_length(chain, rank) for rank in contexts]
     except UsageError as error:
         return Check([None] * world, None, None, None, None, [*problems, str(error)])
     if world > 1 and (len(set(steps)) > 1 or not has_equal_steps(chain, contexts[0])):
@@ -74,13 +75,13 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
         return Check(steps, None, None, None, None, problems)
 
     sizes: list[int] = []
-    numbered = _numbered(chain, ctx, sizes)
+    numbers = numbered(chain, ctx, sizes)
     seen = np.zeros(sum(sizes), bool)
     times = np.zeros(len(seen) if chain.traits.chosen else 0, np.int64)
     delivered = 0
     batches: list[Ints] = []
     for rank in contexts:
-        for ids, places, bounds in _epoch(numbered, rank, pass_index):
+        for ids, places, bounds in _epoch(numbers, rank, pass_index):
             seen[ids] = True
             delivered += len(ids)
             if len(times):
@@ -135,7 +136,7 @@ def _trial(chain: Node, epoch: int, workers: int) -> list[str]:
     """
     while chain.traits.on_device and len(chain.inputs) == 1:
         (chain,) = chain.inputs
-    if chain.traits.on_device or not any(stage.runs_user_code for stage in chain.nodes()):
+    if chain.traits.on_device or not any(stage.functions for stage in chain.nodes()):
         return []
     pipe = Runner(chain, ())
     pipe.set_epoch(epoch)
@@ -190,26 +191,3 @@ def _flat(item: Any, part: str) -> Ints:
     if isinstance(item, list | tuple):
         return np.concatenate([_flat(each, part) for each in item])
     return np.asarray(getattr(item, part, item)).ravel()
-
-
-def _numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:
-    """The same order, of sample numbers in place of samples, and without user code."""
-    if not stage.inputs:
-        sizes.append(stage.plan(ctx).length)
-        return _Numbers(stage, sum(sizes[:-1]))
-    return stage.on_numbers(lambda source: _numbered(source, ctx, sizes))
-
-
-@node
-class _Numbers(Stage):
-    name = "numbers"
-    first: int
-
-    def plan(self, ctx: Context) -> Plan:
-        plan = self.upstream.plan(ctx)
-
-        def select(positions: Ints) -> Rows:
-            ids = positions % plan.length
-            return Rows.of(Numbers(self.first + ids), positions, str, ids)
-
-        return replace(plan, select=select, hints=replace(plan.hints, ranges=1))

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from threading import get_ident
 from typing import Any, TypeVar
 
 from .._util.arrays import Ints
-from ..core.lazy import Lazy, Record
+from ..core.lazy import Forwarding, Lazy, Record
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError
+from ..stages.decode import Decode
+from ..stages.files import ReadStreamed
+from ..stages.functions import Map
 from ..stages.node import Node, PassThrough, node
+from ..stages.sources import Items, Read
 
 T = TypeVar("T")
 
@@ -52,10 +57,27 @@ def profile(chain: Node, ctx: Context, pass_index: int, items: int) -> Profile:
 
 def _advice(slowest: Node, chain: Node) -> str:
     """Only what is not done yet, and leaves the items as they are."""
-    advice = slowest.advice(chain)
+    advice = [text] if (text := _advice_on(slowest)) else []
     if chain.traits.indexed and not (chain.traits.by_worker or chain.traits.on_device):
         advice.append("Add split_by_worker() and use DataLoader workers: the items stay the same.")
     return " ".join(advice) or "Nothing in the chain would speed it up and keep its items the same."
+
+
+def _advice_on(stage: Node) -> str | None:
+    match stage:
+        case Map() if not (stage.threads or stage.seed_globals):
+            return "If it frees the GIL, keeps no state and draws nothing, give it threads=."
+        case Decode() if stage.threads in (0, 1):
+            return "Leave out threads=, so that it uses every core."
+        case Read() if not stage.dataset.shards:
+            return "Convert the loose files once with write_paged()."
+        case Read() if len(stage.dataset.columns) > 1:
+            return f"If you do not need all of {list(stage.dataset.columns)}, pass fields=."
+        case ReadStreamed():
+            return "Convert the files once with write_paged(), so that they need no unpacking."
+        case Items():
+            return "If its items are the same in every epoch, store them once with write_paged()."
+    return None
 
 
 class _Watch:
@@ -111,32 +133,9 @@ class _Probe(PassThrough):
         # A record stays one, so that the chain takes the same fast paths as ever.
         if isinstance(values, Record):
             return replace(values, fields={n: self._timed(v) for n, v in values.fields.items()})
-        return values if isinstance(values, _Timed) else _Timed(values, self.stage, self.watch)
+        if isinstance(values, Forwarding):
+            return values
+        return Forwarding(values, partial(self.watch.each, self.stage))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return self.watch.each(self.stage, self.upstream.stream(ctx, pass_index, state))
-
-
-@dataclass(frozen=True)
-class _Timed(Lazy):
-    values: Lazy
-    stage: Node
-    watch: _Watch
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return replace(self, values=self.values.slice(start, stop))
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.watch.each(self.stage, iter(self.values))
-
-    def borrow(self) -> Iterator[Any]:
-        return self.watch.each(self.stage, self.values.borrow())
-
-    def stack(self) -> Any:
-        return self.watch.run(self.stage, self.values.stack)
-
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
-        return self.watch.each(self.stage, self.values.stacks(bounds))

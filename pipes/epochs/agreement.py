@@ -15,8 +15,10 @@ from .._util.randomness import derive
 from ..checkpoints.fingerprint import data_of
 from ..core.plan import Context
 from ..errors import UsageError
+from ..stages.lengths import has_equal_steps
 from ..stages.node import Node
-from ..stages.split import has_equal_steps
+from ..stages.sources import ShardList
+from ..stages.split import rank_split
 
 _MOST_ORDERS = 256  # that ranks compare in one job
 
@@ -24,17 +26,17 @@ _MOST_ORDERS = 256  # that ranks compare in one job
 def check_split(chain: Node, ctx: Context) -> None:
     """Raise if the ranks would each load everything, or wait for each other for ever."""
     traits = chain.traits
-    if traits.indexed and next(chain.nodes()).shard_list:  # a list of files, not samples
+    if traits.indexed and isinstance(next(chain.nodes()), ShardList):  # files, not samples
         return
     if not traits.by_rank:
         # Rank 0 may well be alone in looking at all data, as when it validates.
-        if ranks.several() and (traits.shuffled or ranks.own()[0]):
+        if ranks.several() and (traits.shuffled or ctx.placement.ranks[0]):
             raise UsageError(
                 "every rank would yield the same samples. Add split_by_rank() to the chain. If "
                 "this rank should load all of them, add split_by_rank(rank=0, world_size=1)."
             )
         return
-    split = chain.rank_split
+    split = rank_split(chain)
     among_several = ranks.several() and (split is None or split.place(ctx)[1] > 1)
     may_differ = split is not None and split.remainder == "keep" and not split.by_default
     if (
@@ -61,11 +63,11 @@ def compared(
     Args:
         ahead: How many items a worker may make that the training loop never takes.
     """
-    split = chain.rank_split
+    split = rank_split(chain)
     if ctx.worker or not (split and chain.traits.shuffled and ranks.store_address()):
         return items
     rank, world = split.place(ctx)
-    if world == 1 or (rank, world) != ranks.own() or not has_equal_steps(chain, ctx):
+    if world == 1 or (rank, world) != ctx.placement.ranks or not has_equal_steps(chain, ctx):
         return items
     shared = list(split.upstream.nodes())
     seed = ctx.seed if split.upstream.traits.shuffled else 0

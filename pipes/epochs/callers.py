@@ -10,15 +10,16 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from .._util import ranks
+from ..core.plan import Context
 from ..errors import UsageError
-
-if TYPE_CHECKING:
-    from .runner import Runner
+from ..stages.node import Node
+from ..stages.split import count_ranks
+from .counter import EpochCounter
 
 _LIGHTNING = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 _PACKAGES = ("torch.utils.data.", "torchdata.", "accelerate.", "transformers.trainer", *_LIGHTNING)
@@ -53,7 +54,15 @@ class Caller(NamedTuple):
             raise UsageError(_UNORDERED)
 
 
-def observe(pipe: Runner) -> None:
+class Observed:
+    """The parts of a pipe that following its loader takes."""
+
+    _chain: Node
+    _counter: EpochCounter
+    _caller = Caller()
+
+
+def observe(pipe: Observed) -> None:
     """Record in `pipe` how the loader that now starts it treats it, and follow its trainer."""
     if get_worker_info() is not None:
         return
@@ -69,7 +78,7 @@ def observe(pipe: Runner) -> None:
     pipe._caller = Caller(any(map(_splits_by_rank, loaders)), unordered, ahead, *mistakes[:1])
 
 
-def is_prepared_loader(pipe: Runner) -> bool:
+def is_prepared_loader(pipe: Observed) -> bool:
     """Whether one of Accelerate's loaders is starting. It would force its own count of epochs.
 
     This is the one call that such a loader makes on every rank, so a second split is refused here.
@@ -95,7 +104,7 @@ def use_ranks_of(strategy: Any) -> None:
     ranks.set_data_parallel(place and (place["rank"], place["num_replicas"]))
 
 
-def _mistakes(pipe: Runner, loaders: list[Any], unordered: bool) -> Iterator[str]:
+def _mistakes(pipe: Observed, loaders: list[Any], unordered: bool) -> Iterator[str]:
     for loader in loaders:
         yield from _second_split(pipe, loader)
         if hasattr(loader.collate_fn, "awaits_then") and not hasattr(loader, "then"):
@@ -103,19 +112,19 @@ def _mistakes(pipe: Runner, loaders: list[Any], unordered: bool) -> Iterator[str
                 "this loader was rebuilt from one with then=, whose operations would not run. "
                 "Leave it out of accelerator.prepare(), and give it device=accelerator.device."
             )
-        if pipe._traits.lanes and _batches_in_workers(loader):
+        if pipe._chain.traits.lanes and _batches_in_workers(loader):
             yield (
                 "despite lanes=, batches that a DataLoader's workers make depend on the number of "
                 "ranks. End the chain with batch(), and give the loader batch_size=None."
             )
-    if unordered and pipe._traits.lanes:
+    if unordered and pipe._chain.traits.lanes:
         yield "with in_order=False, lanes= cannot keep the steps; remove one of them"
     if unordered and pipe._counter.upcoming().step:
         yield _UNORDERED
 
 
-def _second_split(pipe: Runner, loader: Any) -> Iterator[str]:
-    if _splits_by_rank(loader) and (world := pipe._chain.count_ranks(pipe._context())) > 1:
+def _second_split(pipe: Observed, loader: Any) -> Iterator[str]:
+    if _splits_by_rank(loader) and (world := count_ranks(pipe._chain, Context())) > 1:
         yield (
             "Accelerate divides a prepared loader among the ranks, but this pipe already has "
             f"split_by_rank(), so only 1/{world} of the data would be used. Leave the loader out "
@@ -124,13 +133,17 @@ def _second_split(pipe: Runner, loader: Any) -> Iterator[str]:
         )
 
 
-def _follow_trainers(pipe: Runner, frames: list[Frame]) -> Iterator[str]:
+def _follow_trainers(pipe: Observed, frames: list[Frame]) -> Iterator[str]:
     """Move the pipe to the position of the trainer that reads it, and name what prevents that."""
     for names in frames:
         owner, loader = names.get("self"), names.get("train_dataloader")
         if _dataset(loader) is pipe and isinstance(names.get("epoch"), int):  # Trainer's loop
             _advance(pipe, names["epoch"], 0)
-            if pipe._traits.packed and not pipe._traits.batched and _joins_documents(owner):
+            if (
+                pipe._chain.traits.packed
+                and not pipe._chain.traits.batched
+                and _joins_documents(owner)
+            ):
                 yield f"Trainer would let packed documents see each other; {_USE_PIPE_TRAINER}"
         elif type(owner).__name__ == "_FitLoop":
             yield from _follow_lightning(pipe, owner)
@@ -143,7 +156,7 @@ def _joins_documents(trainer: Any) -> bool:
     return needs_lengths or hasattr(trainer.data_collator, "tokenizer")
 
 
-def _follow_lightning(pipe: Runner, loop: Any) -> Iterator[str]:
+def _follow_lightning(pipe: Observed, loop: Any) -> Iterator[str]:
     loaders = getattr(loop._combined_loader, "flattened", [])
     loader = next((each for each in loaders if _dataset(each) is pipe), None)
     if loader is None or loop.trainer.validating:
@@ -181,7 +194,7 @@ def _lightning_position(loop: Any) -> tuple[int, int]:
     return (epoch + 1, 0) if batches["is_last_batch"] else (epoch, batches["current"]["processed"])
 
 
-def _advance(pipe: Runner, epoch: int, step: int) -> None:
+def _advance(pipe: Observed, epoch: int, step: int) -> None:
     """Start the next iteration there, unless the pipe is further on or its user has placed it."""
     start = pipe._counter.upcoming()
     if (epoch, step) > start[:2] and not pipe._counter.placed():
@@ -217,7 +230,7 @@ def _splits_by_rank(loader: Any) -> bool:
 
 def _before_fork() -> None:
     for names in _frames(_PACKAGES):
-        if hasattr(type(dataset := _dataset(names.get("self"))), "_caller"):
+        if isinstance(dataset := _dataset(names.get("self")), Observed):
             return observe(dataset)
 
 

@@ -39,7 +39,7 @@ class EpochCounter:
     """Decides where each iteration of a pipe begins, and counts its bad samples."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        fresh = {"next": 0, "pinned": None, "resume": None, "restored": None, "bad": 0, "marks": {}}
+        fresh = dict.fromkeys(["pinned", "resume", "restored"]) | {"next": 0, "bad": 0, "marks": {}}
         self._shared = SharedState({**(state or fresh), "begun": [], "firsts": {}})
         self._iterations = 0  # in this worker
         _counters.add(self)

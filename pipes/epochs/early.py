@@ -12,12 +12,13 @@ from typing import Any
 from .._util.lookahead import Lookahead
 from ..core.plan import Context, Element
 from ..stages.node import Node
+from ..stages.split import SplitByRank
 from .counter import Start
 from .iteration import IterationState, elements
 
 
 class EarlyStart:
-    """Works ahead in the iterations of one pipe, if all its stages `may_run_early`.
+    """Works ahead in the iterations of one pipe, if no stage runs user code or has side effects.
 
     From the second iteration on, the next one is guessed, and begun once the last item is computed.
     That counts as no iteration, and a wrong guess is thrown away.
@@ -30,9 +31,9 @@ class EarlyStart:
     def elements(
         self, ahead: bool, chain: Node, ctx: Context, iteration: IterationState
     ) -> Generator[Element, None, None]:
-        """An iteration's elements. Without `ahead`, only those of the next are computed early."""
+        """Yield an iteration's elements. Without `ahead`, prefetch only the next epoch's start."""
         allowed = chain.traits.indexed and not chain.traits.on_device
-        if not (allowed and all(stage.may_run_early for stage in chain.nodes())):
+        if not allowed or any(s.functions or s.facts.side_effects for s in chain.nodes()):
             yield from elements(chain, ctx, iteration)
             return
         items = self._take(chain, ctx, iteration) or _open(chain, ctx, iteration)
@@ -81,8 +82,8 @@ def _drop(guesses: list[tuple[Any, Lookahead[Element]]]) -> None:
 
 def _key(chain: Node, ctx: Context, start: Start) -> Any:
     """All that an iteration depends on besides the chain."""
-    splits = (stage.rank_split for stage in chain.nodes() if stage.splits_by == "rank")
-    return os.getpid(), ctx, start, [split.place(ctx) for split in splits if split]
+    places = [stage.place(ctx) for stage in chain.nodes() if isinstance(stage, SplitByRank)]
+    return os.getpid(), ctx, start, places
 
 
 def _size_of(item: Any) -> int:

@@ -18,8 +18,8 @@ from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
 from ..memory import pool
+from ..stages.lengths import has_equal_steps
 from ..stages.node import Node
-from ..stages.split import has_equal_steps
 from ..storage.local import begin_iteration
 from .counter import Start
 

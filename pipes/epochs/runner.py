@@ -17,10 +17,12 @@ from .._util.threads import serial_torch
 from .._util.validate import check_int
 from ..checkpoints import state as checkpoint
 from ..checkpoints.fingerprint import details, fingerprint, layout
+from ..checkpoints.schedules import schedule_of
 from ..core.bookmarks import Bookmarks
 from ..core.plan import Context
 from ..errors import DataError, UsageError
 from ..memory import handover, pool
+from ..stages.lengths import output_length
 from ..stages.node import Node
 from . import agreement, callers
 from .counter import EpochCounter, Start
@@ -28,8 +30,7 @@ from .early import EarlyStart
 from .iteration import DrawWatch, IterationState, Source, elements, iterate
 
 
-class Runner(IterableDataset[Any]):
-    _caller = callers.Caller()
+class Runner(callers.Observed, IterableDataset[Any]):
     _split_checked = False
     _pool: pool.Pool | None = None
     """Held from the second iteration on, so that later epochs find their memory ready."""
@@ -75,7 +76,7 @@ class Runner(IterableDataset[Any]):
             functools.partial(self._early.elements, ahead) if ahead or in_worker else elements
         )
         nodes = list(chain.nodes())
-        if any(n.runs_user_code for n in nodes) and not any(n.traits.own_splits for n in nodes):
+        if any(n.functions for n in nodes) and not any(n.traits.own_splits for n in nodes):
             source = functools.partial(self._draws.elements, source)
         with closing(iterate(chain, ctx, iteration, source)) as items:
             yield from agreement.compared(items, chain, ctx, epoch, self._caller.ahead)
@@ -83,7 +84,7 @@ class Runner(IterableDataset[Any]):
     def __len__(self) -> int:
         """How many items this rank's loader yields in an epoch."""
         callers.follow_lightning_ranks()
-        length = self._chain.output_length(self._context())
+        length = output_length(self._chain, self._context())
         if length is None:
             raise TypeError(
                 "this pipe has no length, since it repeats for ever, filters, skips, or streams "
@@ -249,6 +250,7 @@ class Runner(IterableDataset[Any]):
             self._known = {
                 **fingerprint(chain, ctx),
                 "details": details(chain),
+                "schedule": schedule_of(chain),
                 "layout": [*layout(chain, ctx), ctx.workers],
             }
         return self._known
@@ -310,7 +312,7 @@ class Runner(IterableDataset[Any]):
             **state,
             "_caller": self._caller,
             "_split_checked": True,
-            "_ranks": ranks.ForChild(),
+            "_ranks": ranks.Placement(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -22,10 +22,11 @@ from ..core.pad import Pad
 from ..core.tokens import has_packed_rows
 from ..errors import UsageError
 from ..pipe import Pipe
+from ..stages.limit import LimitEpoch, Take
 from ..stages.node import Node, linearize, rebase, rewrite
 from ..stages.pack import Pack
 from ..stages.reindex import IndexedStage
-from ..stages.split import SplitByRank
+from ..stages.split import SplitByRank, count_ranks
 from ._evaluation import EvaluationLoader
 from ._packed import Separator, refusal, takes
 
@@ -64,7 +65,7 @@ class PipeTrainer(Trainer):
         place = self._place()
         if not pipe._traits.by_rank and place["world_size"] > 1:
             pipe = _edited(pipe, "worker").split_by_rank(**place)
-        if place["world_size"] < pipe._chain.count_ranks(pipe._context()) == self.args.world_size:
+        if place["world_size"] < count_ranks(pipe._chain, pipe._context()) == self.args.world_size:
             raise UsageError(
                 "the ranks that hold parts of one model need equal batches, but the pipe is split "
                 "among all ranks. Call split_by_rank() without rank=, world_size= or group=."
@@ -350,18 +351,19 @@ def _has_length(sized: Any) -> bool:
 def _edited(pipe: Pipe, *removed: str) -> Pipe:
     """The pipe without its splits by these, and with no split that pads or drops samples."""
     source, stages = linearize(pipe._chain)
-    kept = [stage.keeping_remainder() for stage in stages if stage.splits_by not in removed]
+    kept = [stage for stage in stages if stage.name.removeprefix("split_by_") not in removed]
+    kept = [s.keeping_remainder() if isinstance(s, SplitByRank) else s for s in kept]
     return type(pipe)(rebase(source, kept), pipe._calls)
 
 
 def _rank_splits(chain: Node) -> set[SplitByRank]:
-    return {split for stage in chain.nodes() if (split := stage.rank_split)}
+    return {stage for stage in chain.nodes() if isinstance(stage, SplitByRank)}
 
 
 def _for_evaluation(pipe: Pipe, world: int, purpose: str) -> Pipe:
     """The pipe without splits, but for those that save reading or that a limit or a mask needs."""
     chain, traits = pipe._chain, pipe._traits
-    limited = any(stage.is_limit and stage.traits.by_rank for stage in chain.nodes())
+    limited = any(isinstance(s, LimitEpoch | Take) and s.traits.by_rank for s in chain.nodes())
     masked = any(split.mask for split in _rank_splits(chain))
     if not traits.by_rank:
         return _edited(pipe, "worker") if world > 1 else _edited(pipe)
@@ -376,7 +378,7 @@ def _for_evaluation(pipe: Pipe, world: int, purpose: str) -> Pipe:
         splits
         and (
             any(split.remainder != "keep" for split in splits)
-            or pipe._chain.count_ranks(pipe._context()) != world
+            or count_ranks(pipe._chain, pipe._context()) != world
         )
     ):
         raise UsageError(

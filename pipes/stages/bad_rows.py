@@ -28,10 +28,10 @@ def without_bad_rows(chain: Node, method: str, replacing: bool) -> Node:
         if not (isinstance(source, Read) and all(each.from_shards for each in stages)):
             return stage
         # The positions given to `select` count the rows that are replaced.
-        if source.dataset.bad_rows is None or (stage.replaces and method == "select"):
+        if source.dataset.bad_rows is None or (stage.facts.replaces and method == "select"):
             return stage
         stage = replace(stage, upstream=rebase(_good_rows(source, stage), stages))
-        may_fail = any((stage.fields or {}).values()) or (replacing and stage.replaces)
+        may_fail = any((stage.fields or {}).values()) or (replacing and stage.facts.replaces)
         return stage if may_fail else replace(stage, on_error="raise")
 
     return rewrite(chain, change)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Ints, divide, ranges, starts_of
+from .._util.digest import details_of
 from .._util.randomness import scramble
 from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
@@ -20,10 +21,10 @@ from ..errors import DataError, UsageError
 from .buffered import buffered
 from .collator import Collator
 from .functions import expand
-from .node import Node, Stage, node
+from .node import Node, Stage, node, seeder_of
 from .shuffle import shuffled
 from .split import Repeated, SplitByRank, evaluated_split
-from .traits import Traits
+from .traits import Facts, Traits
 
 _LEAST_KEPT = 4  # samples for each one that a worker drops
 
@@ -47,8 +48,7 @@ def batch_rows(samples: Rows, bounds: Ints, collator: Collator) -> Rows:
 @node
 class Batch(Stage):
     name = "batch"
-    resizable = True
-    keeps_lanes = True
+    facts = Facts(keeps_lanes=True)
     size: int
     drop_last: bool = False
     collate: Collate | None = None
@@ -62,26 +62,16 @@ class Batch(Stage):
             raise UsageError(f"lists names {unknown[0]!r}; choose from {sorted(traits.fields)}")
         return batch_traits(self.upstream.traits)
 
-    @property
-    def batcher(self) -> Batch:
-        return self
-
-    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
-        return Batch(numbered(self.upstream), self.size, self.drop_last)
-
-    def items_per_output(self, ctx: Context) -> int:
-        return self.size
-
-    def _length_from(self, count: int, ctx: Context) -> int | None:
-        # Each worker batches its own share, and the parent is not told how many workers there are.
-        return None if self.traits.by_worker else self.length_of(count)
-
     def length_of(self, samples: int) -> int:
         return samples // self.size if self.drop_last else -(-samples // self.size)
 
     def inputs_used(self, count: int, ctx: Context) -> int:
+        """How many samples the first `count` batches of a pass hold."""
         last, start = self._last_batch(ctx) or (-1, 0)
         return start if count == last else count * self.size
+
+    def _details(self) -> dict[str, int]:
+        return details_of(self.functions, chooses=False)
 
     def _evaluated_split(self, ctx: Context) -> SplitByRank | None:
         return None if self.drop_last else evaluated_split(self.upstream, ctx)
@@ -100,7 +90,7 @@ class Batch(Stage):
         return (last, min(last * self.size, fewest - 1)) if extra else None
 
     def _collator(self, ctx: Context) -> Collator:
-        return Collator(self.collate, self.upstream.traits, self.seeder(ctx), self.lists)
+        return Collator(self.collate, self.upstream.traits, seeder_of(self, ctx), self.lists)
 
     def _needs_repeats(self) -> UsageError:
         return UsageError(
@@ -177,6 +167,16 @@ class Batch(Stage):
             yield held
 
 
+def batcher(chain: Node) -> Batch | None:
+    """The `batch` that made the items, if their sizes still follow from it."""
+    if isinstance(chain, Batch):
+        return chain
+    if not (isinstance(chain, Stage) and chain.traits.batched):
+        return None
+    found = batcher(chain.upstream)
+    return found if found and (chain.facts.one_to_one or found.drop_last) else None
+
+
 @dataclass(frozen=True)
 class Grouped(Lazy):
     """Items that are each made of the samples between two `bounds`."""
@@ -217,7 +217,7 @@ class BatchByLength(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         key = self.key(ctx, self.seed)
-        collator = Collator(self.collate, self.upstream.traits, self.seeder(ctx))
+        collator = Collator(self.collate, self.upstream.traits, seeder_of(self, ctx))
         for group in buffered(
             lambda start: self.upstream.stream(replace(ctx, window=0), pass_index, start),
             self.buffer_size,
@@ -265,18 +265,17 @@ class Unbatch(Stage):
     """Indexed where the size of every batch follows from the `batch` that made it."""
 
     name = "unbatch"
-    batcher = None
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
-        indexed = traits.indexed and self.upstream.batcher is not None
+        indexed = traits.indexed and batcher(self.upstream) is not None
         return replace(traits, indexed=indexed, batched=False, closed=False)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, batcher = self.upstream.plan(replace(ctx, full_batches=True)), self.upstream.batcher
-        assert batcher is not None
-        size = batcher.size
-        length = plan.length * size if batcher.drop_last else batcher.upstream.plan(ctx).length
+        plan, maker = self.upstream.plan(replace(ctx, full_batches=True)), batcher(self.upstream)
+        assert maker is not None
+        size = maker.size
+        length = plan.length * size if maker.drop_last else maker.upstream.plan(ctx).length
 
         def select(positions: Ints) -> Rows:
             passes, indexes = divide(positions, length)

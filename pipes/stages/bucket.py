@@ -20,7 +20,7 @@ from ..errors import UsageError
 from .batch import batch_rows, batch_traits
 from .choose import Chosen
 from .collator import Collator
-from .node import Node, Reordering, node
+from .node import Node, node, seeder_of
 from .placement import labels_of, length_of, read_at, read_headers, read_lengths, values_of
 from .traits import Traits
 
@@ -48,19 +48,13 @@ class Bucket(Chosen):
     def _details(self) -> dict[str, Any]:
         return {**Node._details(self), **super()._details()}
 
-    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
-        return replace(self, upstream=numbered(self.upstream), collate=None)
-
-    def reordering(self, ctx: Context) -> Reordering:
-        return Reordering(self.call(), "samples", True, self.seed)
-
     def plan(self, ctx: Context) -> Plan:
         counts, key = np.diff(self.starts), self.key(ctx, self.seed)
         firsts = starts_of(-(-counts // self.sizes))
         length = int(firsts[-1])
         usual = max(1, len(self.members) // max(1, length))
         plan = self.upstream.plan(replace(ctx, batch_size=usual, peers=self._peers))
-        collator = Collator(self.collate, self.upstream.traits, self.seeder(ctx))
+        collator = Collator(self.collate, self.upstream.traits, seeder_of(self, ctx))
 
         @functools.lru_cache(2)
         def orders(pass_index: int) -> Callable[[int], Callable[[Ints], Ints]]:

@@ -1,5 +1,6 @@
 """Calls and their arguments as text, for `repr(pipe)`, errors and checkpoints."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,6 +13,16 @@ def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
     given = [n for n in defaults if n in arguments and arguments[n] is not defaults[n]]
     given += [n for n in arguments if n not in defaults]
     return f"{method.__name__}({', '.join(f'{n}={show(arguments[n])}' for n in given)})"
+
+
+def call_text(name: str, stage: Any, shown: Callable[[dataclasses.Field[Any]], bool]) -> str:
+    """A dataclass as a call of `name`, with the `shown` fields that differ from their defaults."""
+    arguments = [
+        ("" if f.default is dataclasses.MISSING else f"{f.name}=") + show(value)
+        for f in dataclasses.fields(stage)
+        if shown(f) and (value := getattr(stage, f.name)) is not f.default and value != f.default
+    ]
+    return f"{name}({', '.join(arguments)})"
 
 
 def is_ours(value: Any) -> bool:

@@ -18,10 +18,10 @@ from ..core.dataset import Measure
 from ..core.plan import Context, Plan, Rows
 from ..core.readahead import ReadHints
 from ..errors import UsageError
-from .node import Node, Reordering, Stage, node
+from .node import Node, Stage, node
 from .placement import as_array, length_of, read_at, read_field, values_of
 from .reindex import drawn_rows
-from .traits import Traits
+from .traits import Facts, Traits
 
 _WHOLE = 1 << 22  # the longest columns that `where` holds without need
 _PART = 1 << 18
@@ -51,7 +51,7 @@ class Select(Chosen):
     """The items at `indexes`, in every pass."""
 
     name = "select"
-    is_fixed = True
+    facts = Facts(fixed=True)
     indexes: NDArray[Any] = field(compare=False)
     distinct: bool
     """Whether `indexes` is known to hold no item twice."""
@@ -80,12 +80,6 @@ class Select(Chosen):
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         return self.upstream.scan(name, self.indexes[ids].astype(np.int64), measure)
-
-    def reordering(self, ctx: Context) -> Reordering | None:
-        if self.text == "select(...)":  # the user's own positions may align zip's inputs
-            return None
-        (chosen,) = self.details.values()
-        return Reordering(f"select({chosen})", "samples")
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, None)
@@ -136,10 +130,6 @@ class Sample(Chosen):
 
     def _traits(self) -> Traits:
         return replace(super()._traits(), shuffled=True, permuted=True)
-
-    def reordering(self, ctx: Context) -> Reordering:
-        (weights,) = self.details.values()
-        return Reordering(f"sample({weights}, n={self.n})", "samples", True, self.seed)
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(ctx), self.key(ctx, self.seed)

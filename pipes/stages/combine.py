@@ -17,7 +17,7 @@ from ..core.plan import Context, Element, Plan, Rows, gather
 from ..core.readahead import ReadHints
 from ..errors import UsageError
 from .node import Node, node
-from .traits import Traits
+from .traits import Facts, Traits
 
 
 @node
@@ -107,7 +107,7 @@ def from_inputs(plans: list[Plan], which: Ints, positions: Ints) -> Rows:
 @node
 class Concat(Combined):
     name = "concat"
-    is_fixed = True
+    facts = Facts(fixed=True)
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         which, within = place(starts_of([plan.length for plan in self._plans(Context())]), ids)

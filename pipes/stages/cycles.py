@@ -15,6 +15,7 @@ from .._util.randomness import derive
 from ..core.plan import Context, Element
 from ..errors import DataError
 from .node import Node
+from .split import share_key
 
 Passes = Callable[[int], tuple[Context, int]]
 """From the number of a turn to the context and the pass that the source runs in it."""
@@ -52,6 +53,12 @@ def empty(asker: Node, where: str = "") -> DataError:
         f"the input of {asker.call()} is empty{where}. The source may be empty, filtered away, "
         "smaller than one batch with drop_last=True, or split among too many ranks or workers."
     )
+
+
+def quota_of(stage: Node, ctx: Context, total: int) -> int:
+    """How many of `total` items of a stream are this worker's."""
+    worker, workers = stage.share(ctx)
+    return len(range(worker, total, workers))
 
 
 def continuing(
@@ -110,5 +117,4 @@ class Cursor:
 
 
 def _name(stage: Node, ctx: Context) -> str:
-    place = stage.rank_split.place(ctx) if stage.rank_split else ()
-    return f"{derive(stage.key(ctx, None), *place, *stage.share(ctx)):x}"
+    return f"{derive(stage.key(ctx, None), share_key(stage, ctx)):x}"

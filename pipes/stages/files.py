@@ -16,7 +16,7 @@ from ..storage.shard import is_command, open_file
 from .functions import expand
 from .node import Node, PassThrough, Stage, linearize, node, rebase
 from .sources import ShardList
-from .split import SplitByRank
+from .split import SplitByRank, rank_split
 from .traits import Traits
 
 _HEAD_BYTES = 2048
@@ -25,25 +25,35 @@ _HEAD_BYTES = 2048
 def shard_stages(chain: Node, reader: str) -> tuple[ShardList, list[Stage]]:
     """A chain's files, and the stages that an indexed reader applies to their samples instead."""
     source, stages = linearize(chain)
-    if not source.shard_list:
+    if not isinstance(source, ShardList):
         raise UsageError(f"{reader}() reads shards: start with list_shards(...), and read once")
     for stage in stages:
-        if not stage.before_reader:
+        if not stage.facts.before_reader:
             raise UsageError(
                 f"{stage.name}() cannot stand between list_shards() and {reader}(). Move it after "
                 "the reader. To shuffle files use shuffle_shards(); to choose some, put filter() "
                 "or take() right after list_shards()."
             )
-    return source.shard_list, [replace(stage, from_shards=True) for stage in stages]
+    return source, [replace(stage, from_shards=True) for stage in stages]
 
 
 def whole_files(chain: Node) -> Node:
     """Prepare a chain of files for a stage that streams each of them."""
     source, stages = linearize(chain)
-    if not source.shard_list or chain.traits.whole_files:
+    if not isinstance(source, ShardList) or chain.traits.whole_files:
         return chain
-    source = WholeFiles(source, chain.traits.by_worker, chain.rank_split)
-    return rebase(source, [stage.on_whole_files() for stage in stages])
+    source = WholeFiles(source, chain.traits.by_worker, rank_split(chain))
+    return rebase(source, [_of_files(s) if isinstance(s, SplitByRank) else s for s in stages])
+
+
+def _of_files(split: SplitByRank) -> SplitByRank:
+    if split.mask is not None:
+        raise UsageError(
+            "mask= cannot mark the samples of streamed files that are split whole. Index "
+            "them, or put split_by_rank() after the reader."
+        )
+    # Padding with a file would repeat all its samples, and still not keep ranks in step.
+    return replace(split, remainder="keep") if split.remainder == "pad" else split
 
 
 @node
@@ -55,9 +65,6 @@ class ReadStreamed(Stage):
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, fields=self.files.specs)
-
-    def advice(self, chain: Node) -> list[str]:
-        return ["Convert the files once with write_paged(), so that they need no unpacking."]
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         def read(shard: Shard) -> Iterator[Any]:
@@ -72,6 +79,7 @@ class WholeFiles(PassThrough):
     """Refuses to leave a rank or a worker without a file."""
 
     name = "whole_files"
+    upstream: ShardList = field(repr=False, compare=False)
     by_worker: bool = field(compare=False)
     split: SplitByRank | None = field(compare=False)
 
@@ -80,14 +88,14 @@ class WholeFiles(PassThrough):
 
     def _details(self) -> dict[str, int]:
         # Tars of one name often have one size too, since they are padded to 10 KiB.
-        shards = next(self.nodes()).shard_list.items  # type: ignore[union-attr]
+        shards = self.upstream.items
         ends = [shard for shard in (shards[0], shards[-1]) if not is_command(shard)]
         heads = [open_file(shard).read(0, min(shard.size, _HEAD_BYTES)).tobytes() for shard in ends]
         return {"data": derive(*(head.hex() for head in heads))}
 
     def check(self, ctx: Context) -> None:
         files = self.upstream.plan(ctx).length
-        ranks = self.split.count_ranks(ctx) if self.split else 1
+        ranks = self.split.place(ctx)[1] if self.split else 1
         workers = ctx.workers if self.by_worker else 1
         if files < ranks * workers:
             raise UsageError(

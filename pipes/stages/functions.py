@@ -21,8 +21,9 @@ from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
-from .node import Node, PassThrough, Stage, node
-from .traits import Traits
+from .node import Node, PassThrough, Stage, node, seeder_of
+from .split import share_key
+from .traits import Facts, Traits
 
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
 
@@ -38,12 +39,16 @@ class _Mapped(Applied):
 @node
 class Map(Stage):
     name = "map"
-    one_to_one = True
     fn: Callable[..., Any]
     field: str | None = None
     threads: int = argument(default=0, compare=False)
     kept_fields: tuple[str, ...] = argument(default=(), compare=False, kw_only=True)
     seed_globals: bool = argument(default=False, compare=False, kw_only=True)
+
+    @property
+    def facts(self) -> Facts:
+        draws = self.seed_globals or (isinstance(self.fn, Decoder) and self.fn.is_random)
+        return Facts.per_item(draws=draws)
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
@@ -61,11 +66,11 @@ class Map(Stage):
             return super().scan(name, ids, measure)
         return self.upstream.scan(name, ids, measure)
 
-    def seeder(self, ctx: Context) -> Seeder:
-        return super().seeder(replace(ctx, drawn=ALL) if self.seed_globals else ctx)
+    def _seeder(self, ctx: Context) -> Seeder:
+        return seeder_of(self, replace(ctx, drawn=ALL) if self.seed_globals else ctx)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, seeder = self.upstream.plan(ctx), self.seeder(ctx)
+        plan, seeder = self.upstream.plan(ctx), self._seeder(ctx)
         on_value = self._on_value(self._bound(ctx), seeder)
         mapped = partial(_Mapped, threads=self.threads, seeder=seeder)
 
@@ -82,7 +87,7 @@ class Map(Stage):
         return replace(plan, select=select)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        seeder = self.seeder(ctx)
+        seeder = self._seeder(ctx)
         on_value = self._on_value(self._bound(ctx), seeder)
 
         def on_element(element: Element) -> Element:
@@ -91,10 +96,6 @@ class Map(Stage):
 
         return seeder.map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
 
-    @property
-    def draws(self) -> bool:
-        return self.seed_globals or (isinstance(self.fn, Decoder) and self.fn.is_random)
-
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         if isinstance(fn := self.fn, Decoder):
             # As in one decode(), an image and its mask get the same draws from two stages.
@@ -102,28 +103,13 @@ class Map(Stage):
             return lambda value, key: fn(value, derive(root, key))
         return lambda value, key: fn(value)
 
-    @property
-    def is_random(self) -> bool:
-        return self.seed_globals or isinstance(self.fn, Decoder)
-
-    def check(self, ctx: Context) -> None:
-        if self.is_random and self.traits.batched:
-            self._warn_in_lanes("it draws once for a rank's batch. Put it before batch().")
-
-    def advice(self, chain: Node) -> list[str]:
-        if self.threads or self.seed_globals:
-            return []
-        return [
-            f"If it frees the GIL, keeps no state and draws nothing, give {self.name}() threads=."
-        ]
-
     def item_function(self, ctx: Context) -> Callable[[Any, int, Origin], Any]:
         """This stage as a function of an item, its key and its origin, for another process.
 
         It does not hold the stages before it, which may be impossible to pickle.
         """
         alone = replace(self, upstream=Node())
-        return partial(alone._on_item, alone._on_value(self._bound(ctx), self.seeder(ctx)))
+        return partial(alone._on_item, alone._on_value(self._bound(ctx), self._seeder(ctx)))
 
     def _on_value(
         self, fn: Callable[[Any, int], Any], seeder: Seeder
@@ -153,8 +139,7 @@ class Map(Stage):
 @node
 class RandomMap(Map):
     name = "random_map"
-    draws = True
-    is_random = True
+    facts = Facts.per_item(draws=True)
     seed: int | None = None
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
@@ -168,7 +153,7 @@ class Filter(Stage):
     fn: Callable[[Any], Any]
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        seeder = self.seeder(ctx)
+        seeder = seeder_of(self, ctx)
 
         def kept(element: Element) -> list[Element]:
             try:
@@ -198,7 +183,7 @@ def expand(
 ) -> Iterator[Element]:
     """The items of `fn(item)` for each item. Resuming runs only the current one again."""
     source, (before, done) = stage.upstream, state or (None, 0)
-    seeder = stage.seeder(ctx)
+    seeder = seeder_of(stage, ctx)
 
     def parts(element: Element) -> Iterator[Element]:
         nonlocal before, done
@@ -210,7 +195,7 @@ def expand(
                 key, origin = derive(element.key, index), Origin(describe, index)
                 yield Element(item, key, origin, (before, index + 1))
         except Exception as error:
-            if stage.runs_user_code:  # our own readers name the place themselves
+            if stage.functions:  # our own readers name the place themselves
                 error.add_note(f"in {stage.call()}, on {describe(index + 1)}")
             raise
         before, done = element.state, 0
@@ -255,9 +240,8 @@ class Apply(Stage):
                 yield element.item
 
         describe = partial("item {1} of {0}".format, self.call())
-        place = self.rank_split.place(ctx) if self.rank_split else ()
-        key = derive(pass_index, *place, *self.share(ctx))
-        results = self.seeder(ctx).each(key, self.fn, items())
+        key = derive(pass_index, share_key(self, ctx))
+        results = seeder_of(self, ctx).each(key, self.fn, items())
         try:
             for index, item in islice(enumerate(results), state or 0, None):
                 key = derive(pass_index, index, *first_key)
@@ -270,7 +254,7 @@ class Apply(Stage):
 @node
 class WithSeed(PassThrough):
     name = "with_seed"
-    before_reader = True
+    facts = Facts.per_item(before_reader=True)
     seed: int
 
     def _traits(self) -> Traits:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from .._util.arrays import Ints, Keys
 from .._util.validate import is_a
 from ..core.dataset import Column
 from ..core.field import UNKNOWN
-from ..core.lazy import Computed, Lazy, Numbers
 from ..errors import UsageError
 from ..formats.arrow.in_memory import label_names
 
@@ -22,8 +21,8 @@ class _ItemField(Column):
     value: Callable[[int], Any]
     spec = UNKNOWN
 
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return Computed(Numbers(ids), self.value)
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        return (self.value(index) for index in ids.tolist())
 
 
 def column_of(items: Any, name: Any) -> Column:

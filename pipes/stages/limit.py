@@ -18,9 +18,10 @@ from ..core.dataset import Measure
 from ..core.plan import Context, Element, Plan, Rows, gather
 from ..core.shuffling import shuffle_early
 from ..errors import UsageError
-from .cycles import Cursor, Passes, continuing, cycle, empty, forked, successive
-from .node import Node, Reordering, Stage, node
-from .traits import Traits
+from .cycles import Cursor, Passes, continuing, cycle, empty, forked, quota_of, successive
+from .node import Node, Stage, node
+from .split import count_ranks
+from .traits import Facts, Traits
 
 ENDLESS = 1 << 40
 """About how long an endless pass is taken to be. It leaves room in 64 bits for the epoch."""
@@ -30,20 +31,11 @@ _PASSES_APART = 1 << 16  # the epochs of an endless chain, so that a source's po
 @node
 class LimitEpoch(Stage):
     name = "limit_epoch"
-    is_limit = True
-    resizable = True
     n: int
 
     @property
-    def keeps_lanes(self) -> bool:
-        return self.upstream.traits.batched  # a count of samples is one rank's
-
-    @property
-    def epoch_limit(self) -> int:
-        return self.n
-
-    def _stream_length(self, ctx: Context) -> int:
-        return self.n
+    def facts(self) -> Facts:
+        return Facts(keeps_lanes=self.upstream.traits.batched)  # a count of samples is one rank's
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, endless=False)
@@ -53,7 +45,7 @@ class LimitEpoch(Stage):
         return replace(not_empty(self.upstream.plan(ctx), self), length=self.n, padding=0)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        quota = self.quota(ctx, self.n)
+        quota = quota_of(self, ctx, self.n)
 
         def run(pass_index: int, state: Any, on_end: Callable[[Any], None]) -> Iterator[Element]:
             done, inner = state or (0, None)
@@ -73,22 +65,14 @@ class LimitEpoch(Stage):
 @node
 class Take(Stage):
     name = "take"
-    is_limit = True
-    is_fixed = True
     n: int
 
     @property
-    def keeps_lanes(self) -> bool:
-        return self.upstream.traits.batched
+    def facts(self) -> Facts:
+        return Facts(fixed=True, keeps_lanes=self.upstream.traits.batched)
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         return self.upstream.scan(name, ids, measure)
-
-    def _stream_length(self, ctx: Context) -> int | None:
-        return self.n if self.upstream.traits.endless else super()._stream_length(ctx)
-
-    def _length_from(self, count: int, ctx: Context) -> int:
-        return min(count, self.n)
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, endless=False)
@@ -108,18 +92,14 @@ class Take(Stage):
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         done, inner = state or (0, None)
         elements = self.upstream.stream(replace(ctx, shuffled=False), pass_index, inner)
-        return first_elements(elements, done, self.quota(ctx, self.n))
+        return first_elements(elements, done, quota_of(self, ctx, self.n))
 
 
 @node
 class Repeat(Stage):
     name = "repeat"
-    before_reader = True
-    keeps_lanes = True
+    facts = Facts(before_reader=True, keeps_lanes=True)
     times: int | None = None
-
-    def _length_from(self, count: int, ctx: Context) -> int | None:
-        return self.times and count * self.times
 
     def _traits(self) -> Traits:
         if self.upstream.traits.endless:
@@ -131,7 +111,7 @@ class Repeat(Stage):
         plan = replace(plan, hints=replace(plan.hints, window=0))
         if self.times:
             return replace(plan, length=plan.length * self.times, padding=0)
-        ranks = self.count_ranks(ctx) if self.traits.lanes else 1  # as many passes on any number
+        ranks = count_ranks(self, ctx) if self.traits.lanes else 1  # as many passes on any number
         length = plan.length * max(1, ENDLESS // ranks // not_empty(plan, self).length)
         stride = min(length, _PASSES_APART * plan.length)
 
@@ -155,13 +135,10 @@ class RepeatEach(Stage):
     name = "repeat_each"
     times: int
 
-    def _length_from(self, count: int, ctx: Context) -> int:
-        return count * self.times
-
     def _traits(self) -> Traits:
         if self.upstream.traits.whole_files and self.upstream.traits.indexed:
             raise UsageError("repeat_each() works on samples; put it after the reader")
-        drawing = [stage for stage in self.upstream.nodes() if stage.draws]
+        drawing = [stage for stage in self.upstream.nodes() if stage.facts.draws]
         if drawing and not self.upstream.traits.indexed:
             raise UsageError(
                 f"{drawing[0].call()} stands before {self.call()} in a stream, so the repeats of "
@@ -169,12 +146,9 @@ class RepeatEach(Stage):
             )
         return self.upstream.traits
 
-    def reordering(self, ctx: Context) -> Reordering:
-        return Reordering(self.call(), self.upstream.unit(ctx, in_turn=True))
-
     def plan(self, ctx: Context) -> Plan:
         plan, times = self.upstream.plan(ctx), self.times
-        draws = self.reads_patches or any(s.draws or s.runs_user_code for s in self.nodes())
+        draws = any(stage.facts.draws or stage.functions for stage in self.nodes())
 
         @functools.cache
         def of_turn(turn: int) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 from bisect import bisect_left
@@ -21,7 +20,7 @@ from ..core.plan import Context, Element, Plan, Rows
 from ..core.shuffling import shuffle_early
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
-from .cycles import Cursor, continuing, forked, successive
+from .cycles import Cursor, continuing, forked, quota_of, successive
 from .limit import ENDLESS, not_empty
 from .node import node
 from .traits import Traits
@@ -161,9 +160,6 @@ class Mix(Combined):
         """Whether each pass starts every input anew. Else they go on where they stopped."""
         return self.until == "all"
 
-    def _stream_length(self, ctx: Context) -> int | None:
-        return self.length
-
     def _phases(self, plans: Sequence[Plan] = ()) -> dict[int, list[int]]:
         weights = self.weights or tuple(plan.length for plan in plans)
         phases = weights if isinstance(weights, dict) else {0: weights}
@@ -211,19 +207,12 @@ class Mix(Combined):
 
         return joint_plan(plans, length, select)
 
-    def as_saved(self, call: str) -> Mix | None:
-        typed = ast.parse(call, mode="eval").body if call.startswith("mix(") else None
-        if not isinstance(typed, ast.Call):
-            return None
-        saved = {str(word.arg): ast.literal_eval(word.value) for word in typed.keywords}
-        other = Mix(self.sources, **saved)
-        return other if other.seed == self.seed else None
-
-    def unchanged(self, saved: Mix, count: int, ctx: Context) -> int:
+    def common_start(self, other: Mix, ctx: Context) -> int:
+        """How many first items it shares with a mix of the same inputs and seed."""
         plans = self._plans(ctx)
-        ours, theirs = self._phases(plans), saved._phases(plans)
+        ours, theirs = self._phases(plans), other._phases(plans)
         changes = [start for start in {*ours, *theirs} if ours.get(start) != theirs.get(start)]
-        ends = [m.length or m.plan(ctx).length // _ROUND * _ROUND for m in (self, saved)]
+        ends = [m.length or m.plan(ctx).length // _ROUND * _ROUND for m in (self, other)]
         return min(changes + ends)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
@@ -244,8 +233,8 @@ class Mix(Combined):
         """
         done, saved, *later = state or (0, [None] * len(self.sources))
         ends, (worker, _) = later[0] if later else [1] * len(saved), self.share(ctx)
-        phases = {self.quota(ctx, start): w for start, w in self._phases().items()}
-        quota = self.quota(ctx, self.length) if self.length else ENDLESS
+        phases = {quota_of(self, ctx, start): w for start, w in self._phases().items()}
+        quota = quota_of(self, ctx, self.length) if self.length else ENDLESS
         schedule = _Schedule(phases, quota, derive(self.key(ctx, self.seed), worker))
         contexts = [self.context_of(ctx, number) for number in range(len(saved))]
         cursors = [

@@ -27,10 +27,11 @@ from ..errors import DataError, UsageError
 from ..memory import pool
 from .batch import Grouped
 from .documents import Document, DocumentReader, RecentDocuments, per_token_fields
-from .node import Node, Reordering, Stage, node
+from .node import Node, Stage, node
 from .packing import Layout, Rule
 from .placement import length_of, lengths_at, read_at, values_of
-from .traits import Traits
+from .sources import cache_of
+from .traits import Facts, Traits
 
 FIELDS = ("input_ids", "position_ids", "labels")
 _MIN_BLOCKS = 64
@@ -45,7 +46,7 @@ class Pack(Stage):
     """The layout counts in units of `multiple` tokens, so each document fills whole units."""
 
     name = "pack"
-    is_fixed = True
+    facts = Facts(fixed=True)
     length: int
     field: str = "input_ids"
     mode: str = "best_fit"
@@ -71,7 +72,7 @@ class Pack(Stage):
         self._check_fields()
         units = partial(_units, _lengths_from(self.upstream, self.field, lengths), self.multiple)
         rule = Rule(self.length // self.multiple, self.mode, self.overflow)
-        layout = Layout(rule, units, length_of(self.upstream), self.upstream.cache)
+        layout = Layout(rule, units, length_of(self.upstream), lambda: cache_of(self.upstream))
         stage = replace(self, layout=layout)._with_kept_fields()
         if stage.layout.empty:
             message = "pack() leaves out %d document(s) without a token in %r"
@@ -153,13 +154,6 @@ class Pack(Stage):
         key = self.layout.identity()
         return derive(key, digest_whole(self.unlabelled)) if len(self.unlabelled) else key
 
-    def reordering(self, ctx: Context) -> Reordering:
-        return Reordering(self.call(), f"the documents {self.identity():x}")
-
-    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
-        planned = {name: getattr(self, name) for name in ("layout", "reader", "unlabelled")}
-        return _PackNumbers(numbered(self.upstream), self.length, **planned)
-
     def plan(self, ctx: Context) -> Plan:
         plan, count = self.upstream.plan(ctx), len(self.layout) - len(self.unlabelled)
         recent = RecentDocuments(self.reader)
@@ -208,7 +202,9 @@ def _lengths_from(documents: Node, field: str, lengths: Any) -> Callable[[Ints],
         return partial(lengths_at, documents, field)
     if not isinstance(lengths, str):
         return partial(np.take, values_of(documents, lengths))
-    while documents.one_to_one:  # maps may make the tokens; each length is checked when it is used
+    while (
+        documents.facts.one_to_one
+    ):  # maps may make the tokens; each length is checked when it is used
         (documents,) = documents.inputs
     return partial(read_at, documents, lengths)
 
@@ -252,7 +248,7 @@ class _Packed(Grouped):
     def stack(self) -> Any:
         return next(self.stacks([0, len(self)]))
 
-    def stacks(self, bounds: Sequence[int]) -> Iterator[Any]:
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         for batch, starts in self._batches(bounds):
             tensors = {n: to_tensor(rows) for n, rows in batch.items() if type(rows) is not list}
             yield batch | tensors | boundaries(np.array(starts))
@@ -368,7 +364,9 @@ class _RowNumbers:
 
 
 @node
-class _PackNumbers(Pack):
+class PackedNumbers(Pack):
+    """For `check`: the same rows, of the numbers of their documents."""
+
     def _traits(self) -> Traits:
         return self.upstream.traits
 

@@ -16,6 +16,7 @@ from ..core.plan import Context
 from ..errors import UsageError
 from .durations import SOUND_HEADERS
 from .node import Node, Stage, linearize, rebase
+from .sources import ShardList
 
 _SCAN = 1 << 18
 
@@ -28,7 +29,7 @@ def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node,
     new stage must then tell them with which, in `Context.peers`.
     """
     source, stages = linearize(chain)
-    if source.shard_list and chain.traits.indexed:
+    if isinstance(source, ShardList) and chain.traits.indexed:
         raise UsageError(f"{method}() works on samples; put it after the reader")
     if not chain.traits.indexed:
         raise UsageError(
@@ -38,10 +39,10 @@ def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node,
     later = [stage for stage in stages if stage.from_shards]
     fixed = rebase(source, [stage for stage in stages if not stage.from_shards]) if later else chain
     checked = fixed
-    while replacing and checked.one_to_one:
+    while replacing and checked.facts.one_to_one:
         (checked,) = checked.inputs
     for stage in checked.nodes():
-        if not stage.is_fixed:
+        if not stage.facts.fixed:
             raise UsageError(
                 f"{method}() needs the same sample at each position in every pass and on every "
                 f"rank, which {stage.call()} before it does not give. Put {method}() first. To "

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._util.arrays import Ints, divide, groups
+from .._util.digest import details_of
 from .._util.randomness import derive, scramble
 from ..core.plan import Context, Plan, Rows
 from ..errors import UsageError
-from .node import Reordering, Stage, node
+from .node import Stage, node
 from .traits import Traits
 
 _PASSES = 8_388_593  # a prime that leaves room in 64 bits for the length of any pass
@@ -61,19 +62,13 @@ class Reindex(Stage):
     name = "reindex"
     stage: IndexedStage
 
-    runs_user_code = False
-
-    @property
-    def functions(self) -> list[IndexedStage]:
-        return [self.stage]
+    def _details(self) -> dict[str, int]:
+        return details_of([self.stage], chooses=True)
 
     def _traits(self) -> Traits:
         if self.upstream.traits.endless:
             raise UsageError(f"{self.call()} needs an input that ends; put it before repeat()")
         return self.upstream.traits
-
-    def reordering(self, ctx: Context) -> Reordering:
-        return Reordering(self.call(), self.upstream.unit(ctx))
 
     def plan(self, ctx: Context) -> Plan:
         plan, key = self.upstream.plan(replace(ctx, window=0)), self.key(ctx, None)
@@ -81,7 +76,7 @@ class Reindex(Stage):
         # A stage that keeps the length leaves padding last, where a restore can drop it.
         padding = plan.padding if length == plan.length else 0
         count = plan.length - padding
-        is_fixed = all(stage.is_fixed for stage in self.upstream.nodes())
+        is_fixed = all(stage.facts.fixed for stage in self.upstream.nodes())
 
         @functools.lru_cache(2)
         def order(pass_index: int) -> Ints:

@@ -13,8 +13,8 @@ from ..core.plan import Context, Element, Plan
 from ..core.shuffling import even_window, shuffle_blocks, shuffle_windows
 from ..errors import UsageError
 from .buffered import buffered
-from .node import Reordering, Stage, node
-from .traits import Traits
+from .node import Stage, node
+from .traits import Facts, Traits
 
 _LEAST_IN_LANE = 64  # lanes share a buffer, but a small one must still shuffle
 
@@ -22,7 +22,7 @@ _LEAST_IN_LANE = 64  # lanes share a buffer, but a small one must still shuffle
 @node
 class ShuffleShards(Stage):
     name = "shuffle_shards"
-    before_reader = True
+    facts = Facts(before_reader=True)
     block: int | None = None
     seed: int | None = None
 
@@ -40,9 +40,6 @@ class ShuffleShards(Stage):
             )
         return replace(traits, shuffled=True, permuted=True)
 
-    def reordering(self, ctx: Context) -> Reordering:
-        return self._shuffling(self.upstream.unit(ctx), self.seed)
-
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(replace(ctx, in_blocks=True, shuffled=True))
         return shuffle_blocks(plan, ctx, self.key(ctx, self.seed), self.block)
@@ -56,21 +53,12 @@ class Shuffle(Stage):
     buffer_size: int
     seed: int | None = None
 
+    @property
+    def facts(self) -> Facts:
+        return Facts(keeps_lanes=not self.upstream.traits.batched)
+
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, shuffled=True)
-
-    def reordering(self, ctx: Context) -> Reordering:
-        unit = self.upstream.unit(ctx)
-        if not self.traits.indexed:  # the order then depends on the keys, and on what made those
-            unit += " of " + ", ".join(s.name for s in self.upstream.nodes() if not s.one_to_one)
-        return self._shuffling(unit, self.seed)
-
-    def _length_from(self, count: int, ctx: Context) -> int:
-        return count
-
-    @property
-    def keeps_lanes(self) -> bool:
-        return not self.upstream.traits.batched
 
     def _input_context(self, ctx: Context) -> Context:
         return replace(ctx, window=self.buffer_size, shuffled=True)
@@ -86,10 +74,8 @@ class Shuffle(Stage):
             return lanes * most
         return lanes * even_window(count, most, wanted)
 
-    def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
-        ctx = self._input_context(ctx)
-        size, other = (stage._window(stage.upstream.plan(ctx)) for stage in (self, saved))
-        return count - count % size if size == other else 0
+    def window_size(self, ctx: Context) -> int:
+        return self._window(self.upstream.plan(self._input_context(ctx)))
 
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(self._input_context(ctx))

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util import ranks
 from .._util.arrays import Ints, Keys, divide
 from .._util.digest import details_of_dataset, digest
 from .._util.randomness import derive, scramble
@@ -25,18 +24,17 @@ from ..core.dataset import Dataset, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Context, Element, Origin, Plan, Rows
-from ..core.readahead import ReadHints
 from ..errors import UsageError
 from ..formats.arrow.in_memory import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
+from ..storage.settings import settings_from
 from ..storage.shard import name_of, settings_of
 from .calls import is_ours
 from .item_fields import classes_of, column_of
 from .measures import measured
-from .node import Node, Reordering, node
-from .split import WORKER_SPLIT
-from .traits import Traits
+from .node import Node, node, seeder_of
+from .traits import Facts, Traits
 
 _PLAIN = (list, tuple, range, np.ndarray, torch.Tensor)
 _GROUP = 32  # items asked for at once where no batch follows
@@ -47,14 +45,13 @@ class Items(Node):
     """The items of a sequence or a map-style dataset."""
 
     name = "from_iterable"
+    facts = Facts(fixed=True, side_effects=True)  # the items may be changed between two steps
     items: Any = field(repr=False, compare=False)
     seed_globals: bool = field(default=False, compare=False, kw_only=True)
 
-    may_run_early = False  # the items may be changed between two steps
-
     @property
-    def runs_user_code(self) -> bool:
-        return not isinstance(self.items, _PLAIN)
+    def functions(self) -> list[Any]:
+        return [] if isinstance(self.items, _PLAIN) else [self.items]
 
     def _traits(self) -> Traits:
         return Traits(fields=_labelled(self.items))
@@ -65,20 +62,17 @@ class Items(Node):
     def plan(self, ctx: Context) -> Plan:
         length, group = len(self.items), ctx.batch_size or _GROUP
         source = replace(self, items=with_own_bytes(self.items))
-        seeder = self.seeder(ctx)
+        foreign = [items for items in self.functions if not is_ours(items)]
+        seeder = Seeder(foreign, self.key(ctx, None), ALL if self.seed_globals else ctx.drawn)
 
         def select(positions: Ints) -> Rows:
             ids = positions % length
             rows = Rows.of(Numbers(ids), ctx.keys(positions), self._describe, ids)
             if not (seeder.active or _reads_batches(self.items)):
                 return rows.with_items(Computed(rows.items, source._item))
-            return rows.with_items(_Grouped(ids, rows.keys, partial(source._items, seeder), group))
+            return rows.with_items(_Fetched(ids, rows.keys, partial(source._items, seeder), group))
 
         return Plan(length, select)
-
-    def seeder(self, ctx: Context) -> Seeder:
-        foreign = [self.items] if self.runs_user_code and not is_ours(self.items) else []
-        return Seeder(foreign, self.key(ctx, None), ALL if self.seed_globals else ctx.drawn)
 
     def _item(self, index: int) -> Any:
         try:
@@ -97,9 +91,6 @@ class Items(Node):
         if not seeder.active:
             return (self._item(index) for index in indexes)
         return (seeder.call(key, self._item, i) for i, key in zip(indexes, keys, strict=True))
-
-    def advice(self, chain: Node) -> list[str]:
-        return ["If its items are the same in every epoch, store them once with write_paged()."]
 
     def _details(self) -> dict[str, int]:
         return {"data": digest(self.items), **details_of_dataset(self.items)}
@@ -128,7 +119,7 @@ def _reads_batches(dataset: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Grouped(Lazy):
+class _Fetched(Lazy):
     """The items that `fetch` gives, asked for `size` at a time."""
 
     ids: Ints
@@ -177,10 +168,6 @@ class ShardList(Items):
     def shards(self) -> Sequence[Shard]:
         return list(self.items)
 
-    @property
-    def shard_list(self) -> ShardList:
-        return self
-
     def _details(self) -> dict[str, int]:
         return {}
 
@@ -199,11 +186,9 @@ class Iterated(Node):
     items: Iterable[Any] = field(repr=False, compare=False)
     own_splits: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
-    runs_user_code = True
-
-    def seeder(self, ctx: Context) -> Seeder:
-        # One that splits itself may count on the seeds that its own shares have in common.
-        return Seeder([] if self.own_splits else [self.items], self.key(ctx, None), ctx.drawn)
+    @property
+    def functions(self) -> list[Any]:
+        return [self.items]
 
     def _traits(self) -> Traits:
         by_rank, by_worker = "rank" in self.own_splits, "worker" in self.own_splits
@@ -213,19 +198,15 @@ class Iterated(Node):
     def _details(self) -> dict[str, int]:
         return {} if "rank" in self.own_splits else {"data": digest(self.items)}
 
-    def reordering(self, ctx: Context) -> Reordering | None:
-        if not (self.traits.by_rank or (self.traits.by_worker and ctx.workers > 1)):
-            return None
-        call = "split_by_rank()" if self.traits.by_rank else WORKER_SPLIT
-        return Reordering(call, f"the shares that a {type(self.items).__name__} makes itself")
-
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         describe, index = "item {}".format, (state or 0) - 1
         # Shares of a source that splits itself are numbered alike, and must not draw alike.
-        rank = ranks.own()[0] if self.traits.by_rank else 0
+        rank = ctx.placement.ranks[0] if self.traits.by_rank else 0
         share = (ctx.worker if self.traits.by_worker else 0, rank)
         first_key = derive(pass_index, *share) >> 1 if any(share) else pass_index << 40
-        items = self.seeder(ctx).each(pass_index, lambda _: self._of_pass(pass_index))
+        # One that splits itself may count on the seeds that its own shares have in common.
+        seeder = Seeder([], 0) if self.own_splits else seeder_of(self, ctx)
+        items = seeder.each(pass_index, lambda _: self._of_pass(pass_index))
         try:
             for index, item in islice(enumerate(items), state or 0, None):
                 if not index and ctx.workers > 1 and not self.traits.by_worker:
@@ -266,12 +247,12 @@ class Read(Node):
     on_device: bool = field(default=False, repr=False, compare=False)
 
     @property
-    def shards(self) -> Sequence[Shard]:
-        return self.dataset.shards
+    def facts(self) -> Facts:
+        return Facts(fixed=True, draws=self.dataset.is_random, side_effects=self.dataset.is_foreign)
 
     @property
-    def may_run_early(self) -> bool:
-        return not self.dataset.is_foreign
+    def shards(self) -> Sequence[Shard]:
+        return self.dataset.shards
 
     def _traits(self) -> Traits:
         specs = {name: column.spec for name, column in self.dataset.columns.items()}
@@ -282,7 +263,7 @@ class Read(Node):
             raise UsageError(
                 f"there is no field {name!r}; choose from {list(self.dataset.columns)}"
             )
-        return measured(measure, self.dataset, name, ids, self.cache())
+        return measured(measure, self.dataset, name, ids, cache_of(self))
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)
@@ -297,23 +278,12 @@ class Read(Node):
 
         return Plan(len(dataset), select, hints=dataset.read_hints())
 
-    def advice(self, chain: Node) -> list[str]:
-        if not self.dataset.shards:
-            return ["Convert the loose files once with write_paged()."]
-        if len(self.dataset.columns) == 1:
-            return []
-        return [f"If you do not need all of {list(self.dataset.columns)}, pass fields=."]
-
-    def cache(self) -> Cache:
-        shards = self.dataset.shards
-        return settings_of(shards[0]).cache() if shards else super().cache()
-
-    @property
-    def reads_patches(self) -> bool:
-        return self.dataset.is_random
-
-    def read_hints(self) -> ReadHints:
-        return self.dataset.read_hints()
-
     def identity(self) -> int:
         return derive(self.dataset.identity, len(self.dataset), *sorted(self.dataset.columns))
+
+
+def cache_of(chain: Node) -> Cache:
+    """The machine's cache, as the first source of the chain was given it."""
+    source = next(chain.nodes())
+    shards = source.shards if isinstance(source, Read) else ()
+    return (settings_of(shards[0]) if shards else settings_from(None)).cache()

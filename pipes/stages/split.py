@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
 from typing import Any
 
@@ -22,10 +22,9 @@ from ..core.lazy import Lazy, Numbers, Record
 from ..core.plan import Applied, Context, Element, Origin, Plan, Rows, gather
 from ..core.shuffling import rotate, shuffle_blocks
 from ..errors import UsageError
-from .node import Node, PassThrough, Reordering, Stage, node
-from .traits import Traits
+from .node import Node, PassThrough, Stage, node
+from .traits import Facts, Traits
 
-WORKER_SPLIT = "split_by_worker()"
 MOST_LANES = 1 << 17  # planning takes some time and memory for each
 
 
@@ -36,8 +35,7 @@ class Repeated(Origin):
 @node
 class SplitByRank(Stage):
     name = "split_by_rank"
-    splits_by = "rank"
-    before_reader = True
+    facts = Facts(before_reader=True)
     remainder: str = "pad"
     mask: str | None = None
     rank: int | None = field(default=None, compare=False)
@@ -48,8 +46,6 @@ class SplitByRank(Stage):
     a lane stays with one rank, and equal global batches hold the same items on any number."""
     by_default: bool = field(default=False, repr=False, compare=False)
     """Whether the user left the remainder to us, so that it is padded only where that helps."""
-    inherited: tuple[int, int] | None = field(default=None, repr=False, compare=False)
-    """What torch.distributed said in the process that pickled this: spawned workers have none."""
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
@@ -97,44 +93,15 @@ class SplitByRank(Stage):
             return ctx.rank
         if self.rank is not None and self.world_size is not None:
             return self.rank, self.world_size
-        return ranks.of_group(self.group) or self.inherited or ranks.of_environment()
-
-    @property
-    def rank_split(self) -> SplitByRank:
-        return self
-
-    def items_per_output(self, ctx: Context) -> int:
-        return self.place(ctx)[1] if self.takes_turns and not self.lanes else 0
-
-    def unchanged(self, saved: Any, count: int, ctx: Context) -> int:
-        world = self.place(ctx)[1]
-        in_order = (self.lanes or world) == 1 or (self.takes_turns and saved.takes_turns)
-        return count // world if in_order else 0
+        return (self.group is not None and ranks.of_group(self.group)) or ctx.placement.ranks
 
     def keeping_remainder(self) -> SplitByRank:
+        """This stage as it neither pads nor drops items to keep ranks in step."""
         return replace(self, remainder="keep", by_default=False)
 
-    def on_whole_files(self) -> Stage:
-        if self.mask is not None:
-            raise UsageError(
-                "mask= cannot mark the samples of streamed files that are split whole. Index "
-                "them, or put split_by_rank() after the reader."
-            )
-        # Padding with a file would repeat all its samples, and still not keep ranks in step.
-        return replace(self, remainder="keep") if self.remainder == "pad" else self
-
-    def _length_from(self, count: int, ctx: Context) -> int:
-        return self.length_of(count, *self._turn(ctx))
-
-    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
-        return replace(self, upstream=numbered(self.upstream), mask=None)
-
-    def _turn(self, ctx: Context) -> tuple[int, int]:
+    def turn(self, ctx: Context) -> tuple[int, int]:
+        """`place`, unless the source has split itself."""
         return (0, 1) if "rank" in self.upstream.traits.own_splits else self.place(ctx)
-
-    def reordering(self, ctx: Context) -> Reordering | None:
-        unit = self.upstream.unit(ctx)
-        return Reordering("split_by_rank()", unit) if self._turn(ctx)[1] > 1 else None
 
     def shares(self, total: int, world: int, in_turn: bool) -> tuple[Ints, Ints, int]:
         """Each rank's first item and its count without repeats, and the stride of its items."""
@@ -181,7 +148,8 @@ class SplitByRank(Stage):
         salt = derive("repeat", "lanes") if self.lanes else derive("repeat", rank, world)
         # A rank's one repeat of its own sample keeps the draws that checkpoints know. Repeats draw
         # anew where they can be much of the data: on ranks with no sample, and among patches.
-        draws_anew = self.lanes or not counts.all() or self.reads_patches
+        reads_patches = any(stage.facts.draws for stage in self.nodes() if not stage.inputs)
+        draws_anew = self.lanes or not counts.all() or reads_patches
 
         @functools.cache
         def salted() -> Plan:
@@ -208,7 +176,7 @@ class SplitByRank(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         elements = self.upstream.stream(replace(ctx, mask=self.mask), pass_index, state)
-        rank, world = self._turn(ctx)
+        rank, world = self.turn(ctx)
         for element, valid in _turns(elements, rank, world, self._settled(ctx).remainder):
             if not valid:
                 key = derive("repeat", rank, element.key)
@@ -250,13 +218,13 @@ class SplitByRank(Stage):
 
     @functools.cached_property
     def _follows_replacing(self) -> bool:
-        return any(stage.replaces for stage in self.nodes())
+        return any(stage.facts.replaces for stage in self.nodes())
 
     def __getstate__(self) -> dict[str, Any]:
-        state, found = super().__getstate__(), ranks.of_group(self.group)
-        if found and self.group is not None:  # a group cannot be pickled
+        state = super().__getstate__()
+        if self.group is not None and (found := ranks.of_group(self.group)):  # it cannot be pickled
             return {**state, "group": None, "rank": found[0], "world_size": found[1]}
-        return {**state, "inherited": found or self.inherited}
+        return state
 
 
 @node
@@ -264,20 +232,13 @@ class SplitByWorker(PassThrough):
     """In an indexed chain only a mark: workers take the chain's output items in turn."""
 
     name = "split_by_worker"
-    splits_by = "worker"
-    before_reader = True
-    in_fingerprint = False
+    facts = Facts.per_item(before_reader=True, in_fingerprint=False)
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
         if traits.by_worker and "worker" not in traits.own_splits:
             raise UsageError("this chain is already split by worker; remove one split_by_worker()")
         return replace(traits, by_worker=True, own_splits=traits.own_splits - {"worker"})
-
-    def reordering(self, ctx: Context) -> Reordering | None:
-        if ctx.workers == 1 or "worker" in self.upstream.traits.own_splits:
-            return None
-        return Reordering(WORKER_SPLIT, self.unit(ctx, in_turn=True))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         elements = self.upstream.stream(ctx, pass_index, state)
@@ -289,7 +250,7 @@ class SplitByWorker(PassThrough):
 def evaluated_split(chain: Node, ctx: Context) -> SplitByRank | None:
     """The split whose repeats a `batch` after `chain` leaves out, since nothing is shuffled."""
     traits = chain.traits
-    while chain.one_to_one and chain.inputs:
+    while chain.facts.one_to_one and chain.inputs:
         (chain,) = chain.inputs
     if traits.shuffled or ctx.shuffled or ctx.full_batches or not isinstance(chain, SplitByRank):
         return None
@@ -297,20 +258,19 @@ def evaluated_split(chain: Node, ctx: Context) -> SplitByRank | None:
     return chain if pads and chain.place(ctx)[1] > 1 else None
 
 
-def has_equal_steps(chain: Node, ctx: Context) -> bool:
-    """Whether all ranks get as many items, but for a remainder that the user keeps."""
-    traits = chain.traits
-    if traits.indexed or traits.endless or not traits.by_rank:
-        return True
-    if chain.output_length(ctx) is not None:
-        return True
-    if chain.splits_by == "rank" and "rank" not in chain.inputs[0].traits.own_splits:
-        return True
-    if chain.splits_by == "rank" or not chain.inputs:  # a source that splits itself
-        return isinstance(getattr(next(chain.nodes()), "items", None), Sized)
-    if isinstance(chain, Stage) and not (chain.batcher is chain or chain.keeps_count(ctx)):
-        return False
-    return all(has_equal_steps(source, ctx) for source in chain.inputs)
+def rank_split(chain: Node) -> SplitByRank | None:
+    """The first stage of the chain that splits it by rank."""
+    return next((stage for stage in chain.nodes() if isinstance(stage, SplitByRank)), None)
+
+
+def count_ranks(chain: Node, ctx: Context) -> int:
+    """Among how many ranks the chain is split."""
+    return split.place(ctx)[1] if (split := rank_split(chain)) else 1
+
+
+def share_key(stage: Node, ctx: Context) -> int:
+    """A key that differs between the ranks and workers that have different items at `stage`."""
+    return derive(*(split.place(ctx) if (split := rank_split(stage)) else ()), *stage.share(ctx))
 
 
 def _turns(

@@ -1,4 +1,4 @@
-"""What each stage tells the next about its items, while the chain is built."""
+"""What is known while a chain is built: of each stage, and of the items that it yields."""
 
 from __future__ import annotations
 
@@ -6,6 +6,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ..core.field import FieldSpec
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What one stage does to its input, whatever that is."""
+
+    one_to_one: bool = False
+    """Whether item `i` comes from item `i` of the input, for every `i`."""
+    fixed: bool = False
+    """Whether it puts the same items at the same positions in every pass and on every rank."""
+    keeps_lanes: bool = False
+    """Whether it gives the same global steps on any number of ranks, if its input does."""
+    replaces: bool = False
+    """Whether it may yield a repeat of one sample in place of another."""
+    draws: bool = False
+    """Whether it changes each item at random, or reads a random part of it."""
+    side_effects: bool = False
+    """Whether anyone could notice if it ran ahead, on items that are never used."""
+    before_reader: bool = False
+    """Whether it may be typed between `list_shards` and a reader, to work on the samples."""
+    in_fingerprint: bool = True
+    """Whether a checkpoint is refused by a chain that differs in this stage."""
+
+    @staticmethod
+    def per_item(**others: bool) -> Facts:
+        """Those of a stage that works on each item in its place."""
+        return Facts(one_to_one=True, fixed=True, keeps_lanes=True, **others)
 
 
 @dataclass(frozen=True)
@@ -26,7 +53,7 @@ class Traits:
     by_epoch: bool = False
     """Whether the items depend on the epoch's number, and not only on their pass."""
     scheduled: bool = False
-    """Whether what an item is depends on when it comes, so that ranks must take items in turn."""
+    """True after `mix(length=)`: the order in time matters, so ranks take items in turn."""
     lanes: int | None = None
     """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
     shuffled: bool = False

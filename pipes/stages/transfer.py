@@ -8,11 +8,11 @@ from typing import Any
 
 from .._util.arrays import Ints
 from .._util.background import ahead
-from ..core.lazy import Lazy
+from ..core.lazy import Wrapper
 from ..core.plan import Context, Element, Plan, Rows
 from ..device.mover import Mover
 from .node import Stage, node
-from .traits import Traits
+from .traits import Facts, Traits
 
 
 @node
@@ -20,8 +20,7 @@ class Prefetch(Stage):
     """In an indexed chain the thread runs the whole chain, wherever this stands."""
 
     name = "prefetch"
-    one_to_one = True
-    in_fingerprint = False
+    facts = Facts.per_item(in_fingerprint=False)
     n: int
 
     def plan(self, ctx: Context) -> Plan:
@@ -36,8 +35,7 @@ class Prefetch(Stage):
 @node
 class ToDevice(Stage):
     name = "to_device"
-    one_to_one = True
-    in_fingerprint = False
+    facts = Facts.per_item(in_fingerprint=False)
     device: str
 
     def _traits(self) -> Traits:
@@ -65,18 +63,8 @@ class ToDevice(Stage):
 
 
 @dataclass(frozen=True)
-class _Moved(Lazy):
-    source: Lazy
+class _Moved(Wrapper):
     mover: Mover
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return _Moved(self.source.slice(start, stop), self.mover)
 
     def __iter__(self) -> Iterator[Any]:
         return self.mover.each(self.source)
-
-    def prefetch(self) -> bool:
-        return self.source.prefetch()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -16,10 +17,13 @@ from .._util.randomness import derive
 from ..core.dataset import Measure
 from ..core.lazy import Computed, Lazy, Record
 from ..core.plan import Context, Element, Plan, Rows
+from ..core.readahead import ReadHints
 from ..errors import DataError, UsageError
+from .alignment import Reordering, reorderings
 from .combine import Combined, joint_plan
-from .node import Node, Reordering, Stage, node
-from .split import WORKER_SPLIT
+from .node import node
+from .sources import Read
+from .traits import Facts
 
 _KEY = "__key__"
 
@@ -27,7 +31,7 @@ _KEY = "__key__"
 @node
 class Zip(Combined):
     name = "zip"
-    is_fixed = True
+    facts = Facts(fixed=True)
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         holders = [source for source in self.sources if not source.traits.lacks(name)]
@@ -38,23 +42,36 @@ class Zip(Combined):
 
     def context_of(self, ctx: Context, number: int) -> Context:
         # Inputs that are given one seed shuffle alike, in blocks of one size, and so stay aligned.
-        seed, layout = derive(ctx.seed, self.name, number), ctx.layout or self.read_hints()
+        seed, layout = derive(ctx.seed, self.name, number), ctx.layout or self._read_hints
+        if not self._has_alike_inputs:  # a later shuffle would change each in a way of its own
+            ctx = replace(ctx, shuffled=False, window=0)
         return self.sources[number].seeded(replace(ctx, seed=seed, layout=layout))
 
-    def on_numbers(self, numbered: Callable[[Node], Node]) -> Node:
-        finite = min(self.sources, key=lambda source: source.traits.endless)
-        return _ZipInput(numbered(finite), self, self.sources.index(finite))
+    @functools.cached_property
+    def _read_hints(self) -> ReadHints | None:
+        hints = [stage.dataset.read_hints() for stage in self.nodes() if isinstance(stage, Read)]
+        return ReadHints.joined(hints) if hints else None
+
+    @functools.cached_property
+    def _has_alike_inputs(self) -> bool:
+        stages = (
+            tuple(s.name for s in source.nodes() if s.inputs and not s.facts.one_to_one)
+            for source in self.sources
+        )
+        return len(set(stages)) == 1
 
     def check(self, ctx: Context) -> None:
         """Raise unless all inputs that end are reordered in the same way, or are unrelated."""
         if len(paired := self._paired(ctx)) < 2:
             return
-        if stage := next((s for n in paired for s in self.sources[n].nodes() if s.replaces), None):
+        if stage := next(
+            (s for n in paired for s in self.sources[n].nodes() if s.facts.replaces), None
+        ):
             raise UsageError(
                 f"zip() would pair the wrong samples wherever {stage.call()} replaces one. Zip "
                 "first, and decode afterwards."
             )
-        orders = [self._order(self.sources[number], ctx) for number in paired]
+        orders = [self._order(number, ctx) for number in paired]
         has_seeds = all(how.seed is not None for order in orders for how in order if how.is_random)
         if has_seeds and len(set(orders)) == 1:
             return
@@ -75,27 +92,13 @@ class Zip(Combined):
     def _paired(self, ctx: Context) -> list[int]:
         """The inputs whose items must belong together: none if each has a seed of its own."""
         finite = [n for n, source in enumerate(self.sources) if not source.traits.endless]
-        orders = (self._order(self.sources[number], ctx) for number in finite)
+        orders = (self._order(number, ctx) for number in finite)
         seeds = [tuple(how.seed for how in order if how.is_random) for order in orders]
         unrelated = all(each and None not in each for each in seeds)
         return [] if unrelated and len(set(seeds)) == len(seeds) else finite
 
-    def _order(self, source: Node, ctx: Context) -> tuple[Reordering, ...]:
-        """List the stages that reorder an input, with the seeds that `with_seed` gives them."""
-        order, by_worker = [], []
-        indexed = [stage for stage in source.nodes() if stage.traits.indexed]
-        for stage in source.nodes():
-            if (how := stage.reordering(ctx)) is None:
-                continue
-            if how.is_random and how.seed is None:
-                how = how._replace(seed=source.traits.seed)
-            if how.call != WORKER_SPLIT:
-                order.append(how)
-            elif not self.traits.indexed:
-                # In an indexed chain, workers take their turns after its last stage.
-                last = indexed[-1] if stage.traits.indexed else None
-                by_worker.append(how._replace(unit=last.unit(ctx, in_turn=True)) if last else how)
-        return (*order, *by_worker)
+    def _order(self, number: int, ctx: Context) -> tuple[Reordering, ...]:
+        return reorderings(self.sources[number], ctx, streamed=not self.traits.indexed)
 
     def plan(self, ctx: Context) -> Plan:
         plans = self._plans(ctx)
@@ -146,18 +149,6 @@ class Zip(Combined):
             yield elements[0]._replace(
                 item=item, state=tuple(element.state for element in elements)
             )
-
-
-@node
-class _ZipInput(Stage):
-    """One input of a zip, in the order that the zip gives it."""
-
-    name = "zip_input"
-    zipped: Zip
-    number: int
-
-    def plan(self, ctx: Context) -> Plan:
-        return self.upstream.plan(self.zipped.context_of(ctx, self.number))
 
 
 def _uneven(how: str) -> DataError:

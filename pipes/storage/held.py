@@ -10,17 +10,16 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from .._util.arrays import Bytes
+from .._util.executor import Executor
 from ..memory.memory_map import address_limit
 
 HELD_BYTES = 256 << 20
 THREADS = 16
 _RUN_BYTES = 1 << 20
 _OVERHEAD = 1024  # of the objects around a run
-_IDLE_SECONDS = 1.0
 _SPARE_BYTES = 1 << 30  # of addresses; each thread takes some 70 MB, for its stack and malloc
 
 
@@ -42,19 +41,9 @@ class Task:
         return self._value
 
     def begin(self) -> None:
-        if _State.threads < THREADS and not _has_spare_addresses():
-            return
-        _State.queue.put(self)
-        with _State.lock:
-            if _State.threads >= THREADS:
-                return
-            _State.threads += 1
-        try:
-            # Not under the lock: this waits for the thread, in which the collector may want it.
-            threading.Thread(target=_serve, name="shardpipes-read", daemon=True).start()
-        except RuntimeError:  # no more threads may be started
-            with _State.lock:
-                _State.threads -= 1
+        if _State.readers.running >= THREADS or _has_spare_addresses():
+            with contextlib.suppress(RuntimeError):  # no more threads may be started
+                _State.readers.submit(partial(_attempt, self))
 
 
 def _has_spare_addresses() -> bool:
@@ -66,14 +55,6 @@ def _has_spare_addresses() -> bool:
     except OSError:
         return False
     return True
-
-
-def _serve() -> None:
-    with contextlib.suppress(Empty):
-        while True:
-            _attempt(_State.queue.get(timeout=_IDLE_SECONDS))
-    with _State.lock:
-        _State.threads -= 1
 
 
 def _attempt(task: Task) -> None:
@@ -94,8 +75,7 @@ class Run(Task):
 
 class _State:
     lock = threading.RLock()  # the collector may drop a file's runs at any moment
-    queue: SimpleQueue[Task] = SimpleQueue()
-    threads = 0
+    readers = Executor(THREADS)
     runs: OrderedDict[Run, Held] = OrderedDict()  # noqa: RUF012
     size = 0
 
@@ -160,7 +140,7 @@ class Held:
 
 
 def _in_child() -> None:
-    _State.lock, _State.queue, _State.threads = threading.RLock(), SimpleQueue(), 0
+    _State.lock, _State.readers = threading.RLock(), Executor(THREADS)
     for run, owner in list(_State.runs.items()):
         if run.work:  # one of the parent's threads may hold its lock
             owner._drop(run)

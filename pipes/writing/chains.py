@@ -21,7 +21,7 @@ from ..formats.arrow.in_memory import rows_of_table, with_own_bytes
 from ..stages.item_fields import classes_of
 from ..stages.node import Node, rewrite
 from ..stages.sources import Items, Read
-from ..stages.split import SplitByRank
+from ..stages.split import SplitByRank, rank_split
 from .inputs import ArraySource, ChainSource, IndexedSource, ListSource, StreamSource
 from .parallel import with_parallel_maps
 
@@ -68,7 +68,7 @@ def source_of(
 
 def has_open_split(samples: Any) -> bool:
     """True for a pipe on several ranks whose `split_by_rank()` does not name a rank."""
-    split = samples._chain.rank_split if isinstance(samples, Runner) else None
+    split = rank_split(samples._chain) if isinstance(samples, Runner) else None
     return split is not None and split.rank is None and ranks.several()
 
 

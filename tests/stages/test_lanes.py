@@ -90,13 +90,12 @@ def test_the_loss_curve_survives_a_change_of_ranks(data):
     assert losses([(4, 5), (3, 9), (12, 14)]) == pytest.approx(alone, rel=1e-9)
 
 
-def test_another_global_batch_warns_and_gives_the_unseen_samples(data):
+def test_another_global_batch_gives_the_unseen_samples(data):
     def valid(ranks):
         return [number for step in steps(ranks) for number, _, ok in step if ok]
 
     seen = valid([run(build(data, rank, 3, batch=9))[:5] for rank in range(3)])
-    with pytest.warns(UserWarning, match="global batch of 9, and this run of 36"):
-        pipes = restored(data, 4, build(data, 0, 3, batch=9).checkpoint(0, 5))
+    pipes = restored(data, 4, build(data, 0, 3, batch=9).checkpoint(0, 5))
     state = pipes[0].checkpoint(0, 7)
     seen += valid([run(pipe)[:2] for pipe in pipes])
     seen += valid(map(run, restored(data, 3, state)))
@@ -155,18 +154,6 @@ def split(**options):
 def test_what_would_change_the_steps_is_refused(make):
     with pytest.raises(sp.UsageError, match="lanes="):
         make()
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: split().decode(on_error="replace"),
-        lambda: split().batch(2).random_map(lambda batch, rng: batch),
-    ],
-)
-def test_what_would_change_some_values_warns(make):
-    with pytest.warns(UserWarning, match="despite lanes="):
-        list(make())
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": None, "in_order": False}])

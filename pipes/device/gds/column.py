@@ -113,7 +113,7 @@ class DeviceColumn(Column):
     def changes(self, count: int) -> Ints:
         return self.source.changes(count)
 
-    def stack(self, take: _Take, start: int, stop: int, size: int) -> Any:
+    def read_batch(self, take: _Take, start: int, stop: int, size: int) -> Any:
         """The samples from `start` to `stop`, of a caller that takes `size` at a time."""
         self.reader.check_process()
         finish = take.early.pop((start, stop), None) or self.reader.start(take.plan(start, stop))
@@ -164,10 +164,10 @@ class OnDevice(Lazy):
         step = min(max(1, _READ_BYTES // self.column.sample_bytes), _MAX_ROWS)
         for start in range(0, len(self), step):
             part = self.start + start, min(self.start + start + step, self.stop)
-            yield from self.column.stack(self.take, *part, step)
+            yield from self.column.read_batch(self.take, *part, step)
 
     def stack(self) -> Any:
-        return self.column.stack(self.take, self.start, self.stop, len(self))
+        return self.column.read_batch(self.take, self.start, self.stop, len(self))
 
     def prefetch(self) -> bool:
         # Direct reads pass the page cache by, so filling it would read their bytes twice.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..._util.arrays import Ints, Keys
 from ...codecs import is_image
-from ...core.dataset import Column, Dataset
+from ...core.dataset import Column, Dataset, Selection
 from ...core.field import UNKNOWN, FieldSpec
 from ...core.lazy import Computed, Lazy, Listed, Numbers
 from ...errors import DataError
@@ -24,13 +24,13 @@ from ..not_data import check_not_pointer
 class ValueColumn(Column):
     """Values that are held in memory: an array of numbers, or a list of anything."""
 
-    values: NDArray[Any] | Sequence[Any]
+    held: NDArray[Any] | Sequence[Any]
     spec: FieldSpec = UNKNOWN
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        if isinstance(self.values, np.ndarray):
-            return Numbers(self.values[ids])
-        values = Computed(Numbers(ids), self.values.__getitem__)
+        if isinstance(self.held, np.ndarray):
+            return Numbers(self.held[ids])
+        values = Computed(Numbers(ids), self.held.__getitem__)
         return Listed(values) if self.spec.ragged else values
 
 
@@ -44,7 +44,10 @@ class FileColumn(Column):
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return _Contents(self, ids)
+        return _Contents(self, ids, keys)
+
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        return map(self._read, ids.tolist())
 
     def path(self, sample: int) -> str:
         return os.path.join(self.root, os.fsdecode(self.names[sample]))
@@ -63,18 +66,8 @@ class FileColumn(Column):
 
 
 @dataclass(frozen=True)
-class _Contents(Lazy):
+class _Contents(Selection):
     column: FileColumn
-    ids: Ints
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return _Contents(self.column, self.ids[start:stop])
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.column._read, self.ids.tolist())
 
     def seekable(self) -> Lazy:
         return Computed(Numbers(self.ids), lambda sample: Source(Path(self.column.path(sample))))

@@ -6,7 +6,7 @@ import io
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from ...core.bad import BAD, BadSampleError
 from ...core.collate import to_tensor
 from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
-from ...core.lazy import MISSING, Lazy
+from ...core.lazy import MISSING
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
@@ -61,7 +61,7 @@ def open_jsonl(
     bad = sum(summary.bad for summary in summaries)
     table = _LineReader(shards, starts, list(fields or kinds))
     if bad and not kinds:  # without a column, nothing else would read the bad lines and raise
-        list(_Values(_Field(table, "", FieldSpec()), np.arange(starts[-1])))
+        _Field(table, "", FieldSpec(ragged=True)).read(np.arange(starts[-1]))
     dtypes = {name: dtype_of(counts, int(starts[-1]) - bad) for name, counts in kinds.items()}
     columns: dict[str, Column] = {
         name: _Field(table, name, FieldSpec(ragged=True) if dtype is None else FieldSpec(dtype, ()))
@@ -147,35 +147,19 @@ class _Field(Column):
     name: str
     spec: FieldSpec
 
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return _Values(self, ids)
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        for start in range(0, len(ids), _PARSED):
+            values = self.table.values(self.name, ids[start : start + _PARSED])
+            yield from map(float, values) if self.spec.dtype == "f8" else values
 
-
-@dataclass(frozen=True)
-class _Values(Lazy):
-    field: _Field
-    ids: Ints
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return replace(self, ids=self.ids[start:stop])
-
-    def __iter__(self) -> Iterator[Any]:
-        field = self.field
-        for start in range(0, len(self), _PARSED):
-            values = field.table.values(field.name, self.ids[start : start + _PARSED])
-            yield from map(float, values) if field.spec.dtype == "f8" else values
-
-    def stack(self) -> Any:
-        values, spec = self.field.table.values(self.field.name, self.ids), self.field.spec
-        if spec.ragged:
+    def stack(self, ids: Ints, keys: Keys) -> Any:
+        values = self.table.values(self.name, ids)
+        if self.spec.ragged:
             return [None if value is MISSING else value for value in values]
-        return to_tensor(np.fromiter(values, spec.dtype, len(self)))
+        return to_tensor(np.fromiter(values, self.spec.dtype, len(ids)))
 
-    def prefetch(self) -> bool:
-        return self.field.table.locate(self.ids)[0].prefetch()
+    def prefetch(self, ids: Ints, keys: Keys) -> bool:
+        return self.table.locate(ids)[0].prefetch()
 
 
 def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, Any]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from ..._util.threads import for_each
 from ...codecs.video.frames import track_for
 from ...core.dataset import Column
 from ...core.field import FieldSpec
-from ...core.lazy import Lazy
 from ...errors import DataError, PipeError
 from ...storage import Files, Shard
 from ...storage.shard import is_local
@@ -59,8 +57,27 @@ class Camera(Column):
         self._ends = self.seconds + lengths / info.fps if info.is_v3 else None
         self.is_local = is_local(info.folder)
 
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return _Moments(self, self._timestamps.take(ids, keys), place(self._starts, ids)[0])
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        for start in range(0, len(ids), _AT_ONCE):
+            part = slice(start, start + _AT_ONCE)
+            episodes, seconds = self._times(ids[part], keys[part])
+            if not self.is_local:  # or each of the decoder's threads would wait in turn
+                self.fetch(episodes, seconds, urgent=True)
+            yield from map(functools.partial(Moment, self), episodes.tolist(), seconds.tolist())
+
+    def prefetch(self, ids: Ints, keys: Keys) -> bool:
+        cached = self._timestamps.take(ids, keys).prefetch()
+        if self.is_local:  # a disk answers sooner than a frame is decoded
+            return cached
+        with contextlib.suppress(PipeError):
+            self.fetch(*self._times(ids, keys), urgent=False)
+        return False
+
+    def _times(self, ids: Ints, keys: Keys) -> tuple[Ints, NDArray[np.float64]]:
+        """Each frame's episode, and its second in that episode's video."""
+        episodes = place(self._starts, ids)[0]
+        stored = np.asarray(self._timestamps.take(ids, keys).stack(), np.float64).ravel()
+        return episodes, self.seconds[episodes] + stored
 
     def open(self, episode: int) -> tuple[str, Source]:
         """The path of an episode's video, and its bytes."""
@@ -98,38 +115,3 @@ class Moment(NamedTuple):
     episode: int
     second: float
     """The frame's time in the episode's video file."""
-
-
-@dataclass(frozen=True)
-class _Moments(Lazy):
-    camera: Camera
-    timestamps: Lazy
-    episodes: Ints
-
-    def __len__(self) -> int:
-        return len(self.episodes)
-
-    def slice(self, start: int, stop: int) -> _Moments:
-        return _Moments(self.camera, self.timestamps.slice(start, stop), self.episodes[start:stop])
-
-    def _seconds(self) -> NDArray[np.float64]:
-        stored = np.asarray(self.timestamps.stack(), np.float64).ravel()
-        return np.asarray(self.camera.seconds[self.episodes] + stored)
-
-    def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self), _AT_ONCE):
-            yield from self.slice(start, min(start + _AT_ONCE, len(self)))._read()
-
-    def _read(self) -> Iterator[Moment]:
-        seconds = self._seconds()
-        if not self.camera.is_local:  # or each of the decoder's threads would wait in turn
-            self.camera.fetch(self.episodes, seconds, urgent=True)
-        return map(functools.partial(Moment, self.camera), self.episodes.tolist(), seconds.tolist())
-
-    def prefetch(self) -> bool:
-        cached = self.timestamps.prefetch()
-        if self.camera.is_local:  # a disk answers sooner than a frame is decoded
-            return cached
-        with contextlib.suppress(PipeError):
-            self.camera.fetch(self.episodes, self._seconds(), urgent=False)
-        return False

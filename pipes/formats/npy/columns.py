@@ -14,7 +14,7 @@ from ...core.collate import as_list, has_tensor_type, to_tensor
 from ...core.columns import ArrayColumn, Arrays
 from ...core.dataset import Column
 from ...core.field import FieldSpec
-from ...core.lazy import Lazy, prefetch_all
+from ...core.lazy import prefetch_all
 from ...core.mixed import MixedColumn
 from ...memory import pool
 from ...storage import File, Spans
@@ -53,36 +53,20 @@ class PatchColumn(Column):
     each: int
     spec: FieldSpec
 
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return Patches(self, ids, keys)
-
-
-@dataclass(frozen=True)
-class Patches(Lazy):
-    column: PatchColumn
-    ids: Ints
-    keys: Keys
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return Patches(self.column, self.ids[start:stop], self.keys[start:stop])
-
-    def __iter__(self) -> Iterator[Any]:
-        for part in self._parts():
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        for part in self._parts(ids, keys):
             yield from part
 
-    def stack(self) -> Any:
-        return self.column.arrays.take(self.ids, self.keys).stack()
+    def stack(self, ids: Ints, keys: Keys) -> Any:
+        return self.arrays.take(ids, keys).stack()
 
-    def prefetch(self) -> bool:
-        return prefetch_all(self._parts())
+    def prefetch(self, ids: Ints, keys: Keys) -> bool:
+        return prefetch_all(self._parts(ids, keys))
 
-    def _parts(self) -> Iterator[Arrays]:
-        step = max(1, _PLANNED_RANGES // self.column.each)
-        for at in range(0, len(self), step):
-            yield self.column.arrays.take(self.ids[at : at + step], self.keys[at : at + step])
+    def _parts(self, ids: Ints, keys: Keys) -> Iterator[Arrays]:
+        step = max(1, _PLANNED_RANGES // self.each)
+        for at in range(0, len(ids), step):
+            yield self.arrays.take(ids[at : at + step], keys[at : at + step])
 
 
 @dataclass(frozen=True)
@@ -92,52 +76,37 @@ class StridedColumn(Column):
     chunks: ArrayChunks
     spec: FieldSpec
 
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return Strided(self, *self.chunks.corners(ids, keys))
-
-
-@dataclass(frozen=True)
-class Strided(Lazy):
-    column: StridedColumn
-    chunk: Ints
-    offset: Ints
-
-    def __len__(self) -> int:
-        return len(self.chunk)
-
-    def slice(self, start: int, stop: int) -> Lazy:
-        return Strided(self.column, self.chunk[start:stop], self.offset[start:stop])
-
-    def __iter__(self) -> Iterator[Any]:
-        chunks = self.column.chunks
-        for index, shape in enumerate(chunks.shapes(self.chunk).tolist()):
-            out = np.empty(shape, chunks.dtype.newbyteorder("="))
-            self._read(index, out)
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        chunk, offset = self.chunks.corners(ids, keys)
+        for index, shape in enumerate(self.chunks.shapes(chunk).tolist()):
+            out = np.empty(shape, self.chunks.dtype.newbyteorder("="))
+            self._read(chunk[index], offset[index], out)
             yield out
 
-    def stack(self) -> Any:
-        chunks = self.column.chunks
-        if self.column.spec.ragged or not has_tensor_type(chunks.dtype):
-            return as_list(list(self))
+    def stack(self, ids: Ints, keys: Keys) -> Any:
+        chunks = self.chunks
+        if self.spec.ragged or not has_tensor_type(chunks.dtype):
+            return as_list(list(self.values(ids, keys)))
         shape = chunks.shapes(slice(1))[0].tolist()
-        batch = pool.empty((len(self), *shape), chunks.dtype.newbyteorder("="))
-        for index, out in enumerate(batch):
-            self._read(index, out)
+        batch = pool.empty((len(ids), *shape), chunks.dtype.newbyteorder("="))
+        for chunk, offset, out in zip(*chunks.corners(ids, keys), batch, strict=True):
+            self._read(chunk, offset, out)
         return to_tensor(batch)
 
-    def prefetch(self) -> bool:
-        chunks = self.column.chunks
-        shapes, itemsize = chunks.shapes(self.chunk), chunks.dtype.itemsize
-        reach = ((shapes - 1) * chunks.strides[self.chunk]).sum(axis=1) + itemsize
+    def prefetch(self, ids: Ints, keys: Keys) -> bool:
+        chunks = self.chunks
+        chunk, offset = chunks.corners(ids, keys)
+        shapes, itemsize = chunks.shapes(chunk), chunks.dtype.itemsize
+        reach = ((shapes - 1) * chunks.strides[chunk]).sum(axis=1) + itemsize
         dense = np.flatnonzero(_is_dense(reach, shapes.prod(axis=1) * itemsize))
-        return Spans(chunks.files, chunks.file[self.chunk], self.offset, reach)[dense].prefetch()
+        return Spans(chunks.files, chunks.file[chunk], offset, reach)[dense].prefetch()
 
-    def _read(self, index: int, out: NDArray[Any]) -> None:
-        chunks, chunk = self.column.chunks, self.chunk[index]
+    def _read(self, chunk: int, offset: int, out: NDArray[Any]) -> None:
+        chunks = self.chunks
         file = chunks.files[int(chunks.file[chunk])]
         file.check()
         if out.size:
-            _copy(file, int(self.offset[index]), chunks.strides[chunk].tolist(), chunks.dtype, out)
+            _copy(file, int(offset), chunks.strides[chunk].tolist(), chunks.dtype, out)
 
 
 def _copy(

@@ -24,7 +24,7 @@ def _earlier(upstream: Node) -> Iterator[_Earlier]:
     for stage in reversed(linearize(upstream)[1]):
         if stage.name == "decode":
             yield _Earlier(getattr(stage, "fields", None) or {}, set(touched))
-        elif stage.runs_user_code and stage.name != "filter":
+        elif stage.functions and stage.name != "filter":
             touched.add(getattr(stage, "field", None))
 
 

@@ -19,6 +19,7 @@ from ...core.lazy import MISSING, Lazy, Record
 from ...core.plan import Applied, Context, Element, Plan, Rows
 from ...errors import DataError, UsageError
 from ..node import Node
+from ..split import SplitByRank
 from .bad_samples import ErrorCount, attempting
 from .field import DecodedField, overwrite
 from .samples import LinkedFields, SampleDecoder
@@ -31,7 +32,7 @@ class ValidMasks:
     """The fields of `split_by_rank(mask=)`, which must be false on a replacement."""
 
     def __init__(self, stage: Node, ctx: Context) -> None:
-        self.earlier = {s.mask for each in stage.nodes() if (s := each.rank_split) and s.mask}
+        self.earlier = {s.mask for s in stage.nodes() if isinstance(s, SplitByRank) and s.mask}
         self.later = ctx.mask
 
     def mark(self, item: dict[Any, Any], valid: bool) -> dict[Any, Any]:

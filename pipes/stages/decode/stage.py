@@ -19,8 +19,8 @@ from ...core.lazy import Lazy
 from ...core.plan import Applied, Context, Element, Plan, Rows
 from ...errors import UsageError
 from ..functions import Map
-from ..node import Node, Stage, node
-from ..traits import Traits
+from ..node import Stage, node
+from ..traits import Facts, Traits
 from .bad_samples import ErrorCount, attempting
 from .field import FieldDecoder
 from .following import followed_images, unseen_masks, with_earlier_targets
@@ -42,12 +42,16 @@ class Decode(Stage):
     tv_tensors: bool = field(default=False, compare=False)
 
     @property
-    def one_to_one(self) -> bool:
-        return self.on_error != "skip"
-
-    @property
-    def replaces(self) -> bool:
-        return self.on_error == "replace"
+    def facts(self) -> Facts:
+        replaces, one_to_one = self.on_error == "replace", self.on_error != "skip"
+        return Facts(
+            one_to_one=one_to_one,
+            keeps_lanes=one_to_one,
+            fixed=one_to_one and not replaces,
+            replaces=replaces,
+            draws=any(decoder.is_random for decoder in self._all_decoders()),
+            side_effects=replaces or self.allow_pickle,
+        )
 
     @property
     def functions(self) -> list[Any]:
@@ -59,14 +63,6 @@ class Decode(Stage):
                 yield from chosen.schedule.values()
             elif isinstance(chosen, Decoder):
                 yield chosen
-
-    @property
-    def may_run_early(self) -> bool:
-        return super().may_run_early and not self.allow_pickle
-
-    @property
-    def draws(self) -> bool:
-        return any(decoder.is_random for decoder in self._all_decoders())
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
@@ -97,12 +93,6 @@ class Decode(Stage):
         decoded = Measure(lambda column, at: measure.of(_DecodedColumn(column, decoder), at))
         return self.upstream.scan(name, ids, decoded)
 
-    def check(self, ctx: Context) -> None:
-        if self.replaces:
-            self._warn_in_lanes(
-                "a replacement comes from the rank's share. Put decode() before split_by_rank()."
-            )
-
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(self._for_upstream(ctx))
         decoder, threads = self._decoder(ctx), self._threads()
@@ -111,7 +101,7 @@ class Decode(Stage):
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
-            if self.replaces:
+            if self.facts.replaces:
                 return rows.with_items(ReplacedSamples(rows, positions, replacer))
             return rows.with_items(decoder.of_rows(rows, threads))
 
@@ -120,13 +110,13 @@ class Decode(Stage):
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         decoder, errors = self._decoder(ctx), ErrorCount(self.on_error, self.max_errors, ctx)
         decode = decoder if self.on_error == "raise" else attempting(decoder)
-        start, done = (state or (None, 0)) if self.replaces else (state, 0)
+        start, done = (state or (None, 0)) if self.facts.replaces else (state, 0)
         results = ordered_map(
             lambda element: (element, decode(element.item, element.key, element.origin)),
             self.upstream.stream(self._for_upstream(ctx), pass_index, start),
             self._threads(),
         )
-        if self.replaces:
+        if self.facts.replaces:
             elements = with_repeats(results, decoder, errors, ValidMasks(self, ctx), start)
             yield from itertools.islice(elements, done, None)
         else:
@@ -138,7 +128,7 @@ class Decode(Stage):
 
     def _for_upstream(self, ctx: Context) -> Context:
         """Ask for bad samples and for unread values, unless user code would meet them."""
-        users = [stage for stage in self.upstream.nodes() if stage.runs_user_code]
+        users = [stage for stage in self.upstream.nodes() if stage.functions]
         seen = {stage.field for stage in self.upstream.nodes() if isinstance(stage, Map)}
         seen |= {None for stage in users if not isinstance(stage, Map)}
         decoder = self._decoder(ctx)
@@ -167,9 +157,6 @@ class Decode(Stage):
         chosen = dict.fromkeys(sorted(left)) | chosen
         options = self.allow_pickle, key, self.tv_tensors, ctx.followed, ctx.drawn
         return SampleDecoder(chosen, traits.fields, traits.kinds, *options)
-
-    def advice(self, chain: Node) -> list[str]:
-        return ["Leave out threads=, so that it uses every core."] * (self.threads in (0, 1))
 
     def _threads(self) -> int:
         threads = fair_share() if self.threads is None else self.threads

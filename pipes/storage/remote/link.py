@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ..._util.background import is_abandoned
+from ..._util.executor import is_abandoned
 from ...errors import PipeError
 
 _CREDENTIALS = (

@@ -1,0 +1,119 @@
+"""The one pool of threads in a process, and executors that each borrow a few of them."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
+_LINGER = 1.0  # seconds for which a thread without work stays
+
+
+class Executor:
+    """Runs calls in their order, on up to `limit` threads of the pool. A call must not raise."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.closed = limit, False
+        self._calls: deque[Callable[[], object]] = deque()
+        self._lock = threading.RLock()  # the collector may submit, from a finalizer
+        self.running = 0
+
+    def submit(self, call: Callable[[], object]) -> None:
+        """Queue a call. RuntimeError if it needs a thread, and none may be started."""
+        with self._lock:
+            self._calls.append(call)
+            if self.running >= self.limit:
+                return
+            self.running += 1
+        try:
+            _pool.lend(self)
+        except RuntimeError:
+            with self._lock:
+                self.running -= 1
+                if not self.running:
+                    self._calls.clear()
+                    raise
+
+    def close(self) -> None:
+        """Drop the calls that have not begun."""
+        self.closed = True
+        self._calls.clear()
+
+    def run_all(self) -> None:
+        while call := self._next():
+            call()
+            del call  # it may hold a batch
+
+    def _next(self) -> Callable[[], object] | None:
+        with self._lock:
+            try:
+                return self._calls.popleft()
+            except IndexError:
+                self.running -= 1
+                return None
+
+
+class _Pool:
+    """Threads that sleep between jobs, since starting one costs as much as copying a megabyte."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Executor] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._idle = 0
+        self.serving: dict[int, Executor] = {}
+
+    def lend(self, executor: Executor) -> None:
+        with self._lock:
+            is_new = not self._idle
+            self._idle -= not is_new
+        if is_new:  # not under the lock: this waits for the thread, whose collector may want it
+            threading.Thread(target=self._serve, name="shardpipes-pool", daemon=True).start()
+        self._jobs.put(executor)
+
+    def _serve(self) -> None:
+        ident = threading.get_ident()
+        while True:
+            try:
+                self.serving[ident] = self._jobs.get(timeout=_LINGER)
+            except Empty:
+                with self._lock:
+                    if self._idle:
+                        self._idle -= 1
+                        return
+                continue
+            self.serving[ident].run_all()
+            del self.serving[ident]
+            with self._lock:
+                self._idle += 1
+
+
+_pool = _Pool()
+
+
+def is_abandoned() -> bool:
+    """Whether this thread works for an iteration that has ended, and so should give up waiting."""
+    executor = _pool.serving.get(threading.get_ident())
+    return executor.closed if executor else getattr(threading.current_thread(), "stopping", False)
+
+
+@atexit.register
+def _finish_calls() -> None:
+    # A daemon thread that is inside torch when the interpreter ends aborts the process.
+    for executor in list(_pool.serving.values()):
+        executor.close()
+    deadline = time.monotonic() + JOIN_TIMEOUT
+    while _pool.serving and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _after_fork() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_after_fork)
