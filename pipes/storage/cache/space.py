@@ -23,6 +23,10 @@ _LOW_WATER = 0.85  # evicting in bulk pays for the scan
 _HIGH_WATER = 0.97  # the room above it is for those who write while eviction runs
 _UNCOUNTED = 1 << 62
 _UNFINISHED_NANOSECONDS = 600 * 10**9  # a younger file may be that of a maker without locks
+_ADVANCE = 32 << 20
+
+_advances: dict[tuple[str, int, int], int] = {}
+"""By cache and process, the bytes that are counted and not yet written."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,13 @@ class Space:
         return f"{self.root}/{spread & 255:02x}/{key:032x}.{suffix}"
 
     def admit(self, size: int, allocate: Callable[[], None]) -> bool:
-        """Call `allocate`, which takes `size` bytes of the disk, if room can be made for them.
+        """Count `size` bytes that are about to be written, if room can be made for them.
 
-        It runs as they are counted, or an eviction's scan in between would take them off again.
+        Where eviction may run, `allocate` is called to take them from the disk as they are
+        counted. Otherwise its scan would take them off again.
         """
+        if self._from_advance(size):
+            return True
         full = False
 
         def attempt() -> bool:
@@ -67,6 +74,18 @@ class Space:
             if is_full(error):
                 warn_full(self.root)
             return False
+
+    def _from_advance(self, size: int) -> bool:
+        """While the cache is far from full, count in bulk: all writers would queue for its lock."""
+        key, step = (self.root, self.limit, os.getpid()), min(_ADVANCE, self.limit >> 10)
+        if size > step:
+            return False
+        left = _advances.pop(key, 0)  # a thread that comes meanwhile takes an advance of its own
+        with contextlib.suppress(OSError):
+            if left < size and self._count(step, self.limit // 2) <= self.limit // 2:
+                left += step
+        _advances[key] = _advances.pop(key, 0) + (left - size if left >= size else left)
+        return left >= size
 
     def remove(self, path: str, size: int | None = None) -> None:
         """Delete a file, if there is one. `size` is what was admitted for it."""

@@ -25,6 +25,7 @@ PIECE = 4 * SEGMENT
 """The longest request."""
 TABLE = 4096
 ABSENT = bytes(8)
+_BRIDGED = 256 << 10  # fetching this much again costs less than one more request
 
 
 def widen(start: int, stop: int, size: int) -> Range:
@@ -75,7 +76,10 @@ class Segments:
     def gaps(
         self, claim: dict[int, int], start: int, stop: int, *, verify: bool = False
     ) -> list[Range]:
-        """The runs of grains that are absent or, with `verify`, damaged. Renews the others."""
+        """What to fetch for the grains that are absent or, with `verify`, damaged.
+
+        The others count as used now.
+        """
         runs: list[Range] = []
         for low, high in cut(start, stop, SEGMENT):
             descriptor = claim[low // SEGMENT]
@@ -91,21 +95,25 @@ class Segments:
             for number, (first, last) in enumerate(cut(low, high, step)):
                 entry = slice(8 * number, 8 * number + 8)
                 if table[entry] == ABSENT or table[entry] != sound[entry]:
-                    runs.append((runs.pop()[0] if runs and runs[-1][1] == first else first, last))
+                    is_near = runs and first - runs[-1][1] < _BRIDGED
+                    runs.append((runs.pop()[0] if is_near else first, last))
         return runs
 
     def allocate(self, claim: dict[int, int], start: int, stop: int) -> bool:
-        """Take the disk's blocks for `write`, and tell whether the cache has room for them."""
+        """Take room in the cache for `write`, and tell whether there is any."""
         parts = list(cut(start, stop, SEGMENT))
 
         def take_blocks() -> None:
             for low, high in parts:
-                # On a full disk, touching a hole in a mapped table would kill the reader.
-                write_at(claim[low // SEGMENT], b"\0", TABLE - 1)
                 _allocate(claim[low // SEGMENT], TABLE + low % SEGMENT, high - low)
 
         size = stop - start + (start - stop) % GRAIN + TABLE * len(parts)
-        return self.cache.admit(size, take_blocks)
+        if not self.cache.admit(size, take_blocks):
+            return False
+        for descriptor in (claim[low // SEGMENT] for low, _ in parts):
+            # On a full disk, touching a hole in a mapped table would kill the reader.
+            write_at(descriptor, b"\0", TABLE - 1)
+        return True
 
     def write(self, claim: dict[int, int], start: int, data: memoryview) -> None:
         for low, high in cut(start, start + len(data), SEGMENT):

@@ -163,8 +163,9 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
     except BlockingIOError:
         raise
     except OSError as error:
-        if not is_full(error):  # otherwise the reader goes past the cache
+        if not is_full(error):
             raise job.source.cache.unusable(error) from error
+        job.source.cache.shrink()  # meanwhile the reader goes past the cache
 
 
 @functools.lru_cache(16_384)
