@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints, Keys, place
 from ..errors import UsageError
 from ..storage import Shard
+from ..storage.names import is_url
 from ..storage.shard import cache_bytes_of, held_bytes_of
 from .collate import to_array
 from .field import FieldSpec
@@ -195,7 +196,12 @@ class Dataset:
         """What shuffling and reading ahead need to know about the layout of the files."""
         hints = ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
         hints = replace(hints, stored_bytes=max(1, self.nbytes // max(len(self), 1)))
-        return replace(hints, held_bytes=held_bytes_of(self.shards[0])) if self.shards else hints
+        if not self.shards:
+            return hints
+        # A chunk is fetched whole in any case.
+        in_place = all(column.cache_bytes == math.inf for column in self.columns.values())
+        remote = in_place and is_url(self.shards[0].path)
+        return replace(hints, held_bytes=held_bytes_of(self.shards[0]), remote=remote)
 
     def only(self, fields: Sequence[str] | None) -> Dataset:
         """The same samples with just these fields."""

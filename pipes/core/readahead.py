@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from .._util import cgroups
 from .._util.arrays import Ints
+from ..storage.remote.file import joined_hints
 from .lazy import Lazy
 
 Job = Iterator[None]
@@ -38,6 +40,7 @@ _RANGE_BYTES = 32 << 10  # about what comes with a scattered range, to verify it
 
 _LONGEST_WINDOW = 1 << 21
 _PROBES = 8  # samples that tell whether a window is already in memory
+_HEAD_START = 1.0  # seconds, at most
 _REQUEST_RANGES = 1 << 15
 _REQUEST_BYTES = 64 << 20
 
@@ -70,6 +73,8 @@ class ReadHints:
     """How many plans give the items by turns. Each takes time of its own for every chunk."""
     held_bytes: float = math.inf
     """What each process may hold of its own, where no cache is shared between them."""
+    remote: bool = False
+    """Whether each read that nobody has asked for ahead costs a request of its own."""
     stored_bytes: int = 1
     """What an item takes in the files, with all of its fields."""
     window: int = 0
@@ -113,6 +118,7 @@ class ReadHints:
         stored = max(each.stored_bytes for each in hints)
         return ReadHints(
             stored_bytes=stored,
+            remote=any(each.remote for each in hints),
             window=max(each.window * each.stored_bytes for each in hints) // stored,
             block=min(each.block for each in hints),
             ranges=max(each.ranges for each in hints),
@@ -149,8 +155,23 @@ class ReadHints:
         return self.held_bytes / _HELD_CHUNKS / (self.nbytes + self.ranges * _RANGE_BYTES)
 
 
+def start_first(read_ahead: Callable[[Job], None], job: Job) -> None:
+    """Give `job` a head start. Reads that overtook it would cut its long requests into many."""
+    done = threading.Event()
+
+    def noted() -> Job:
+        try:
+            yield from job
+        finally:
+            done.set()
+
+    read_ahead(noted())
+    done.wait(_HEAD_START)
+
+
 def request_chunk(items: Lazy) -> Job:
-    items.prefetch()
+    with joined_hints():
+        items.prefetch()
     yield
 
 
@@ -162,6 +183,7 @@ def request_window(
         return
     ordered = np.sort(positions(np.arange(slots.start, slots.stop)))
     step = max(1, min(_REQUEST_RANGES // hints.ranges, _REQUEST_BYTES // hints.nbytes))
-    for start in range(0, len(ordered), step):
-        items(ordered[start : start + step]).prefetch()
-        yield
+    with joined_hints():
+        for start in range(0, len(ordered), step):
+            items(ordered[start : start + step]).prefetch()
+            yield

@@ -25,7 +25,7 @@ from .blocks import (
     within_runs,
 )
 from .plan import Context, Plan, Rows
-from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints, request_window
+from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints, request_window, start_first
 
 _FEWEST_BLOCKS = 256  # in a window and in a rank's share,
 _MOST_BLOCKS = 1024  # and up to these
@@ -115,7 +115,7 @@ def shuffle_windows(plan: Plan, ctx: Context, size: int, key: int) -> Plan:
     read_ahead = ctx.read_ahead if plan.hints.suit_window(size) else None
     latest = (-1, -1)
 
-    def enter(pass_index: int, window: int, start: int) -> None:
+    def enter(pass_index: int, window: int, start: int, due: bool = False) -> None:
         nonlocal latest
         if not read_ahead or window * size >= count or (pass_index, window) <= latest:
             return
@@ -126,10 +126,13 @@ def shuffle_windows(plan: Plan, ctx: Context, size: int, key: int) -> Plan:
             lambda slots: first + order_of(pass_index, window)(slots),
             lambda positions: plan.select(positions).items,
         )
-        read_ahead(job)
+        if due and plan.hints.remote:
+            start_first(read_ahead, job)
+        else:
+            read_ahead(job)
 
     def of_window(pass_index: int, window: int, slots: Ints) -> Ints:
-        enter(pass_index, window, int(slots.min()))
+        enter(pass_index, window, int(slots.min()), due=True)
         if slots.max() >= size // 2:
             enter(pass_index, window + 1, 0)
         return order_of(pass_index, window)(slots)

@@ -8,6 +8,7 @@ from ..errors import DataError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _WEB_URL = re.compile(r"(https?://)(?:[^/?#\s]*@)?([^?#\s]*)(?:[?#][^\s'\"]*)?", re.IGNORECASE)
+_LOGIN = re.compile(r"://[^/:@\s]*:[^/@\s]*@")
 COMMAND = "pipe:"
 SIGNATURE = re.compile(
     r"(x-amz-.*|x-goog-.*|.*signature|.*token|.*accesskeyid|googleaccessid|expires|policy"
@@ -47,7 +48,7 @@ def origin_of(url: str) -> str:
 def redact(text: str) -> str:
     """`text` as it may be shown: without logins, queries, or a command's other arguments."""
     text = without_queries(text)
-    return _redact_command(text) if text.startswith(COMMAND) else text
+    return _redact_command(text) if text.startswith(COMMAND) else _LOGIN.sub("://", text)
 
 
 def without_queries(text: str) -> str:

@@ -129,6 +129,18 @@ def test_a_rank_fetches_its_share_and_no_more(remote, data, workers):
     assert workers or len(remote.server.log) < 128  # far fewer requests than samples
 
 
+def test_the_fields_of_a_window_share_long_requests(tmp_path):
+    rng = np.random.default_rng(0)
+    fields = {name: rng.integers(0, 255, (400, 40_000), np.uint8) for name in "ab"}
+    sp.write_paged(fields, tmp_path / "set")
+    with file_server(tmp_path) as server:
+        shards = sp.list_shards(f"{server.url}/set", cache_dir=tmp_path / "cache")
+        assert epoch(chain(shards, buffer=400)) == epoch(
+            chain(sp.list_shards(tmp_path / "set"), buffer=400)
+        )
+    assert len(server.log) < 20 and server.fetched() < 33_000_000
+
+
 def test_the_second_epoch_fetches_nothing(remote):
     pipe = chain(remote.shards("large"))
     first = epoch(pipe, 2)

@@ -42,6 +42,12 @@ def test_headers_do_not_follow_a_redirect(server):
     assert server.log and not any("hush" in str(request.headers) for request in server.log)
 
 
+@pytest.mark.parametrize("scheme", ["s3", "ftp"])
+def test_a_login_in_the_name_of_a_bucket_is_refused_and_not_shown(server, scheme):
+    with pytest.raises(sp.UsageError, match=f"^{scheme}://bucket holds a login"):
+        sp.list_shards(f"{scheme}://me:hush@bucket/a.npy", storage_options=s3_options(server.url))
+
+
 def with_secrets(server):
     url, keys = f"{server.url}/bucket/a.npy", {**s3_options(server.url), "session_token": "hush"}
     return [

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from .views import Views
 T = TypeVar("T")
 
 _STRIDE = 32 * SEGMENT
+_MOST_GATHERED = 512 * SEGMENT
 _MOST_DAMAGED = 16  # a file that is wrong in so many places is wrong at its source
 
 
@@ -80,6 +82,15 @@ class RemoteFile(File):
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         """What is still queued when the calling thread ends is dropped."""
+        if (gathered := _gathering.hints) is None:
+            return self.hint(offsets, sizes)
+        gathered.setdefault(self, []).append((offsets, sizes))
+        _gathering.size += int(sizes.sum())
+        if _gathering.size > _MOST_GATHERED:
+            _send_hints()
+
+    def hint(self, offsets: Ints, sizes: Ints) -> None:
+        """`prefetch`, at once."""
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._views
             if runs := [run for run in runs if not (known and known.segments.renew(*run))]:
@@ -89,6 +100,7 @@ class RemoteFile(File):
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._views
             if runs := [run for run in runs if not (known and known.holds(*run))]:
+                _send_hints()
                 link.call("request", self._source, runs)
 
     def _fill(self, views: Views, start: int, out: Bytes) -> None:
@@ -96,6 +108,7 @@ class RemoteFile(File):
         for low, high in cut(start, stop, SEGMENT):
             part = views.view(low, high)
             if part is None and not fetched:
+                _send_hints()
                 link.call("fetch", self._source, *widen(low, stop, self.size))
                 part, fetched = views.view(low, high), True
             if part is None:  # the cache is too small, or too busy, to have held it until now
@@ -119,6 +132,35 @@ class RemoteFile(File):
             self._versioned = link.call("resolve", self._source)
             self._views = Views(self._versioned.segments())
         return self._views
+
+
+class _Gathering(threading.local):
+    hints: dict[RemoteFile, list[tuple[Ints, Ints]]] | None = None
+    size = 0
+
+
+_gathering = _Gathering()
+
+
+@contextlib.contextmanager
+def joined_hints() -> Iterator[None]:
+    """Hold back this thread's hints until the block ends, or the thread itself has to wait.
+
+    Fields are prefetched one by one, and their neighbouring bytes should share a request.
+    """
+    _gathering.hints, _gathering.size = {}, 0
+    try:
+        yield
+        _send_hints()
+    finally:
+        _gathering.hints = None
+
+
+def _send_hints() -> None:
+    if gathered := _gathering.hints:
+        _gathering.hints, _gathering.size = {}, 0
+        for file, parts in gathered.items():
+            file.hint(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class RemoteReader(io.BufferedReader):
@@ -177,5 +219,5 @@ class RemoteStream(io.RawIOBase):
         reach -= reach % SEGMENT
         start = max(self._hinted, end)
         if reach > start:
-            self.file.prefetch(np.array([start]), np.array([reach - start]))
+            self.file.hint(np.array([start]), np.array([reach - start]))
         self._run, self._hinted = self._run + size, max(start, reach)

@@ -25,7 +25,7 @@ PIECE = 4 * SEGMENT
 """The longest request."""
 TABLE = 4096
 ABSENT = bytes(8)
-_BRIDGED = 256 << 10  # fetching this much again costs less than one more request
+_BRIDGED = 64 << 10  # fetching this much again costs less than one more request
 
 
 def widen(start: int, stop: int, size: int) -> Range:
