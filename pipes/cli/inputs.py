@@ -100,6 +100,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--dotted-keys", action="store_true", help="tar: a key ends at the last dot, not the first")
     add("--allow-pickle", action="store_true", help="MDS: load pickled fields, if you trust them")
     add("--rows", action="store_true", help="lines of text are samples, not a list of files")
+    add("--columns", type=options.names, metavar="A,B", help="CSV: the columns, without a header")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="CSV: the decimal mark, . or ,")
+    add("--quotes", action=argparse.BooleanOptionalAction, help="CSV: whether quotes enclose cells")
     add = parser.add_argument_group("folders of images").add_argument
     add(
         "--extra-extensions", type=options.names, default=(), metavar=".A,.B", help="take these too"
@@ -174,6 +177,9 @@ def _open_shards(args: argparse.Namespace) -> Input:
         "stacked": False if args.file_per_sample else None,
         "dtype": args.dtype,
         "dotted_keys": args.dotted_keys or None,
+        "columns": args.columns,
+        "decimal": args.decimal,
+        "quotes": args.quotes,
         "delimiter": args.delimiter,
         "encoding": args.encoding,
         "allow_pickle": args.allow_pickle or None,

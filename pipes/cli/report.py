@@ -11,9 +11,12 @@ from tqdm import tqdm
 _SHOWN_RANGES = 8
 # The library's messages name Python's arguments, which are options here.
 _FLAGS = {
+    r", or types=\{.*\} if they are text": lambda m: "",
     r"\b(overwrite|append|allow_pickle|dotted_keys)=True": lambda m: "--" + m[1].replace("_", "-"),
     r"\bstacked=False": lambda m: "--file-per-sample",
-    r"\b(fields|dtype)=(?=[ ,.;]|$)": lambda m: f"--{m[1]}",
+    r"\b(fields|dtype|columns|delimiter)=(?=[ ,.;]|$)": lambda m: f"--{m[1]}",
+    r"\bdecimal=('.')": lambda m: f"--decimal {m[1]}",
+    r"\bquotes=(True|False)": lambda m: "--quotes" if m[1] == "True" else "--no-quotes",
     r"\btypes=\{'([^']*)': '([^']*)'\}": lambda m: f"--type '{m[1]}={m[2]}'",
     r"\b(set|raise) (max_side|shard_bytes)": lambda m: f"{m[1]} --{m[2].replace('_', '-')}",
     r"Convert it with encode=\{.*: fn\}": lambda m: "Leave it out with --fields",

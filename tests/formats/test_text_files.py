@@ -192,3 +192,7 @@ def test_the_commands_take_rows_and_lines():
     assert list(sp.open_dataset("out")) == ROWS
     saved("a.txt", TEXT)
     assert "OK: 4 samples" in run("verify a.txt").out and "text" in run("info a.txt --rows").out
+    saved("b.csv", "a;b\n1,200;x\n")
+    assert "Pass --decimal ',' or --decimal '.'" in run("info b.csv --rows", 2).err
+    run("convert b.csv other --rows --decimal ,")
+    assert list(sp.open_dataset("other")) == [{"a": 1.2, "b": "x"}]
