@@ -132,7 +132,7 @@ def map_arrays(workload: Workload, folder: Path) -> dict[str, np.ndarray]:
 
 def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workload]:
     """The workloads by name. Quick ones are far too small to be compared with published figures."""
-    files = _photos_in(photos or _draw_photos(data / "drawn"))[:4096]
+    files = photo_files(data, photos)
     records = {"image": ("uint8", (32, 32, 3)), "label": ("int64", ())}
     latents = {"text": ("float16", (77, 768)), "latent": ("float16", (4, 64, 64))}
     full = [
@@ -163,6 +163,11 @@ def workloads(data: Path, photos: Path | None, quick: bool) -> dict[str, Workloa
 def _folder_name(workload: Workload) -> str:
     content = repr([workload.arrays, [(p.name, p.stat().st_size) for p in workload.photos]])
     return f"{workload.name}-{workload.count}-{xxhash.xxh32_hexdigest(content.encode())}"
+
+
+def photo_files(data: Path, photos: Path | None) -> tuple[Path, ...]:
+    """The photos in a folder, or else drawn ones."""
+    return _photos_in(photos or _draw_photos(data / "drawn"))[:4096]
 
 
 def _photos_in(folder: Path) -> tuple[Path, ...]:

@@ -1,0 +1,1 @@
+"""Ordinary jobs, each beside the plain code that a user would write in its place."""
