@@ -22,6 +22,7 @@ from .planning import PlanningMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import Decoders, OnError
 from .stages.files import whole_files
+from .stages.map_batches import MapBatches
 from .stages.node import Node
 from .stages.reindex import IndexedStage, Reindex
 from .stages.sources import ShardList
@@ -360,6 +361,33 @@ class Pipe(PlanningMethods):
         names = (unchanged,) if isinstance(unchanged, str) else tuple(unchanged)
         options: dict[str, Any] = {"seed_globals": seed_globals, "kept_fields": names}
         return self._then(functions.Map(self._chain, fn, field, threads, **options))
+
+    def map_batches(
+        self,
+        fn: Callable[[Any], Any],
+        size: int | None = None,
+        *,
+        fields: Sequence[str] | None = None,
+    ) -> Self:
+        """`fn(columns)` for many samples at a time. The items stay samples.
+
+        Args:
+            fn: From a dict of columns, as `batch` makes it, to a dict of tensors, arrays or lists
+                with as many rows. It must keep no state, and no row may depend on the others.
+            size: The most samples in a call. In an indexed chain, a call never spans two batches.
+                By default it has one batch, or 256 samples if no `batch` follows.
+            fields: Give `fn` only these fields. Its result replaces them, and the others stay.
+
+        >>> import shardpipes as sp
+        >>> samples = sp.from_iterable([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}])
+        >>> list(samples.map_batches(lambda columns: {"y": columns["x"] * 10}, fields=["x"]))
+        [{'name': 'a', 'y': 10}, {'name': 'b', 'y': 20}]
+        """
+        size = None if size is None else check_int("size", size)
+        names = None if fields is None else (fields,) if isinstance(fields, str) else (*fields,)
+        if names == ():
+            raise UsageError("fields names no field; leave it out to give the function all")
+        return self._then(MapBatches(self._chain, check_callable("map_batches()", fn), size, names))
 
     def random_map(
         self,
