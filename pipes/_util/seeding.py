@@ -7,9 +7,11 @@ draws later is caught by the iteration, which then starts again from that item, 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +25,17 @@ T = TypeVar("T")
 
 ALL = frozenset(rng.name for rng in global_rng.global_generators())
 _WATCHED_CALLS = 8
+_collected: ContextVar[list[Seeder]] = ContextVar("seeders")
+
+
+@contextlib.contextmanager
+def collected_seeders() -> Iterator[list[Seeder]]:
+    """List the seeders that this thread makes meanwhile, to ask them whether a chain draws."""
+    token = _collected.set(seeders := [])
+    try:
+        yield seeders
+    finally:
+        _collected.reset(token)
 
 
 class _Session(NamedTuple):
@@ -44,6 +57,7 @@ class Seeder:
     def __init__(self, functions: Sequence[Any], root: int, drawn: Set[str] = frozenset()) -> None:
         self._functions, self._root, self._drawn = functions, root, drawn
         self._watched = _WATCHED_CALLS
+        _collected.get([]).append(self)
         self.active = bool(functions)
         """Whether calls still need seeding. If not, the caller may bypass this object."""
 

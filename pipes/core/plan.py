@@ -49,6 +49,8 @@ class Context:
     """Gives the same items other random draws, for a stage that repeats them."""
     batch_size: int | None = None
     """Of the next `batch`, for a source that is asked for several items at once."""
+    fixed_groups: bool = False
+    """Whether the same items are selected together with any workers, as they are by the writer."""
     in_blocks: bool = False
     """Whether `shuffle_shards` follows, so that a stage that draws may keep neighbours together."""
     peers: Callable[[int], Ints] | None = None

@@ -101,7 +101,7 @@ def from_paths(paths: list[str], columns: dict[str, ValueColumn]) -> Dataset:
     # Whole paths may differ between the machines of one job.
     shared = os.path.commonpath([min(paths), max(paths)])
     digest = xxhash.xxh3_64(ascii([path[len(shared) :].lstrip("/") for path in paths]).encode())
-    for v in (column.values for column in columns.values()):
+    for v in (column.held for column in columns.values()):
         digest.update(v.tobytes() if isinstance(v, np.ndarray) else ascii(v).encode())
     root = os.path.dirname(shared)
     names = [path[len(root) :].lstrip("/") for path in paths]

@@ -15,10 +15,10 @@ _WHOLE_FILE = struct.Struct("hh28x")  # a `struct flock` of some type, with all 
 
 
 @contextlib.contextmanager
-def locked(path: str, *, wait: bool = True) -> Iterator[int]:
+def locked(path: str, *, wait: bool = True, shared: bool = False) -> Iterator[int]:
     """Open or create `path`, locked against every thread and process, and against eviction.
 
-    Without `wait`, a lock that is taken raises BlockingIOError.
+    Without `wait`, a lock that is taken raises BlockingIOError. Several may hold a `shared` one.
     """
     while True:
         try:
@@ -27,7 +27,8 @@ def locked(path: str, *, wait: bool = True) -> Iterator[int]:
             make_private(os.path.dirname(path))
             continue
         try:
-            lock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            lock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
             if _is_at(descriptor, path):
                 yield descriptor
                 return
