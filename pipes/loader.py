@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from ._util.background import ahead
 from ._util.randomness import derive
 from ._util.validate import check_batch_operations, check_int
 from .device.mover import Mover, as_device
+from .epochs.callers import is_lightning
 from .epochs.iteration import NEEDS_WORKER_SPLIT
+from .epochs.position import Position
 from .epochs.runner import Runner
 from .errors import UsageError
 from .stages.split import rank_split
@@ -32,7 +35,7 @@ def make_loader(
     device: str | torch.device | None,
     then: BatchOperation | Sequence[BatchOperation] | None,
     options: dict[str, Any],
-) -> DataLoader[Any]:
+) -> Loader:
     if check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(num_workers))
     if num_workers and pipe._chain.traits.moved:
@@ -46,7 +49,7 @@ def make_loader(
     }
     if settings["batch_size"] is None:
         settings.setdefault("collate_fn", _unchanged)
-    loader = _Loader(pipe, num_workers=num_workers, **settings)
+    loader = Loader(pipe, num_workers=num_workers, **settings)
     loader.device = None if device is None else as_device(device)
     loader.then = [] if then is None else check_batch_operations("then=", then)
     if loader.then:
@@ -117,8 +120,8 @@ def _locked(items: Iterator[Any], lock: threading.Lock) -> Iterator[Any]:
         del item  # so that its memory can serve the next
 
 
-class _Loader(DataLoader[Any]):
-    """A DataLoader with a true length, which can copy its items to a device and change them."""
+class Loader(DataLoader[Any]):
+    """A DataLoader with a true length and a state, which can move its items and change them."""
 
     device: torch.device | None = None
     then: Sequence[BatchOperation] = ()
@@ -135,7 +138,35 @@ class _Loader(DataLoader[Any]):
         round_up = 0 if self.drop_last else self.batch_size - 1
         return sum((share + round_up) // self.batch_size for share in shares)
 
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next item."""
+        return self._position.now()[0]
+
+    @property
+    def step(self) -> int:
+        """How many items of that epoch have been handed over."""
+        return -(-self._position.now()[1] // self._position.unit)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the items that were handed over. It is the same on every rank."""
+        # Lightning takes items ahead, so the pipe follows Lightning's own count.
+        return {} if is_lightning() else self._position.save(*self._position.now())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from a `state_dict` or a pipe's `checkpoint`, also on other ranks or workers."""
+        if not is_lightning():
+            self._position.load(state)
+
+    @cached_property
+    def _position(self) -> Position:
+        pipe: Any = self.dataset
+        return Position(pipe, self.num_workers, self.batch_size)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._position.counted(self._changed)
+
+    def _changed(self) -> Iterator[Any]:
         items = self._moved()
         if not self.then:
             return items

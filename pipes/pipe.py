@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
-from ._util.validate import check_callable, check_choice, check_int, check_seed
+from ._util import ranks
+from ._util.validate import check_callable, check_choice, check_int, check_seed, is_a
 from .codecs import ByEpoch, Decoder
 from .codecs.targets.kinds import Target
 from .core.collate import Collate
 from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
+from .diagnosis.trace import Location, trace
+from .epochs.counter import Start
 from .errors import UsageError
-from .loader import BatchOperation, make_loader
+from .loader import BatchOperation, Loader, make_loader
 from .planning import PlanningMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import Decoders, OnError
@@ -29,6 +31,7 @@ from .stages.sources import ShardList
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Pipe(PlanningMethods):
@@ -73,7 +76,7 @@ class Pipe(PlanningMethods):
         mask: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        group: ProcessGroup | None = None,
+        group: ProcessGroup | DeviceMesh | None = None,
         lanes: int | None = None,
     ) -> Self:
         """This rank's share.
@@ -88,7 +91,7 @@ class Pipe(PlanningMethods):
             mask: The name of a boolean field to add, which is false on repeats.
             rank: With `world_size`, this process's place.
             world_size: The number of ranks.
-            group: The process group to take both from, such as the data-parallel one.
+            group: The data-parallel process group, or a `DeviceMesh` of the data-parallel axes.
             lanes: Cut the data into this many shares, and deal those to the ranks. At one global
                 batch size, each step then has the same samples and random draws on any number
                 of ranks that divides `lanes`. The remainder is that of `lanes` ranks.
@@ -100,12 +103,11 @@ class Pipe(PlanningMethods):
         check_choice("remainder", remainder, None, "pad", "drop", "keep")
         if mask is not None and not isinstance(mask, str):
             raise UsageError(f"mask must be the name of a field, such as 'valid', not {mask!r}")
-        if rank is not None or world_size is not None:
-            if rank is None or world_size is None or group is not None:
-                raise UsageError("pass both rank and world_size, or else group, or none of them")
-            rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
-            if rank >= world_size:
-                raise UsageError(f"rank must be below world_size={world_size}, not {rank}")
+        if (place := _checked_place(rank, world_size)) and group is not None:
+            raise UsageError("pass both rank and world_size, or else group, or none of them")
+        if is_a(group, "torch.distributed.device_mesh", "DeviceMesh"):
+            place, group = ranks.of_mesh(group), None
+        rank, world_size = place or (None, None)
         lanes = None if lanes is None else check_int("lanes", lanes, most=split.MOST_LANES)
         by_default = remainder is None and mask is None and lanes is None
         stage = split.SplitByRank(
@@ -498,11 +500,12 @@ class Pipe(PlanningMethods):
         device: str | torch.device | None = None,
         then: BatchOperation | Sequence[BatchOperation] | None = None,
         **kwargs: Any,
-    ) -> DataLoader[Any]:
+    ) -> Loader:
         """A DataLoader that yields this pipe's items as they are, from persistent workers.
 
         Without workers, a thread makes the next items while your step runs, unless the chain runs
-        code of your own. For that, add `prefetch`.
+        code of your own. For that, add `prefetch`. The loader's `state_dict` and `load_state_dict`
+        save and restore its position, which its `epoch` and `step` show.
 
         Args:
             num_workers: How many worker processes to use. More than one needs `split_by_worker`.
@@ -558,8 +561,42 @@ class Pipe(PlanningMethods):
         ctx = self._coming()
         return check(self._chain, ctx, ctx.epoch, world, workers)
 
+    def trace(
+        self, epoch: int, step: int, *, rank: int | None = None, world_size: int | None = None
+    ) -> list[Location]:
+        """Where each sample or packed document of a step is stored. Nothing is read.
+
+        Each entry has a `path`, an `index` in its dataset, a `row` in its file, and the name of
+        its `source` in a `mix`. After a restore, steps are those of the restored run.
+
+        Args:
+            epoch: From 0.
+            step: From 0, within the epoch.
+            rank: With `world_size`, the rank whose step it is. By default, this one.
+            world_size: The number of ranks.
+
+        >>> import shardpipes as sp
+        >>> pipe = sp.from_iterable(range(8)).split_by_rank().batch(2)
+        >>> [sample.index for sample in pipe.trace(0, 1, rank=1, world_size=2)]
+        [6, 7]
+        """
+        start = Start(check_int("epoch", epoch, 0), check_int("step", step, 0), None)
+        ctx = replace(self._context(), epoch=epoch, rank=_checked_place(rank, world_size))
+        return trace(self._chain, ctx, start._replace(restored=self._counter.upcoming().restored))
+
     def _choose_files(self, files: ShardList, chosen: Any, stage: Node) -> Self:
         if files.by_field is not None or not chosen:
             problem = "cannot keep aligned files aligned" if chosen else "leaves no file"
             raise UsageError(f"{stage.call()} {problem} after {self!r}; change it or the source")
         return self._then(replace(files, items=chosen), stage.call())
+
+
+def _checked_place(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    if rank is None and world_size is None:
+        return None
+    if rank is None or world_size is None:
+        raise UsageError("pass both rank and world_size, or none of them")
+    rank, world_size = check_int("rank", rank, 0), check_int("world_size", world_size)
+    if rank >= world_size:
+        raise UsageError(f"rank must be below world_size={world_size}, not {rank}")
+    return rank, world_size

@@ -22,6 +22,7 @@ from .stages.bucket import Bucket, equal_buckets, similar_buckets
 from .stages.calls import typed_call
 from .stages.choose import Sample, Select, mask_of, split_parts
 from .stages.durations import seconds_of
+from .stages.hashing import hashed_parts
 from .stages.node import Node, Stage, rebase
 from .stages.pack import Pack
 from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers
@@ -101,6 +102,7 @@ class PlanningMethods(ReaderMethods):
         seed: int = 0,
         by: Values | None = None,
         stratify: Values | None = None,
+        key: Values | None = None,
     ) -> list[P]:
         """Pipes that share no item and together hold all, the same in every epoch.
 
@@ -109,6 +111,8 @@ class PlanningMethods(ReaderMethods):
             seed: Decides the split. `with_seed` does not change it.
             by: A field, or a value for each item. Items with one value stay together.
             stratify: Likewise. Each pipe gets its share of the items with each value.
+            key: Likewise, of integers or text. A hash of the value alone decides an item's pipe,
+                so it stays there when others are added or removed. The shares are approximate.
 
         >>> import shardpipes as sp
         >>> train, val = sp.from_iterable(range(10)).random_split([0.8, 0.2])
@@ -122,8 +126,15 @@ class PlanningMethods(ReaderMethods):
         fixed, _ = self._fixed_part("random_split")
         seed = check_int("seed", seed, None)
         group, stratum = (None if v is None else labels_of(fixed, v) for v in (by, stratify))
-        parts = split_parts(fixed, shares.tolist(), derive(seed, "random_split"), group, stratum)
-        given = {"fractions": shares.tolist(), "seed": seed, "by": _named(by)}
+        if key is None:
+            parts = split_parts(
+                fixed, shares.tolist(), derive(seed, "random_split"), group, stratum
+            )
+        elif by is None and stratify is None:
+            parts = hashed_parts(fixed, shares.tolist(), derive(seed, "random_split"), key)
+        else:
+            raise UsageError("key= keeps equal values together by itself; remove by= and stratify=")
+        given = {"fractions": shares.tolist(), "seed": seed, "by": _named(by), "key": _named(key)}
         text = typed_call(PlanningMethods.random_split, {**given, "stratify": _named(stratify)})
 
         def part(number: int) -> P:

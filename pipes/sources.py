@@ -19,11 +19,13 @@ from .formats.files.zipped import IN_ZIP, ZippedTree
 from .formats.registry import find_sources
 from .pipe import Pipe
 from .stages.combine import Concat
-from .stages.mix import Mix, check_weights
+from .stages.mix import Mix, check_weights, ordered_weights
 from .stages.node import Node
 from .stages.sources import Items, Iterated, Read, ShardList
 from .stages.split import SplitByWorker
 from .stages.zip import Zip
+
+Weights = Sequence[float] | Mapping[str, float]
 
 
 def list_shards(
@@ -218,25 +220,30 @@ def _own_splits(items: Any, said: str | None) -> frozenset[str]:
 
 
 def mix(
-    pipes: Sequence[Pipe],
-    weights: Sequence[float] | Mapping[int, Sequence[float]] | None = None,
+    pipes: Sequence[Pipe] | Mapping[str, Pipe],
+    weights: Weights | Mapping[int, Weights] | None = None,
     *,
     length: int | None = None,
     until: Literal["first", "all"] = "first",
     seed: int | None = None,
+    source_field: str | None = None,
 ) -> Pipe:
     """Items drawn from several pipes by a seeded schedule. Split every input, or the mix.
 
     Args:
-        pipes: The inputs.
-        weights: The share of each input; by default, its length. A dict is a schedule, from a
-            count of items to the weights from there on. Each input goes on where it was.
+        pipes: The inputs, as a list or by name. A restore continues named inputs where they were,
+            also after others are added, removed or weighted anew.
+        weights: The share of each input, as a list or by name; by default, its length. A schedule
+            is a dict from a count of items to the weights from there on.
         length: The items of a pass, in place of `until`. Inputs cycle as often as that takes.
         until: "first" ends when an input runs out; "all" cycles the shorter ones until every
             input has been seen whole.
         seed: By default, the chain's seed.
+        source_field: Add the name of each item's input as this field.
 
     >>> import shardpipes as sp
+    >>> sp.mix({"web": sp.from_iterable([{"x": 1}])}, source_field="corpus").peek()
+    {'x': 1, 'corpus': 'web'}
     >>> sorted(sp.mix([sp.from_iterable([0] * 3), sp.from_iterable([1] * 9)], [3, 1]))
     [0, 0, 0, 1, 1]
     >>> list(sp.mix([sp.from_iterable(list("abc")), sp.from_iterable(list("XY"))],
@@ -244,10 +251,26 @@ def mix(
     ['a', 'b', 'X', 'Y', 'X', 'c', 'a']
     """
     check_choice("until", until, "first", "all")
+    names = None
+    if isinstance(pipes, Mapping):
+        if not all(isinstance(name, str) and name for name in pipes):
+            raise UsageError(f"the inputs of mix() need texts as names, not {list(pipes)!r:.80}")
+        names = tuple(sorted(pipes))  # so that the order of the dict changes nothing
+        pipes, weights = (
+            [pipes[n] for n in names],
+            None if weights is None else ordered_weights(weights, names),
+        )
+    if source_field is not None and not (names and isinstance(source_field, str)):
+        raise UsageError(
+            "source_field= names a field for the names of the inputs, as in "
+            "mix({'web': a, 'code': b}, source_field='corpus')"
+        )
     chains = _chains("mix", pipes)
     length = None if length is None else check_int("length", length)
     shares = None if weights is None else check_weights(weights, len(chains), length)
-    return _combined(Mix(chains, shares, until, check_seed(seed), length), pipes)
+    return _combined(
+        Mix(chains, shares, until, check_seed(seed), length, names, source_field), pipes
+    )
 
 
 def concat(pipes: Sequence[Pipe]) -> Pipe:

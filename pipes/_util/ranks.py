@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..errors import UsageError
 
 _MPI_LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
+_MODEL_AXES = ("tp", "cp", "pp", "tensor_parallel", "context_parallel", "pipeline_parallel")
 _STORE_TIMEOUT = timedelta(seconds=5)
 
 
@@ -47,6 +48,20 @@ def of_group(group: Any = None) -> tuple[int, int] | None:
     if (rank := dist.get_rank(group)) < 0:
         raise UsageError("this process is not in the group given to split_by_rank()")
     return rank, dist.get_world_size(group)
+
+
+def of_mesh(mesh: Any) -> tuple[int, int]:
+    """This process's rank among all of a `DeviceMesh`, and their number."""
+    for name in mesh.mesh_dim_names or ():
+        if name in _MODEL_AXES and mesh[name].size() > 1:
+            raise UsageError(
+                f"the ranks along the axis {name!r} hold parts of one model, and need equal "
+                "batches. Give split_by_rank() only the data-parallel axes, as in mesh['dp']."
+            )
+    members = mesh.mesh.flatten().tolist()
+    if dist.get_rank() not in members:
+        raise UsageError("this process is not in the mesh given to split_by_rank()")
+    return members.index(dist.get_rank()), len(members)
 
 
 def _under_accelerate(rank: int, world: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from .._util.randomness import derive
-from ..core.plan import Context
+from ..core.plan import Context, Plan
 from ..errors import DataError, UsageError
 from ..stages.node import Node, linearize
 from ..storage.remote.hub_catalog import moved_from
@@ -30,16 +30,30 @@ def chain_of_epoch(chain: Node, epoch: int, restored: dict[str, Any] | None) -> 
     return chain
 
 
-def save(
+def plan_of_epoch(
     chain: Node, ctx: Context, epoch: int, step: int, restored: dict[str, Any] | None
+) -> Plan:
+    """Plan the epoch of an indexed chain as it runs from `step` on."""
+    detour, chain = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
+    if detour and (elastic := ElasticLayout(chain, ctx)).is_on(detour, epoch, step):
+        chain = elastic.taking(detour)
+    return chain.plan(ctx)
+
+
+def save(
+    chain: Node,
+    ctx: Context,
+    epoch: int,
+    step: int,
+    restored: dict[str, Any] | None,
+    loader: list[Any] | None = None,
 ) -> dict[str, Any]:
+    """Make a checkpoint. `loader` holds the settings that its step depends on, if there are any."""
     detour, running = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
     progress = (
         ElasticLayout(running, ctx).progress(epoch, step, detour) if chain.traits.indexed else None
     )
     state = {
-        "epoch": epoch,
-        "step": step,
         **fingerprint(chain, ctx),
         "details": details(chain),
         "schedule": schedule_of(chain),
@@ -48,8 +62,15 @@ def save(
         "detour": detour,
         "migrated": restored and restored["migrated"],
         "bookmarks": ctx.bookmarks.saved(),
+        "loader": loader,
     }
-    return seal(json.loads(json.dumps(state)))
+    # torch.distributed.checkpoint needs the same keys in every state, however deep they are.
+    return seal({"epoch": epoch, "step": step, "pipe": json.dumps(state, separators=(",", ":"))})
+
+
+def contents(state: dict[str, Any]) -> dict[str, Any]:
+    """All entries of a checkpoint of any version, in one dict."""
+    return {**state, **json.loads(state.get("pipe", "{}"))}
 
 
 def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Detour | None:
@@ -67,9 +88,19 @@ def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Det
     return Detour(restored["epoch"], restored["step"], Progress(*restored["progress"]))
 
 
-def load(chain: Node, ctx: Context, state: Any) -> dict[str, Any]:
+def load(chain: Node, ctx: Context, state: Any, loader: list[Any] | None = None) -> dict[str, Any]:
     """Check that `state` is whole and is of this chain, and return the position in it."""
     state = unseal(state, "checkpoint", chain, ctx)
+    if state["step"] and state.get("loader") != loader:
+        theirs, ours = (
+            "a loader with num_workers={} and batch_size={}".format(*each) if each else "a pipe"
+            for each in (state.get("loader"), loader)
+        )
+        raise UsageError(
+            f"the checkpoint counts the steps of {theirs}, not those of {ours}. Load it into the "
+            "same loader, or use one from the end of an epoch. An indexed chain that ends with "
+            "batch() restores with any workers."
+        )
     return {name: state[name] for name in _POSITION}
 
 
@@ -99,6 +130,7 @@ def unseal(saved: Any, method: str, chain: Node, ctx: Context) -> dict[str, Any]
             f"this is not what pipe.{method}() returned, or it has been changed since. Use "
             "another, or pipe.resume(epoch, step)."
         )
+    saved = contents(saved)
     if address := moved_from(saved.get("hub", {}), shards_of(chain)):
         raise UsageError(
             f"the {method} is of another version of a dataset on the Hub, whose files have changed "

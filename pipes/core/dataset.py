@@ -166,8 +166,13 @@ class Dataset:
 
     def describe(self, sample: int) -> str:
         """Where a sample is stored, for an error message."""
+        path, row = self.locate(sample)
+        return f"{path}, sample {row} (number {sample} of the dataset)"
+
+    def locate(self, sample: int) -> tuple[str | None, int]:
+        """The file that holds a sample, if one does, and the sample's position in it."""
         shard, row = place(self.starts, np.array([sample]))
-        return f"{self.shards[shard[0]].path}, sample {row[0]} (number {sample} of the dataset)"
+        return self.shards[shard[0]].path if self.shards else None, row.item()
 
     def cost(self) -> tuple[int, int]:
         """Roughly how many byte ranges a few fields of one sample take, and its bytes."""

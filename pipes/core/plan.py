@@ -94,6 +94,30 @@ class Origin(NamedTuple):
         return self.describe(self.number)
 
 
+@dataclass(frozen=True)
+class Stored:
+    """Describes the samples of a dataset, and gives the file and the row of each."""
+
+    describe: Callable[[int], str]
+    locate: Callable[[int], tuple[str | None, int]]
+
+    def __call__(self, number: int) -> str:
+        return self.describe(number)
+
+
+@dataclass(frozen=True)
+class Derived:
+    """Describes items that are made of others, and gives the origins of those."""
+
+    inputs: Callable[[int], list[Origin]]
+    text: str = "{}"
+    """Has a place for the origin of the first input."""
+    source: str | None = None
+
+    def __call__(self, number: int) -> str:
+        return self.text.format(self.inputs(number)[0])
+
+
 class Element(NamedTuple):
     """One item of a stream, with what stages need to know about it."""
 
@@ -117,6 +141,15 @@ class Rows:
     def of(items: Lazy, keys: Ints | Keys, describe: Callable[[int], str], ids: Ints) -> Rows:
         origins = Computed(Numbers(ids), partial(Origin, describe))
         return Rows(items, keys.astype(np.uint64), origins)
+
+    def grouped(self, items: Lazy, keys: Ints | Keys, bounds: Ints, kind: str) -> Rows:
+        """Rows of `items`, each of which is made of these rows between two `bounds`."""
+
+        def inputs(number: int) -> list[Origin]:
+            return list(self.origins.slice(*bounds[number : number + 2].tolist()))
+
+        describe = Derived(inputs, f"the {kind} that starts with {{}}")
+        return Rows.of(items, keys, describe, np.arange(len(keys)))
 
     def with_items(self, items: Lazy) -> Rows:
         return Rows(items, self.keys, self.origins)
@@ -188,7 +221,7 @@ def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) ->
         keys[where] = parts[source].keys
     items = merge({source: rows.items for source, rows in parts.items()}, which)
 
-    def describe(row: int) -> str:
-        return str(parts[which[row]].origin(int((which[:row] == which[row]).sum())))
+    def inputs(row: int) -> list[Origin]:
+        return [parts[which[row]].origin(int(np.count_nonzero(which[:row] == which[row])))]
 
-    return Rows.of(items, keys, describe, np.arange(len(which)))
+    return Rows.of(items, keys, Derived(inputs), np.arange(len(which)))

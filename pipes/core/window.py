@@ -230,8 +230,13 @@ class _Windowed(Dataset):
     runs: _WindowLayout
 
     def describe(self, sample: int) -> str:
-        start, first, _ = np.ravel(self.runs.bounds(np.array([sample]))).tolist()
-        return f"the window that starts at {self.samples.describe(max(start, first))}"
+        return f"the window that starts at {self.samples.describe(self._first(sample))}"
+
+    def locate(self, sample: int) -> tuple[str | None, int]:
+        return self.samples.locate(self._first(sample))
+
+    def _first(self, sample: int) -> int:
+        return int(np.ravel(self.runs.bounds(np.array([sample])))[:2].max())
 
     @property
     def cache_bytes(self) -> float:

@@ -98,6 +98,11 @@ def follow_lightning_ranks() -> None:
             return use_ranks_of(trainer.strategy)
 
 
+def is_lightning() -> bool:
+    """Whether a loop of Lightning is the caller."""
+    return any(True for _ in _frames(_LIGHTNING))
+
+
 def use_ranks_of(strategy: Any) -> None:
     """Let `split_by_rank()` split over the data-parallel ranks of a strategy of Lightning."""
     place = getattr(strategy, "distributed_sampler_kwargs", None)

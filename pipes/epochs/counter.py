@@ -88,6 +88,11 @@ class EpochCounter:
         with self._edit() as state:
             return _upcoming(state) if state["resume"] or state["pinned"] is not None else None
 
+    def is_resuming(self) -> bool:
+        """Whether a position was set, from which no iteration has begun yet."""
+        with self._edit() as state:
+            return bool(state["resume"])
+
     def first_value(self, name: str, value: int) -> int:
         """The value that the first worker of this iteration gave for `name`."""
         with self._edit() as state:

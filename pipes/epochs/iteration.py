@@ -12,8 +12,7 @@ from typing import Any
 
 from .._util import global_rng
 from .._util.background import BackgroundJobs, consumer_waits
-from ..checkpoints.elastic import ElasticLayout
-from ..checkpoints.state import chain_of_epoch, detour_of
+from ..checkpoints.state import chain_of_epoch, detour_of, plan_of_epoch
 from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
@@ -122,8 +121,9 @@ def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[
     for stage in chain.nodes():
         stage.check(ctx)
     ctx = replace(ctx, uneven=not has_equal_steps(chain, ctx))
-    detour, chain = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
     if not chain.traits.indexed:
+        detour_of(chain, ctx, restored)  # which refuses other ranks
+        chain = chain_of_epoch(chain, epoch, restored)
         if step and ctx.workers > 1:
             raise UsageError(
                 "resume() cannot tell how far each worker had come in a chain that is not "
@@ -131,9 +131,8 @@ def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[
             )
         skipped = step if iteration.state is None else 0
         return islice(chain.stream(ctx, epoch, iteration.state), skipped, None)
-    if detour and (elastic := ElasticLayout(chain, ctx)).is_on(detour, epoch, step):
-        plan = elastic.taking(detour).plan(ctx)
-    elif step > (plan := chain.plan(ctx)).length + 1:  # with "keep", ranks differ by one
+    plan = plan_of_epoch(chain, ctx, epoch, step, restored)
+    if step > plan.length + 1:  # with "keep", ranks differ by one
         raise UsageError(
             f"cannot resume at step {step} of an epoch of {plan.length}; count steps from the "
             "start of the epoch, not of the run"

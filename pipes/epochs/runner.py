@@ -159,13 +159,12 @@ class Runner(callers.Observed, IterableDataset[Any]):
         >>> state["epoch"], state["step"]
         (0, 3)
         """
-        epoch, step, restored = (
-            _epoch(epoch),
-            check_int("step", step, 0),
-            self._counter.upcoming()[2],
-        )
+        return self._checkpoint(_epoch(epoch), check_int("step", step, 0))
+
+    def _checkpoint(self, epoch: int, step: int, loader: list[Any] | None = None) -> dict[str, Any]:
         self._caller.check_position(step)
-        return checkpoint.save(self._chain, self._context(), epoch, step, restored)
+        restored = self._counter.upcoming().restored
+        return checkpoint.save(self._chain, self._context(), epoch, step, restored, loader)
 
     def restore(self, state: dict[str, Any]) -> None:
         """Resume from a checkpoint, also with other ranks or another batch size.
@@ -180,11 +179,20 @@ class Runner(callers.Observed, IterableDataset[Any]):
         >>> list(pipe)
         [tensor([2, 3, 4, 5])]
         """
-        restored = checkpoint.load(self._chain, self._context(), state)
-        self._bookmarks.restore(state.get("bookmarks", {}))
-        self._counter.resume(restored["epoch"], restored["step"], restored)
+        self._restore(state)
+
+    def _restore(self, state: dict[str, Any], loader: list[Any] | None = None) -> None:
+        """With the settings of a `loader`, start at step 0: that loader skips its own steps."""
+        restored = checkpoint.load(self._chain, self._context(), state, loader)
+        self._bookmarks.restore(checkpoint.contents(state).get("bookmarks", {}))
+        self._counter.resume(restored["epoch"], 0 if loader else restored["step"], restored)
         self._caller.check_position(restored["step"])
         self._loaded = None
+
+    def _steps_in(self, epoch: int, step: int) -> int:
+        """The length of an indexed chain's epoch, which a restore on other ranks may change."""
+        ctx, restored = self._context(), self._counter.upcoming().restored
+        return checkpoint.plan_of_epoch(self._chain, ctx, epoch, step, restored).length
 
     def bad_samples(self) -> int:
         """How many samples this rank has skipped or replaced since its latest iteration began.
@@ -208,7 +216,8 @@ class Runner(callers.Observed, IterableDataset[Any]):
         if get_worker_info() is None and not self._loaded and self._counter.last_ran_in_workers():
             raise UsageError(
                 "this pipe runs in workers, whose progress it cannot see. Use "
-                "pipe.checkpoint(epoch, step), or a StatefulDataLoader's own state_dict()."
+                "the state_dict() of pipe.loader() or of a StatefulDataLoader, or "
+                "pipe.checkpoint(epoch, step)."
             )
         iteration = iteration or IterationState(self._counter.upcoming())
         state = {**self._identity, "start": list(iteration.start), "state": iteration.state}

@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
+from ..checkpoints.state import contents
 from ..epochs.callers import use_ranks_of
 from ..errors import UsageError
 from ..pipe import Pipe
@@ -177,7 +178,7 @@ class _TrainingLoader(_Batches):
 
     def _layout(self) -> dict[str, Any]:
         """What decides which samples a number of batches stands for."""
-        layout = {"ranks and sizes": self._pipe.checkpoint(0, 0)["layout"]}
+        layout = {"ranks and sizes": contents(self._pipe.checkpoint(0, 0))["layout"]}
         if self._seeks:
             return layout
         workers = max(1, self.loader.num_workers)

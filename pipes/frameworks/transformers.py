@@ -18,6 +18,7 @@ from transformers import Trainer
 
 from .._util import ranks
 from .._util.randomness import derive
+from ..checkpoints.state import contents
 from ..core.pad import Pad
 from ..core.tokens import has_packed_rows
 from ..errors import UsageError
@@ -320,7 +321,9 @@ class _TrainingLoader:
         position = pipe.checkpoint(0, 0)
         layout = {
             "ranks": args.world_size,
-            "batch size": position["layout"] if pipe._traits.batched else args.train_batch_size,
+            "batch size": contents(position)["layout"]
+            if pipe._traits.batched
+            else args.train_batch_size,
             "accumulation steps": args.gradient_accumulation_steps,
             "workers": "any" if pipe._traits.indexed else max(1, args.dataloader_num_workers),
         }

@@ -15,7 +15,7 @@ from .._util.randomness import scramble
 from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
 from ..core.pad import Pad, length_along, padded_length
-from ..core.plan import Context, Element, Origin, Plan, Rows
+from ..core.plan import Context, Derived, Element, Origin, Plan, Rows
 from ..core.sequences import SequenceCollate
 from ..errors import DataError, UsageError
 from .buffered import buffered
@@ -37,12 +37,8 @@ def batch_traits(traits: Traits) -> Traits:
 
 def batch_rows(samples: Rows, bounds: Ints, collator: Collator) -> Rows:
     """The batches of the samples between each two `bounds`."""
-    return Rows.of(
-        Batches(samples, bounds.tolist(), collator.stacks),
-        samples.keys[bounds[:-1]],
-        lambda start: f"the batch that starts with {samples.origin(start)}",
-        bounds[:-1],
-    )
+    batches = Batches(samples, bounds.tolist(), collator.stacks)
+    return samples.grouped(batches, samples.keys[bounds[:-1]], bounds, "batch")
 
 
 @node
@@ -286,8 +282,8 @@ class Unbatch(Stage):
             return Rows.of(
                 _Samples(batches, sizes, which, within, {}),
                 scramble(batches.keys[which] + scramble(within, 0), 0),
-                lambda number: str(batches.origin(number)),
-                which,
+                Derived(lambda n: [_member(batches.origin(which.item(n)), within.item(n))]),
+                np.arange(len(which)),
             )
 
         hints = plan.hints.prefetching(plan.hints.prefetch * size)
@@ -295,6 +291,14 @@ class Unbatch(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         return expand(self, uncollate, ctx, pass_index, state)
+
+
+def _member(batch: Origin, index: int) -> Origin:
+    """The origin of one sample of a batch."""
+    if not isinstance(batch.describe, Derived):
+        return batch
+    inputs = batch.describe.inputs(batch.number)
+    return inputs[index] if len(inputs) > 1 else _member(inputs[0], index)
 
 
 @dataclass(frozen=True)

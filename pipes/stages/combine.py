@@ -68,7 +68,12 @@ class Combined(Node):
         return all(inputs)
 
     def context_of(self, ctx: Context, number: int) -> Context:
-        return self.sources[number].seeded(ctx.forked(self.name, number))
+        return self.sources[number].seeded(ctx.forked(self.name, self.labels[number]))
+
+    @property
+    def labels(self) -> Sequence[int | str]:
+        """What sets the randomness of each input apart."""
+        return range(len(self.sources))
 
     def _plans(self, ctx: Context) -> list[Plan]:
         return [source.plan(self.context_of(ctx, n)) for n, source in enumerate(self.sources)]

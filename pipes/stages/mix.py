@@ -6,17 +6,21 @@ import functools
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import pairwise
 from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._util.arrays import Ints, divide, groups, place, ranges, sort_order, starts_of
 from .._util.randomness import derive, permutation
 from .._util.validate import check_int
-from ..core.plan import Context, Element, Plan, Rows
+from ..core.field import UNKNOWN
+from ..core.lazy import Computed, Numbers, Record, Wrapper
+from ..core.plan import Context, Derived, Element, Origin, Plan, Rows
 from ..core.shuffling import shuffle_early
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
@@ -28,6 +32,20 @@ from .traits import Traits
 _ROUND = 1024  # a mix meets its weights to within an item at the end of every round
 
 Weights = tuple[float, ...]
+
+
+def ordered_weights(weights: Any, names: Sequence[str]) -> Any:
+    """Weights by name, or a schedule of them, as lists in the order of `names`."""
+    is_schedule = isinstance(weights, Mapping) and not any(isinstance(k, str) for k in weights)
+    phases = weights if is_schedule else {0: weights}
+    by_name = all(isinstance(each, Mapping) for each in phases.values())
+    if not by_name or {name for each in phases.values() for name in each} != set(names):
+        raise UsageError(
+            f"weights must be a dict with a number for each of {list(names)}, or a schedule of "
+            f"such dicts; not {weights!r}"
+        )
+    lists = {start: [each.get(name, 0) for name in names] for start, each in phases.items()}
+    return lists if is_schedule else lists[0]
 
 
 def check_weights(weights: Any, inputs: int, length: int | None) -> Weights | dict[int, Weights]:
@@ -136,9 +154,19 @@ class Mix(Combined):
     until: str = "first"
     seed: int | None = None
     length: int | None = None
+    names: tuple[str, ...] | None = None
+    source_field: str | None = field(default=None, compare=False)
+
+    @property
+    def labels(self) -> Sequence[int | str]:
+        return self.names or super().labels
 
     def _traits(self) -> Traits:
         traits = super()._traits()
+        if (name := self.source_field) is not None:
+            if any(each.traits.closed and name in each.traits.fields for each in self.sources):
+                raise UsageError(f"the data has a field {name!r}; choose another source_field")
+            traits = traits.with_field(name, UNKNOWN)
         if self.weights is None and not all(
             source.traits.indexed and not source.traits.endless for source in self.sources
         ):
@@ -203,9 +231,25 @@ class Mix(Combined):
                 inputs, offsets = round_of(pass_index, start, phase)
                 slots = within[where]
                 which[where], indexes[where] = inputs[slots], offsets[slots]
-            return from_inputs(plans, which, passes * strides[which] + indexes)
+            return self._named(from_inputs(plans, which, passes * strides[which] + indexes), which)
 
         return joint_plan(plans, length, select)
+
+    def _named(self, rows: Rows, which: Ints) -> Rows:
+        """The rows with the names of their inputs, in their origins and in `source_field`."""
+        if not (names := self.names):
+            return rows
+
+        def origin(row: int) -> Origin:
+            return Origin(Derived(lambda n: [rows.origin(n)], source=names[which[row]]), row)
+
+        items, name = rows.items, self.source_field
+        if name is not None and isinstance(items, Record):
+            sources = Computed(Numbers(which), names.__getitem__)
+            items = Record({**items.fields, name: sources}, len(items))
+        elif name is not None:
+            items = _WithSource(items, name, np.array(names, object)[which])
+        return Rows(items, rows.keys, Computed(Numbers(np.arange(len(which))), origin))
 
     def common_start(self, other: Mix, ctx: Context) -> int:
         """How many first items it shares with a mix of the same inputs and seed."""
@@ -266,5 +310,42 @@ class Mix(Combined):
             if done == quota:  # a loop that knows the length never asks for more
                 end()
             state = (done, tuple(states), *later)
-            yield element._replace(key=derive(number, element.key), state=state)
+            item = element.item
+            if self.names and self.source_field is not None:
+                item = _with_source(item, self.source_field, self.names[number])
+            yield Element(item, derive(number, element.key), element.origin, state)
         end()
+
+
+def _with_source(item: Any, name: str, source: Any) -> Any:
+    if not isinstance(item, dict):
+        raise UsageError(
+            f"source_field={name!r} adds a field, so items must be dicts, not "
+            f"{type(item).__name__}. Map them to dicts before mix()."
+        )
+    if name in item:
+        raise UsageError(f"the data has a field {name!r}; choose another source_field")
+    return type(item)(item, **{name: source})
+
+
+@dataclass(frozen=True)
+class _WithSource(Wrapper):
+    """Dicts with one more field. They are still stacked in their own way."""
+
+    name: str
+    sources: NDArray[Any]
+
+    def slice(self, start: int, stop: int) -> _WithSource:
+        return _WithSource(self.source.slice(start, stop), self.name, self.sources[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        pairs = zip(self.source, self.sources, strict=True)
+        return (_with_source(item, self.name, source) for item, source in pairs)
+
+    @property
+    def by_field(self) -> bool:
+        return self.source.by_field
+
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
+        for batch, span in zip(self.source.stacks(bounds, fields), pairwise(bounds), strict=True):
+            yield _with_source(batch, self.name, self.sources[slice(*span)].tolist())

@@ -162,13 +162,8 @@ class Pack(Stage):
         def select(positions: Ints) -> Rows:
             passes, rows = divide(positions, count)
             rows = rows + gaps.searchsorted(rows, "right")
-            items, documents, firsts = self._select(plan, recent, passes, rows)
-            return Rows.of(
-                items,
-                ctx.keys(positions),
-                lambda first: f"the row that starts with {documents.origin(first)}",
-                firsts,
-            )
+            items, documents, bounds = self._select(plan, recent, passes, rows)
+            return documents.grouped(items, ctx.keys(positions), bounds, "row")
 
         starts, each = self.layout.block_starts, plan.length / max(1, count)
         starts = np.unique(starts - self.unlabelled.searchsorted(starts))
@@ -184,12 +179,12 @@ class Pack(Stage):
     def _select(
         self, plan: Plan, recent: RecentDocuments, passes: Ints, rows: Ints
     ) -> tuple[Lazy, Rows, Ints]:
-        """Some rows of the layout, the document of each piece, and each row's first piece."""
+        """Some rows of the layout, the document of each piece, and the rows' bounds there."""
         pieces, bounds = self.layout.pieces(rows)
         pieces[:, 0] += np.repeat(passes * plan.length, np.diff(bounds))
         pieces[:, 1:] *= self.multiple
         documents = plan.select(pieces[:, 0].copy())
-        return self._rows(documents, pieces, bounds.tolist(), recent), documents, bounds[:-1]
+        return self._rows(documents, pieces, bounds.tolist(), recent), documents, bounds
 
     def _rows(
         self, documents: Rows, pieces: Ints, bounds: list[int], recent: RecentDocuments

@@ -23,7 +23,7 @@ from ..core.bad import Tolerant
 from ..core.dataset import Dataset, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
-from ..core.plan import Context, Element, Origin, Plan, Rows
+from ..core.plan import Context, Element, Origin, Plan, Rows, Stored
 from ..errors import UsageError
 from ..formats.arrow.in_memory import with_own_bytes
 from ..storage import Shard
@@ -267,6 +267,7 @@ class Read(Node):
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)
+        describe = Stored(dataset.describe, dataset.locate)
 
         def select(positions: Ints) -> Rows:
             ids = divide(positions, len(dataset))[1]
@@ -274,7 +275,7 @@ class Read(Node):
             samples = dataset.take(ids, scramble(keys, key))
             samples = samples.seeking(ctx.seeks) if ctx.seeks else samples
             tolerant = ctx.keep_bad and dataset.has_bad_samples
-            return Rows.of(Tolerant(samples) if tolerant else samples, keys, dataset.describe, ids)
+            return Rows.of(Tolerant(samples) if tolerant else samples, keys, describe, ids)
 
         return Plan(len(dataset), select, hints=dataset.read_hints())
 

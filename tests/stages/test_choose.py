@@ -167,7 +167,7 @@ def test_what_a_seed_draws_never_changes():
     assert found == [[7, 4, 3, 2], [9, 10, 11], [0, 1, 8, 5], [6]]
     found = [batch["x"] for batch in epoch_of(labelled.bucket("x", max_tokens=24), 1)]
     assert found == [[8, 9], [1, 6, 0], [3, 5], [11, 10], [7, 2, 4]]
-    found = labelled.balance("label", 14).checkpoint(0, 0)["details"][-1]
+    found = labelled.balance("label", 14).state_dict()["details"][-1]
     assert found == {"the samples that it chooses": "52f4a62d2583"}
 
 

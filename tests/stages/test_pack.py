@@ -100,7 +100,7 @@ def test_the_rows_never_change(mode, tmp_path):
     """Checkpoints hold positions. These lengths span two sections and many groups."""
     pipe = stored(tmp_path, some_lengths(135_000, 40)).shuffle_shards().read_tokens()
     pipe = pipe.pack(32, mode=mode)
-    found = {"rows": len(pipe), "checkpoint": pipe.checkpoint(0, 0)["data"], "keys": []}
+    found = {"rows": len(pipe), "checkpoint": pipe.state_dict()["data"], "keys": []}
     for step in range(0, len(pipe), len(pipe) // 12):
         pipe.resume(0, step)
         found["keys"].append(f"{derive(*next(iter(pipe))['input_ids'].tolist()):016x}")

@@ -80,6 +80,9 @@ class FileSet(Dataset):
     def describe(self, sample: int) -> str:
         return f"{self.files.path(sample)} (sample {sample})"
 
+    def locate(self, sample: int) -> tuple[str | None, int]:
+        return self.files.path(sample), 0
+
 
 def label_column(labels: NDArray[Any], classes: Sequence[str] = ()) -> ValueColumn:
     return ValueColumn(labels, FieldSpec(labels.dtype, (), classes=tuple(classes) or None))

@@ -95,5 +95,8 @@ class _ZippedImages(Dataset):
     paths: Column
 
     def describe(self, sample: int) -> str:
+        return f"{self.locate(sample)[0]} (sample {sample})"
+
+    def locate(self, sample: int) -> tuple[str | None, int]:
         (path,) = self.paths.read(np.array([sample]))
-        return f"{self.shards[0].path}/{path} (sample {sample})"
+        return f"{self.shards[0].path}/{path}", 0
