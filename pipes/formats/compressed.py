@@ -1,13 +1,13 @@
 """Compressed files, read in pieces so that the caller can bound what they unpack to."""
 
 import bz2
-import gzip
 import io
 import lzma
 import re
 import sys
-import zlib
 from typing import Any, BinaryIO
+
+from isal import igzip, isal_zlib
 
 from .._util.validate import import_optional
 from ..errors import DataError
@@ -20,7 +20,7 @@ _MAGIC = re.compile(
 _ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _ZSTD_WINDOW_LOG = 31  # the most that `zstd --long` writes
 _PIECE = 64 << 10
-_ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, MemoryError, zlib.error, lzma.LZMAError)
+_ERRORS: tuple[Any, ...] = (OSError, EOFError, MemoryError, isal_zlib.error, lzma.LZMAError)
 
 
 def codec_of(head: bytes) -> str | None:
@@ -41,7 +41,7 @@ class Inflated(io.RawIOBase):
             options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
             self._inner = zstd.open(stream, options=options)
         else:
-            openers: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": _Xz}
+            openers: dict[str, Any] = {"gz": igzip.open, "bz2": bz2.open, "xz": _Xz}
             self._inner = openers[codec](stream)
 
     def readable(self) -> bool:

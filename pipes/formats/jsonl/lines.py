@@ -6,30 +6,38 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import msgspec
+
 from ...errors import DataError
 from ..compressed import codec_of
 
 MAX_LINE = 256 << 20
 _MOST_MEMORY = 1 << 30
 _COSTS = {b",": 40, b"[": 88, b"{": 184}  # of a value, a list and a dict in Python
+_SHORT_LINE = _MOST_MEMORY // max(_COSTS.values())
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|$)")
+_BRACE = ord("{")
 _LONE_RETURN = re.compile(rb"\}\r+\{")
 _decode = json.JSONDecoder().decode
+_decode_strictly = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def lines(stream: BinaryIO, path: str) -> Iterator[tuple[int, int, bytes]]:
     """The offset, number and bytes of each line that is not blank, without a byte order mark."""
-    end = number = 0
+    end, number, short = 0, 0, min(_SHORT_LINE, MAX_LINE)
     while stored := stream.readline(MAX_LINE + 1):
         number, end = number + 1, end + len(stored)
         if number == 1:
             _check_text(stored, path)
+        elif stored[0] == _BRACE and len(stored) <= short:
+            yield end - len(stored), number, stored
+            continue
         if len(stored) > MAX_LINE:
             raise DataError(
                 f"{path}, line {number} is longer than {MAX_LINE >> 20} MiB. Write the file with "
                 "one JSON object on each line."
             )
-        if len(stored) > _MOST_MEMORY // max(_COSTS.values()) and _memory_of(stored) > _MOST_MEMORY:
+        if len(stored) > short and _memory_of(stored) > _MOST_MEMORY:
             raise DataError(
                 f"{path}, line {number} has so many values that it would take over "
                 f"{_MOST_MEMORY >> 30} GiB of memory. Cut it into several lines, or write Parquet."
@@ -58,8 +66,16 @@ def _check_text(first: bytes, path: str) -> None:
         raise DataError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")
 
 
-def parse(line: bytes) -> dict[str, Any]:
-    """The object on a line, or a ValueError that says what is wrong with it."""
+def parse(line: Any) -> dict[str, Any]:
+    """The object in a line's bytes, or a ValueError that says what is wrong with it."""
+    try:
+        return _decode_strictly(line)
+    except (ValueError, RecursionError):
+        return _parse_leniently(bytes(line))
+
+
+def _parse_leniently(line: bytes) -> dict[str, Any]:
+    """Also take what only Python's json writes, such as NaN and lone surrogates."""
     try:
         row = _decode(line.decode())
     except json.JSONDecodeError as error:

@@ -21,7 +21,7 @@ from ...core.bad import BAD, BadSampleError
 from ...core.collate import to_tensor
 from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
-from ...core.lazy import MISSING
+from ...core.lazy import MISSING, Lazy
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
@@ -100,13 +100,46 @@ def _summaries(shards: Sequence[Shard]) -> list[Summary]:
     return found[-cut:] + found[:-cut]
 
 
+class _Lines:
+    """The lines of some samples. They are located together, when the first is read."""
+
+    def __init__(self, reader: _LineReader, ids: Ints) -> None:
+        self._reader, self.ids = reader, ids
+        self._located: tuple[Spans, Ints] | None = None
+
+    @property
+    def located(self) -> tuple[Spans, Ints]:
+        self._located = self._located or self._reader.locate(self.ids)
+        return self._located
+
+    def parse(self, start: int, stop: int) -> list[Any]:
+        """Parse these lines. A bad line gives its error in place of a dict."""
+        spans, numbers = self.located
+        rows: list[Any] = []
+        for view in spans[start:stop].views():
+            try:
+                rows.append(parse(view))
+            except ValueError as cause:
+                at = start + len(rows)
+                path = spans.files.shards[spans.file[at]].path
+                rows.append(BadSampleError(bad_line(path, numbers[at], cause)))
+        return rows
+
+
 class _LineReader:
     """Reads lines through the indexes, and parses each once for all fields."""
 
     def __init__(self, shards: Sequence[Shard], starts: Ints, names: list[str]) -> None:
         self._files, self._indexes = Files(shards), Files(shards, open_index)
         self._starts, self._names = starts, names
+        self._taken: _Lines | None = None
         self._latest: tuple[bytes, list[Any], dict[str, bool]] = b"", [], {}
+
+    def take(self, ids: Ints) -> _Lines:
+        """Plan to read some lines. The fields of one record share the plan."""
+        if (lines := self._taken) is None or lines.ids is not ids:
+            lines = self._taken = _Lines(self, ids)
+        return lines
 
     def locate(self, ids: Ints) -> tuple[Spans, Ints]:
         """Find the byte ranges of these samples, and the numbers of their lines."""
@@ -114,31 +147,19 @@ class _LineReader:
         rows = read_rows(self._indexes, file, len(HEAD) + row * ROW.itemsize, ROW)
         return Spans(self._files, file, rows["offset"], rows["size"].astype(np.int64)), rows["line"]
 
-    def _parse(self, ids: Ints) -> list[Any]:
-        """Parse each sample's line. A bad line gives its error in place of a dict."""
-        spans, numbers = self.locate(ids)
-        rows: list[Any] = []
-        for at, view in enumerate(spans.views()):
-            try:
-                rows.append(parse(view.tobytes()))
-            except ValueError as cause:
-                path = self._files.shards[spans.file[at]].path
-                rows.append(BadSampleError(bad_line(path, numbers[at], cause)))
-        return rows
-
-    def values(self, name: str, ids: Ints) -> Iterator[Any]:
+    def values(self, name: str, lines: _Lines, start: int, stop: int) -> Iterator[Any]:
         """The values of one field. No value is given out twice, as callers may change it."""
         key, rows, unused = self._latest
-        if key != ids.tobytes() or not unused.pop(name, False):
-            rows = self._parse(ids)
-            self._latest = ids.tobytes(), rows, {other: other != name for other in self._names}
+        if key != (ids := lines.ids[start:stop].tobytes()) or not unused.pop(name, False):
+            rows = lines.parse(start, stop)
+            self._latest = ids, rows, {other: other != name for other in self._names}
         for row in rows:
             if type(row) is not dict:
                 raise BadSampleError(str(row))
             yield row.get(name, MISSING)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": (b"", [], {})}
+        return {**vars(self), "_taken": None, "_latest": (b"", [], {})}
 
 
 @dataclass(frozen=True)
@@ -147,19 +168,41 @@ class _Field(Column):
     name: str
     spec: FieldSpec
 
-    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
-        for start in range(0, len(ids), _PARSED):
-            values = self.table.values(self.name, ids[start : start + _PARSED])
-            yield from map(float, values) if self.spec.dtype == "f8" else values
+    def take(self, ids: Ints, keys: Keys) -> Lazy:
+        return _Values(self, self.table.take(ids), 0, len(ids))
 
-    def stack(self, ids: Ints, keys: Keys) -> Any:
-        values = self.table.values(self.name, ids)
-        if self.spec.ragged:
+
+@dataclass(frozen=True)
+class _Values(Lazy):
+    """One field of `lines[start:stop]`."""
+
+    field: _Field
+    lines: _Lines
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Values(self.field, self.lines, self.start + start, self.start + stop)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(self.start, self.stop, _PARSED):
+            values = self._values(start, min(start + _PARSED, self.stop))
+            yield from map(float, values) if self.field.spec.dtype == "f8" else values
+
+    def stack(self) -> Any:
+        values = self._values(self.start, self.stop)
+        if self.field.spec.ragged:
             return [None if value is MISSING else value for value in values]
-        return to_tensor(np.fromiter(values, self.spec.dtype, len(ids)))
+        return to_tensor(np.fromiter(values, self.field.spec.dtype, len(self)))
 
-    def prefetch(self, ids: Ints, keys: Keys) -> bool:
-        return self.table.locate(ids)[0].prefetch()
+    def prefetch(self) -> bool:
+        return self.lines.located[0][self.start : self.stop].prefetch()
+
+    def _values(self, start: int, stop: int) -> Iterator[Any]:
+        return self.field.table.values(self.field.name, self.lines, start, stop)
 
 
 def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, Any]]:
