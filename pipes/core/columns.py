@@ -87,14 +87,31 @@ class ArrayColumn(Column):
 
     def take_runs(self, firsts: Ints, size: int, keys: Keys) -> Arrays | None:
         """`size` samples from each of `firsts` on, if each such run is a single range of bytes."""
+        found = self.take_runs_where_whole(firsts, firsts + size - 1, size, keys)
+        return found[0] if found and not len(found[1]) else None
+
+    def take_runs_where_whole(
+        self, firsts: Ints, lasts: Ints, size: int, keys: Keys
+    ) -> tuple[Arrays, Ints] | None:
+        """Take the runs that are `size` samples in a single range of bytes, if many are.
+
+        The places of the others are given too. A neighbouring run stands in for each of those.
+        """
         if not (self.in_order and has_tensor_type(self.dtype)):
             return None
-        start, end = self.locate(firsts, keys), self.locate(firsts + size - 1, keys)
-        whole = (start.file == end.file) & (end.offset - start.offset == (size - 1) * start.size)
-        if len(start) != len(firsts) or not whole.all():
+        start, end = self.locate(firsts, keys), self.locate(lasts, keys)
+        if len(start) != len(firsts):
             return None
+        whole = (start.file == end.file) & (end.offset - start.offset == (size - 1) * start.size)
+        broken = np.flatnonzero(~(whole & (lasts - firsts == size - 1)))
+        if 2 * len(broken) > len(firsts):
+            return None
+        if len(broken):
+            places = np.arange(len(firsts))
+            places[broken] = np.delete(places, broken)[0]
+            start = start[np.maximum.accumulate(places)]
         runs = replace(start, size=start.size * size)
-        return Arrays(runs, len(firsts), self.dtype, (size, *self.shape))
+        return Arrays(runs, len(firsts), self.dtype, (size, *self.shape)), broken
 
 
 @dataclass(frozen=True)

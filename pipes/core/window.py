@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints, Keys, place, starts_of
@@ -18,7 +19,7 @@ from .collate import as_sample, to_array
 from .columns import ArrayColumn
 from .dataset import Column, Dataset
 from .field import INDEX, FieldSpec
-from .lazy import MISSING, Lazy, Numbers
+from .lazy import MISSING, Lazy, Numbers, prefetch_all
 
 _CHECKED_AT_ONCE = 1 << 16
 _LONGEST, _LONGEST_PADDED = 1 << 28, 1 << 22  # each sample of a padded run is placed by itself
@@ -260,14 +261,18 @@ class _RunColumn(Column):
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         (start, first, last), size = self.runs.bounds(ids), len(self.offsets)
+
+        def by_sample(at: Ints | slice) -> _Windows:
+            samples = (start[at, None] + self.offsets).clip(first[at, None], last[at, None])
+            values = self.column.take(samples.ravel(), np.repeat(keys[at], size))
+            return _Windows(values, size, self.spec.ragged)
+
         if isinstance(self.column, ArrayColumn) and (np.diff(self.offsets) == 1).all():
-            low = start + self.offsets[0]
-            inside = ((low >= first) & (low + size - 1 <= last)).all()
-            if inside and (runs := self.column.take_runs(low, size, keys)):
-                return runs
-        samples = (start[:, None] + self.offsets).clip(first[:, None], last[:, None])
-        values = self.column.take(samples.ravel(), np.repeat(keys, size))
-        return _Windows(values, size, self.spec.ragged)
+            low, high = (np.clip(start + self.offsets[end], first, last) for end in (0, -1))
+            if found := self.column.take_runs_where_whole(low, high, size, keys):
+                runs, broken = found
+                return _Mended(runs, broken, by_sample(broken)) if len(broken) else runs
+        return by_sample(slice(None))
 
 
 @dataclass(frozen=True)
@@ -280,10 +285,64 @@ class _Mask(Column):
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         start, first, last = self.runs.bounds(ids)
-        real = (self.offsets >= (first - start)[:, None]) & (
-            self.offsets <= (last - start)[:, None]
-        )
-        return _Windows(Numbers(real.ravel()), len(self.offsets), ragged=False)
+        low, high = first - start, last - start
+        padded = np.flatnonzero((low > self.offsets.min()) | (high < self.offsets.max()))
+        real = np.ones((len(ids), len(self.offsets)), bool)
+        real[padded] = (self.offsets >= low[padded, None]) & (self.offsets <= high[padded, None])
+        return _Rows(real)
+
+
+class _Rows(Numbers):
+    """Arrays that are at hand, as the rows of one."""
+
+    def slice(self, start: int, stop: int) -> Lazy:
+        return _Rows(self.values[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(np.copy, self.values)
+
+    def joined(self, parts: Sequence[Numbers], order: Ints) -> Lazy | None:
+        return None
+
+
+@dataclass(frozen=True)
+class _Mended(Lazy):
+    """Windows that are each read as one range. Those at `broken` are then replaced by `others`."""
+
+    runs: Lazy
+    broken: Ints
+    others: _Windows
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def slice(self, start: int, stop: int) -> _Mended:
+        low, high = self.broken.searchsorted([start, stop]).tolist()
+        broken, others = self.broken[low:high] - start, self.others.slice(low, high)
+        return _Mended(self.runs.slice(start, stop), broken, others)
+
+    def __iter__(self) -> Iterator[Any]:
+        broken, others = set(self.broken.tolist()), iter(self.others)
+        return (next(others) if at in broken else run for at, run in enumerate(self.runs))
+
+    def stack(self) -> Any:
+        return next(self.stacks([0, len(self)]))
+
+    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
+        cuts = self.broken.searchsorted(bounds).tolist()
+        others = self.others.stacks(list(dict.fromkeys(cuts)), 4 * fields)
+        batches = self.runs.stacks(bounds, fields)
+        for start, (low, high), batch in zip(bounds, pairwise(cuts), batches, strict=False):
+            if low < high:
+                _array_of(batch)[self.broken[low:high] - start] = _array_of(next(others))
+            yield batch
+
+    def prefetch(self) -> bool:
+        return prefetch_all([self.runs, self.others] if len(self.broken) else [self.runs])
+
+
+def _array_of(batch: Any) -> Any:
+    return to_array(batch) if batch.dtype == torch.bfloat16 else batch.numpy()
 
 
 @dataclass(frozen=True)
@@ -297,7 +356,7 @@ class _Windows(Lazy):
     def __len__(self) -> int:
         return len(self.values) // self.size
 
-    def slice(self, start: int, stop: int) -> Lazy:
+    def slice(self, start: int, stop: int) -> _Windows:
         return replace(self, values=self.values.slice(start * self.size, stop * self.size))
 
     def __iter__(self) -> Iterator[Any]:
@@ -313,12 +372,13 @@ class _Windows(Lazy):
 
     def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
         wide = [bound * self.size for bound in bounds]
-        return map(self._grouped, self.values.stacks(wide, fields))
+        yield from map(self._grouped, self.values.stacks(wide, fields))
 
     def _grouped(self, batch: Any) -> Any:
         if isinstance(batch, list):
             return [batch[at : at + self.size] for at in range(0, len(batch), self.size)]
-        return batch.reshape(len(batch) // self.size, self.size, *batch.shape[1:])
+        count, *shape = batch.shape
+        return batch.reshape(count // self.size, self.size, *shape)
 
     def prefetch(self) -> bool:
         return self.values.prefetch()
