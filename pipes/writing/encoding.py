@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ..core.lazy import MISSING
+from ..core.columns import Blobs
+from ..core.lazy import MISSING, Record, TableField
 from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, PackedValues
 from ..formats.paged.schema import DTYPES, Field, Schema
 from .images import image_file
 from .inputs import Columns, Piece, sample_error
-from .values import FieldError, as_image, has_gaps, packer
+from .values import FieldError, as_image, has_gaps, pack_column, packer
 
 SampleNumber = ctypes.c_int64
 """The number of the current sample. A worker's is in shared memory, to be read after a crash."""
@@ -41,7 +42,7 @@ class Preparer:
         return values
 
     def _named(self, sample: Any) -> dict[str, Any]:
-        if isinstance(sample, dict | Mapping):
+        if type(sample) is dict or isinstance(sample, Mapping):
             if self.names is not None and set(self.names) != set(sample):
                 raise FieldError(
                     f"it has the fields {list(sample)}. `fields` only names the parts of tuples; "
@@ -79,6 +80,10 @@ class BlockEncoder:
                 if field.name not in self.prepare.encode
                 and _fits(field, array := columns.get(field.name))
             }
+            if isinstance(samples, Record) and self.prepare.names is None:
+                whole |= self._pack_stored(samples)
+                rest = {name: each for name, each in samples.fields.items() if name not in whole}
+                samples = Record(rest, len(samples)) if rest else None
             fields = [field for field in self.schema.fields if field.name not in whole]
             columns = {name: array for name, array in columns.items() if name not in whole}
             if fields or columns or samples is not None:
@@ -86,6 +91,20 @@ class BlockEncoder:
                 whole |= self._pack(fields, rows, current, warnings)
         values = [whole[field.name] for field in self.schema.fields]
         return Block(piece.start, piece.stop - piece.start, values, frozenset(warnings))
+
+    def _pack_stored(self, samples: Record) -> dict[str, PackedValues]:
+        """Pack fields that come straight from files, a column at a time.
+
+        A field with any value that does not fit is left to `_pack`, which names the sample.
+        """
+        found = {}
+        for field in self.schema.fields:
+            values = samples.fields.get(field.name)
+            if isinstance(values, TableField | Blobs) and field.name not in self.prepare.encode:
+                with suppress(DataError, FieldError):
+                    packed = pack_column(field, list(values))
+                    found[field.name] = _joined(field, packed)
+        return found
 
     def _pack(
         self,
@@ -192,7 +211,7 @@ def _fits(field: Field, array: Any) -> bool:
     return bool(array.dtype == DTYPES[field.dtype] and array.shape[1:] == field.shape)
 
 
-def _joined(field: Field, packed: list[bytes | None]) -> PackedValues:
+def _joined(field: Field, packed: Sequence[bytes | None]) -> PackedValues:
     data = np.frombuffer(b"".join(filter(None, packed)), np.uint8)
     if field.type == "fixed":
         return PackedValues(data)

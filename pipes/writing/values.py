@@ -44,11 +44,25 @@ def packer(field: Field) -> Callable[[Any], bytes]:
     if field.type == "fixed" and not field.shape and field.dtype in _PLAIN:
         plain, layout = _PLAIN[field.dtype]
         return partial(_pack_plain, field, plain, struct.Struct(layout).pack)
+    if field.type == "fixed":
+        return partial(_pack_array, field, DTYPES[field.dtype])
     if field.dtype:
         return partial(_pack_numbers, field)
     if field.type == "mixed":
         return lambda value: pack_mixed(as_array(value))
     return {"bytes": _pack_bytes, "str": _pack_str, "json": _pack_json}[field.type]
+
+
+def pack_column(field: Field, values: list[Any]) -> list[bytes]:
+    """Pack many values that are all present, or raise FieldError."""
+    kinds = set(map(type, values))
+    if kinds == {bytes} and field.type == "bytes":
+        return values
+    if kinds == {str} and field.type == "str":
+        return [text.encode("utf-8", "surrogatepass") for text in values]
+    if not kinds <= {np.ndarray, list, dict} or field.type == "bytes":
+        raise FieldError("values of other types")
+    return list(map(packer(field), values))
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -84,6 +98,12 @@ def describe(value: Any) -> str:
 def _pack_plain(field: Field, plain: Any, pack: Callable[[Any], bytes], value: Any) -> bytes:
     if type(value) is plain and (plain is not int or -(1 << 63) <= value < 1 << 63):
         return pack(value)
+    return _pack_numbers(field, value)
+
+
+def _pack_array(field: Field, dtype: np.dtype[Any], value: Any) -> bytes:
+    if type(value) is np.ndarray and value.dtype == dtype and value.shape == field.shape:
+        return value.tobytes()
     return _pack_numbers(field, value)
 
 
