@@ -20,12 +20,14 @@ from .readers import ReaderMethods
 from .stages.bad_rows import without_bad_rows
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
 from .stages.calls import typed_call
-from .stages.choose import Sample, Select, mask_of, split_parts
+from .stages.choose import Sample, Select
 from .stages.durations import seconds_of
 from .stages.hashing import hashed_parts
 from .stages.node import Node, Stage, rebase
 from .stages.pack import Pack
 from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers
+from .stages.random_split import split_parts
+from .stages.where import mask_of
 
 P = TypeVar("P", bound="PlanningMethods")
 Values = str | int | ArrayLike
@@ -47,6 +49,20 @@ class PlanningMethods(ReaderMethods):
         """
         return classes_in(self._traits.fields.values())
 
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """For each column that the reader has numbered, the values of its ids 0, 1, 2...
+
+        Give this to the reader of other files, so that they get the same ids.
+
+        >>> import pathlib, shardpipes as sp
+        >>> _ = pathlib.Path("a.csv").write_text("city,price\\nRome,1\\nOslo,2")
+        >>> sp.list_shards("a.csv").read_csv(categories=["city"]).categories
+        {'city': ['Oslo', 'Rome']}
+        """
+        specs = (item for stage in self._chain.nodes() for item in stage.traits.fields.items())
+        return {name: list(spec.categories) for name, spec in specs if spec.categories}
+
     def select(self: P, which: ArrayLike) -> P:
         """Some of the items, the same in every pass.
 
@@ -65,8 +81,9 @@ class PlanningMethods(ReaderMethods):
         """The items for which `fn` is true. Unlike `filter`, this keeps the length known.
 
         Args:
-            fn: From a dict of columns, as numpy arrays, to a mask. It is called at once.
-            fields: The columns that it gets. No other field is read.
+            fn: From a dict of columns, as numpy arrays, to a mask. It is called at once. Numbers
+                with nulls come as floats with NaN.
+            fields: The columns that it gets, which the reader need not deliver. No other is read.
 
         >>> import shardpipes as sp
         >>> samples = sp.from_iterable([{"x": 3}, {"x": 8}])
@@ -140,7 +157,9 @@ class PlanningMethods(ReaderMethods):
         def part(number: int) -> P:
             if not (mask := parts == number).any() and shares[number]:
                 units = (
-                    f"{length_of(fixed)} items" if group is None else f"{len(set(group))} groups"
+                    f"{length_of(fixed)} items"
+                    if group is None
+                    else f"{len(np.unique(group.joined()))} groups"
                 )
                 raise UsageError(f"{text} leaves part {number} of {units} empty; give it more")
             return self._planned("random_split", lambda f: Select.of(f, f"{text}[{number}]", mask))
@@ -180,12 +199,7 @@ class PlanningMethods(ReaderMethods):
         """
         n, seed = None if n is None else check_int("n", n), check_seed(seed)
         text = typed_call(PlanningMethods.balance, {"field": _named(field), "n": n, "seed": seed})
-
-        def make(fixed: Node) -> Stage:
-            labels = labels_of(fixed, field)
-            return Sample.of(fixed, text, (1 / np.bincount(labels))[labels], n, seed)
-
-        return self._planned("balance", make)
+        return self._planned("balance", lambda fixed: Sample.balanced(fixed, text, field, n, seed))
 
     def durations(self, field: str) -> NDArray[np.float64]:
         """The seconds of every sample's sound, for `bucket` and `select`. A bad file has NaN.

@@ -14,12 +14,14 @@ from .core.window import Window, fields_to_open, view
 from .device.gds import on_device
 from .epochs.runner import Runner
 from .errors import UsageError
+from .formats.arrow.options import Categories, FillNulls, Timestamps
 from .formats.format import Format
 from .formats.registry import format_named, open_any
 from .stages.calls import typed_call
 from .stages.files import ReadStreamed, shard_stages, whole_files
 from .stages.node import rebase
 from .stages.sources import Read
+from .stages.unread_fields import Reopener
 
 _GDS_OPTIONS = ("device", "output", "fallback", "verify")
 Fields = Sequence[str] | None
@@ -298,6 +300,9 @@ class ReaderMethods(Runner):
         self: P,
         fields: Fields = None,
         *,
+        fill_nulls: FillNulls | None = None,
+        categories: Categories | None = None,
+        timestamps: Timestamps | None = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -305,6 +310,13 @@ class ReaderMethods(Runner):
 
         Args:
             fields: Read only these columns.
+            fill_nulls: A dict with the value for the nulls of some columns, or one number for all
+                columns of numbers. Null lists become empty.
+            categories: Columns of text or integers to give as int64 ids, numbered in the sorted
+                order of the files' values. A dict lists the values of ids 0, 1, 2... for each, as
+                `pipe.categories` does. None in such a list stands for nulls and all other values.
+            timestamps: Give timestamps and dates as int64 counts of this unit since 1970 in UTC,
+                and durations too: "s", "ms", "us" or "ns".
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -312,6 +324,8 @@ class ReaderMethods(Runner):
         >>> pq.write_table(pa.table({"x": [1, 2], "text": ["a", "b"]}), "a.parquet")
         >>> sp.list_shards("a.parquet").read_parquet().batch(2).peek()
         {'x': tensor([1, 2]), 'text': ['a', 'b']}
+        >>> sp.list_shards("a.parquet").read_parquet(categories=["text"]).batch(2).peek()
+        {'x': tensor([1, 2]), 'text': tensor([0, 1])}
         """
         return self._read(ReaderMethods.read_parquet, "parquet", locals())
 
@@ -319,6 +333,9 @@ class ReaderMethods(Runner):
         self: P,
         fields: Fields = None,
         *,
+        fill_nulls: FillNulls | None = None,
+        categories: Categories | None = None,
+        timestamps: Timestamps | None = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -326,6 +343,7 @@ class ReaderMethods(Runner):
 
         Args:
             fields: Read only these columns.
+            fill_nulls, categories, timestamps: As for `read_parquet`.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -370,6 +388,8 @@ class ReaderMethods(Runner):
         decimal: Literal[".", ","] | None = None,
         quotes: bool | None = None,
         encoding: str | None = None,
+        fill_nulls: FillNulls | None = None,
+        categories: Categories | None = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -383,6 +403,7 @@ class ReaderMethods(Runner):
             decimal: The decimal mark, if it is not clear.
             quotes: If false, a quote is a character like any other, as in many TSV files.
             encoding: Such as "cp1252", if the files are not UTF-8, UTF-16 or UTF-32.
+            fill_nulls, categories: As for `read_parquet`.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -468,5 +489,6 @@ class ReaderMethods(Runner):
             )
         if gds:
             data = on_device(data, **gds)
-        source = Read(view(data, fields, index_field, window), seed, bool(gds))
+        reopen = Reopener(shards, format, options, window) if fields is not None else None
+        source = Read(view(data, fields, index_field, window), seed, bool(gds), reopen)
         return type(self)(rebase(source, stages), calls)._following([self], False)

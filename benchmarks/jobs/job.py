@@ -75,11 +75,11 @@ def shuffled(source: Any, reader: str = "paged", **options: Any) -> sp.Pipe:
     return synthetic.chain(source, reader, **options).shuffle(50_000)
 
 
-def hugging_face(folder: Path, kind: str, streaming: bool = False) -> Any:
-    """The files in `folder`, read by `datasets`. Unless it streams, it converts them now."""
+def hugging_face(folder: Path, kind: str) -> Any:
+    """The files in `folder`, which `datasets` converts to Arrow now."""
     import datasets
 
     datasets.disable_progress_bars()
     reader = getattr(datasets.Dataset, f"from_{kind}")
     paths = sorted(map(str, folder.iterdir()))
-    return reader(paths, cache_dir=f"{folder}-arrow", streaming=streaming)
+    return reader(paths, cache_dir=f"{folder}-arrow")

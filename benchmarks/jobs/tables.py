@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -18,7 +19,7 @@ import shardpipes as sp
 from .. import synthetic
 from .job import Contenders, Inputs, hugging_face, job, map_style, shuffled
 
-BATCH = 64
+BATCH, TABLE_BATCH = 64, 1024
 GROUP_ROWS = 10_000
 
 
@@ -97,9 +98,45 @@ def json_lines(inputs: Inputs) -> Contenders:
     return Contenders(plain.__iter__, shuffled(folder, "jsonl").batch(BATCH))
 
 
-@job(10_000, "`datasets`, streaming")
+@job(10_000, "`datasets`, converted beforehand")
 def json_lines_gzip(inputs: Inputs) -> Contenders:
     folder = jsonl(inputs, "texts.jsonl.gz")
-    stream = hugging_face(folder, "json", streaming=True).shuffle(0, buffer_size=1000)
+    plain = DataLoader(hugging_face(folder, "json"), BATCH, shuffle=True)
     ours = synthetic.chain(folder, "jsonl").shuffle(1000).batch(BATCH)
-    return Contenders(DataLoader(stream, BATCH).__iter__, ours)
+    return Contenders(plain.__iter__, ours)
+
+
+@job(40_000, "a pyarrow loop")
+def recommender(inputs: Inputs) -> Contenders:
+    """Numbers with nulls, two categories, a timestamp and a list of ids, all to tensors."""
+
+    def columns(count: int) -> dict[str, Any]:
+        rng = np.random.default_rng(0)
+        offsets = np.append(0, rng.integers(0, 20, count).cumsum())
+        return {
+            "price": pa.array(rng.random(count, "f4"), mask=rng.random(count) < 0.1),
+            "city": np.char.add("city ", rng.integers(0, 1000, count).astype(str)),
+            "device": rng.choice(["phone", "tablet", "desktop"], count),
+            "time": rng.integers(0, 10**12, count).astype("datetime64[ms]"),
+            "history": pa.ListArray.from_arrays(offsets, rng.integers(0, 10**6, offsets[-1])),
+        }
+
+    file, rng = parquet(inputs, "clicks", columns) / "0.parquet", np.random.default_rng(0)
+    known = {name: pq.read_table(file)[name].unique().sort() for name in ("city", "device")}
+
+    def plain() -> Any:
+        for group in pq.ParquetFile(file).iter_batches(50_000, use_threads=False):
+            rows = group.take(rng.permutation(len(group)))
+            history = rows["history"]
+            arrays = {name: pc.index_in(rows[name], each) for name, each in known.items()}
+            arrays |= {"price": rows["price"].fill_null(0), "time": rows["time"].cast("int64")}
+            arrays |= {"label": rows["label"], "ids": history.values, "ends": history.offsets}
+            tensors = {name: torch.tensor(each.to_numpy()) for name, each in arrays.items()}
+            ids, ends = tensors.pop("ids"), tensors.pop("ends")
+            for at in range(0, len(rows), TABLE_BATCH):
+                batch = {name: each[at : at + TABLE_BATCH] for name, each in tensors.items()}
+                own = ends[at : at + TABLE_BATCH + 1]
+                yield batch | {"history": ids[own[0] : own[-1]], "history_offsets": own - own[0]}
+
+    ours = shuffled(file, "parquet", fill_nulls=0, categories=list(known), timestamps="ms")
+    return Contenders(plain, ours.batch(TABLE_BATCH, collate=sp.Jagged()))

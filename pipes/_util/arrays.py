@@ -77,6 +77,13 @@ def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
     return run, positions - starts[run]
 
 
+def exact_floats(numbers: NDArray[Any]) -> NDArray[np.float64] | None:
+    """Convert to float64, unless there are integers so large that it may round them."""
+    floats = numbers.astype(np.float64)
+    large = numbers[np.abs(floats) >= 2**53] if numbers.dtype.kind != "f" else ()
+    return None if any(isinstance(number, int | np.integer) for number in large) else floats
+
+
 def divide(values: Ints, divisor: int) -> tuple[Ints, Ints]:
     """`np.divmod`, several times as quick: numpy vectorises only the floor division."""
     quotient = values // divisor

@@ -19,6 +19,7 @@ import torch
 import xxhash
 from torch.utils import data
 
+from .parts import PART
 from .randomness import derive
 from .threads import serial_torch
 
@@ -77,9 +78,12 @@ def _digest(value: Any, probes: int, depth: int) -> int:
     return derive(name)
 
 
-def digest_whole(array: np.ndarray[Any, Any]) -> int:
-    """A key for every value of an array of numbers."""
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
+def digest_whole(array: np.ndarray[Any, Any], dtype: type[np.generic] | None = None) -> int:
+    """A key for every value of an array of numbers, as it would be in `dtype`."""
+    found, values = xxhash.xxh3_64(), array.reshape(-1)
+    for start in range(0, len(values), PART):
+        found.update(np.ascontiguousarray(values[start : start + PART], dtype).view(np.uint8).data)
+    return found.intdigest()
 
 
 def details_of(functions: Iterable[Any], chooses: bool) -> dict[str, int]:

@@ -15,7 +15,7 @@ from .arrays import Ints, Keys
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
-_LARGEST_TABLE = 1 << 20
+LARGEST_TABLE = 1 << 20
 _FEISTEL_ROUNDS = 6
 
 
@@ -43,9 +43,9 @@ def uniform(values: NDArray[Any], key: int) -> NDArray[np.float64]:
 
 def permutation(size: int, key: int) -> Callable[[Ints], Ints]:
     """A random permutation of `range(size)`, as a function of positions, in bounded memory."""
-    if size <= _LARGEST_TABLE:
+    if size <= LARGEST_TABLE:
         # Sorting hashes with the index in their low bits is much quicker than argsort.
-        low, indexes = np.uint64(_LARGEST_TABLE - 1), np.arange(size, dtype=np.uint64)
+        low, indexes = np.uint64(LARGEST_TABLE - 1), np.arange(size, dtype=np.uint64)
         table: Ints = (np.sort(scramble(indexes, key) & ~low | indexes) & low).view(np.int64)
         return table.take
 

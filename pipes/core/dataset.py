@@ -67,6 +67,10 @@ class Column:
             return to_array(batch)
         return np.fromiter(batch if isinstance(batch, list) else values, object, len(ids))
 
+    def read_with_nans(self, ids: Ints) -> NDArray[Any]:
+        """Like `read`. An override gives numbers with nulls as floats, without making objects."""
+        return self.read(ids)
+
     def lengths(self, ids: Ints) -> Ints:
         """`len(value)` for the samples `ids`. Override this if the files tell it without a read."""
         if self.spec.shape:

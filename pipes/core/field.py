@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class FieldSpec:
         classes: The name of each label, if the values are labels.
         whole_dicts: Whether batches list dicts that hold no arrays, as parsed JSON, and do not
             batch their parts.
+        categories: The value that each id stands for, if a table reader has numbered them.
 
     >>> FieldSpec(np.dtype("int64"), (), classes=("cat", "dog")).classes
     ('cat', 'dog')
@@ -32,6 +33,7 @@ class FieldSpec:
     kind: str = ""
     classes: tuple[str, ...] | None = None
     whole_dicts: bool = False
+    categories: tuple[Any, ...] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # np.float32 and "float32" are as good as a dtype
@@ -46,7 +48,7 @@ def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
     """What holds for a field whose values come from any of `specs`."""
     agreed = {
         name: getattr(specs[0], name)
-        for name in (field.name for field in fields(FieldSpec))
+        for name in (each.name for each in fields(FieldSpec))
         if len({getattr(spec, name) for spec in specs}) == 1
     }
     kind = next((spec.kind for spec in reversed(specs) if spec.kind), "")

@@ -153,7 +153,7 @@ class Pad(SequenceCollate):
         lengths, first = [len(row) for row in rows], filled[0]
         fill = self._fill(name, first.dtype)
         shape = (len(rows), self._rounded(max(lengths)), *first.shape[1:])
-        out = first.new_full(shape, fill, dtype=_dtype_for(fill, first.dtype))
+        out = first.new_full(shape, fill, dtype=dtype_holding(fill, first.dtype))
         for target, row in zip(out, rows, strict=True):
             if len(row):
                 part = target[-len(row) :] if self.side == "left" else target[: len(row)]
@@ -208,12 +208,12 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 @functools.lru_cache(64, typed=True)
 def _array_dtype_for(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """`_dtype_for` in numpy's terms, or None if the values might not fit it."""
-    wanted = torch.empty(0, dtype=_dtype_for(fill, _torch_dtype(dtype))).numpy().dtype
+    """`dtype_holding` in numpy's terms, or None if the values might not fit it."""
+    wanted = torch.empty(0, dtype=dtype_holding(fill, _torch_dtype(dtype))).numpy().dtype
     return wanted if wanted == dtype or dtype.itemsize < 8 else None
 
 
-def _dtype_for(fill: Any, dtype: torch.dtype) -> torch.dtype:
+def dtype_holding(fill: Any, dtype: torch.dtype) -> torch.dtype:
     """`dtype` if it holds `fill`, or else a wider one. It does not depend on a batch's values."""
     if dtype.is_complex:
         return dtype

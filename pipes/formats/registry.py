@@ -273,7 +273,8 @@ def _identity(format: Format, shards: Sequence[Shard], options: Mapping[str, Any
         for shard in shards[:: -(-len(shards) // _PROBED_FILES)]
         for half in range(3)
     ]
-    plain = [item for item in options.items() if isinstance(item[1], str | int | float | Sequence)]
+    kinds = (str, int, float, Sequence, *[Mapping] * (format in _BUILT_IN.values()))
+    plain = [item for item in options.items() if isinstance(item[1], kinds)]
     files = (f"{name_of(shard)} {shard.size}" for shard in shards)
     return derive(format.name, str(sorted(plain)), *files, *map(xxhash.xxh3_64_intdigest, probes))
 

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, divide, groups, starts_of
+from .._util.arrays import Ints, divide, groups
 from .._util.digest import digest_whole
-from .._util.randomness import derive, permutation, scramble, uniform
+from .._util.parts import PART, Parts, count_each, id_parts, index_type, running_sums
+from .._util.randomness import derive, permutation, uniform
 from ..core.dataset import Measure
 from ..core.plan import Context, Plan, Rows
 from ..core.readahead import ReadHints
 from ..errors import UsageError
 from .node import Node, Stage, node
-from .placement import as_array, length_of, read_at, read_field, values_of
+from .placement import as_array, labels_of, parts_of
 from .reindex import drawn_rows
+from .shared_plans import Arrays, shared_plan
 from .traits import Facts, Traits
-
-_WHOLE = 1 << 22  # the longest columns that `where` holds without need
-_PART = 1 << 18
-_PROBES = 16
 
 
 @node
@@ -39,8 +38,10 @@ class Chosen(Stage):
         return self.text
 
     def _details(self) -> dict[str, int]:
-        arrays = [value for _, value in sorted(vars(self).items()) if type(value) is np.ndarray]
-        return {"the samples that it chooses": derive(*map(digest_whole, arrays))}
+        arrays = (item for item in sorted(vars(self).items()) if type(item[1]) is np.ndarray)
+        # Checkpoints hold the digest of a bucket's members as int64.
+        digests = (digest_whole(a, np.int64 if name == "members" else None) for name, a in arrays)
+        return {"the samples that it chooses": derive(*digests)}
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, chosen=True)
@@ -73,7 +74,7 @@ class Select(Chosen):
             raise UsageError(
                 f"select() got position {outside[0]}; give positions from 0 to {plan.length - 1}"
             )
-        indexes = _true_at(which) if is_mask else which.astype(_index_type(plan.length))
+        indexes = _true_at(fixed, which) if is_mask else which.astype(index_type(plan.length))
         if is_mask or (indexes[1:] > indexes[:-1]).all():
             return Select(fixed, text, indexes, True, plan.hints.at(indexes, plan.length))
         return Select(fixed, text, indexes, False, plan.hints.scattered())
@@ -111,22 +112,44 @@ class Sample(Chosen):
     """Where each piece ends on the line, which goes from 0 to 1."""
 
     @staticmethod
-    def of(fixed: Node, text: str, weights: Any, n: int | None, seed: int | None) -> Sample:
-        weights = values_of(fixed, weights)
-        numbers = weights.ndim == 1 and weights.dtype.kind in "biuf"
-        if not (numbers and np.isfinite(weights).all() and weights.any() and weights.min() >= 0):
-            raise UsageError(
+    def of(fixed: Node, text: str, given: Any, n: int | None, seed: int | None) -> Sample:
+        """Draw by the weights in a field, or by those that are listed."""
+
+        def refuse(weights: NDArray[Any]) -> UsageError:
+            return UsageError(
                 f"{text} needs one finite number for each sample, none negative and not all zero; "
                 f"not {weights!r:.80}"
             )
-        weights = weights.astype(np.float64) / weights.max()
-        pieces = np.ceil(weights * (len(weights) / weights.cumsum()[-1])).astype(np.int64)
-        owners = np.repeat(np.arange(len(weights), dtype=_index_type(len(weights))), pieces)
-        # First come the first pieces of all samples, then the second ones, and so on.
-        turns = np.arange(len(owners)) - starts_of(pieces)[owners]
-        owners = owners[np.argsort(turns, kind="stable")]
-        ends = (weights[owners] / pieces[owners]).cumsum()
-        return Sample(fixed, text, n or len(weights), seed, owners, ends / ends[-1])
+
+        def checked(part: NDArray[Any]) -> NDArray[Any]:
+            numbers = part.ndim == 1 and part.dtype.kind in "biuf"
+            if not (numbers and np.isfinite(part).all() and part.min() >= 0):
+                raise refuse(part)
+            return part
+
+        def make() -> Arrays:
+            if not (held := weights.joined()).any():
+                raise refuse(held)
+            most = held.max()
+            return _pieces_of(len(held), lambda ids: held[ids].astype(np.float64) / most)
+
+        weights = parts_of(fixed, given).map(checked)
+        arrays = shared_plan(fixed, len(weights), ["sample", weights], make)
+        return Sample(fixed, text, n or len(weights), seed, *arrays)
+
+    @staticmethod
+    def balanced(fixed: Node, text: str, given: Any, n: int | None, seed: int | None) -> Sample:
+        """Draw each value of a field, or of a list, as often."""
+        if not len(labels := labels_of(fixed, given)):
+            raise UsageError(f"{text} has no sample to draw")
+
+        def make() -> Arrays:
+            shares = 1 / count_each(held := labels.joined())
+            shares /= shares.max()
+            return _pieces_of(len(held), lambda ids: shares[held[ids]])
+
+        arrays = shared_plan(fixed, len(labels), ["balance", labels], make)
+        return Sample(fixed, text, n or len(labels), seed, *arrays)
 
     def _traits(self) -> Traits:
         return replace(super()._traits(), shuffled=True, permuted=True)
@@ -156,74 +179,49 @@ class Sample(Chosen):
         return Plan(self.n, select, hints=replace(plan.hints, block=block, block_starts=None))
 
 
-def split_parts(
-    fixed: Node, fractions: list[float], key: int, group: Ints | None, stratum: Ints | None
-) -> Ints:
-    """The part that each sample falls in. Groups are put in a random order, which is then cut."""
-    count = length_of(fixed)
-    sizes = np.ones(count, np.int64) if group is None else np.bincount(group)
-    order = np.argsort(scramble(np.arange(len(sizes)), key))
-    if stratum is not None and count:
-        if group is not None:
-            stratum = stratum[np.unique(group, return_index=True)[1]]
-        # Spread each stratum evenly over the order, so that any cut takes a fair share of it.
-        order = order[np.argsort(stratum[order], kind="stable")]
-        strata, totals = stratum[order], np.bincount(stratum, sizes).astype(np.int64)
-        before = starts_of(sizes[order])[:-1] - starts_of(totals)[strata]
-        places = (before + uniform(strata, derive(key)) * sizes[order]) / totals[strata]
-        order = order[np.argsort(places, kind="stable")]
-    middles = np.cumsum(sizes[order]) - sizes[order] / 2
-    parts = np.empty(len(sizes), np.int64)
-    parts[order] = np.searchsorted(np.cumsum(fractions[:-1]) * count, middles)
-    return parts if group is None else parts[group]
+def _pieces_of(count: int, weigh: Callable[[Ints], NDArray[np.float64]]) -> Arrays:
+    """Make `Sample.owners` and `Sample.ends` from a weight of at most 1 for each sample."""
+    scale = count / _total(map(weigh, id_parts(count)))
+
+    def pieces(ids: Ints) -> NDArray[np.float64]:
+        return np.ceil(weigh(ids) * scale)
+
+    def widths() -> Iterator[NDArray[np.float64]]:
+        return (weigh(ids) / pieces(ids) for ids in _in_turns(count, pieces))
+
+    yield _in_turns(count, pieces)
+    total = _total(widths())
+    yield (ends / total for ends in running_sums(widths()))
 
 
-def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) -> NDArray[Any]:
-    """What `fn` returns for whole columns. Long ones are not held, if it judges each row alone."""
-    if (count := length_of(fixed)) > _WHOLE:
-        mask = np.empty(count, bool)
-        # Any error comes again below, unless `fn` only failed because it needs whole columns.
-        with contextlib.suppress(Exception):
-            for start in range(0, count, _PART):
-                ids = np.arange(start, min(start + _PART, count))
-                columns = {name: read_at(fixed, name, ids) for name in names}
-                part = as_array(fn(columns))
-                if part.dtype != bool or part.shape != ids.shape or _compares(fn, columns, part):
-                    break
-                mask[start : start + _PART] = part
-            else:
-                if mask.any() and not mask.all():  # else `_compares` had nothing to tell apart
-                    return mask
-    columns = {name: read_field(fixed, name) for name in names}
-    try:
-        return as_array(fn(columns))
-    except TypeError as error:
-        for name, column in columns.items():
-            if column.dtype == object and any(value is None for value in column):
-                error.add_note(f"{name!r} has nulls, as None. astype(float) makes them NaN.")
-        raise
+def _total(parts: Iterable[NDArray[np.float64]]) -> float:
+    return float(deque(running_sums(parts), 1)[0][-1])
 
 
-def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[Any]) -> bool:
-    """Whether kept or dropped rows fare otherwise by themselves, as they do against a median."""
-    spread = np.append(np.arange(0, len(mask), _PART // _PROBES), [mask.argmin(), mask.argmax()])
-    for kept in (False, True):
-        if len(rows := spread[mask[spread] == kept]):
-            again = fn({name: column[rows] for name, column in columns.items()})
-            if (as_array(again) != kept).any():
-                return True
-    return False
+def _in_turns(count: int, pieces: Callable[[Ints], NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """List the samples that have a first piece, then those that have a second, and so on."""
+    left, turn = np.arange(count, dtype=index_type(count)), 0
+    while True:
+        kept, fewest = 0, math.inf
+        for start in range(0, len(left), PART):
+            counts = pieces(ids := left[start : start + PART])
+            ids, fewest = ids[counts > turn], counts[counts > turn].min(initial=fewest)
+            left[kept : kept + len(ids)] = ids
+            kept += len(ids)
+        if not kept:
+            return
+        left, together = left[:kept], max(1, PART // kept)
+        while turn < fewest:  # the same samples have all these turns
+            turns = int(min(together, fewest - turn))
+            yield from (np.tile(left[at : at + PART], turns) for at in range(0, kept, PART))
+            turn += turns
 
 
-def _true_at(mask: NDArray[Any]) -> NDArray[Any]:
-    """`np.flatnonzero`, in a third of the memory that it and a narrower copy would take."""
-    indexes, done = np.empty(np.count_nonzero(mask), _index_type(len(mask))), 0
-    for start in range(0, len(mask), _PART):
-        found = start + np.flatnonzero(mask[start : start + _PART])
-        indexes[done : done + len(found)] = found
-        done += len(found)
-    return indexes
+def _true_at(fixed: Node, mask: NDArray[Any]) -> NDArray[Any]:
+    """`np.flatnonzero`, in the narrowest type and once for a machine."""
 
+    def parts() -> Iterator[NDArray[Any]]:
+        for start in range(0, len(mask) or 1, PART):
+            yield (start + np.flatnonzero(mask[start : start + PART])).astype(index_type(len(mask)))
 
-def _index_type(count: int) -> type[np.signedinteger[Any]]:
-    return np.int32 if count < 1 << 31 else np.int64
+    return shared_plan(fixed, len(mask), ["select", Parts.of(mask)], lambda: [parts()])[0]

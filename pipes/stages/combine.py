@@ -90,6 +90,12 @@ def _common_fields(each: list[Traits]) -> dict[str, FieldSpec]:
                 f"{other!r:.80}. Give them one numbering first, with one classes= for "
                 f"image_folder and file_list, or with map(fn, field={name!r})."
             )
+        listed = [c for traits in each if (c := traits.fields.get(name, UNKNOWN).categories)]
+        if other := next((c for c in listed if c != listed[0]), None):
+            raise UsageError(
+                f"the inputs number the categories of {name!r} differently: {listed[0]!r:.80} and "
+                f"{other!r:.80}. Give their readers one list, as in categories=first.categories."
+            )
     return {
         name: common_spec([t.fields.get(name, UNKNOWN) for t in each if not t.lacks(name)])
         for name in names

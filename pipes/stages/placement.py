@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints
+from .._util.parts import Parts, ShapeError, id_parts, narrowed
 from ..core.collate import to_array
 from ..core.dataset import Column, Measure
 from ..core.plan import Context
@@ -18,7 +20,7 @@ from .durations import SOUND_HEADERS
 from .node import Node, Stage, linearize, rebase
 from .sources import ShardList
 
-_SCAN = 1 << 18
+_LOOKED_UP = 1 << 18  # smaller integers are numbered through a table
 
 
 def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
@@ -58,7 +60,7 @@ def length_of(fixed: Node) -> int:
 
 def read_field(fixed: Node, name: Any) -> NDArray[Any]:
     """The value of a field for every item: an array of objects, unless they are numbers."""
-    return _scan(fixed, name, Measure(_read))
+    return measure_all(fixed, name, Measure(_read))
 
 
 def read_at(fixed: Node, name: Any, ids: Ints) -> NDArray[Any]:
@@ -90,33 +92,62 @@ def as_array(values: Any) -> NDArray[Any]:
         raise UsageError(f"give values of one shape, not {values!r:.80}") from error
 
 
-def labels_of(fixed: Node, given: Any) -> Ints:
-    """Like `values_of`, with the distinct values numbered from 0."""
-    values = values_of(fixed, given)
-    if values.dtype == object and len(values) and isinstance(values[0], list | torch.Tensor):
-        if len({np.shape(value) for value in values}) > 1:
+def parts_of(fixed: Node, given: Any) -> Parts:
+    """Like `values_of`, a part at a time."""
+    if isinstance(given, str | int):
+        return _measured(fixed, given, Measure(_read))
+    return Parts.of(values_of(fixed, given))
+
+
+def labels_of(fixed: Node, given: Any) -> Parts:
+    """Like `parts_of`, with the distinct values numbered from 0."""
+    values = parts_of(fixed, given)
+    first = next(iter(values), np.empty(0))
+    if first.dtype == object and isinstance(first[0], list | torch.Tensor):
+        listed = [value for part in values for value in part]
+        if len(set(map(np.shape, listed))) > 1:
             raise UsageError(
                 "samples are grouped by numbers, text or tuples, not by sequences of different "
                 "lengths. To batch those, give bucket() max_tokens=."
             )
-        values = np.array([as_array(value) for value in values])
-    if values.ndim > 1 and values.dtype != object:
-        values = np.unique(values, axis=0, return_inverse=True)[1].reshape(len(values))
-    if values.dtype == object:
-        seen: dict[Any, int] = {}
+        values = Parts.of(first := np.array(list(map(as_array, listed))))
+    if first.ndim > 1 and first.dtype != object:
+        rows = np.unique(_joined(values, given), axis=0, return_inverse=True)[1]
+        return Parts.of(rows.reshape(len(values)))
+    if (known := _sorted_values(values)) is None:
+        return Parts(len(values), partial(_in_order_of_appearance, values))
+    dtype = np.min_scalar_type(len(known))
+    if known.dtype.kind in "iu" and len(known) and known[0] >= 0 and known[-1] < _LOOKED_UP:
+        table = known.searchsorted(np.arange(int(known[-1]) + 1)).astype(dtype)
+        return values.map(lambda part: table.take(part.astype(np.int64)))
+    return values.map(lambda part: known.searchsorted(part).astype(dtype))
+
+
+def _sorted_values(values: Parts) -> NDArray[Any] | None:
+    """Find the distinct values, unless some are objects."""
+    found: list[NDArray[Any]] = []
+    for part in values:
+        if part.dtype == object:
+            return None
+        found.append(np.unique(part))
+        if sum(map(len, found)) > 2 * len(found[0]):  # so that each is merged a few times only
+            found = [np.unique(np.concatenate(found))]
+    return np.unique(np.concatenate(found)) if found else np.empty(0)
+
+
+def _in_order_of_appearance(values: Parts) -> Iterator[NDArray[Any]]:
+    seen: dict[Any, int] = {}
+    for part in values:
         try:
-            return np.fromiter((seen.setdefault(v, len(seen)) for v in values), np.int64)
+            labels = [seen.setdefault(value, len(seen)) for value in part.tolist()]
         except TypeError as error:
             raise UsageError(f"samples are grouped by numbers, text or tuples: {error}") from error
-    if values.dtype.kind in "iu" and len(values) and 0 <= values.min() <= values.max() < _SCAN:
-        values = values.astype(np.int64, copy=False)  # labels are counted, which needs no sorting
-        return np.asarray((np.cumsum(np.bincount(values) > 0) - 1)[values])
-    return np.unique(values, return_inverse=True)[1]
+        yield narrowed(np.array(labels))
 
 
-def read_lengths(fixed: Node, name: Any) -> Ints:
+def read_lengths(fixed: Node, name: Any) -> Parts:
     """`len(item[name])` for every item. Most formats tell it without reading the values."""
-    return _scan(fixed, name, Measure(partial(_lengths, name)))
+    return _measured(fixed, name, Measure(partial(_lengths, name)))
 
 
 def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
@@ -126,7 +157,7 @@ def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
 
 def read_headers(fixed: Node, name: Any) -> Ints:
     """For every item, the samples of one channel and the rate of a field of sound."""
-    return _scan(fixed, name, SOUND_HEADERS).reshape(-1, 2)
+    return measure_all(fixed, name, SOUND_HEADERS).reshape(-1, 2)
 
 
 def _lengths(name: Any, column: Column, ids: Ints) -> Ints:
@@ -136,16 +167,20 @@ def _lengths(name: Any, column: Column, ids: Ints) -> Ints:
         raise UsageError(f"field {name!r} must hold sequences, but {error}") from error
 
 
-def _scan(fixed: Node, name: Any, measure: Measure) -> NDArray[Any]:
+def measure_all(fixed: Node, name: Any, measure: Measure) -> NDArray[Any]:
     """Measure all items, a bounded number at a time."""
+    return _joined(_measured(fixed, name, measure), name)
+
+
+def _measured(fixed: Node, name: Any, measure: Measure) -> Parts:
     count = length_of(fixed)
-    out: NDArray[Any] = np.empty(0, np.int64)
-    for start in range(0, count, _SCAN):
-        part = fixed.scan(name, np.arange(start, min(start + _SCAN, count)), measure)
-        if not start:
-            out = np.empty((count, *part.shape[1:]), part.dtype)
-        elif part.shape[1:] != out.shape[1:]:
-            raise UsageError(f"the values of field {name!r} differ in shape; name a simpler field")
-        out = out.astype(np.result_type(out, part), copy=False)
-        out[start : start + _SCAN] = part
-    return out
+    return Parts(count, lambda: (fixed.scan(name, ids, measure) for ids in id_parts(count)))
+
+
+def _joined(values: Parts, name: Any) -> NDArray[Any]:
+    try:
+        return values.joined()
+    except ShapeError:
+        raise UsageError(
+            f"the values of field {name!r} differ in shape; name a simpler field"
+        ) from None

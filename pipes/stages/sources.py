@@ -245,6 +245,8 @@ class Read(Node):
     dataset: Dataset = field(repr=False, compare=False)
     seed: int | None = None
     on_device: bool = field(default=False, repr=False, compare=False)
+    reopen: Callable[[Any], Dataset] | None = field(default=None, repr=False, compare=False)
+    """Opens a field that the files may have, but that is not delivered."""
 
     @property
     def facts(self) -> Facts:
@@ -259,6 +261,8 @@ class Read(Node):
         return Traits(fields=specs, closed=True, on_device=self.on_device)
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
+        if name not in self.dataset.columns and self.reopen:
+            return measured(measure, self.reopen(name), name, ids, cache_of(self))
         if name not in self.dataset.columns:
             raise UsageError(
                 f"there is no field {name!r}; choose from {list(self.dataset.columns)}"

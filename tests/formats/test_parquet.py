@@ -461,11 +461,11 @@ def test_every_number_batches_from_paged_files(tmp_path, dtype):
 
 
 def test_where_names_a_field_with_nulls():
-    rows = sp.from_iterable(pa.table({"score": [0.9, None, 0.1]}))
-    with pytest.raises(TypeError, match="'score' has nulls"):
-        rows.where(lambda c: c["score"] > 0.5, fields=["score"])
+    rows = sp.from_iterable(pa.table({"score": [0.9, None, 0.1], "name": ["a", None, "b"]}))
+    with pytest.raises(TypeError, match="'name' has nulls"):
+        rows.where(lambda c: c["name"] > "a", fields=["name"])
     kept = rows.where(lambda c: c["score"].astype(float) > 0.5, fields=["score"])
-    assert list(kept) == [{"score": 0.9}]
+    assert list(kept) == [{"score": 0.9, "name": "a"}]
 
 
 def test_json_columns_are_parsed_as_datasets_does(tmp_path):

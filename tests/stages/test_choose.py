@@ -13,7 +13,7 @@ from support.chains import epoch_of, flat, run
 
 import shardpipes as sp
 from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
-from shardpipes.stages import choose
+from shardpipes.stages import where
 from shardpipes.testing import check_laws
 
 COUNT = 640
@@ -113,8 +113,8 @@ def test_a_long_column_is_read_right_across_shards(tmp_path):
     ],
 )
 def test_where_takes_long_columns_in_parts_unless_rows_are_compared(monkeypatch, data, fn, longest):
-    monkeypatch.setattr(choose, "_WHOLE", 100)
-    monkeypatch.setattr(choose, "_PART", 64)
+    monkeypatch.setattr(where, "_WHOLE", 100)
+    monkeypatch.setattr(where, "_PART", 64)
     sizes = []
     pipe = data.where(lambda c: sizes.append(len(c["x"])) or fn(c["x"]), fields=["x"])
     assert xs(pipe) == np.flatnonzero(fn(np.arange(COUNT))).tolist() and max(sizes) == longest

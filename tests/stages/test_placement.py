@@ -25,7 +25,7 @@ def test_a_column_and_its_lengths_come_by_every_route(shards, tmp_path):
     ):
         fixed, _ = fixed_part(pipe._chain, "pack")
         assert read_field(fixed, "n").tolist() == list(range(10))
-        assert read_lengths(fixed, "ids").tolist() == [n % 4 for n in range(10)]
+        assert read_lengths(fixed, "ids").joined().tolist() == [n % 4 for n in range(10)]
 
 
 def test_what_moves_or_changes_samples_is_named(shards):
@@ -38,10 +38,12 @@ def test_what_moves_or_changes_samples_is_named(shards):
         (paged.filter(bool), "a stream"),
         (paged.map(dict), "may change it"),
         (paged.map(abs, field="n"), "may change it"),
-        (shards.read_paged(["ids"]), "choose from"),
         (sp.from_iterable([{"m": 1}]), "item 0 has no field 'n'"),
     ]:
         with pytest.raises(sp.UsageError, match=text):
             read_field(fixed_part(pipe._chain, "pack")[0], "n")
+    for pipe in (paged, shards.read_paged(["ids"])):
+        with pytest.raises(sp.UsageError, match="choose from"):
+            read_field(pipe._chain, "m")
     with pytest.raises(sp.UsageError, match="must hold sequences"):
         read_lengths(paged._chain, "n")

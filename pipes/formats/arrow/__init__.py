@@ -8,19 +8,35 @@ from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
 from ...storage.shard import Shard, name_of, open_file, sibling
 from ..format import Format
+from .options import Categories, FillNulls, TableOptions, Timestamps
 
 _SPLITS = "dataset_dict.json"
 
 
-def open_parquet(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> Dataset:
+def open_parquet(
+    shards: Sequence[Shard],
+    fields: Sequence[str] | None = None,
+    *,
+    fill_nulls: FillNulls | None = None,
+    categories: Categories | None = None,
+    timestamps: Timestamps | None = None,
+) -> Dataset:
     import_optional("pyarrow", "parquet", shards[0].path)
     from .parquet import ParquetFiles
     from .reader import open_tables
 
-    return open_tables(ParquetFiles, shards, fields)
+    options = TableOptions.of(fill_nulls, categories, timestamps)
+    return open_tables(ParquetFiles, shards, fields, options=options)
 
 
-def open_arrow(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> Dataset:
+def open_arrow(
+    shards: Sequence[Shard],
+    fields: Sequence[str] | None = None,
+    *,
+    fill_nulls: FillNulls | None = None,
+    categories: Categories | None = None,
+    timestamps: Timestamps | None = None,
+) -> Dataset:
     if name_of(shards[0]) == _SPLITS and (splits := _listed(shards[0], "splits")):
         folder = shards[0].path.rpartition("/")[0]
         raise UsageError(f"{folder} holds the splits {splits}. Name one: {folder}/{splits[0]}")
@@ -28,7 +44,8 @@ def open_arrow(shards: Sequence[Shard], fields: Sequence[str] | None = None) -> 
     from .ipc import ArrowFiles
     from .reader import open_tables
 
-    return open_tables(ArrowFiles, shards, fields)
+    options = TableOptions.of(fill_nulls, categories, timestamps)
+    return open_tables(ArrowFiles, shards, fields, options=options)
 
 
 def _listed(manifest: Shard, key: str) -> list[object] | None:

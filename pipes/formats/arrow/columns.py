@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ..._util.arrays import Ints, Keys, distinct, groups, place, ranges, renumbered, starts_of
+from ..._util.arrays import (
+    Ints,
+    Keys,
+    distinct,
+    exact_floats,
+    groups,
+    place,
+    ranges,
+    renumbered,
+    starts_of,
+)
 from ...core.collate import as_list, collate, to_tensor
 from ...core.columns import stack_numbers
 from ...core.dataset import Column
@@ -26,9 +37,10 @@ from ...storage.source import Source
 from .groups import ERRORS, RANGE, Group, Groups, Unpacked, as_data_error, value_bytes
 from .json_values import json_parser
 from .panels import PanelNumbers
-from .schema import as_numbers, is_bytes, is_list, offset_type, stored_numbers
+from .schema import as_arrow, as_numbers, is_bytes, is_list, offset_type, stored_numbers
 
 _STEP_ROWS, _STEP_BYTES = 4096, 256 << 10  # how much is looked up at once for single samples
+_FEW_ROWS, _OBJECT_BYTES = 16, 1 << 20  # the least and the most that become objects at once
 _LONG_LIST = 32  # numbers, from which a slice for each list is faster than an index for each number
 
 
@@ -40,9 +52,19 @@ class ArrowColumn(Column):
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         return TableField(self._table, self._name, ids, 0, len(ids))
 
+    def read_with_nans(self, ids: Ints) -> NDArray[Any]:
+        if self.spec.ragged and isinstance(self._table, PanelNumbers) and len(ids):
+            (batch,), nulls = self._table.read([self._name], ids)
+            if (floats := exact_floats(batch.numpy())) is not None:
+                return floats if nulls is None else np.where(nulls[0], np.nan, floats)
+        return self.read(ids)
+
     def lengths(self, ids: Ints) -> Ints:
         if self.spec.shape is not None or self.spec.dtype is None:
             return super().lengths(ids)
+        if isinstance(self._table, Runs) and len(ids) and (runs := self._table.runs(ids)):
+            first, stop = runs[2]
+            return np.asarray(stop - first, np.int64)
         lengths = np.empty(len(ids), np.int64)
         group, row = place(self._table.groups.starts, ids)
         for number, where in groups(group):
@@ -74,6 +96,41 @@ class Values(Table):
     def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
         spec = self.specs[name]
         convert = _media if spec.kind else _numbers if spec.dtype and spec.shape != () else None
+        if convert or self._bytes or len(ids) < _FEW_ROWS:
+            return self._one_by_one(name, ids, convert)
+        return chain.from_iterable(self._many_at_once(name, ids))
+
+    def _many_at_once(self, name: str, ids: Ints) -> Iterator[Iterable[Any]]:
+        """Let pyarrow make the values of all rows that lie in one piece."""
+        start, step = 0, _FEW_ROWS
+        while len(some := ids[start : start + step]):
+            start += step
+            opened, starts = self._open(some)
+            pieces = [piece for group in opened for piece in group.columns[name].chunks]
+            values, (part, row), size = np.empty(len(some), object), place(starts, some), 1
+            try:
+                for number, where in groups(part):
+                    taken = pieces[number].take(as_arrow(row[where]))
+                    size += taken.get_total_buffer_size()
+                    found = (
+                        map(self._parse, taken.to_pylist()) if self._parse else taken.to_pylist()
+                    )
+                    values[where] = np.fromiter(found, object, len(where))
+            except ERRORS:
+                yield self._one_by_one(name, some, None)  # which names the sample
+            else:
+                step = max(_FEW_ROWS, min(_STEP_ROWS, _OBJECT_BYTES * len(some) // size))
+                yield values.tolist()
+
+    def _open(self, ids: Ints) -> tuple[list[Group], Ints]:
+        """Open the groups of these samples, and give the first sample of each of their pieces."""
+        starts = self.groups.starts
+        opened = self.groups.open(numbers := distinct(place(starts, ids)[0]))
+        firsts = [starts[n] + group.starts[:-1] for n, group in zip(numbers, opened, strict=True)]
+        return opened, np.concatenate([*firsts, starts[-1:]])
+
+    def _one_by_one(self, name: str, ids: Ints, convert: Any) -> Iterator[Any]:
+        spec = self.specs[name]
         for start in range(0, len(ids), _STEP_ROWS):
             group, row = place(self.groups.starts, ids[start : start + _STEP_ROWS])
             numbers = distinct(group)
@@ -109,6 +166,16 @@ class Values(Table):
         return [
             as_list(b) if self.specs[n].dtype else b for n, b in zip(names, batches, strict=True)
         ]
+
+    def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
+        spec = self.specs[names[0]]
+        # A file that is read in place must be checked before each batch.
+        in_place = self._bytes or spec.kind or not isinstance(self.groups, Unpacked)
+        if in_place or spec.shape is not None or len(names) > 1:
+            return super().stacks(names, ids, bounds)
+        values = self.values(names[0], ids[bounds[0] : bounds[-1]])
+        batches = (list(islice(values, stop - start)) for start, stop in pairwise(bounds))
+        return ([as_list(batch) if spec.dtype else batch] for batch in batches)
 
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
         cached = self.groups.read_ahead(ids)
@@ -193,7 +260,7 @@ class Runs(_Addressed):
         return chain.from_iterable(self._cut(name, ids[at : at + _STEP_ROWS]) for at in steps)
 
     def flat(self, name: str, ids: Ints) -> Flat | None:
-        if not (self._dtype and len(ids) and (found := self._runs(ids))):
+        if not (self._dtype and len(ids) and (found := self.runs(ids))):
             return None
         buffers, part, (first, stop) = found
         offsets = starts_of(stop - first)
@@ -210,21 +277,13 @@ class Runs(_Addressed):
             values[ranges(offsets[where], within)] = buffers[number][ranges(first[where], within)]
         return Flat(values, offsets)
 
-    def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
-        # A file that is read in place must be checked before each batch.
-        if self._bytes or not isinstance(self.groups, Unpacked) or len(names) > 1:
-            return super().stacks(names, ids, bounds)
-        values = self.values(names[0], ids[bounds[0] : bounds[-1]])
-        batches = (list(islice(values, stop - start)) for start, stop in pairwise(bounds))
-        return ([as_list(batch) if self._dtype else batch] for batch in batches)
-
     def _cut(self, name: str, ids: Ints) -> Iterator[Any]:
-        if (found := self._runs(ids)) is None:
+        if (found := self.runs(ids)) is None:
             return super().borrow(name, ids)
         runs = _slices(*found)
         return runs if self._bytes or self._dtype else self._texts(name, ids, runs)
 
-    def _runs(self, ids: Ints) -> tuple[list[Any], Ints, Ints] | None:
+    def runs(self, ids: Ints) -> tuple[list[Any], Ints, Ints] | None:
         """Some buffers, each sample's buffer, and its start and stop there. None among nulls."""
         opened, bases, part, row = self._locate(ids)
         if not bases.all():

@@ -23,7 +23,7 @@ from ...storage import File, Files, Shard
 from ...storage.cache import key_of
 from ...storage.file import MemoryFile
 from ...storage.shard import open_file, settings_of
-from .schema import as_numbers, specs_of
+from .schema import as_numbers, is_time, specs_of
 from .unify import as_type
 
 ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
@@ -67,6 +67,8 @@ class TableFiles(Files, ABC):
         self.footers = footers
         self.casts: Mapping[str, pa.DataType] = {}
         """The common type of each column that some file stores in another, or lacks."""
+        self.conversions: Mapping[str, Callable[[pa.Array], pa.Array]] = {}
+        """What the reader's options do to some columns. Their `repr` goes into the cache's keys."""
 
     def cast(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         return as_type(array, type)
@@ -133,8 +135,9 @@ class Unpacking(Chunks):
     def __init__(self, layout: str, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
         what = f"field {next(iter(specs))!r}" if len(specs) == 1 else "its columns of numbers"
         self._casts = {name: files.casts[name] for name in specs if name in files.casts}
-        kinds = (spec.kind for spec in specs.values())
-        key = key_of(layout, pa.__version__, *specs, *kinds, str(self._casts), files.variant)
+        self._conversions = {n: files.conversions[n] for n in specs if n in files.conversions}
+        kinds, changes = (spec.kind for spec in specs.values()), [self._casts, self._conversions]
+        key = key_of(layout, pa.__version__, *specs, *kinds, str(changes), files.variant)
         super().__init__(what, key, files.shards, [footer.counts for footer in files.footers])
         self.originals, self._files, self.specs = files, files, specs
         self._file_rows = np.diff(self.starts[self._firsts]).tolist()
@@ -193,6 +196,9 @@ class Unpacking(Chunks):
         for name in self._casts.keys() & names:
             if (array := arrays.get(name, pa.nulls(count))).type != RANGE:
                 arrays[name] = self._files.cast(array, self._casts[name])
+        for name in self._conversions.keys() & names:
+            if arrays[name].type != RANGE:
+                arrays[name] = self._conversions[name](arrays[name])
         return [arrays[name] for name in names]
 
 
@@ -248,10 +254,11 @@ def parse_schema(stored: bytes) -> pa.Schema:
 
 
 def fixed_size_columns(schema: pa.Schema, fields: Sequence[str] | None) -> list[str]:
-    """The columns among `fields` that a batch holds as one tensor, unless they have nulls."""
+    """The columns among `fields` that a batch can hold as one tensor, unless they have nulls."""
     chosen = pa.schema([f for f in schema if fields is None or f.name in fields], schema.metadata)
     specs, counts = specs_of(chosen), Counter(chosen.names)
-    return [name for name, spec in specs.items() if spec.shape is not None and counts[name] == 1]
+    fixed = (f.name for f in chosen if specs[f.name].shape is not None or is_time(f.type))
+    return [name for name in fixed if counts[name] == 1]
 
 
 def value_bytes(spec: FieldSpec) -> int:

@@ -109,6 +109,18 @@ class PanelNumbers(Table):
         """A tensor for each field, or a list if the column has a null anywhere."""
         if not len(ids):
             return [[] for _ in names]
+        batches, nulls = self.read(names, ids)
+        if nulls is not None:
+            for column in np.flatnonzero(nulls.any(axis=1)).tolist():
+                values = np.where(nulls[column], np.array(None), batches[column].numpy())
+                batches[column] = values.tolist()
+        for column, name in enumerate(names) if self._listed else ():
+            if name in self._listed and not isinstance(batches[column], list):
+                batches[column] = batches[column].tolist()
+        return batches
+
+    def read(self, names: Sequence[str], ids: Ints) -> tuple[list[Any], NDArray[np.bool_] | None]:
+        """Give a tensor for each field and, if these groups have nulls, a row that marks them."""
         starts = self.groups.starts
         part, row = place(starts, ids)
         numbers = distinct(part)
@@ -118,22 +130,14 @@ class PanelNumbers(Table):
         batches = self._gather(
             names, addresses + self.groups.offsets[:-1, None] * counts, part, row
         )
-
         ends = self.groups.offsets[-1] * counts
-        among_nulls = np.flatnonzero((sizes > ends).take(part)) if (sizes > ends).any() else None
-        if among_nulls is not None:
-            nulls = np.zeros((len(names), len(ids)), bool)
-            columns = np.array([[self._order[name]] for name in names])
-            for n, where in groups(part[among_nulls]):
-                stored = opened[n].read(ends[n], sizes[n] - ends[n]).reshape(-1, counts[n])
-                nulls[:, among_nulls[where]] = stored[columns, row[among_nulls[where]]]
-            for column in np.flatnonzero(nulls.any(axis=1)).tolist():
-                pairs = zip(batches[column].tolist(), nulls[column].tolist(), strict=True)
-                batches[column] = [None if null else value for value, null in pairs]
-        for column, name in enumerate(names) if self._listed else ():
-            if name in self._listed and not isinstance(batches[column], list):
-                batches[column] = batches[column].tolist()
-        return batches
+        if not (sizes > ends).any():
+            return batches, None
+        # A group without nulls has no marks, so its first bytes are read and then ignored.
+        columns, has_nulls = np.array([[self._order[name]] for name in names]), sizes > ends
+        marks = np.empty((len(names), len(ids)), np.uint8)
+        gather_columns(addresses + (ends + columns * counts) * has_nulls, part, row, marks)
+        return batches, (marks > 0) & has_nulls.take(part)
 
     def _gather(self, names: Sequence[str], bases: Ints, part: Ints, row: Ints) -> list[Any]:
         """Gather a tensor for each field. `bases` has the address of each panel in each part."""

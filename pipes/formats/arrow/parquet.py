@@ -14,7 +14,7 @@ from ...storage import File, Spans
 from .footer import group_metadata, group_offsets, parse_footer, read_footer
 from .groups import RANGE, Footer, TableFiles, as_stream, fixed_size_columns, value_bytes
 from .pages import LONG_VALUE, dictionary_size, value_ranges
-from .schema import has_nulls, is_bytes
+from .schema import as_arrow, has_nulls, is_bytes
 
 _PIECE_BYTES = 4 << 20
 _VARYING_ROWS = 1 << 13
@@ -77,8 +77,14 @@ class ParquetFiles(TableFiles):
                     if (ranges := _ranges(file, chunks[leaf], optional)) is not None:
                         yield iter([[ranges]])
                         continue
-                repeated = sum(_repeated_bytes(file, metadata, group, n) for n in numbers)
-                rows = min(rows, _REPEATED_BYTES * row_group.num_rows // max(repeated, 1))
+            # Categories are numbers only once they are converted.
+            varying = [
+                n for n in numbers if spec.shape is None or chunks[n].physical_type == "BYTE_ARRAY"
+            ]
+            if varying:
+                repeated = sum(_repeated_bytes(file, metadata, group, n) for n in varying)
+                most = _REPEATED_BYTES * row_group.num_rows // max(repeated, 1)
+                rows = min(rows, _VARYING_ROWS, most)
             batches = parquet.reader.iter_batches(max(rows, 1), [group], numbers, use_threads=False)
             yield ([batch.column(name) for name in specs] for batch in batches)
 
@@ -142,7 +148,5 @@ def _ranges(file: File, chunk: Any, optional: bool) -> pa.Array | None:
         return None
     if not (ranges := value_ranges(file, *_extent(chunk), optional)):
         return None
-    # `pa.array` would import pandas, which costs each worker half a second.
-    buffers = map(pa.py_buffer, np.array(ranges, np.int64).T.copy())
-    parts = [pa.Array.from_buffers(pa.int64(), len(ranges), [None, each]) for each in buffers]
+    parts = list(map(as_arrow, np.array(ranges, np.int64).T.copy()))
     return pa.StructArray.from_arrays(parts, fields=list(RANGE))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
@@ -17,7 +17,7 @@ import pyarrow as pa
 from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.threads import ordered_map
 from ...core.dataset import Column, Dataset
-from ...core.field import FieldSpec
+from ...core.field import INDEX, FieldSpec
 from ...core.lazy import Lazy
 from ...errors import DataError, UsageError
 from ...storage import Shard
@@ -37,6 +37,7 @@ from .groups import (
     parse_schema,
 )
 from .ipc import ArrowFiles, Mapped
+from .options import NO_OPTIONS, TableOptions
 from .panels import PanelNumbers, Panels
 from .schema import (
     Feature,
@@ -50,7 +51,7 @@ from .schema import (
 )
 from .unify import CommonColumn, Described, check_one_table, common_column
 
-_LAYOUT = "arrow footers 2"
+_LAYOUT = "arrow footers 3"
 _THREADS = 64
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
@@ -62,32 +63,73 @@ def open_tables(
     shards: Sequence[Shard],
     fields: Sequence[str] | None,
     declared: Mapping[str, Feature] | None = None,
+    options: TableOptions = NO_OPTIONS,
 ) -> Dataset:
     """Open the files of one table. `declared` has features for columns that are stored without."""
-    return dataset_of(format(shards, read_footers(format, shards, fields)), fields, declared)
+    files = format(shards, read_footers(format, shards, fields))
+    return dataset_of(files, fields, declared, options)
 
 
 def dataset_of(
-    files: TableFiles, fields: Sequence[str] | None, declared: Mapping[str, Feature] | None = None
+    files: TableFiles,
+    fields: Sequence[str] | None,
+    declared: Mapping[str, Feature] | None = None,
+    options: TableOptions = NO_OPTIONS,
 ) -> Dataset:
     shards = files.shards
     starts = starts_of([sum(footer.counts) for footer in files.footers])
-    partitions = _partitions(shards, starts)
-    common = _common_columns(files, fields, partitions, declared or {})
+    partitions = _partitions(shards)
+    common = _common_columns(files, fields, list(partitions), declared or {}, options.names)
     files.casts = {
         n: column.type for n, column in common.items() if column.cast or n in files.casts
     }
+    if options:
+        common |= _convert(files, common, options)
     types = {name: column.type for name, column in common.items()}
-    nulls = {name for footer in files.footers for name in footer.nulls}
+    nulls = {name for name, column in common.items() if column.has_nulls}
     specs = _listing(nulls, {name: column.spec for name, column in common.items()})
-    if isinstance(files, ArrowFiles) and not files.casts and all(f.plain for f in files.footers):
+    is_changed = files.casts or files.conversions
+    if isinstance(files, ArrowFiles) and not is_changed and all(f.plain for f in files.footers):
         columns = _columns(types, specs, partial(Mapped, files))
     else:
         columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
     # Also for mapped files, since the order must not depend on where the files lie.
     blocks = starts_of([count for footer in files.footers for count in footer.counts])
-    columns |= {name: column for name, column in partitions.items() if name not in columns}
+    for name, values in partitions.items():
+        if name not in columns:
+            columns[name] = _partition_column(name, values, starts, options)
     return Dataset(shards, starts, columns, block_starts=blocks)
+
+
+def _convert(
+    files: TableFiles, common: Mapping[str, CommonColumn], options: TableOptions
+) -> dict[str, CommonColumn]:
+    """Have the files convert columns as `options` say, and describe those columns anew."""
+    from .convert import conversion_of  # pyarrow.compute is slow to import
+
+    conversions = {
+        name: found
+        for name, column in common.items()
+        if (found := conversion_of(name, column, options, partial(_distinct, files, name, column)))
+    }
+    files.conversions = conversions
+    return {name: each.of_column(common[name]) for name, each in conversions.items()}
+
+
+def _distinct(files: TableFiles, name: str, column: CommonColumn) -> list[Any]:
+    """Find the distinct values of a column, once for each machine."""
+    from .convert import distinct_values
+
+    groups = Unpacked(files, {name: column.spec})
+
+    def arrays() -> Iterator[pa.Array]:
+        for number in np.flatnonzero(np.diff(groups.starts)).tolist():
+            with as_data_error(groups.source(number).path, f"has a wrong column {name!r}"):
+                yield from (array for _, _, (array,) in groups.pieces(number, [[name]]))
+
+    stamps = (files[number].stamp for number in range(len(files.shards)))
+    key = key_of("distinct values 1", name, str(column.type), files.variant, *stamps)
+    return list(settings_of(files.shards[0]).cache().note(key, lambda: distinct_values(arrays())))
 
 
 def table_columns(table: pa.Table | pa.RecordBatch) -> dict[str, Column]:
@@ -174,10 +216,14 @@ def read_footers(
 def _common_columns(
     files: TableFiles,
     fields: Sequence[str] | None,
-    partitions: Mapping[str, Column],
+    partitions: Sequence[str],
     declared: Mapping[str, Feature],
+    named: Sequence[str],
 ) -> dict[str, CommonColumn]:
-    """Unify the files' schemas in the columns that are read. Empty files have no say."""
+    """Unify the files' schemas in the columns that are read. Empty files have no say.
+
+    The columns that options have `named` must exist too.
+    """
     pairs = list(zip(files.shards, files.footers, strict=True))
     paths: dict[bytes, str] = {}
     for shard, footer in [pair for pair in pairs if sum(pair[1].counts)] or pairs[:1]:
@@ -198,12 +244,14 @@ def _common_columns(
         }
     if fields is None:
         check_one_table(described)
-    elif unknown := [name for name in fields if name not in known and name not in partitions]:
+    if unknown := [n for n in (*(fields or ()), *named) if n not in known and n not in partitions]:
         choices = ", ".join(map(repr, [*known, *partitions]))
         raise UsageError(
             f"{next(iter(described))} has no field {unknown[0]!r}; choose from {choices}"
         )
-    return {n: common_column(n, described) for n in known if fields is None or n in fields}
+    nulls = {name for footer in files.footers for name in footer.nulls}
+    wanted = (name for name in known if fields is None or name in fields)
+    return {name: common_column(name, described, name in nulls) for name in wanted}
 
 
 def _completed(type: pa.DataType, stored: Feature, declared: Feature | None) -> Feature:
@@ -224,20 +272,30 @@ class _Partition(Column):
         return self.of_file.take(place(self.starts, ids)[0], keys)
 
 
-def _partitions(shards: Sequence[Shard], starts: Ints) -> dict[str, Column]:
-    """The keys of the KEY=VALUE folders right above the files."""
+def _partitions(shards: Sequence[Shard]) -> dict[str, list[Any]]:
+    """For each key of the KEY=VALUE folders right above the files, its value for each file."""
     folders = (map(_PARTITION.fullmatch, shard.path.split("/")[-2::-1]) for shard in shards)
     found = [{unquote(m[1]): m[2] for m in [*takewhile(bool, f)][::-1] if m} for f in folders]
-    columns: dict[str, Column] = {}
+    partitions: dict[str, list[Any]] = {}
     for name in dict.fromkeys(name for keys in found for name in keys):
         texts = [None if k.get(name, _NULL) == _NULL else unquote(k[name]) for k in found]
         numeric = _are_integers({text for text in texts if text is not None})
-        values = [int(text) if numeric and text else text for text in texts]
-        plain = numeric and None not in values
-        spec = FieldSpec(np.dtype(np.int64), ()) if plain else FieldSpec(ragged=True)
-        of_file = ValueColumn(np.array(values) if plain else values, spec)
-        columns[name] = _Partition(spec, of_file, starts)
-    return columns
+        partitions[name] = [int(text) if numeric and text else text for text in texts]
+    return partitions
+
+
+def _partition_column(name: str, values: list[Any], starts: Ints, options: TableOptions) -> Column:
+    spec = INDEX if set(map(type, values)) == {int} else FieldSpec(ragged=True)
+    if options:
+        from .convert import conversion_of
+
+        array = pa.array(values)
+        column = CommonColumn(array.type, spec_of(array.type, {}), False, None in values)
+        if conversion := conversion_of(name, column, options, values.copy):
+            with as_data_error("A KEY=VALUE folder", "cannot be converted"):
+                values, spec = conversion(array).to_pylist(), conversion.of_column(column).spec
+    held = np.array(values, spec.dtype) if spec.shape == () else values
+    return _Partition(spec, ValueColumn(held, spec), starts)
 
 
 def _are_integers(texts: set[str]) -> bool:

@@ -89,6 +89,11 @@ def is_list(type: pa.DataType) -> bool:
     return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
 
 
+def is_time(type: pa.DataType) -> bool:
+    types = pa.types
+    return bool(types.is_timestamp(type) or types.is_date(type) or types.is_duration(type))
+
+
 def is_bytes(type: pa.DataType) -> bool:
     return type in (pa.binary(), pa.large_binary())
 
@@ -133,6 +138,12 @@ def stored_numbers(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:
     if storage_type(array.type) == pa.bool_():
         return bits(array, 1).view(dtype)
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def as_arrow(numbers: NDArray[Any]) -> pa.Array:
+    """View contiguous numbers as an Arrow array. `pa.array` would import pandas."""
+    type = pa.from_numpy_dtype(numbers.dtype)
+    return pa.Array.from_buffers(type, len(numbers), [None, pa.py_buffer(numbers)])
 
 
 def bits(array: pa.Array, buffer: int) -> NDArray[np.uint8]:

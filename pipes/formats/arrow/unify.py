@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -24,6 +24,8 @@ class CommonColumn:
     spec: FieldSpec
     cast: bool
     """Whether some file stores it in another type, or lacks it."""
+    has_nulls: bool
+    """Whether it is known to hold a null. Only columns of a fixed size are searched."""
 
 
 def check_one_table(files: Mapping[str, Described]) -> None:
@@ -39,7 +41,7 @@ def check_one_table(files: Mapping[str, Described]) -> None:
             )
 
 
-def common_column(name: str, files: Mapping[str, Described]) -> CommonColumn:
+def common_column(name: str, files: Mapping[str, Described], has_nulls: bool) -> CommonColumn:
     """Find the type that holds a column's values from all files, which are given by path."""
     found = {path: columns[name] for path, columns in files.items() if name in columns}
     types = {path: _comparable(type) for path, (type, _) in found.items()}
@@ -64,7 +66,7 @@ def common_column(name: str, files: Mapping[str, Described]) -> CommonColumn:
                 f"{path} differs from {first}: the column {name!r} has other {what}. {_FIX}"
             )
     has_gaps = len(found) < len(files) or pa.null() in types.values()
-    return CommonColumn(type, replace(spec, ragged=True) if has_gaps else spec, cast)
+    return CommonColumn(type, spec, cast, has_gaps or has_nulls)
 
 
 def _comparable(type: pa.DataType) -> pa.DataType:
@@ -75,7 +77,7 @@ def _comparable(type: pa.DataType) -> pa.DataType:
 
 
 def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    types = [_decoded(first), _decoded(second)]
+    types = [decoded(first), decoded(second)]
     schemas = [pa.schema({"column": type}) for type in types]
     common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     if not {path for type in types for path in _text_paths(type)} <= set(_text_paths(common)):
@@ -83,17 +85,17 @@ def _unified(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     return common
 
 
-def _decoded(type: pa.DataType) -> pa.DataType:
+def decoded(type: pa.DataType) -> pa.DataType:
     """Replace dictionaries and views, which pyarrow does not unify with plain values."""
     if pa.types.is_dictionary(type):
-        return _decoded(type.value_type)
+        return decoded(type.value_type)
     if is_list(type):
-        inner = _decoded(type.value_type)
+        inner = decoded(type.value_type)
         if pa.types.is_large_list(type):
             return pa.large_list(inner)
         return pa.list_(inner, getattr(type, "list_size", -1))
     if pa.types.is_struct(type):
-        return pa.struct({field.name: _decoded(field.type) for field in type})
+        return pa.struct({field.name: decoded(field.type) for field in type})
     return type if isinstance(type, pa.BaseExtensionType) else _WITHOUT_VIEWS.get(type, type)
 
 
@@ -110,5 +112,5 @@ def as_type(array: pa.Array, type: pa.DataType) -> pa.Array:
         return pa.nulls(len(array), type)
     array = array if storage_type(array.type) == array.type else array.storage
     if pa.types.is_dictionary(array.type):
-        array = array.cast(pa.dictionary(array.type.index_type, _decoded(array.type)))
+        array = array.cast(pa.dictionary(array.type.index_type, decoded(array.type)))
     return array.cast(type)

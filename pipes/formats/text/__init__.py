@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from ..._util.validate import import_optional
 from ...core.dataset import Dataset
 from ...storage import Shard
+from ..arrow.options import Categories, FillNulls, TableOptions
 from ..format import Format
 from .lines import open_lines
 from .stream import named, without_notes
@@ -22,13 +23,19 @@ def open_csv(
     decimal: str | None = None,
     quotes: bool | None = None,
     encoding: str | None = None,
+    fill_nulls: FillNulls | None = None,
+    categories: Categories | None = None,
 ) -> Dataset:
     import_optional("pyarrow", "parquet", shards[0].path)
     from .csv_files import open_rows
     from .layout import CsvOptions
 
     options = CsvOptions(None if columns is None else tuple(columns), delimiter, quotes, encoding)
-    return open_rows(without_notes(shards, _TABLE_ENDINGS), fields, options, types or {}, decimal)
+    files, numbers = (
+        without_notes(shards, _TABLE_ENDINGS),
+        TableOptions.of(fill_nulls, categories, None),
+    )
+    return open_rows(files, fields, options, types or {}, decimal, numbers)
 
 
 def _open_lines(shards: Sequence[Shard], *, encoding: str | None = None) -> Dataset:

@@ -20,6 +20,7 @@ from ...storage import File, Shard
 from ...storage.derived import derived_file
 from ..arrow.groups import Footer, as_stream, parse_schema
 from ..arrow.ipc import ArrowFiles
+from ..arrow.options import TableOptions
 from ..arrow.reader import dataset_of, read_footers
 from .layout import CsvOptions, CsvRows
 from .stream import open_text
@@ -50,6 +51,7 @@ def open_rows(
     options: CsvOptions,
     types: Mapping[str, str],
     decimal: str | None,
+    table_options: TableOptions,
 ) -> Dataset:
     check_choice("decimal", decimal, None, ".", ",")
     opener = partial(_cells, options)
@@ -72,7 +74,7 @@ def open_rows(
     }
     files = CsvFiles(shards, [replace(f, schema=typed[f.schema]) for f in footers], opener)
     files.casts, files.variant = chosen, decimal
-    dataset = dataset_of(files, fields)
+    dataset = dataset_of(files, fields, options=table_options)
     size = sum(shard.size for shard in shards)
     # In step with the batches, yet the same whatever pyarrow does.
     return replace(dataset, block_starts=None, block=max(1, _BATCH_BYTES * len(dataset) // size))

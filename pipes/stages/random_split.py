@@ -1,0 +1,82 @@
+"""Dividing the items into parts of given sizes. Users count on a split never to change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.arrays import Ints, starts_of
+from .._util.parts import Parts, count_each, id_parts, stable_order
+from .._util.randomness import derive, scramble, uniform
+from .node import Node
+from .placement import length_of
+from .shared_plans import Arrays, shared_plan
+
+Array = NDArray[Any]
+
+
+def split_parts(
+    fixed: Node, fractions: list[float], key: int, group: Parts | None, stratum: Parts | None
+) -> Array:
+    """The part that each sample falls in. Groups are put in a random order, which is then cut."""
+    count = length_of(fixed)
+
+    def make() -> Arrays:
+        groups = None if group is None else group.joined()
+        sizes = None if groups is None else count_each(groups)
+        units = count if sizes is None else len(sizes)
+        order = stable_order(units, lambda ids: scramble(ids, key))
+        if stratum is not None and count:
+            strata = stratum.joined() if groups is None else _of_first(stratum, groups, units)
+            order = _sorted(order, lambda at: strata[order[at]])
+            order = _sorted(order, _places(order, strata, sizes, key))
+        parts = _cut(order, sizes, np.cumsum(fractions[:-1]) * count)
+        return [[parts] if groups is None or not count else Parts.of(groups).map(parts.take)]
+
+    return shared_plan(fixed, count, ["random_split", fractions, key, group, stratum], make)[0]
+
+
+def _of_first(labels: Parts, groups: Array, count: int) -> Array:
+    """For each group, the label of its first sample."""
+    found, done = np.full(count, -1), 0
+    for part in labels:
+        some, firsts = np.unique(groups[done : done + len(part)], return_index=True)
+        is_new = found[some] < 0
+        found[some[is_new]] = part[firsts[is_new]]
+        done += len(part)
+    return found
+
+
+def _sorted(order: Array, keys: Callable[[Ints], Array]) -> Array:
+    """Sort `order` by a key for each of its positions."""
+    positions = stable_order(len(order), keys)
+    for ids in id_parts(len(order)):
+        positions[ids] = order[positions[ids]]
+    return positions
+
+
+def _places(order: Array, strata: Array, sizes: Ints | None, key: int) -> Callable[[Ints], Array]:
+    """Spread each stratum evenly from 0 to 1, so that any cut takes a fair share of it."""
+    totals = count_each(strata, sizes)
+    firsts, starts = starts_of(totals), None if sizes is None else starts_of(sizes[order])
+
+    def places(at: Ints) -> Array:
+        own = strata[order[at]].astype(np.int64)
+        before, size = (at, 1) if starts is None else (starts[at], starts[at + 1] - starts[at])
+        return np.asarray((before - firsts[own] + uniform(own, derive(key)) * size) / totals[own])
+
+    return places
+
+
+def _cut(order: Array, sizes: Ints | None, bounds: Array) -> Array:
+    """Give each unit the part in which its middle lies."""
+    parts, done = np.empty(len(order), np.min_scalar_type(len(bounds))), 0
+    for ids in id_parts(len(order)):
+        units = order[ids]
+        size = np.ones_like(ids) if sizes is None else sizes[units]
+        ends = done + size.cumsum()
+        parts[units], done = np.searchsorted(bounds, ends - size / 2), ends[-1]
+    return parts
