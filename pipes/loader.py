@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ._util import ranks
-from ._util.background import ahead
+from ._util.lookahead import ahead
 from ._util.randomness import derive
 from ._util.validate import check_batch_operations, check_int
 from .device.mover import Mover, as_device

@@ -14,6 +14,7 @@ from ._util.arrays import Ints
 from ._util.randomness import derive, scramble
 from .core.dataset import Column, Dataset, Streamed
 from .core.field import classes_in
+from .core.lazy import MISSING
 from .core.window import Window, fields_to_open, view
 from .errors import UsageError
 from .formats.format import Format
@@ -87,10 +88,12 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+        self._dataset, self._length = dataset, len(dataset)
+        # A subclass of `Dataset` reads several fields in one step.
+        self._reads_singly = not dataset.is_random and type(dataset).take is Dataset.take
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return self._length
 
     def _identity_key(self) -> int:
         """What a checkpoint of `from_iterable(self)` knows the data by."""
@@ -126,6 +129,9 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     @overload
     def __getitem__(self, index: SupportsIndex) -> Sample: ...
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and 0 <= index < self._length and self._reads_singly:
+            values = [(name, c.value(index)) for name, c in self._dataset.columns.items()]
+            return {name: value for name, value in values if value is not MISSING}
         return self._nest(self._ids(index))
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Sample]:

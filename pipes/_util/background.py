@@ -2,36 +2,33 @@
 
 import atexit
 import contextlib
-import itertools
-import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
 
-from . import global_rng
 from .containers import tensors_in
 from .executor import JOIN_TIMEOUT
 
-T = TypeVar("T")
-
 _running: "weakref.WeakSet[Thread]" = weakref.WeakSet()
-_local = threading.local()
 
 
 class Thread(threading.Thread):
-    """Calls `work` once for each `wake`, until stopped."""
+    """Calls `work` once for each `wake`, until stopped, in torch's modes of its creator."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(name="shardpipes", daemon=True)
         self._work = work
         self._calls: SimpleQueue[None] = SimpleQueue()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        self._grad = torch.is_grad_enabled()
+        self._casts = {
+            d: torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
+        }
         self.stopping = False
         _running.add(self)
         try:
@@ -43,6 +40,10 @@ class Thread(threading.Thread):
     def run(self) -> None:
         if self._stream is not None:  # a new thread would start on the first GPU
             torch.cuda.set_stream(self._stream)
+        torch.set_grad_enabled(self._grad)
+        for device, dtype in self._casts.items():
+            torch.set_autocast_enabled(device, True)
+            torch.set_autocast_dtype(device, dtype)
         while self._calls.get() is None and not self.stopping:
             self._work()
         del self._work
@@ -80,81 +81,6 @@ def _stop_all() -> None:
     with contextlib.suppress(KeyError):
         while True:  # a thread may start another before it stops
             _running.pop().stop()
-
-
-class _Demand:
-    """Tells the thread of `ahead` whether its consumer is waiting for the item in the making."""
-
-    def __init__(self) -> None:
-        self._outer: _Demand | None = getattr(_local, "demand", None)
-        self._changed = threading.Condition(threading.Lock())
-        self._asked, self._blocked = 0.0, False
-        self.made = 0
-
-    def ask(self, items: float) -> None:
-        self._asked += items
-        if self._blocked:
-            with self._changed:
-                self._changed.notify_all()
-
-    def is_waiting(self, block: bool) -> bool:
-        if block and self._asked <= self.made:
-            with self._changed:
-                self._blocked = True
-                self._changed.wait_for(lambda: self._asked > self.made)
-        if self._asked <= self.made:
-            return False
-        return self._outer is None or self._asked == math.inf or self._outer.is_waiting(block)
-
-
-def consumer_waits(block: bool) -> bool:
-    """Whether the training loop surely stands still until this thread delivers.
-
-    Only then may the thread use what they share, such as the global generators.
-
-    Args:
-        block: Wait until that is so.
-    """
-    demand = getattr(_local, "demand", None)
-    return demand is None or get_worker_info() is not None or demand.is_waiting(block)
-
-
-def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
-    """The same items, computed on a thread up to `depth` items ahead."""
-    if global_rng.is_held():
-        yield from items
-        return
-    ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    demand = _Demand()
-
-    def compute() -> None:
-        _local.demand = demand
-        try:
-            ready.put((next(items), None))
-        except BaseException as error:
-            ready.put((None, error))
-        demand.made += 1
-
-    thread = Thread(compute)
-    try:
-        for number in itertools.count():
-            demand.ask(1)
-            for _ in range(0 if number else depth):
-                thread.wake()
-            item, error = ready.get()
-            if isinstance(error, StopIteration):
-                return
-            if error is not None:
-                raise error
-            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-                thread.hand_over(item)
-            thread.wake()
-            yield item
-    finally:
-        demand.ask(math.inf)
-        thread.stop()
-        while not ready.empty():  # an error's traceback would keep these in a cycle
-            ready.get()
 
 
 class BackgroundJobs:

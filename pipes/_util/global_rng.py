@@ -11,10 +11,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+from .randomness import combine, seed_sequence
+
+T = TypeVar("T")
 
 _MT19937_BYTES = 625 * 4
 _MOST_OBJECTS = 1000  # that are searched for generators
@@ -90,7 +94,7 @@ def _of_bits(bits: Any) -> Rng:
         bits.state = state
 
     def seed(key: int) -> None:
-        set_state(type(bits)(key).state)
+        set_state(type(bits)(seed_sequence(0, key)).state)
 
     return Rng("", seed, lambda: bits.state, set_state, lambda: repr(bits.state))
 
@@ -103,15 +107,25 @@ def _of_method(seed: Callable[[int], object]) -> Rng:
 def owned_generators(roots: Iterable[Any]) -> list[Rng]:
     """The generators that functions or objects hold, or name as variables of their module."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-    found, seen, queue = [], set(map(id, shared)), deque(roots)
+    found = (value for value in reachable(roots) if all(value is not rng for rng in shared))
+    return [_salted(rng, n) for n, rng in enumerate(filter(None, map(_as_generator, found)))]
+
+
+def _salted(rng: Rng, number: int) -> Rng:
+    """Keep two generators of one kind from drawing alike."""
+    return rng._replace(seed=lambda key: rng.seed(combine(number, key)))
+
+
+def reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    """Yield the objects that these hold, nearest first, but none from inside a generator."""
+    seen: dict[int, Any] = {}  # holding them keeps their ids apart
+    queue = deque(roots)
     while queue and len(seen) < _MOST_OBJECTS:
         if id(value := queue.popleft()) not in seen:
-            seen.add(id(value))
-            if rng := _as_generator(value):
-                found.append(rng)
-            else:
+            seen[id(value)] = value
+            yield value
+            if not _as_generator(value):
                 queue += (part for part in _parts(value) if not isinstance(part, str | int | float))
-    return found
 
 
 def _as_generator(value: Any) -> Rng | None:
@@ -164,6 +178,21 @@ def _captured(function: Any) -> Iterator[Any]:
 
 
 _GLOBALS = global_generators()
+
+
+def call_seeded(rngs: list[Rng], key: int, fn: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    """Call `fn` with `rngs` seeded from a 64-bit key, and put their states back afterwards."""
+    saved = []
+    acquire()
+    try:
+        for _, seed, get, put, _ in rngs:
+            saved.append((put, get()))
+            seed(key)
+        return fn(*arguments)
+    finally:
+        for put, state in saved:
+            put(state)
+        release()
 
 
 @contextmanager

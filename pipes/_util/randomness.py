@@ -4,11 +4,16 @@ Checkpoints store positions, not orders, so these functions must never change. T
 generators, whose streams may differ between releases.
 """
 
+from __future__ import annotations
+
+import struct
 from collections.abc import Callable
+from hashlib import shake_128
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import NDArray
 
 from .arrays import Ints, Keys
@@ -17,11 +22,43 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
 LARGEST_TABLE = 1 << 20
 _FEISTEL_ROUNDS = 6
+_PAIR = struct.Struct("<QQ")
 
 
 def derive(*parts: int | str) -> int:
     """A key for a tuple of names and numbers. Neighbouring tuples give unrelated keys."""
     return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode(errors="replace"))
+
+
+def combine(root: int, key: int) -> int:
+    """Make a key of two keys, in a fraction of the time that `derive` takes."""
+    return xxhash.xxh3_64_intdigest(_PAIR.pack(root, key))
+
+
+def seed_sequence(root: int, key: int) -> Any:
+    """Make a seed for numpy's bit generators. numpy's own would take several times as long."""
+    return _Seed(_PAIR.pack(root, key))
+
+
+def generator(root: int, key: int) -> np.random.Generator:
+    """Make the generator of one item."""
+    return np.random.Generator(np.random.PCG64(seed_sequence(root, key)))
+
+
+class _Seed(ISpawnableSeedSequence):
+    """A seed that is hashed in one call."""
+
+    _spawned = 0
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
+        return np.frombuffer(shake_128(self._data).digest(8 * n_words), dtype, n_words)
+
+    def spawn(self, n_children: int) -> list[_Seed]:
+        first, self._spawned = self._spawned, self._spawned + n_children
+        return [_Seed(self._data + _PAIR.pack(0, n)) for n in range(first, self._spawned)]
 
 
 def scramble(values: NDArray[Any], key: int) -> Keys:

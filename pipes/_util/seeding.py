@@ -16,9 +16,9 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from . import global_rng
-from .background import consumer_waits
 from .global_rng import Rng
-from .randomness import derive
+from .lookahead import consumer_waits
+from .randomness import combine
 from .threads import ordered_map
 
 T = TypeVar("T")
@@ -70,6 +70,11 @@ class Seeder:
         """The generators that it draws from. Its own count from the start."""
         return [n for n, rng in enumerate(self._generators) if rng.name in {"", *self._drawn}]
 
+    @functools.cached_property
+    def _in_use(self) -> list[Rng]:
+        """The generators that it draws from, once no more calls are watched."""
+        return [self._generators[number] for number in self._used]
+
     @property
     def draws(self) -> bool:
         """Whether the functions are known to use a generator."""
@@ -79,6 +84,9 @@ class Seeder:
         """`fn(*arguments)`, with the generators seeded for the item `key`."""
         if not self.active:
             return fn(*arguments)
+        if self._watched <= 0:
+            consumer_waits(True)
+            return global_rng.call_seeded(self._in_use, combine(self._root, key), fn, arguments)
         session = self._enter(key, {})
         try:
             return fn(*arguments)
@@ -137,7 +145,7 @@ class Seeder:
     def _enter(self, key: int, states: dict[int, Any]) -> _Session:
         """Take the generators over: seed them, or put them back into `states`."""
         consumer_waits(block=self.draws)
-        generators, key = self._generators, derive(self._root, key)
+        generators, key = self._generators, combine(self._root, key)
         global_rng.acquire()
         watching = self._watched > 0 and consumer_waits(block=False)
         session = _Session({}, [])
@@ -148,7 +156,7 @@ class Seeder:
                 if number in states:
                     rng.set(states[number])
                 else:
-                    rng.seed(key if rng.name else derive(key, number))
+                    rng.seed(key)
             if watching:
                 session.marks.extend(rng.mark() for rng in generators if rng.name)
         except BaseException:

@@ -1,6 +1,7 @@
 """From a list of samples to a batch, and back."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import ml_dtypes
@@ -56,9 +57,9 @@ def collate(
 
     `specs` describe the items' fields. Fields named in `lists`, at any depth, are never stacked.
     """
-    first = items[0]
-    if all(isinstance(item, Mapping) for item in items):
-        names = dict.fromkeys(name for item in items for name in item)
+    first, kinds = items[0], set(map(type, items))
+    if _all_are(kinds, Mapping):
+        names = dict.fromkeys(chain.from_iterable(items))
         return {
             name: _collate_field(
                 [item.get(name) for item in items],
@@ -67,17 +68,35 @@ def collate(
             )
             for name in names
         }
-    if all(isinstance(item, tuple) and len(item) == len(first) for item in items):
+    if _all_are(kinds, tuple) and len(set(map(len, items))) == 1:
         parts = [collate(part, None, lists) for part in zip(*items, strict=True)]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
-    if all(issubclass(kind, _NUMBERS) for kind in set(map(type, items))):
+    if _all_are(kinds, _NUMBERS):
         numbers = np.array(items)
         exact = has_tensor_type(numbers.dtype) and keeps_integers(items, numbers)
         return to_tensor(numbers) if exact else list(items)
-    values = as_list(items)
-    if all(isinstance(value, torch.Tensor) for value in values) and alike(values, 0):
+    if kinds == {np.ndarray} and (batch := _stack_arrays(items)) is not None:
+        return batch
+    values = as_list(items) if any(issubclass(kind, np.ndarray) for kind in kinds) else list(items)
+    if _all_are(set(map(type, values)), torch.Tensor) and alike(values, 0):
         return _stack(values)
     return values
+
+
+def _all_are(kinds: set[type], base: Any) -> bool:
+    return all(issubclass(kind, base) for kind in kinds)
+
+
+def _stack_arrays(arrays: Sequence[NDArray[Any]]) -> torch.Tensor | None:
+    """Stack arrays in one call, with no tensor for each. None unless they are alike."""
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    if not (shape and dtype.isnative and has_tensor_type(dtype)):
+        return None
+    if any(array.shape != shape or array.dtype != dtype for array in arrays):
+        return None
+    out = pool.empty((len(arrays), *shape), dtype)
+    np.concatenate(arrays, out=out.reshape(len(arrays) * shape[0], *shape[1:]))
+    return to_tensor(out)
 
 
 def is_json_object(name: Any, value: Any, spec: FieldSpec) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..memory import pool
 from ..storage import Spans
 from ..storage.gather import gather_columns
 from ..storage.joined import joined
-from .collate import as_list, as_sample, has_tensor_type, to_tensor
+from .collate import BFLOAT16, as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
 from .lazy import MISSING, Lazy
@@ -116,6 +116,8 @@ class ArrayColumn(Column):
 
 @dataclass(frozen=True)
 class Arrays(Lazy):
+    complete = True
+
     spans: Spans
     count: int
     dtype: np.dtype[Any]
@@ -132,12 +134,13 @@ class Arrays(Lazy):
 
     def __iter__(self) -> Iterator[Any]:
         step = max(1, _READ_BYTES // max(1, math.prod(self.shape) * self.dtype.itemsize))
-        for start in range(0, self.count, step):
-            rows = self.slice(start, min(start + step, self.count)).read()
-            if not self.shape:
-                yield from rows.tolist()
-            else:
-                yield from (as_sample(row if step == 1 else row.copy()) for row in rows)
+        starts = range(0, self.count, step)
+        blocks = (self.slice(start, min(start + step, self.count)).read() for start in starts)
+        if not self.shape:
+            return chain.from_iterable(map(np.ndarray.tolist, blocks))
+        rows: Iterator[Any] = chain.from_iterable(blocks)
+        rows = rows if step == 1 else map(np.ndarray.copy, rows)
+        return map(as_sample, rows) if self.dtype == BFLOAT16 else rows
 
     def stack(self) -> Any:
         return to_tensor(self.read()) if has_tensor_type(self.dtype) else list(self)

@@ -47,6 +47,11 @@ class Column:
         """Read the values as user code sees them: plain, writable and their own."""
         raise NotImplementedError
 
+    def value(self, sample: int) -> Any:
+        """Read one value of a column that draws nothing. Override this to spare the arrays."""
+        ids = np.array([sample])
+        return next(iter(self.take(ids, ids.view(np.uint64))))
+
     def stack(self, ids: Ints, keys: Keys) -> Any:
         """Read the values as a batch."""
         return stacked(self.values(ids, keys))

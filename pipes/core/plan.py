@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from .._util.randomness import derive, scramble
 from .._util.ranks import Placement
 from .._util.threads import ordered_map
 from .bookmarks import Bookmarks
-from .lazy import Computed, Lazy, Numbers, merge
+from .lazy import Lazy, Numbers, Wrapper, merge
 from .readahead import Job, ReadHints
 
 
@@ -129,6 +130,18 @@ class Element(NamedTuple):
     """Nested tuples of ints, from which the stream goes on after this item."""
 
 
+# A named tuple's own constructor is written in Python, and takes three times as long.
+as_element: Callable[[tuple[Any, int, Origin, Any]], Element] = partial(tuple.__new__, Element)
+
+
+@dataclass(frozen=True)
+class _Origins(Wrapper):
+    describe: Callable[[int], str]
+
+    def __iter__(self) -> Iterator[Origin]:
+        return map(tuple.__new__, repeat(Origin), zip(repeat(self.describe), self.source))
+
+
 @dataclass(frozen=True)
 class Rows:
     """Some items of an indexed chain, not yet read, with their keys and origins."""
@@ -139,8 +152,7 @@ class Rows:
 
     @staticmethod
     def of(items: Lazy, keys: Ints | Keys, describe: Callable[[int], str], ids: Ints) -> Rows:
-        origins = Computed(Numbers(ids), partial(Origin, describe))
-        return Rows(items, keys.astype(np.uint64), origins)
+        return Rows(items, keys.astype(np.uint64), _Origins(Numbers(ids), describe))
 
     def grouped(self, items: Lazy, keys: Ints | Keys, bounds: Ints, kind: str) -> Rows:
         """Rows of `items`, each of which is made of these rows between two `bounds`."""

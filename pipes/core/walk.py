@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
-from .._util.background import ahead
-from .plan import Context, Element, Plan, Rows
+from .._util.lookahead import ahead
+from .plan import Context, Element, Plan, Rows, as_element
 from .readahead import request_chunk
 
 
@@ -28,8 +29,8 @@ def _elements(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iter
         following = next(chunks, None)
         if following is not None and ctx.read_ahead and plan.hints.suit_chunks():
             ctx.read_ahead(request_chunk(following.items))
-        for item, key, origin in zip(rows.items, rows.keys.tolist(), rows.origins, strict=True):
-            yield Element(item, key, origin, next(states))
+        parts = rows.items, rows.keys.tolist(), rows.origins, islice(states, len(rows.keys))
+        yield from map(as_element, zip(*parts, strict=True))
         rows = following
 
 

@@ -17,8 +17,14 @@ from .counter import Start
 from .iteration import IterationState, elements
 
 
+def may_run_early(chain: Node) -> bool:
+    """Tell whether our own stages may compute items that are never used."""
+    allowed = chain.traits.indexed and not chain.traits.on_device
+    return allowed and not any(stage.facts.side_effects for stage in chain.nodes())
+
+
 class EarlyStart:
-    """Works ahead in the iterations of one pipe, if no stage runs user code or has side effects.
+    """Works ahead in the iterations of one pipe, whose chain runs no user code.
 
     From the second iteration on, the next one is guessed, and begun once the last item is computed.
     That counts as no iteration, and a wrong guess is thrown away.
@@ -32,8 +38,7 @@ class EarlyStart:
         self, ahead: bool, chain: Node, ctx: Context, iteration: IterationState
     ) -> Generator[Element, None, None]:
         """Yield an iteration's elements. Without `ahead`, prefetch only the next epoch's start."""
-        allowed = chain.traits.indexed and not chain.traits.on_device
-        if not allowed or any(s.functions or s.facts.side_effects for s in chain.nodes()):
+        if not may_run_early(chain):
             yield from elements(chain, ctx, iteration)
             return
         items = self._take(chain, ctx, iteration) or _open(chain, ctx, iteration)
@@ -72,7 +77,7 @@ class EarlyStart:
 
 
 def _open(chain: Node, ctx: Context, iteration: IterationState) -> Lookahead[Element]:
-    return Lookahead(elements(chain, ctx, iteration), lambda element: _size_of(element.item))
+    return Lookahead(elements(chain, ctx, iteration), bytes_of)
 
 
 def _drop(guesses: list[tuple[Any, Lookahead[Element]]]) -> None:
@@ -84,6 +89,10 @@ def _key(chain: Node, ctx: Context, start: Start) -> Any:
     """All that an iteration depends on besides the chain."""
     places = [stage.place(ctx) for stage in chain.nodes() if isinstance(stage, SplitByRank)]
     return os.getpid(), ctx, start, places
+
+
+def bytes_of(element: Element) -> int:
+    return _size_of(element.item)
 
 
 def _size_of(item: Any) -> int:

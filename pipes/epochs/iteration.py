@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from .._util import global_rng
-from .._util.background import BackgroundJobs, consumer_waits
+from .._util.background import BackgroundJobs
 from ..checkpoints.state import chain_of_epoch, detour_of, plan_of_epoch
 from ..core.plan import Context, Element
 from ..core.walk import walk
@@ -26,8 +24,6 @@ NEEDS_WORKER_SPLIT = (
     "each of the {} workers would yield every sample. Add split_by_worker() to the chain, after "
     "split_by_rank()."
 )
-_FREE_LOOKS = 1000
-_SPACING = 100  # times its own cost lies between two looks
 
 
 @dataclass
@@ -70,47 +66,6 @@ def iterate(
             iteration.state = element.state
             yield element.item
     memory.trim()
-
-
-class DrawWatch:
-    """Notices draws from global generators that no stage has seeded, and has them seeded.
-
-    A look takes about 30 µs, so quick items get one only now and then.
-    """
-
-    def __init__(self) -> None:
-        self._drawn: frozenset[str] = frozenset()
-        self._next_look, self._free_looks = 0.0, _FREE_LOOKS
-
-    def elements(
-        self, source: Source, chain: Node, ctx: Context, iteration: IterationState
-    ) -> Generator[Element, None, None]:
-        """The elements of `source`. One that drew unseeded is made again."""
-        while True:
-            with closing(source(chain, replace(ctx, drawn=self._drawn), iteration)) as found:
-                if (yield from self._until_drawn(found)):
-                    return
-
-    def _until_drawn(self, found: Iterator[Element]) -> Generator[Element, None, bool]:
-        """Yield elements, and return whether they have ended."""
-        while True:
-            start = time.perf_counter()
-            if (start < self._next_look and self._free_looks <= 0) or not consumer_waits(False):
-                element = next(found, None)
-            else:
-                before, cost = global_rng.snapshot(), time.perf_counter() - start
-                self._next_look, self._free_looks = start + _SPACING * cost, self._free_looks - 1
-                element = next(found, None)
-                drawn = {
-                    name for name, mark in global_rng.snapshot().items() if mark != before[name]
-                }
-                if drawn - self._drawn:
-                    self._drawn |= drawn
-                    return False
-            if element is None:
-                return True
-            yield element
-            del element  # so that its memory can serve the next
 
 
 def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[Element]:

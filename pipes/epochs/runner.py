@@ -27,7 +27,8 @@ from ..stages.node import Node
 from . import agreement, callers
 from .counter import EpochCounter, Start
 from .early import EarlyStart
-from .iteration import DrawWatch, IterationState, Source, elements, iterate
+from .iteration import IterationState, Source, elements, iterate
+from .user_code import DrawWatch
 
 
 class Runner(callers.Observed, IterableDataset[Any]):
@@ -72,12 +73,12 @@ class Runner(callers.Observed, IterableDataset[Any]):
         if in_worker := get_worker_info() is not None:
             self._check_split(iteration.start)
         chain, epoch = self._chain, iteration.start.epoch
-        source: Source = (
-            functools.partial(self._early.elements, ahead) if ahead or in_worker else elements
-        )
-        nodes = list(chain.nodes())
-        if any(n.functions for n in nodes) and not any(n.traits.own_splits for n in nodes):
-            source = functools.partial(self._draws.elements, source)
+        source: Source = elements
+        if any(stage.functions for stage in chain.nodes()):
+            if not any(stage.traits.own_splits for stage in chain.nodes()):
+                source = functools.partial(self._draws.elements, ahead)
+        elif ahead or in_worker:
+            source = functools.partial(self._early.elements, ahead)
         with closing(iterate(chain, ctx, iteration, source)) as items:
             yield from agreement.compared(items, chain, ctx, epoch, self._caller.ahead)
 

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..core.plan import Element
+from ..core.plan import Element, as_element
+
+# Taking several items at once is quicker, and a small part of the buffer still keeps the work even.
+_GROUPS, _LARGEST_GROUP = 64, 31
 
 
 def buffered(
@@ -24,11 +27,15 @@ def buffered(
     while filling:
         following, draining = filling[-1].state, arrange(filling)[::-1]
         filling, total = [], len(draining)
+        group = 1 + min(total // _GROUPS, _LARGEST_GROUP)
         del draining[total - done :]
         while draining:
             done += 1
             after = (start, done) if done < total else (following, 0)
-            yield draining.pop()._replace(state=after)
-            filling += islice(source, min(size * done // total - len(filling), 2 * size // total))
+            item, key, origin, _ = draining.pop()
+            yield as_element((item, key, origin, after))
+            if not done % group:
+                owed = size * done // total - len(filling)
+                filling += islice(source, min(owed, 2 * group * size // total))
         filling += islice(source, size - len(filling))
         start, done = following, 0

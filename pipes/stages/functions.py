@@ -9,17 +9,16 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints
-from .._util.randomness import derive
+from .._util.randomness import derive, generator
 from .._util.seeding import ALL, Seeder
 from ..codecs import Decoder
 from ..core.dataset import Measure
 from ..core.field import FieldSpec
 from ..core.lazy import MISSING, Record
-from ..core.plan import Applied, Context, Element, Origin, Plan, Rows
+from ..core.plan import Applied, Context, Element, Origin, Plan, Rows, as_element
 from ..errors import DataError, UsageError
 from .node import Node, PassThrough, Stage, node, seeder_of
 from .split import share_key
@@ -32,8 +31,13 @@ _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kep
 class _Mapped(Applied):
     seeder: Seeder = argument(kw_only=True)
 
+    complete = True
+
     def __iter__(self) -> Iterator[Any]:
-        return self.seeder.map(lambda call: self.fn(*call), self._calls(), self.threads)
+        fn = self.fn
+        if self.threads:
+            return self.seeder.map(lambda call: fn(*call), self._calls(), self.threads)
+        return (fn(value, key, origin) for value, key, origin in self._calls())
 
 
 @node
@@ -78,8 +82,7 @@ class Map(Stage):
             rows = plan.select(positions)
             items = rows.items
             if not (isinstance(items, Record) and self.field in items.fields):
-                on_item = on_value if self.field is None else partial(self._on_item, on_value)
-                return rows.with_items(mapped(rows, on_item))
+                return rows.with_items(mapped(rows, self._on_item(on_value)))
             # The other fields can still be gathered a batch at a time.
             values = mapped(rows.with_items(items.fields[self.field]), on_value)
             return rows.with_items(Record({**items.fields, self.field: values}, len(items)))
@@ -88,11 +91,11 @@ class Map(Stage):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         seeder = self._seeder(ctx)
-        on_value = self._on_value(self._bound(ctx), seeder)
+        on_item = self._on_item(self._on_value(self._bound(ctx), seeder))
 
         def on_element(element: Element) -> Element:
             item, key, origin, state = element
-            return Element(self._on_item(on_value, item, key, origin), key, origin, state)
+            return as_element((on_item(item, key, origin), key, origin, state))
 
         return seeder.map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
 
@@ -109,7 +112,7 @@ class Map(Stage):
         It does not hold the stages before it, which may be impossible to pickle.
         """
         alone = replace(self, upstream=Node())
-        return partial(alone._on_item, alone._on_value(self._bound(ctx), self._seeder(ctx)))
+        return alone._on_item(alone._on_value(self._bound(ctx), self._seeder(ctx)))
 
     def _on_value(
         self, fn: Callable[[Any, int], Any], seeder: Seeder
@@ -125,9 +128,10 @@ class Map(Stage):
 
         return on_value
 
-    def _on_item(self, on_value: Callable[..., Any], item: Any, key: int, origin: Origin) -> Any:
-        if self.field is None:
-            return on_value(item, key, origin)
+    def _on_item(self, on_value: Callable[..., Any]) -> Callable[[Any, int, Origin], Any]:
+        return on_value if self.field is None else partial(self._on_field, on_value)
+
+    def _on_field(self, on_value: Callable[..., Any], item: Any, key: int, origin: Origin) -> Any:
         if not isinstance(item, Mapping):
             raise self._no_field(f"{type(item).__name__} items, not dicts")
         return {**item, self.field: on_value(item.get(self.field, MISSING), key, origin)}
@@ -144,7 +148,7 @@ class RandomMap(Map):
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         fn, root = self.fn, self.key(ctx, self.seed)
-        return lambda value, key: fn(value, np.random.default_rng([root, key]))
+        return lambda value, key: fn(value, generator(root, key))
 
 
 @node
@@ -153,17 +157,20 @@ class Filter(Stage):
     fn: Callable[[Any], Any]
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        seeder = seeder_of(self, ctx)
-
-        def kept(element: Element) -> list[Element]:
+        seeder, fn, dropped = seeder_of(self, ctx), self.fn, 0
+        waiting = self.upstream.traits.endless
+        for element in self.upstream.stream(ctx, pass_index, state):
             try:
-                return [element] if seeder.call(element.key, self.fn, element.item) else []
+                item = element.item
+                is_kept = bool(seeder.call(element.key, fn, item) if seeder.active else fn(item))
             except Exception as error:
                 error.add_note(f"in {self.call()}, on {element.origin}")
                 raise
-
-        elements = self.upstream.stream(ctx, pass_index, state)
-        return _guard_empty_endless(self.upstream, (kept(element) for element in elements))
+            if is_kept:
+                waiting = False
+                yield element
+            elif waiting and (dropped := dropped + 1) == _MOST_DROPPED:
+                raise _all_dropped()
 
 
 @node
@@ -193,7 +200,7 @@ def expand(
             items = seeder.each(element.key, lambda _: fn(element.item))
             for index, item in islice(enumerate(items), done, None):
                 key, origin = derive(element.key, index), Origin(describe, index)
-                yield Element(item, key, origin, (before, index + 1))
+                yield as_element((item, key, origin, (before, index + 1)))
         except Exception as error:
             if stage.functions:  # our own readers name the place themselves
                 error.add_note(f"in {stage.call()}, on {describe(index + 1)}")
@@ -211,10 +218,14 @@ def _guard_empty_endless(source: Node, results: Iterator[Iterable[Element]]) -> 
             waiting = False
             yield element
         if waiting and dropped == _MOST_DROPPED:
-            raise DataError(
-                f"the first {dropped:,} items of an endless chain were all filtered away. If some "
-                "are to be kept, put repeat() after filter() and flat_map()."
-            )
+            raise _all_dropped()
+
+
+def _all_dropped() -> DataError:
+    return DataError(
+        f"the first {_MOST_DROPPED:,} items of an endless chain were all filtered away. If some "
+        "are to be kept, put repeat() after filter() and flat_map()."
+    )
 
 
 @node

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._util.arrays import Ints
-from .._util.background import ahead
+from .._util.lookahead import ahead
 from ..core.lazy import Wrapper
 from ..core.plan import Context, Element, Plan, Rows
 from ..device.mover import Mover

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._util.arrays import Bytes, Ints, starts_of
-from ..._util.background import ahead
+from ..._util.lookahead import ahead
 from ...core.chunked import Chunks
 from ...core.field import FieldSpec
 from ...errors import DataError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 
 from ..._util.arrays import Bytes, Ints, Keys, place
 from ..._util.randomness import scramble
+from ...core.collate import as_sample
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Column
 from ...core.field import FieldSpec
@@ -57,6 +59,18 @@ class Locator:
         size = np.where(bounds[:, 1] < 0, -1, stop - start)
         return Spans(self.files, shard, self.data[shard] + start, size)
 
+    def read(self, sample: int) -> Bytes | None:
+        """Read the bytes of one sample's value. None if it is absent, or its index impossible."""
+        shard = int(self.starts.searchsorted(sample, "right")) - 1
+        row, first = sample - self.starts.item(shard), self.data.item(shard)
+        if self.row_bytes:
+            return self.files.read(shard, first + row * self.row_bytes, self.row_bytes)
+        entry = self.files.read(shard, self.offsets.item(shard) + 8 * row, 16)
+        start, stop = struct.unpack("<qq", entry.data)
+        if not (start := start & ~ABSENT) <= stop <= self.data_size.item(shard):
+            return None
+        return self.files.read(shard, first + start, stop - start)
+
     def run_starts(self) -> Iterator[tuple[int, Ints | None]]:
         """Each shard's number, with the rows at which its runs start if it has recorded them."""
         spans = Spans(self.files, np.arange(len(self.runs)), self.runs, self.runs_size)
@@ -74,6 +88,27 @@ class Locator:
     def _impossible(self, shard: int, what: str) -> DataError:
         path = self.files.shards[shard].path
         return DataError(f"{path}: the {what} of {self.field.name!r} is impossible. {RESTORE}")
+
+
+class _Arrays(ArrayColumn):
+    locate: Locator
+
+    def value(self, sample: int) -> Any:
+        if not self.dtype.isnative or (data := self.locate.read(sample)) is None:
+            return super().value(sample)
+        array = np.ndarray(self.shape, self.dtype, data)
+        return as_sample(array.copy()) if self.shape else array.item()
+
+
+class _Blobs(BlobColumn):
+    locate: Locator
+
+    def value(self, sample: int) -> Any:
+        if (data := self.locate.read(sample)) is not None:
+            with contextlib.suppress(DataError, ValueError, RecursionError):
+                value = self.parse(data) if self.parse else data.tobytes()
+                return as_sample(value) if isinstance(value, np.ndarray) else value
+        return super().value(sample)  # which names the place in its error
 
 
 class _Runs(Column):
@@ -105,11 +140,11 @@ class _Runs(Column):
         return differs
 
 
-class _ArrayRuns(_Runs, ArrayColumn):
+class _ArrayRuns(_Runs, _Arrays):
     pass
 
 
-class _BlobRuns(_Runs, BlobColumn):
+class _BlobRuns(_Runs, _Blobs):
     pass
 
 
@@ -141,13 +176,12 @@ class _RaggedParser:
         return lengths, (rest == 0) & (lengths >= 0)
 
 
-class _RaggedColumn(BlobColumn):
+class _RaggedColumn(_Blobs):
     """The index holds a value's size in bytes; only the value itself holds its shape.
 
     So in a large field, a few values show the shape of a row, and the parser checks the others.
     """
 
-    locate: Locator
     parse: _RaggedParser
 
     def view(self, data: Bytes) -> Any:
@@ -198,9 +232,9 @@ def column_of(locator: Locator, classes: Names | None) -> Column:
     field = locator.field
     spec = FieldSpec(DTYPES.get(field.dtype), ragged=True, kind=field.kind, classes=classes)
     if field.type == "fixed":
-        arrays = _ArrayRuns if field.has_runs else ArrayColumn
+        arrays = _ArrayRuns if field.has_runs else _Arrays
         return arrays(replace(spec, shape=field.shape, ragged=False), locator, in_order=True)
     if field.type == "ragged":
         return _RaggedColumn(field.name, locator, _RaggedParser(field.dtype), spec)
-    blobs = _BlobRuns if field.has_runs else BlobColumn
+    blobs = _BlobRuns if field.has_runs else _Blobs
     return blobs(field.name, locator, PARSERS[field.type], spec)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ..._util.arrays import Ints, distinct, groups
+from ..._util.arrays import Bytes, Ints, distinct, groups
 from ...errors import DataError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
@@ -64,6 +64,22 @@ class PagedFiles(Files):
                 self._validate(number)
         if not (all(map(self._is_whole, numbers)) or _known(self._tags(spans)[1])):
             self._hash(spans)
+
+    def read(self, number: int, offset: int, size: int) -> Bytes:
+        """Read one range as `Spans.views` would, but with no arrays once its pages are verified."""
+        file = self[number]
+        if file.address is not None:
+            file.check()
+            if self._stamps.get(number) == file.stamp and self._has_range(number, offset, size):
+                return file.read(offset, size)
+        return next(Spans(self, *np.array([[number], [offset], [size]])).views())
+
+    def _has_range(self, number: int, offset: int, size: int) -> bool:
+        if number in self._whole:
+            return True
+        first, tags = self._first_tags.item(number), _verified()
+        pages = range(offset >> self._shift, ((offset + size - 1) >> self._shift) + 1)
+        return all(tags.item((first + page) & _MASK) == first + page for page in pages)
 
     def are_verified(self, numbers: Sequence[int]) -> bool:
         """Whether these shards were found good as a whole, so that no span needs verifying."""
