@@ -103,6 +103,7 @@ def main() -> None:
     parser = command.parser("benchmarks.remote", __doc__)
     add = parser.add_argument
     add("--only", choices=["photos", "latents"])
+    add("--peers", metavar="A,B", help="of Streaming, LitData and WebDataset; default: all")
     add("--rounds", type=int, default=3, help="default: 3; 0 only writes the data")
     add("--add", action="store_true", help="add these rounds to those of the last run")
     options = parser.parse_args()
@@ -113,6 +114,8 @@ def main() -> None:
     for name in [options.only] if options.only else ["photos", "latents"]:
         workload = workloads(options.data, options.photos, options.quick)[name]
         field = contenders(workload, options.quick)
+        if options.peers is not None:
+            field = [c for c in field if c.name.startswith(OURS) or c.name in options.peers]
         race.prepare(Row(name, name, "first", field, []), workload)
         for each in field:
             page_cache.fill(workload.folder / each.store)

@@ -69,27 +69,32 @@ class _Pool:
 
     def lend(self, executor: Executor) -> None:
         with self._lock:
-            is_new = not self._idle
-            self._idle -= not is_new
-        if is_new:  # not under the lock: this waits for the thread, whose collector may want it
-            threading.Thread(target=self._serve, name="shardpipes-pool", daemon=True).start()
-        self._jobs.put(executor)
+            if self._idle:
+                self._idle -= 1
+                return self._jobs.put(executor)
+        # Not under the lock: this waits for the thread, whose garbage collector may want it.
+        threading.Thread(None, self._serve, "shardpipes-pool", [[executor]], daemon=True).start()
 
-    def _serve(self) -> None:
+    def _serve(self, jobs: list[Executor]) -> None:
         ident = threading.get_ident()
-        while True:
-            try:
-                self.serving[ident] = self._jobs.get(timeout=_LINGER)
-            except Empty:
-                with self._lock:
-                    if self._idle:
-                        self._idle -= 1
-                        return
-                continue
+        while jobs or self._wait(jobs):
+            self.serving[ident] = jobs.pop()
             self.serving[ident].run_all()
             del self.serving[ident]
             with self._lock:
                 self._idle += 1
+
+    def _wait(self, jobs: list[Executor]) -> bool:
+        """Add the next job to `jobs`. False if none came, and this thread is to end."""
+        while not jobs:
+            try:
+                jobs.append(self._jobs.get(timeout=_LINGER))
+            except Empty:
+                with self._lock:
+                    if self._idle:  # else a job for this thread is on its way
+                        self._idle -= 1
+                        return False
+        return True
 
 
 _pool = _Pool()

@@ -100,7 +100,7 @@ class Lookahead(Generic[T]):
             self._thread.stop()
             _threaded.discard(self)
         # A thread that is still computing is stuck, perhaps on the network.
-        if isinstance(self._items, Generator) and not self._computing.locked():
+        if hasattr(self._items, "close") and not self._computing.locked():
             self._items.close()
         self._ready.clear()
         self.error = None  # its traceback would keep this in a cycle

@@ -37,10 +37,10 @@ class Jagged(SequenceCollate):
 
     fields: Sequence[str] | None = None
 
-    def stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
+    def _stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
         return name not in self.fields if self.fields else spec.shape is not None
 
-    def of_columns(self, columns: Columns) -> dict[Any, Any]:
+    def _of_columns(self, columns: Columns) -> dict[Any, Any]:
         if unknown := [name for name in self.fields or () if name not in columns]:
             raise UsageError(f"Jagged names {unknown[0]!r}, which no sample of a batch has")
         batch = {}

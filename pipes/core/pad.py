@@ -59,7 +59,7 @@ class Pad(SequenceCollate):
         check_choice("side", self.side, "right", "left")
         super().__post_init__()
 
-    def stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
+    def _stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
         # Narrower numbers reach `collate` as Python's, and so become 64 bits wide.
         return (
             spec.shape == ()
@@ -67,7 +67,7 @@ class Pad(SequenceCollate):
             and name not in (self.fields or ())
         )
 
-    def of_columns(self, columns: Columns) -> dict[Any, Any]:
+    def _of_columns(self, columns: Columns) -> dict[Any, Any]:
         padded = {}
         for name in self.fields or columns:
             values = columns.get(name, [None])

@@ -38,6 +38,7 @@ _CACHE_SHARE = 16  # each reader has two chunks in flight; most of the cache is 
 _HELD_CHUNKS = 3  # the one in use, the next, and the last, which must make room first
 _RANGE_BYTES = 32 << 10  # about what comes with a scattered range, to verify it
 
+_CACHED_WINDOWS = 2  # the one in use, and the next
 _LONGEST_WINDOW = 1 << 21
 _PROBES = 8  # samples that tell whether a window is already in memory
 _HEAD_START = 1.0  # seconds, at most
@@ -145,7 +146,8 @@ class ReadHints:
     def suit_window(self, size: int) -> bool:
         """Whether shuffle windows of `size` span several blocks, and stay cached until used."""
         memory = min(_memory(), self.held_bytes)
-        return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= memory // 4
+        room = min(memory / 4, self.cache_bytes / _CACHED_WINDOWS) if self.remote else memory / 4
+        return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= room
 
     def suit_chunks(self) -> bool:
         """Whether to request the next chunk: nobody else does, and it stays until it is used."""
@@ -179,11 +181,11 @@ def request_window(
     hints: ReadHints, slots: range, positions: Callable[[Ints], Ints], items: Callable[[Ints], Lazy]
 ) -> Job:
     """Request what is left of a shuffle window, in file order, unless it is in memory already."""
-    if items(positions(np.array(slots[-_PROBES:], np.int64))).prefetch():
-        return
-    ordered = np.sort(positions(np.arange(slots.start, slots.stop)))
-    step = max(1, min(_REQUEST_RANGES // hints.ranges, _REQUEST_BYTES // hints.nbytes))
     with joined_hints():
+        if items(positions(np.array(slots[-_PROBES:], np.int64))).prefetch():
+            return
+        ordered = np.sort(positions(np.arange(slots.start, slots.stop)))
+        step = max(1, min(_REQUEST_RANGES // hints.ranges, _REQUEST_BYTES // hints.nbytes))
         for start in range(0, len(ordered), step):
             items(ordered[start : start + step]).prefetch()
             yield

@@ -28,18 +28,18 @@ class SequenceCollate(ABC):
     def __call__(self, items: Sequence[Any]) -> Any:
         if not isinstance(items[0], Mapping):
             return self._of_values(list(items))
-        return self.of_columns(columns_of(items))
+        return self._of_columns(columns_of(items))
 
     def __post_init__(self) -> None:
         if isinstance(self.fields, str):
             object.__setattr__(self, "fields", (self.fields,))
 
     @abstractmethod
-    def stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
+    def _stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
         """Whether a stored field is batched as it is without this function."""
 
     @abstractmethod
-    def of_columns(self, columns: Columns) -> dict[Any, Any]:
+    def _of_columns(self, columns: Columns) -> dict[Any, Any]:
         """The batch of some samples. Their arrays may be read-only views of files."""
 
     @abstractmethod

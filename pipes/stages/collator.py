@@ -73,14 +73,14 @@ class Collator:
 
     def _of_columns(self, fn: SequenceCollate, columns: Columns) -> dict[Any, Any]:
         listed = {n: as_list(v) for n, v in columns.items() if self._is_listed(n, v[0])}
-        return fn.of_columns({n: v for n, v in columns.items() if n not in listed}) | listed
+        return fn._of_columns({n: v for n, v in columns.items() if n not in listed}) | listed
 
     def _by_columns(self, fn: SequenceCollate, items: Record, bounds: list[int]) -> Iterator[Any]:
         """The batches of stored samples, with no dict for a sample and no copy of its arrays."""
         usual = {
             name: values
             for name, values in items.fields.items()
-            if name in self._lists or fn.stacks_as_usual(name, self._specs.get(name, UNKNOWN))
+            if name in self._lists or fn._stacks_as_usual(name, self._specs.get(name, UNKNOWN))
         }
         others = {n: self._column(n, v, bounds) for n, v in items.fields.items() if n not in usual}
         for batch in Record(usual, len(items)).stacks(bounds):

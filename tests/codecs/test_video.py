@@ -296,7 +296,7 @@ def test_a_clip_is_decoded_on_the_calling_thread(monkeypatch):
         [*map(video, ["b-frames", "AV1", "VP8", "HEVC"]), encode(count=2, size=(720, 1280))],
         [],
     )
-    paint = sp.codecs.video.picture.Painter.__call__
+    paint = sp.codecs.video.picture.FrameResizer.__call__
 
     def counting(*arguments):
         result = paint(*arguments)
@@ -305,7 +305,7 @@ def test_a_clip_is_decoded_on_the_calling_thread(monkeypatch):
 
     sp.Resize(8)(np.zeros((9, 9, 3), np.uint8))
     sp.codecs.image.resize._opencv()
-    monkeypatch.setattr(sp.codecs.video.picture.Painter, "__call__", counting)
+    monkeypatch.setattr(sp.codecs.video.picture.FrameResizer, "__call__", counting)
     before = len(os.listdir("/proc/self/task"))
     for data in videos:
         for image in (None, sp.Resize(16), sp.Resize(800)):

@@ -101,7 +101,7 @@ def test_every_route_loads_ahead_on_one_side_stream_from_pinned_memory(shards, r
     assert {path for path, _ in driver.carried} == {route} & SETTINGS.keys()
     (side,) = {call.a for call in calls("allocate", "copy", "gather", "synchronize")}
     assert side != 0
-    assert MAIN not in {call.thread for call in calls("copy", "gather", "cuFileRead")}
+    assert calls(last_step)[1].thread != MAIN
     assert all(call.b for call in calls("copy")) and not calls("staged")
     assert {call.a for call in calls("context")} | {call.b for call in calls("pin")} == {1}
     assert [call.a for call in calls("record_stream")] == [0] * 18

@@ -69,7 +69,9 @@ def test_check_tells_good_mixing_from_poor(samples):
 
 def test_check_names_what_would_go_wrong(samples):
     report = str(samples.read_paged().filter(len).check(world_size=2, num_workers=2))
-    assert all(fix in report for fix in ("split_by_rank", "split_by_worker", "limit_epoch"))
+    assert all(fix in report for fix in ("split_by_rank", "split_by_worker"))
+    uneven = samples.split_by_rank().read_paged().filter(len)
+    assert "limit_epoch" in str(uneven.check(world_size=2))
     files = samples.split_by_rank().flat_map(str).limit_epoch(5).check(world_size=2)
     assert files.steps == [5, 5] and "after the reader" in str(files)
 

@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import pickle
+import random
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from support.chains import epoch_of, plain, run
 from torch.utils.data import DataLoader
 
@@ -132,31 +135,70 @@ def test_an_error_comes_in_its_turn_and_that_of_a_guess_never(samples, monkeypat
         next(batches)
 
 
-def test_user_code_runs_only_on_the_callers_thread_for_items_that_are_yielded(samples, tmp_path):
-    calls = []
-
-    def note(value):
-        calls.append(threading.current_thread())
-        return value
+def test_a_format_of_the_users_is_read_only_on_the_callers_thread(tmp_path):
+    threads = set()
 
     def open_bytes(shards):
-        files = Files(shards)
-        column = ArrayColumn(
-            FieldSpec(np.dtype("u1"), ()), lambda ids, _: note(Spans(files, 0 * ids, ids, ids**0))
-        )
-        return Dataset(shards, [0, 96], {"n": column})
+        def locate(ids, keys):
+            threads.add(threading.current_thread())
+            return Spans(Files(shards), 0 * ids, ids, ids**0)
 
-    def epochs(pipe):
-        loader = pipe.loader()
-        for _ in range(3):
-            train(loader)
-        assert set(calls) == {threading.main_thread()} and not pipe._early._guesses
+        return Dataset(shards, [0, 96], {"n": ArrayColumn(FieldSpec(np.dtype("u1"), ()), locate)})
 
-    epochs(samples.batch(8).map(note))
-    assert len(calls) == 36
-    epochs(samples.decode({"n": note}, threads=0).batch(8))
     (tmp_path / "a.raw").write_bytes(bytes(96))
-    epochs(sp.list_shards(tmp_path / "a.raw").read(Format("raw", [], None, open_bytes)).batch(8))
+    pipe = sp.list_shards(tmp_path / "a.raw").read(Format("raw", [], None, open_bytes)).batch(8)
+    for _ in range(3):
+        train(pipe.loader())
+    assert threads == {threading.main_thread()}
+
+
+def test_a_function_runs_ahead_but_not_into_the_next_epoch(samples):
+    threads, scale = [], [1]
+
+    def scaled(n):
+        threads.append(threading.current_thread())
+        return n * scale[0], torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+    loader = samples.map(scaled, field="n").batch(8).loader()
+    for scale[0] in (1, 2, 3):
+        with torch.no_grad(), torch.autocast("cpu"):
+            batches = iter(loader)
+            first = [time.sleep(0.002) or next(batches) for _ in range(3)]
+            until(lambda: len(threads) == 96 * scale[0])
+            values, grad, cast = map(
+                torch.cat, zip(*(b["n"] for b in [*first, *batches]), strict=True)
+            )
+        assert sorted(values.tolist()) == list(range(0, 96 * scale[0], scale[0]))
+        assert cast.all() and not grad.any()
+    assert threads[-1] is not threading.main_thread()
+
+
+@pytest.mark.parametrize("loop_draws", [False, True])
+@pytest.mark.parametrize("draws_for", [range(96), [5, 50, 90]], ids=["all", "few"])
+def test_running_ahead_keeps_the_random_numbers(samples, draws_for, loop_draws):
+    def pipe():
+        return samples.map(lambda n: random.random() if n in draws_for else 0.0, field="n").batch(4)
+
+    expected, found, own = run(pipe()), [], []
+    random.seed(0)
+    for batch in pipe().loader():
+        found.append(plain(batch))
+        own += [random.random()] if loop_draws else []
+        time.sleep(0.002)
+    assert found == expected
+    if len(draws_for) == 96:
+        random.seed(0)
+        assert own == [random.random() for _ in own]
+
+
+def test_a_function_that_needs_its_thread_or_holds_a_model_stays_with_the_caller(samples):
+    connection, model, threads = sqlite3.connect(":memory:"), torch.nn.Linear(1, 1), set()
+    looked_up = samples.map(lambda n: connection.execute("select ?", [n]).fetchone()[0], field="n")
+    assert train(looked_up.batch(8).loader()) == epoch_of(samples.batch(8), 0)
+    connection.close()
+    predicted = samples.map(lambda s: threads.add(threading.current_thread()) or model.in_features)
+    train(predicted.loader())
+    assert threads == {threading.main_thread()}
 
 
 def test_a_deleted_pipe_leaves_no_thread(samples):

@@ -68,8 +68,9 @@ def remote(request, data, tmp_path):
         yield SimpleNamespace(server=server, root=root, keywords=keywords, shards=shards, s3=s3)
 
 
-def chain(shards, reader="read_paged", buffer=128, rank=0, world_size=1):
-    shards = shards.shuffle_shards().split_by_rank(rank=rank, world_size=world_size)
+def chain(shards, reader="read_paged", buffer=128, rank=0, world_size=1, block=16):
+    """With `block`, windows are as small as they are asked for, and so a part of this data."""
+    shards = shards.shuffle_shards(block=block).split_by_rank(rank=rank, world_size=world_size)
     return getattr(shards.split_by_worker(), reader)().shuffle(buffer).batch(16)
 
 
@@ -169,6 +170,12 @@ def test_a_cache_smaller_than_the_dataset(remote, data, workers):
         assert remote.server.fetched() < 1.2 * TOTAL
     stored = remote.keywords["cache_dir"].glob("*/*/*")
     assert sum(path.stat().st_blocks * 512 for path in stored) < 1.02 * TOTAL / 3
+
+
+def test_a_cache_smaller_than_a_window_gets_little_more_than_the_samples(remote, data):
+    pipe = chain(remote.shards("large", cache_bytes=TOTAL // 3), block=None)
+    assert epoch(pipe) == epoch(chain(sp.list_shards(data / "large"), block=None))
+    assert remote.server.fetched() < 1.6 * TOTAL
 
 
 @pytest.mark.parametrize("buffer", [None, 64])
