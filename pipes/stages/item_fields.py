@@ -18,11 +18,11 @@ from ..formats.arrow.in_memory import label_names
 
 @dataclass(frozen=True)
 class _ItemField(Column):
-    value: Callable[[int], Any]
+    read_one: Callable[[int], Any]
     spec = UNKNOWN
 
     def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
-        return (self.value(index) for index in ids.tolist())
+        return (self.read_one(index) for index in ids.tolist())
 
 
 def column_of(items: Any, name: Any) -> Column:
