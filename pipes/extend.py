@@ -3,7 +3,7 @@
 from .codecs import Decoder
 from .core.chunked import ChunkedColumn
 from .core.columns import ArrayColumn, BlobColumn
-from .core.dataset import Dataset
+from .core.dataset import Column, Dataset
 from .core.field import FieldSpec
 from .formats.format import Format
 from .formats.registry import register_format
@@ -16,6 +16,7 @@ __all__ = [
     "ArrayColumn",
     "BlobColumn",
     "ChunkedColumn",
+    "Column",
     "Dataset",
     "Decoder",
     "FieldSpec",

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,20 +23,28 @@ from .epochs.callers import is_lightning
 from .epochs.iteration import NEEDS_WORKER_SPLIT
 from .epochs.position import Position
 from .epochs.runner import Runner
+from .epochs.workers import WorkerOrders, from_messages, items_in_message, suitable_workers
 from .errors import UsageError
 from .stages.split import rank_split
 
 BatchOperation = Callable[[Any, np.random.Generator], Any]
 
+_FOR_WORKERS = ("multiprocessing_context", "persistent_workers", "prefetch_factor", "timeout")
+
 
 def make_loader(
     pipe: Runner,
-    num_workers: int,
+    num_workers: int | Literal["auto"],
     device: str | torch.device | None,
     then: BatchOperation | Sequence[BatchOperation] | None,
     options: dict[str, Any],
 ) -> Loader:
-    if check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
+    is_auto = num_workers == "auto"
+    if num_workers == "auto":
+        # Batches that a DataLoader makes depend on its workers.
+        num_workers = 0 if options.get("batch_size") else suitable_workers(pipe._chain)
+        options = {n: v for n, v in options.items() if num_workers or n not in _FOR_WORKERS}
+    elif check_int("num_workers", num_workers, 0) > 1 and not pipe._chain.traits.by_worker:
         raise UsageError(NEEDS_WORKER_SPLIT.format(num_workers))
     if num_workers and pipe._chain.traits.moved:
         raise UsageError(Mover.IN_WORKER)
@@ -50,6 +58,7 @@ def make_loader(
     if settings["batch_size"] is None:
         settings.setdefault("collate_fn", _unchanged)
     loader = Loader(pipe, num_workers=num_workers, **settings)
+    loader.splits = is_auto
     loader.device = None if device is None else as_device(device)
     loader.then = [] if then is None else check_batch_operations("then=", then)
     if loader.then:
@@ -125,6 +134,8 @@ class Loader(DataLoader[Any]):
 
     device: torch.device | None = None
     then: Sequence[BatchOperation] = ()
+    splits = False
+    """Whether its workers share out a chain that has no `split_by_worker`."""
     _latest: Callable[[], Generator[Any, None, None] | None] = staticmethod(lambda: None)
     _fetching: threading.Lock | None = None
     _mover: Mover | None = None
@@ -195,4 +206,22 @@ class Loader(DataLoader[Any]):
         idle = self.collate_fn is _unchanged and not (self.num_workers or self.pin_memory)
         if idle and isinstance(self.dataset, Runner):
             return self.dataset._iterate(ahead=True)
-        return super().__iter__()
+        if not (self.num_workers and isinstance(pipe := self.dataset, Runner)):
+            return super().__iter__()
+        pipe._orders = orders = self._orders  # the workers that start now copy them
+        try:
+            messages: Iterator[Any] = super().__iter__()
+        finally:
+            del pipe._orders
+        if orders.in_message == 1:
+            return messages
+        if self.then:
+            messages = ([(start, item) for item in items] for start, items in messages)
+        return from_messages(messages, self.num_workers, orders.in_message)
+
+    @cached_property
+    def _orders(self) -> WorkerOrders:
+        pipe: Any = self.dataset
+        as_it_is = getattr(self.collate_fn, "collate", self.collate_fn) is _unchanged
+        size = items_in_message(pipe._chain, pipe._context()) if as_it_is and self.in_order else 1
+        return WorkerOrders(size, self.splits)

@@ -495,7 +495,7 @@ class Pipe(PlanningMethods):
 
     def loader(
         self,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         *,
         device: str | torch.device | None = None,
         then: BatchOperation | Sequence[BatchOperation] | None = None,
@@ -503,12 +503,14 @@ class Pipe(PlanningMethods):
     ) -> Loader:
         """A DataLoader that yields this pipe's items as they are, from persistent workers.
 
-        Without workers, a thread makes the next items while your step runs, unless the chain runs
-        code of your own. For that, add `prefetch`. The loader's `state_dict` and `load_state_dict`
-        save and restore its position, which its `epoch` and `step` show.
+        Without workers, a thread makes the next items of an indexed chain while your step runs.
+        The loader's `state_dict` and `load_state_dict` save and restore its position, which its
+        `epoch` and `step` show.
 
         Args:
             num_workers: How many worker processes to use. More than one needs `split_by_worker`.
+                "auto" chooses threads or workers from the chain and this rank's cores, and needs
+                no such split. The items are the same.
             device: Where to copy the tensors of the next item while the model computes.
             then: Batch operations of `shardpipes.augment`, or functions of `(batch, rng)` that
                 return the batch. They run in the main process, after the copy to `device`. `rng`

@@ -49,10 +49,11 @@ def map_(inputs: Inputs) -> Contenders:
 def random_map(inputs: Inputs) -> Contenders:
     shared = np.random.default_rng(0)
 
-    def jitter(sample: Sample, rng: np.random.Generator = shared) -> Sample:
+    def jitter(sample: Sample, rng: np.random.Generator) -> Sample:
         return {"x": sample["x"] * rng.random(), "label": sample["label"]}
 
-    return _beside_plain(inputs, jitter, shuffled(paged(inputs)).random_map(jitter))
+    pipe = shuffled(paged(inputs)).random_map(jitter)
+    return _beside_plain(inputs, lambda sample: jitter(sample, shared), pipe)
 
 
 @job(10_000, f"{PLAIN}, unseeded")

@@ -31,7 +31,8 @@ _collected: ContextVar[list[Seeder]] = ContextVar("seeders")
 @contextlib.contextmanager
 def collected_seeders() -> Iterator[list[Seeder]]:
     """List the seeders that this thread makes meanwhile, to ask them whether a chain draws."""
-    token = _collected.set(seeders := [])
+    seeders: list[Seeder] = []
+    token = _collected.set(seeders)
     try:
         yield seeders
     finally:

@@ -33,6 +33,17 @@ class Column:
     A column defines `values`, and `stack` and `prefetch` where it can do better. They take samples
     `ids`, in any order and with repeats, and `keys`: a random number for each, the same for all
     fields of a sample. One that can plan many reads at once, or is made of others, defines `take`.
+
+    >>> import pathlib, shardpipes as sp
+    >>> from shardpipes.extend import Column, Dataset, FieldSpec, Format
+    >>> class Squares(Column):
+    ...     spec = FieldSpec()
+    ...     def values(self, ids, keys):
+    ...         return iter((ids**2).tolist())
+    >>> _ = pathlib.Path("abc.bin").write_bytes(b"abc")
+    >>> squares = Format("squares", [], None, lambda s: Dataset(s, [0, 3], {"n": Squares()}))
+    >>> sp.list_shards("abc.bin").read(squares).batch(3).peek()
+    {'n': tensor([0, 1, 4])}
     """
 
     spec: FieldSpec

@@ -58,6 +58,8 @@ class Context:
     """The indexes of the samples that may replace a bad one, if not just any may."""
     worker: int = 0
     workers: int = 1
+    split_by_loader: bool = False
+    """Whether the workers may share out an indexed chain that has no `split_by_worker`."""
     read_ahead: Callable[[Job], None] | None = None
     """Runs a job that reads ahead. None where what is planned may never be read."""
     prefetch: bool = True

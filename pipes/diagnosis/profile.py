@@ -11,14 +11,11 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from .._util.arrays import Ints
-from ..core.lazy import Forwarding, Lazy, Record
+from ..core.lazy import Forwarding, Lazy, Record, Table, TableField
 from ..core.plan import Context, Element, Plan, Rows
 from ..errors import DataError
-from ..stages.decode import Decode
-from ..stages.files import ReadStreamed
-from ..stages.functions import Map
 from ..stages.node import Node, PassThrough, node
-from ..stages.sources import Items, Read
+from .advice import advice_on
 
 T = TypeVar("T")
 
@@ -51,33 +48,8 @@ def profile(chain: Node, ctx: Context, pass_index: int, items: int) -> Profile:
         raise DataError("there is nothing to profile: the pipe is empty")
     stages = [(stage, watch.seconds.get(stage, 0.0)) for stage in dict.fromkeys(chain.nodes())]
     slowest = max(stages, key=lambda entry: entry[1])[0]
-    advice = _advice(slowest, chain)
+    advice = advice_on(slowest, chain)
     return Profile(count, [(s.call(), seconds) for s, seconds in stages], slowest.call(), advice)
-
-
-def _advice(slowest: Node, chain: Node) -> str:
-    """Only what is not done yet, and leaves the items as they are."""
-    advice = [text] if (text := _advice_on(slowest)) else []
-    if chain.traits.indexed and not (chain.traits.by_worker or chain.traits.on_device):
-        advice.append("Add split_by_worker() and use DataLoader workers: the items stay the same.")
-    return " ".join(advice) or "Nothing in the chain would speed it up and keep its items the same."
-
-
-def _advice_on(stage: Node) -> str | None:
-    match stage:
-        case Map() if not (stage.threads or stage.seed_globals):
-            return "If it frees the GIL, keeps no state and draws nothing, give it threads=."
-        case Decode() if stage.threads in (0, 1):
-            return "Leave out threads=, so that it uses every core."
-        case Read() if not stage.dataset.shards:
-            return "Convert the loose files once with write_paged()."
-        case Read() if len(stage.dataset.columns) > 1:
-            return f"If you do not need all of {list(stage.dataset.columns)}, pass fields=."
-        case ReadStreamed():
-            return "Convert the files once with write_paged(), so that they need no unpacking."
-        case Items():
-            return "If its items are the same in every epoch, store them once with write_paged()."
-    return None
 
 
 class _Watch:
@@ -110,6 +82,25 @@ class _Watch:
         return outer
 
 
+@dataclass(frozen=True)
+class _TimedTable:
+    """Stands in for a table, and times every one of its methods."""
+
+    table: Table
+    stage: Node
+    watch: _Watch
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.table, name)
+        return partial(self._call, member) if callable(member) else member
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        result = self.watch.run(self.stage, method, *arguments)
+        if isinstance(result, Table):
+            return replace(self, table=result)
+        return self.watch.each(self.stage, result) if isinstance(result, Iterator) else result
+
+
 def _probed(stage: Node, watch: _Watch) -> Node:
     return _Probe(stage.with_inputs([_probed(each, watch) for each in stage.inputs]), stage, watch)
 
@@ -119,6 +110,8 @@ class _Probe(PassThrough):
     name = "probe"
     stage: Node
     watch: _Watch = field(repr=False)
+    _tables: dict[int, Any] = field(default_factory=dict, repr=False)
+    """One stand-in for each table, so that its fields are still read together."""
 
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(ctx)
@@ -133,7 +126,10 @@ class _Probe(PassThrough):
         # A record stays one, so that the chain takes the same fast paths as ever.
         if isinstance(values, Record):
             return replace(values, fields={n: self._timed(v) for n, v in values.fields.items()})
-        if isinstance(values, Forwarding):
+        if isinstance(values, TableField) and not isinstance(values.table, _TimedTable):
+            timed: Any = _TimedTable(values.table, self.stage, self.watch)
+            return replace(values, table=self._tables.setdefault(id(values.table), timed))
+        if isinstance(values, Forwarding | TableField):
             return values
         return Forwarding(values, partial(self.watch.each, self.stage))
 

@@ -71,7 +71,7 @@ def iterate(
 def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[Element]:
     epoch, step, restored = iteration.start
     ctx = replace(ctx, epoch=epoch)
-    if ctx.workers > 1 and not chain.traits.by_worker:
+    if ctx.workers > 1 and not (chain.traits.by_worker or ctx.split_by_loader):
         raise UsageError(NEEDS_WORKER_SPLIT.format(ctx.workers))
     for stage in chain.nodes():
         stage.check(ctx)

@@ -29,10 +29,12 @@ from .counter import EpochCounter, Start
 from .early import EarlyStart
 from .iteration import IterationState, Source, elements, iterate
 from .user_code import DrawWatch
+from .workers import WorkerOrders, in_messages
 
 
 class Runner(callers.Observed, IterableDataset[Any]):
     _split_checked = False
+    _orders = WorkerOrders()
     _pool: pool.Pool | None = None
     """Held from the second iteration on, so that later epochs find their memory ready."""
 
@@ -80,7 +82,9 @@ class Runner(callers.Observed, IterableDataset[Any]):
         elif ahead or in_worker:
             source = functools.partial(self._early.elements, ahead)
         with closing(iterate(chain, ctx, iteration, source)) as items:
-            yield from agreement.compared(items, chain, ctx, epoch, self._caller.ahead)
+            size = self._orders.in_message
+            checked = agreement.compared(items, chain, ctx, epoch, self._caller.ahead * size)
+            yield from checked if size == 1 else in_messages(checked, size)
 
     def __len__(self) -> int:
         """How many items this rank's loader yields in an epoch."""
@@ -298,6 +302,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
         ctx = Context(
             worker=worker,
             workers=workers,
+            split_by_loader=self._orders.split,
             count_bad=self._counter.count_bad,
             first_value=self._counter.first_value,
             bookmarks=self._bookmarks,

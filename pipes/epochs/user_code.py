@@ -44,7 +44,7 @@ class DrawWatch:
 
         Nothing runs early across epochs, since users change their transforms between them.
         """
-        if ahead and not self._needs_caller and may_run_early(chain) and not _holds_model(chain):
+        if ahead and not self._needs_caller and may_run_early(chain) and not holds_model(chain):
             source = self._watched(chain, ctx, iteration, early=True)
             with closing(Lookahead(source, bytes_of)) as items:
                 try:
@@ -94,7 +94,7 @@ class DrawWatch:
             del element  # so that its memory can serve the next
 
 
-def _holds_model(chain: Node) -> bool:
+def holds_model(chain: Node) -> bool:
     """Tell whether a function can reach weights, which the training loop may be changing."""
     functions = [function for stage in chain.nodes() for function in stage.functions]
     return any(map(_has_weights, global_rng.reachable(functions)))

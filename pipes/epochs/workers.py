@@ -1,0 +1,79 @@
+"""How many workers suit a chain, and how many of its items should travel in one message."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from .._util.threads import fair_share
+from ..core.plan import Context
+from ..stages.decode import Decode
+from ..stages.node import Node
+from ..stages.sources import Read
+from .user_code import holds_model
+
+_MOST_WORKERS = 16  # with more cores, each worker decodes on several threads
+_MESSAGE_BYTES = 12 << 20
+_MOST_IN_MESSAGE = 64
+
+
+class WorkerOrders(NamedTuple):
+    """What `pipe.loader()` asks of the copies of its pipe in its workers."""
+
+    in_message: int = 1
+    """Send lists of this many items. A message takes as long as copying a megabyte."""
+    split: bool = False
+    """Share out an indexed chain as if it had `split_by_worker()`."""
+
+
+def suitable_workers(chain: Node) -> int:
+    """Count the workers that load a chain fastest without changing its items. 0 means threads."""
+    cores, traits = fair_share(), chain.traits
+    if cores < 2 or not traits.indexed or multiprocessing.current_process().daemon:
+        return 0
+    # A forked worker can use no GPU, and would not see a model's new weights.
+    if traits.on_device or holds_model(chain) or not _computes(chain):
+        return 0
+    return min(cores - (cores > 4), _MOST_WORKERS)  # the training loop needs a core too
+
+
+def items_in_message(chain: Node, ctx: Context) -> int:
+    """Count the items for one message: several only if they are small, and merely read."""
+    sources = [stage for stage in chain.nodes() if not stage.inputs]
+    is_sized = all(isinstance(stage, Read) and stage.dataset.nbytes for stage in sources)
+    if not (chain.traits.indexed and is_sized) or chain.traits.on_device or _computes(chain):
+        return 1
+    return max(1, min(_MESSAGE_BYTES // chain.plan(ctx).hints.nbytes, _MOST_IN_MESSAGE))
+
+
+def _computes(chain: Node) -> bool:
+    return any(stage.functions or isinstance(stage, Decode) for stage in chain.nodes())
+
+
+def in_messages(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    """Yield a worker's items in lists of `size`. An error follows the items before it."""
+    while True:
+        message: list[Any] = []
+        try:
+            message.extend(islice(items, size))
+        finally:
+            if message:
+                yield message
+        if len(message) < size:
+            return
+
+
+def from_messages(messages: Iterator[list[Any]], workers: int, size: int) -> Iterator[Any]:
+    """Yield the items of messages that come from each worker in turn, in the order of steps."""
+    while True:
+        latest: list[list[Any]] = []
+        for step in range(workers * size):
+            if step < workers:
+                latest.append(next(messages, [])[::-1])
+            if not latest[step % workers]:
+                for _ in messages:  # the epoch has ended, or else an error is on its way
+                    pass
+                return
+            yield latest[step % workers].pop()
