@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from .._util.wording import counted
 from ..errors import PipeError
+from ..storage.cache.stores import evict_stores, stores
 from ..storage.settings import settings_from
 from . import options
 
@@ -25,8 +26,10 @@ def run(args: argparse.Namespace) -> int:
     cache = settings_from({"cache_dir": args.cache_dir}).cache()
     if cache.problem:
         raise PipeError(cache.problem)
-    cleared = cache.clear() if args.clear else 0
+    cleared = cache.clear() + evict_stores(cache, 0) if args.clear else 0
     held = cache.contents()
+    if sizes := [size for _, size, _ in stores(cache)]:
+        held["results of cache()"] = {"files": len(sizes), "bytes": sum(sizes)}
     total = sum(kind["bytes"] for kind in held.values())
     if args.json:
         facts = {"folder": cache.root, "limit": cache.limit, "bytes": total, "cleared": cleared}

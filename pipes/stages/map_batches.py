@@ -85,6 +85,11 @@ class _Caller:
         self.has_stable_batches = not (ctx.branch or traits.lanes)
         """False where a mix or the number of ranks decides which samples share a batch."""
         self.collator = Collator(None, traits, Seeder([], 0))
+        self._fixed_groups = ctx.fixed_groups
+
+    @property
+    def one_by_one(self) -> bool:
+        return self.seeder.draws and not self._fixed_groups
 
     def on_batch(self, batch: Any, count: int, key: int, origin: Callable[[], Any]) -> Any:
         """Return the function's result for `count` samples, with each column as a batch has it."""
@@ -106,11 +111,11 @@ class _Caller:
     def on_elements(self, group: list[Element]) -> list[Any]:
         """Return the new sample for each element."""
         fields, first = self.stage.fields, group[0]
-        if len(group) == 1 or not self.seeder.draws:
+        if len(group) == 1 or not self.one_by_one:
             given = group if fields is None else [self._with_fields(e, fields) for e in group]
             batch = self.collator.join(given).item
             result = self.on_batch(batch, len(group), first.key, lambda: first.origin)
-            if len(group) == 1 or not self.seeder.draws:
+            if len(group) == 1 or not self.one_by_one:
                 samples = samples_of(result, len(group))
                 if fields is None:
                     return samples
@@ -199,12 +204,12 @@ class MappedColumns(Lazy):
             yield self.caller.on_batch(batch, stop - start, key, origin)
 
     def _samples(self, given: Rows, bounds: list[int]) -> Iterator[Any]:
-        done, results, seeder = 0, self._results(given, bounds), self.caller.seeder
+        done, results = 0, self._results(given, bounds)
         for stop in bounds[1:]:
-            if seeder.draws:
+            if self.caller.one_by_one:
                 break
             result = next(results)
-            if seeder.draws and stop - done > 1:
+            if self.caller.one_by_one and stop - done > 1:
                 break
             yield from samples_of(result, stop - done)
             done = stop

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -35,7 +36,7 @@ def measured(
     for number, where in groups(part):
         samples = np.arange(starts[number], starts[number + 1])
         if isinstance(column, FileColumn):
-            key = key_of(measure.key, _stamp([column.path(sample) for sample in samples.tolist()]))
+            key = key_of(measure.key, stamp_of_files(map(column.path, samples.tolist())))
         else:
             stamp = open_file(dataset.shards[number]).stamp
             key = key_of(measure.key, stamp, name, dataset.identity, int(starts[number]))
@@ -49,7 +50,8 @@ def measured(
     return found
 
 
-def _stamp(paths: list[str]) -> int:
+def stamp_of_files(paths: Iterable[str]) -> int:
+    """A key that changes when one of these files is written to."""
     digest = xxhash.xxh3_128()
     for path in paths:
         try:

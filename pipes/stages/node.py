@@ -62,7 +62,7 @@ class Node:
         raise UsageError(
             f"field {name!r} is needed while the chain is built, but {self.call()} may change it. "
             f"Put {self.name}() later in the chain, give map() a field=, or store the results "
-            "once with write_paged()."
+            "with cache() first."
         )
 
     def check(self, ctx: Context) -> None:

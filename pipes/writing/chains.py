@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from .._util import ranks
 from .._util.validate import is_a
-from ..checkpoints.fingerprint import fingerprint
+from ..checkpoints.fingerprint import details, fingerprint
 from ..core.plan import Context
 from ..epochs.runner import Runner
 from ..errors import UsageError
@@ -22,6 +22,7 @@ from ..stages.item_fields import classes_of
 from ..stages.node import Node, rewrite
 from ..stages.sources import Items, Read
 from ..stages.split import SplitByRank, rank_split
+from .computed import ComputedSource, group_size
 from .inputs import ArraySource, ChainSource, IndexedSource, ListSource, StreamSource
 from .parallel import with_parallel_maps
 
@@ -92,7 +93,10 @@ def _epoch_of(
     for stage in chain.nodes():
         stage.check(ctx)
     if chain.traits.indexed:
-        return ChainSource(chain, epoch, identity=json.dumps(fingerprint(pinned, ctx)))
+        identity = json.dumps(fingerprint(pinned, ctx))
+        if group_size(chain):
+            return ComputedSource(chain, epoch, identity + json.dumps(details(pinned)))
+        return ChainSource(chain, epoch, identity=identity)
     items = _items(with_parallel_maps(chain, workers, pools) if workers else chain, ctx)
     return StreamSource(items, chain.traits)
 

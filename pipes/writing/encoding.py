@@ -17,7 +17,7 @@ from ..errors import DataError, UsageError
 from ..formats.paged.builder import Block, PackedValues
 from ..formats.paged.schema import DTYPES, Field, Schema
 from .images import image_file
-from .inputs import Columns, Piece, sample_error
+from .inputs import Piece, rows_of, sample_error
 from .values import FieldError, as_image, has_gaps, pack_column, packer
 
 SampleNumber = ctypes.c_int64
@@ -149,18 +149,6 @@ class BlockEncoder:
             return data
 
         return pack_file if field.type == "bytes" else pack
-
-
-def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> Iterator[Any]:
-    """What a source has read, sample by sample."""
-    if samples is None:
-        samples = ({} for _ in range(piece.start, piece.stop))
-    if not columns:
-        return iter(samples)
-    return (
-        {**{name: array[row] for name, array in columns.items()}, **sample}
-        for row, sample in enumerate(samples)
-    )
 
 
 @contextmanager

@@ -20,9 +20,9 @@ from PIL import Image
 from ..errors import UsageError
 from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
-from .encoding import BlockEncoder, Preparer, SampleNumber, rows_of, with_origin, wrong_type
+from .encoding import BlockEncoder, Preparer, SampleNumber, with_origin, wrong_type
 from .images import looks_like_image
-from .inputs import IndexedSource, Piece, StreamSource, memory_size, snapshot
+from .inputs import IndexedSource, Piece, StreamSource, memory_size, rows_of, snapshot
 from .values import FieldError, as_array, describe, field_for, has_gaps, packer
 from .workers import worker_map
 

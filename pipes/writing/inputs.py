@@ -17,6 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 from PIL import Image
 
+from .._util.arrays import Ints
 from ..core.collate import to_array
 from ..core.columns import Arrays
 from ..core.field import UNKNOWN
@@ -66,10 +67,7 @@ class IndexedSource(ABC):
 
     def examples(self) -> Iterator[Piece]:
         """Single samples from all over the input, ordered so that any prefix is spread too."""
-        # Steps of the golden ratio fall in with no period that the data may have.
-        spread = [(n * _GOLDEN % 2**64) * self.count >> 64 for n in range(64)]
-        for index in dict.fromkeys([*spread, *range(min(self.count, 64))]) if self.count else ():
-            yield Piece(self, index, index + 1)
+        return (Piece(self, index, index + 1) for index in spread(self.count, 64))
 
     def pieces(self, size: int, per_shard: int) -> Iterator[Piece]:
         """All samples, in pieces of at most `size` that never cross the end of a shard."""
@@ -155,22 +153,31 @@ class ChainSource(IndexedSource):
         self.kinds, self.classes = chain.traits.kinds if sparse else {}, _classes(chain.traits)
         self.nullable = [n for n, s in chain.traits.fields.items() if s.ragged and s.shape == ()]
         self.count = self._plan.length
-        if self.count and isinstance(first := self._take(0, 1), Record):
+        if self.count and isinstance(first := self.take(np.arange(1)), Record):
             self.names = list(first.fields)
             self.by_block = all(map(_is_block, first.fields.values()))
 
     @cached_property
     def _plan(self) -> Plan:
-        return self._chain.plan(self._chain.seeded(Context(epoch=self._epoch)))
+        return self._chain.plan(self._context())
+
+    def _context(self) -> Context:
+        return self._chain.seeded(Context(epoch=self._epoch))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
 
-    def _take(self, start: int, stop: int) -> Lazy:
-        return self._plan.select(self._epoch * self.count + np.arange(start, stop)).items
+    def take(self, ids: Ints) -> Lazy:
+        return self._plan.select(self._epoch * self.count + ids).items
+
+    def samples_at(self, ids: Ints) -> list[Any]:
+        """Compute these samples. Stored numbers keep their dtypes."""
+        return list(rows_of(Piece(self, 0, len(ids)), *self._read(self.take(ids))))
 
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any] | None]:
-        lazy = self._take(start, stop)
+        return self._read(self.take(np.arange(start, stop)))
+
+    def _read(self, lazy: Lazy) -> tuple[Columns, Iterable[Any] | None]:
         lazy.prefetch()
         if not isinstance(lazy, Record):
             return {}, lazy
@@ -224,6 +231,25 @@ class StreamSource:
             if not items:
                 return
             yield Piece.of(items, start)
+
+
+def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> Iterator[Any]:
+    """What a source has read, sample by sample."""
+    if samples is None:
+        samples = ({} for _ in range(piece.start, piece.stop))
+    if not columns:
+        return iter(samples)
+    return (
+        {**{name: array[row] for name, array in columns.items()}, **sample}
+        for row, sample in enumerate(samples)
+    )
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Choose up to `most` of `count` samples, in an order of which any prefix is spread out."""
+    # Steps of the golden ratio fall in with no period that the data may have.
+    steps = [(n * _GOLDEN % 2**64) * count >> 64 for n in range(most if count else 0)]
+    return list(dict.fromkeys([*steps, *range(min(count, most))]))[:most]
 
 
 def memory_size(value: Any) -> int:

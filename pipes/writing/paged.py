@@ -27,6 +27,7 @@ from ..formats.paged.classes import (
     parse_classes,
 )
 from .chains import source_of
+from .computed import ComputedSource, check_finished
 from .encoding import Preparer
 from .inference import Inferred, infer, parse_types, read_examples
 from .inputs import IndexedSource, Piece, StreamSource
@@ -114,10 +115,14 @@ def write_paged(
         if source.by_block and not prepare.encode:
             workers = 0  # arrays need only copying, and sending them to workers would double that
         old = output.manifest() if append else None
+        if isinstance(source, ComputedSource):
+            source.compute_examples(workers)
         examples = read_examples(source, prepare, workers)
         schema = old.schema if old else source.schema
         inferred = infer(examples, source, prepare, declared, schema)
         per_shard = max(1, int(shard_bytes / sum(inferred.stored)))
+        if isinstance(source, ComputedSource):
+            per_shard = source.shard_size(per_shard)
         fingerprint = _fingerprint(source, inferred, per_shard, append)
         per_piece = _piece_size(source, inferred, workers)
         share = _Share(source.pieces(per_piece, per_shard), per_shard, mine)
@@ -133,8 +138,12 @@ def write_paged(
 
         largest = inferred.stored.index(max(inferred.stored))
         writer = ShardWriter(transaction, inferred.encoder, per_shard, per_piece, largest)
-        pieces = itertools.chain([first], share.pieces)
+        pieces: Iterator[Piece] = itertools.chain([first], share.pieces)
         try:
+            if isinstance(source, ComputedSource):  # it also checks the shards of other parts
+                done = transaction.finished_shards(range(sys.maxsize))
+                check_finished(transaction, done, per_shard, examples.samples)
+                pieces = (piece for piece in pieces if writer.shard_of(piece) not in done)
             _write_shards(writer, source, pieces, mine, workers, executor, inferred.warnings)
         except (OSError, PipeError) as error:
             _raise_unless_committed(transaction, error)
@@ -249,7 +258,8 @@ def _piece_size(source: IndexedSource | StreamSource, inferred: Inferred, worker
         size = min(size, _PIECE_SAMPLES, 8 * _PIECE_BYTES / inferred.memory_size)
         if workers and source.count:
             size = min(size, source.count / (8 * workers))
-    return max(1, int(size))
+    group = source.group if isinstance(source, ComputedSource) else 1
+    return group * max(1, int(size) // group)
 
 
 def _fingerprint(
@@ -264,7 +274,7 @@ def _fingerprint(
     facts = (
         source.count,
         source.fingerprint(),
-        inferred.digest,
+        "" if isinstance(source, ComputedSource) else inferred.digest,
         inferred.encoder.schema.to_json(),
         encoders,
     )

@@ -27,9 +27,9 @@ from ..storage import Shard
 from ..storage.folder import open_folder
 from ..storage.shard import open_file
 from .chains import has_open_split, source_of
-from .encoding import rows_of
+from .computed import ComputedSource
 from .images import image_extension
-from .inputs import Piece, memory_size
+from .inputs import Piece, memory_size, rows_of
 from .shards import SHARD_BYTES
 
 _OURS = re.compile(rf"shard-\d{{6,}}\.tar(?:{re.escape(SUFFIX)})?").fullmatch
@@ -107,6 +107,8 @@ def _rows(samples: Any) -> Iterator[Any]:
     def rows(pieces: Iterable[Piece]) -> Iterator[Any]:
         return (row for p in pieces for row in rows_of(p, *p.source.read(p.start, p.stop)))
 
+    if isinstance(source, ComputedSource):
+        return rows(source.pieces(source.group, sys.maxsize))
     size = memory_size(next(rows(source.pieces(1, 1)))) if source.count else _READ_BYTES
     return rows(source.pieces(max(1, _READ_BYTES // max(size, 4096)), sys.maxsize))
 

@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import Bytes, Ints, Keys, place
+from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ..._util.randomness import scramble
 from ...core.collate import as_sample
-from ...core.columns import ArrayColumn, BlobColumn
+from ...core.columns import ArrayColumn, Arrays, BlobColumn, Blobs
 from ...core.dataset import Column
 from ...core.field import FieldSpec
+from ...core.lazy import Lazy
 from ...errors import DataError, UsageError
-from ...storage import Spans
+from ...storage import Files, Shard, Spans
+from ...storage.file import MemoryFile
+from .builder import PackedValues
 from .classes import Names
 from .pages import PagedFiles
 from .schema import DTYPES, MAX_AXES, PARSERS, Field, parse_ragged, ragged_shape
@@ -228,12 +231,28 @@ class _RaggedColumn(_Blobs):
         return heads[:, 1]
 
 
-def column_of(locator: Locator, classes: Names | None) -> Column:
-    field = locator.field
+def spec_of(field: Field, classes: Names | None) -> FieldSpec:
     spec = FieldSpec(DTYPES.get(field.dtype), ragged=True, kind=field.kind, classes=classes)
+    return replace(spec, shape=field.shape, ragged=False) if field.type == "fixed" else spec
+
+
+def values_in_memory(field: Field, packed: PackedValues, count: int, spec: FieldSpec) -> Lazy:
+    """Read `count` stored values that are in no shard."""
+    file = MemoryFile("memory", packed.data)
+    sizes = np.full(count, field.row_bytes) if packed.sizes is None else packed.sizes
+    files, offsets = Files([Shard(file.path, file.size)], lambda _: file), starts_of(sizes.clip(0))
+    spans = Spans(files, np.zeros(count, np.int64), offsets[:-1], sizes)
+    if field.type == "fixed":
+        return Arrays(spans, count, DTYPES[field.dtype], field.shape)
+    parse = _RaggedParser(field.dtype) if field.type == "ragged" else PARSERS[field.type]
+    return Blobs(BlobColumn(field.name, spans.__getitem__, parse, spec), spans)
+
+
+def column_of(locator: Locator, classes: Names | None) -> Column:
+    field, spec = locator.field, spec_of(locator.field, classes)
     if field.type == "fixed":
         arrays = _ArrayRuns if field.has_runs else _Arrays
-        return arrays(replace(spec, shape=field.shape, ragged=False), locator, in_order=True)
+        return arrays(spec, locator, in_order=True)
     if field.type == "ragged":
         return _RaggedColumn(field.name, locator, _RaggedParser(field.dtype), spec)
     blobs = _BlobRuns if field.has_runs else _Blobs

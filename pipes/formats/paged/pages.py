@@ -39,20 +39,27 @@ def _known(tags: Ints) -> bool:
     return _verified().take(tags & _MASK).tobytes() == tags.tobytes()
 
 
+def new_salt() -> int:
+    """Make a key under which the processes forked from this one share the pages found good."""
+    _verified()
+    return int.from_bytes(os.urandom(8))
+
+
 class PagedFiles(Files):
     """Shards whose bytes are handed out only from pages that match their checksums."""
 
-    def __init__(self, shards: Sequence[Shard], entries: Sequence[Entry], page: int) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], entries: Sequence[Entry], page: int, salt: int = 0
+    ) -> None:
         super().__init__(shards, functools.partial(open_file, checksummed=True))
         self._shift = page.bit_length() - 1
         self._bodies, self.sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
         self._digests = [entry.digest for entry in entries]
         # Timestamps are coarse and disks decay, so a dataset opened anew trusts nothing.
-        self._salt = int.from_bytes(os.urandom(8))
+        self._salt = salt or new_salt()
         self._stamps: dict[int, int] = {}
         self._whole: set[int] = set()
         self._first_tags = np.zeros(len(shards), np.int64)
-        _verified()  # before any worker is forked
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_stamps": {}, "_whole": set()}
