@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from ._util.validate import check_choice, check_int, check_seed, is_a
+from ._util.hf_datasets import stream_splits
+from ._util.validate import check_choice, check_int, check_seed
 from .errors import UsageError
 from .formats.arrow.in_memory import rows_of_table
 from .formats.files.folders import ImageTree
@@ -212,11 +213,7 @@ def _own_splits(items: Any, said: str | None) -> frozenset[str]:
         return frozenset(["worker", "rank"] if said == "both" else [said])
     if isinstance(getattr(items, "sampler", None), DistributedSampler):
         return frozenset(["rank"])
-    if not is_a(items, "datasets", "IterableDataset"):
-        return frozenset()
-    # `split_dataset_by_node` leaves this note on a Hugging Face stream.
-    by_rank = getattr(getattr(items, "_distributed", None), "world_size", 1) > 1
-    return frozenset(["worker", "rank"] if by_rank else ["worker"])
+    return stream_splits(items)
 
 
 def mix(

@@ -1,6 +1,6 @@
 """Small array helpers that every layer uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
+Range = tuple[int, int]
 
 _MANY = 1024
 
@@ -55,6 +56,17 @@ def starts_of(counts: Any) -> Ints:
 def ranges(firsts: Ints, bounds: Ints) -> Ints:
     """The ranges that start at `firsts`, laid end to end at `bounds`."""
     return np.repeat(firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
+
+
+def merge_ranges(pairs: Iterable[Range]) -> list[Range]:
+    """Sort (start, stop) pairs, and join those that touch. For arrays, see `Spans.coalesced`."""
+    merged: list[Range] = []
+    for start, stop in sorted(pairs):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+        else:
+            merged.append((start, stop))
+    return merged
 
 
 def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:

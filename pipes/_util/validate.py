@@ -55,12 +55,6 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def embedded(value: Any) -> Any:
-    """The bytes of Hugging Face's `{"bytes": ..., "path": ...}`. Other values stay as they are."""
-    is_file = type(value) is dict and value.keys() == {"bytes", "path"}
-    return value["bytes"] if is_file and isinstance(value["bytes"], bytes) else value
-
-
 def check_batch_operations(name: str, operations: Any) -> list[Any]:
     """Functions of `(batch, rng)` as a list. One may be given alone."""
     found = list(operations) if isinstance(operations, list | tuple) else [operations]

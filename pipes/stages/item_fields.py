@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import Ints, Keys
-from .._util.validate import is_a
+from .._util.hf_datasets import label_names, only_column
 from ..core.dataset import Column
 from ..core.field import UNKNOWN
 from ..errors import UsageError
-from ..formats.arrow.in_memory import label_names
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,7 @@ def column_of(items: Any, name: Any) -> Column:
         return columns[name]  # type: ignore[no-any-return]
     if name == 1 and _has_plain_targets(items):
         return _ItemField(items.targets.__getitem__)
-    table = is_a(items, "datasets", "Dataset")
-    if table and items.format["type"] != "custom" and name in items.column_names:
-        items = items.select_columns([name])
+    items = only_column(items, name)
 
     def value(index: int) -> Any:
         item = items[index]

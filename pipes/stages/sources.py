@@ -16,16 +16,15 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Ints, Keys, divide
 from .._util.digest import details_of_dataset, digest
+from .._util.hf_datasets import is_stream, with_own_bytes
 from .._util.randomness import derive, scramble
 from .._util.seeding import ALL, Seeder
-from .._util.validate import is_a
 from ..core.bad import Tolerant
 from ..core.dataset import Dataset, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
 from ..core.plan import Context, Element, Origin, Plan, Rows, Stored
 from ..errors import UsageError
-from ..formats.arrow.in_memory import with_own_bytes
 from ..storage import Shard
 from ..storage.cache import Cache
 from ..storage.settings import settings_from
@@ -219,7 +218,7 @@ class Iterated(Node):
     def _of_pass(self, pass_index: int) -> Iterable[Any]:
         """The iterable, told the pass if it or its sampler has a `set_epoch`."""
         items = self.items
-        if is_a(items, "datasets", "IterableDataset"):  # its epoch is shared among the workers
+        if is_stream(items):  # its epoch is shared among the workers
             items = copy.deepcopy(items)
         for part in (items, getattr(items, "sampler", None)):
             if callable(set_epoch := getattr(part, "set_epoch", None)):

@@ -1,8 +1,9 @@
 """What every kind of storage offers for one open file."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -75,3 +76,48 @@ class MemoryFile(File):
 
     def _read(self, offset: int, size: int) -> Bytes:
         return self._bytes[offset : offset + size]
+
+
+class FileStream(io.RawIOBase):
+    """A `File` as a seekable binary stream, for libraries that take file objects."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self.size, self._position = file, file.size, 0
+
+    def read_at(self, offset: int, size: int) -> Bytes:
+        """Read up to `size` bytes from `offset` on, without moving the position."""
+        size = min(size, self.size - offset)
+        return self._file.read(offset, size) if size > 0 else np.empty(0, np.uint8)
+
+    def read(self, size: int | None = -1) -> bytes:
+        """Read up to `size` bytes from the position on; by default all that are left."""
+        return self._next(self.size if size is None or size < 0 else size).tobytes()
+
+    def readall(self) -> bytes:
+        """Read from the position to the end."""
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        """Fill `buffer` from the position on, and return the count of bytes."""
+        out = memoryview(buffer).cast("B")
+        data = self._next(len(out))
+        out[: len(data)] = data.data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Move the position, as in any file, but never to before the start."""
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        return self._position
+
+    def readable(self) -> bool:
+        """Return True."""
+        return True
+
+    def seekable(self) -> bool:
+        """Return True."""
+        return True
+
+    def _next(self, size: int) -> Bytes:
+        data = self.read_at(self._position, size)
+        self._position += len(data)
+        return data

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._util.arrays import Bytes, Ints
+from .._util.arrays import Bytes, Ints, merge_ranges
 from ..errors import DataError
 from . import descriptors, splice
 from .descriptors import Descriptor
@@ -88,15 +88,11 @@ class ReadFile(LocalFile):
                     os.posix_fadvise(descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
 
     def _begin(self, offsets: Ints, sizes: Ints) -> None:
-        room, ranges = HELD_BYTES // 4, list[list[int]]()
+        room, ranges = HELD_BYTES // 4, []
         for offset, size in sorted(zip(offsets.tolist(), sizes.tolist(), strict=True)):
             if size > 0 and 0 <= offset < self.size and (room := room - size) >= 0:
-                start, stop = self._widened(offset, size)
-                if ranges and start <= ranges[-1][1]:
-                    ranges[-1][1] = max(stop, ranges[-1][1])
-                else:
-                    ranges.append([start, stop])
-        for start, stop in ranges:
+                ranges.append(self._widened(offset, size))
+        for start, stop in merge_ranges(ranges):
             for run in self._held.cover(start, stop, self._fetch):
                 run.begin()
 

@@ -4,9 +4,11 @@ import contextlib
 import io
 import math
 import os
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
+from .._util.threads import ordered_map
 from ..errors import UsageError
 from .command import CommandStream
 from .descriptors import Descriptor
@@ -33,6 +35,10 @@ from .secret import Secret, revealed
 from .settings import Settings, settings_from
 
 _BUFFER_BYTES = 128 << 10
+REMOTE_THREADS = 48
+"""How many remote files are asked for their headers at once. The fetcher has as many threads."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,12 @@ def is_command(shard: Shard) -> bool:
 
 def is_local(shard: Shard) -> bool:
     return not is_url(shard.path) and not is_command(shard)
+
+
+def map_shards(fn: Callable[[Shard], T], shards: Collection[Shard]) -> Iterator[T]:
+    """Call `fn` on each shard, in order. Use threads where each call may wait for a server."""
+    waits = len(shards) > 1 and not all(is_local(s) and _mount(s).is_disk for s in shards)
+    return ordered_map(fn, shards, REMOTE_THREADS if waits else 0)
 
 
 def settings_of(shard: Shard) -> Settings:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from .._util.arrays import Bytes
 from ..errors import DataError
-from .file import File, MemoryFile
+from .file import File, FileStream, MemoryFile
 from .shard import Shard, local_shard, open_file
 from .spans import Spans
 
@@ -20,7 +19,7 @@ class UnreadableError(DataError):
     """The storage failed under a decoder. That is not one bad sample, so nothing skips it."""
 
 
-class Source(io.RawIOBase):
+class Source(FileStream):
     """The bytes of one value as a seekable, read-only binary file, for a decoder that `seeks`.
 
     Only what is read is fetched and verified. It needs no closing.
@@ -91,31 +90,6 @@ class Source(io.RawIOBase):
         if (size := min(size, self.size - offset)) > 0 and offset >= 0:
             load = self._file.request if self._file.address is None else self._file.prefetch
             load(*_ints(self._offset + offset, size))
-
-    def readinto(self, buffer: Any) -> int:
-        """Fill `buffer` from the position on, and return the count of bytes."""
-        out = memoryview(buffer).cast("B")
-        data = self.read_at(self._position, len(out))
-        out[: len(data)] = data.data
-        self._position += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        """The bytes from the position to the end."""
-        return self.read(max(0, self.size - self._position)) or b""
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        """Move the position, as in any file, but never to before the start."""
-        self._position = max(0, offset + (0, self._position, self.size)[whence])
-        return self._position
-
-    def readable(self) -> bool:
-        """True."""
-        return True
-
-    def seekable(self) -> bool:
-        """True."""
-        return True
 
     def _guarded(self, fn: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -12,12 +12,13 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._util import ranks
+from .._util.hf_datasets import with_own_bytes
 from .._util.validate import is_a
 from ..checkpoints.fingerprint import details, fingerprint
 from ..core.plan import Context
 from ..epochs.runner import Runner
 from ..errors import UsageError
-from ..formats.arrow.in_memory import rows_of_table, with_own_bytes
+from ..formats.arrow.in_memory import rows_of_table
 from ..stages.item_fields import classes_of
 from ..stages.node import Node, rewrite
 from ..stages.sources import Items, Read

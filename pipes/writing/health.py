@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .._util.arrays import starts_of
-from .._util.threads import ordered_map
+from .._util.arrays import Range, merge_ranges, starts_of
 from ..errors import DataError, UsageError
 from ..formats.paged.classes import read_classes
-from ..formats.paged.damage import Damage, Range, examine, merged
+from ..formats.paged.damage import Damage, examine
 from ..formats.paged.document import Damaged
 from ..formats.paged.manifest import MANIFEST, UNFINISHED, Manifest, read_manifest
 from ..formats.paged.pages import PagedFiles
@@ -22,7 +21,7 @@ from ..formats.paged.shard import Entry
 from ..stages.choose import Select
 from ..stages.sources import Read
 from ..storage import Shard, list_files
-from ..storage.shard import name_of, open_file, sibling
+from ..storage.shard import map_shards, name_of, open_file, sibling
 from .inputs import ChainSource
 from .paged import write_paged
 from .transaction import OUR_SHARD, Marker, Output, footer_of
@@ -164,7 +163,7 @@ class DatasetStatus:
         if marker and self.manifest == "damaged":  # its shards are not yet part of the dataset
             begun = Marker.from_bytes(open_file(marker).read(0, marker.size).tobytes(), marker.path)
             shards = {name: shard for name, shard in shards.items() if not begun.owns(name)}
-        for name, footer in zip(shards, ordered_map(footer_of, shards.values(), 8), strict=True):
+        for name, footer in zip(shards, map_shards(footer_of, shards.values()), strict=True):
             if isinstance(footer, DataError):
                 self._note(name, str(footer))
             elif self.schema not in (None, footer.schema):
@@ -209,7 +208,7 @@ def _report(found: DatasetStatus, damage: dict[str, list[Damage]]) -> dict[str, 
         for name, first in zip(found.entries, starts, strict=False)
         for each in damage[name]
     ]
-    lost = merged((start, stop) for problem in problems for start, stop in problem["samples"])
+    lost = merge_ranges((start, stop) for problem in problems for start, stop in problem["samples"])
     return {
         "ok": not problems,
         "shards": len(found.entries),
@@ -248,7 +247,7 @@ def _good_samples(found: DatasetStatus, damage: dict[str, list[Damage]]) -> Chai
     shards, entries, first = [], [], 0
     good: list[Range] = []
     for name, entry in found.entries.items():
-        lost = merged(rows for each in damage[name] for rows in each.rows)
+        lost = merge_ranges(rows for each in damage[name] for rows in each.rows)
         edges = [first + row for rows in [(0,), *lost, (entry.count,)] for row in rows]
         ranges = [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
         if ranges and (shard := found.shards[name]):

@@ -20,7 +20,6 @@ from typing import Any
 
 import xxhash
 
-from .._util.threads import ordered_map
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.classes import CLASSES, Names, pack_classes, parse_classes
 from ..formats.paged.document import Damaged, natural, require, seal, text, unsealed
@@ -28,7 +27,7 @@ from ..formats.paged.manifest import MANIFEST, MAX_MANIFEST, UNFINISHED, Manifes
 from ..formats.paged.shard import Footer, read_footer
 from ..storage import Shard, list_files
 from ..storage.folder import Folder, open_folder
-from ..storage.shard import open_file, sibling
+from ..storage.shard import map_shards, open_file, sibling
 
 OUR_SHARD = re.compile(r"(\d{5,15})-([0-9a-f]{12})\.pages")
 _STAGED = re.compile(r"\.[0-9a-f]{32}\.tmp")  # what a killed `Folder.put` leaves
@@ -69,8 +68,7 @@ class Output:
 
     def footers(self, sizes: Mapping[str, int]) -> dict[str, Footer | DataError]:
         shards = self.shards(sizes)
-        threads = 0 if self.folder.local else 16
-        return dict(zip(shards, ordered_map(footer_of, shards.values(), threads), strict=True))
+        return dict(zip(shards, map_shards(footer_of, shards.values()), strict=True))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from .._util.validate import embedded
+from .._util.hf_datasets import embedded_bytes
 from ..core.collate import BFLOAT16, keeps_integers, to_array
 from ..formats.paged.schema import DTYPES, MAX_AXES, Field, pack_mixed, pack_ragged
 from .images import image_file
@@ -29,7 +29,7 @@ def field_for(name: str, value: Any) -> Field:
     """The narrowest field that holds `value`."""
     if isinstance(value, str):
         return Field(name, "str")
-    if isinstance(embedded(value), bytes | bytearray | memoryview | Image.Image):
+    if isinstance(embedded_bytes(value), bytes | bytearray | memoryview | Image.Image):
         return Field(name, "bytes")
     if value is None or isinstance(value, dict | list | tuple):
         return Field(name, "json")
@@ -147,7 +147,7 @@ def pack_image(value: Any) -> bytes:
 
 
 def _pack_bytes(value: Any) -> bytes:
-    if not isinstance(data := embedded(value), bytes | bytearray | memoryview):
+    if not isinstance(data := embedded_bytes(value), bytes | bytearray | memoryview):
         raise FieldError(describe(value))
     return bytes(data)
 

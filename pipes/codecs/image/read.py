@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..._util.validate import embedded
+from ..._util.hf_datasets import embedded_bytes
 from ...core.collate import has_tensor_type, to_array
 from ...errors import DataError
 from . import pillow, png, ppm, tiff
@@ -63,7 +63,7 @@ def file_bytes(source: Any) -> memoryview | None:
         return file_bytes(source.cpu().numpy())
     if isinstance(source, Paired):
         return file_bytes(source.source)
-    return memoryview(data) if isinstance(data := embedded(source), bytes) else None
+    return memoryview(data) if isinstance(data := embedded_bytes(source), bytes) else None
 
 
 def is_stored_decoded(source: Any) -> bool:

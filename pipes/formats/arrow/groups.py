@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,7 +20,7 @@ from ...core.field import FieldSpec
 from ...errors import DataError
 from ...storage import File, Files, Shard
 from ...storage.cache import key_of
-from ...storage.file import MemoryFile
+from ...storage.file import FileStream, MemoryFile
 from ...storage.shard import open_file, settings_of
 from .schema import as_numbers, is_time, specs_of
 from .unify import as_type
@@ -278,21 +277,4 @@ def as_stream(file: File) -> pa.NativeFile:
     """A file as pyarrow takes it. Only the bytes that it asks for are fetched."""
     if file.address is not None:
         return pa.BufferReader(pa.py_buffer(file.read(0, file.size)))
-    return pa.PythonFile(_Stream(file), "r")
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        size = max(0, min(size, self._file.size - self._position))
-        self._position += size
-        return self._file.read(self._position - size, size).tobytes() if size else b""
+    return pa.PythonFile(FileStream(file), "r")

@@ -1,20 +1,13 @@
-"""Tables that a program already holds: Arrow tables, DataFrames and `datasets.Dataset`s.
+"""Tables that a program already holds: Arrow tables and DataFrames.
 
 Nothing here imports those libraries before it is given one of their objects.
 """
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import io
-from collections.abc import Collection, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
 
 from ..._util.digest import digest
 from ..._util.validate import is_a
@@ -62,65 +55,3 @@ def _series(series: Any) -> Column:
         [None if na else v for v, na in zip(series, series.isna(), strict=True)],
         FieldSpec(ragged=True) if series.hasnans else UNKNOWN,
     )
-
-
-def _features(dataset: Any) -> dict[str, Any]:
-    """Get the features of a `datasets` dataset or stream. A stream may not know them."""
-    known = is_a(dataset, "datasets", "Dataset") or is_a(dataset, "datasets", "IterableDataset")
-    return dict(dataset.features or {}) if known else {}
-
-
-def _transforms(dataset: Any) -> bool:
-    return is_a(dataset, "datasets", "Dataset") and dataset.format["type"] == "custom"
-
-
-def label_names(dataset: Any) -> Sequence[str] | None:
-    """The names of a `datasets.Dataset`'s labels, unless a transform may number them anew."""
-    return None if _transforms(dataset) else getattr(_features(dataset).get("label"), "names", None)
-
-
-def with_own_bytes(dataset: Any, *, decoded: Collection[str] | None = None) -> Any:
-    """A `datasets` dataset whose PIL images still know their files. Others are left as they are.
-
-    With `decoded`, audio, video and undecoded images come as bytes, but for the fields named there.
-    """
-    if not (features := _features(dataset)):
-        return dataset
-    raw = decoded is not None and not _transforms(dataset)
-    for name, feature in features.items():
-        kind = type(feature).__name__
-        if "decode_example" in getattr(feature, "__dict__", ()):  # this is such a view already
-            continue
-        if kind == "Image" and feature.decode:
-            decode = partial(_open_image, feature)
-        elif kind in ("Image", "Audio", "Video") and raw and name not in (decoded or ()):
-            if not (feature.decode or is_a(dataset, "datasets", "Dataset")):
-                continue  # a stream's paths may be URLs
-            decode = partial(_file_bytes)
-        else:
-            continue
-        features[name] = copy.copy(feature)
-        vars(features[name]).update(decode=True, decode_example=decode)
-    # The copy shares the rows, their order and their format. `cast_column` would cast the rows.
-    view = object.__new__(type(dataset))  # `copy` would give a stream the very same __dict__
-    vars(view).update(vars(dataset))
-    view._info = copy.copy(dataset.info)
-    view._info.features = type(dataset.features)(features)
-    return view
-
-
-def _file_bytes(value: dict[str, Any], **_: Any) -> bytes:
-    return Path(value["path"]).read_bytes() if value["bytes"] is None else bytes(value["bytes"])
-
-
-def _open_image(feature: Any, value: Any, **options: Any) -> Any:
-    """Open an image as `feature` would, without loading it: that would drop its file."""
-    with contextlib.suppress(OSError, TypeError, ValueError):  # `feature` may know what to do
-        data = _file_bytes(value)
-        probe = Image.open(io.BytesIO(data))  # reading a PNG's EXIF loads it
-        upright = probe.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        if upright and feature.mode in (None, probe.mode):
-            image = Image.open(io.BytesIO(data))
-            image.filename = value["path"] if value["bytes"] is None else ""
-            return image
-    return feature.decode_example(value, **options)

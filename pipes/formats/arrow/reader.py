@@ -22,7 +22,7 @@ from ...core.lazy import Lazy
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from ...storage.cache import key_of
-from ...storage.shard import is_local, open_file, settings_of
+from ...storage.shard import REMOTE_THREADS, is_local, map_shards, open_file, settings_of
 from ..files.columns import ValueColumn
 from .columns import ArrowColumn, Numbers, Runs, Values
 from .groups import (
@@ -52,7 +52,6 @@ from .schema import (
 from .unify import CommonColumn, Described, check_one_table, common_column
 
 _LAYOUT = "arrow footers 3"
-_THREADS = 64
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -183,7 +182,6 @@ def read_footers(
 
     `opener` may give a file that is derived from a shard, in a way that `variant` names.
     """
-    threads = 0 if is_local(shards[0]) else _THREADS
     files = list(map(open_file, shards))
 
     def read(shard: Shard) -> Footer:
@@ -198,12 +196,12 @@ def read_footers(
         schemas: dict[bytes, int] = {}
         rows = [
             vars(f) | {"schema": schemas.setdefault(f.schema, len(schemas))}
-            for f in ordered_map(read, shards, threads)
+            for f in map_shards(read, shards)
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
 
-    asks = any(shard._version is None for shard in shards)  # else a stamp needs no request
-    stamps = ordered_map(lambda file: file.stamp, files, threads * asks)
+    asks = any(s._version is None and not is_local(s) for s in shards)  # else stamps are at hand
+    stamps = ordered_map(lambda file: file.stamp, files, REMOTE_THREADS * asks)
     mapped = all(file.address for file in files)  # only then is it seen whether they are plain
     choices = repr([format.name, variant, mapped, fields and sorted(fields)])
     key = key_of(_LAYOUT, pa.__version__, choices, *stamps)

@@ -17,9 +17,9 @@ from ...core.dataset import Column
 from ...core.field import FieldSpec
 from ...errors import DataError, PipeError
 from ...storage import Files, Shard
-from ...storage.shard import is_local
+from ...storage.shard import REMOTE_THREADS, is_local
 from ...storage.source import Source, UnreadableError
-from .meta import THREADS, Episodes, Info, MissingError
+from .meta import Episodes, Info, MissingError
 
 _AT_ONCE = 256
 
@@ -107,7 +107,7 @@ class Camera(Column):
                     load = video._file.request if urgent else video._file.prefetch
                     load(*track.extents(np.unique(track.nearest(times))))
 
-        for_each(fetch_file, len(by_file), THREADS)  # an index takes a few round trips
+        for_each(fetch_file, len(by_file), REMOTE_THREADS)  # an index takes a few round trips
 
 
 class Moment(NamedTuple):

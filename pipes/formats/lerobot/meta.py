@@ -20,7 +20,6 @@ from ...storage.shard import Shard, name_of, parent_of, sibling
 
 INFO = "meta/info.json"
 RESTORE = "Download the dataset again or, if it is still being recorded, finalize it."
-THREADS = 16  # for questions to remote storage
 _EPISODES = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _SLOT = re.compile(r"\{(\w+)(?::(0?\d?)d)?\}")
 

@@ -20,7 +20,7 @@ from ...core.dataset import Column, Dataset
 from ...core.window import Window, view
 from ...errors import DataError, UsageError
 from ...storage import Shard
-from ...storage.shard import is_local, name_of
+from ...storage.shard import REMOTE_THREADS, is_local, name_of
 from ..arrow.parquet import ParquetFiles
 from ..arrow.reader import open_tables
 from ..arrow.schema import tensor_feature
@@ -28,7 +28,6 @@ from .cameras import Camera
 from .columns import Checked, OfEpisodes, Padding, Tasks, with_torch_dtype
 from .meta import (
     INFO,
-    THREADS,
     Episodes,
     Info,
     MissingError,
@@ -187,7 +186,7 @@ def _listed_tables(
     places, file = np.unique(episodes.data_places, axis=0, return_inverse=True)
     used = np.unique(file[which])
     paths = [info.name("data_path", each) for each in places[used].tolist()]
-    shards = list(ordered_map(info.find, paths, 0 if is_local(info.folder) else THREADS))
+    shards = list(ordered_map(info.find, paths, 0 if is_local(info.folder) else REMOTE_THREADS))
     tables = _open(info, shards, names)
     counts, listed = np.diff(tables.starts), np.bincount(file, episodes.lengths)[used].astype(int)
     if (wrong := counts != listed).any():

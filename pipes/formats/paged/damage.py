@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import xxhash
 
-from ..._util.arrays import Ints
+from ..._util.arrays import Ints, Range, merge_ranges
 from ...errors import DataError
 from ...storage import File
 from ...storage.shard import Shard, open_file
 from .pages import damaged_pages
 from .schema import Field, Schema
 from .shard import ABSENT, Entry, Regions, read_footer, table_bytes
-
-Range = tuple[int, int]
 
 _ROWS = 1 << 18
 _AHEAD_BYTES = 32 << 20
@@ -53,17 +51,6 @@ def examine(shard: Shard, schema: Schema, entry: Entry) -> list[Damage]:
     if not found and xxhash.xxh3_64_hexdigest(table.data) != footer.table:
         return [Damage("its pages belong to another shard", everything)]
     return found
-
-
-def merged(ranges: Iterable[Range]) -> list[Range]:
-    """The fewest ranges that hold the same numbers."""
-    result: list[Range] = []
-    for start, stop in sorted(ranges):
-        if result and start <= result[-1][1]:
-            start, earlier_stop = result.pop()
-            stop = max(stop, earlier_stop)
-        result.append((start, stop))
-    return result
 
 
 def _bad_pages(file: File, body: int, page: int, faults: dict[int, str]) -> Iterator[int]:
@@ -110,7 +97,7 @@ def _lost_samples(
                 if page in faults
                 else "does not match its checksum"
             ),
-            merged(rows for _, rows in hit),
+            merge_ranges(rows for _, rows in hit),
             page,
             tuple(dict.fromkeys(name for name, _ in hit)),
         )

@@ -8,10 +8,9 @@ import numpy as np
 import xxhash
 
 from ..._util.arrays import starts_of
-from ..._util.threads import ordered_map
 from ...core.dataset import Dataset
 from ...errors import DataError
-from ...storage.shard import Shard, name_of, open_file, sibling
+from ...storage.shard import Shard, map_shards, name_of, open_file, sibling
 from .classes import LABEL, Names, read_classes
 from .columns import Locator, column_of
 from .manifest import MANIFEST, UNFINISHED, Manifest, read_manifest, unfinished
@@ -62,9 +61,7 @@ def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, Entry]]:
         for folder, shard in dict(zip(folders, shards, strict=True)).items()
     }
     unlisted = [s for folder, s in zip(folders, shards, strict=True) if manifests[folder] is None]
-    footers = ordered_map(
-        lambda s: read_footer(open_file(s)), unlisted, min(16, len(unlisted) // 2)
-    )
+    footers = map_shards(lambda shard: read_footer(open_file(shard)), unlisted)
     for folder, shard in zip(folders, shards, strict=True):
         if manifest := manifests[folder]:
             yield manifest.schema, _listed(manifest, shard)

@@ -10,14 +10,13 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from ..._util.threads import ordered_map
 from ...errors import DataError, UsageError
 from ...storage import File, Shard, list_files
 from ...storage.derived import derived_file
 from ...storage.file import MemoryFile
 from ...storage.folder import open_folder
 from ...storage.names import is_url, split_url
-from ...storage.shard import is_command, name_of, open_file, sibling
+from ...storage.shard import is_command, map_shards, name_of, open_file, sibling
 from . import dali
 from .index import SUFFIX, Summary, build, scan, summary_of, unusable
 from .left_out import LeftOut, Reporter
@@ -30,7 +29,6 @@ _FILE_COST = 1 << 20  # at least
 _REMOTE_FACTOR = 32
 _DALI_BUDGET = 1 << 20  # bytes of DALI's text that are parsed at once; the rest waits to be read
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".tbz", ".tbz2", ".xz", ".txz", ".zst", ".zstd", ".tzst")
-_REQUESTS = 32
 
 
 class NoIndex(Exception):
@@ -78,9 +76,8 @@ def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool)
     """An index for each shard, or NoIndex. The answer is the same on every rank."""
     for shard in shards:
         _check_seekable(shard)
-    threads = _REQUESTS if len(shards) > 1 and is_url(shards[0].path) else 0
     found, cost = [], 0
-    lookups = ordered_map(partial(_beside, dotted_keys=dotted_keys), shards, threads)
+    lookups = map_shards(partial(_beside, dotted_keys=dotted_keys), shards)
     for shard, index in zip(shards, lookups, strict=True):
         found.append(index)
         if index is None:

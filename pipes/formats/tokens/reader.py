@@ -10,21 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
-from ..._util.threads import ordered_map
 from ..._util.validate import check_int
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Dataset
 from ...core.field import FieldSpec
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
-from ...storage.shard import is_local, open_file
+from ...storage.shard import map_shards, open_file
 from ..npy import header
 from ..npy.header import Stored
 from ..token_headers import LLMC_BYTES, LLMC_MAGIC, llmc_dtype, refuse_header
 from . import markers, megatron
 
 _FIELD = "input_ids"
-_REQUESTS = 32  # headers fetched at once from remote storage
 
 
 def open_tokens(
@@ -36,8 +34,7 @@ def open_tokens(
 ) -> Dataset:
     """Read the headers of token files, which must all be of one kind and one type."""
     given = header.bare_dtype(dtype)
-    threads = 0 if all(map(is_local, shards)) else _REQUESTS
-    found = list(ordered_map(partial(_describe, given), shards, threads))
+    found = list(map_shards(partial(_describe, given), shards))
     dtype = found[0].dtype if given is None else given
     for shard, each in zip(shards, found, strict=True):
         if each.dtype != dtype or type(each) is not type(found[0]):

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..._util.arrays import Bytes, Ints
+from ..._util.arrays import Bytes, Ints, Range, merge_ranges
 from ...errors import DataError, PipeError
 from ..cache import maps
-from ..file import File
+from ..file import File, FileStream
 from ..names import redact
 from . import link
 from .objects import MissingError, Object, RefusedError
-from .segments import SEGMENT, Range, cut, widen
+from .segments import SEGMENT, cut, widen
 from .views import Views
 
 T = TypeVar("T")
@@ -118,14 +118,11 @@ class RemoteFile(File):
 
     def _runs(self, offsets: Ints, sizes: Ints) -> list[Range]:
         """These ranges in whole grains and in file order, joined where they touch."""
-        runs: list[Range] = []
-        for offset, size in sorted(zip(offsets.tolist(), sizes.tolist(), strict=True)):
-            if size > 0 and 0 <= offset < self.size:
-                start, stop = widen(offset, offset + size, self.size)
-                if runs and start <= runs[-1][1]:
-                    start, stop = runs[-1][0], max(stop, runs.pop()[1])
-                runs.append((start, stop))
-        return runs
+        return merge_ranges(
+            widen(offset, offset + size, self.size)
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True)
+            if size > 0 and 0 <= offset < self.size
+        )
 
     def _resolve(self) -> Views:
         if self._views is None:
@@ -172,46 +169,26 @@ class RemoteReader(io.BufferedReader):
         self.close()
 
 
-class RemoteStream(io.RawIOBase):
+class RemoteStream(FileStream):
     """A seekable stream that reads further ahead the longer it is read in order."""
 
     def __init__(self, source: Object) -> None:
         self.file = RemoteFile(source)
+        super().__init__(self.file)
         self._farthest = min(32 * SEGMENT, source.cache.limit // 16)
         self.name = self.file.path
-        self._position = self._run = self._hinted = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
+        self._run = self._hinted = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.file.size)[whence]
-        if position < 0:
-            raise ValueError(f"negative seek position {position}")
-        if not self._position <= position <= self._hinted:
+        before, position = self._position, super().seek(offset, whence)
+        if not before <= position <= self._hinted:
             self._run, self._hinted = 0, position
-        self._position = position
         return position
 
-    def readinto(self, buffer: Any) -> int:
-        out = memoryview(buffer).cast("B")
-        size = max(0, min(len(out), self.file.size - self._position))
-        if size:
+    def _next(self, size: int) -> Bytes:
+        if (size := min(size, self.size - self._position)) > 0:
             self._read_ahead(size)
-            out[:size] = self.file.read(self._position, size).data
-            self._position += size
-        return size
-
-    def readall(self) -> bytes:
-        data = bytearray(max(0, self.file.size - self._position))
-        self.readinto(data)
-        return bytes(data)
+        return super()._next(size)
 
     def _read_ahead(self, size: int) -> None:
         end = self._position + size

@@ -13,11 +13,10 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
+from ..._util.arrays import Range
 from ..cache import Cache
 from ..cache.locks import locked
 from ..cache.space import is_full, write_at
-
-Range = tuple[int, int]
 
 GRAIN = 8 << 10
 SEGMENT = 1 << 20

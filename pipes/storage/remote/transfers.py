@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from ..._util.arrays import Range
 from ...errors import DataError, PipeError
 from ..cache import key_of
 from ..cache.space import is_full
@@ -13,7 +14,7 @@ from ..names import redact
 from . import stores
 from .objects import Object
 from .retry import trust
-from .segments import PIECE, Range, cut
+from .segments import PIECE, cut
 
 _THREADS = 48
 _MAX_HINTS = 65_536
