@@ -44,7 +44,8 @@ def make_model(classes):
 def train(args, device):
     pipe = imagenet.train(f"{args.data}/train", args.batch_size, size=args.size)
     val_pipe = imagenet.val(f"{args.data}/val", args.batch_size, size=args.size)
-    loader, val_loader = (each.loader(args.workers, device=device) for each in (pipe, val_pipe))
+    on_device = {"device": device, "then": imagenet.batch_operations()}
+    loader, val_loader = (each.loader(args.workers, **on_device) for each in (pipe, val_pipe))
 
     torch.manual_seed(0)
     model = make_model(args.classes).to(device, memory_format=torch.channels_last)
@@ -62,7 +63,7 @@ def train(args, device):
     for epoch in range(first_epoch, args.epochs):
         pipe.set_epoch(epoch)
         for batch in loader:
-            logits = replica(imagenet.normalize(batch["image"]))
+            logits = replica(batch["image"])
             optimizer.zero_grad()
             nn.functional.cross_entropy(logits, batch["label"]).backward()
             optimizer.step()
@@ -80,7 +81,7 @@ def validate(model, loader, device):
     model.eval()
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     for batch in loader:
-        right = model(imagenet.normalize(batch["image"])).argmax(1) == batch["label"]
+        right = model(batch["image"]).argmax(1) == batch["label"]
         counts += torch.stack([(right & batch["valid"]).sum(), batch["valid"].sum()])
     if dist.is_initialized():
         dist.all_reduce(counts)

@@ -28,6 +28,7 @@ import torch
 from PIL import ExifTags, Image
 
 import shardpipes as sp
+from shardpipes.writing import Written
 
 __all__ = ["categories", "prepare", "results", "train", "val"]
 
@@ -114,25 +115,25 @@ def val(
 def prepare(
     annotations: _Path,
     images: _Path,
-    out: Any,
+    out_dir: str | Path,
     *,
     max_side: int | None = None,
     upright: bool = True,
     **options: Any,
-) -> None:
+) -> Written:
     """Write the photos of one split, each with its objects, as paged shards.
 
     Args:
         annotations: A file such as annotations/instances_train2017.json.
         images: The folder of its photos, such as train2017.
-        out: The folder to write.
+        out_dir: The folder to write.
         max_side: Re-encode the photos, so that only a crop is decoded, and shrink them to this.
         upright: Whether photos with an EXIF orientation were annotated upright, where their width
             and height do not tell.
         options: For `write_paged`.
 
     >>> from shardpipes.recipes import coco
-    >>> coco.prepare("instances.json", ".", "data")
+    >>> _ = coco.prepare("instances.json", ".", "data")
     """
     samples = _Samples(annotations, Path(images), upright)
     types = {**dict.fromkeys(["boxes", *_OF_OBJECTS], "ragged"), "masks": "json"}
@@ -141,7 +142,7 @@ def prepare(
     if not all(type(image["id"]) is int and abs(image["id"]) < 2**63 for image in samples.images):
         types["image_id"] = "json"
     encode = None if max_side is None else {"image": sp.Jpeg(quality=90, max_side=max_side)}
-    sp.write_paged(samples, out, types=types, encode=encode, **options)
+    return sp.write_paged(samples, out_dir, types=types, encode=encode, **options)
 
 
 def categories(annotations: _Path) -> list[dict[str, Any]]:

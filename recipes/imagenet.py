@@ -10,6 +10,7 @@ import torch
 
 import shardpipes as sp
 from shardpipes import augment as A
+from shardpipes.writing import Written
 
 __all__ = ["batch_operations", "normalize", "prepare", "train", "val"]
 
@@ -139,21 +140,19 @@ def batch_operations(
 
 
 def normalize(images: torch.Tensor) -> torch.Tensor:
-    """uint8 images as float32 of mean 0 and deviation 1. Call it after the copy to the device.
+    """Apply `augment.Normalize` with ImageNet's statistics, as `batch_operations` does.
 
     Args:
-        images: A batch of shape (B, 3, H, W).
+        images: A batch of shape (B, 3, H, W), with values from 0 to 255.
 
     >>> from shardpipes.recipes import imagenet
     >>> import torch
     >>> imagenet.normalize(torch.zeros(1, 3, 1, 1, dtype=torch.uint8)).flatten()
     tensor([-2.1179, -2.0357, -1.8044])
     """
-    mean, deviation = _STATISTICS.to(images.device, non_blocking=True).unbind()
-    return (images - mean).div_(deviation)
-
-
-_STATISTICS = 255 * torch.tensor([_MEAN, _STD]).view(2, 3, 1, 1)
+    images = images if images.dtype == torch.uint8 else images / 255
+    normalized: torch.Tensor = A.Normalize(_MEAN, _STD)(images)
+    return normalized
 
 
 def prepare(
@@ -163,7 +162,7 @@ def prepare(
     labels: str | Path | None = None,
     max_side: int | None = None,
     **options: Any,
-) -> None:
+) -> Written:
     """Convert one split. A label is the place of its class among the sorted class names.
 
     Args:
@@ -179,11 +178,11 @@ def prepare(
     >>> import os, PIL.Image
     >>> os.makedirs("photos/cat")
     >>> PIL.Image.new("RGB", (64, 48)).save("photos/cat/1.jpg")
-    >>> imagenet.prepare("photos", "data")
+    >>> _ = imagenet.prepare("photos", "data")
     """
     samples = sp.image_folder(source) if labels is None else _labelled(Path(source), Path(labels))
     encode = None if max_side is None else {"image": sp.Jpeg(quality=90, max_side=max_side)}
-    sp.write_paged(samples, out_dir, encode=encode, types={"image": "image"}, **options)
+    return sp.write_paged(samples, out_dir, encode=encode, types={"image": "image"}, **options)
 
 
 def _labelled(folder: Path, labels: Path) -> sp.Pipe:

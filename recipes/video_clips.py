@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import shardpipes as sp
+from shardpipes.writing import Written
 
 __all__ = ["prepare", "train", "val"]
 
@@ -131,7 +132,7 @@ def prepare(
     max_side: int | None = None,
     video: sp.Video | None = None,
     **options: Any,
-) -> None:
+) -> Written:
     """Convert `source`/NAME.mp4, `source`/CLASS/NAME.mp4, or `source`/EPISODE/FRAME.jpg or .png.
 
     Frames are in natural order: 2 before 10.
@@ -150,7 +151,7 @@ def prepare(
     >>> os.makedirs("frames/pour")
     >>> for frame in range(3):
     ...     PIL.Image.new("RGB", (64, 48)).save(f"frames/pour/{frame}.jpg")
-    >>> video_clips.prepare("frames", "data")
+    >>> _ = video_clips.prepare("frames", "data")
     """
     root = Path(source).expanduser().resolve()
     entries = {*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")}
@@ -174,7 +175,7 @@ def prepare(
     frames = sp.from_iterable([{"image": f, "episode": episodes[f.parent]} for f in files])
     samples = frames.map(Path.read_bytes, field="image")
     encode = None if max_side is None else {"image": sp.Jpeg(quality=90, max_side=max_side)}
-    sp.write_paged(samples, out_dir, encode=encode, types={"image": "image"}, **options)
+    return sp.write_paged(samples, out_dir, encode=encode, types={"image": "image"}, **options)
 
 
 class _Rows(list[dict[str, Any]]):
@@ -188,7 +189,7 @@ def _prepare_videos(
     out_dir: str | Path,
     video: sp.Video | None,
     options: dict[str, Any],
-) -> None:
+) -> Written:
     folders = {file.parent for file in files}
     if root in folders and len(folders) > 1:
         raise sp.UsageError(f"{root} holds both videos and folders of them; move each to its class")
@@ -204,4 +205,4 @@ def _prepare_videos(
     )
     rows.classes = [folder.name for folder in labels]
     encode = {"video": video or Path.read_bytes}
-    sp.write_paged(sp.from_iterable(rows), out_dir, encode=encode, **options)
+    return sp.write_paged(sp.from_iterable(rows), out_dir, encode=encode, **options)

@@ -1,19 +1,38 @@
 """Pieces of messages that read well from Python and from a command."""
 
-from contextvars import ContextVar
+import json
+import os
+import shlex
 from dataclasses import fields
 from typing import Any
 
-IN_COMMAND = ContextVar("in_command", default=False)
+IN_COMMAND = "SHARDPIPES_IN_COMMAND"
+"""Is set in the environment while a command runs, so that its threads and processes see it."""
+
+_FLAGS = {"types": "type", "storage_options": "storage-option", "no-stacked": "file-per-sample"}
 
 
-def option(name: str, value: str | bool | list[str] | None = None) -> str:
-    """An option as the user would type it: `label_type='name'`, or `--label-type name`."""
-    if not IN_COMMAND.get():
+def in_command() -> bool:
+    return IN_COMMAND in os.environ
+
+
+def call_or_command() -> str:
+    """Name what the user would have to repeat."""
+    return "command" if in_command() else "call"
+
+
+def option(name: str, value: str | bool | list[str] | dict[str, Any] | None = None) -> str:
+    """Format an option as the user would type it: `label_type='name'`, or `--label-type name`."""
+    if not in_command():
         return f"{name}={'' if value is None else repr(value)}"
-    flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    name = f"no-{name}" if value is False else name
+    flag = f"--{_FLAGS.get(name, name.replace('_', '-'))}"
+    if isinstance(value, dict):
+        value = [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in value.items()]
     text = ",".join(value) if isinstance(value, list) else value
-    return f"{flag} {text}" if isinstance(text, str) else flag
+    if not isinstance(text, str):
+        return flag
+    return f"{flag} {text!r}" if text in ",." else f"{flag} {shlex.quote(text)}"
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

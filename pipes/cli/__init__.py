@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import contextvars
 import io
 import os
 import signal
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from .._util.wording import IN_COMMAND
 from ..errors import PipeError, UsageError
 from . import cache, convert, demo, doctor, index, info, preview, repair, verify
-from .report import as_flags, note, version_of
+from .report import note, version_of
 
 __all__ = ["main"]
 
@@ -28,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = contextvars.copy_context().run(_dispatch, argv)
+        os.environ[IN_COMMAND] = "1"
+        code = _dispatch(argv)
         sys.stdout.flush()
         return code
     except KeyboardInterrupt as error:
@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _explain(f"error: {_cause(error)}", error)
         _abandon_output()
         return 2 if isinstance(error, UsageError) else 1
+    finally:
+        del os.environ[IN_COMMAND]
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
@@ -54,7 +56,6 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
-    IN_COMMAND.set(True)
     with warnings.catch_warnings():
         # What a source leaves out is part of the command's report, whatever Python's filters say.
         warnings.filterwarnings("default", category=UserWarning)
@@ -96,7 +97,7 @@ def _cause(error: Exception) -> str:
 
 def _explain(message: str, error: BaseException) -> None:
     notes = [text for text in getattr(error, "__notes__", ()) if "Traceback" not in text]
-    print(as_flags("\n".join([f"shardpipes: {message}", *notes])), file=sys.stderr)
+    print(f"shardpipes: {message}", *notes, sep="\n", file=sys.stderr)
 
 
 def _abandon_output() -> None:

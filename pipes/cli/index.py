@@ -15,7 +15,7 @@ from ..formats.registry import find_shards, format_of
 from ..formats.tar import index_tar
 from ..storage import Shard
 from . import options
-from .report import as_flags, note
+from .report import note
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         if isinstance(result, int):
             counts.append(result)
         else:
-            note(f"shardpipes: error: {as_flags(str(result))}")
+            note(f"shardpipes: error: {result}")
     print(
         f"Indexed {len(counts):,} of {counted(len(shards), 'file')}: "
         f"{counted(sum(counts), 'sample')}."

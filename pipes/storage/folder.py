@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .._util.wording import option
 from ..errors import UsageError
 from .names import check_name, is_hub, is_url, is_web, join_url, local_path, redact
 from .remote import link
@@ -141,7 +142,8 @@ def open_folder(
     if is_web(text):
         raise UsageError(
             f"{redact(text)} is on a web server, which cannot be listed or written. Use an s3://, "
-            "gs:// or az:// URL, with the server as storage_options={'endpoint': ...}."
+            "gs:// or az:// URL, with the server as "
+            f"{option('storage_options', {'endpoint': 'URL'})}."
         )
     link.refresh()
     return RemoteFolder(text, settings_from({"storage_options": storage_options}).options)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from .._util.wording import option
 from ..core.columns import Blobs
 from ..core.lazy import MISSING, Record, TableField
 from ..errors import DataError, UsageError
@@ -171,26 +172,29 @@ def wrong_type(field: Field, value: Any, description: str) -> FieldError:
     name, arrays = field.name, bool(field.shape) or field.type == "ragged"
     numbers = value if isinstance(value, list | tuple) else [value]
     floats = any(isinstance(number, float | np.floating) for number in numbers)
+
+    def declared(type: str) -> str:
+        return option("types", {name: type})
+
     if has_gaps(value):
-        fix = f"Arrays have no nulls: fill them, or store lists with types={{{name!r}: 'json'}}"
+        fix = f"Arrays have no nulls: fill them, or store lists with {declared('json')}"
     elif field.dtype and DTYPES[field.dtype].kind in "iu" and floats and "round" not in description:
-        fix = f"Declare types={{{name!r}: '{'ragged ' * arrays}float'}} for ints among floats"
+        fix = f"Declare {declared('ragged ' * arrays + 'float')} for ints among floats"
     elif arrays and field.kind == "image":
-        fix = f"Declare types={{{name!r}: 'image'}} to store each image as a file"
+        fix = f"Declare {declared('image')} to store each image as a file"
     elif arrays and not isinstance(value, list | tuple):
-        fix = f"Declare types={{{name!r}: 'ragged'}} if shapes vary, 'mixed' if dtypes do"
+        fix = f"Declare {declared('ragged')} if shapes vary, 'mixed' if dtypes do"
     elif field.shape:
-        fix = f"Declare types={{{name!r}: 'ragged'}} if lengths vary, 'json' for any numbers"
+        fix = f"Declare {declared('ragged')} if lengths vary, 'json' for any numbers"
     else:
-        fix = f"Fix the sample, or declare a type that holds all, as in types={{{name!r}: 'json'}}"
+        fix = f"Fix the sample, or declare a type that holds all, as in {declared('json')}"
     return FieldError(f"field {name!r} holds {field}, which does not fit {description}. {fix}.")
 
 
 def _make_optional(field: Field) -> str:
     word = "ragged" if field.shape or field.type == "ragged" else field.dtype or field.type
-    return (
-        f"If only some samples have it, end its type with '?': types={{{field.name!r}: '{word}?'}}."
-    )
+    declared = option("types", {field.name: f"{word}?"})
+    return f"If only some samples have it, end its type with '?': {declared}."
 
 
 def _fits(field: Field, array: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .._util.arrays import Range, merge_ranges, starts_of
+from .._util.wording import call_or_command
 from ..errors import DataError, UsageError
 from ..formats.paged.classes import read_classes
 from ..formats.paged.damage import Damage, examine
@@ -134,7 +135,10 @@ class DatasetStatus:
             self._from_footers(source, files, marker)
         self.finished = self.manifest != "missing" or not self.writing
         if not self.finished:
-            self._note(UNFINISHED, "the dataset is unfinished; repeat the call that was writing it")
+            self._note(
+                UNFINISHED,
+                f"the dataset is unfinished; repeat the {call_or_command()} that was writing it",
+            )
 
     def examine(self) -> Iterator[tuple[str, list[Damage]]]:
         with tqdm(self.entries.items(), "verifying", unit=" shards", disable=None) as entries:
@@ -221,8 +225,8 @@ def _report(found: DatasetStatus, damage: dict[str, list[Damage]]) -> dict[str, 
 def _rebuild(found: DatasetStatus, output: Output) -> None:
     if not found.finished:
         raise UsageError(
-            f"{output} is unfinished, so it has no manifest yet. Repeat the call that was writing "
-            "it, or salvage the finished shards into another folder."
+            f"{output} is unfinished, so it has no manifest yet. Repeat the {call_or_command()} "
+            "that was writing it, or salvage the finished shards into another folder."
         )
     if found.schema is None:
         raise DataError(f"{output} holds no shard that can be read. Restore it from a copy.")

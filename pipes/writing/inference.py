@@ -17,6 +17,7 @@ import torch
 import xxhash
 from PIL import Image
 
+from .._util.wording import in_command, option
 from ..errors import UsageError
 from ..formats.paged.builder import Block
 from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
@@ -149,9 +150,9 @@ def _check_storable(name: str, value: Any) -> None:
         with contextlib.suppress(FieldError):  # such as a list of arrays, which may be declared one
             as_array(value)
             return
-        raise FieldError(
-            f"field {name!r} cannot store {error}. Convert it with encode={{{name!r}: fn}}."
-        ) from None
+        fix = f"Convert it with encode={{{name!r}: fn}}"
+        fix = "Leave it out with --fields" if in_command() else fix
+        raise FieldError(f"field {name!r} cannot store {error}. {fix}.") from None
 
 
 def _infer_schema(
@@ -208,7 +209,7 @@ def _declared(name: str, word: str, values: dict[int, Any]) -> Field:
     if not values:
         raise UsageError(
             f"the samples that were examined all lack {name!r}, so its dtype is unknown. "
-            f"Give that instead, as in types={{{name!r}: 'float32?'}}."
+            f"Give that instead, as in {option('types', {name: 'float32?'})}."
         )
     field = _common(name, values, numeric=True)
     return Field(name, "ragged", field.dtype) if word == "ragged" else field

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from .._util import ranks
 from .._util.validate import check_callable, check_int
+from .._util.wording import call_or_command, option
 from ..codecs import ImageDecoder, Jpeg, Pixels, Video
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.classes import (
@@ -101,7 +102,10 @@ def write_paged(
     workers, shard_bytes = check_int("workers", workers, 0), check_int("shard_bytes", shard_bytes)
     prepare, declared, mine = _preparer(fields, encode), parse_types(types), _share(part)
     if overwrite and append:
-        raise UsageError("overwrite=True replaces a dataset and append=True adds to it; pass one")
+        raise UsageError(
+            f"{option('overwrite', True)} replaces a dataset and {option('append', True)} adds to "
+            "it; pass one"
+        )
     output = Output(out_dir, storage_options)
     with contextlib.ExitStack() as pools:
         place = None if part is None else (mine.start, mine.step)
@@ -159,7 +163,8 @@ def _raise_unless_committed(transaction: Transaction, error: Exception) -> None:
     if transaction.is_current() and not transaction.is_committed():
         if isinstance(error, OSError | DataError):
             error.add_note(
-                f"{transaction.output} keeps its finished shards: repeat the call to go on."
+                f"{transaction.output} keeps its finished shards: repeat the {call_or_command()} "
+                "to go on."
             )
         raise error
     transaction.leave()

@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExec
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._util.wording import call_or_command
 from ..errors import PipeError
 from ..formats.paged.builder import Block, build_shard, edges_of
 from ..formats.paged.shard import Footer
@@ -154,6 +155,6 @@ def _collect(running: Running, progress: Progress) -> None:
         except Exception as error:
             raise PipeError(
                 f"the task for samples {start} to {stop - 1} failed ({type(error).__name__}: "
-                f"{error}). The same call goes on from the finished shards."
+                f"{error}). The same {call_or_command()} goes on from the finished shards."
             ) from error
         progress.count(stop - start)

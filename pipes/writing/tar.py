@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .._util import validate
+from .._util.wording import option
 from ..core.collate import to_array
 from ..errors import DataError, UsageError
 from ..formats.tar.index import SUFFIX, scan
@@ -73,7 +74,8 @@ def write_tar(
     old = {name for name in folder.list() if _OURS(name)}
     if old and not overwrite:
         raise UsageError(
-            f"{folder.url} already holds {min(old)}. Pass overwrite=True, or use another folder."
+            f"{folder.url} already holds {min(old)}. Pass {option('overwrite', True)}, or use "
+            "another folder."
         )
     if folder.local:
         folder.local.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ from typing import Any
 
 import xxhash
 
+from .._util.wording import call_or_command, option
 from ..errors import DataError, PipeError, UsageError
 from ..formats.paged.classes import CLASSES, Names, pack_classes, parse_classes
 from ..formats.paged.document import Damaged, natural, require, seal, text, unsealed
@@ -252,7 +253,7 @@ class Transaction:
         if len(schemas) > 1:
             raise other_input(self.output, "other fields")
         if len(data := Manifest(schemas.pop(), entries).to_bytes()) > MAX_MANIFEST:
-            raise UsageError(f"{self.output} has too many shards; raise shard_bytes")
+            raise UsageError(f"{self.output} has too many shards; raise {option('shard_bytes')}")
         return data
 
 
@@ -278,8 +279,8 @@ def begin(
             ):
                 return None
             raise UsageError(
-                f"{output} already holds a finished dataset. Pass overwrite=True to replace it, "
-                "append=True to add to it, or choose another folder."
+                f"{output} already holds a finished dataset. Pass {option('overwrite', True)} to "
+                f"replace it, {option('append', True)} to add to it, or choose another folder."
             )
         if marker is None or (
             overwrite and (marker.fingerprint != fingerprint or marker.is_outdated)
@@ -288,7 +289,7 @@ def begin(
             if not overwrite and manifest is None and any(map(_ours, present)):
                 raise UsageError(
                     f"{output} holds shards but no manifest. Rebuild that with `shardpipes "
-                    "repair`, or pass overwrite=True to replace them."
+                    f"repair`, or pass {option('overwrite', True)} to replace them."
                 )
             new = Marker.new(
                 fingerprint, manifest.entries if manifest else present, append=bool(manifest)
@@ -298,8 +299,8 @@ def begin(
         if marker and marker.is_outdated:
             raise UsageError(
                 f"{output} holds an unfinished write by a version that stored images without their "
-                "orientation, so it cannot go on. Pass overwrite=True to start again, or copy its "
-                "finished shards with `shardpipes repair --salvage`."
+                f"orientation, so it cannot go on. Pass {option('overwrite', True)} to start "
+                "again, or copy its finished shards with `shardpipes repair --salvage`."
             )
         if marker is None or marker.fingerprint != fingerprint:
             raise other_input(output, "other input or options")
@@ -308,8 +309,9 @@ def begin(
 
 def other_input(output: Output, what: str) -> UsageError:
     return UsageError(
-        f"{output} holds an unfinished write with {what}. Repeat that call to finish it, or pass "
-        f"overwrite=True to replace all that is there. To give up an append, delete {UNFINISHED}."
+        f"{output} holds an unfinished write with {what}. Repeat that {call_or_command()} to "
+        f"finish it, or pass {option('overwrite', True)} to replace all that is there. To give up "
+        f"an append, delete {UNFINISHED}."
     )
 
 

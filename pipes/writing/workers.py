@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from .._util.wording import call_or_command
 from ..core.collate import to_array, to_tensor
 from ..errors import PipeError, UsageError
 from ..storage.secret import sending_secrets
@@ -171,7 +172,7 @@ class _Worker:
         cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         return PipeError(
             f"a worker died at sample {self._current.value} ({cause}), perhaps out of memory. "
-            "The same call goes on from the finished shards."
+            f"The same {call_or_command()} goes on from the finished shards."
         )
 
     def stop(self) -> None:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.threads import ordered_map
+from ..._util.wording import option
 from ...core.dataset import Column, Dataset
 from ...core.field import INDEX, FieldSpec
 from ...core.lazy import Lazy
@@ -235,7 +236,9 @@ def _common_columns(
             features = features_of(pa.schema(chosen, schema.metadata))
             known |= dict.fromkeys(schema.names)
         if len(features) < len(chosen):
-            raise DataError(f"{path} has columns of the same name. Leave them out with fields=.")
+            raise DataError(
+                f"{path} has columns of the same name. Leave them out with {option('fields')}."
+            )
         described[path] = {
             f.name: (f.type, _completed(f.type, features[f.name], declared.get(f.name)))
             for f in chosen

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from ..._util.wording import option
 from ...core.field import FieldSpec
 from ...errors import DataError
 from .schema import Feature, is_list, spec_of, storage_type
 
-_FIX = "Leave it out with fields=, or read the files with a pipe each and join those with concat."
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 Described = Mapping[str, tuple[pa.DataType, Feature]]
@@ -37,7 +37,7 @@ def check_one_table(files: Mapping[str, Described]) -> None:
             raise DataError(
                 f"{path} has the column {min(extra)!r}, and {widest} has "
                 f"{min(names[widest] - own)!r} instead. List the files of one table only, or name "
-                "the columns to read with fields=."
+                f"the columns to read with {option('fields')}."
             )
 
 
@@ -53,7 +53,7 @@ def common_column(name: str, files: Mapping[str, Described], has_nulls: bool) ->
         except (pa.ArrowException, TypeError):
             raise DataError(
                 f"{path} differs from {first}: the column {name!r} is {other} there, not {type}. "
-                + _FIX
+                + _fix()
             ) from None
     # A file that another library rewrote has lost its features, so the others' count.
     bare = spec_of(type, {})
@@ -63,7 +63,7 @@ def common_column(name: str, files: Mapping[str, Described], has_nulls: bool) ->
         if other_spec != spec:
             what = "classes" if other_spec.classes != spec.classes else "shapes or media"
             raise DataError(
-                f"{path} differs from {first}: the column {name!r} has other {what}. {_FIX}"
+                f"{path} differs from {first}: the column {name!r} has other {what}. {_fix()}"
             )
     has_gaps = len(found) < len(files) or pa.null() in types.values()
     return CommonColumn(type, spec, cast, has_gaps or has_nulls)
@@ -114,3 +114,10 @@ def as_type(array: pa.Array, type: pa.DataType) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.cast(pa.dictionary(array.type.index_type, decoded(array.type)))
     return array.cast(type)
+
+
+def _fix() -> str:
+    return (
+        f"Leave it out with {option('fields')}, or read the files with a pipe each and join those "
+        "with concat."
+    )

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from ..._util.wording import in_command
 from ...errors import DataError
 from ..compressed import codec_of
 
@@ -88,7 +89,8 @@ def _parse_leniently(line: bytes) -> dict[str, Any]:
 
 
 def bad_line(path: str, number: int, cause: object) -> str:
+    skip = 'decode(on_error="skip") right after the reader'
     return (
         f"{path}, line {number} is not one JSON object in UTF-8: {cause}. Fix it, or skip "
-        'such lines with decode(on_error="skip") right after the reader.'
+        f"such lines with {'convert --skip-bad' if in_command() else skip}."
     )

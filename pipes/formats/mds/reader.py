@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.randomness import derive
+from ..._util.wording import option
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
@@ -84,7 +85,7 @@ def _column(name: str, layouts: list[_Layout], layout_of: Ints, allow_pickle: bo
         raise DataError(
             f"{other.path} has other columns than {first.path}: {name!r} is "
             f"{other.encoding(name)} in one and {first.encoding(name)} in the other. Leave it out "
-            "with fields=, or read them as two pipes."
+            f"with {option('fields')}, or read them as two pipes."
         )
     return MixedColumn(spec, parts, first.starts, layout_of)
 
@@ -134,15 +135,16 @@ class _Layout:
         encoding = encoding_named(text)
         if encoding is None:
             raise DataError(
-                f"{where} has the unknown encoding {text[:100]!r}. Leave it out with fields=, or "
-                "write it again as bytes."
+                f"{where} has the unknown encoding {text[:100]!r}. Leave it out with "
+                f"{option('fields')}, or write it again as bytes."
             )
         if encoding.size != size:
             raise DataError(f"{where} has a size of {size} in {INDEX}, which does not fit {text}.")
         if text == "pkl" and not allow_pickle:
             raise UsageError(
-                f"{where} holds pickles, which can run any code. Pass allow_pickle=True if you "
-                "trust the files, or leave it out with fields=."
+                f"{where} holds pickles, which can run any code. Pass "
+                f"{option('allow_pickle', True)} if you trust the files, or leave it out with "
+                f"{option('fields')}."
             )
         locate = partial(self.locate, number)
         if isinstance(encoding, Fixed):

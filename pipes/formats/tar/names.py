@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from ..._util.wording import option
 from ...codecs import is_image
 from ...errors import DataError
 from .left_out import LeftOut
@@ -76,7 +77,8 @@ class DottedKeys:
             raise DataError(
                 f"{self._path} has a sample with only fields such as "
                 f"{self._suspects[min(found)]!r}, so its key seems to hold a dot. Pass "
-                "dotted_keys=True or, if that is a field's name, list it in fields=."
+                f"{option('dotted_keys', True)} or, if that is a field's name, list it in "
+                f"{option('fields')}."
             )
 
 
@@ -109,5 +111,5 @@ def too_many_fields(path: str) -> DataError:
     return DataError(
         f"{path} has too many distinct fields (at most {MAX_FIELDS}, most of them in many "
         "samples). A field is all that follows a name's first dot: if the keys contain dots, "
-        "pass dotted_keys=True."
+        f"pass {option('dotted_keys', True)}."
     )

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..._util import validate
 from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ..._util.randomness import derive
+from ..._util.wording import option
 from ...core.columns import BlobColumn, Blobs
 from ...core.dataset import Column, Dataset, Streamed
 from ...core.field import FieldSpec
@@ -136,7 +137,8 @@ class _MemberIndex:
         if self._expected and (new := sorted(set(summary.fields) - self._expected)):
             raise DataError(
                 f"{shard.path} has the field {new[0]!r}, which the first DALI indexes lack. Name "
-                "the fields to read with fields=, or run `shardpipes index` on the files."
+                f"the fields to read with {option('fields')}, or run `shardpipes index` on the "
+                "files."
             )
         _check_dots(shard.path, file, summary, self._wanted)
         self._summaries[shard.path] = summary

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._util.validate import check_choice
+from ..._util.wording import in_command, option
 from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
 from ...storage import File, Shard
@@ -89,9 +90,11 @@ def _decimal_mark(path: str, columns: Mapping[str, set[str]], semicolons: bool) 
     either = set() if point - comma else point & comma
     if doubtful := comma - point or {n for n in either if semicolons or "has ," in marked[n]}:
         name = min(doubtful)
+        as_text = "" if in_command() else f", or {option('types', {name: 'str'})} if they are text"
         raise UsageError(
-            f"{path}: the numbers of {name!r} can be read in several ways. Pass decimal=',' or "
-            f"decimal='.' with the mark of decimals, or types={{{name!r}: 'str'}} if they are text."
+            f"{path}: the numbers of {name!r} can be read in several ways. Pass "
+            f"{option('decimal', ',')} or {option('decimal', '.')} with the mark of decimals"
+            f"{as_text}."
         )
     return "."
 
@@ -110,7 +113,7 @@ def _cells(options: CsvOptions, shard: Shard) -> File:
             if len(set(rows.names)) < len(rows.names):
                 raise DataError(
                     f"{shard.path} has columns of the same name among {rows.names!r:.300}. Rename "
-                    "one or, if that line is no header, name the columns with columns=."
+                    f"one or, if that line is no header, name the columns with {option('columns')}."
                 )
             columns = [(name, _TYPES["str"]) for name in rows.names]
             schema = pa.schema(columns, {"delimiter": rows.delimiter})

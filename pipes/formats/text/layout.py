@@ -10,13 +10,12 @@ from itertools import chain, islice
 from typing import TextIO
 
 from ..._util.validate import check_choice
-from ..._util.wording import counted
+from ..._util.wording import counted, option
 from ...errors import DataError, UsageError
 from .csv_rows import DELIMITERS, QuoteError, csv_rows, given_delimiter, stated_delimiter
 
 _TOP_LINES, _TOP_CHARACTERS = 200, 1 << 20
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
-_NO_QUOTES = "If quotes are plain characters in this file, pass quotes=False."
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,11 @@ class CsvRows:
                 if unsure and any("\t" in cell and "\n" in cell for cell in cells):
                     raise QuoteError(
                         f"{self._path}, line {line}: quotes join several rows into one cell. If "
-                        "that is meant, pass quotes=True."
+                        f"that is meant, pass {option('quotes', True)}."
                     )
                 yield cells
         except QuoteError as error:
-            raise DataError(f"{error} {_NO_QUOTES}") from None
+            raise DataError(f"{error} {_no_quotes()}") from None
 
     def _fitted(self, line: int, cells: list[str]) -> list[str]:
         """Cut a row's empty cells past the last column. A blank line or a comment gives none."""
@@ -85,7 +84,7 @@ class CsvRows:
         raise DataError(
             f"{self._path}, line {line}: {cells!r:.200} has {counted(len(cells), 'cell')}, but the "
             f"columns are {self.names!r:.200}. Quote values that hold {self.delimiter!r} or a line "
-            "break, or pass the right delimiter=."
+            f"break, or pass the right {option('delimiter')}."
         )
 
     def _widths(self, delimiter: str) -> Counter[int]:
@@ -108,7 +107,7 @@ class CsvRows:
         if len(best) > 1 and usual not in best:
             raise UsageError(
                 f"the cells of {self._path} may be divided by {' or '.join(map(repr, best))}. Say "
-                "which with delimiter=."
+                f"which with {option('delimiter')}."
             )
         return usual if usual in best or not best else best[0]
 
@@ -123,7 +122,8 @@ class CsvRows:
             if not numbered and all(_NUMBER.fullmatch(cell.strip()) for cell in cells):
                 raise UsageError(
                     f"{self._path}, line {line}: the header would be {cells!r:.200}, which looks "
-                    "like data. If the file has no header, name its columns with columns=."
+                    "like data. If the file has no header, name its columns with "
+                    f"{option('columns')}."
                 )
             return cells
         raise DataError(f"{self._path} has no header, so it is empty or not CSV")
@@ -132,3 +132,7 @@ class CsvRows:
 def _is_title(first: str, cells: list[str]) -> bool:
     """True for a comment or a title: words that a spreadsheet may have padded with empty cells."""
     return first.startswith("#") or " " in first.strip() or (len(cells) > 1 and not any(cells[1:]))
+
+
+def _no_quotes() -> str:
+    return f"If quotes are plain characters in this file, pass {option('quotes', False)}."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ..._util.validate import check_int
+from ..._util.wording import option
 from ...core.columns import ArrayColumn, BlobColumn
 from ...core.dataset import Dataset
 from ...core.field import FieldSpec
@@ -40,8 +41,8 @@ def open_tokens(
         if each.dtype != dtype or type(each) is not type(found[0]):
             raise DataError(
                 f"{shard.path} holds {_kind(each)}, but {shards[0].path} is read as "
-                f"{_kind(found[0], dtype)}. List files of one kind, leave dtype= out where a "
-                "header or an index gives it, and join other kinds with concat()."
+                f"{_kind(found[0], dtype)}. List files of one kind, leave {option('dtype')} out "
+                "where a header or an index gives it, and join other kinds with concat()."
             )
     if dtype.kind not in "iu":
         raise DataError(f"{shards[0].path} is read as {dtype}, but tokens are integers")

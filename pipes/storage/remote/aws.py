@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..._util.validate import import_optional
+from ..._util.wording import option
 from ...errors import UsageError
 from ..names import is_web
 from .objects import is_on
@@ -46,7 +47,9 @@ class Account:
         for name, value in sorted(options.items()):
             plain = name.lower().removeprefix("aws_")
             if not _OPTIONS.fullmatch(plain := _ALIASES.get(plain, plain)):
-                raise UsageError(f"storage_options for S3 has no {name!r}. See docs/remote.md.")
+                raise UsageError(
+                    f"{option('storage_options')} for S3 has no {name!r}. See docs/remote.md."
+                )
             self.options[plain] = value
         self.session = botocore.session.Session()
         self.endpoint = self.options.get("endpoint")
@@ -88,7 +91,7 @@ class Account:
             raise UsageError(
                 f"s3://{self.bucket}: no AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or for a public bucket pass "
-                "storage_options={'skip_signature': True}."
+                f"{option('storage_options', {'skip_signature': True})}."
             )
         return found
 

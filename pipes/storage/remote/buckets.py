@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._util.validate import import_optional
+from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from .clouds import resolved
 from .objects import Facts, MissingError, Object, missing, options_of, refused, version_of
@@ -51,7 +52,8 @@ class BucketStore:
         except Exception as error:
             raise UsageError(
                 f"{self._root} cannot be opened: {_cause(error)}. Use an s3://, gs://, az://, "
-                "hf:// or http(s):// URL, and the storage_options that obstore's from_url takes."
+                f"hf:// or http(s):// URL, and the {option('storage_options')} that obstore's "
+                "from_url takes."
             ) from None
 
     def stat(self, url: str) -> Facts:

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO
 from urllib.parse import unquote, urljoin, urlsplit
 
 from ..._util.validate import import_optional
+from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from ..names import is_web, origin_of, redact
 from .objects import is_on
@@ -107,7 +108,8 @@ class Client:
             if not is_web(url) or (downgraded and not is_on(self._options.get("allow_http"))):
                 raise PipeError(
                     f"{redact(answer.url)} redirects to {redact(url)}, which is not https. If you "
-                    "trust it, pass storage_options={'client_options': {'allow_http': True}}."
+                    "trust it, pass "
+                    f"{option('storage_options', {'client_options': {'allow_http': True}})}."
                 )
         raise PipeError(f"{redact(url)} redirects over {_REDIRECTS} times. Check the address.")
 

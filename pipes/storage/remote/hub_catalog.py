@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl
 
 from ..._util import ranks
 from ..._util.validate import import_optional
+from ..._util.wording import option
 from ...errors import UsageError
 from ..cache import key_of
 from ..names import is_hub
@@ -99,12 +100,12 @@ def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
     def resolved(options: dict[str, Any]) -> dict[str, Any]:
         if beside_buckets and options.keys() & {"token", "endpoint"}:
             raise UsageError(
-                "a token or endpoint in storage_options would go to both the Hub and a bucket. "
-                "Call list_shards() for each, and join them with concat()."
+                f"a token or endpoint in {option('storage_options')} would go to both the Hub and "
+                "a bucket. Call list_shards() for each, and join them with concat()."
             )
         if misplaced := options.keys() & {"revision", "config", "split"}:
             raise UsageError(
-                f"the {min(misplaced)} belongs in the address, not in storage_options: "
+                f"the {min(misplaced)} belongs in the address, not in {option('storage_options')}: "
                 "hf://datasets/OWNER/NAME@REVISION?config=NAME&split=NAME"
             )
         found = {"endpoint": os.environ.get("HF_ENDPOINT")}

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+from ..._util.wording import option
 from ...errors import UsageError
 from ..patterns import glob, tree_of
 
@@ -67,7 +68,8 @@ def split_files(
             raise UsageError(
                 f"the README of {dataset} gives this config {min(altering)!r}, which only the "
                 f"datasets library applies. Name the files with a pattern, as in {dataset}/data/"
-                "train-*, and choose with fields= and where(); or read @refs/convert/parquet."
+                f"train-*, and choose with {option('fields')} and where(); or read "
+                "@refs/convert/parquet."
             )
         folder, parts = entry.get("data_dir") or ".", entry.get("data_files")
         if not parts:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from ..._util.wording import option
 from ...errors import DataError, UsageError
 from ..cache import Cache, key_of
 from ..names import SIGNATURE, is_hub, is_web, redact
@@ -92,7 +93,8 @@ class Object:
             raise DataError(
                 f"{redact(self.url)} has changed since it was listed: it has another ETag or date. "
                 "Restore it, or build the pipe again to read the new file. If this store gives the "
-                "same bytes different ETags, pass storage_options={'check_versions': False}."
+                "same bytes different ETags, pass "
+                f"{option('storage_options', {'check_versions': False})}."
             )
 
 

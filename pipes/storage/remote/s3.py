@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from .aws import Account, botocore
 from .client import Client, body_of, finish, urllib3
@@ -178,8 +179,8 @@ class S3Store:
 
     def _cannot_open(self, error: Exception) -> UsageError:
         return UsageError(
-            f"{self._root} cannot be opened: {error!s:.300}. Check its name, the storage_options "
-            "and the AWS profile."
+            f"{self._root} cannot be opened: {error!s:.300}. Check its name, the "
+            f"{option('storage_options')} and the AWS profile."
         )
 
     def _complete(self, request: Any, **_: Any) -> None:

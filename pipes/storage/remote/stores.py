@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from ..names import is_hub, is_web, redact
 from .objects import Facts, MissingError, Object, Sink, options_of
@@ -38,7 +39,9 @@ def store_for(url: str, options: bytes) -> Store:
 @functools.lru_cache(32)
 def _open(root: str, options: bytes) -> Store:
     if redact(root) != root and not is_web(root):
-        raise UsageError(f"{redact(root)} holds a login. Give it in storage_options instead.")
+        raise UsageError(
+            f"{redact(root)} holds a login. Give it in {option('storage_options')} instead."
+        )
     module, name = _STORES.get(root.partition(":")[0].lower(), ("buckets", "BucketStore"))
     store: Store = getattr(importlib.import_module(f".{module}", __package__), name)(root, options)
     return store
