@@ -493,6 +493,21 @@ class Pipe(PlanningMethods):
         """
         return self._then(functions.WithSeed(self._chain, check_int("seed", seed, None)))
 
+    def allow_changes(self) -> Self:
+        """Let a restore go on after files were added or removed, or samples dropped.
+
+        The rest of the pass then has the unseen samples that remain, and those of the new files.
+        This may stand anywhere in the chain, and may be added after the checkpoint was saved.
+
+        >>> import shardpipes as sp
+        >>> data = sp.from_iterable(range(6))
+        >>> pipe = data.select([0, 2, 3, 5]).allow_changes()
+        >>> pipe.restore(data.checkpoint(0, 3))
+        >>> list(pipe)
+        [3, 5]
+        """
+        return self._then(functions.AllowChanges(self._chain))
+
     def loader(
         self,
         num_workers: int | Literal["auto"] = 0,

@@ -9,7 +9,9 @@ goes on with its next pass.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,8 @@ from ..stages.limit import LimitEpoch
 from ..stages.node import Node, Stage, linearize, node, rebase
 from ..stages.split import SplitByRank, count_ranks, rank_split
 from ..stages.traits import Facts
+
+_REPLAYED = 1 << 17  # items at a time
 
 
 class Progress(NamedTuple):
@@ -44,10 +48,13 @@ class ElasticLayout:
 
     `ordered` is the last stage that reorders. The stages of `_middle` follow it, and then perhaps a
     `limit_epoch` and the stages of `_top`.
+
+    Args:
+        changed: A pass in which the data changed, and a chain whose pass 0 is the rest of it.
     """
 
-    def __init__(self, chain: Node, ctx: Context) -> None:
-        self._ctx = ctx
+    def __init__(self, chain: Node, ctx: Context, changed: tuple[int, Node] | None = None) -> None:
+        self._ctx, self._changed = ctx, changed
         source, stages = linearize(chain)
         self._limit: Stage | None = None
         self._epoch_items = 0
@@ -64,6 +71,14 @@ class ElasticLayout:
             stages.pop()
         self.ordered = stages[-1] if stages else source
         self._passes = self._middle[-1] if self._middle else self.ordered
+
+    @property
+    def is_limited(self) -> bool:
+        return self._limit is not None
+
+    def with_ordered(self, ordered: Node) -> Node:
+        """The chain on another stage in the place of `ordered`."""
+        return rebase(ordered, [*self._middle, *filter(None, [self._limit]), *self._top])
 
     def layout(self) -> list[int]:
         """The sizes that may change between a checkpoint and its restore."""
@@ -130,18 +145,49 @@ class ElasticLayout:
         return epoch * self._epoch_items + min(count, self._epoch_items)
 
     def _rest(self, progress: Progress) -> Node:
-        split = rank_split(self.ordered)
-        used, uneven = sum(count for _, count in progress.used), len(progress.used)
-        if split and split.lanes:  # all layouts used the start of one order, and it can go on
-            total = sum(world * count for world, count in progress.used)
-            used, uneven = divmod(total, count_ranks(self.ordered, self._ctx))
-        if split and uneven:
-            like = replace(split, lanes=None)
-            return rebase(_Resplit(_Leftover(self.ordered, *progress), like), self._middle)
-        return rebase(_Unused(self.ordered, progress.pass_index, used), self._middle)
+        ordered = self.ordered
+        if self._changed and self._changed[0] == progress.pass_index:
+            ordered, progress = self._changed[1], Progress(0, progress.used)
+        return rebase(_rest_of(ordered, progress, self._ctx), self._middle)
 
     def _factor(self, stages: list[Stage]) -> int:
         return math.prod(items_per_output(stage, self._ctx) for stage in stages)
+
+
+def _rest_of(ordered: Node, progress: Progress, ctx: Context) -> Stage:
+    """This rank's share of what `progress` leaves of its pass."""
+    split = rank_split(ordered)
+    used, uneven = sum(count for _, count in progress.used), len(progress.used)
+    if split and split.lanes:  # all layouts used the start of one order, and it can go on
+        total = sum(world * count for world, count in progress.used)
+        used, uneven = divmod(total, count_ranks(ordered, ctx))
+    if split and uneven:
+        return _Resplit(_Leftover(ordered, *progress), replace(split, lanes=None))
+    return _Unused(ordered, progress.pass_index, used)
+
+
+def replay(ordered: Node, progress: Progress, ctx: Context) -> None:
+    """Select, and do not read, all items that `progress` has used on any rank."""
+    assert ctx.rank is not None
+    for number, (world, count) in enumerate(progress.used or [(ctx.rank[1], 0)]):
+        places = [replace(ctx, rank=(rank, world)) for rank in range(world)]
+        rest = _rest_of(ordered, Progress(progress.pass_index, progress.used[:number]), places[0])
+        if isinstance(rest, _Resplit):  # all ranks share one plan of the earlier ranks' leftovers
+            rest = replace(
+                rest, upstream=Planned(rest.upstream, partial(_same, rest.upstream.plan(ctx)))
+            )
+        plans, step = [rest.plan(place) for place in places], max(_REPLAYED // world, 1 << 12)
+        step = max(
+            1, step // math.prod(s.size for s in linearize(ordered)[1] if isinstance(s, Batch))
+        )
+        for start in range(0, count, step):
+            for plan in plans:
+                if start < (stop := min(start + step, count, plan.length)):
+                    plan.select(np.arange(start, stop))
+
+
+def _same(plan: Plan, ctx: Context) -> Plan:
+    return plan
 
 
 def items_per_output(stage: Stage, ctx: Context) -> int:
@@ -157,6 +203,18 @@ def items_per_output(stage: Stage, ctx: Context) -> int:
 def is_dealt_in_turn(stage: Node) -> bool:
     """Whether what is left is dealt in turn, so that passes, phases and lanes keep their order."""
     return stage.traits.repeats or stage.traits.scheduled or bool(stage.traits.lanes)
+
+
+@node
+class Planned(Stage):
+    """Stands in for `upstream`, with its traits but with another plan."""
+
+    name = "planned"
+    facts = Facts(keeps_lanes=True)
+    make: Callable[[Context], Plan] = field(compare=False)
+
+    def plan(self, ctx: Context) -> Plan:
+        return self.make(ctx)
 
 
 @node

@@ -19,16 +19,21 @@ from .elastic import ElasticLayout
 
 def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
     """The data, and every argument that decides the order, but for those of `layout`."""
-    fixed = set((ElasticLayout(chain, ctx).ordered if chain.traits.indexed else chain).nodes())
-    calls = [
+    calls = calls_of(chain, ElasticLayout(chain, ctx).ordered if chain.traits.indexed else chain)
+    hub = {"hub": commits} if (commits := commits_of(shards_of(chain))) else {}
+    return {"data": data_of(chain), "chain": calls, **hub}
+
+
+def calls_of(chain: Node, ordered: Node) -> list[str]:
+    """The text of each stage. After `ordered`, the sizes of batches and epochs are left out."""
+    fixed = set(ordered.nodes())
+    return [
         stage.call(lambda f: f.compare)
         if stage in fixed or not isinstance(stage, Batch | LimitEpoch)
         else f"{stage.name}()"
         for stage in chain.nodes()
         if stage.facts.in_fingerprint
     ]
-    hub = {"hub": commits} if (commits := commits_of(shards_of(chain))) else {}
-    return {"data": data_of(chain), "chain": calls, **hub}
 
 
 def data_of(chain: Node) -> str:

@@ -117,10 +117,10 @@ def _tar_without_links(stage: Node) -> Node:
 
 
 def _pack_with_all_rows(stage: Node) -> Node:
-    """It split long conversations by default, and kept the rows without a label."""
+    """It packed across files, split long conversations, and kept the rows without a label."""
     if not isinstance(stage, Pack):
         return stage
-    layout = stage.layout.with_overflow(stage.overflow)
+    layout = stage.layout.varied(stage.overflow, across_files=True)
     return replace(stage, layout=layout, unlabelled=stage.unlabelled[:0])
 
 

@@ -38,6 +38,8 @@ def with_schedule(chain: Node, saved: dict[str, Any] | None) -> Node | None:
     if saved == schedule_of(chain) or saved["seed"] != mix.seed:
         return None
     phases = {start: tuple(each) for start, each in saved["phases"]}
+    if any(len(each) != len(mix.sources) for each in phases.values()):
+        return None
     weights = phases.get(0) if saved["plain"] else phases
     mix = replace(mix, weights=weights, until=saved["until"], length=saved["length"])
     try:

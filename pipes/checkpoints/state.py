@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from itertools import zip_longest
+import math
 from typing import Any
 
 from .._util.randomness import derive
@@ -11,18 +12,22 @@ from ..core.plan import Context, Plan
 from ..errors import DataError, UsageError
 from ..stages.node import Node, linearize
 from ..storage.remote.hub_catalog import moved_from
-from . import migrations
+from . import changes, migrations
 from .elastic import Detour, ElasticLayout, Progress
 from .fingerprint import details, fingerprint, layout, shards_of
+from .history import Record, Run, Shape
 from .schedules import schedule_of, shares_past, with_schedule
 
 VERSION = 3
 MAX_EPOCH = 1 << 20
 _POSITION = ("epoch", "step", "layout", "progress", "detour", "migrated")
-_WAY_OUT = "or go on regardless with pipe.resume(epoch, step)."
+_PAST = ("record", "history", "inventories")
+
+Restored = dict[str, Any] | None
+"""The position in the checkpoint that was last restored, and its history."""
 
 
-def chain_of_epoch(chain: Node, epoch: int, restored: dict[str, Any] | None) -> Node:
+def chain_of_epoch(chain: Node, epoch: int, restored: Restored) -> Node:
     """The chain that runs `epoch`: after an old checkpoint, one in the order that it knew."""
     migrated = restored and restored["migrated"]
     if migrated and epoch <= migrated["until"]:
@@ -30,36 +35,85 @@ def chain_of_epoch(chain: Node, epoch: int, restored: dict[str, Any] | None) -> 
     return chain
 
 
-def plan_of_epoch(
-    chain: Node, ctx: Context, epoch: int, step: int, restored: dict[str, Any] | None
-) -> Plan:
-    """Plan the epoch of an indexed chain as it runs from `step` on."""
-    detour, chain = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
-    if detour and (elastic := ElasticLayout(chain, ctx)).is_on(detour, epoch, step):
-        chain = elastic.taking(detour)
-    return chain.plan(ctx)
+class Course:
+    """How an indexed chain runs from a step on, after the restores and the changes before it."""
+
+    def __init__(
+        self, chain: Node, ctx: Context, epoch: int, step: int, restored: Restored
+    ) -> None:
+        self._ctx, self._at = ctx, (epoch, step)
+        self._chain = chain_of_epoch(chain, epoch, restored)
+        self._is_migrated = self._chain is not chain
+        self.detour = detour_of(chain, ctx, restored)
+        self._elastic = ElasticLayout(self._chain, ctx)
+        self._history: list[Record] = []
+        self._texts: dict[str, str] = {}
+        if restored and restored.get("record"):
+            self._follow(restored)
+
+    def _follow(self, restored: dict[str, Any]) -> None:
+        shape, history, record = self._shape, restored["history"], restored["record"]
+        has_new_ranks = self._elastic.layout()[0] != restored["layout"][0]
+        if restored["is_changed"] or (has_new_ranks and shape.mix and shape.mix.traits.by_rank):
+            history = [*history, record] if shape.outlasts(record) else [record]
+            epoch, step = record["at"]
+            self.detour = Detour(epoch, step, Progress(record["progress"][0], []))
+        if self._at >= tuple(history[-1]["at"]):
+            self._history, self._texts = history, restored["inventories"]
+            run = self.run()
+            self._chain = self._elastic.with_ordered(run.after)
+            changed = (run.pass_index, run.rest) if run.rest else None
+            self._elastic = ElasticLayout(self._chain, self._ctx, changed)
+
+    @functools.cached_property
+    def _shape(self) -> Shape:
+        return Shape.of(self._elastic.ordered)
+
+    def run(self) -> Run:
+        return Run.of(self._shape, self._ctx, self._history, self._texts)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the step comes after the latest change of layout or data."""
+        return not self.detour or self._at >= self.detour[:2]
+
+    def plan(self) -> Plan:
+        """Plan the step's epoch."""
+        if self.detour and self._elastic.is_on(self.detour, *self._at):
+            return self._elastic.taking(self.detour).plan(self._ctx)
+        return self._chain.plan(self._ctx)
+
+    def saved(self, chain: Node) -> dict[str, Any]:
+        progress = self._elastic.progress(*self._at, self.detour)
+        state = {"progress": progress, "detour": self.detour if self.is_known else None}
+        if self._is_migrated:  # a record would stand for today's order
+            return state
+        record, texts = self.run().record(self._ctx, progress, self._elastic.layout()[0])
+        is_needed = self._shape.outlasts(record) or self._elastic.is_limited
+        history = self._history if is_needed else []
+        keys = {each["inventory"] for past in history for each in past["inputs"].values()}
+        return {
+            **state,
+            "record": {**record, "at": self._at},
+            "outline": changes.outline(chain, self._shape),
+            "history": history,
+            "inventories": {**{key: self._texts[key] for key in sorted(keys - {None})}, **texts},
+        }
 
 
 def save(
-    chain: Node,
-    ctx: Context,
-    epoch: int,
-    step: int,
-    restored: dict[str, Any] | None,
-    loader: list[Any] | None = None,
+    chain: Node, ctx: Context, epoch: int, step: int, restored: Restored, loader: Any = None
 ) -> dict[str, Any]:
     """Make a checkpoint. `loader` holds the settings that its step depends on, if there are any."""
-    detour, running = detour_of(chain, ctx, restored), chain_of_epoch(chain, epoch, restored)
-    progress = (
-        ElasticLayout(running, ctx).progress(epoch, step, detour) if chain.traits.indexed else None
-    )
+    position = {"progress": None, "detour": detour_of(chain, ctx, restored)}
+    if chain.traits.indexed:
+        position = Course(chain, ctx, epoch, step, restored).saved(chain)
     state = {
         **fingerprint(chain, ctx),
         "details": details(chain),
         "schedule": schedule_of(chain),
         "layout": layout(chain, ctx),
-        "progress": progress,
-        "detour": detour,
+        **position,
         "migrated": restored and restored["migrated"],
         "bookmarks": ctx.bookmarks.saved(),
         "loader": loader,
@@ -73,7 +127,7 @@ def contents(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, **json.loads(state.get("pipe", "{}"))}
 
 
-def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Detour | None:
+def detour_of(chain: Node, ctx: Context, restored: Restored) -> Detour | None:
     """The detour that a restored checkpoint calls for, now that the layout is known."""
     if restored is None:
         return None
@@ -90,7 +144,21 @@ def detour_of(chain: Node, ctx: Context, restored: dict[str, Any] | None) -> Det
 
 def load(chain: Node, ctx: Context, state: Any, loader: list[Any] | None = None) -> dict[str, Any]:
     """Check that `state` is whole and is of this chain, and return the position in it."""
-    state = unseal(state, "checkpoint", chain, ctx)
+    state, shape = unseal(state, "checkpoint"), None
+    try:
+        state = compare(state, "checkpoint", chain, ctx)
+    except UsageError as error:
+        if chain.traits.indexed and state.get("record"):
+            shape = Shape.of(ElasticLayout(chain, ctx).ordered)
+        elif changes.allows_changes(chain):
+            error.add_note(
+                "allow_changes() needs an indexed chain. A checkpoint of release 0.1, and those "
+                "of the rest of its pass, allow no change."
+            )
+        if not (shape and changes.could_be_change(state, chain, shape)):
+            raise
+    if shape:
+        changes.check_change(state, chain, shape)
     if state["step"] and state.get("loader") != loader:
         theirs, ours = (
             "a loader with num_workers={} and batch_size={}".format(*each) if each else "a pipe"
@@ -101,7 +169,14 @@ def load(chain: Node, ctx: Context, state: Any, loader: list[Any] | None = None)
             "same loader, or use one from the end of an epoch. An indexed chain that ends with "
             "batch() restores with any workers."
         )
-    return {name: state[name] for name in _POSITION}
+    restored = {name: state[name] for name in _POSITION}
+    if shape or state.get("history"):
+        restored |= {name: state[name] for name in _PAST} | {"is_changed": bool(shape)}
+        # Replay now, so that errors come early and forked workers find the result.
+        run = Course(chain, ctx, state["epoch"], state["step"], restored).run()
+        if shape and shape.mix and not shape.mix.names:
+            changes.check_past_weights(state, shape, math.inf if run.pass_index else run.done)
+    return restored
 
 
 def seal(state: dict[str, Any]) -> dict[str, Any]:
@@ -117,8 +192,8 @@ def _checksum(state: dict[str, Any]) -> str:
     return f"{derive(json.dumps(content, sort_keys=True)):016x}"
 
 
-def unseal(saved: Any, method: str, chain: Node, ctx: Context) -> dict[str, Any]:
-    """Check that `saved` is what `method` returned for a chain like this, and migrate it."""
+def unseal(saved: Any, method: str) -> dict[str, Any]:
+    """Check that `saved` is what `method` returned, and return its contents."""
     if isinstance(saved, dict) and type(saved.get("version")) is int and saved["version"] > VERSION:
         raise DataError(f"the {method} has version {saved['version']}; upgrade shardpipes")
     try:
@@ -130,26 +205,26 @@ def unseal(saved: Any, method: str, chain: Node, ctx: Context) -> dict[str, Any]
             f"this is not what pipe.{method}() returned, or it has been changed since. Use "
             "another, or pipe.resume(epoch, step)."
         )
-    saved = contents(saved)
+    return contents(saved)
+
+
+def compare(saved: dict[str, Any], method: str, chain: Node, ctx: Context) -> dict[str, Any]:
+    """Migrate what `unseal` gave, and check that it is of a chain like this."""
     if address := moved_from(saved.get("hub", {}), shards_of(chain)):
         raise UsageError(
             f"the {method} is of another version of a dataset on the Hub, whose files have changed "
             f"since. To go on with that version, read {address}"
         )
     state = migrations.upgrade(saved, chain, ctx)
-    rescheduled = with_schedule(chain, state["schedule"])
+    restored = (state["start"][2] if "start" in state else state) or {}
+    has_history = restored.get("history") or restored.get("is_changed")
+    rescheduled = None if has_history else with_schedule(chain, state["schedule"])
     ours = fingerprint(rescheduled or chain, ctx)
-    for theirs, here in zip_longest(state["chain"], ours["chain"], fillvalue="nothing"):
-        if theirs != here:
-            raise UsageError(
-                f"the {method} is of another chain: it has {theirs} where this has {here}. Build "
-                f"the same chain, {_WAY_OUT}"
-            )
+    changes.compare_calls(state["chain"], ours["chain"], method)
     if state["data"] != ours["data"]:
-        raise UsageError(
-            f"the {method} is of other data, or other fields of it. Read the same, {_WAY_OUT}"
-        )
-    _compare_details(state["details"], method, chain)
+        raise UsageError(f"the {method} {changes.OTHER_DATA}")
+    stages = (list(zip(ours["chain"], x, strict=True)) for x in (state["details"], details(chain)))
+    changes.compare_details(next(stages), next(stages), method)
     if rescheduled:
         _compare_past(state, method, rescheduled, chain, ctx)
     return state
@@ -168,16 +243,5 @@ def _compare_past(state: Any, method: str, saved: Node, chain: Node, ctx: Contex
             f"the {method} is of another chain: it has {linearize(saved)[0].call()} where this has "
             f"{linearize(chain)[0].call()}, which changes items that were already used. Keep the "
             "schedule as it was up to there, and to the end of the window of any later shuffle(); "
-            + _WAY_OUT
+            + changes.WAY_OUT
         )
-
-
-def _compare_details(saved: list[dict[str, str]], method: str, chain: Node) -> None:
-    stages = [stage for stage in chain.nodes() if stage.facts.in_fingerprint]
-    for stage, theirs, ours in zip(stages, saved, details(chain), strict=True):
-        for name in ours.keys() & theirs.keys():
-            if ours[name] != theirs[name]:
-                raise UsageError(
-                    f"the {method} is of other data or other arguments: {stage.call()} differs in "
-                    f"{name}. Build the same chain, {_WAY_OUT}"
-                )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..checkpoints.state import plan_of_epoch
+from ..checkpoints.state import Course
 from ..core.plan import Context, Derived, Origin, Stored
 from ..epochs.counter import Start
 from ..errors import UsageError
@@ -36,7 +36,12 @@ def trace(chain: Node, ctx: Context, start: Start) -> list[Location]:
         )
     for stage in chain.nodes():
         stage.check(ctx)
-    plan = plan_of_epoch(chain, ctx, *start)
+    if not (course := Course(chain, ctx, *start)).is_known:
+        raise UsageError(
+            f"step {start.step} of epoch {start.epoch} ran before the ranks, the sizes or the data "
+            "changed. Build the chain as it was then, restore a checkpoint of that time, and trace."
+        )
+    plan = course.plan()
     if start.step >= plan.length:
         raise UsageError(
             f"epoch {start.epoch} has {plan.length} steps, so there is no step {start.step}. Count "

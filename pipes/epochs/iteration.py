@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from .._util.background import BackgroundJobs
-from ..checkpoints.state import chain_of_epoch, detour_of, plan_of_epoch
+from ..checkpoints.state import Course, chain_of_epoch, detour_of
 from ..core.plan import Context, Element
 from ..core.walk import walk
 from ..errors import UsageError
@@ -86,7 +86,7 @@ def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[
             )
         skipped = step if iteration.state is None else 0
         return islice(chain.stream(ctx, epoch, iteration.state), skipped, None)
-    plan = plan_of_epoch(chain, ctx, epoch, step, restored)
+    plan = Course(chain, ctx, epoch, step, restored).plan()
     if step > plan.length + 1:  # with "keep", ranks differ by one
         raise UsageError(
             f"cannot resume at step {step} of an epoch of {plan.length}; count steps from the "

@@ -197,7 +197,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
     def _steps_in(self, epoch: int, step: int) -> int:
         """The length of an indexed chain's epoch, which a restore on other ranks may change."""
         ctx, restored = self._context(), self._counter.upcoming().restored
-        return checkpoint.plan_of_epoch(self._chain, ctx, epoch, step, restored).length
+        return checkpoint.Course(self._chain, ctx, epoch, step, restored).plan().length
 
     def bad_samples(self) -> int:
         """How many samples this rank has skipped or replaced since its latest iteration began.
@@ -244,7 +244,8 @@ class Runner(callers.Observed, IterableDataset[Any]):
         [1, 2]
         """
         self._known = None
-        state = checkpoint.unseal(state, "state_dict", self._chain, self._context())
+        state = checkpoint.unseal(state, "state_dict")
+        state = checkpoint.compare(state, "state_dict", self._chain, self._context())
         if state["layout"] != self._identity["layout"]:
             raise UsageError(
                 "the state is from other ranks, workers, batch sizes or limits. To change them, "

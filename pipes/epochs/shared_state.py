@@ -18,7 +18,9 @@ from contextlib import contextmanager
 from multiprocessing import reduction
 from typing import Any
 
-_SLOT_BYTES = 1 << 20  # the file is sparse
+from ..errors import UsageError
+
+_SLOT_BYTES = 1 << 24  # the file is sparse
 _LENGTH_BYTES = 8
 
 
@@ -88,5 +90,9 @@ class SharedState:
             return value
 
     def _write(self, value: dict[str, Any]) -> None:
-        text = json.dumps(value).encode()
+        if len(text := json.dumps(value).encode()) > _SLOT_BYTES - _LENGTH_BYTES:
+            raise UsageError(
+                f"the position of this pipe takes {len(text):,} bytes, and the limit is 16 MiB. "
+                "Change its data at the end of an epoch, and go on with resume()."
+            )
         os.pwrite(self._file.fd, len(text).to_bytes(_LENGTH_BYTES) + text, self._offset)

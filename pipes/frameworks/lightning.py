@@ -68,6 +68,8 @@ class PipeDataModule(LightningDataModule):
         if self._loaded and self.trainer:
             self._training.load_state_dict(self._loaded)
             self._loaded = {}
+        if self.trainer:
+            self._training.keep_length_true()
         return self._training if self.trainer else self._training.loader
 
     def val_dataloader(self) -> Any:
@@ -128,6 +130,22 @@ class _TrainingLoader(_Batches):
         self._start: tuple[int, int] | None = None
         """The epoch and step at which the latest iteration began."""
         self._trained_before = 0
+        self._reloads: int | None = None
+        """The trainer's own `reload_dataloaders_every_n_epochs`, while that is overridden."""
+
+    def __len__(self) -> int:
+        """The steps of the coming epoch, of which a restore on other ranks has its own number."""
+        length = len(self.loader)
+        return self._pipe._steps_in(*self._position()) if self._seeks else length
+
+    def keep_length_true(self) -> None:
+        """Make Lightning ask again for the length after an epoch that has another one."""
+        trainer = self.trainer
+        if self._reloads is not None:
+            trainer.reload_dataloaders_every_n_epochs, self._reloads = self._reloads, None
+        if self._seeks and not self._pipe._traits.endless and len(self) != len(self.loader):
+            self._reloads = trainer.reload_dataloaders_every_n_epochs
+            trainer.reload_dataloaders_every_n_epochs = 1
 
     def __iter__(self) -> Iterator[Any]:
         epoch, step = self._position()
@@ -145,7 +163,8 @@ class _TrainingLoader(_Batches):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = state["pipe"]
-        if saved["step"] and state["layout"] != self._layout():
+        is_elastic = self._seeks and "num_workers" not in state["layout"]
+        if saved["step"] and not is_elastic and state["layout"] != self._layout():
             raise UsageError(
                 f"the checkpoint is from the middle of an epoch with {state['layout']}, but this "
                 f"run has {self._layout()}. Use the same, or a checkpoint from an epoch's end."
@@ -171,6 +190,8 @@ class _TrainingLoader(_Batches):
             return self.trainer.fit_loop.epoch_progress.current.processed, 0
         (epoch, step), trained = self._start, self._trained()
         progress = self._progress
+        if step and self.trainer.fit_loop.epoch_progress.current.processed > epoch:
+            return epoch + 1, 0  # a change of the data may have left nothing of it
         last = progress.is_last_batch and progress.current.processed == progress.current.ready
         if trained and (last or step + trained >= self.trainer.num_training_batches):
             return epoch + 1, 0

@@ -13,15 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from .._util import ranks
-from .._util.randomness import derive
-from ..checkpoints.state import contents
 from ..core.pad import Pad
 from ..core.tokens import has_packed_rows
 from ..errors import UsageError
+from ..loader import Loader
 from ..pipe import Pipe
 from ..stages.limit import LimitEpoch, Take
 from ..stages.node import Node, linearize, rebase, rewrite
@@ -30,6 +28,7 @@ from ..stages.reindex import IndexedStage
 from ..stages.split import SplitByRank, count_ranks
 from ._evaluation import EvaluationLoader
 from ._packed import Separator, refusal, takes
+from ._training import TrainingLoader, has_length
 
 __all__ = ["PipeTrainer"]
 
@@ -55,6 +54,10 @@ class PipeTrainer(Trainer):
     [8, 8, 4]
     """
 
+    _training: TrainingLoader | None = None
+    _folder: str | None = None
+    """The checkpoint from which the running `train` resumes."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs = {name: self._for_trl(value) for name, value in kwargs.items()}
         super().__init__(*map(self._for_trl, args), **kwargs)
@@ -64,14 +67,15 @@ class PipeTrainer(Trainer):
         if (pipe := _pipe_of(self.train_dataset)) is None:
             return super().get_train_dataloader()
         place = self._place()
-        if not pipe._traits.by_rank and place["world_size"] > 1:
+        # An indexed chain is split on one rank too, so that it restores on any number.
+        if not pipe._traits.by_rank and (place["world_size"] > 1 or pipe._traits.indexed):
             pipe = _edited(pipe, "worker").split_by_rank(**place)
         if place["world_size"] < count_ranks(pipe._chain, pipe._context()) == self.args.world_size:
             raise UsageError(
                 "the ranks that hold parts of one model need equal batches, but the pipe is split "
                 "among all ranks. Call split_by_rank() without rank=, world_size= or group=."
             )
-        if not (_has_length(pipe) or pipe._traits.endless):
+        if not (has_length(pipe) or pipe._traits.endless):
             pipe = pipe.repeat()  # Trainer takes all of `max_steps` for one epoch
         collate, prune = self._collators(self.train_dataset, "Training")
         size, drop_last = self._train_batch_size, self.args.dataloader_drop_last
@@ -81,20 +85,48 @@ class PipeTrainer(Trainer):
         elif collate:  # only the loader knows how many batches its workers make of a stream
             batching = {"batch_size": size, "drop_last": drop_last, "collate_fn": collate}
         loader = self._loader(pipe, self.args.dataloader_persistent_workers, **batching)
-        if _has_length(loader) and len(set(lengths := gather_object([len(loader)]))) > 1:
+        if has_length(loader) and len(set(lengths := gather_object([len(loader)]))) > 1:
             raise UsageError(
                 f"the ranks have {lengths} batches, which would hang training. Use "
                 "split_by_rank() with remainder='pad' or 'drop'."
             )
-        return _TrainingLoader(loader, prune, self)
+        return TrainingLoader(loader, prune, self, _pipe_of(self.train_dataset))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """`dataloader` without the first `num_batches` batches of its next epoch."""
-        if not isinstance(dataloader, _TrainingLoader):
+        if not isinstance(dataloader, TrainingLoader):
             return super().get_resumed_dataloader(dataloader, num_batches)
-        resumed = copy.copy(dataloader)
-        resumed.step = num_batches
-        return resumed
+        dataloader.skip(num_batches)
+        return dataloader
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """`Trainer`'s counts of epochs and steps, which follow the pipe's position on a resume."""
+        values = super().set_initial_training_values(args, dataloader)
+        self._training = dataloader if isinstance(dataloader, TrainingLoader) else None
+        return values if self._training is None else dataloader.resume(self._folder, values)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._folder = kwargs.get("resume_from_checkpoint")
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._training = self._folder = None
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        start = super()._init_training_state(*args, **kwargs)
+        rest = None if self._training is None else self._training.rest
+        return (rest.epoch, rest.skipped) if rest else start
+
+    def _run_epoch(self, **kwargs: Any) -> Any:
+        rest = None if self._training is None else self._training.rest
+        if rest and rest.epoch == kwargs["epoch"]:
+            kwargs |= {"steps_in_epoch": rest.batches, "num_update_steps_per_epoch": rest.updates}
+        return super()._run_epoch(**kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        if self._training is not None:
+            self._training.save_position()
+        return super()._save_checkpoint(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """This rank's batches of `eval_dataset`: a dataset, its name, or by default the given."""
@@ -135,7 +167,7 @@ class PipeTrainer(Trainer):
 
     def num_examples(self, dataloader: Any) -> int:
         """For logs, the samples in an epoch of `dataloader`. A pipe's batches count as full."""
-        if not isinstance(dataloader, _TrainingLoader):
+        if not isinstance(dataloader, TrainingLoader):
             return int(super().num_examples(dataloader))
         return int(len(dataloader) * self._train_batch_size * self._place()["world_size"])
 
@@ -215,7 +247,7 @@ class PipeTrainer(Trainer):
     def _takes_positions(self) -> bool:
         return takes(self.model, "position_ids")
 
-    def _loader(self, pipe: Pipe, persistent: bool, **batching: Any) -> DataLoader[Any]:
+    def _loader(self, pipe: Pipe, persistent: bool, **batching: Any) -> Loader:
         args = self.args
         # A pipe of its own, since its epochs are set from here.
         pipe = copy.copy(pipe) if pipe._traits.by_worker else pipe.split_by_worker()
@@ -285,70 +317,6 @@ class _Turns(IndexedStage):
 
     def __call__(self, batches: Iterator[Any]) -> Iterator[Any]:
         return islice(batches, self.rank, None, self.world_size)
-
-
-class _TrainingLoader:
-    """The epochs that Trainer asks for, from `step` on."""
-
-    step = 0
-    _is_told = False
-
-    def __init__(self, loader: DataLoader[Any], prune: Callable[[Any], Any], trainer: Any) -> None:
-        self._loader, self._prune, self._trainer = loader, prune, trainer
-        self._pipe: Pipe = loader.dataset  # type: ignore[assignment]
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._check_and_record_layout()
-        self._is_told, rank = True, self._trainer._place()["rank"]
-        assert self._loader.generator is not None
-        self._loader.generator.manual_seed(derive(self._trainer.args.seed, rank, epoch))
-        self._pipe.set_epoch(epoch)
-        self._pipe.resume(epoch, self.step if self._pipe._traits.indexed else 0)
-
-    def __iter__(self) -> Iterator[Any]:
-        if not self._is_told:  # DeepSpeed's sequence parallelism hides this loader from Trainer
-            self._pipe.set_epoch(int(self._trainer.state.epoch or 0))
-        skipped = 0 if self._pipe._traits.indexed else self.step
-        return map(self._prune, islice(self._loader, skipped, None))
-
-    def _check_and_record_layout(self) -> None:
-        """Keep in Trainer's state what its count of steps means, and refuse another meaning."""
-        args, pipe = self._trainer.args, _pipe_of(self._trainer.train_dataset)
-        assert pipe is not None
-        position = pipe.checkpoint(0, 0)
-        layout = {
-            "ranks": args.world_size,
-            "batch size": contents(position)["layout"]
-            if pipe._traits.batched
-            else args.train_batch_size,
-            "accumulation steps": args.gradient_accumulation_steps,
-            "workers": "any" if pipe._traits.indexed else max(1, args.dataloader_num_workers),
-        }
-        stored = self._trainer.state.stateful_callbacks  # saved in trainer_state.json
-        if self.step and (saved := stored.get("shardpipes")):
-            advice = "To start the epoch anew, pass ignore_data_skip=True to Trainer's arguments."
-            if saved["layout"] != layout:
-                raise UsageError(
-                    f"the checkpoint is from the middle of an epoch with {saved['layout']}, but "
-                    f"this run has {layout}. {advice}"
-                )
-            try:
-                copy.copy(pipe).restore(saved["pipe"])
-            except UsageError as error:
-                error.add_note(advice)
-                raise
-        stored["shardpipes"] = {"pipe": position, "layout": layout}
-
-
-def _has_length(sized: Any) -> bool:
-    try:
-        len(sized)
-    except TypeError:
-        return False
-    return True
 
 
 def _edited(pipe: Pipe, *removed: str) -> Pipe:

@@ -270,3 +270,9 @@ class WithSeed(PassThrough):
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, seed=self.seed)
+
+
+@node
+class AllowChanges(PassThrough):
+    name = "allow_changes"
+    facts = Facts.per_item(before_reader=True, in_fingerprint=False, allows_changes=True)

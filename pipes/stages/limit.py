@@ -112,12 +112,10 @@ class Repeat(Stage):
         if self.times:
             return replace(plan, length=plan.length * self.times, padding=0)
         ranks = count_ranks(self, ctx) if self.traits.lanes else 1  # as many passes on any number
-        length = plan.length * max(1, ENDLESS // ranks // not_empty(plan, self).length)
-        stride = min(length, _PASSES_APART * plan.length)
+        length = endless_length(not_empty(plan, self).length, ranks)
 
         def select(positions: Ints) -> Rows:
-            passes, indexes = divide(positions, length)
-            return plan.select(passes * stride + indexes)
+            return plan.select(endless_positions(positions, plan.length, ranks))
 
         return replace(plan, length=length, select=select, padding=0)
 
@@ -128,6 +126,17 @@ class Repeat(Stage):
         if pass_index and not self.times:  # the first epoch never ended, so none comes after it
             return forked(ctx, pass_index)
         return successive(ctx, pass_index * (self.times or 0))
+
+
+def endless_length(length: int, ranks: int = 1) -> int:
+    """The length of an epoch that repeats passes of `length` without an end."""
+    return length * max(1, ENDLESS // ranks // max(1, length))
+
+
+def endless_positions(positions: Ints, length: int, ranks: int = 1) -> Ints:
+    """Where the items of such epochs are among the passes."""
+    epochs, indexes = divide(positions, endless := endless_length(length, ranks))
+    return epochs * min(endless, _PASSES_APART * length) + indexes
 
 
 @node

@@ -147,6 +147,62 @@ class _Schedule:
                 yield from self.round(pass_index, start, phase)[0][max(0, done - start) :].tolist()
 
 
+@dataclass(frozen=True)
+class Draws:
+    """Which item of which input each position of an indexed mix takes. Checkpoints store it."""
+
+    phases: list[tuple[int, list[int]]]
+    length: int
+    key: int
+    exact_end: bool
+    units: list[int]
+    """Each pass moves an input on by a multiple of this."""
+    bases: list[int]
+    """Where pass 0 starts in each input."""
+
+    @functools.cached_property
+    def _schedule(self) -> _Schedule:
+        return _Schedule(dict(self.phases), self.length, self.key, self.exact_end)
+
+    @functools.cached_property
+    def _round(self) -> Callable[[int, int, int], tuple[Ints, Ints]]:
+        return functools.lru_cache(256)(self._schedule.round)
+
+    @functools.cached_property
+    def strides(self) -> Ints:
+        """How far a pass moves each input on."""
+        strides: Ints = -(-self._schedule.given[-1] // np.array(self.units)) * self.units
+        return strides
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The input of each item, and its position there."""
+        starts = self._schedule.starts
+        passes, within = divide(positions, self.length)
+        if len(self.phases) > 1:
+            within = place(starts, within)[1]
+        within &= _ROUND - 1
+        which, indexes = np.empty_like(within), np.empty_like(within)
+        for first, where in groups(positions - within):
+            pass_index, start = divmod(first, self.length)
+            phase = int(starts.searchsorted(start, "right")) - 1
+            inputs, offsets = self._round(pass_index, start, phase)
+            slots = within[where]
+            which[where], indexes[where] = inputs[slots], offsets[slots]
+        if any(self.bases):
+            indexes += np.take(self.bases, which)
+        return which, passes * self.strides[which] + indexes
+
+    def round_start(self, position: int) -> tuple[int, Ints]:
+        """Where the round of `position` starts: in the mix, and in each input."""
+        if not self.length:
+            return 0, np.array(self.bases)
+        (pass_index, index), schedule = divmod(position, self.length), self._schedule
+        phase = int(schedule.starts.searchsorted(index, "right")) - 1
+        rounds, within = divmod(index - int(schedule.starts[phase]), _ROUND)
+        given = schedule.given[phase] + _counts(self.phases[phase][1], rounds * _ROUND)
+        return position - within, pass_index * self.strides + given + np.array(self.bases, np.int64)
+
+
 @node
 class Mix(Combined):
     name = "mix"
@@ -204,36 +260,37 @@ class Mix(Combined):
 
         return bisect_left(range(4 * ENDLESS), True, key=over) if len(drawn) else 0
 
-    def plan(self, ctx: Context) -> Plan:
+    def input_plans(self, ctx: Context) -> list[Plan]:
         plans = self._plans(ctx)
-        if self.length:  # a wide window would blur the schedule
-            plans = [shuffle_early(plan, ctx) for plan in plans]
-        phases, lengths = self._phases(plans), np.array([plan.length for plan in plans])
+        # With a length, a wide window after the mix would blur the schedule.
+        return [shuffle_early(plan, ctx) for plan in plans] if self.length else plans
+
+    def draws(self, plans: Sequence[Plan], ctx: Context) -> Draws:
+        phases = self._phases(plans)
         for number, plan in enumerate(plans):
             if any(w[number] or (self.length and not any(w)) for w in phases.values()):
                 not_empty(plan, self)
-        length = self.length or self._length_until(phases[0], lengths)
-        schedule = _Schedule(phases, length, self.key(ctx, self.seed), exact_end=not self.length)
-        strides = schedule.given[-1]
-        if self._restarts_inputs:
-            strides = -(-strides // np.maximum(lengths, 1)) * lengths
-        round_of = functools.lru_cache(256)(schedule.round)
+        lengths = np.array([plan.length for plan in plans])
+        return self._draws(
+            phases, self.length or self._length_until(phases[0], lengths), plans, ctx
+        )
+
+    def _draws(
+        self, phases: dict[int, list[int]], length: int, plans: Sequence[Plan], ctx: Context
+    ) -> Draws:
+        units = [max(1, plan.length) if self._restarts_inputs else 1 for plan in plans]
+        key, zeros = self.key(ctx, self.seed), [0] * len(plans)
+        return Draws(list(phases.items()), length, key, not self.length, units, zeros)
+
+    def plan(self, ctx: Context) -> Plan:
+        plans = self.input_plans(ctx)
+        draws = self.draws(plans, ctx)
 
         def select(positions: Ints) -> Rows:
-            passes, within = divide(positions, length)
-            if len(phases) > 1:
-                within = place(schedule.starts, within)[1]
-            within &= _ROUND - 1
-            which, indexes = np.empty_like(within), np.empty_like(within)
-            for first, where in groups(positions - within):
-                pass_index, start = divmod(first, length)
-                phase = int(schedule.starts.searchsorted(start, "right")) - 1
-                inputs, offsets = round_of(pass_index, start, phase)
-                slots = within[where]
-                which[where], indexes[where] = inputs[slots], offsets[slots]
-            return self._named(from_inputs(plans, which, passes * strides[which] + indexes), which)
+            which, indexes = draws.locate(positions)
+            return self._named(from_inputs(plans, which, indexes), which)
 
-        return joint_plan(plans, length, select)
+        return joint_plan(plans, draws.length, select)
 
     def _named(self, rows: Rows, which: Ints) -> Rows:
         """The rows with the names of their inputs, in their origins and in `source_field`."""

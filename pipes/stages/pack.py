@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from .._util.arrays import Ints, divide
+from .._util.arrays import Ints, divide, starts_of
 from .._util.digest import digest_whole
 from .._util.randomness import derive
 from ..core.collate import to_tensor
@@ -30,6 +31,7 @@ from .documents import Document, DocumentReader, RecentDocuments, per_token_fiel
 from .node import Node, Stage, node
 from .packing import Layout, Rule
 from .placement import length_of, lengths_at, read_at, values_of
+from .segments import segment_starts, selections
 from .sources import cache_of
 from .traits import Facts, Traits
 
@@ -37,6 +39,7 @@ FIELDS = ("input_ids", "position_ids", "labels")
 _MIN_BLOCKS = 64
 _PROBES = 16  # documents that tell what all are like
 _ROWS_AT_ONCE = 256
+_ROWS_PLANNED = 1 << 14
 _UNPLANNED: Any = None
 _log = logging.getLogger("shardpipes")
 
@@ -61,6 +64,11 @@ class Pack(Stage):
         default_factory=lambda: np.empty(0, np.int64), repr=False, compare=False
     )
     """The rows of the layout that are left out, since none of their tokens has a label."""
+    has_prompts: bool = dataclasses.field(default=False, repr=False, compare=False)
+    """Whether such rows were looked for."""
+    lengths: Any = dataclasses.field(default=None, repr=False, compare=False)
+    dropped: Ints | None = dataclasses.field(default=None, repr=False, compare=False)
+    """Documents that were dropped after their rows were planned, in rising order."""
 
     def planned(self, lengths: Any, may_truncate: bool) -> Pack:
         """This stage with its rows.
@@ -70,18 +78,59 @@ class Pack(Stage):
             may_truncate: Truncate long documents, if splitting would part answers from questions.
         """
         self._check_fields()
-        units = partial(_units, _lengths_from(self.upstream, self.field, lengths), self.multiple)
-        rule = Rule(self.length // self.multiple, self.mode, self.overflow)
-        layout = Layout(rule, units, length_of(self.upstream), lambda: cache_of(self.upstream))
-        stage = replace(self, layout=layout)._with_kept_fields()
+        stage = replace(self, lengths=lengths)._with_layout(self.overflow, {})._with_kept_fields()
         if stage.layout.empty:
             message = "pack() leaves out %d document(s) without a token in %r"
             _log.warning(message, stage.layout.empty, self.field)
         if not stage._cuts_prompts():
             return stage
         if may_truncate and self.mode == "best_fit":
-            stage = replace(stage, layout=layout.with_overflow("truncate"))
-        return stage._without_unlabelled_rows()
+            stage = replace(stage, layout=stage.layout.varied("truncate"))
+        stage, cut = stage._without_unlabelled_rows()
+        if len(stage.unlabelled) == len(stage.layout):
+            raise UsageError(
+                f"no document has a label within its first {self.length} tokens. Pack longer rows."
+            )
+        if stage.layout.rule.overflow == "truncate":
+            message = "pack() truncates %d document(s) to %d tokens; %d keep no label, and go"
+            _log.warning(message, cut, self.length, len(stage.unlabelled))
+        return stage
+
+    def replanned(
+        self, documents: Node, overflow: str, prompts: bool, lost: dict[int, Ints]
+    ) -> Pack:
+        """This stage on other documents, with what an earlier `planned` decided for them.
+
+        Args:
+            lost: The lengths of documents that cannot be read, by the first of each run of them.
+        """
+        stage = replace(self, upstream=documents, unlabelled=self.unlabelled[:0])
+        stage = stage._with_layout(overflow, lost)
+        return stage._without_unlabelled_rows()[0] if prompts else stage
+
+    def _with_layout(self, overflow: str, known: dict[int, Ints]) -> Pack:
+        documents = self.upstream
+        units = partial(_units, _lengths_from(documents, self.field, self.lengths), self.multiple)
+        if (selects := selections(documents)) is None:
+            cuts = np.array([0, length_of(documents)])
+        else:
+            cuts = segment_starts(next(documents.nodes()), selects)
+        rule = Rule(self.length // self.multiple, self.mode, overflow)
+        lengths_of = partial(_patched, units, known) if known else units
+        return replace(self, layout=Layout(rule, lengths_of, cuts, lambda: cache_of(documents)))
+
+    def runs(self) -> tuple[list[int], list[int], list[int]]:
+        """Where each run of documents that is packed alone starts, its rows, and its key."""
+        firsts, starts, keys = self.layout.runs()
+        return firsts, np.diff(starts - self.unlabelled.searchsorted(starts)).tolist(), keys
+
+    def rows_with(self, documents: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Which rows hold any of the documents that a mask chooses."""
+        found = np.empty(len(self.layout), bool)
+        for at in range(0, len(found), _ROWS_PLANNED):
+            pieces, bounds = self.layout.pieces(np.arange(at, min(at + _ROWS_PLANNED, len(found))))
+            found[at : at + _ROWS_PLANNED] = np.diff(starts_of(documents[pieces[:, 0]])[bounds]) > 0
+        return np.delete(found, self.unlabelled)
 
     def _check_fields(self) -> None:
         traits = self.upstream.traits
@@ -121,8 +170,10 @@ class Pack(Stage):
         rows = next(filter(len, self.layout.rows_of_cut_documents()), np.empty(0, np.int64))
         return any(document.has_prompt for document in self._probe(rows))
 
-    def _without_unlabelled_rows(self) -> Pack:
-        """Leave out the rows that hold only parts of questions. Their loss would be NaN."""
+    def _without_unlabelled_rows(self) -> tuple[Pack, int]:
+        """Leave out the rows that hold only parts of questions, and count those without a whole
+        document. Their loss would be NaN.
+        """
         candidates = np.concatenate(list(self.layout.rows_of_cut_documents()))
         plan, recent = self.upstream.plan(Context()), RecentDocuments(self.reader)
         has_labels = []
@@ -131,14 +182,7 @@ class Pack(Stage):
             items = self._select(plan, recent, np.zeros_like(rows), rows)[0]
             has_labels += [(row["labels"] != IGNORED).any() for row in items]
         unlabelled = candidates[~np.array(has_labels, bool)]
-        if len(unlabelled) == len(self.layout):
-            raise UsageError(
-                f"no document has a label within its first {self.length} tokens. Pack longer rows."
-            )
-        if self.layout.rule.overflow == "truncate":
-            message = "pack() truncates %d document(s) to %d tokens; %d keep no label, and go"
-            _log.warning(message, len(candidates), self.length, len(unlabelled))
-        return replace(self, unlabelled=unlabelled)
+        return replace(self, unlabelled=unlabelled, has_prompts=True), len(candidates)
 
     def _traits(self) -> Traits:
         fields = dict.fromkeys(self.keep, FieldSpec(ragged=True)) | self.arrays
@@ -181,6 +225,10 @@ class Pack(Stage):
     ) -> tuple[Lazy, Rows, Ints]:
         """Some rows of the layout, the document of each piece, and the rows' bounds there."""
         pieces, bounds = self.layout.pieces(rows)
+        if self.dropped is not None:
+            after = self.dropped.searchsorted(pieces[:, 0], "right")
+            stays = after == self.dropped.searchsorted(pieces[:, 0])
+            pieces, bounds = pieces[stays], starts_of(stays)[bounds]
         pieces[:, 0] += np.repeat(passes * plan.length, np.diff(bounds))
         pieces[:, 1:] *= self.multiple
         documents = plan.select(pieces[:, 0].copy())
@@ -210,6 +258,14 @@ def _units(lengths_of: Callable[[Ints], Any], multiple: int, ids: Ints) -> Ints:
         raise UsageError(f"lengths must be one count for each document, not {lengths!r:.80}")
     units: Ints = lengths if multiple == 1 else -(-lengths.astype(np.int64) // multiple)
     return units
+
+
+def _patched(lengths_of: Callable[[Ints], Ints], known: dict[int, Ints], ids: Ints) -> Ints:
+    lengths = lengths_of(ids).astype(np.int64)
+    for first, values in known.items():
+        where = np.flatnonzero((ids >= first) & (ids < first + len(values)))
+        lengths[where] = values[ids[where] - first]
+    return lengths
 
 
 class _Row(dict[str, Any]):

@@ -2,7 +2,8 @@
 
 Documents are planned a section at a time, so planning takes little memory. A section of a large
 dataset is kept in the machine's cache, under a hash of its lengths, where all ranks and workers map
-it. Checkpoints store positions, so the rows that these functions give must never change.
+it. Best fit ends a section with its file, so that the rows of a file do not depend on the others.
+Checkpoints store positions, so the rows that these functions give must never change.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from ..storage.cache import Cache, key_of
 _VERSION = 1  # of the cached form
 _SECTION = 1 << 17  # documents
 _SCAN = 1 << 12  # lengths read at once
+_RUN_ROWS = (8, 4096)  # smaller files are packed together; the bound grows with their number
 _UNCACHED = 1 << 15  # so few documents are planned by each rank, and pickled to its workers
 _FEW = 1 << 13  # pieces
 _GROUP_ROWS = 512  # enough to fill rows well, and few enough to read their documents together
@@ -61,11 +63,16 @@ class Rule:
     mode: str
     overflow: str
 
-    def section(self, lengths: Table, skip: int) -> Section:
-        """The rows of these documents, without the first `skip` tokens."""
+    def sizes(self, lengths: Table) -> Ints:
+        """How many tokens of each document are packed."""
         sizes = lengths.astype(np.int64)
         if self.overflow != "split":
             sizes[sizes > self.length] = self.length if self.overflow == "truncate" else 0
+        return sizes
+
+    def section(self, lengths: Table, skip: int) -> Section:
+        """The rows of these documents, without the first `skip` tokens."""
+        sizes = self.sizes(lengths)
         sizes[0] -= skip
         # How far into a row each document starts, and so where it must be cut.
         phase = (np.cumsum(sizes) - sizes) % self.length if self.mode == "concat" else 0
@@ -167,7 +174,7 @@ class Layout:
 
     Args:
         lengths_of: Gives the lengths of some documents, by their numbers.
-        count: How many documents there are.
+        cuts: The first document of each segment of the files, and the count of all.
         cache: Opens the cache, if it is needed.
     """
 
@@ -175,47 +182,78 @@ class Layout:
         self,
         rule: Rule,
         lengths_of: Callable[[Ints], Ints],
-        count: int,
+        cuts: Ints,
         cache: Callable[[], Cache | None],
     ) -> None:
-        self.rule, self._lengths_of, self._count = rule, lengths_of, count
-        self._others: dict[str, Layout] = {}
-        self._cache = cache() if count > _UNCACHED else None
+        self.rule, self._lengths_of, self._cuts = rule, lengths_of, cuts
+        self._others: dict[tuple[str, bool], Layout] = {}
+        self._cache = cache() if (count := int(cuts[-1])) > _UNCACHED else None
         self._sources: list[_Source] = []
         self._sections: dict[int, Section] = {}
         self.empty = 0
         """How many documents have no tokens."""
+        self.tokens = np.zeros(len(cuts) - 1, np.int64)
+        """Of each segment, if documents are joined end to end."""
+        self._runs = [0]  # the first of each run of sections that no other one affects
         counts: list[int] = []
         blocks: list[Ints] = []
-        first = skip = 0
+        ends = np.unique(cuts if rule.mode == "best_fit" else cuts[[0, -1]])
+        least = rule.length * int(np.clip(len(ends) // 4, *_RUN_ROWS))
+        first = skip = room = 0
         while first < count:
-            source = _Source(range(first, min(first + _SECTION, count)), skip, 0)
-            lengths, key = self._read(source)
-            self._sources.append(source._replace(key=key))
+            lengths, room = self._read_section(first, ends, room or least)
+            source = _Source(range(first, first + len(lengths)), skip, self._key(lengths, skip))
+            self._sources.append(source)
+            self._runs += [] if room else [len(self._sources)]
             section = self._section(len(counts), lengths)
             rows, first, skip = len(section.rows) - 1, source.documents.stop, 0
             if rule.mode == "concat" and first < count and rows > 1:
                 rows -= 1  # the next section starts with this unfinished row
                 document, skip = section.pieces[section.rows[rows], :2].tolist()
                 first = source.documents.start + document
-            self.empty += int((lengths[: first - source.documents.start] == 0).sum())
+            lengths = lengths[: first - source.documents.start]
+            self.empty += int((lengths == 0).sum())
+            if rule.mode == "concat":
+                sums = starts_of(rule.sizes(lengths))
+                self.tokens += np.diff(sums[(cuts - source.documents.start).clip(0, len(lengths))])
             blocks.append(sum(counts) + section.blocks.astype(np.int64))
             counts.append(rows)
-            del lengths
         self._starts = starts_of(counts)
         self.block_starts: Ints = np.unique(np.concatenate([*blocks, [0, len(self)]]))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def with_overflow(self, overflow: str) -> Layout:
-        """The rows of the same documents, if those that are too long are treated otherwise."""
-        if overflow != self.rule.overflow and overflow not in self._others:
+    def _read_section(self, first: int, ends: Ints, room: int) -> tuple[Table, int]:
+        """Read lengths up to the first of `ends` that fills `room`, or else to a section's size.
+
+        Returns them, and the room that is left in their run: 0 if that has ended.
+        """
+        found, stop = [], first
+        while stop < first + _SECTION:
+            end = int(ends[ends.searchsorted(stop, "right")])
+            found.append(self._read(range(stop, stop := min(end, first + _SECTION))))
+            room -= int(found[-1].sum(dtype=np.int64))
+            if stop == ends[-1] or (stop == end and room <= 0):
+                return np.concatenate(found), 0
+        return np.concatenate(found), room or -1
+
+    def varied(self, overflow: str, across_files: bool = False) -> Layout:
+        """The rows of the same documents with another `overflow`, or with no regard to files."""
+        across_files &= len(self._cuts) > 2 and self.rule.mode == "best_fit"
+        if overflow == self.rule.overflow and not across_files:
+            return self
+        if (key := (overflow, across_files)) not in self._others:
             rule = replace(self.rule, overflow=overflow)
-            self._others[overflow] = Layout(
-                rule, self._lengths_of, self._count, lambda: self._cache
-            )
-        return self._others.get(overflow, self)
+            cuts = self._cuts[[0, -1]] if across_files else self._cuts
+            self._others[key] = Layout(rule, self._lengths_of, cuts, lambda: self._cache)
+        return self._others[key]
+
+    def runs(self) -> tuple[list[int], Ints, list[int]]:
+        """Where the runs start among the documents and among the rows, and a key for each."""
+        firsts = [self._sources[number].documents.start for number in self._runs[:-1]]
+        keys = [derive(*(s.key for s in self._sources[a:b])) >> 32 for a, b in pairwise(self._runs)]
+        return [*firsts, int(self._cuts[-1])], self._starts[self._runs], keys
 
     def identity(self) -> int:
         return derive(*(source.key for source in self._sources))
@@ -243,19 +281,21 @@ class Layout:
             whole = starts_of(pieces[:, 2] == pieces[:, 3])[rows[: stop - first + 1]]
             yield first + np.flatnonzero(np.diff(whole) == 0)
 
-    def _read(self, source: _Source) -> tuple[Table, int]:
-        """The lengths of a section's documents, and a key for all that decides its rows."""
-        lengths = np.empty(len(source.documents), "<u4")
+    def _read(self, documents: range) -> Table:
+        lengths = np.empty(len(documents), "<u4")
         for at in range(0, len(lengths), _SCAN):
-            ids = source.documents[at : at + _SCAN]
+            ids = documents[at : at + _SCAN]
             lengths[at : at + _SCAN] = found = self._lengths_of(np.arange(ids.start, ids.stop))
             if found.max() >> 32:
                 raise DataError(
                     f"document {ids[found.argmax()]} has {found.max()} tokens, and the limit of "
                     "pack() is 2**32 - 1. Cut it when you write it."
                 )
-        digest = xxhash.xxh3_128_intdigest(lengths.data)
-        return lengths, key_of(*astuple(self.rule), source.skip, digest)
+        return lengths
+
+    def _key(self, lengths: Table, skip: int) -> int:
+        """A key for all that decides a section's rows."""
+        return key_of(*astuple(self.rule), skip, xxhash.xxh3_128_intdigest(lengths.data))
 
     def _section(self, number: int, lengths: Table | None = None) -> Section:
         if number in self._sections:
@@ -264,8 +304,8 @@ class Layout:
 
         def make() -> Section:
             # Only a worker whose entry was evicted must read the lengths again.
-            known, key = self._read(source) if lengths is None else (lengths, source.key)
-            if key != source.key:
+            known = self._read(source.documents) if lengths is None else lengths
+            if self._key(known, source.skip) != source.key:
                 raise DataError("documents changed in length after pack(); build the pipe again")
             return self.rule.section(known, source.skip)
 

@@ -28,6 +28,8 @@ class Facts:
     """Whether it may be typed between `list_shards` and a reader, to work on the samples."""
     in_fingerprint: bool = True
     """Whether a checkpoint is refused by a chain that differs in this stage."""
+    allows_changes: bool = False
+    """Whether a restore may find other files or samples than its checkpoint."""
 
     @staticmethod
     def per_item(**others: bool) -> Facts:

@@ -16,6 +16,7 @@ from support.frameworks import (
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
+from shardpipes.recipes import cifar
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 
@@ -63,9 +64,34 @@ def test_training_resumes_from_every_checkpoint(variant, steps, updates, runs):
             assert runs[f"{variant} epoch-step={update}"] == rest, update
 
 
-def test_the_batch_size_may_change_only_between_epochs(runs):
+def test_the_batch_size_may_change(runs):
     assert_covered_and_reshuffled(runs["resized at an end"], epochs=2)
-    assert all("middle of an epoch" in message for message in runs["resized within"])
+    for size in (5, 20):
+        pairs = zip(runs["plain"], runs[f"resized to {size}"], strict=True)
+        assert_covered_and_reshuffled([before[:4] + after for before, after in pairs])
+
+
+@pytest.mark.parametrize("step", [1, 5])
+def test_two_ranks_resume_on_one_and_validate_after_each_epoch(step, runs, folder, monkeypatch):
+    from lightning import Trainer
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    validated = []
+
+    class Model(import_module("lightning_train").Model):
+        def validation_step(self, batch):
+            validated.append(self.current_epoch)
+
+    pipe = cifar.train(folder / "train", BATCH_SIZE)
+    data = import_module("shardpipes.frameworks.lightning").PipeDataModule(pipe, pipe.take(1))
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    trainer = Trainer(accelerator="cpu", max_epochs=3, num_sanity_val_steps=0, **quiet)
+    path = folder / f"plain/batch-step={step}.ckpt"
+    rest = labels_of(trainer.fit, Model(), datamodule=data, ckpt_path=path)
+    before = [batch for pair in zip(*runs["plain"], strict=True) for batch in pair][: 2 * step]
+    assert_covered_and_reshuffled([before + rest])
+    assert validated == list(range(step // STEPS, 3))
+    assert trainer.reload_dataloaders_every_n_epochs == 0
 
 
 def test_the_example_runs(runs, folder, monkeypatch):

@@ -4,6 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
+from scripts import EXAMPLES
 from support.frameworks import SAMPLES, assert_covered_and_reshuffled, assert_examples_run, launch
 
 import shardpipes as sp
@@ -18,8 +19,13 @@ TRAININGS = ["samples", "worker split", "batches", "limited stream", "stream"]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    return launch("with_transformers.py", tmp_path_factory.mktemp("transformers"))
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("transformers")
+
+
+@pytest.fixture(scope="module")
+def runs(folder):
+    return launch("with_transformers.py", folder)
 
 
 @pytest.mark.parametrize("variant", TRAININGS)
@@ -35,6 +41,35 @@ def test_training_resumes_exactly(variant, runs):
         for resumed, count in zip(whole["resumed"], done.get(variant, [1, 4, 7, 10]), strict=True):
             assert resumed["seen"] == whole["seen"][count:]
             assert resumed["weight"] == whole["weight"]
+
+
+def test_the_batch_size_and_the_accumulation_may_change(runs):
+    pairs = zip(runs["samples"], runs["resized"], strict=True)
+    assert_covered_and_reshuffled([whole["seen"][:5] + rest["seen"] for whole, rest in pairs])
+
+
+@pytest.mark.parametrize("step", [2, 4, 6])
+@pytest.mark.parametrize("dropped", [0, 10])
+def test_two_ranks_resume_on_one_and_with_fewer_samples(step, dropped, runs, folder, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", str(folder)])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    script = import_module("scripts.with_transformers")
+
+    def train(pipe, checkpoint, **options):
+        arguments = script.arguments("alone", **options)
+        trainer = script.PipeTrainer(model := script.Model(), arguments, train_dataset=pipe)
+        trainer.train(str(checkpoint))
+        return model.seen
+
+    data = script.DATA.select(range(dropped, SAMPLES)) if dropped else script.DATA
+    pipe = data.shuffle(60).allow_changes()
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    rest = train(pipe, folder / f"samples/checkpoint-{step}", **saving)
+    before = [x for rank in runs["samples"] for batch in rank["seen"][:step] for x in batch]
+    seen = [x for x in before if x >= dropped] + [x for batch in rest for x in batch]
+    assert sorted(seen) == sorted([*range(dropped, SAMPLES)] * 3)
+    assert train(pipe, folder / f"alone/checkpoint-{step + 1}") == rest[1:]
+    assert train(pipe, folder / f"alone/checkpoint-{step + 1}", max_steps=step + 9) == rest[1:9]
 
 
 def test_what_cannot_be_exact_is_refused(runs):

@@ -61,8 +61,6 @@ if __name__ == "__main__":
         for path in sorted(saved.iterdir()):
             results[f"{name} {path.stem}"] = fit(data(), path, **options)
     results["resized at an end"] = fit(indexed(5), f"{FOLDER}/plain/epoch-step=3.ckpt")
-    try:
-        fit(indexed(5), f"{FOLDER}/plain/batch-step=4.ckpt")
-    except sp.UsageError as error:
-        results["resized within"] = str(error)
+    for size in (5, 20):
+        results[f"resized to {size}"] = fit(indexed(size), f"{FOLDER}/plain/batch-step=4.ckpt")
     put_results(FOLDER, os.environ["RANK"], results)

@@ -20,6 +20,7 @@ from shardpipes.frameworks.transformers import PipeTrainer
 FOLDER = Path(sys.argv[1])
 DATA = sp.from_iterable([{"x": x, "labels": x, "unused": 0} for x in range(SAMPLES)])
 SPLIT = DATA.split_by_rank().split_by_worker()
+LIMITED = SPLIT.filter(bool).shuffle(30).limit_epoch(30)
 
 
 class Model(torch.nn.Module):
@@ -64,7 +65,7 @@ def training():
         "samples": (DATA.shuffle(60), {}),
         "worker split": (DATA.split_by_worker().shuffle(60), {"gradient_accumulation_steps": 3}),
         "batches": (SPLIT.shuffle(30).batch(8), {**workers, "dataloader_persistent_workers": True}),
-        "limited stream": (stream.limit_epoch(30), workers),
+        "limited stream": (LIMITED, workers),
         "stream": (stream, {"max_steps": 9, "per_device_train_batch_size": 10}),
     }
     for name, (pipe, options) in variants.items():
@@ -74,8 +75,10 @@ def training():
 
 
 def refusals():
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4}
+    yield "resized", train("samples", DATA.shuffle(60), 5, **options)
     changes = {
-        "other size": lambda: train("samples", DATA.shuffle(60), 1, per_device_train_batch_size=4),
+        "other size": lambda: train("limited stream", LIMITED, 1, per_device_train_batch_size=4),
         "other chain": lambda: train("samples", DATA.shuffle(50), 1),
         "uneven": lambda: train("out", DATA.take(17).split_by_rank(remainder="keep")),
     }

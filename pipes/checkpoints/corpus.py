@@ -1,0 +1,279 @@
+"""One input of a mix, or the one dataset of a chain, followed through the changes of a run.
+
+Its order is the leftovers of some open passes, and then whole passes. While its data stays the
+same, it goes on with the unused positions of that order. When the data changes, the used positions
+are replayed down to the items of the files, and what is left of each pass is ordered anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._util.arrays import Ints, divide, groups, place, starts_of
+from ..core.plan import Context, Plan, Rows, gather
+from ..core.shuffling import shuffle_early
+from ..errors import UsageError
+from ..stages.batch import Batch
+from ..stages.choose import Select
+from ..stages.limit import Repeat, endless_length, endless_positions
+from ..stages.node import Node, Stage, linearize, rebase
+from ..stages.pack import Pack
+from ..stages.shuffle import Shuffle, ShuffleShards
+from ..stages.split import SplitByRank
+from .elastic import Planned
+from .inventory import Catalog, Inventory
+from .leftover import OpenPass, recording
+from .marks import Marks, Mask, Unused
+
+
+def keeps_passes(stage: Stage) -> bool:
+    """Whether each pass of a stage uses each item of that pass of its input once."""
+    return stage.facts.one_to_one or isinstance(
+        stage, Shuffle | ShuffleShards | SplitByRank | Batch
+    )
+
+
+class Input:
+    """An input's chain, cut into its fixed part, the stages that order it, and its `repeat`."""
+
+    def __init__(self, chain: Node) -> None:
+        self.whole = chain
+        source, stages = linearize(chain)
+        ordering = [stage for stage in stages if not stage.facts.one_to_one]
+        self.repeat = ordering[-1] if ordering and isinstance(ordering[-1], Repeat) else None
+        stages = [stage for stage in stages if stage is not self.repeat]
+        cut = max((n + 1 for n, s in enumerate(stages) if isinstance(s, Select | Pack)), default=0)
+        fixed, self.stages = stages[cut - 1] if cut else source, stages[cut:]
+        self.fixed, self.chain = fixed, rebase(fixed, self.stages)
+        self.catalog = Catalog.of(fixed) if all(map(keeps_passes, self.stages)) else None
+        self.times = self.repeat.times if self.repeat else 1
+
+    @property
+    def inventory(self) -> Inventory | None:
+        return self.catalog.inventory if self.catalog else None
+
+
+class Corpus:
+    """What has been used of an input, and the order in which it goes on."""
+
+    def __init__(
+        self, of: Input, data: str, inventory: Inventory | None, shares: int | None
+    ) -> None:
+        self.input, self._data, self._inventory = of, data, inventory
+        self.shares = shares
+        """Stands for `Context.shares`, so that the order does not change with the ranks."""
+        self.is_early = True
+        """Whether each pass mixes its own blocks, and does not leave that to a later shuffle."""
+        self._open: dict[int, OpenPass] = {}
+        self._next = 0  # the first whole pass
+        self.goal: int | None = None
+        """The first pass after the current epoch. None if that began without this input."""
+        self._used: dict[Any, tuple[Context, Marks]] = {}
+        self._unused = Marks().unused()
+        self._leftovers: list[Node] | None = None
+
+    # The past.
+
+    def used(self, ctx: Context) -> Marks:
+        """The used positions of the order that `ctx` plans."""
+        rank = ctx.rank if self.input.chain.traits.by_rank else None
+        return self._used.setdefault(rank, (ctx, Marks()))[1]
+
+    def use(self, ctx: Context, indexes: Ints) -> None:
+        """Note items as used, by their indexes in what `plan` gives."""
+        self.used(ctx).add(self._unused.at(indexes))
+
+    def use_below(self, ctx: Context, index: int) -> None:
+        self.used(ctx).add_below(self._position(index))
+
+    def start_at(self, ctx: Context, index: int) -> None:
+        """Let the order begin where the input's own chain has `index`."""
+        if not self.input.times:
+            (position,) = endless_positions(np.array([index]), self._whole(ctx).length).tolist()
+            self._unused = Marks(position - index).unused()
+
+    def begin_epoch(self, ctx: Context, index: int) -> None:
+        """Note that an epoch began at `index`, and may take one more whole pass."""
+        starts, length = self._starts(ctx)
+        begun = -(-max(0, self._position(index) - starts[-1]) // max(1, length))
+        self.goal = self._next + int(begun) + (self.input.times or 0)
+
+    def join_epoch(self, ctx: Context) -> int:
+        """Return `goal`. An input that joins an epoch finishes its pass in it."""
+        if self.goal is None:
+            (starts, length), position = self._starts(ctx), self._position(0)
+            passes = [
+                *self._open,
+                self._next + max(0, position - int(starts[-1])) // max(1, length),
+            ]
+            self.goal = passes[starts.searchsorted(position, "right") - 1] + (self.input.times or 0)
+        return self.goal
+
+    def change(self, data: str, inventory: Inventory | None, counts: Any, anew: bool) -> None:
+        """Go on without what was used, and with this data.
+
+        Args:
+            counts: For data of the past, what `counts()` gave then.
+            anew: Order what is left anew even if the data is the same.
+        """
+        if data == self._data and not anew:
+            self._unused = self._used[None][1].unused() if self._used else self._unused
+            return
+        if not ((catalog := self.input.catalog) and inventory and self._inventory):
+            raise UsageError(
+                "this restore must find the samples that were used. That needs one reader; then "
+                "only where(), random_split(), a select() in rising order, maps and pack(); and "
+                "then only shuffles, splits, maps, batch() and repeat(). Keep the data as it was "
+                "to the end of the epoch; in a mix, start the input anew under another name."
+            )
+        if data != self._data and counts is None:
+            catalog.check_follows(self._inventory)
+        self._mark_items(catalog, self._inventory)
+        for number, each in self._open.items():
+            each.change(inventory, counts and counts[str(number)])
+        self._data, self._inventory, self.is_early = data, inventory, True
+        self._used, self._unused = {}, Marks().unused()
+
+    def counts(self) -> dict[str, list[int]]:
+        return {str(number): each.counts() for number, each in self._open.items()}
+
+    def _mark_items(self, catalog: Catalog, inventory: Inventory) -> None:
+        """Replay the used positions, and note in each pass which of its items they were."""
+        count, masks = int(inventory.starts[-1]), dict[int, Mask]()
+
+        def record(number: int, length: int, positions: Ints) -> None:
+            if number not in masks:
+                masks[number] = np.zeros(length, bool)
+            masks[number][positions] = True
+
+        def record_whole(positions: Ints) -> None:
+            passes, indexes = divide(positions, count)
+            for number, where in groups(passes):
+                record(number, count, indexes[where] if len(where) < len(passes) else indexes)
+
+        finished = []
+        for ctx, marks in self._used.values():
+            starts, length = self._starts(ctx)
+            whole = max(0, marks.start - int(starts[-1])) // max(1, length)
+            finished.append(int(starts[1:].searchsorted(marks.start, "right")) + whole)
+        done = min(finished, default=0)
+        for ctx, marks in self._used.values():
+            (starts, length), plan = self._starts(ctx), self._order(ctx, record, record_whole)
+            first = starts[min(done, len(starts) - 1)] + max(0, done - len(self._open)) * length
+            for positions in marks.chunks(int(first)):
+                plan.select(positions)
+        self._next += max(0, done - len(self._open))
+        self._open = dict(list(self._open.items())[done:])
+        for number in range(self._next, max(masks, default=-1) + 1):
+            self._open[number], self._next = OpenPass(catalog, inventory), number + 1
+        while masks:
+            number, mask = masks.popitem()
+            self._open[number].mark(mask)
+
+    # The order.
+
+    def _order(
+        self,
+        ctx: Context,
+        record: Callable[[int, int, Ints], object] = lambda *_: None,
+        record_whole: Callable[[Ints], object] = lambda _: None,
+    ) -> Plan:
+        """The leftovers and then the whole passes. Until `finish`, they only report their items."""
+        starts, length = self._starts(ctx)
+        plans = [*self._open_plans(ctx, record), self._whole(ctx, record_whole)]
+        bounds = np.append(starts, 1 << 62)
+
+        def select(positions: Ints) -> Rows:
+            which, within = place(bounds, positions)
+            within[which == len(plans) - 1] += self._next * length
+            return gather(which, within, lambda number, at: plans[number].select(at))
+
+        return replace(plans[-1], select=select) if self._open or self._next else plans[-1]
+
+    def _open_plans(self, ctx: Context, record: Any = None) -> list[Plan]:
+        def past(number: int, each: OpenPass, ctx: Context) -> Plan:
+            plan = Plan(len(each), NotImplemented, hints=each.hints(ctx))
+            return recording(plan, lambda positions: record(number, plan.length, positions))
+
+        fixed = self._leftovers
+        if fixed is None:
+            fixed = [Planned(self.input.fixed, partial(past, *x)) for x in self._open.items()]
+        return [self._ordered(rebase(each, self.input.stages), ctx) for each in fixed]
+
+    def _whole(self, ctx: Context, record: Any = None) -> Plan:
+        catalog, inventory = self.input.catalog, self._inventory
+        if self._leftovers is not None or not (catalog and inventory):
+            return self._ordered(self.input.chain, ctx)
+
+        def past(ctx: Context) -> Plan:
+            plan = catalog.fixed.plan(ctx)
+            plan = replace(
+                plan, length=int(inventory.starts[-1]), hints=inventory.hints(plan.hints)
+            )
+            return recording(plan, record)
+
+        return self._ordered(rebase(Planned(catalog.fixed, past), self.input.stages), ctx)
+
+    def _ordered(self, chain: Node, ctx: Context) -> Plan:
+        ctx = replace(ctx, shares=self.shares or ctx.shares)
+        plan = chain.plan(ctx)
+        if not self.is_early:
+            return plan
+        plan = shuffle_early(plan, ctx)
+        return replace(plan, hints=replace(plan.hints, window=0))
+
+    def _starts(self, ctx: Context) -> tuple[Ints, int]:
+        """Where each leftover and the whole passes start, and the length of one of those."""
+        return starts_of([plan.length for plan in self._open_plans(ctx)]), self._whole(ctx).length
+
+    def _position(self, index: int) -> int:
+        return int(self._unused.at(np.array([index]))[0])
+
+    # What comes next.
+
+    def finish(self) -> None:
+        """End the past, so that plans read their items."""
+        self._leftovers = [each.items(number) for number, each in self._open.items()]
+        self._used = {}
+
+    def plan(self, ctx: Context) -> Plan:
+        """The unused items without an end, under the length of the input's own pass."""
+        plan, unused = self._order(ctx), self._unused
+        times = self.input.times
+        length = plan.length * times if times else endless_length(plan.length)
+        plan = replace(plan, length=length)
+        if not (self._open or unused.end):
+            return plan
+        hints = replace(plan.hints, block_starts=None)
+        return replace(plan, select=partial(_selected, plan, unused), padding=0, hints=hints)
+
+    def rest_of_epoch(self, ctx: Context) -> Plan:
+        """The first items of `plan`, up to the end of the passes that belong to this epoch."""
+        goal = self.join_epoch(ctx)
+        if (
+            list(self._open) == [goal - 1] == [self._next - 1]
+            and self.input.times
+            and not self._unused.end
+        ):
+            return self._open_plans(ctx)[0]  # with its padding, which a restore can drop
+        plan, (starts, length) = self.plan(ctx), self._starts(ctx)
+        if not self.input.times:
+            return plan
+        end = starts[sum(number < goal for number in self._open)]
+        end += max(0, goal - self._next) * length
+        return replace(plan, length=self._unused.count_below(int(end)), padding=0)
+
+    def next_pass(self, ctx: Context, index: int) -> int:
+        """The first index from `index` on at which only whole passes follow."""
+        starts, length = self._starts(ctx)
+        beyond = max(self._position(index), self._unused.end, starts[-1]) - starts[-1]
+        return self._unused.count_below(int(starts[-1] + -(-beyond // max(1, length)) * length))
+
+
+def _selected(plan: Plan, unused: Unused, indexes: Ints) -> Rows:
+    return plan.select(unused.at(indexes))
