@@ -7,9 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from support.internals import set_limits
+from support.peer_writers import make_tar
 
-from shardpipes.codecs import Array, FullImage, decoder_for, extensions, is_image
-from shardpipes.errors import DataError, UsageError
+from shardpipes import Array, DataError, FullImage, UsageError, from_iterable, list_shards
 
 TABLE = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -18,6 +20,16 @@ def written(write):
     file = io.BytesIO()
     write(file)
     return file.getvalue()
+
+
+def decoder_for(name, **options):
+    """What `decode()` does to a field of this name, in a pipe that a worker has unpickled."""
+
+    def decode(value):
+        pipe = from_iterable([{name: value}]).decode(**options)
+        return pickle.loads(pickle.dumps(pipe)).peek()[name]
+
+    return decode
 
 
 def npy_claiming(shape, descr="<f4"):
@@ -39,28 +51,30 @@ def npy_claiming(shape, descr="<f4"):
         ("pth", {"a": 3}),
     ],
 )
-def test_decoders_agree_with_webdataset(extension, value):
+def test_decoders_agree_with_webdataset(extension, value, tmp_path):
     webdataset = pytest.importorskip("webdataset")
     if extension == "mp":
         pytest.importorskip("msgpack")
     data = bytes(webdataset.writer.default_handlers[extension](value))
-    decoder = pickle.loads(pickle.dumps(decoder_for(f"x.{extension}", allow_pickle=True)))
+    decoder = decoder_for(f"x.{extension}", allow_pickle=True)
     theirs = webdataset.autodecode.basichandlers(extension, data)
-    for source in [data, np.frombuffer(data, np.uint8)]:
-        np.testing.assert_equal(decoder(source), theirs)
-        assert type(decoder(source)) is type(theirs)
+    make_tar(tmp_path / "a.tar", [(f"a.{extension}", data)])
+    stored = list_shards(tmp_path).read_tar().decode(allow_pickle=True).peek()[extension]
+    for ours in [decoder(data), stored]:
+        np.testing.assert_equal(ours, theirs)
+        assert type(ours) is type(theirs)
 
 
 def test_the_last_extension_decides():
+    png = written(lambda file: Image.new("RGB", (4, 2)).save(file, "png"))
     for name in ["image", "jpg", "left.JPEG", "json.png", "webp"]:
-        assert is_image(name) and decoder_for(name) == FullImage()
-    assert not is_image("jpg.json") and decoder_for("jpg.json")(b"[1]") == [1]
-    assert decoder_for("mp4") is None and decoder_for("") is None
-    assert repr(decoder_for("a.cls")) == "decoder_for('cls')"
+        assert torch.equal(decoder_for(name)(png), FullImage()(png))
+    assert decoder_for("jpg.json")(b"[1]") == [1]
+    assert decoder_for("mp4")(png) == decoder_for("")(png) == png
 
 
 def test_gzip_is_undone_before_the_extension_under_it_decides():
-    decoder = pickle.loads(pickle.dumps(decoder_for("a.json.gz")))
+    decoder = decoder_for("a.json.gz")
     assert decoder(gzip.compress(b"[1]")) == [1]
     for name in ["gz", "nii.gz", "pkl.gz", "json.gz.gz"]:
         assert decoder_for(name)(gzip.compress(b"[1]")) == b"[1]"
@@ -70,7 +84,7 @@ def test_gzip_is_undone_before_the_extension_under_it_decides():
 
 def test_nothing_is_unpickled_unless_allowed():
     for extension in ["pkl", "pickle", "pyd", "pth"]:
-        assert decoder_for(extension) is None
+        assert decoder_for(extension)(pickle.dumps(1)) == pickle.dumps(1)
     objects = np.array([{}], object)
     for extension, save in [("npy", np.save), ("npz", np.savez)]:
         with pytest.raises(DataError, match="allow_pickle"):
@@ -88,14 +102,13 @@ def test_arrays_are_writable():
         ("cls", b"cat"),
         ("cls", b"9" * 100_000),
         ("json", b"[" * 200_000),
-        ("json", 3),
         ("npy", b""),
         ("npy", npy_claiming((1 << 40,))),
         ("npy", npy_claiming((1 << 40,), "|V0")),
         ("npy", npy_claiming((-1, -(1 << 40)))),
         ("npz", b"PK"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_bad_data_is_a_data_error(extension, data):
     with pytest.raises(DataError, match=f"not valid .{extension}"):
@@ -103,7 +116,7 @@ def test_bad_data_is_a_data_error(extension, data):
 
 
 def test_archives_unpack_within_a_limit(monkeypatch):
-    monkeypatch.setattr(extensions, "MAX_UNPACKED_BYTES", 1000)
+    set_limits(monkeypatch, unpacked_bytes=1000)
     with pytest.raises(DataError, match="more than 1,000 bytes"):
         decoder_for("npz")(written(lambda file: np.savez_compressed(file, np.zeros(1000))))
     with pytest.raises(DataError, match="more than 1,000 bytes"):

@@ -9,12 +9,11 @@ import torch
 from PIL import Image
 from support.photos import opened, photo, psnr, saved
 
-from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize
+from shardpipes import DataError, FullImage, Jpeg, RandomResizedCrop, Resize
 from shardpipes.codecs.image import decoder as images
 from shardpipes.codecs.image.jpeg import layout as jpeg_layout
 from shardpipes.codecs.image.jpeg.crop import Box, excerpt
 from shardpipes.codecs.image.jpeg.layout import layout_of
-from shardpipes.errors import DataError
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "jpeg_v1.jpg"
 PHOTO = photo(150, 215)

@@ -10,7 +10,6 @@ from support.photos import photo, psnr, saved
 
 import shardpipes as sp
 from shardpipes import augment
-from shardpipes.codecs.targets import outlines
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 tv = pytest.importorskip("torchvision.tv_tensors")
@@ -150,11 +149,20 @@ def test_boxes_that_leave_are_zeros_unless_dropped():
 def test_run_length_codes():
     mask = np.zeros((40, 50), np.uint8)
     mask[5:30, 10:12], mask[7:9, 12] = 1, 1
+
+    def decoded(counts):
+        sample = {
+            "image": np.zeros((40, 50, 3), np.uint8),
+            "masks": [{"size": [40, 50], "counts": counts}],
+        }
+        codecs = {"image": sp.FullImage(), "masks": sp.InstanceMasks()}
+        return sp.from_iterable([sample]).decode(codecs).peek()["masks"]
+
     # The text is what pycocotools makes of this mask.
     for counts in [[405, 25, 15, 25, 17, 2, 1511], "e<i0?02YOf^1"]:
-        assert np.array_equal(outlines.from_runs({"size": [40, 50], "counts": counts}, 9999), mask)
+        assert np.array_equal(decoded(counts), [mask])
     with pytest.raises(sp.DataError, match="add up"):
-        outlines.from_runs({"size": [40, 50], "counts": [1 << 40]}, 9999)
+        decoded([1 << 40])
 
 
 def test_tv_tensors_come_through_whole_or_on_request():

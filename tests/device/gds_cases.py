@@ -20,15 +20,13 @@ from support.npy import chunks, take, values
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.core.window import Window, view
-from shardpipes.device.gds import cufile, driver, gds_status, on_device
+from shardpipes import DataError, PipeError, UsageError, Window, gds_status, write_npy, write_paged
+from shardpipes.core.window import view
+from shardpipes.device.gds import cufile, driver, on_device
 from shardpipes.device.gds.reader import Reader
-from shardpipes.errors import DataError, PipeError, UsageError
 from shardpipes.formats.npy import open_npy
 from shardpipes.formats.registry import find_shards, open_any
 from shardpipes.storage import list_files
-from shardpipes.writing.npy import write_npy
-from shardpipes.writing.paged import write_paged
 
 READERS = weakref.WeakSet()
 DEVICE = os.environ["GDS_CASES_DEVICE"]

@@ -13,11 +13,12 @@ from support.cli import run
 from support.kvikio import build_stand_ins
 from support.npy import chunks, take, values
 
-from shardpipes.device.gds import driver, gds_status, on_device
+from shardpipes import DataError, PipeError, UsageError, gds_status
+from shardpipes.device.gds import driver, on_device
 from shardpipes.device.gds.plan import ReadPlan
-from shardpipes.errors import DataError, PipeError, UsageError
+from shardpipes.extend import Files, Spans
 from shardpipes.formats.npy import open_npy
-from shardpipes.storage import Files, Spans, list_files
+from shardpipes.storage import list_files
 
 
 @pytest.fixture(scope="module")

@@ -4,16 +4,16 @@ import struct
 import numpy as np
 import pytest
 import torch
-from support.peer_answers import answers, check, everything, sha256, shards_of, take, unpack_beton
+from support.internals import kinds, set_limits
+from support.peer_answers import answers, check, sha256, unpack_beton
 from support.peer_writers import beton_sample, make_beton
+from support.reading import batch_of, identity, shards_of, take
 
 from shardpipes import DataError
-from shardpipes.core import tables as rows
-from shardpipes.formats.beton import open_beton
 
 
 def opened(*paths):
-    return open_beton(shards_of(*paths))
+    return shards_of(*paths).read_beton()
 
 
 def patch(path, offset, data):
@@ -39,8 +39,8 @@ def test_values_are_those_that_ffcv_reads(name, tmp_path):
 
 def test_fixed_sizes_batch_as_tensors(tmp_path):
     dataset = opened(unpack_beton("beton_raw", tmp_path))
-    batch = take(dataset, [7, 299, 0]).stack()
-    assert dataset.columns["image"].spec.kind == "image"
+    batch = batch_of(dataset, [7, 299, 0])
+    assert kinds(dataset)["image"] == "image"
     assert (batch["image"].shape, batch["image"].dtype) == ((3, 72, 96, 3), torch.uint8)
     assert (batch["label"].dtype, batch["score"].dtype) == (torch.int64, torch.float64)
     check(batch["image"][1].numpy(), answers("beton_raw")[299]["image"])
@@ -48,24 +48,24 @@ def test_fixed_sizes_batch_as_tensors(tmp_path):
 
 @pytest.mark.parametrize("scan_bytes", [24 * 7, 1 << 20])
 def test_jpeg_lengths_are_found_among_many_writers_and_files(scan_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "_SCAN_BYTES", scan_bytes)
+    set_limits(monkeypatch, table_scan_bytes=scan_bytes)
     parts = [range(300), range(0), range(300, 301), range(301, 500)]
     dataset = opened(*(make_beton(tmp_path / f"{n}.beton", part) for n, part in enumerate(parts)))
     ids = np.random.default_rng(0).permutation(500).tolist()
-    np.testing.assert_equal(list(take(dataset, ids)), [beton_sample(n) for n in ids])
+    np.testing.assert_equal(take(dataset, ids), [beton_sample(n) for n in ids])
     assert all(sample["image"].flags.writeable for sample in take(dataset, [0, 2]))
-    assert list(take(dataset, [])) == []
+    assert take(dataset, []) == []
 
 
 def test_workers_get_no_table(tmp_path):
     dataset = opened(make_beton(tmp_path / "a.beton", range(5000), page=1 << 16))
-    everything(dataset)
+    list(dataset)
     assert len(pickle.dumps(dataset)) < 5000
 
 
 def test_identity_follows_the_content(tmp_path):
     a, b = (opened(make_beton(tmp_path / name, range(9))) for name in ("a", "b"))
-    assert a.identity == b.identity != opened(make_beton(tmp_path / "c", range(1, 10))).identity
+    assert identity(a) == identity(b) != identity(opened(make_beton(tmp_path / "c", range(1, 10))))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_damage_is_named(offset, data, message, tmp_path):
     path = make_beton(tmp_path / "a.beton", range(20))
     patch(path, offset, data)
     with pytest.raises(DataError, match=f"a.beton.*{message}"):
-        everything(opened(path))
+        list(opened(path))
 
 
 @pytest.mark.parametrize("lost", [1, 24, 24 * 80, 5000])

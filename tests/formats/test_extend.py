@@ -12,11 +12,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from support.cli import main
 from support.servers import file_server
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes import cli, extend
+from shardpipes import extend
 from shardpipes.formats import registry
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hdf5_reader.py"
@@ -80,7 +81,7 @@ def test_hdf5_is_known_to_open_dataset_and_the_commands(data, tmp_path):
     assert len(sp.open_dataset(tmp_path / "plain")) == 90
     dataset = sp.open_dataset(data, fields=["id"], window=sp.Window(2), index_field="at")
     assert {k: v.tolist() for k, v in dataset[89].items()} == {"id": [89, 90], "at": [89, 90]}
-    assert cli.main(["convert", str(data), str(tmp_path / "paged")]) == 0
+    assert main(["convert", str(data), str(tmp_path / "paged")]) == 0
     assert ids_of(sp.list_shards(tmp_path / "paged").read_paged().batch(50)) == list(range(200))
     with pytest.raises(sp.UsageError, match=r"Use read\('hdf5'\) in place of read_npy"):
         sp.list_shards(data).read_npy()

@@ -12,10 +12,10 @@ import pytest
 import torch
 import zstandard
 from PIL import Image
+from support.cli import main
 from support.servers import file_server, s3_options
 
 import shardpipes as sp
-from shardpipes.cli import main
 from shardpipes.formats.jsonl import index, lines
 from shardpipes.testing import check_laws
 

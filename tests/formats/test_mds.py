@@ -9,21 +9,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.peer_answers import FILES, answers, check, everything, shards_of, take
+from support.internals import dataset_of, kinds
+from support.peer_answers import FILES, answers, check
 from support.peer_writers import compress, make_mds, numbered_mds
+from support.reading import batch_of, identity, shards_of, take
 
-from shardpipes import DataError
-from shardpipes.errors import UsageError
-from shardpipes.formats.mds import expand, open_mds
-from shardpipes.storage import list_files
+from shardpipes import DataError, UsageError
 
 CODECS = ["br", "bz2", "gz", "snappy", "zstd:7"]
 
 
 def opened(folder, *fields, cache=None, **options):
-    storage = {"cache_dir": cache or folder.parent / "cache"}
-    (index,) = list_files(folder / "index.json", storage=storage)
-    return open_mds(expand(index), fields or None, **options)
+    shards = shards_of(folder / "index.json", cache_dir=cache or folder.parent / "cache")
+    return shards.read_mds(fields or None, **options)
 
 
 def edit_index(folder, change):
@@ -34,7 +32,7 @@ def edit_index(folder, change):
 
 def value_of(tmp_path, encoding, data, size=None, **options):
     folder = make_mds(tmp_path / "data", {"x": (encoding, size)}, [[(data,)]])
-    return everything(opened(folder, **options))[0]["x"]
+    return opened(folder, **options).peek()["x"]
 
 
 def pil(image):
@@ -61,12 +59,12 @@ def test_values_are_those_that_streaming_reads(name, tmp_path):
             elif isinstance(value, np.ndarray):
                 assert value.flags.writeable
             check(value, expected[number][field])
-    assert [f for f, column in dataset.columns.items() if column.spec.kind] == ["jpg", "pil", "png"]
+    assert [field for field, kind in kinds(dataset).items() if kind] == ["jpg", "pil", "png"]
     assert sorted(folder.iterdir()) == before
 
 
 def test_fixed_sizes_batch_as_tensors(tmp_path):
-    batch = take(opened(FILES / "mds_plain/data", cache=tmp_path), [39, 0, 20]).stack()
+    batch = batch_of(opened(FILES / "mds_plain/data", cache=tmp_path), [39, 0, 20])
     assert batch["nd_fixed"].shape == (3, 2, 3)
     dtypes = [batch[name].dtype for name in ("id", "f16", "u8")]
     assert dtypes == [torch.int64, torch.float16, torch.uint8]
@@ -131,15 +129,15 @@ def test_an_unreadable_column_is_refused_by_name_unless_left_out(encoding, tmp_p
     folder = make_mds(tmp_path / "data", columns, [[(b"??", b"fine")]])
     with pytest.raises((DataError, UsageError), match=f"'odd' .*({encoding}|pickles)"):
         opened(folder)
-    assert everything(opened(folder, "text")) == [{"text": "fine"}]
+    assert list(opened(folder, "text")) == [{"text": "fine"}]
 
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_compressed_shards(codec, tmp_path):
     folder = numbered_mds(tmp_path / "data", [5, 0, 9], compression=codec, hashes=["sha384"])
     dataset = opened(folder)
-    assert dataset.block == 9
-    assert everything(dataset) == [{"id": n, "text": f"text {n}"} for n in range(14)]
+    assert dataset_of(dataset).block == 9
+    assert list(dataset) == [{"id": n, "text": f"text {n}"} for n in range(14)]
     assert len(list(folder.iterdir())) == 4
 
 
@@ -152,7 +150,7 @@ def test_a_shard_must_unpack_to_its_stated_size(codec, fault, tmp_path):
     path.write_bytes(bomb if fault == "bomb" else path.read_bytes()[:-20])
     edit_index(folder, lambda shards: shards[0]["zip_data"].update(bytes=path.stat().st_size))
     with pytest.raises(DataError, match=f"{path.name} cannot be decompressed"):
-        everything(opened(folder))
+        list(opened(folder))
 
 
 def test_a_compressed_shard_must_have_its_hash(tmp_path):
@@ -160,25 +158,26 @@ def test_a_compressed_shard_must_have_its_hash(tmp_path):
     (path,) = folder.glob("shard.*")
     path.write_bytes(path.read_bytes().replace(b"text", b"next"))
     with pytest.raises(DataError, match="sha1 differs"):
-        everything(opened(folder))
+        list(opened(folder))
 
 
 def test_shards_that_streaming_has_unpacked_give_the_same_dataset(tmp_path):
     folder = numbered_mds(tmp_path / "data", [3, 4], compression="gz")
     packed = opened(folder)
-    expected = everything(packed)
+    expected = list(packed)
     shutil.copy(numbered_mds(tmp_path / "plain", [3, 4]) / "shard.00001.mds", folder)
     with pytest.raises(UsageError, match="both compressed and plain"):
-        open_mds(shards_of(*sorted(folder.glob("shard.*"))))
+        shards_of(*sorted(folder.glob("shard.*"))).read_mds()
     (folder / "shard.00001.mds.gz").unlink()
     mixed = opened(folder)
-    assert everything(mixed) == expected
-    assert (mixed.identity, mixed.block) == (packed.identity, packed.block)
+    assert list(mixed) == expected
+    assert identity(mixed) == identity(packed)
+    assert dataset_of(mixed).block == dataset_of(packed).block
 
 
 def test_a_merged_index_and_a_subset_of_shards(tmp_path):
     part = numbered_mds(tmp_path / "data/part/0", [2, 3])
-    assert [s["id"] for s in everything(open_mds(shards_of(part / "shard.00001.mds")))] == [2, 3, 4]
+    assert [s["id"] for s in list(shards_of(part / "shard.00001.mds").read_mds())] == [2, 3, 4]
     (part / "index.json").rename(tmp_path / "data/index.json")
 
     def prefix(shards):
@@ -186,10 +185,10 @@ def test_a_merged_index_and_a_subset_of_shards(tmp_path):
             shard["raw_data"]["basename"] = "part/0/" + shard["raw_data"]["basename"]
 
     edit_index(tmp_path / "data", prefix)
-    assert [sample["id"] for sample in everything(opened(tmp_path / "data"))] == [0, 1, 2, 3, 4]
+    assert [sample["id"] for sample in list(opened(tmp_path / "data"))] == [0, 1, 2, 3, 4]
     (tmp_path / "data/index.json").unlink()
     with pytest.raises(UsageError, match=r"listed by no index\.json"):
-        open_mds(shards_of(part / "shard.00001.mds"))
+        shards_of(part / "shard.00001.mds").read_mds()
 
 
 def test_only_the_shards_that_are_read_are_opened(tmp_path):
@@ -197,7 +196,7 @@ def test_only_the_shards_that_are_read_are_opened(tmp_path):
     dataset = opened(folder)
     for number in (0, 1, 3, 4):
         (folder / f"shard.{number:05d}.mds").unlink()
-    assert take(dataset, [5, 4]).stack()["id"].tolist() == [5, 4]
+    assert batch_of(dataset, [5, 4])["id"].tolist() == [5, 4]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +219,7 @@ def test_a_bad_index_is_named(change, message, tmp_path):
     (tmp_path / "secret").write_bytes(bytes(99))
     edit_index(folder, lambda shards: shards[0].update(change))
     with pytest.raises(DataError, match=message):
-        everything(opened(folder))
+        list(opened(folder))
 
 
 def test_refusals_before_anything_is_unpacked(tmp_path):
@@ -244,4 +243,4 @@ def test_offsets_and_lengths_must_add_up(offset, tmp_path):
     data[offset] ^= 1
     path.write_bytes(data)
     with pytest.raises(DataError, match=r"shard\.00000\.mds, sample 0: .* do not add up"):
-        everything(opened(path.parent))
+        list(opened(path.parent))

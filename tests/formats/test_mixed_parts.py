@@ -9,7 +9,6 @@ from PIL import Image
 from support.peer_writers import make_mds
 
 import shardpipes as sp
-from shardpipes.core.collate import to_array
 
 
 @pytest.mark.parametrize("shape", [(), (2, 3)])
@@ -32,7 +31,7 @@ def test_npy_chunks_of_other_widths_and_byte_orders(dtypes, common, shape, tmp_p
         expected = whole[sample["at"]]
         np.testing.assert_array_equal(sample["data"], expected, strict=bool(shape))
     for batch in (*pipe.batch(4), *pipe.shuffle(100).batch(5)):
-        data = batch["data"] if common == "U5" else to_array(batch["data"])
+        data = batch["data"] if common == "U5" else batch["data"].numpy()
         np.testing.assert_array_equal(data, whole[batch["at"].numpy()], strict=common != "U5")
 
 

@@ -11,12 +11,11 @@ from support.npy import chunks, take, values
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.core.columns import ArrayColumn
-from shardpipes.errors import DataError, UsageError
+from shardpipes import DataError, UsageError, write_npy
+from shardpipes.extend import ArrayColumn
 from shardpipes.formats.npy import open_npy
 from shardpipes.storage import File, list_files
 from shardpipes.storage.reads import ReadFile
-from shardpipes.writing.npy import write_npy
 
 
 def opened(path, **options):

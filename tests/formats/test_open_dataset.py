@@ -9,10 +9,7 @@ from support.peer_answers import FILES, answers, unpack_beton
 from support.servers import file_server
 from torch.utils.data import DataLoader, DistributedSampler
 
-from shardpipes.core.window import Window
-from shardpipes.errors import UsageError
-from shardpipes.map_style import open_dataset
-from shardpipes.writing.paged import write_paged
+from shardpipes import UsageError, Window, open_dataset, write_paged
 
 X, Y = values((10, 4)), np.arange(10)
 

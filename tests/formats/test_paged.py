@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xxhash
-from support.paged import flip, opened, plain, read, samples, shard_paths, take
+from support.internals import dataset_of
+from support.paged import MANIFEST, flip, opened, plain, read, samples, shard_paths, take
 from support.servers import file_server
 
+import shardpipes as sp
 from shardpipes import DataError
-from shardpipes.core.dataset import Column
-from shardpipes.formats.paged import MANIFEST, open_paged, pages
+from shardpipes.extend import Column
+from shardpipes.formats.paged import pages
 from shardpipes.formats.paged.document import seal
-from shardpipes.formats.registry import find_shards
 from shardpipes.writing import write_paged
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "paged-v1"
@@ -237,6 +238,6 @@ def test_over_http_little_more_is_fetched_than_is_read(tmp_path):
     ids = [*range(20, 70), *range(420, 470)]
     with file_server(tmp_path) as server:
         storage = {"cache_dir": tmp_path / "cache"}
-        lazy = take(open_paged(find_shards(f"{server.url}/data", storage=storage)), ids)
+        lazy = take(dataset_of(sp.list_shards(f"{server.url}/data", **storage).read_paged()), ids)
         assert list(lazy) == [items[i] for i in ids]
         assert server.fetched(".pages") < 1.15 * 20_000 * len(ids)

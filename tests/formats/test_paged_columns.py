@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
+from support.internals import set_limits
 from support.paged import opened, take
 
 import shardpipes as sp
-from shardpipes.formats.paged import columns
 
 
 @pytest.mark.parametrize("large", [False, True])
 def test_lengths_count_the_first_axis(tmp_path, monkeypatch, large):
-    monkeypatch.setattr(columns, "_SMALL_FIELD", 0 if large else 1 << 30)
+    set_limits(monkeypatch, paged_small_field=0 if large else 1 << 30)
     items = [
         {
             "ids": np.ones(n % 9, np.uint16),
@@ -31,8 +31,7 @@ def test_lengths_count_the_first_axis(tmp_path, monkeypatch, large):
 
 
 def test_a_large_field_gives_lengths_from_its_index_and_checks_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(columns, "_SMALL_FIELD", 0)
-    monkeypatch.setattr(columns, "_EXAMPLES", 8)
+    set_limits(monkeypatch, paged_small_field=0, paged_examples=8)
     items = [{"x": np.ones((2, 3) if n == 501 else n % 9)} for n in range(1000)]
     sp.write_paged(items, tmp_path)
     dataset = opened(tmp_path)

@@ -5,7 +5,7 @@ import pytest
 from support.servers import file_server, s3_options
 
 import shardpipes as sp
-from shardpipes.errors import DataError
+from shardpipes import DataError
 from shardpipes.testing import check_laws
 
 DTYPES = ["f4", "f4", "f4", "i8", "u1", "?", "f2", "i2", "f8", "c8", "c16"]

@@ -15,13 +15,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from support.cli import main
+from support.internals import set_limits
 from support.servers import file_server, s3_options
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.cli import main
-from shardpipes.errors import DataError, UsageError
-from shardpipes.formats.arrow import groups, panels, parquet
+from shardpipes import DataError, UsageError
 from shardpipes.testing import check_laws
 
 ROWS = 60
@@ -129,9 +129,7 @@ def test_the_laws_hold(tmp_path, name):
 
 
 def test_a_row_group_is_unpacked_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_PIECE_BYTES", 100)
-    monkeypatch.setattr(panels, "_BLOCK_ROWS", 4)
-    monkeypatch.setattr(groups, "_LARGE_BYTES", 0)
+    set_limits(monkeypatch, parquet_piece_bytes=100, parquet_block_rows=4, parquet_large_bytes=0)
     WRITERS["snappy.parquet"](every_type(), tmp_path / "a.parquet")
     assert_gives(read(tmp_path / "a.parquet"), every_type())
 

@@ -1,6 +1,7 @@
 """What holds for tar files however they are read: scanned, through an index, or streamed."""
 
 import bz2
+import gc
 import gzip
 import io
 import lzma
@@ -8,13 +9,12 @@ import pickle
 import tarfile
 
 import pytest
-from support.peer_answers import FILES, answers, check, everything, shards_of, take
+from support.internals import kinds
+from support.peer_answers import FILES, answers, check
 from support.peer_writers import compress, make_tar, numbered, tar_bytes
+from support.reading import batch_of, is_indexed, shards_of, take, why_streamed
 
-from shardpipes import DataError, Shard
-from shardpipes.core.dataset import Streamed
-from shardpipes.errors import UsageError
-from shardpipes.formats.tar import index_tar, open_tar
+from shardpipes import DataError, Shard, UsageError, index_tar
 
 FORMATS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}
 
@@ -24,8 +24,8 @@ def read(request):
     def read(path, fields=None, **options):
         if request.param == "indexed":
             index_tar(path, **options)
-        opened = open_tar(shards_of(path), fields, index=request.param != "streamed", **options)
-        return everything(pickle.loads(pickle.dumps(opened)))
+        opened = shards_of(path).read_tar(fields, index=request.param != "streamed", **options)
+        return list(pickle.loads(pickle.dumps(opened)))
 
     return read
 
@@ -47,9 +47,9 @@ def with_checksum(header, signed=False):
 @pytest.mark.parametrize("index", ["auto", False])
 @pytest.mark.parametrize("name", sorted(path.name for path in FILES.glob("wds_*")))
 def test_values_are_those_that_webdataset_reads(name, index):
-    opened = open_tar(shards_of(*sorted((FILES / name).glob("*.tar*"))), index=index)
-    assert isinstance(opened, Streamed) == (not index or name == "wds_gz")
-    for sample, answer in zip(everything(opened), answers(name), strict=True):
+    opened = shards_of(*sorted((FILES / name).glob("*.tar*"))).read_tar(index=index)
+    assert is_indexed(opened) == (bool(index) and name != "wds_gz")
+    for sample, answer in zip(list(opened), answers(name), strict=True):
         assert sample.pop("__key__") == answer["key"]
         assert sample.keys() == answer["raw"].keys()
         for field, value in sample.items():
@@ -107,22 +107,22 @@ def test_fields_and_optional_members(read, tmp_path):
 def test_a_field_that_only_some_shards_have(tmp_path):
     members = [[("a.jpg", b"1")], [], [("b.seg.png", b"2"), ("b.jpg", b"3")]]
     paths = [make_tar(tmp_path / f"{n}.tar", each) for n, each in enumerate(members)]
-    dataset = open_tar(shards_of(*paths))
-    assert [column.spec.kind for column in dataset.columns.values()] == ["", "jpg", "png"]
-    assert take(dataset, [1, 0]).stack()["seg.png"] == [b"2", None]
-    assert take(dataset, [0]).stack() == {"__key__": ["a"], "jpg": [b"1"]}
-    assert list(take(dataset, [])) == []
+    dataset = shards_of(*paths).read_tar()
+    assert list(kinds(dataset).values()) == ["", "jpg", "png"]
+    assert batch_of(dataset, [1, 0])["seg.png"] == [b"2", None]
+    assert batch_of(dataset, [0]) == {"__key__": ["a"], "jpg": [b"1"]}
+    assert take(dataset, []) == []
 
 
 def test_scattered_members_are_grouped_by_an_index_and_refused_by_a_stream(tmp_path):
     members = [("a.jpg", b"1"), ("b.jpg", b"2"), ("a.txt", b"3"), ("b.txt", b"4")]
     shards = shards_of(make_tar(tmp_path / "a.tar", members))
-    assert everything(open_tar(shards)) == [
+    assert list(shards.read_tar()) == [
         {"__key__": "a", "jpg": b"1", "txt": b"3"},
         {"__key__": "b", "jpg": b"2", "txt": b"4"},
     ]
     with pytest.raises(DataError, match=r"'a' are not adjacent.*shardpipes index"):
-        everything(open_tar(shards, index=False))
+        list(shards.read_tar(index=False))
 
 
 def test_a_whole_sample_may_reuse_a_key(read, tmp_path):
@@ -147,8 +147,8 @@ def test_a_cut_is_an_error(read, length, tmp_path):
 
 def test_a_stream_holds_back_the_sample_at_a_cut(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes(numbered(range(2)))[:3072])
-    streamed = open_tar(shards_of(tmp_path / "a.tar"), index=False)
-    samples = streamed.read(streamed.shards[0])
+    streamed = shards_of(tmp_path / "a.tar").read_tar(index=False)
+    samples = iter(streamed)
     assert next(samples)["txt"] == b"text 0"
     with pytest.raises(DataError, match="cut short"):
         next(samples)
@@ -198,15 +198,15 @@ def test_a_name_may_look_like_compression(read, tmp_path):
 def test_compressed_files_stream_whatever_their_name(name, pack, tmp_path):
     path = tmp_path / name
     path.write_bytes(pack(SOUND[:2000]) + pack(SOUND[2000:]))
-    streamed = open_tar(shards_of(path))
-    assert "is compressed" in streamed.why
-    assert [sample["cls"] for sample in everything(streamed)] == [b"0", b"1", b"2"]
-    for refused in (lambda: open_tar(shards_of(path), index=True), lambda: index_tar(path)):
+    streamed = shards_of(path).read_tar()
+    assert "is compressed" in why_streamed(shards_of(path), format="tar")
+    assert [sample["cls"] for sample in list(streamed)] == [b"0", b"1", b"2"]
+    for refused in (lambda: shards_of(path).read_tar(index=True), lambda: index_tar(path)):
         with pytest.raises(UsageError, match="Decompress it"):
             refused()
     path.write_bytes(pack(SOUND)[:-12])
     with pytest.raises(DataError, match="cut short"):
-        everything(open_tar(shards_of(path)))
+        list(shards_of(path).read_tar())
 
 
 class Trickle(io.RawIOBase):
@@ -222,15 +222,16 @@ class Trickle(io.RawIOBase):
 def test_a_stream_reads_no_further_than_the_next_header(monkeypatch):
     source = Trickle(SOUND)
     monkeypatch.setattr(Shard, "open", lambda self: source)
-    streamed = open_tar([Shard("pipe:anything", 0)])
-    samples = streamed.read(streamed.shards[0])
+    streamed = shards_of("pipe:anything", allow_commands=True).read_tar()
+    samples = iter(streamed)
     assert next(samples) == {"__key__": "00000", "cls": b"0", "txt": b"text 0"}
     assert source.data.tell() == 2048 + 512
-    samples.close()
+    del samples, streamed
+    gc.collect()
     assert source.closed
 
 
 def test_a_streamed_sample_has_a_limit(tmp_path):
     (tmp_path / "a.tar").write_bytes(with_checksum(SOUND[:124] + b"7" * 11 + SOUND[135:]))
     with pytest.raises(DataError, match="limit of 2147483648 bytes"):
-        everything(open_tar(shards_of(tmp_path / "a.tar"), index=False))
+        list(shards_of(tmp_path / "a.tar").read_tar(index=False))

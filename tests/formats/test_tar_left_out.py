@@ -7,11 +7,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support.peer_answers import everything, shards_of
+from support.internals import set_limits
 from support.peer_writers import dali_index, make_tar, numbered, tar_bytes
+from support.reading import identity, shards_of
 
 import shardpipes as sp
-from shardpipes.formats.tar import gaps, open_tar
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -112,14 +112,14 @@ def test_many_files_give_few_warnings(tmp_path, caplog):
 
 
 def test_an_index_of_version_1_opens_and_says_what_it_lacks(caplog):
-    old = open_tar(shards_of(GOLDEN / "tar-v1-links/a.tar"))
-    assert [sample.get("cls") for sample in everything(old)] == [b"7", None, None]
+    old = shards_of(GOLDEN / "tar-v1-links/a.tar").read_tar()
+    assert [sample.get("cls") for sample in list(old)] == [b"7", None, None]
     assert "2 missing from the index" in caplog.text and "1 without an extension" in caplog.text
-    assert open_tar(shards_of(GOLDEN / "tar-v2/a.tar")).identity == old.identity
+    assert identity(shards_of(GOLDEN / "tar-v2/a.tar").read_tar()) == identity(old)
 
 
 def test_version_2_is_read_and_written_as_ever(tmp_path, caplog):
-    samples = everything(open_tar(shards_of(GOLDEN / "tar-v2/a.tar")))
+    samples = list(shards_of(GOLDEN / "tar-v2/a.tar").read_tar())
     assert [sample["cls"] for sample in samples] == [b"7"] * 3
     assert "1 without an extension, such as 'README'" in caplog.text
     sp.index_tar(shutil.copy(GOLDEN / "tar-v2/a.tar", tmp_path))
@@ -127,12 +127,12 @@ def test_version_2_is_read_and_written_as_ever(tmp_path, caplog):
     assert index == (GOLDEN / "tar-v2/a.tar.sp.idx").read_bytes()
     (tmp_path / "a.tar.sp.idx").write_bytes(index.replace(b"README", b"README"[::-1]))
     with pytest.raises(sp.DataError, match="left out is damaged"):
-        open_tar(shards_of(tmp_path / "a.tar"))
+        shards_of(tmp_path / "a.tar").read_tar()
 
 
 @pytest.mark.parametrize("extra", [0, 1, 5])
 def test_gaps_are_found_among_pax_headers(tmp_path, caplog, monkeypatch, extra):
-    monkeypatch.setattr(gaps, "_LOCAL_GAPS", 3)
+    set_limits(monkeypatch, tar_local_gaps=3)
     members = [(f"é{n}.txt", b"x") for n in range(20)]  # each name needs a PAX header
     for n in range(extra):
         members.insert(3 * n + 2, link(f"l{n}.txt", "é0.txt"))

@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
+from support.cli import main
+from support.internals import set_limits
 from support.tokens import documents_of, write_llmc, write_megatron
 
 import shardpipes as sp
-from shardpipes.cli import main
-from shardpipes.formats.tokens import markers
 from shardpipes.testing import check_laws
 
 LENGTHS = [3, 0, 5, 1, 4, 2]
@@ -55,7 +55,7 @@ def test_flat_files_give_tokens_without_their_headers(dtype, tmp_path):
 
 
 def test_a_token_marks_documents(tmp_path, monkeypatch):
-    monkeypatch.setattr(markers, "_SCAN_BYTES", 4)
+    set_limits(monkeypatch, token_scan_bytes=4)
     write_llmc(tmp_path / "a.bin", np.array([0, 1, 2, 0, 0, 3], "uint16"))
     write_llmc(tmp_path / "b.bin", np.array([], "uint16"))
     write_llmc(tmp_path / "c.bin", np.array([4, 0], "uint16"))

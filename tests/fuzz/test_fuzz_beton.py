@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from support.peer_answers import everything, shards_of
 from support.peer_writers import SCALE, cap_memory, make_beton, mutated, replace
+from support.reading import shards_of
 
 from shardpipes import DataError
-from shardpipes.formats.beton import open_beton
 
 pytestmark = pytest.mark.fuzz
 memory_cap = pytest.fixture(cap_memory, autouse=True)
@@ -27,7 +26,7 @@ def test_damage_gives_samples_or_a_data_error(region, tmp_path):
     for _ in range(60 * SCALE):
         replace(path, mutated(data, rng, np.array(REGIONS[region]) % len(data)))
         try:
-            everything(open_beton(shards_of(path)))
+            list(shards_of(path).read_beton())
         except DataError as error:
             assert "a.beton" in str(error)
             refused += 1

@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 from support.photos import photo, saved
 
-from shardpipes.codecs import FullImage, Jpeg, RandomResizedCrop, Resize, decoder_for
+from shardpipes import DataError, FullImage, Jpeg, RandomResizedCrop, Resize
+from shardpipes.codecs import decoder_for
 from shardpipes.codecs.image.geometry import Box
 from shardpipes.codecs.image.jpeg.crop import excerpt
 from shardpipes.codecs.image.jpeg.layout import layout_of
-from shardpipes.errors import DataError
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore")]
 

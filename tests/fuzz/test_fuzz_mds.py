@@ -4,13 +4,12 @@ import struct
 
 import numpy as np
 import pytest
-from support.peer_answers import FILES, everything
+from support.peer_answers import FILES
 from support.peer_writers import SCALE, cap_memory, mutated, numbered_mds, replace
+from support.reading import shards_of
 
 from shardpipes import DataError, PipeError
-from shardpipes.formats.mds import expand, open_mds
 from shardpipes.formats.mds.encodings import encoding_named
-from shardpipes.storage import list_files
 
 pytestmark = pytest.mark.fuzz
 memory_cap = pytest.fixture(cap_memory, autouse=True)
@@ -21,8 +20,7 @@ ODD = [None, -1, 0, 1, 1 << 31, 1 << 70, 0.5, True, "", "..", "\0", "\ud800", "g
 def read(folder, errors=DataError):
     """The samples, or None if the dataset is refused."""
     with contextlib.suppress(errors):
-        (index,) = list_files(folder / "index.json", storage={"cache_dir": folder / "cache"})
-        return everything(open_mds(expand(index)))
+        return list(shards_of(folder / "index.json", cache_dir=folder / "cache").read_mds())
 
 
 def slots(node):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.npy import take, values
 
-from shardpipes.errors import DataError
+from shardpipes import DataError
 from shardpipes.formats.npy import open_npy
 from shardpipes.storage import list_files
 

@@ -13,11 +13,11 @@ import psutil
 import pytest
 import torch
 import xxhash
-from support.paged import contents, flip, opened, plain, read, shard_paths, take
+from support.paged import MANIFEST, contents, flip, opened, plain, read, shard_paths, take
 
 from shardpipes import DataError
-from shardpipes.core.dataset import Column
-from shardpipes.formats.paged import MAGIC, MANIFEST
+from shardpipes.extend import Column
+from shardpipes.formats.paged import MAGIC
 from shardpipes.formats.paged.document import seal
 from shardpipes.writing import verify, write_paged
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipes as sp
-from shardpipes.errors import PipeError
+from shardpipes import PipeError
 from shardpipes.formats.arrow.pages import value_ranges
 from shardpipes.storage.file import MemoryFile
 

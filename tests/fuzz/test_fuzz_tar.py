@@ -4,7 +4,6 @@ import tarfile
 
 import numpy as np
 import pytest
-from support.peer_answers import everything, shards_of
 from support.peer_writers import (
     SCALE,
     cap_memory,
@@ -14,9 +13,9 @@ from support.peer_writers import (
     replace,
     tar_bytes,
 )
+from support.reading import shards_of
 
-from shardpipes import DataError
-from shardpipes.formats.tar import index_tar, open_tar
+from shardpipes import DataError, index_tar
 
 pytestmark = pytest.mark.fuzz
 memory_cap = pytest.fixture(cap_memory, autouse=True)
@@ -27,7 +26,7 @@ MEMBERS = [*numbered(range(2)), ("d" * 90 + "/" + "é" * 30 + ".txt", b"long")]
 def read(path, **options):
     """The samples, or None if the file is refused."""
     with contextlib.suppress(DataError):
-        return everything(open_tar(shards_of(path), **options))
+        return list(shards_of(path).read_tar(**options))
 
 
 def headers_of(data):

@@ -210,10 +210,8 @@ def test_a_full_buffer_is_a_uniform_permutation():
 
 
 def test_a_huge_shuffle_is_a_permutation_in_little_memory():
-    from shardpipes._util.randomness import permutation
-
     size = (1 << 20) + 12345
-    order = permutation(size, 7)(np.arange(size))
+    order = sp.from_iterable(np.arange(size)).shuffle(size, seed=7).batch(size).peek().numpy()
     assert np.array_equal(np.sort(order), np.arange(size))
     assert abs(np.corrcoef(order, np.arange(size))[0, 1]) < 0.01
     assert len(set(sp.from_iterable(range(10**11)).shuffle(10**11).take(100))) == 100

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from support.chains import epoch_of, run
+from support.internals import set_limits
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes._util import background
 from shardpipes.extend import ArrayColumn, Column, Dataset, FieldSpec, Files, Format, Spans
 
 
@@ -31,7 +31,7 @@ def test_the_length_is_true_when_the_loader_batches(pipe, drop_last):
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("kept", [False, True])
 def test_leaving_an_epoch_while_a_batch_is_slow_does_not_hang_the_next(kept, monkeypatch):
-    monkeypatch.setattr(background, "JOIN_TIMEOUT", 0.01)
+    set_limits(monkeypatch, join_timeout=0.01)
     go_on = multiprocessing.get_context("fork").Event()
     pipe = numbers().map(lambda x: x if x != 1 or go_on.wait() else None)
     loader = pipe.loader(2, device="cpu", multiprocessing_context="fork")

@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.peer_answers import everything, shards_of
+from support.internals import set_limits
+from support.reading import is_indexed, shards_of
 
-from shardpipes.codecs.extensions import decoder_for
-from shardpipes.formats.beton import open_beton
-from shardpipes.formats.mds import open_mds
-from shardpipes.formats.registry import find_shards
-from shardpipes.formats.tar import catalog, open_tar
-from shardpipes.writing.tar import write_tar
+import shardpipes as sp
+from shardpipes import write_tar
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(600)]
 
@@ -76,9 +73,7 @@ def test_ffcv(mode, tmp_path):
     Compiler.set_enabled(False)
     pipelines = {name: [field.get_decoder_class()()] for name, field in schema.items()}
     loader = Loader(path, 1, num_workers=1, pipelines=pipelines | {"blob": None})
-    for ours, theirs, row in zip(
-        everything(open_beton(shards_of(path))), loader, rows, strict=True
-    ):
+    for ours, theirs, row in zip(list(shards_of(path).read_beton()), loader, rows, strict=True):
         image, label, second, score, meta, array, tensor = (value[0] for value in theirs)
         for name, expected in (("image", image), ("second", second)):
             tolerance = 10 if isinstance(ours[name], bytes) else 0  # FFCV uses the fast DCT
@@ -138,9 +133,9 @@ def test_streaming(compression, tmp_path):
     readers = [reader_from_json(f"{tmp_path}/theirs", None, entry) for entry in entries]
     expected = [reader[n] for reader in readers for n in range(len(reader))]
 
-    shards = find_shards(tmp_path / "ours", storage={"cache_dir": tmp_path / "cache"})
+    shards = sp.list_shards(tmp_path / "ours", cache_dir=tmp_path / "cache")
     assert len(shards) > 2 and len(expected) == 60
-    for ours, theirs in zip(everything(open_mds(shards, allow_pickle=True)), expected, strict=True):
+    for ours, theirs in zip(list(shards.read_mds(allow_pickle=True)), expected, strict=True):
         assert ours.keys() == theirs.keys()
         for name, value in ours.items():
             as_plain = pixels if any(k in name for k in ("pil", "jpeg", "png")) else lambda v: v
@@ -177,26 +172,26 @@ def test_webdataset(route, tmp_path, monkeypatch):
         with webdataset.ShardWriter(pattern, maxcount=20, verbose=0) as writer:
             for n in range(50):
                 writer.write(wds_row(n))
-    shards = find_shards(tmp_path)
+    shards = sp.list_shards(tmp_path)
     if route == "dali":
         from wds2idx import IndexCreator
 
-        monkeypatch.setattr(catalog, "_SCAN_BUDGET", 0)
+        set_limits(monkeypatch, tar_scan_budget=0)
         for shard in shards:
             with IndexCreator(shard.path, shard.path.removesuffix("tar") + "idx", False) as creator:
                 creator.create_index()
-    opened = open_tar(shards, index=route != "streamed" and "auto")
-    assert hasattr(opened, "why") == (route in ("streamed", "gzipped"))
-    samples = everything(opened)
+    opened = shards.read_tar(index=route != "streamed" and "auto")
+    assert is_indexed(opened) == (route not in ("streamed", "gzipped"))
+    samples = list(opened)
 
     def theirs():
         return webdataset.WebDataset([shard.path for shard in shards], shardshuffle=False)
 
     assert len(samples) == 50
     assert samples == [without_source(sample) for sample in theirs()]
-    for ours, expected in zip(samples, theirs().decode("rgb8"), strict=True):
+    for ours, expected in zip(opened.decode(), theirs().decode("rgb8"), strict=True):
         for name in ours.keys() - {"__key__"}:
-            value = decoder_for(name)(ours[name])
+            value = ours[name]
             if isinstance(value, torch.Tensor):
                 value = value.permute(1, 2, 0).numpy()
             np.testing.assert_equal(value, expected[name], name)

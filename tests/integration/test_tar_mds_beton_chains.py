@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from support.internals import set_limits
 from support.peer_answers import FILES, answers, stored_array, unpack_beton
 from support.peer_writers import dali_index, make_beton, make_tar, numbered, numbered_mds, tar_bytes
 from support.servers import file_server
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.formats.tar import catalog
 
 PARTS = [range(7), range(7, 7), range(7, 50), range(50, 61)]
 
@@ -184,7 +184,7 @@ def test_a_command_streams_and_its_failure_surfaces(tmp_path):
 
 @pytest.mark.parametrize("reader", ["read_tar", "read_mds"])
 def test_more_shards_than_descriptors(reader, tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "_SCAN_BUDGET", 0)
+    set_limits(monkeypatch, tar_scan_budget=0)
     if reader == "read_mds":
         numbered_mds(tmp_path, [1] * 400)
     else:

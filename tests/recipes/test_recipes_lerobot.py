@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from support import robots
+from support.cli import main
 from support.hub import TOKEN, Hub
 from support.recipes import assert_same, joined
 from support.robots import FRONT, LENGTHS, SIZES, STILL, TASKS, WRIST, edit_json, edit_table
@@ -15,7 +16,6 @@ from support.servers import file_server
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.cli import main
 from shardpipes.codecs.video import track
 from shardpipes.recipes import lerobot
 from shardpipes.testing import check_laws

@@ -13,9 +13,9 @@ import pytest
 import torch
 from PIL import Image
 from support.chains import assert_resumes_everywhere, epoch_of, run
+from support.cli import main
 
 import shardpipes as sp
-from shardpipes.cli import main
 
 COUNT = 1000
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from PIL import Image
 from support.chains import epoch_of, flat, run
+from support.internals import set_limits
 
 import shardpipes as sp
 from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
-from shardpipes.stages import where
 from shardpipes.testing import check_laws
 
 COUNT = 640
@@ -113,8 +113,7 @@ def test_a_long_column_is_read_right_across_shards(tmp_path):
     ],
 )
 def test_where_takes_long_columns_in_parts_unless_rows_are_compared(monkeypatch, data, fn, longest):
-    monkeypatch.setattr(where, "_WHOLE", 100)
-    monkeypatch.setattr(where, "_PART", 64)
+    set_limits(monkeypatch, where_whole=100, where_part=64)
     sizes = []
     pipe = data.where(lambda c: sizes.append(len(c["x"])) or fn(c["x"]), fields=["x"])
     assert xs(pipe) == np.flatnonzero(fn(np.arange(COUNT))).tolist() and max(sizes) == longest

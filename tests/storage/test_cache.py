@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from support.servers import file_server
 
-from shardpipes.errors import PipeError
+from shardpipes import PipeError
 from shardpipes.storage import list_files
 from shardpipes.storage.derived import derived_file
 from shardpipes.storage.remote.transfers import _THREADS

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from support.cli import main
 from support.hub import TOKEN, Hub
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.cli import main
 from shardpipes.recipes import hub_images
 from shardpipes.storage.remote import link
 

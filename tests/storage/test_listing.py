@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shardpipes.errors import DataError, UsageError
+from shardpipes import DataError, UsageError
 from shardpipes.storage import list_files
 from shardpipes.storage.folder import open_folder
 from shardpipes.storage.names import check_name, join_url, redact, split_url

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import shardpipes as sp
-from shardpipes.storage import Files, Spans, held, mapped, mounts, watch
+from shardpipes.extend import Files, Spans
+from shardpipes.storage import held, mapped, mounts, watch
 from shardpipes.storage.shard import open_file
 
 X = np.random.default_rng(0).integers(0, 256, (400, 1500), np.uint8)

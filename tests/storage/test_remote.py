@@ -16,7 +16,7 @@ from urllib.parse import unquote
 import pytest
 from support.servers import FileHandler, file_server, proxy, secured
 
-from shardpipes.errors import DataError, PipeError, UsageError
+from shardpipes import DataError, PipeError, UsageError
 from shardpipes.storage import list_files
 from shardpipes.storage.folder import open_folder
 from shardpipes.storage.remote import retry

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.servers import S3_KEYS, proxy, s3_options, seaweedfs
 
-from shardpipes.errors import DataError, UsageError
+from shardpipes import DataError, UsageError
 from shardpipes.storage import list_files
 from shardpipes.storage.folder import open_folder
 from shardpipes.storage.shard import open_file, sibling

@@ -4,14 +4,16 @@ import contextlib
 import io
 import shlex
 from collections import namedtuple
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 import shardpipes as sp
-from shardpipes.cli import main
 
+(_script,) = entry_points(group="console_scripts", name="shardpipes")
+main = _script.load()
 Result = namedtuple("Result", "code out err")
 
 

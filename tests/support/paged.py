@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import torch
 
-from shardpipes.core.collate import to_array
-from shardpipes.formats.paged import open_paged
-from shardpipes.formats.registry import find_shards
+import shardpipes as sp
+from support.internals import dataset_of
+
+MANIFEST = "paged-manifest.json"
+UNFINISHED = "paged-unfinished.json"
 
 
 def sample(index):
@@ -25,7 +28,7 @@ def samples(count, first=0):
 
 
 def opened(source):
-    return open_paged(find_shards(source))
+    return dataset_of(sp.list_shards(source).read_paged())
 
 
 def take(dataset, ids):
@@ -34,14 +37,13 @@ def take(dataset, ids):
 
 
 def read(source):
-    dataset = opened(source)
-    return list(take(dataset, range(len(dataset))))
+    return list(sp.open_dataset(source, format="paged"))
 
 
 def plain(value):
     """`value` in a form that `==` compares in full, types included."""
     if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:  # as readers give it
-        value = to_array(value)
+        value = value.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     if isinstance(value, np.ndarray):
         return value.dtype.name, value.shape, value.tobytes()
     if isinstance(value, dict):

@@ -7,9 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from shardpipes.core.dataset import Streamed
-from shardpipes.storage import list_files
-
 FILES = Path(__file__).parents[1] / "peer_files"
 
 
@@ -41,19 +38,3 @@ def check(value, answer):
         assert sha256(value.tobytes()) == answer["sha256"]
     else:
         assert value == answer["value"] and type(value) is type(answer["value"])
-
-
-def take(dataset, ids=None):
-    ids = np.arange(len(dataset)) if ids is None else np.asarray(ids, np.int64)
-    return dataset.take(ids, ids.astype(np.uint64))
-
-
-def everything(opened):
-    """All the samples of a Dataset or of Streamed shards."""
-    if isinstance(opened, Streamed):
-        return [sample for shard in opened.shards for sample in opened.read(shard)]
-    return list(take(opened))
-
-
-def shards_of(*paths):
-    return list_files([str(path) for path in paths])

@@ -6,11 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
-from support.paged import contents, flip, opened, plain, read, samples, shard_paths, take
+from support.paged import MANIFEST, contents, flip, opened, plain, read, samples, shard_paths, take
 
-from shardpipes import DataError
-from shardpipes.errors import UsageError
-from shardpipes.formats.paged import MANIFEST
+from shardpipes import DataError, UsageError
 from shardpipes.writing import info, repair, verify, write_paged
 
 ITEMS = samples(600)

@@ -8,17 +8,16 @@ import pytest
 import torch
 import webdataset
 from PIL import Image
-from support.peer_answers import FILES, everything, shards_of
+from support.internals import set_limits
+from support.peer_answers import FILES
+from support.reading import shards_of
 
 import shardpipes as sp
-from shardpipes import DataError
-from shardpipes.errors import UsageError
-from shardpipes.formats.tar import catalog, open_tar
-from shardpipes.writing.tar import write_tar
+from shardpipes import DataError, UsageError, write_tar
 
 
 def read(folder):
-    return everything(open_tar(shards_of(*sorted(folder.glob("*.tar")))))
+    return list(shards_of(*sorted(folder.glob("*.tar"))).read_tar())
 
 
 def files(folder):
@@ -32,8 +31,8 @@ def counted(count):
 def test_a_copy_has_the_same_samples_and_its_indexes(tmp_path, monkeypatch):
     samples = read(FILES / "wds_plain")
     assert write_tar(iter(samples), tmp_path, shard_bytes=60_000) == 25
-    monkeypatch.setattr(catalog, "_SCAN_BUDGET", 0)
-    assert len(open_tar(shards_of(*tmp_path.glob("*.tar")))) == 25
+    set_limits(monkeypatch, tar_scan_budget=0)
+    assert len(shards_of(*tmp_path.glob("*.tar")).read_tar()) == 25
     assert read(tmp_path) == samples
     assert len(files(tmp_path)) == 6
 

@@ -13,13 +13,12 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import unfinished
-from support.paged import contents, opened, plain, read, samples, shard_paths
+from support.paged import MANIFEST, contents, opened, plain, read, samples, shard_paths
 from support.servers import s3_options, seaweedfs
 
 import shardpipes as sp
+from shardpipes import UsageError
 from shardpipes.core.columns import Arrays
-from shardpipes.errors import UsageError
-from shardpipes.formats.paged import MANIFEST
 from shardpipes.storage.folder import open_folder
 from shardpipes.writing import info, repair, verify
 

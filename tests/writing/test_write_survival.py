@@ -15,12 +15,20 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.paged import contents, flip, plain, read, sample, samples, shard_paths
+from support.paged import (
+    MANIFEST,
+    UNFINISHED,
+    contents,
+    flip,
+    plain,
+    read,
+    sample,
+    samples,
+    shard_paths,
+)
 
-from shardpipes import DataError, PipeError
-from shardpipes.errors import UsageError
-from shardpipes.formats.paged import MANIFEST, UNFINISHED, open_paged
-from shardpipes.storage import list_files
+import shardpipes as sp
+from shardpipes import DataError, PipeError, UsageError
 from shardpipes.writing import info, verify, write_paged
 
 FORK = multiprocessing.get_context("fork")
@@ -233,7 +241,7 @@ def test_other_input_or_options_are_refused(tmp_path):
 def open_paged_alone(path, folder):
     copy = folder.parent / f"{folder.name}-alone.pages"
     copy.write_bytes(path.read_bytes())
-    return open_paged(list_files(copy))
+    return sp.list_shards(copy).read_paged()
 
 
 def test_one_changed_array_element_is_noticed(tmp_path):

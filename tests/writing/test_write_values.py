@@ -10,8 +10,7 @@ import torch
 from PIL import Image
 from support.paged import contents, opened, plain, read, samples, take
 
-from shardpipes import DataError, FullImage, from_iterable, open_dataset
-from shardpipes.errors import UsageError
+from shardpipes import DataError, FullImage, UsageError, from_iterable, open_dataset
 from shardpipes.formats.paged.schema import DTYPES
 from shardpipes.writing import info, write_paged
 from shardpipes.writing.inputs import ListSource

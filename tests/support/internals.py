@@ -1,0 +1,37 @@
+"""The one place that knows the inner names which several tests need."""
+
+import importlib
+
+LIMITS = {
+    "dali_budget": "formats.tar.catalog._DALI_BUDGET",
+    "join_timeout": "_util.background.JOIN_TIMEOUT",
+    "paged_examples": "formats.paged.columns._EXAMPLES",
+    "paged_small_field": "formats.paged.columns._SMALL_FIELD",
+    "parquet_block_rows": "formats.arrow.panels._BLOCK_ROWS",
+    "parquet_large_bytes": "formats.arrow.groups._LARGE_BYTES",
+    "parquet_piece_bytes": "formats.arrow.parquet._PIECE_BYTES",
+    "table_scan_bytes": "core.tables._SCAN_BYTES",
+    "tar_file_cost": "formats.tar.catalog._FILE_COST",
+    "tar_local_gaps": "formats.tar.gaps._LOCAL_GAPS",
+    "tar_scan_budget": "formats.tar.catalog._SCAN_BUDGET",
+    "token_scan_bytes": "formats.tokens.markers._SCAN_BYTES",
+    "unpacked_bytes": "codecs.extensions.MAX_UNPACKED_BYTES",
+    "where_part": "stages.where._PART",
+    "where_whole": "stages.where._WHOLE",
+}
+
+
+def set_limits(monkeypatch, **values):
+    """Change limits, so that small inputs take the paths of large ones."""
+    for limit, value in values.items():
+        module, _, name = LIMITS[limit].rpartition(".")
+        monkeypatch.setattr(importlib.import_module(f"shardpipes.{module}"), name, value)
+
+
+def dataset_of(reader):
+    """The `extend.Dataset` behind a pipe that ends in its reader."""
+    return reader._chain.dataset
+
+
+def kinds(reader):
+    return {name: column.spec.kind for name, column in dataset_of(reader).columns.items()}
