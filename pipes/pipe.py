@@ -14,13 +14,13 @@ from ._util.validate import check_callable, check_choice, check_int, check_seed,
 from .codecs import ByEpoch, Decoder
 from .codecs.targets.kinds import Target
 from .core.collate import Collate
+from .derived import DerivedMethods
 from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
 from .diagnosis.trace import Location, trace
 from .epochs.counter import Start
 from .errors import UsageError
 from .loader import BatchOperation, Loader, make_loader
-from .planning import PlanningMethods
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
 from .stages.decode import Decoders, OnError
 from .stages.files import whole_files
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class Pipe(PlanningMethods):
+class Pipe(DerivedMethods):
     """A chain of stages, and a plain `IterableDataset`. Start one with a source function.
 
     Each stage method returns a new pipe and leaves this one as it is.

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
@@ -15,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from ._util.randomness import derive
 from ._util.validate import check_callable, check_choice, check_int, check_seed
-from .caching import Cached
 from .core.collate import Collate
 from .core.field import classes_in
 from .errors import UsageError
@@ -325,39 +322,6 @@ class PlanningMethods(ReaderMethods):
         return self._planned(
             "pack", lambda documents: Pack(documents, *options).planned(lengths, not overflow)
         )
-
-    def cache(
-        self: P,
-        path: str | os.PathLike[str] | None = None,
-        *,
-        version: str | int | None = None,
-        types: Mapping[str, str] | None = None,
-    ) -> P:
-        """Compute each sample once, and keep it for later epochs, workers, ranks and jobs.
-
-        A few samples are computed now, and the others when they are first needed. The chain before
-        it must be indexed, and must not shuffle, split or draw random numbers. If its data, its
-        functions or the values that they hold change, the samples are computed anew.
-
-        Args:
-            path: A folder, which becomes a paged dataset. By default, one in the machine's cache.
-            version: Change it to compute the samples anew, as when a file that your function opens
-                has changed. With `path`, it takes the place of comparing the functions.
-            types: Types for fields that a few samples do not reveal, as in `write_paged`.
-
-        >>> import shardpipes as sp
-        >>> words = sp.from_iterable([{"text": "a b"}, {"text": "c"}])
-        >>> counts = words.map(lambda s: {"words": len(s["text"].split())}).cache("counts")
-        >>> list(counts) == list(sp.open_dataset("counts")) == [{"words": 2}, {"words": 1}]
-        True
-        """
-        if not isinstance(version, str | int | None):
-            raise UsageError(f"version must be a text or an integer, not {version!r:.80}")
-        given = {"path": path and os.fspath(path), "version": version, "types": types}
-        text = typed_call(PlanningMethods.cache, given)
-        # The options of readers are only in the text of the chain.
-        readers = re.findall(r"\.(read(?:_\w+)?\(.*?\))(?=[.\],]|$)", repr(self))
-        return self._planned("cache", lambda f: Cached.of(f, text, path, version, types, readers))
 
     def _fixed_part(self, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
         return fixed_part(without_bad_rows(self._chain, method, replacing), method, replacing)

@@ -16,7 +16,7 @@ Arrays = Iterable[Iterable[NDArray[Any]]]
 """Flat arrays, each in one or more parts."""
 
 _VERSION = "shared plan 1"
-_UNSHARED = 1 << 20  # items
+UNSHARED = 1 << 20  # items
 _ALIGN = 8
 
 
@@ -31,7 +31,7 @@ def shared_plan(
         inputs: All that decides the arrays: `Parts`, and values with a whole `repr`.
         make: Runs in the first process that asks, while the others wait.
     """
-    if count <= _UNSHARED:
+    if count <= UNSHARED:
         return [np.concatenate(list(parts)) for parts in make()]
 
     def write(out: BinaryIO) -> None:

@@ -55,6 +55,7 @@ STAGES = {
     "endless": lambda source: source(4).repeat().shuffle(3).limit_epoch(9),
     "map": lambda source: source().map(abs, field="x", threads=2),
     "map_batches": lambda source: source().map_batches(lambda c: {"x": c["x"] + 1}, 4),
+    "join": lambda source: source().join([{"x": x, "y": -x} for x in range(11)], on="x"),
     "random_map": lambda source: source().random_map(lambda _, rng: rng.random()),
     "filter": lambda source: source().filter(lambda s: s["x"] % 2),
     "flat_map": lambda source: source(5).flat_map(lambda s: range(s["x"])),

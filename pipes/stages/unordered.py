@@ -1,0 +1,23 @@
+"""A chain's samples, without the stages that only order, share out, repeat or batch them."""
+
+from .batch import Batch, BatchByLength
+from .bucket import Bucket
+from .limit import LimitEpoch, Repeat, RepeatEach, Take
+from .node import Node, rewrite
+from .shuffle import Shuffle, ShuffleShards
+from .split import SplitByRank
+
+_ORDERING = Shuffle | ShuffleShards | SplitByRank | Repeat | RepeatEach | LimitEpoch
+_BATCHING = Batch | BatchByLength | Bucket
+
+
+def without_order(chain: Node) -> Node:
+    """Leave those stages out, unless a `take` chooses among what they give."""
+    takes = (stage for stage in chain.nodes() if isinstance(stage, Take))
+    if any(isinstance(each, _ORDERING | _BATCHING) for take in takes for each in take.nodes()):
+        return chain
+
+    def change(stage: Node) -> Node:
+        return stage.inputs[0] if isinstance(stage, _ORDERING | _BATCHING) else stage
+
+    return rewrite(chain, change)
