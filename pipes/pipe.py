@@ -22,6 +22,7 @@ from .epochs.counter import Start
 from .errors import UsageError
 from .loader import BatchOperation, Loader, make_loader
 from .stages import batch, decode, functions, limit, shuffle, split, transfer
+from .stages.damaged import damaged_files
 from .stages.decode import Decoders, OnError
 from .stages.files import whole_files
 from .stages.map_batches import MapBatches
@@ -543,6 +544,21 @@ class Pipe(DerivedMethods):
         [tensor(2.)]
         """
         return make_loader(self, num_workers, device, then, kwargs)
+
+    def damaged_files(self) -> list[str]:
+        """The files that `list_shards(on_error="skip")` left out when the chain was built.
+
+        Damage that only shows when a sample is read counts in `bad_samples`.
+
+        >>> import os, shardpipes as sp
+        >>> for part in range(2):
+        ...     _ = sp.write_paged([{"x": part}], "parts", append=part > 0)
+        >>> os.truncate(sp.list_shards("parts").peek().path, 10)
+        >>> pipe = sp.list_shards("parts", on_error="skip").read_paged()
+        >>> list(pipe), len(pipe.damaged_files())
+        ([{'x': 1}], 1)
+        """
+        return damaged_files(self._chain)
 
     def profile(self, items: int = 50) -> Profile:
         """Time each stage in this process, and name the slowest. This counts as no iteration.

@@ -15,16 +15,17 @@ from ._util.randomness import derive
 from ._util.validate import check_callable, check_choice, check_int, check_seed
 from .core.collate import Collate
 from .core.field import classes_in
-from .errors import UsageError
+from .errors import DataError, UsageError
 from .readers import ReaderMethods
 from .stages.bad_rows import without_bad_rows
 from .stages.bucket import Bucket, equal_buckets, similar_buckets
 from .stages.calls import typed_call
 from .stages.choose import Sample, Select
+from .stages.damaged import ReplaceDamaged, without_unreadable
 from .stages.durations import seconds_of
 from .stages.hashing import hashed_parts
 from .stages.node import Node, Stage, rebase
-from .stages.pack import Pack
+from .stages.pack import Pack, lengths_from
 from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers
 from .stages.random_split import split_parts
 from .stages.where import mask_of
@@ -319,9 +320,17 @@ class PlanningMethods(ReaderMethods):
         if length % multiple:
             raise UsageError(f"length must be a multiple of {multiple}, not {length}")
         options = (length, field, mode, overflow or "split", pad_id, keep, bool(shift), multiple)
-        return self._planned(
-            "pack", lambda documents: Pack(documents, *options).planned(lengths, not overflow)
-        )
+
+        def make(documents: Node) -> Stage:
+            try:
+                return Pack(documents, *options).planned(lengths, not overflow)
+            except DataError:
+                if not any(isinstance(stage, ReplaceDamaged) for stage in self._chain.nodes()):
+                    raise
+            documents = without_unreadable(documents, lengths_from(documents, field, lengths))
+            return Pack(documents, *options).planned(lengths, not overflow)
+
+        return self._planned("pack", make)
 
     def _fixed_part(self, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
         return fixed_part(without_bad_rows(self._chain, method, replacing), method, replacing)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._util.validate import check_seed
-from .core.dataset import Streamed
+from .core.dataset import Dataset, Streamed
 from .core.window import Window, fields_to_open, view
 from .device.gds import on_device
 from .epochs.runner import Runner
@@ -18,6 +19,7 @@ from .formats.arrow.options import Categories, FillNulls, Timestamps
 from .formats.format import Format
 from .formats.registry import format_named, open_any
 from .stages.calls import typed_call
+from .stages.damaged import ReplaceDamaged, open_undamaged
 from .stages.files import ReadStreamed, shard_stages, whole_files
 from .stages.node import rebase
 from .stages.sources import Read
@@ -480,15 +482,27 @@ class ReaderMethods(Runner):
         for_gpu = _GDS_OPTIONS if method.__name__.endswith("_gds") else ()
         gds = {name: options.pop(name) for name in for_gpu if name in options}
         shards = files.by_field or list(files.items)
-        data = open_any(shards, format, fields=fields_to_open(fields, window), **options)
+        open_all = partial(_opened, format, {"fields": fields_to_open(fields, window), **options})
+        if files.missing is None or isinstance(shards, Mapping):
+            data, damaged = open_all(shards), list[str]()
+        else:
+            data, damaged = open_undamaged(open_all, shards)
+            shards = [shard for shard in shards if shard.path not in damaged]
+        if files.missing is not None:
+            stages.insert(0, ReplaceDamaged(files, (*files.missing, *damaged), from_shards=True))
         if isinstance(data, Streamed):
             if index_field is not None or window is not None:
                 raise UsageError(f"index_field= and window= need indexed shards. {data.why}")
-            return type(self)(ReadStreamed(whole_files(self._chain), data), calls)._following(
-                [self], False
-            )
+            stream = ReadStreamed(whole_files(self._chain), data, files.missing is not None)
+            return type(self)(stream, calls)._following([self], False)
         if gds:
             data = on_device(data, **gds)
         reopen = Reopener(shards, format, options, window) if fields is not None else None
         source = Read(view(data, fields, index_field, window), seed, bool(gds), reopen)
         return type(self)(rebase(source, stages), calls)._following([self], False)
+
+
+def _opened(
+    format: Format | str | None, options: dict[str, Any], shards: Any
+) -> Dataset | Streamed:
+    return open_any(shards, format, **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -37,6 +38,7 @@ def list_shards(
     cache_bytes: int | None = None,
     allow_commands: bool = False,
     access: str | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
 ) -> Pipe:
     """The files that `source` names, as `Shard`s in natural order.
 
@@ -49,6 +51,8 @@ def list_shards(
         allow_commands: Run sources that start with "pipe:" in a shell, as WebDataset does.
         access: "map" to map files into memory, or "read" for positional reads. By default, those
             on a disk are mapped and those on a network mount are read.
+        on_error: With "skip", a reader leaves out the files that it cannot open. Where it meets
+            damage later, other items take the place of the lost ones, so that steps stay equal.
 
     >>> import pathlib, shardpipes as sp
     >>> for name in ("part-10.txt", "part-9.txt"):
@@ -56,8 +60,11 @@ def list_shards(
     >>> [pathlib.Path(shard.path).name for shard in sp.list_shards("part-*.txt")]
     ['part-9.txt', 'part-10.txt']
     """
+    check_choice("on_error", on_error, "raise", "skip")
+    missing: list[str] | None = [] if on_error == "skip" else None
     found = find_sources(
         source,
+        missing,
         storage_options=storage_options,
         cache_dir=cache_dir,
         cache_bytes=cache_bytes,
@@ -70,7 +77,10 @@ def list_shards(
         raise UsageError("list_shards() was given no source; pass a file, folder or pattern")
     # Not the source itself: a URL may hold a signature, and a list may be long.
     more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
-    return Pipe(ShardList(shards, by_field), (f"list_shards({shards[0].path!r}{more})",))
+    for path in missing or ():
+        logging.getLogger("shardpipes").warning("%s is missing, and is left out", path)
+    files = ShardList(shards, by_field, None if missing is None else tuple(missing))
+    return Pipe(files, (f"list_shards({shards[0].path!r}{more})",))
 
 
 def image_folder(
@@ -282,13 +292,14 @@ def concat(pipes: Sequence[Pipe]) -> Pipe:
     """
     chains = _chains("concat", pipes)
     joined = _combined(Concat(chains), pipes)
-    lists = [c.items for c in chains if isinstance(c, ShardList) and c.by_field is None]
+    lists = [c for c in chains if isinstance(c, ShardList) and c.by_field is None]
     if len(lists) < len(chains):
         return joined
     # Lists of files make one list, which a reader can take and a split never pads.
-    return Pipe(
-        ShardList([shard for shards in lists for shard in shards]), joined._calls
-    )._following(pipes, False)
+    gone = [each.missing for each in lists if each.missing is not None]
+    missing = sum(gone, ()) if len(gone) == len(lists) else None
+    files = ShardList([shard for each in lists for shard in each.items], missing=missing)
+    return Pipe(files, joined._calls)._following(pipes, False)
 
 
 def zip(pipes: Sequence[Pipe]) -> Pipe:

@@ -128,9 +128,13 @@ def _connect(address: tuple[Any, ...], pid: int, group: int) -> Any:
         return None
 
 
-def store_key(name: str) -> str:
+def restart_key(name: str) -> str:
     """The store of torchrun outlives a restart of the job."""
-    return f"shardpipes/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def store_key(name: str) -> str:
+    return f"shardpipes/{restart_key(name)}"
 
 
 def first_value(name: str, value: str) -> str | None:

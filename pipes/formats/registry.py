@@ -26,7 +26,7 @@ from .format import Format
 from .jsonl import JSONL
 from .not_data import NOTES, check_no_pointers, check_no_table_log
 from .npy import NPY
-from .paged.manifest import unfinished
+from .paged.manifest import MissingShardsError, unfinished
 from .tar import TAR
 from .text import CSV, LINES
 from .tokens import TOKENS
@@ -93,16 +93,24 @@ def format_named(format: Format | str) -> Format:
     return _formats[format]
 
 
-def find_sources(source: Any, **storage: Any) -> list[Shard] | dict[str, list[Shard]]:
+def find_sources(
+    source: Any, missing: list[str] | None = None, **storage: Any
+) -> list[Shard] | dict[str, list[Shard]]:
     """Find the shards of a source, or of each in a dict. Settings that are None are skipped."""
     storage = {name: value for name, value in storage.items() if value is not None}
     if isinstance(source, Mapping):
         return {name: find_shards(part, storage=storage) for name, part in source.items()}
-    return find_shards(source, storage=storage)
+    return find_shards(source, storage=storage, missing=missing)
 
 
-def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> list[Shard]:
-    """The data files of `source`: those that a manifest lists, or else all but side files."""
+def find_shards(
+    source: Any, *, storage: Mapping[str, Any] | None = None, missing: list[str] | None = None
+) -> list[Shard]:
+    """The data files of `source`: those that a manifest lists, or else all but side files.
+
+    Args:
+        missing: Gets the paths of paged shards that are gone, which are then no error.
+    """
     owners = {name: format for format in _formats.values() for name in format.manifests}
     listed: dict[Shard, list[Shard] | None] = {}
 
@@ -111,8 +119,14 @@ def find_shards(source: Any, *, storage: Mapping[str, Any] | None = None) -> lis
         manifests = {file: name for file in files if (name := name_of(file)) in owners}
         check_no_pointers(list(manifests))
         for file, name in manifests.items():
-            if file not in listed:
-                listed[file] = owners[name].manifests[name](file)
+            try:
+                if file not in listed:
+                    listed[file] = owners[name].manifests[name](file)
+            except MissingShardsError as error:
+                if missing is None or not error.found:
+                    raise
+                listed[file] = error.found
+                missing.extend(error.missing)
         foreign = {name for file, name in manifests.items() if listed[file] is None}
         if foreign.isdisjoint(markers):
             return files

@@ -13,6 +13,7 @@ from ..core.plan import Context, Element
 from ..errors import UsageError
 from ..storage import Shard
 from ..storage.shard import is_command, open_file
+from .damaged import up_to_damage
 from .functions import expand
 from .node import Node, PassThrough, Stage, linearize, node, rebase
 from .sources import ShardList
@@ -62,13 +63,17 @@ class ReadStreamed(Stage):
 
     name = "read"
     files: Streamed = field(repr=False, compare=False)
+    skips: bool = field(default=False, repr=False, compare=False)
+    """Whether damage ends a file, and is no error."""
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, fields=self.files.specs)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         def read(shard: Shard) -> Iterator[Any]:
-            samples = self.files.read(shard)
+            samples = (
+                up_to_damage(self.files.read, shard, ctx) if self.skips else self.files.read(shard)
+            )
             return samples if ctx.keep_bad else (raise_if_bad(sample) for sample in samples)
 
         return expand(self, read, ctx, pass_index, state)

@@ -110,7 +110,7 @@ class Pack(Stage):
 
     def _with_layout(self, overflow: str, known: dict[int, Ints]) -> Pack:
         documents = self.upstream
-        units = partial(_units, _lengths_from(documents, self.field, self.lengths), self.multiple)
+        units = partial(_units, lengths_from(documents, self.field, self.lengths), self.multiple)
         if (selects := selections(documents)) is None:
             cuts = np.array([0, length_of(documents)])
         else:
@@ -240,7 +240,7 @@ class Pack(Stage):
         return _Packed(self.reader.narrowed(documents), bounds, self, pieces, recent)
 
 
-def _lengths_from(documents: Node, field: str, lengths: Any) -> Callable[[Ints], Any]:
+def lengths_from(documents: Node, field: str, lengths: Any) -> Callable[[Ints], Any]:
     if lengths is None:
         return partial(lengths_at, documents, field)
     if not isinstance(lengths, str):

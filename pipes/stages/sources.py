@@ -162,6 +162,8 @@ class ShardList(Items):
 
     name = "list_shards"
     by_field: Mapping[str, list[Shard]] | None = field(default=None, repr=False, compare=False)
+    missing: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
+    """The files that a manifest lists in vain. None unless damaged files are to be skipped."""
 
     @property
     def shards(self) -> Sequence[Shard]:

@@ -21,6 +21,13 @@ SHARD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udf
 _REBUILD = "Rebuild it from the shards with `shardpipes repair`."
 
 
+class MissingShardsError(DataError):
+    """A manifest lists files that are not there."""
+
+    found: list[Shard]
+    missing: list[str]
+
+
 @dataclass(frozen=True)
 class Manifest:
     schema: Schema
@@ -55,12 +62,17 @@ def read_manifest(manifest: Shard) -> Manifest:
 
 def expand(manifest: Shard) -> list[Shard]:
     """The shards that a manifest lists, in order."""
-    shards = []
-    for name, entry in read_manifest(manifest).entries.items():
-        shard = sibling(manifest, name, entry.size)
-        if shard is None:
-            raise DataError(f"{manifest.path} lists {name}, which is missing. {RESTORE}")
-        shards.append(shard)
+    entries = read_manifest(manifest).entries
+    found = {name: sibling(manifest, name, entry.size) for name, entry in entries.items()}
+    shards = [shard for shard in found.values() if shard]
+    if missing := [name for name, shard in found.items() if shard is None]:
+        error = MissingShardsError(
+            f"{manifest.path} lists {missing[0]}, which is missing. {RESTORE} To go on without "
+            "it, give list_shards() on_error='skip'."
+        )
+        error.found = shards
+        error.missing = [manifest.path.removesuffix(MANIFEST) + name for name in missing]
+        raise error
     return shards
 
 
