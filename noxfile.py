@@ -9,7 +9,7 @@ import nox
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 TORCH = {"oldest": "torch==2.6.0", "newest": "torch==2.16.0"}
-EXTRAS = ".[audio,gcs,hub,mds,parquet,remote,tiff,torchdata,video,webdataset]"
+EXTRAS = ".[audio,gcs,hub,mds,parquet,remote,tiff,torchdata,video,volumes,webdataset]"
 # Without their CUDA libraries these are 17 MB, and enough to read into host buffers.
 KVIKIO = ["kvikio-cu13==26.10.*", "libkvikio-cu13==26.10.*", "rapids-logger==0.3.*"]
 KVIKIO += ["cuda-pathfinder", "nvidia-cufile"]  # for its loader; only newer torch brings them

@@ -28,6 +28,7 @@ from .codecs import (
 )
 from .core.jagged import Jagged
 from .core.pad import Pad
+from .core.patch import Patch
 from .core.window import Window
 from .device.gds import gds_status
 from .errors import DataError, PipeError, UsageError
@@ -58,6 +59,7 @@ __all__ = [
     "Keypoints",
     "Mask",
     "Pad",
+    "Patch",
     "Pipe",
     "PipeError",
     "Pixels",

@@ -65,7 +65,9 @@ def open_dataset(
         cache_bytes=cache_bytes,
         access=access,
     )
-    dataset = open_any(shards, format, fields=fields_to_open(fields, window), **options)
+    dataset = open_any(
+        shards, format, fields=fields_to_open(fields, window), window=window, **options
+    )
     if isinstance(dataset, Streamed):
         raise UsageError(f"open_dataset needs access by index, and cannot stream: {dataset.why}")
     return MapDataset(view(dataset, fields, index_field, window))

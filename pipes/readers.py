@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ._util.validate import check_seed
 from .core.dataset import Dataset, Streamed
+from .core.patch import Patch
 from .core.window import Window, fields_to_open, view
 from .device.gds import on_device
 from .epochs.runner import Runner
 from .errors import UsageError
 from .formats.arrow.options import Categories, FillNulls, Timestamps
 from .formats.format import Format
-from .formats.registry import format_named, open_any
+from .formats.registry import format_named, is_built_in, open_any
 from .stages.calls import typed_call
 from .stages.damaged import ReplaceDamaged, open_undamaged
 from .stages.files import ReadStreamed, shard_stages, whole_files
@@ -27,6 +28,7 @@ from .stages.unread_fields import Reopener
 
 _GDS_OPTIONS = ("device", "output", "fallback", "verify")
 Fields = Sequence[str] | None
+Patches = Patch | Sequence[int] | None
 # Not `Self`: editors built on Jedi take that for this class, and offer no stages after a reader.
 P = TypeVar("P", bound="ReaderMethods")
 
@@ -68,6 +70,8 @@ class ReaderMethods(Runner):
         self: P,
         fields: Fields = None,
         *,
+        patch: Patches = None,
+        seed: int | None = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -75,6 +79,7 @@ class ReaderMethods(Runner):
 
         Args:
             fields: Read only these fields.
+            patch, seed: As for `read_npy`.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -93,6 +98,8 @@ class ReaderMethods(Runner):
         output: Literal["torch", "cupy"] = "torch",
         fallback: bool = True,
         verify: bool = True,
+        patch: Patches = None,
+        seed: int | None = None,
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
@@ -104,6 +111,7 @@ class ReaderMethods(Runner):
             output: "torch" for tensors, or "cupy".
             fallback: If false, any path but GPUDirect Storage is an error.
             verify: Check pages as `read_paged` does, which reads each of them once on the host.
+            patch, seed: As for `read_npy`.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 
@@ -119,7 +127,7 @@ class ReaderMethods(Runner):
         field: str | Sequence[str] = "data",
         *,
         stacked: bool = True,
-        patch: Sequence[int] | None = None,
+        patch: Patches = None,
         around: ArrayLike | None = None,
         seed: int | None = None,
         dtype: DTypeLike | None = None,
@@ -135,7 +143,7 @@ class ReaderMethods(Runner):
             field: The name of the array in each sample, unless `list_shards` was given a dict.
                 A list stands for `fields`, which other readers take first.
             stacked: If false, each file is one sample.
-            patch: Read only a random patch of this size from the last axes.
+            patch: A `Patch`, or a size: read only a random patch of it from the last axes.
             around: Points of shape (samples, points, axes of the patch). A patch then holds a
                 random one of its sample's points, or lies anywhere if that one is negative.
             seed: For the places of patches; by default the pipe's.
@@ -158,7 +166,7 @@ class ReaderMethods(Runner):
         field: str | Sequence[str] = "data",
         *,
         stacked: bool = True,
-        patch: Sequence[int] | None = None,
+        patch: Patches = None,
         around: ArrayLike | None = None,
         seed: int | None = None,
         dtype: DTypeLike | None = None,
@@ -186,6 +194,138 @@ class ReaderMethods(Runner):
         device(type='cuda', index=0)
         """
         return self._read(ReaderMethods.read_npy_gds, "npy", locals())
+
+    def read_zarr(
+        self: P,
+        fields: Fields = None,
+        *,
+        stacked: bool = True,
+        patch: Patches = None,
+        level: int = 0,
+        channels: Sequence[str | int] | None = None,
+        mask_and_scale: bool = True,
+        seed: int | None = None,
+        name_field: str | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+        device: str | torch.device | None = None,
+    ) -> P:
+        """The arrays of Zarr 2 and 3 stores. In OME-Zarr, a sample is one position at one time.
+
+        Args:
+            fields: Read only these arrays of a group, or "image" and these labels.
+            stacked: Each index of the first axis is a sample. If false, each store is one.
+            patch: A `Patch`, or a size: read only a random patch of it from the last axes.
+            level: The resolution of OME-Zarr, where 0 is the finest.
+            channels: Read only these channels of OME-Zarr, by name or number.
+            mask_and_scale: Apply `scale_factor`, `add_offset` and `_FillValue`, as xarray does.
+            seed: For the places of patches; by default the pipe's.
+            name_field: Add the path of each sample's store, position or group under this name.
+            index_field: Add each sample's position in the dataset under this name.
+            window: Make runs of consecutive samples the items. They stay within a store.
+            device: Read into the memory of this GPU, as `read_npy_gds` does.
+
+        >>> import numpy as np, shardpipes as sp, zarr
+        >>> zarr.save_array("scans.zarr", np.ones((10, 64, 64), "u2"))
+        >>> sp.list_shards("scans.zarr").read_zarr(patch=(8, 8)).batch(4).peek()["data"].shape
+        torch.Size([4, 8, 8])
+        """
+        return self._read(ReaderMethods.read_zarr, "zarr", locals())
+
+    def read_hdf5(
+        self: P,
+        fields: Fields = None,
+        *,
+        stacked: bool = True,
+        patch: Patches = None,
+        groups: str | None = None,
+        mask_and_scale: bool = True,
+        seed: int | None = None,
+        name_field: str | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+        device: str | torch.device | None = None,
+    ) -> P:
+        """The arrays of HDF5 and NetCDF4 files.
+
+        Args:
+            fields: Read only these arrays, given by their paths.
+            stacked: Each index of the first axis is a sample. If false, each file or group is one.
+            groups: A pattern for groups that are each read like a file, such as "trials/*". By
+                default those named as episodes, such as "data/demo_0".
+            patch, mask_and_scale, seed, name_field, index_field, window, device: As for
+                `read_zarr`.
+
+        >>> import h5py, shardpipes as sp
+        >>> with h5py.File("robot.h5", "w") as file:
+        ...     file["data/demo_0/action"], file["data/demo_1/action"] = [1, 2, 3], [4, 5]
+        >>> runs = sp.list_shards("robot.h5").read_hdf5(window=sp.Window(2))
+        >>> [run["action"].tolist() for run in runs]
+        [[1, 2], [2, 3], [4, 5]]
+        """
+        return self._read(ReaderMethods.read_hdf5, "hdf5", locals())
+
+    def read_tiff(
+        self: P,
+        fields: Fields = None,
+        *,
+        stacked: bool = False,
+        patch: Patches = None,
+        series: int | None = None,
+        level: int = 0,
+        channels_first: bool = False,
+        seed: int | None = None,
+        name_field: str | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+        device: str | torch.device | None = None,
+    ) -> P:
+        """The stacks of TIFF and OME-TIFF files, as `tifffile.imread` gives them.
+
+        Args:
+            stacked: If true, each index of the first axis is a sample.
+            series: Read only this series of each file. By default each is a sample.
+            level: The resolution of a pyramid, where 0 is the finest.
+            channels_first: Put channels and time before Z, Y and X. A patch that would cut them
+                does so too.
+            fields, patch, seed, name_field, index_field, window, device: As for `read_zarr`.
+
+        >>> import numpy as np, shardpipes as sp, tifffile
+        >>> _ = tifffile.imwrite("stack.tif", np.ones((10, 64, 64), "u2"), compression="zlib")
+        >>> sp.list_shards("stack.tif").read_tiff(patch=(2, 8, 8)).peek()["data"].shape
+        (2, 8, 8)
+        """
+        return self._read(ReaderMethods.read_tiff, "tiff", locals())
+
+    def read_nifti(
+        self: P,
+        fields: Fields = None,
+        *,
+        stacked: bool = False,
+        patch: Patches = None,
+        channels_first: bool = False,
+        mask_and_scale: bool = True,
+        seed: int | None = None,
+        name_field: str | None = None,
+        index_field: str | None = None,
+        window: Window | None = None,
+        device: str | torch.device | None = None,
+    ) -> P:
+        """The volumes of .nii and .nii.gz files, with the axes and values that nibabel gives.
+
+        Args:
+            stacked: If true, each index of the first axis is a sample.
+            channels_first: Put further axes before X, Y and Z. A patch that would cut them does
+                so too.
+            mask_and_scale: Apply the header's slope and intercept, if it has any.
+            fields, patch, seed, name_field, index_field, window, device: As for `read_zarr`.
+
+        >>> import nibabel, numpy as np, shardpipes as sp
+        >>> nibabel.Nifti1Image(np.ones((30, 20, 10), "i2"), None).to_filename("head.nii.gz")
+        >>> sp.list_shards("head.nii.gz").read_nifti().peek()["data"].shape
+        (30, 20, 10)
+        """
+        return self._read(ReaderMethods.read_nifti, "nifti", locals())
 
     def read_tokens(
         self: P,
@@ -479,10 +619,14 @@ class ReaderMethods(Runner):
             options |= {"field": "data", "fields": options["field"]}  # as other readers start
         fields, index_field, window = (options.pop(n) for n in ("fields", "index_field", "window"))
         seed = check_seed(options.pop("seed", None))
-        for_gpu = _GDS_OPTIONS if method.__name__.endswith("_gds") else ()
+        if options.get("device", "") is None and not method.__name__.endswith("_gds"):
+            del options["device"]
+        is_foreign = isinstance(format, Format) and not is_built_in(format)
+        for_gpu = _GDS_OPTIONS if "device" in options and not is_foreign else ()
         gds = {name: options.pop(name) for name in for_gpu if name in options}
         shards = files.by_field or list(files.items)
-        open_all = partial(_opened, format, {"fields": fields_to_open(fields, window), **options})
+        wanted = {"fields": fields_to_open(fields, window), "window": window}
+        open_all = partial(_opened, format, wanted | options)
         if files.missing is None or isinstance(shards, Mapping):
             data, damaged = open_all(shards), list[str]()
         else:

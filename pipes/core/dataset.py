@@ -156,6 +156,8 @@ class Dataset:
         is_random: Whether a column reads a random part of each sample, such as a patch.
         has_bad_samples: For built-in formats: whether reading some samples is known to fail.
         bad_rows: For built-in formats in which no other sample can be bad: finds those.
+        episodes: The samples at which episodes start, if the files tell. Windows stay within them.
+        shard_names: For messages, a name for each of `shards`, where several are parts of one file.
         is_foreign: Set when it is opened: whether the format is not a built-in one.
 
     >>> import numpy as np, shardpipes as sp
@@ -175,6 +177,8 @@ class Dataset:
     is_random: bool = field(default=False, kw_only=True)
     has_bad_samples: bool = field(default=False, kw_only=True)
     bad_rows: Callable[[], Ints] | None = field(default=None, kw_only=True)
+    episodes: Ints | None = field(default=None, kw_only=True)
+    shard_names: Sequence[str] = field(default=(), kw_only=True)
     is_foreign: bool = field(default=False, kw_only=True)
 
     def __len__(self) -> int:
@@ -192,6 +196,8 @@ class Dataset:
     def locate(self, sample: int) -> tuple[str | None, int]:
         """The file that holds a sample, if one does, and the sample's position in it."""
         shard, row = place(self.starts, np.array([sample]))
+        if self.shard_names:
+            return self.shard_names[shard[0]], row.item()
         return self.shards[shard[0]].path if self.shards else None, row.item()
 
     def cost(self) -> tuple[int, int]:

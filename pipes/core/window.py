@@ -20,6 +20,7 @@ from .columns import ArrayColumn
 from .dataset import Column, Dataset
 from .field import INDEX, FieldSpec
 from .lazy import MISSING, Lazy, Numbers, prefetch_all
+from .patched import repeated, with_origin
 
 _CHECKED_AT_ONCE = 1 << 16
 _LONGEST, _LONGEST_PADDED = 1 << 28, 1 << 22  # each sample of a padded run is placed by itself
@@ -34,7 +35,7 @@ class Window:
         stride: A run starts every this many samples.
         dilation: A run takes samples that lie this far apart.
         within: Episodes, whose ends no run crosses: the name of a field with another value
-            in each, or the positions at which they start.
+            in each, or the positions at which they start. By default, those that the format has.
         edge: With "drop" only whole runs count. With "repeat" a run starts at every stride of an
             episode, and is padded with the episode's last sample.
         pad_before: Runs start up to this many samples before their episode, and repeat its first.
@@ -116,16 +117,20 @@ def view(
     window: Window | None = None,
 ) -> Dataset:
     """Apply the keywords that every indexed reader takes."""
-    chosen = dataset.only([fields] if isinstance(fields, str) else fields)
+    chosen = with_origin(dataset.only([fields] if isinstance(fields, str) else fields))
     if index_field is not None:
         if index_field in chosen.columns:
             raise UsageError(f"the data has a field {index_field!r}; choose another index_field")
         chosen = replace(chosen, columns={**chosen.columns, index_field: _Positions()})
-    if window is None:
-        return chosen
+    return repeated(chosen if window is None else _windowed(dataset, chosen, window), dataset)
+
+
+def _windowed(dataset: Dataset, chosen: Dataset, window: Window) -> Dataset:
     if not isinstance(window, Window):
         raise UsageError(f"window must be a shardpipes.Window, as in Window(8), not {window!r}")
-    runs = _WindowLayout(window, _episodes(dataset, window.within))
+    runs = _WindowLayout(
+        window, _episodes(dataset, dataset.episodes if window.within is None else window.within)
+    )
     return _Windowed(
         shards=dataset.shards,
         starts=np.array([0, runs.starts[-1]]),

@@ -17,7 +17,7 @@ _MAGIC = re.compile(
     rb"(?P<gz>\x1f\x8b\x08)|(?P<bz2>BZh)|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # pzstd starts with a skippable frame
 )
-_ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _ZSTD_WINDOW_LOG = 31  # the most that `zstd --long` writes
 _PIECE = 64 << 10
 _ERRORS: tuple[Any, ...] = (OSError, EOFError, MemoryError, isal_zlib.error, lzma.LZMAError)
@@ -28,21 +28,24 @@ def codec_of(head: bytes) -> str | None:
     return match.lastgroup if (match := _MAGIC.match(head)) else None
 
 
+def decompressed(
+    stream: BinaryIO | io.BufferedIOBase, codec: str, path: str = "data"
+) -> tuple[Any, tuple[type[Exception], ...]]:
+    """The library's reader for a stream, and the errors by which it reports damage."""
+    if codec != "zstd":
+        openers: dict[str, Any] = {"gz": igzip.open, "bz2": bz2.open, "xz": _Xz, "zlib": _Zlib}
+        return openers[codec](stream), _ERRORS
+    zstd = import_optional(ZSTD_MODULE, "mds", f"{path}, compressed with zstd,")
+    options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
+    return zstd.open(stream, options=options), (*_ERRORS, zstd.ZstdError)
+
+
 class Inflated(io.RawIOBase):
     """The bytes inside a gz, bz2, xz or zstd stream, of any number of parts."""
 
     def __init__(self, stream: BinaryIO | io.BufferedIOBase, codec: str, path: str) -> None:
         self._codec, self._path = codec, path
-        self._errors = _ERRORS
-        self._inner: Any
-        if codec == "zstd":
-            zstd = import_optional(_ZSTD_MODULE, "mds", f"{path}, compressed with zstd,")
-            self._errors += (zstd.ZstdError,)
-            options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
-            self._inner = zstd.open(stream, options=options)
-        else:
-            openers: dict[str, Any] = {"gz": igzip.open, "bz2": bz2.open, "xz": _Xz}
-            self._inner = openers[codec](stream)
+        self._inner, self._errors = decompressed(stream, codec, path)
 
     def readable(self) -> bool:
         return True
@@ -79,6 +82,23 @@ class _Xz:
                 raise EOFError("it ends within a stream")
             if unpacked := self._part.decompress(data, size):
                 return unpacked
+
+
+class _Zlib:
+    """A zlib stream. Like gzip's reader, it gives less than was asked only at the end."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._inner = stream, isal_zlib.decompressobj()
+
+    def read(self, size: int) -> bytes:
+        parts = []
+        while size and not self._inner.eof:
+            data = self._inner.unconsumed_tail or self._stream.read(_PIECE)
+            parts.append(self._inner.decompress(data, size))
+            if not (data or parts[-1]):
+                raise EOFError("it ends within a stream")
+            size -= len(parts[-1])
+        return b"".join(parts)
 
 
 def undecodable(path: str, codec: str, cause: object) -> DataError:

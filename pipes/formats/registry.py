@@ -15,11 +15,13 @@ import xxhash
 from .._util.arrays import Ints
 from .._util.randomness import derive
 from ..core.dataset import Dataset, Streamed
+from ..core.window import Window
 from ..errors import DataError, UsageError
 from ..storage import Shard, list_files
 from ..storage.names import COMMAND
 from ..storage.shard import is_command, name_of, open_file, sibling
 from . import mds, paged
+from .arrays import HDF5, NIFTI, TIFF, ZARR
 from .arrow import ARROW, PARQUET
 from .beton import BETON
 from .format import Format
@@ -61,6 +63,7 @@ _BUILT_IN = {
     format.name: format
     for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL, TOKENS, CSV, LINES, ZIP)
 }
+_BUILT_IN |= {format.name: format for format in (ZARR, HDF5, TIFF, NIFTI)}
 _formats = dict(_BUILT_IN)
 
 
@@ -80,6 +83,10 @@ def register_format(format: Format) -> Format:
         raise UsageError(f"the format {format.name!r} is built in; give yours another name")
     _formats[format.name] = format
     return format
+
+
+def is_built_in(format: Format) -> bool:
+    return _BUILT_IN.get(format.name) is format
 
 
 def format_named(format: Format | str) -> Format:
@@ -187,7 +194,9 @@ def format_of(shard: Shard) -> str | None:
 def detect(shards: Shards, options: Mapping[str, Any]) -> Format:
     """The format of the first file, or else one that claims it with these options."""
     if isinstance(shards, Mapping):
-        return NPY
+        files = next(iter(shards.values()), None)
+        found = _formats.get((format_of(files[0]) if files else "") or "", NPY)
+        return found if found.by_field else NPY
     if not shards:
         raise UsageError("there are no files to open")
     if name := format_of(shards[0]):
@@ -227,6 +236,7 @@ def open_any(
     /,
     *,
     fields: Sequence[str] | None = None,
+    window: Window | None = None,
     **options: Any,
 ) -> Dataset | Streamed:
     """Open shards with the options of their format, which is detected unless it is given."""
@@ -235,11 +245,15 @@ def open_any(
         shards = _without_notes(shards, is_bare)
     chosen = detect(shards, options) if format is None else format_named(format)
     if isinstance(shards, Mapping) and not chosen.by_field:
-        raise UsageError("a dict of sources is for read_npy(); join other formats with zip()")
+        raise UsageError(
+            "a dict of sources is for readers of arrays; join other formats with zip()"
+        )
     for group in shards.values() if isinstance(shards, Mapping) else [shards]:
         expect([s for s in group if format is None or not chosen.claims(s, options)], chosen.name)
     fields = [fields] if isinstance(fields, str) else fields
-    opened = chosen.open(shards, **_arguments(chosen, fields, options))
+    opened = chosen.open(
+        shards, **_arguments(chosen, {"fields": fields, "window": window}, options)
+    )
     if isinstance(opened, Streamed):
         return opened
     if not isinstance(opened, Dataset):
@@ -255,7 +269,7 @@ def open_any(
         opened,
         starts=starts,
         block_starts=blocks,
-        is_foreign=_BUILT_IN.get(chosen.name) is not chosen,
+        is_foreign=not is_built_in(chosen),
         nbytes=opened.nbytes or sum(shard.size for shard in opened.shards),
         identity=opened.identity or _identity(chosen, opened.shards, options),
     ).only(fields)
@@ -268,16 +282,15 @@ def _starts(format: Format, name: str, given: Any) -> Ints:
     return starts
 
 
-def _arguments(
-    format: Format, fields: Sequence[str] | None, options: dict[str, Any]
-) -> dict[str, Any]:
+def _arguments(format: Format, shared: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The options, and those of the `shared` arguments that the format asks for."""
     parameters = list(inspect.signature(format.open).parameters.values())[1:]
     known = [p.name for p in parameters]
     unknown = [name for name in options if name not in known]
     if unknown and all(p.kind is not p.VAR_KEYWORD for p in parameters):
-        offered = ", ".join(name for name in known if name != "fields") or "none"
+        offered = ", ".join(name for name in known if name not in shared) or "none"
         raise UsageError(f"{format.name} files take no option {unknown[0]!r}; they take {offered}")
-    return {**options, "fields": fields} if "fields" in known else options
+    return options | {name: value for name, value in shared.items() if name in known}
 
 
 def _identity(format: Format, shards: Sequence[Shard], options: Mapping[str, Any]) -> int:
@@ -310,7 +323,7 @@ def is_shard_name(name: str) -> bool:
 
 
 def _by_name(shard: Shard) -> Format | None:
-    return _suffix(name_of(shard))[1]
+    return ZARR if name_of(shard) in ZARR.manifests else _suffix(name_of(shard))[1]
 
 
 def _read(shard: Shard, offset: int, size: int) -> bytes:

@@ -45,7 +45,7 @@ def copier(addresses: Ints, width: int, owner: object) -> Copy:
 
     def copy(start: int, stop: int, out: Bytes) -> None:
         wanted, rows = index[start * each : stop * each], out.reshape(-1, piece)
-        threads = _threads(os.getpid(), int(time.monotonic())) if out.size >= 2 * _SHARE else 1
+        threads = copying_threads(out.size)
         shares = min(out.size // _SHARE, _TURNS * threads, len(rows)) if threads > 1 else 1
 
         def copy_share(number: int) -> None:
@@ -57,6 +57,11 @@ def copier(addresses: Ints, width: int, owner: object) -> Copy:
         for_each(copy_share, shares, threads)
 
     return copy
+
+
+def copying_threads(nbytes: int) -> int:
+    """How many threads should share a copy of this size."""
+    return _threads(os.getpid(), int(time.monotonic())) if nbytes >= 2 * _SHARE else 1
 
 
 @functools.lru_cache(1)

@@ -101,7 +101,8 @@ def _files_in(folder: str, markers: Sequence[str]) -> list[str]:
     files = [path for path in paths if os.path.isfile(path) or not os.path.exists(path)]
     if not holds_only_markers(map(os.path.basename, files)):
         return files
-    parts = (os.path.join(folder, name) for name in visible(_names_in(folder)) if "=" in name)
+    names = (name for name in visible(_names_in(folder)) if "=" in name or name.endswith(".zarr"))
+    parts = (os.path.join(folder, name) for name in names)
     return [path for part in parts for path in _files_in(part, markers)] or files
 
 

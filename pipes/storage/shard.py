@@ -117,14 +117,19 @@ def is_local(shard: Shard) -> bool:
     return not is_url(shard.path) and not is_command(shard)
 
 
+def is_distant(shard: Shard) -> bool:
+    """Whether each request may wait for a server, so that several should be made at once."""
+    return not is_local(shard) or not _mount(shard).is_disk
+
+
 def map_shards(fn: Callable[[Shard], T], shards: Collection[Shard]) -> Iterator[T]:
     """Call `fn` on each shard, in order. Use threads where each call may wait for a server."""
-    waits = len(shards) > 1 and not all(is_local(s) and _mount(s).is_disk for s in shards)
+    waits = len(shards) > 1 and any(map(is_distant, shards))
     return ordered_map(fn, shards, REMOTE_THREADS if waits else 0)
 
 
 def settings_of(shard: Shard) -> Settings:
-    return _catalog(shard).settings
+    return catalog_of(shard).settings
 
 
 def cache_bytes_of(shard: Shard) -> float:
@@ -204,7 +209,7 @@ def sibling(shard: Shard, name: str, size: int | None = None) -> Shard | None:
     name = check_name(name, shard.path)
     if not is_url(shard.path):
         return local_shard(os.path.join(os.path.dirname(shard.path), name), shard._catalog)
-    catalog = _catalog(shard)
+    catalog = catalog_of(shard)
     url = join_url(split_url(address_of(shard))[0], name)
     if size is not None and not catalog.knows(url):
         return distant_shard(url, size, None, catalog)
@@ -215,7 +220,7 @@ def sibling(shard: Shard, name: str, size: int | None = None) -> Shard | None:
     return distant_shard(url, *facts, catalog) if facts else None
 
 
-def _catalog(shard: Shard) -> Catalog:
+def catalog_of(shard: Shard) -> Catalog:
     return shard._catalog or Catalog(settings_from(None))
 
 

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .._util.arrays import Ints
-from ..core.collate import to_array
+from ..core.boxes import PlannedBoxes
+from ..core.collate import has_tensor_type, to_array
 from ..core.columns import Arrays
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record, TableField
@@ -131,8 +132,8 @@ class ArraySource(IndexedSource):
         digest = xxhash.xxh3_64()
         for values in filter(_is_numeric, self._columns.values()):
             rows = max(1, (1 << 20) // max(1, np.asarray(values[:1]).nbytes))
-            step = rows * max(1, np.asarray(values[:1]).nbytes * len(values) // _HASHED_BYTES)
-            for start in range(0, len(values), step):
+            step = rows * max(1, np.asarray(values[:1]).nbytes * values.shape[0] // _HASHED_BYTES)
+            for start in range(0, values.shape[0], step):
                 digest.update(
                     np.ascontiguousarray(values[start : start + rows]).view(np.uint8).data
                 )
@@ -272,8 +273,10 @@ def _ranges(size: int, per_shard: int) -> Iterator[tuple[int, int]]:
 
 
 def _length(name: str, values: Any) -> int:
-    if isinstance(values, list | tuple | range) or len(getattr(values, "shape", ())):
+    if isinstance(values, list | tuple | range):
         return len(values)
+    if len(getattr(values, "shape", ())):  # a Zarr array has no len()
+        return int(values.shape[0])
     raise UsageError(
         f"a dict given to write_paged holds an array or a list for each field, but {name!r} is "
         f"{type(values).__name__}. To write one sample, put it in a list."
@@ -283,6 +286,8 @@ def _length(name: str, values: Any) -> int:
 def _is_block(values: Lazy) -> bool:
     if isinstance(values, TableField):
         return values.table.specs[values.name].shape is not None
+    if isinstance(values, PlannedBoxes):
+        return values.column.spec.shape is not None and has_tensor_type(values.column.boxes.dtype)
     return isinstance(values, Numbers) or (isinstance(values, Arrays) and _is_numeric(values))
 
 

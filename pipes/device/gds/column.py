@@ -10,15 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ..._util.arrays import Ints, Keys
 from ..._util.validate import check_choice
+from ...core.boxes import BoxColumn
 from ...core.collate import has_tensor_type
 from ...core.columns import ArrayColumn
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
 from ...core.lazy import Lazy
 from ...errors import PipeError, UsageError
-from ...formats.npy.columns import PatchColumn, StridedColumn
 from ...storage.names import is_url
 from .reader import REMOTE, STRIDED, Reader
 from .target import choose, import_cupy
@@ -53,9 +55,9 @@ def on_device(
     reader = Reader(target, output, fallback, verify)
     moved: dict[str, Column] = {}
     for name, column in dataset.columns.items():
-        if size := _sample_bytes(column):
+        if size := _sample_bytes(column, dataset):
             moved[name] = DeviceColumn(column, reader, size)
-            if isinstance(column, StridedColumn):
+            if isinstance(column, BoxColumn) and not _has_ranges(column, dataset):
                 reader.admit(STRIDED, f"{path}, field {name!r},")
     if not moved:
         raise UsageError(
@@ -68,14 +70,18 @@ def on_device(
     return replace(dataset, columns=dataset.columns | moved)
 
 
-def _sample_bytes(column: Column) -> int | None:
+def _has_ranges(column: BoxColumn, dataset: Dataset) -> bool:
+    first = np.arange(min(len(dataset), 1))
+    return not len(first) or column.plan(first, first.view(np.uint64)).ranges() is not None
+
+
+def _sample_bytes(column: Column, dataset: Dataset) -> int | None:
     """About how large a value is (at least 1), or None if it cannot be a tensor."""
-    if isinstance(column, PatchColumn):
-        column = column.arrays
     if isinstance(column, ArrayColumn):
         dtype, shape = column.dtype, column.shape
-    elif isinstance(column, StridedColumn):
-        dtype, shape = column.chunks.dtype, column.chunks.shapes().max(axis=0).tolist()
+    elif isinstance(column, BoxColumn):
+        dtype, first = column.boxes.dtype, np.arange(min(len(dataset), 1))
+        shape = column.spec.shape or column.boxes.shapes(first).max(axis=0, initial=1).tolist()
     else:
         return None
     return max(1, math.prod(shape) * dtype.itemsize) if has_tensor_type(dtype) else None
@@ -143,8 +149,10 @@ class _Take:
         self.following: Callable[[], _Take | None] = lambda: None
 
     def plan(self, start: int, stop: int) -> Lazy:
-        column = self.source.arrays if isinstance(self.source, PatchColumn) else self.source
-        return column.take(self.ids[start:stop], self.keys[start:stop])
+        ids, keys = self.ids[start:stop], self.keys[start:stop]
+        if not isinstance(self.source, BoxColumn):
+            return self.source.take(ids, keys)
+        return (boxes := self.source.plan(ids, keys)).ranges() or boxes
 
 
 @dataclass(frozen=True)

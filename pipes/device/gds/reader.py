@@ -27,7 +27,10 @@ from .plan import ReadPlan
 from .target import hand_over
 from .transfer import Transfer
 
-STRIDED = Route("host", "samples in Fortran order, interleaved or of varying shape are no ranges")
+STRIDED = Route(
+    "host",
+    "compressed, padded, interleaved or Fortran samples, and those of varying shape, are no ranges",
+)
 REMOTE = Route("host", "the files are not on a local file system")
 _SMALL = Route("host", "the ranges are under kvikio's gds_threshold, where one copy is faster")
 _COMPAT_BYTES = 512 << 10  # shorter reads by kvikio are slower than the host's own gather

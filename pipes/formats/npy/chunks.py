@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Ints, Keys, starts_of
-from ..._util.randomness import derive, scramble
-from ...core.mixed import common_dtype
+from ...core.boxes import BoxColumn, Layout, StridedBoxes, spec_of
+from ...core.columns import ArrayColumn
+from ...core.dataset import Column
+from ...core.mixed import MixedColumn, common_dtype
 from ...errors import DataError
 from ...storage import Files, Spans
 from .header import Stored
@@ -32,18 +33,16 @@ class ArrayChunks:
     step: Ints
     shape: Ints
     strides: Ints
-    patch: tuple[int, ...] = ()
-    around: Ints | None = None
-    """For each sample, points of which its patch holds one. A negative one stands for anywhere."""
 
     @classmethod
-    def of(cls, name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> ArrayChunks:
-        """Tabulate the arrays, given by file number, and refuse those that do not fit together."""
-        counts = [_count(a, files.shards[n].path) if stacked else 1 for n, a in arrays.items()]
-        used = {n: a for (n, a), count in zip(arrays.items(), counts, strict=True) if count}
-        used = used or dict([next(iter(arrays.items()))])
+    def of(
+        cls, name: str, files: Files, arrays: Sequence[tuple[int, Stored]], stacked: bool
+    ) -> ArrayChunks:
+        """Tabulate arrays, each with its file's number, and refuse those that do not fit."""
+        counts = [_count(a, files.shards[n].path) if stacked else 1 for n, a in arrays]
+        used = [pair for pair, count in zip(arrays, counts, strict=True) if count] or arrays[:1]
         _check_alike(name, files, used, stacked)
-        rows: Sequence[Stored] = list(used.values())
+        rows = [array for _, array in used]
         starts = starts_of([count for count in counts if count] or [0])
         step = np.array([a.strides[0] if stacked else 0 for a in rows], np.int64)
         dtypes = tuple(dict.fromkeys(a.dtype for a in rows))
@@ -52,7 +51,7 @@ class ArrayChunks:
             dtypes,
             np.array([dtypes.index(a.dtype) for a in rows], np.int64),
             starts,
-            np.array(list(used), np.int64),
+            np.array([number for number, _ in used], np.int64),
             np.array([a.offset for a in rows], np.int64) - starts[:-1] * step,
             step,
             np.array([a.shape[stacked:] for a in rows], np.int64),
@@ -81,12 +80,6 @@ class ArrayChunks:
     def path(self, chunk: int) -> str:
         return self.files.shards[int(self.file[chunk])].path
 
-    def shapes(self, chunk: Ints | slice = slice(None)) -> Ints:
-        """The shape of what is read of a sample, for each of these chunks."""
-        shapes = self.shape[chunk].copy()
-        shapes[:, shapes.shape[1] - len(self.patch) :] = self.patch
-        return shapes
-
     def in_c_order(self) -> bool:
         """Whether every sample is one run of bytes, in C order."""
         run = np.full(len(self.file), self.dtype.itemsize)
@@ -96,56 +89,37 @@ class ArrayChunks:
             run = run * size
         return True
 
-    def corners(self, ids: Ints, keys: Keys) -> tuple[Ints, Ints]:
-        """Each sample's chunk, and the offset of its first element, or its patch's."""
-        if len(self.file) == 1:  # tokens come by the million, so skip the search
-            chunk, offset = np.broadcast_to(np.int64(0), len(ids)), ids * self.step[0]
-            offset += self.origin[0]
-        else:
-            chunk = np.searchsorted(self.starts[1:], ids, side="right")
-            offset = self.origin[chunk] + ids * self.step[chunk]
-        if self.around is not None:
-            choice = scramble(keys, derive("around")) % np.uint64(self.around.shape[1])
-            points = self.around[ids, choice]
-        # Axes count from the end, so fields with other leading axes draw the same place.
-        for axis in range(-len(self.patch), 0):
-            room = (self.shape[chunk, axis] - self.patch[axis] + 1).astype(np.uint64)
-            draw = scramble(keys, derive("patch", axis))
-            corner = (draw % room).astype(np.int64)
-            if self.around is not None:
-                start = points[:, axis] - (draw % np.uint64(self.patch[axis])).astype(np.int64)
-                corner = np.where(points[:, axis] < 0, corner, start.clip(0, room.astype(int) - 1))
-            offset += corner * self.strides[chunk, axis]
-        return chunk, offset
-
-    def describe(self, chunk: int) -> str:
-        return f"{self.path(chunk)} has samples of shape {tuple(self.shape[chunk].tolist())}"
-
-
-class SampleRanges:
-    """Finds the ranges of C-ordered samples: one each, or the rows of a patch."""
-
-    def __init__(self, chunks: ArrayChunks) -> None:
-        self.chunks = chunks
-        self.shape: tuple[int, ...] = tuple(chunks.shapes()[0].tolist())
-        # A run takes in all whole axes at the end, and the last axis that is cut.
-        cut = np.flatnonzero((chunks.shape != self.shape).any(axis=0))
-        self._outer = self.shape[: cut[-1] if len(cut) else 0]
-        self.each = math.prod(self._outer)
-        self._size = math.prod(self.shape[len(self._outer) :]) * chunks.dtype.itemsize
-
     def __call__(self, ids: Ints, keys: Keys) -> Spans:
-        chunks = self.chunks
-        chunk, offset = chunks.corners(ids, keys)
-        for axis, size in enumerate(self._outer):
-            steps = chunks.strides[chunk, axis, None, None] * np.arange(size)
-            offset = offset.reshape(len(ids), math.prod(self._outer[:axis]), 1) + steps
-        if len(chunks.file) == 1:
-            file = np.broadcast_to(chunks.file, offset.size)
-        else:
-            file = np.repeat(chunks.file[chunk], self.each) if self._outer else chunks.file[chunk]
-        sizes = np.broadcast_to(np.int64(self._size), offset.size)
-        return Spans(chunks.files, file, offset.ravel(), sizes)
+        """The one range of each sample, if they are in C order."""
+        size = np.broadcast_to(self.shape[0].prod() * self.dtype.itemsize, len(ids))
+        if len(self.file) == 1:  # tokens come by the million, so skip the search
+            offset = ids * self.step[0]
+            offset += self.origin[0]
+            return Spans(self.files, np.broadcast_to(self.file, len(ids)), offset, size)
+        chunk = np.searchsorted(self.starts[1:], ids, side="right")
+        return Spans(
+            self.files, self.file[chunk], self.origin[chunk] + ids * self.step[chunk], size
+        )
+
+    def layout(self, ids: Ints) -> Layout:
+        chunk = np.searchsorted(self.starts[1:], ids, side="right")
+        offset = self.origin[chunk] + ids * self.step[chunk]
+        shape, strides = self.shape.take(chunk, axis=0), self.strides.take(chunk, axis=0)
+        return Layout(self.file[chunk], offset, shape, strides, self.dtype_of[chunk])
+
+    def boxes(self) -> StridedBoxes:
+        return StridedBoxes(self.files, self.layout, self.dtype, self.dtypes)
+
+    def column(self) -> Column:
+        """Whole samples. Those of one shape and in C order are gathered in one call."""
+        spec = spec_of(self.dtype, self.shape)
+        if spec.ragged or not all(self.of_dtype(n).in_c_order() for n in range(len(self.dtypes))):
+            return BoxColumn(self.boxes(), spec)
+        parts = [
+            ArrayColumn(replace(spec, dtype=dtype), self.of_dtype(number), in_order=True)
+            for number, dtype in enumerate(self.dtypes)
+        ]
+        return MixedColumn(spec, parts, self.starts, self.dtype_of) if parts[1:] else parts[0]
 
 
 def _count(array: Stored, path: str) -> int:
@@ -157,10 +131,12 @@ def _count(array: Stored, path: str) -> int:
     return array.shape[0]
 
 
-def _check_alike(name: str, files: Files, arrays: dict[int, Stored], stacked: bool) -> None:
-    model, first = next(iter(arrays.items()))
+def _check_alike(
+    name: str, files: Files, arrays: Sequence[tuple[int, Stored]], stacked: bool
+) -> None:
+    model, first = arrays[0]
     dtypes = [first.dtype]
-    for number, array in arrays.items():
+    for number, array in arrays:
         fits = array.shape[1:] == first.shape[1:] if stacked else True
         if array.dtype not in dtypes:
             dtypes.append(array.dtype)

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ...core.boxes import c_strides
 from ...errors import DataError, UsageError
 from ...storage import File, Shard
 
@@ -50,10 +51,6 @@ class Stored:
 
 def dotted(*names: str) -> str:
     return ".".join(filter(None, names))
-
-
-def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def read_npy(file: File, start: int, stop: int, where: str) -> Stored:

@@ -1,15 +1,32 @@
-"""Checks that the files of aligned fields belong together, by what their names say."""
+"""Checks that the files of aligned fields belong together, by their counts and their names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+import numpy as np
+
+from ..._util.arrays import Ints
 from ...errors import DataError
 
 _WORDS = re.compile(r"[0-9]+|[^\W\d_]+")
 
 
-def check_paired(first: Sequence[str], second: Sequence[str]) -> None:
+def check_aligned(fields: Mapping[str, tuple[Ints, Sequence[str]]], hint: str = "") -> None:
+    """Check fields, each given by where its files' samples start and by their paths."""
+    (name, (starts, paths)), *others = fields.items()
+    for other, (other_starts, other_paths) in others:
+        if other_starts[-1] != starts[-1]:
+            raise DataError(
+                f"field {other!r} ({other_paths[0]} and on) has {other_starts[-1]} samples, but "
+                f"{name!r} ({paths[0]} and on) has {starts[-1]}. Aligned fields need the "
+                f"same count: look for a missing file, or choose some with fields=.{hint}"
+            )
+        if np.array_equal(starts, other_starts):  # else they are chunked differently
+            _check_paired(paths, other_paths)
+
+
+def _check_paired(first: Sequence[str], second: Sequence[str]) -> None:
     """Raise if two lists of paths name cases in one style, but differ in the case at some place."""
     if not set(first).isdisjoint(second):  # pairs made of one set of files, as for registration
         return

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..._util.digest import digest
 from ..._util.randomness import derive
 from ..._util.threads import for_each
 from ..._util.validate import check_choice, check_int
 from ...core.dataset import Dataset
+from ...core.patch import Patch, fields_to_cut, patch_from, sizes_of
+from ...core.patched import cut
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard
 from ...storage.shard import is_local, name_of, open_file
 from ..token_headers import refuse_header
 from . import header
 from .chunks import ArrayChunks
-from .columns import column_of
 from .header import Stored, dotted
-from .pairing import check_paired
+from .pairing import check_aligned
 
 _REQUESTS = 32  # headers fetched at once from remote storage
 _HEAD = 512
@@ -37,7 +37,7 @@ def open_npy(
     *,
     field: str = "data",
     stacked: bool = True,
-    patch: Sequence[int] | None = None,
+    patch: Patch | Sequence[int] | None = None,
     around: Any = None,
     dtype: Any = None,
     shape: Sequence[int] = (),
@@ -48,9 +48,10 @@ def open_npy(
     Arrays that `fields` leaves out need not be readable, nor agree with the others.
     """
     check_choice("stacked", stacked, True, False)
-    sizes = () if patch is None else _sizes("patch", patch)
+    patch = patch_from(patch, around)
+    fields = fields_to_cut(fields, patch)
     sources = shards if isinstance(shards, Mapping) else {field: shards}
-    shape = _sizes("shape", shape)
+    shape = sizes_of("shape", shape)
     offset = None if offset is None else check_int("offset", offset, 0)
     if dtype is None and (shape or offset):
         name = "shape= describes the rows" if shape else "offset= describes the start"
@@ -58,21 +59,25 @@ def open_npy(
     contents = _Contents(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
     files = Files(contents.shards)
     tables = {
-        n: ArrayChunks.of(n, files, arrays, stacked) for n, arrays in contents.arrays().items()
+        name: ArrayChunks.of(name, files, list(arrays.items()), stacked)
+        for name, arrays in contents.arrays().items()
     }
-    _check_aligned(tables)
-    if sizes or around is not None:
-        tables |= _patched(tables, sizes, around)
-    places = str(sizes) if around is None else f"{sizes} {digest(np.asarray(around))}"
+    check_aligned(
+        {n: (t.starts, [t.path(k) for k in range(len(t.file))]) for n, t in tables.items()}
+    )
     first = next(iter(tables.values()))
-    return Dataset(
+    dataset = Dataset(
         [files.shards[number] for number in first.file],
         first.starts,
-        {name: column_of(chunks) for name, chunks in tables.items()},
+        {name: table.column() for name, table in tables.items()},
         sum(shard.size for shard in files.shards),
-        derive("npy", contents.identity(), bool(stacked), places, str(first.dtype), len(first)),
-        is_random=bool(sizes),
     )
+    places = "()"
+    if patch is not None:
+        dataset = cut(dataset, patch, {name: table.boxes() for name, table in tables.items()})
+        places = dataset.places.key
+    parts = (contents.identity(), bool(stacked), places, str(first.dtype), len(first))
+    return replace(dataset, identity=derive("npy", *parts))
 
 
 class _Contents:
@@ -152,7 +157,7 @@ class _Contents:
         if empty and all(empty):
             self._empty.add(number)
         if number % -(-len(self.shards) // _PROBED_FILES) == 0:
-            head += _probe(file)
+            head += probe(file)
         self._keys[number] = derive(name_of(shard), shard.size, xxhash.xxh3_64_intdigest(head))
 
     def _has_no_rows(self, array: Stored) -> bool:
@@ -188,66 +193,7 @@ class _Contents:
         return part if part and self._alone else dotted(self._source[number], part)
 
 
-def _probe(file: File) -> bytes:
+def probe(file: File) -> bytes:
     """Bytes from the middle and the end, which tell other data under the same header."""
     size = min(file.size, _PROBE_BYTES)
     return b"".join(file.read((file.size - size) // part, size).tobytes() for part in (2, 1))
-
-
-def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
-    sizes = sizes if isinstance(sizes, Sequence) or np.ndim(sizes) else [sizes]
-    return tuple(check_int(f"each size in {name}", size) for size in sizes)
-
-
-def _check_aligned(tables: dict[str, ArrayChunks]) -> None:
-    (name, first), *others = tables.items()
-    for other_name, other in others:
-        if len(other) != len(first):
-            raise DataError(
-                f"field {other_name!r} ({other.path(0)} and on) has {len(other)} samples, but "
-                f"{name!r} ({first.path(0)} and on) has {len(first)}. Aligned fields need the "
-                "same count: look for a missing file, or choose some with fields=."
-            )
-        if np.array_equal(first.starts, other.starts):  # else they are chunked differently
-            paths = ([each.path(n) for n in range(len(each.file))] for each in (first, other))
-            check_paired(*paths)
-
-
-def _patched(
-    tables: dict[str, ArrayChunks], patch: tuple[int, ...], around: Any
-) -> dict[str, ArrayChunks]:
-    """The fields that have enough axes for the patch. Those with fewer, as labels, stay whole."""
-    if not patch:
-        raise UsageError("around= places patches; give patch= with it")
-    cut = {n: replace(c, patch=patch) for n, c in tables.items() if c.shape.shape[1] >= len(patch)}
-    if not cut:
-        raise UsageError(
-            f"patch={patch} has more axes than a sample: {next(iter(tables.values())).path(0)} "
-            "has fewer. If each file is one sample, pass stacked=False."
-        )
-    first, *others = cut.values()
-    tails = first.shape[:, -len(patch) :]
-    for chunk in np.flatnonzero((tails < patch).any(axis=1))[:1]:
-        raise UsageError(f"patch={patch} does not fit: {first.describe(chunk)}. Make it smaller.")
-    for other in others:
-        # Stacked chunks all have one shape; otherwise both tables have a row for each sample.
-        rows = min(len(first.file), len(other.file))
-        differs = (tails[:rows] != other.shape[:rows, -len(patch) :]).any(axis=1)
-        for chunk in np.flatnonzero(differs)[:1]:
-            raise DataError(
-                f"{other.describe(chunk)}, but {first.describe(chunk)}. A patch is cut at one "
-                f"place in all fields, so their last {len(patch)} axes must agree."
-            )
-    if around is None:
-        return cut
-    points = np.asarray(around)
-    expected = (len(first), len(patch))
-    if points.ndim != 3 or points.shape[::2] != expected or points.dtype.kind not in "iu":
-        raise UsageError(
-            f"around must be whole numbers of shape ({len(first)}, points, {len(patch)}): some "
-            f"points for each sample; not {points.dtype} {points.shape}"
-        )
-    if not points.size or (points >= np.repeat(tails, np.diff(first.starts), 0)[:, None]).any():
-        raise UsageError("around must give each sample a point, and none outside it")
-    points = points.astype(np.int64)
-    return {name: replace(chunks, around=points) for name, chunks in cut.items()}

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from ..._util.arrays import starts_of
 from ...core.dataset import Dataset
+from ...core.patch import fields_to_cut, patch_from
+from ...core.patched import cut
 from ...errors import DataError
 from ...storage.shard import Shard, map_shards, name_of, open_file, sibling
+from .boxes import boxes_of
 from .classes import LABEL, Names, read_classes
 from .columns import Locator, column_of
 from .manifest import MANIFEST, UNFINISHED, Manifest, read_manifest, unfinished
@@ -20,7 +24,9 @@ from .schema import Schema
 from .shard import RESTORE, Entry, read_footer
 
 
-def open_paged(shards: Sequence[Shard]) -> Dataset:
+def open_paged(
+    shards: Sequence[Shard], fields: Sequence[str] | None = None, *, patch: Any = None
+) -> Dataset:
     """The samples of these shards: all or some of a dataset's, or those of several alike."""
     schemas, entries = zip(*_describe(shards), strict=True)
     for shard, schema in zip(shards, schemas, strict=True):
@@ -32,7 +38,11 @@ def open_paged(shards: Sequence[Shard]) -> Dataset:
     schema = schemas[0]
     labelled = any(field.name == LABEL for field in schema.fields)
     classes = read_classes({_folder(s): s for s in shards}.values()) if labelled else None
-    return assemble(PagedFiles(shards, entries, schema.page), schema, entries, classes)
+    dataset = assemble(PagedFiles(shards, entries, schema.page), schema, entries, classes)
+    if (patch := patch_from(patch)) is None:
+        return dataset
+    boxes = map(boxes_of, (chosen := dataset.only(fields_to_cut(fields, patch)).columns).values())
+    return cut(dataset, patch, {name: b for name, b in zip(chosen, boxes, strict=True) if b})
 
 
 def assemble(

@@ -87,7 +87,7 @@ def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
 def _as_folder(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:
     files = {} if is_web(url) else catalog.list(url)
     names = [name for name in markers if name in files][:1]
-    if not is_web(url) and holds_only_markers(files):
+    if not (names or is_web(url)) and holds_only_markers(files):
         below = catalog.walk(url.rstrip("/"))
         parts = (key for key in below if _IN_PARTITION.fullmatch(key) and below[key][0])
         names = sorted((key for key in parts if visible([key.split("/")[-1]])), key=natural)

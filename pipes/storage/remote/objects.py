@@ -41,6 +41,10 @@ class MissingError(DataError):
     """The server answered 404."""
 
 
+class PageError(MissingError):
+    """The server answered with a web page, as some do for a folder or a missing file."""
+
+
 class RefusedError(DataError):
     """The server answered 401 or 403, which some also say of a file that does not exist."""
 

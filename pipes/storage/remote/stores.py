@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from ..names import is_hub, is_web, redact
-from .objects import Facts, MissingError, Object, Sink, options_of
+from .objects import Facts, MissingError, Object, PageError, Sink, options_of
 from .retry import Unavailable, retried, trust
 from .segments import GRAIN
 from .store import ListingStore, Store, WritableStore
@@ -51,10 +51,16 @@ def _ask(url: str, options: bytes, request: Callable[[Any], T]) -> T:
     return retried(lambda: request(store_for(url, options)), url, options)
 
 
-def stat(url: str, options: bytes) -> Facts | None:
-    """The facts of the file at `url`, or None if there is none."""
-    with contextlib.suppress(MissingError):
+def stat(url: str, options: bytes, strict: bool = False) -> Facts | None:
+    """The facts of the file at `url`, or None if there is none.
+
+    With `strict`, a web page in its place, such as a login page, is an error.
+    """
+    try:
         return _as_asked(url, options, _ask(url, options, lambda store: store.stat(url)))
+    except MissingError as error:
+        if strict and isinstance(error, PageError):
+            raise
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import PipeError
 from ..names import origin_of, redact
 from .client import Client, finish, login_of, network_faults, status_of
-from .objects import Facts, Object, missing, options_of, refused, version_of
+from .objects import Facts, Object, PageError, missing, options_of, refused, version_of
 from .retry import Unavailable
 
 CHUNK = 512 << 10  # it stays in the processor's cache until it is stored
@@ -39,7 +39,9 @@ class WebStore:
         # Web servers answer for a folder with a page, and some for a missing file too.
         is_page = answer.headers.get("Content-Type", "").startswith("text/html")
         if is_page and not redact(url).endswith((".html", ".htm")):
-            raise missing(url)
+            raise PageError(
+                f"{redact(url)} was not found: a web page came. Check the URL and the login."
+            )
         if (size := _size(answer)) is None:
             raise PipeError(f"{redact(url)}: the server does not tell its size. Download the file.")
         return size, _version(answer)

@@ -1,0 +1,151 @@
+"""Decoding only the blocks of a Blosc chunk that lie under a box.
+
+A chunk is a header, the offset of each block, and the blocks, which are compressed one by one. So
+some blocks can be put behind a new header and table, and decoded by the library in one call.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._util.arrays import Bytes, Ints
+from ..._util.validate import import_optional
+from ...core.boxes import Array, pieces
+from ...storage import File
+
+_HEADER = struct.Struct("<4sIII")  # versions, flags and item size; raw, block and stored size
+_VERSION, _STORED_RAW = 2, 0x02
+_SMALLEST_BLOCK = 32
+_FIRST_READ = 4096
+_DECODED_AT_ONCE = 4 << 20
+_GAP = 32 << 10  # unwanted bytes that cost less than another read
+
+
+class Frame:
+    """The chunk of `size` bytes at `start`, which must hold `nbytes`. Damage is a ValueError."""
+
+    def __init__(self, file: File, start: int, size: int, nbytes: int) -> None:
+        head = file.read(start, min(size, _FIRST_READ))
+        self._lead, self._block, stored = checked_header(head, size, nbytes)
+        self._file, self._start, self._nbytes = file, start, nbytes
+        self.raw_start = start + _HEADER.size if self._lead[2] & _STORED_RAW else None
+        """Where the values start, if they are not compressed."""
+        if self.raw_start is not None:
+            if stored != _HEADER.size + nbytes:
+                raise ValueError(f"it has {stored - _HEADER.size} bytes, not {nbytes}")
+            return
+        if not min(_SMALLEST_BLOCK, nbytes) <= self._block <= nbytes:
+            raise ValueError(f"its blocks have the impossible size {self._block}")
+        end = _HEADER.size + 4 * -(-nbytes // self._block)
+        if end > stored:
+            raise ValueError("its table of blocks is cut short")
+        table = (head if end <= len(head) else file.read(start, end))[_HEADER.size : end]
+        self._starts = table.view("<i4")
+        # Threads write blocks in any order, so each ends where the next larger offset is.
+        self._bounds = np.empty(len(self._starts) + 1, np.int64)
+        self._bounds[:-1], self._bounds[-1] = np.sort(self._starts), stored
+        if self._bounds[0] != end or (self._bounds[1:] <= self._bounds[:-1]).any():
+            raise ValueError("its table of blocks is damaged")
+
+    def read_box(
+        self, offset: int, strides: Sequence[int], dtype: np.dtype[Any], out: Array
+    ) -> None:
+        """Fill `out` from the strided box at `offset`. Strides must fall."""
+        for part, rows, blocks in self._plan(offset, strides, dtype.itemsize, out):
+            data = self._decode(blocks)
+            inner, steps = part.shape[rows.ndim :], strides[rows.ndim :]
+            first = rows // self._block
+            rows = rows + (blocks.searchsorted(first) - first) * self._block
+            if not rows.ndim:
+                part[...] = np.ndarray(inner, dtype, data, int(rows), steps)
+                continue
+            # In this view a row starts at every byte.
+            windows = np.ndarray((rows.max() + 1, *inner), dtype, data, 0, (1, *steps))
+            if (
+                rows.ndim == 1
+                and rows[-1] - rows[0] == (step := rows[1 % len(rows)] - rows[0]) * (len(rows) - 1)
+                and step
+                and not (np.diff(rows) != step).any()
+            ):
+                part[...] = windows[rows[0] :: step]
+            else:
+                part[...] = windows[rows]
+
+    def ranges(self, offset: int, strides: Sequence[int], itemsize: int, out: Array) -> Ints:
+        """The start and size of each read that `read_box` would make."""
+        plan = self._plan(offset, strides, itemsize, out)
+        runs = [(self._start + a, b - a) for *_, blocks in plan for a, b in self._runs(blocks)[0]]
+        return np.array(runs, np.int64).reshape(-1, 2)
+
+    def _plan(
+        self, offset: int, strides: Sequence[int], itemsize: int, out: Array
+    ) -> Iterator[tuple[Array, Ints, Ints]]:
+        """Parts of `out`, each with the offsets of its rows and the blocks that those need.
+
+        A row takes in the last axes for as long as its gaps are shorter than a block.
+        """
+        block, limit = self._block, max(_DECODED_AT_ONCE, 4 * self._block)
+        for first, _, part in pieces(offset, strides, itemsize, out, lambda n, _: n <= limit):
+            outer, reach = part.ndim, itemsize
+            while outer and (part.shape[outer - 1] == 1 or strides[outer - 1] - reach < block):
+                outer -= 1
+                reach += (part.shape[outer] - 1) * strides[outer]
+            rows = np.array(first)
+            for size, stride in zip(part.shape[:outer], strides, strict=False):
+                rows = rows[..., None] + np.arange(0, size * stride, stride)
+            needed: set[int] = set()
+            for row in rows.ravel().tolist():
+                needed.update(range(row // block, (row + reach - 1) // block + 1))
+            if min(needed) == self._nbytes // block:  # a short last block does not decode alone
+                needed.add(min(needed) - 1)
+            yield part, rows, np.array(sorted(needed))
+
+    def _runs(self, blocks: Ints) -> tuple[list[list[int]], list[int]]:
+        """The stored ranges that hold these blocks, and each block's place in their join."""
+        starts = self._starts[blocks]
+        stops = self._bounds[self._bounds.searchsorted(starts, "right")]
+        runs: list[list[int]] = []
+        places, before = [0] * len(blocks), 0
+        for start, stop, index in sorted(
+            zip(starts.tolist(), stops.tolist(), range(len(blocks)), strict=True)
+        ):
+            if not runs or start > runs[-1][1] + _GAP:
+                before += runs[-1][1] - runs[-1][0] if runs else 0
+                runs.append([start, stop])
+            runs[-1][1], places[index] = stop, before + start - runs[-1][0]
+        return runs, places
+
+    def _decode(self, blocks: Ints) -> Bytes:
+        runs, places = self._runs(blocks)
+        parts = [self._file.read(self._start + start, stop - start) for start, stop in runs]
+        end = _HEADER.size + 4 * len(blocks)
+        missing = max(0, (blocks.item(-1) + 1) * self._block - self._nbytes)
+        nbytes = len(blocks) * self._block - missing
+        head = _HEADER.pack(self._lead, nbytes, self._block, end + sum(map(len, parts)))
+        head += struct.pack(f"<{len(places)}I", *(end + place for place in places))
+        return decode(np.concatenate([np.frombuffer(head, np.uint8), *parts]), nbytes)
+
+
+def checked_header(head: Bytes, size: int, nbytes: int | None) -> tuple[bytes, int, int]:
+    """The first four bytes, the block size and the stored size. The library trusts the last."""
+    if size < _HEADER.size:
+        raise ValueError(f"it has only {size} bytes")
+    lead, raw, block, stored = _HEADER.unpack_from(head.data)
+    if lead[0] != _VERSION:
+        raise ValueError("it does not start with a Blosc 1 header")
+    if stored > size:
+        raise ValueError(f"it has {size} of its {stored} bytes")
+    if nbytes not in (None, raw):
+        raise ValueError(f"it holds {raw} bytes, not {nbytes}")
+    return lead, block, stored
+
+
+def decode(frame: Bytes, most: int) -> Bytes:
+    """A whole frame with a sound header, which holds at most this many bytes."""
+    imagecodecs = import_optional("imagecodecs", "volumes", "Blosc")
+    data: Bytes = imagecodecs.blosc_decode(frame, numthreads=1, out=np.empty(most, np.uint8))
+    return data

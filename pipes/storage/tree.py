@@ -1,0 +1,123 @@
+"""The files below a folder, opened by name. There may be too many to list, as in a Zarr store."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from functools import cached_property
+
+import numpy as np
+
+from .._util.arrays import Bytes, Ints
+from .._util.randomness import derive
+from ..errors import DataError
+from .cache.maps import Maps
+from .descriptors import Descriptor
+from .file import File
+from .local import unreadable
+from .mapped import ADVICE_BYTES
+from .names import is_hub, is_url, is_web, join_url, split_url
+from .patterns import tree_of, visible
+from .remote import link
+from .shard import Shard, address_of, catalog_of, distant_shard, open_file, sibling
+
+_REMOTE_COST = 64 << 10  # what an open remote file counts as, in the process's budget
+
+
+class Tree:
+    """The folder that holds the file `marker`."""
+
+    def __init__(self, marker: Shard) -> None:
+        self.marker, self.root = marker, marker.path.rpartition("/")[0]
+        self._is_remote = is_url(marker.path)
+        self._remote: Maps[list[File]] = Maps()
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
+
+    def open(self, name: str) -> File | None:
+        """The file, or None if the storage says that there is none. Any doubt is an error."""
+        if self._is_remote:
+            if (found := self._remote.get(name)) is None:
+                found = self._remote.put(name, self._open_remote(name), _REMOTE_COST, None)
+            return found[0] if found else None
+        try:
+            return _UnlistedFile(f"{self.root}/{name}")
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if os.path.islink(self.path(name)):  # as in an annex whose content was not fetched
+                raise unreadable(self.path(name), error) from error
+            return None
+        except OSError as error:
+            raise unreadable(self.path(name), error) from error
+
+    def _open_remote(self, name: str) -> list[File]:
+        url, catalog = (
+            join_url(split_url(address_of(self.marker))[0], name),
+            catalog_of(self.marker),
+        )
+        if is_hub(url):
+            facts = catalog.find(url)
+        else:  # the catalog would list a folder that it is often asked about
+            facts = link.call("stat", url, catalog.settings.options, True)
+        return [open_file(distant_shard(url, *facts, catalog))] if facts else []
+
+    def shard(self, name: str) -> Shard:
+        """A file that exists, as a listing would give it."""
+        if (shard := sibling(self.marker, name)) is None:
+            raise DataError(f"{self.path(name)} is gone. Restore it, or build the pipe again.")
+        return shard
+
+    def folders(self, name: str) -> list[str]:
+        """The names of the folders in a folder, in natural order."""
+        if self._is_remote:
+            tree = self._listing
+            return visible(n for n in tree.get(name, ()) if f"{name}/{n}".lstrip("/") in tree)
+        try:
+            with os.scandir(self.path(name)) as entries:
+                return visible(entry.name for entry in entries if entry.is_dir())
+        except OSError as error:
+            raise unreadable(self.path(name), error) from error
+
+    @cached_property
+    def _listing(self) -> dict[str, set[str]]:
+        if is_web(self.root):
+            raise DataError(f"{self.root} is on a web server, which lists nothing. Pass fields=.")
+        keys = catalog_of(self.marker).walk(split_url(address_of(self.marker))[0])
+        return dict(tree_of({key.rpartition("/")[0] + "/." for key in keys if "/" in key}))
+
+
+class _UnlistedFile(File):
+    """A local file that is open only briefly, so it is neither mapped nor watched."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._descriptor = path, Descriptor(path)
+        self._status = os.fstat(self._descriptor.number)
+        self.size = self._status.st_size
+
+    @property
+    def stamp(self) -> int:  # type: ignore[override]
+        return derive(self.path, self.size, self._status.st_mtime_ns, self._status.st_ctime_ns)
+
+    def _read(self, offset: int, size: int) -> Bytes:
+        data, done = np.empty(size, np.uint8), 0
+        while done < size:
+            try:
+                count = os.preadv(self._descriptor.number, [data.data[done:]], offset + done)
+            except OSError as error:
+                raise unreadable(self.path, error) from error
+            if not count:
+                raise DataError(f"{self.path} was cut short while it was read. Read it again.")
+            done += count
+        return data
+
+    def prefetch(self, offsets: Ints, sizes: Ints) -> None:
+        with contextlib.suppress(OSError, AttributeError):
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+                for start in range(offset, offset + size, ADVICE_BYTES):
+                    length = min(ADVICE_BYTES, offset + size - start)
+                    os.posix_fadvise(self._descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
+
+    def is_cached(self, offset: int) -> bool:
+        with contextlib.suppress(OSError, AttributeError):
+            return bool(os.preadv(self._descriptor.number, [bytearray(1)], offset, os.RWF_NOWAIT))
+        return False
