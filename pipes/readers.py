@@ -16,6 +16,7 @@ from .core.window import Window, fields_to_open, view
 from .device.gds import on_device
 from .epochs.runner import Runner
 from .errors import UsageError
+from .formats.arrays import HDF5, NIFTI, TIFF, ZARR
 from .formats.arrow.options import Categories, FillNulls, Timestamps
 from .formats.format import Format
 from .formats.registry import format_named, is_built_in, open_any
@@ -230,7 +231,7 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("scans.zarr").read_zarr(patch=(8, 8)).batch(4).peek()["data"].shape
         torch.Size([4, 8, 8])
         """
-        return self._read(ReaderMethods.read_zarr, "zarr", locals())
+        return self._read(ReaderMethods.read_zarr, ZARR, locals())
 
     def read_hdf5(
         self: P,
@@ -263,7 +264,7 @@ class ReaderMethods(Runner):
         >>> [run["action"].tolist() for run in runs]
         [[1, 2], [2, 3], [4, 5]]
         """
-        return self._read(ReaderMethods.read_hdf5, "hdf5", locals())
+        return self._read(ReaderMethods.read_hdf5, HDF5, locals())
 
     def read_tiff(
         self: P,
@@ -295,7 +296,7 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("stack.tif").read_tiff(patch=(2, 8, 8)).peek()["data"].shape
         (2, 8, 8)
         """
-        return self._read(ReaderMethods.read_tiff, "tiff", locals())
+        return self._read(ReaderMethods.read_tiff, TIFF, locals())
 
     def read_nifti(
         self: P,
@@ -325,7 +326,7 @@ class ReaderMethods(Runner):
         >>> sp.list_shards("head.nii.gz").read_nifti().peek()["data"].shape
         (30, 20, 10)
         """
-        return self._read(ReaderMethods.read_nifti, "nifti", locals())
+        return self._read(ReaderMethods.read_nifti, NIFTI, locals())
 
     def read_tokens(
         self: P,
@@ -613,7 +614,11 @@ class ReaderMethods(Runner):
         """
         files, stages = shard_stages(self._chain, method.__name__)
         options = {name: value for name, value in arguments.items() if name != "self"}
-        named = {"format": format.name} if isinstance(format, Format) else {}
+        named = (
+            {"format": format.name}
+            if method is ReaderMethods.read and isinstance(format, Format)
+            else {}
+        )
         calls = (*self._calls, typed_call(method, options | named))
         if not isinstance(options.get("field", ""), str) and format == "npy":
             options |= {"field": "data", "fields": options["field"]}  # as other readers start

@@ -127,21 +127,21 @@ class _Mix(ABC):
         """The mixed images, and the share that each has of its own."""
 
     def __call__(self, batch: Any, rng: Rng | None = None) -> Any:
-        rng, fields = _generator(rng), _fields(batch)
-        image_key, label_key = _image_key(fields, self.field), self._label_key(batch)
-        images, labels = fields[image_key], self._probabilities(fields[label_key])
+        rng, fields = generator(rng), fields_of(batch)
+        key, label_key = image_key(fields, self.field), self._label_key(batch)
+        images, labels = fields[key], self._probabilities(fields[label_key])
         if not isinstance(images, Tensor) or images.ndim < 4 or len(images) != len(labels):
             raise UsageError(
                 f"{type(self).__name__} needs one tensor of {len(labels)} images in "
-                f"{image_key!r}, one for each label; not {_described(images)}"
+                f"{key!r}, one for each label; not {described(images)}"
             )
         if rng.random() < self.p:
             mixed, share = self._draw(images, rng)
             images, labels = wrap_like(mixed, images), _blend(labels, share)
-        return _replaced(batch, {image_key: images, label_key: labels})
+        return replaced(batch, {key: images, label_key: labels})
 
     def _label_key(self, batch: Any) -> Any:
-        fields, getter = _fields(batch), self.labels_getter
+        fields, getter = fields_of(batch), self.labels_getter
         if callable(getter):
             labels = getter(batch)
             keys = [key for key, value in fields.items() if value is labels]
@@ -167,7 +167,7 @@ class _Mix(ABC):
         elif axes != 2 or count not in (None, labels.shape[1]):
             raise UsageError(
                 "labels must be integers (B,), which need num_classes, or probabilities "
-                f"(B, num_classes); not {_described(labels)} with num_classes={count}"
+                f"(B, num_classes); not {described(labels)} with num_classes={count}"
             )
         soft: Tensor = labels if labels.is_floating_point() else labels.float()
         return soft * (1 - self.label_smoothing) + self.label_smoothing / soft.shape[1]
@@ -257,7 +257,7 @@ class RandomChoice:
         self._chances = weights / weights.sum()
 
     def __call__(self, batch: Any, rng: Rng | None = None) -> Any:
-        rng = _generator(rng)
+        rng = generator(rng)
         return self.transforms[rng.choice(len(self.transforms), p=self._chances)](batch, rng)
 
 
@@ -265,7 +265,7 @@ def _blend(values: Tensor, share: float) -> Tensor:
     return values.roll(1, 0).lerp_(values, share)
 
 
-def _generator(rng: Rng | None) -> Rng:
+def generator(rng: Rng | None) -> Rng:
     """Return `rng`, or a generator seeded from torch's global one, as torchvision draws."""
     return np.random.default_rng(int(torch.randint(2**62, ()))) if rng is None else rng
 
@@ -275,14 +275,14 @@ def _numbers(name: str, value: Any) -> tuple[float, ...]:
     return tuple(arguments.number(name, part) for part in values)
 
 
-def _fields(batch: Any) -> Mapping[Any, Any]:
+def fields_of(batch: Any) -> Mapping[Any, Any]:
     if isinstance(batch, Mapping):
         return batch
     return dict(enumerate(batch if isinstance(batch, list | tuple) else [batch]))
 
 
-def _replaced(batch: Any, changes: Mapping[Any, Any]) -> Any:
-    fields = {**_fields(batch), **changes}
+def replaced(batch: Any, changes: Mapping[Any, Any]) -> Any:
+    fields = {**fields_of(batch), **changes}
     if isinstance(batch, Mapping):
         return fields
     if isinstance(batch, list | tuple):
@@ -290,7 +290,7 @@ def _replaced(batch: Any, changes: Mapping[Any, Any]) -> Any:
     return fields[0]
 
 
-def _image_key(fields: Mapping[Any, Any], field: str | int | None) -> Any:
+def image_key(fields: Mapping[Any, Any], field: str | int | None) -> Any:
     named = "image" if field is None else field
     if named in fields:
         return named
@@ -311,18 +311,18 @@ def _with_images(batch: Any, field: str | int | None, fn: Callable[[Tensor], Ten
 
     def apply(value: Any) -> Any:
         if isinstance(value, Mapping | list | tuple):
-            return _replaced(value, {key: apply(part) for key, part in _fields(value).items()})
+            return replaced(value, {key: apply(part) for key, part in fields_of(value).items()})
         if not isinstance(value, Tensor):
-            raise UsageError(f"images must be tensors, not {_described(value)}; decode() them")
+            raise UsageError(f"images must be tensors, not {described(value)}; decode() them")
         return wrap_like(fn(value), value)
 
     if isinstance(batch, Tensor):
         return apply(batch)
-    key = _image_key(_fields(batch), field)
-    return _replaced(batch, {key: apply(_fields(batch)[key])})
+    key = image_key(fields_of(batch), field)
+    return replaced(batch, {key: apply(fields_of(batch)[key])})
 
 
-def _described(value: Any) -> str:
+def described(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} {tuple(value.shape)}"
     return type(value).__name__

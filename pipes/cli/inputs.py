@@ -15,6 +15,7 @@ import numpy as np
 from ..codecs import is_image
 from ..core.dataset import Dataset, Streamed
 from ..errors import DataError, UsageError
+from ..formats.arrays import TIFF
 from ..formats.arrow import ARROW, PARQUET
 from ..formats.files.folders import ImageTree
 from ..formats.files.labels import Classes, LabelType
@@ -29,7 +30,7 @@ from ..writing.images import looks_like_image
 from . import options
 
 _LISTS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
-_TABLES = (*PARQUET.suffixes, *ARROW.suffixes, *JSONL.suffixes)
+_BESIDE_IMAGES = (*PARQUET.suffixes, *ARROW.suffixes, *JSONL.suffixes, *TIFF.suffixes)
 _DEPTH = 4
 _GLANCE = 64
 _NAMED = re.compile(r"(\w+)=(.+)")
@@ -92,10 +93,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     options.add_storage(parser)
     add = parser.add_argument_group(
-        "shards (paged, npy, tar, zip, MDS, beton, Parquet, Arrow, CSV, JSON Lines, text, tokens)"
+        "shards (paged, npy, Zarr, HDF5, TIFF, NIfTI, tar, zip, MDS, beton, Parquet, Arrow, CSV, "
+        "JSON Lines, text, tokens)"
     ).add_argument
     add("--fields", type=options.names, metavar="A,B", help="read only these fields")
-    add("--file-per-sample", action="store_true", help="npy: each file is one sample")
+    add("--file-per-sample", action="store_true", help="arrays: each file is one sample")
+    add("--groups", metavar="PATTERN", help="HDF5: read each of these groups like a file")
+    add("--level", type=int, metavar="N", help="OME-Zarr, TIFF: the resolution (default: 0)")
+    add("--channels", type=options.names, metavar="A,B", help="OME-Zarr: only these channels")
     add("--dtype", metavar="TYPE", help="npy: the files are bare numbers of this type")
     add("--dotted-keys", action="store_true", help="tar: a key ends at the last dot, not the first")
     add("--allow-pickle", action="store_true", help="MDS: load pickled fields, if you trust them")
@@ -122,7 +127,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Input:
     paths = [Path(source).expanduser() for source in args.sources if not is_url(source)]
     single = [path for path in paths if _is_list(path) or holds_images(path)]
-    if args.rows or not single:
+    if args.rows or args.file_per_sample or not single:
         return _open_shards(args)
     if len(args.sources) > 1:
         raise UsageError(f"{single[0]} must be the only source; add others with convert --append")
@@ -147,8 +152,8 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
 def holds_images(folder: Path) -> bool:
     """True if the first data files in the folder, or a little below it, are images."""
     for parent, folders, files in os.walk(folder, followlinks=True):
-        # A table beside images holds their labels.
-        if any(is_shard_name(name) and not name.lower().endswith(_TABLES) for name in files):
+        # A table beside images holds their labels, and a TIFF file may be one of them.
+        if any(is_shard_name(name) and not name.lower().endswith(_BESIDE_IMAGES) for name in files):
             return False
         if any("." in name and name[0] != "." and is_image(name) for name in files):
             return True
@@ -175,6 +180,9 @@ def _is_list(path: Path) -> bool:
 def _open_shards(args: argparse.Namespace) -> Input:
     given = {
         "stacked": False if args.file_per_sample else None,
+        "groups": args.groups,
+        "level": args.level,
+        "channels": args.channels,
         "dtype": args.dtype,
         "dotted_keys": args.dotted_keys or None,
         "columns": args.columns,

@@ -23,6 +23,19 @@ from ..storage.names import redact
 from . import options
 from .report import print_problems
 
+_READ_THROUGH = (
+    "parquet",
+    "arrow",
+    "jsonl",
+    "csv",
+    "lines",
+    "zip",
+    "zarr",
+    "hdf5",
+    "tiff",
+    "nifti",
+)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="a folder, a URL or one file")
@@ -37,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         shards = find_shards(args.dataset, storage={"storage_options": args.storage_options})
         claiming = (each.name for each in (CSV, LINES, ZIP) if each.claims(shards[0], {}))
         format = format_of(shards[0]) or next(claiming, None)
-        if format not in ("parquet", "arrow", "jsonl", "csv", "lines", "zip"):
+        if format not in _READ_THROUGH:
             raise
         report = _read_through(args, format)
     if args.json:

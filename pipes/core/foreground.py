@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import BinaryIO
 
 import numpy as np
@@ -46,12 +45,12 @@ class Foreground:
             corner = np.array([np.unravel_index(first, shape)])
             values = np.empty(slab.shape, self._mask.dtype.newbyteorder("="))
             self._mask.reader(ids, corner)(0, [values])
-            if total := np.count_nonzero(mask := values > 0):
+            if total := int(np.count_nonzero(mask := values > 0)):
                 points.append(corner + _spread_over(mask, count := min(total, _POINTS)))
                 weights.append(np.full(count, total / count))
         ends = np.concatenate(weights).cumsum()
         count = min(len(ends), _POINTS)
-        wanted = (np.arange(count) + 0.5) * (math.fsum(ends[-1:]) / max(count, 1))
+        wanted = (np.arange(count) + 0.5) * (ends[-1:].sum() / max(count, 1))
         chosen: Ints = np.concatenate(points)[ends.searchsorted(wanted)]
         return chosen
 

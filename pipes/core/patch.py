@@ -181,8 +181,8 @@ def patch_from(patch: Any, around: Any = None) -> Patch | None:
         if around is not None:
             raise UsageError("around= places patches; give patch= with it")
         return None
-    patch = patch if isinstance(patch, Patch) else Patch(patch)
-    return patch if around is None else replace(patch, around=around)
+    given = patch if isinstance(patch, Patch) else Patch(patch)
+    return given if around is None else replace(given, around=around)
 
 
 def patches_in(patch: Patch, shape: Sequence[int]) -> float:

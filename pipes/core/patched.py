@@ -109,10 +109,11 @@ class Places:
             for axis in reversed(range(len(size))):
                 rest, numbers[:, axis] = np.divmod(rest, numbers[:, axis])
             return grid_starts(numbers, extents, size, self.patch.stride)
+        corners: Ints
         last = np.maximum(extents - size, 0)
         if not self.is_random:
             assert self._points is not None
-            corners: Ints = self._points[self._firsts[ids] + keys.astype(np.int64)] - size // 2
+            corners = self._points[self._firsts[ids] + keys.astype(np.int64)] - size // 2
             return corners.clip(0, last) if self.patch.pad is None else corners
         draws = np.stack([scramble(keys, derive("patch", n)) for n in range(-len(size), 0)], 1)
         corners = (draws % (last + 1).astype(np.uint64)).astype(np.int64)

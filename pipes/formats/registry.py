@@ -63,7 +63,9 @@ _BUILT_IN = {
     format.name: format
     for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL, TOKENS, CSV, LINES, ZIP)
 }
-_BUILT_IN |= {format.name: format for format in (ZARR, HDF5, TIFF, NIFTI)}
+# Users' formats may take the name of these, and are detected before them.
+_ARRAYS = {format.name: format for format in (ZARR, HDF5, TIFF, NIFTI)}
+_BUILT_IN |= _ARRAYS
 _formats = dict(_BUILT_IN)
 
 
@@ -72,6 +74,7 @@ def register_format(format: Format) -> Format:
 
     Args:
         format: It replaces an earlier one of the same name, unless that is built in.
+            Your own "hdf5", "nifti", "tiff" or "zarr" is used wherever a format is detected.
 
     >>> from shardpipes.extend import Format, register_format
     >>> def open_fits(shards): ...
@@ -79,9 +82,11 @@ def register_format(format: Format) -> Format:
     """
     if not isinstance(format, Format):
         raise UsageError(f"register_format() takes a shardpipes.extend.Format, not {format!r}")
-    if format.name in _BUILT_IN:
+    if format.name in _BUILT_IN.keys() - _ARRAYS.keys():
         raise UsageError(f"the format {format.name!r} is built in; give yours another name")
     _formats[format.name] = format
+    for name in [name for name in _ARRAYS if is_built_in(_formats[name])]:
+        _formats[name] = _formats.pop(name)
     return format
 
 
@@ -222,8 +227,9 @@ def expect(shards: Sequence[Shard], format: str) -> None:
         named = _by_name(shard)
         if (named and named.name == format and len(shards) > 1) or (named is None and number):
             continue
-        if (found := format_of(shard)) not in (None, format):
-            reader = f"read_{found}()" if found in _BUILT_IN else f"read({found!r})"
+        found = format_of(shard)
+        if found and found != format and (found in _BUILT_IN or format not in _ARRAYS):
+            reader = f"read_{found}()" if is_built_in(_formats[found]) else f"read({found!r})"
             fix = f"Use {reader} in place of read_{format}()"
             if number:
                 fix = f"List only the {format} files, with a pattern, and use {reader} on it"
@@ -319,7 +325,7 @@ def _suffix(name: str) -> tuple[str, Format | None]:
 
 def is_shard_name(name: str) -> bool:
     """Whether a file name ends as those of a known format do."""
-    return _suffix(name)[1] is not None
+    return _suffix(name)[1] is not None or name in ZARR.manifests
 
 
 def _by_name(shard: Shard) -> Format | None:

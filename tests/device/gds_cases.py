@@ -10,11 +10,14 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import kvikio
 import ml_dtypes
 import numpy as np
 import pytest
+import tifffile
 import torch
+import zarr
 from support import stand_in_gpu
 from support.npy import chunks, take, values
 from torch.utils.data import DataLoader
@@ -114,6 +117,36 @@ def test_patches_and_labels(tmp_path, reads):
     assert_same(*both(shards, patch=(2, 50, 33)), [5, 0, 3])
     assert 0 < sum(read.size for read in reads) < x[:3].nbytes / 2
     assert {path for path, _ in gds_status().carried} > {"host"}
+
+
+@pytest.mark.parametrize(
+    "name", ["a.zarr", "sharded.zarr", "a.h5", "chunks.h5", "a.tif", "packed.zarr"]
+)
+def test_uncompressed_arrays_of_other_formats(tmp_path, reads, name):
+    x, path = values((3, 8, 64, 128)), tmp_path / name
+    if name.endswith(".zarr"):
+        layout = {"shards": (2, 6, 64, 128)} if "sharded" in name else {}
+        layout |= {} if "packed" in name else {"compressors": None}
+        zarr.create_array(path, data=x, chunks=(1, 3, 64, 128), **layout)
+    elif name.endswith(".h5"):
+        with h5py.File(path, "w") as file:
+            file.create_dataset(
+                "data", data=x, chunks=(2, 5, 40, 128) if "chunks" in name else None
+            )
+    else:
+        tifffile.imwrite(path, x, photometric="minisblack")
+    for patch in (None, sp.Patch((4, 60, 100), count=2)):
+        host, device = (
+            sp.list_shards(path)
+            .read(stacked=True, patch=patch, device=each)
+            .batch(3)
+            .peek()["data"]
+            for each in (None, DEVICE)
+        )
+        assert device.device.type == DEVICE and torch.equal(device.cpu(), host)
+        assert bool(reads) == ("packed" not in name)
+        settle()
+        reads.clear()
 
 
 def test_windows_within_episodes(tmp_path):

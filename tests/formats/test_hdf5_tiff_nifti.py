@@ -13,6 +13,7 @@ from support.arrays import assert_reads, noise
 from support.servers import file_server
 
 import shardpipes as sp
+from shardpipes import cli
 
 CHUNKS = {"chunks": (2, 5, 9, 20)}
 
@@ -221,3 +222,11 @@ def test_all_are_read_from_a_server(tmp_path, files):
     with file_server(tmp_path) as server:
         for name in files[1]:
             assert_reads(f"{server.url}/{name}", [files[0]], (2, 3, 4), stacked=False)
+
+
+def test_the_commands_know_them(tmp_path, files):
+    for name in files[1]:
+        source, out = str(tmp_path / name), str(tmp_path / f"{name}.paged")
+        assert not any(cli.main(words) for words in (["info", source], ["verify", source]))
+        assert not cli.main(["convert", "--file-per-sample", source, out])
+        np.testing.assert_array_equal(sp.open_dataset(out)[0]["data"], files[0])

@@ -1,7 +1,10 @@
 """A few large volumes on many ranks."""
 
+import nibabel
 import numpy as np
 import pytest
+import torch
+from support.arrays import noise, write_plate
 from support.chains import flat, run
 
 import shardpipes as sp
@@ -76,3 +79,39 @@ def test_wrong_arguments_raise_when_built(source):
     ]:
         with pytest.raises(sp.UsageError, match=message):
             sp.list_shards(source).read_npy(stacked=False, patch=patch, around=around)
+
+
+def test_from_a_folder_of_scans_to_training(tmp_path):
+    for number, depth in enumerate([9, 3]):
+        image = noise((10, 11, depth, 2), "i2", number)
+        for folder, values in [
+            ("imagesTr", image),
+            ("labelsTr", (image[..., 0] > 52).astype("u1")),
+        ]:
+            (tmp_path / folder).mkdir(exist_ok=True)
+            nibabel.Nifti1Image(values, None).to_filename(
+                tmp_path / folder / f"liver_{number}.nii.gz"
+            )
+    pipe = volumes.train(tmp_path, 4, patch=(4, 4, 4), patches=6, foreground=1, pad=0)
+    for batch in pipe:
+        assert batch["image"].dtype == torch.int16 and batch["label"].flatten(1).any(1).all()
+        assert torch.equal(batch["image"][:, 0] > 52, batch["label"].bool())
+    batches = list(pipe.loader(then=volumes.augmentation((3, 3, 3))))
+    assert [batch["image"].shape for batch in batches] == [(4, 2, 3, 3, 3)] * 3
+    with pytest.raises(sp.UsageError, match="only volumes for training"):
+        volumes.val(tmp_path, 1)
+    (tmp_path / "imagesTr").rename(tmp_path / "imagesTs")
+    assert volumes.val(tmp_path, 2).peek()["image"][1].shape == (2, 10, 11, 3)
+
+
+def test_a_plate_with_chosen_channels(tmp_path):
+    image = noise((2, 3, 4, 8, 8))
+    labels = {"cells": (image[:, 1] % 2, "tzyx")}
+    write_plate(tmp_path, {"A/1/0": image}, labels=labels, channels="abc")
+    pipe = volumes.train(
+        tmp_path, 2, patch=PATCH, patches=3, foreground=0.5, label="cells", channels=["b"]
+    )
+    batch = pipe.peek()
+    assert len(pipe) == 3 and (batch["image"].numpy()[:, 0] % 2 == batch["cells"].numpy()).all()
+    grid = volumes.val(tmp_path, 100, patch=sp.Patch((4, 4, 4), stride=4))
+    assert grid.peek()["image"].shape == (8, 3, 4, 4, 4)

@@ -15,7 +15,7 @@ from ..._util.threads import for_each
 from ...core.boxes import Array, Boxes, Read, shaped
 from ...core.columns import Arrays
 from ...errors import PipeError
-from ...storage import Files, Spans
+from ...storage import Files, Shard, Spans
 from ...storage.gather import copying_threads
 from .array import ChunkedArray, Part, Shape, is_in_memory, prefetch_part, read_part
 from .codecs import Chunk
@@ -117,7 +117,7 @@ class ChunkedBoxes(Boxes):
             return None
         # Stand-ins for the rows of the batch, of which each part takes its own.
         files = np.full((len(ids), *shape[:-1], 1), -1)
-        offsets, shards = np.zeros_like(files), {}
+        offsets, shards = np.zeros_like(files), dict[Shard, int]()
         rows = np.broadcast_to(np.arange(files.size).reshape(files.shape), (len(ids), *shape))
         for array, coords, offset, out in self._parts(self._located(ids, corners), rows):
             chunk = array.store.locate(coords)

@@ -74,8 +74,8 @@ def open_arrays(
     check_choice("stacked", stacked, True, False)
     window = window if isinstance(window, Window) else None
     wanted = None if fields is None else [n for n in fields if n != name_field]
-    found = _fields(describe, shards, fields_to_cut(wanted or None, patch))
-    found = {name: _Field(name, rows, stacked) for name, rows in found.items()}
+    arrays = _fields(describe, shards, fields_to_cut(wanted or None, patch))
+    found = {name: _Field(name, rows, stacked) for name, rows in arrays.items()}
     hint = " If each file is one sample, pass stacked=False." * stacked
     check_aligned({n: (f.starts, list(map(str, f.groups))) for n, f in found.items()}, hint)
     first, nbytes = next(iter(found.values())), sum(field.nbytes for field in found.values())

@@ -116,7 +116,7 @@ class _Tiles(CachedStore):
     def locate(self, coords: Shape, wait: bool = True) -> Any:
         def make(out: BinaryIO) -> None:
             (corner, shape), tile = self._box(coords), np.zeros(self._tile, self._source.dtype)
-            parts = list(self._source.parts(corner, tile[(*map(slice, shape), ...)]))
+            parts = list(self._source.parts(corner, tile[tuple(map(slice, shape)) or ...]))
             for part in parts if self._source.store.is_distant else ():
                 prefetch_part(part)
             for part in parts:

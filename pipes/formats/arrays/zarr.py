@@ -71,7 +71,7 @@ def _group(store: Store, names: Sequence[str] | None, stacked: bool, scaled: boo
     attributes = {path: _attributes(store, path, metadata) for path, metadata in found.items()}
     if names is None and stacked and "" not in found:
         axes = {
-            p: m.get("dimension_names") or attributes[p].get("_ARRAY_DIMENSIONS")
+            p: m.get("dimension_names") or attributes[p].get("_ARRAY_DIMENSIONS", ())
             for p, m in found.items()
         }
         chosen = along_samples({path: (m["shape"], axes[path]) for path, m in found.items()})

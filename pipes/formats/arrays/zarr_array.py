@@ -31,7 +31,6 @@ Json = dict[str, Any]
 
 _MOST_METADATA = 64 << 20
 _ENTRY = 16  # bytes of a chunk's offset and size in a shard's index
-_ENDIANS = {"little": "<", "big": ">"}
 _NUMBERS = [r"bool", r"bfloat16", r"complex64", r"complex128", r"float16", r"float32", r"float64"]
 _NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -71,26 +70,28 @@ class Store(Tree):
         """With `attributes`, packed and missing values become floats as in xarray."""
         with describing(self.path(path)):
             layout = (_v3 if self.is_v3 else _v2)(metadata)
-            array = ChunkedArray(
-                ZarrChunks(self, path, layout),
-                tuple(metadata["shape"]),
+            dtype, shape, store = (
                 layout.dtype,
-                layout.chunks,
-                layout.fill,
+                tuple(metadata["shape"]),
+                ZarrChunks(self, path, layout),
             )
-            stored = [layout.chunks[axis] for axis in layout.order]
-            strides = dict(zip(layout.order, c_strides(stored, layout.dtype.itemsize), strict=True))
-            if attributes and "_ARRAY_DIMENSIONS" in attributes:
-                is_set = metadata.get("fill_value") is not None
-                attributes = {"_FillValue": layout.fill if is_set else None, **attributes}
-            elif attributes and isinstance(fill := attributes.get("_FillValue"), str):
-                attributes = (
-                    {**attributes, "_FillValue": struct.unpack("<d", base64.b64decode(fill))}
-                    if layout.dtype.kind == "f"
-                    else {}
-                )
-            scale = scale_of(layout.dtype, attributes or {})
-            return replace(array, strides=tuple(map(strides.get, range(len(stored)))), scale=scale)
+            array = ChunkedArray(store, shape, dtype, layout.chunks, layout.fill)
+            strides = c_strides([layout.chunks[axis] for axis in layout.order], dtype.itemsize)
+            return replace(
+                array,
+                strides=tuple(strides[layout.order.index(axis)] for axis in range(len(shape))),
+                scale=scale_of(dtype, _with_fill_value(attributes or {}, metadata, layout)),
+            )
+
+
+def _with_fill_value(attributes: Json, metadata: Json, layout: _Layout) -> Json:
+    """xarray keeps `_FillValue` as the fill value in Zarr 2, and in base64 in Zarr 3."""
+    fill = attributes.get("_FillValue")
+    if isinstance(fill, str) and layout.dtype.kind == "f":
+        fill = struct.unpack("<d", base64.b64decode(fill))
+    elif "_ARRAY_DIMENSIONS" in attributes and fill is None and metadata["fill_value"] is not None:
+        fill = layout.fill
+    return {**attributes, "_FillValue": fill}
 
 
 def placed(array: ChunkedArray, path: str, verify: Callable[[], None] | None) -> ChunkedArray:
@@ -193,11 +194,7 @@ def _pipeline(
         if name == "transpose" and not codecs and sorted(settings["order"]) == sorted(order):
             order = [order[axis] for axis in settings["order"]]
         elif name == "bytes" and not (codecs and settings.get("endian") == "big"):
-            dtype = (
-                dtype.newbyteorder(_ENDIANS[settings.get("endian") or "little"])
-                if dtype.kind != "V"
-                else dtype
-            )  # type: ignore[arg-type]
+            dtype = dtype.newbyteorder(">") if settings.get("endian") == "big" else dtype
         else:
             codecs.insert(0, codec_named(name.removeprefix("numcodecs."), settings, dtype.itemsize))
     return dtype, order, tuple(codecs)

@@ -64,7 +64,7 @@ def _layout(locator: Locator, axes: int, ids: Ints) -> Layout:
         shape, offset = heads[:, 1:], offset + size
         wrong = (heads[:, 0] != axes) | (size + shape.prod(axis=1) * itemsize != spans.size)
         if axes and wrong.any():
-            at = np.where((spans.size < size).any(), spans.size.argmin(), wrong.argmax())
+            at = spans.size.argmin() if (spans.size < size).any() else wrong.argmax()
             raise DataError(
                 f"{locator.files.shards[spans.file[at]].path}: sample {ids[at]} has no array of "
                 f"{axes} axes in {field.name!r}, as the others do. Leave it out with fields=."
