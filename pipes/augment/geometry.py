@@ -216,7 +216,9 @@ class RandomWarp:
         for axis in self.flips:
             linear[axis] *= rng.choice([-1, 1])
         if self.turns:
-            linear = _rotation(self.turns[0], self.turns[1], 90 * rng.integers(4)).round() @ linear
+            linear = (
+                _rotation(self.turns[0], self.turns[1], 90 * int(rng.integers(4))).round() @ linear
+            )
         # The middle of a crop is on a voxel's centre or edge as the crop's own is: no blur.
         centre = np.subtract(extents, np.abs(linear) @ size) // 2 + (np.abs(linear) @ size - 1) / 2
         if rng.random() < self.p:

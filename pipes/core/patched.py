@@ -109,18 +109,17 @@ class Places:
             for axis in reversed(range(len(size))):
                 rest, numbers[:, axis] = np.divmod(rest, numbers[:, axis])
             return grid_starts(numbers, extents, size, self.patch.stride)
-        corners: Ints
-        last = np.maximum(extents - size, 0)
+        last: Ints = np.maximum(extents - size, 0)
         if not self.is_random:
             assert self._points is not None
             corners = self._points[self._firsts[ids] + keys.astype(np.int64)] - size // 2
-            return corners.clip(0, last) if self.patch.pad is None else corners
+            return np.asarray(corners.clip(0, last) if self.patch.pad is None else corners)
         draws = np.stack([scramble(keys, derive("patch", n)) for n in range(-len(size), 0)], 1)
         corners = (draws % (last + 1).astype(np.uint64)).astype(np.int64)
-        if (points := self._held_points(ids, keys)) is None:
-            return corners
-        near = points - (draws % size.astype(np.uint64)).astype(np.int64)
-        return np.where(points < 0, corners, near.clip(0, last))
+        if (points := self._held_points(ids, keys)) is not None:
+            near = points - (draws % size.astype(np.uint64)).astype(np.int64)
+            corners = np.where(points < 0, corners, near.clip(0, last))
+        return np.asarray(corners)
 
     def _held_points(self, ids: Ints, keys: Keys) -> Ints | None:
         """The point that each patch must hold. A negative one stands for anywhere."""
