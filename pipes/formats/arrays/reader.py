@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
 from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.randomness import derive
-from ..._util.threads import ordered_map
 from ..._util.validate import check_choice
 from ...core.boxes import BoxColumn, Boxes, spec_of
 from ...core.dataset import Column, Dataset
@@ -23,7 +23,7 @@ from ...core.patched import cut
 from ...core.window import Window
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard
-from ...storage.shard import is_distant, settings_of
+from ...storage.shard import map_shards, settings_of
 from ..npy.chunks import ArrayChunks
 from ..npy.header import Stored
 from ..npy.pairing import check_aligned
@@ -34,7 +34,6 @@ from .unpacked import Unpacker, decoded_share
 
 Shards = Sequence[Shard] | Mapping[str, Sequence[Shard]]
 
-_REQUESTS = 16
 _PROBED = 4
 _REUSE = 2.5  # from this many decodes of a chunk in a pass on, keeping it is quicker
 _WASTE = 4  # decoded bytes for each wanted one, from which later passes gain much by the cache
@@ -58,8 +57,9 @@ class Group(NamedTuple):
         return f"{self.path}/{self.name}" if self.name else self.path
 
 
-Describe = Callable[[Shard, Sequence[str] | None], list[Group]]
-"""Gives a file's groups, with these of their arrays or else with the usual ones."""
+class Describe(Protocol):
+    def __call__(self, shard: Shard, names: Sequence[str] | None) -> list[Group]:
+        """A file's groups, with these of their arrays or else with the usual ones."""
 
 
 def open_arrays(
@@ -117,8 +117,7 @@ def _fields(
             named = [name.removeprefix(prefix) for name in fields if name.startswith(prefix)]
             if (inner := None if source in fields else named) == []:
                 continue
-        threads = _REQUESTS if len(files) > 1 and is_distant(files[0]) else 0
-        described = ordered_map(lambda file, inner=inner: describe(file, inner), files, threads)  # type: ignore[misc]
+        described = map_shards(partial(describe, names=inner), files)
         groups = [group for each in described for group in each]
         for group in groups:
             if not group.arrays or group.arrays.keys() != groups[0].arrays.keys():
