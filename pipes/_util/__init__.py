@@ -1,1 +1,1 @@
-"""Helpers that know nothing of pipes, files or batches."""
+"""General helpers that do not depend on pipes, files or batches."""

@@ -16,7 +16,7 @@ _MANY = 1024
 
 
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct label, in rising order, with the indexes at which it stands."""
+    """Yield each distinct label, in ascending order, with the indexes where it occurs."""
     if not len(labels):
         return
     low, high = int(labels.min()), int(labels.max())
@@ -37,24 +37,24 @@ def sort_order(labels: Ints) -> Ints:
 
 
 def distinct(labels: Ints) -> list[int]:
-    """The distinct labels in rising order, for labels that are small and not negative."""
+    """List the distinct labels in ascending order. Labels must be small and not negative."""
     return np.bincount(labels).nonzero()[0].tolist()
 
 
 def renumbered(labels: Ints, known: list[int]) -> Ints:
-    """The place of each label among `known`, which `distinct` gave."""
+    """Replace each label with its index in `known`, the result of `distinct`."""
     places = np.empty(known[-1] + 1, np.int64)
     places[known] = np.arange(len(known))
     return places.take(labels)
 
 
 def starts_of(counts: Any) -> Ints:
-    """Where each of the runs of these lengths starts, followed by their total."""
+    """Compute the start of each run from the runs' lengths, followed by the total."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def ranges(firsts: Ints, bounds: Ints) -> Ints:
-    """The ranges that start at `firsts`, laid end to end at `bounds`."""
+    """Concatenate ranges: range `i` starts at `firsts[i]` and fills `bounds[i]:bounds[i + 1]`."""
     return np.repeat(firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
 
 
@@ -70,9 +70,9 @@ def merge_ranges(pairs: Iterable[Range]) -> list[Range]:
 
 
 def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
-    """The run that each position falls in, and its offset there. Empty runs are passed over."""
+    """Find the run that holds each position, and its offset in that run. Skip empty runs."""
     if 1 < len(starts) <= len(positions) >> 6 and starts[0] == 0 and starts[1] > 0:
-        # Shards mostly have one length but for the last, and division is ten times as quick.
+        # Usually all shards but the last have one length, and division is ten times as fast.
         even = np.arange(len(starts)) * starts[1]
         if np.array_equal(starts[:-1], even[:-1]) and positions.max() < min(starts[-1], even[-1]):
             return divide(positions, int(starts[1]))

@@ -18,7 +18,7 @@ _running: "weakref.WeakSet[Thread]" = weakref.WeakSet()
 
 
 class Thread(threading.Thread):
-    """Calls `work` once for each `wake`, until stopped, in torch's modes of its creator."""
+    """Calls `work` once per `wake`, with its creator's grad mode, autocast and CUDA stream."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(name="shardpipes", daemon=True)
@@ -33,7 +33,7 @@ class Thread(threading.Thread):
         _running.add(self)
         try:
             self.start()
-        except BaseException:  # after Ctrl-C the thread may run, and nobody would hold it
+        except BaseException:  # after Ctrl-C the thread may have started, with no owner
             self.stop()
             raise
 
@@ -52,7 +52,7 @@ class Thread(threading.Thread):
         self._calls.put(None)
 
     def hand_over(self, item: Any) -> None:
-        """Make an item's GPU tensors safe on the caller's stream, if that has changed meanwhile."""
+        """Make an item's GPU tensors safe to use on the caller's current CUDA stream."""
         ours = self._stream or torch.cuda.default_stream(0)
         if torch.cuda.current_stream() == ours:
             return
@@ -68,7 +68,7 @@ class Thread(threading.Thread):
     def stop(self) -> None:
         self.stopping = True
         self.wake()
-        # It is not alive in a forked child, nor once the interpreter is taking modules apart.
+        # It is not alive in a forked child, or during interpreter shutdown.
         if self.is_alive() and self is not threading.current_thread():
             self.join(JOIN_TIMEOUT)
 
@@ -84,7 +84,7 @@ def _stop_all() -> None:
 
 
 class BackgroundJobs:
-    """Runs jobs that only save time later. Their errors are left for the real read to find."""
+    """Runs read-ahead jobs. It ignores their errors, which the real read will raise again."""
 
     def __init__(self) -> None:
         self._jobs: deque[Iterator[None]] = deque(maxlen=16)  # older ones come too late to help

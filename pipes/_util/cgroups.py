@@ -10,7 +10,7 @@ _OWN = Path("/proc/self/cgroup")
 
 
 def cpu_quotas() -> list[int]:
-    """The quotas that bind this process, in cores."""
+    """List the CPU quotas that apply to this process, in cores."""
     quotas = []
     for old, new in _folders("cpu"):
         v1 = _limits(old / "cpu.cfs_quota_us") + _limits(old / "cpu.cfs_period_us")
@@ -20,7 +20,7 @@ def cpu_quotas() -> list[int]:
 
 
 def memory() -> int:
-    """The bytes that this process may fill, the page cache included."""
+    """Get the memory limit of this process in bytes, page cache included."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for old, new in _folders("memory"):
         for file in (old / "memory.limit_in_bytes", new / "memory.max", new / "memory.high"):
@@ -29,7 +29,7 @@ def memory() -> int:
 
 
 def _folders(controller: str) -> list[tuple[Path, Path]]:
-    """This process's groups and those above them, each where versions 1 and 2 would keep it."""
+    """List this process's groups and their parents, as (cgroup v1, cgroup v2) folders."""
     groups = {Path()}  # a container may see its own group as the root
     with contextlib.suppress(OSError):
         for line in _OWN.read_text().splitlines():
@@ -41,7 +41,7 @@ def _folders(controller: str) -> list[tuple[Path, Path]]:
 
 
 def _limits(file: Path) -> list[int]:
-    """The numbers in a file. No limit is written as "max" or as -1."""
+    """Read the numbers in a file. Skip "max" and -1, which mean no limit."""
     try:
         return [int(word) for word in file.read_text().split() if word.isdigit() and int(word)]
     except OSError:

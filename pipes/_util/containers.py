@@ -1,4 +1,4 @@
-"""The tensors inside a batch of any shape: mappings, sequences, dataclasses and other objects."""
+"""Finds and maps the tensors in a batch: in mappings, sequences, dataclasses and other objects."""
 
 import array
 import copy
@@ -32,7 +32,7 @@ def has_tensor(item: Any) -> bool:
 
 
 def map_parts(fn: Callable[[Any], Any], item: Any) -> Any:
-    """A container of the same type with `fn` of each part. Anything else is returned as it is.
+    """Apply `fn` to each part of a container, keeping its type. Return anything else as it is.
 
     Containers are those that a DataLoader's `pin_memory=True` looks into, and dataclasses. Of an
     object's attributes, only those that hold tensors are parts.

@@ -1,4 +1,4 @@
-"""Keys for users' values and functions, the same in every process and on every machine.
+"""Hashes of users' values and functions, the same in every process and on every machine.
 
 Checkpoints store them, so they must never change. Large values are sampled at even steps.
 """
@@ -23,12 +23,12 @@ from .parts import PART
 from .randomness import derive
 from .threads import serial_torch
 
-_PROBES = 1024  # of one value; its parts share them
+_PROBES = 1024  # samples taken of one value, divided among its parts
 _FEWEST_PROBES = 4
-_KEYS = 64  # dicts and sets of up to this many always count whole
+_KEYS = 64  # dicts and sets up to this size are always hashed whole
 _RUN = 64  # an array's values for each probe
 _DEPTH = 6
-_ROWS = 64  # of a dataset's attribute
+_ROWS = 64  # rows sampled from an attribute of a dataset
 _CONTAINERS = (data.Subset, data.ConcatDataset, data.TensorDataset, data.StackDataset)
 # These differ between the ranks and the runs of one job.
 _INCIDENTAL = re.compile(
@@ -37,7 +37,7 @@ _INCIDENTAL = re.compile(
 
 
 def digest(value: Any, probes: int = _PROBES, depth: int = _DEPTH) -> int:
-    """A key for plain data. Other objects count by their type."""
+    """Hash plain data. For other objects, hash only the name of their type."""
     try:
         return _digest(value, probes, depth)
     except Exception:  # an odd value, such as a sparse tensor, must not stop a chain from running
@@ -79,7 +79,7 @@ def _digest(value: Any, probes: int, depth: int) -> int:
 
 
 def digest_whole(array: np.ndarray[Any, Any], dtype: type[np.generic] | None = None) -> int:
-    """A key for every value of an array of numbers, as it would be in `dtype`."""
+    """Hash all values of an array of numbers, after converting them to `dtype`."""
     found, values = xxhash.xxh3_64(), array.reshape(-1)
     for start in range(0, len(values), PART):
         found.update(np.ascontiguousarray(values[start : start + PART], dtype).view(np.uint8).data)
@@ -87,7 +87,7 @@ def digest_whole(array: np.ndarray[Any, Any], dtype: type[np.generic] | None = N
 
 
 def details_of(functions: Iterable[Any], chooses: bool) -> dict[str, int]:
-    """Keys for the arguments that set each function apart from others of its name.
+    """Hash the arguments that distinguish each function from others of the same name.
 
     Args:
         chooses: Whether they decide which items there are. Then the numbers and texts that they
@@ -110,7 +110,7 @@ def _settings(fn: Any, chooses: bool) -> dict[str, Any]:
 
 
 def details_of_dataset(dataset: Any) -> dict[str, int]:
-    """Keys for the attributes that have a value for each item, such as a list of file names."""
+    """Hash the attributes that have a value for each item, such as a list of file names."""
     if isinstance(dataset, data.Subset | data.ConcatDataset):
         parts = [dataset.dataset] if isinstance(dataset, data.Subset) else dataset.datasets
         return {
@@ -126,7 +126,7 @@ def details_of_dataset(dataset: Any) -> dict[str, int]:
 
 
 def _sample(values: Any, count: int) -> list[Any]:
-    """Some of `values`, if they are `count` and have no gaps, as a cache would."""
+    """Sample `values` if there are `count` of them. Skip them if any is None, as in a cache."""
     rows = range(0, count, max(1, count // _ROWS))
     if hasattr(values, "iloc") and len(values) == count:  # pandas
         return list(values.iloc[list(rows)].to_numpy())
@@ -141,7 +141,7 @@ def _sample(values: Any, count: int) -> list[Any]:
 
 
 def _runs(array: Any, probes: int) -> Iterator[int]:
-    """Keys for up to 16 runs of an array's values, so that a mapped one is read in few places."""
+    """Hash up to 16 slices of an array, so that little of a memory-mapped array is read."""
     size, runs = math.prod(array.shape), min(16, probes // _FEWEST_PROBES)
     length = _RUN * probes // runs
     for start in range(0, size, max(length, size // runs)):
@@ -154,7 +154,7 @@ def _runs(array: Any, probes: int) -> Iterator[int]:
 
 
 def _arguments(fn: Any) -> dict[str, Any]:
-    """The arguments given to a partial, or to a frozen dataclass, by name."""
+    """Get the arguments given to a partial, or to a frozen dataclass, by name."""
     if isinstance(fn, functools.partial):
         names: list[str] = []
         with contextlib.suppress(TypeError, ValueError):
@@ -167,7 +167,7 @@ def _arguments(fn: Any) -> dict[str, Any]:
 
 
 def _held(fn: Any) -> dict[str, Any]:
-    """The variables that a function has captured, or the attributes of an object."""
+    """Get the variables that a function has captured, or the attributes of an object."""
     if not inspect.isfunction(fn):
         attributes = getattr(getattr(fn, "__self__", fn), "__dict__", {})
         return _essential({n: value for n, value in attributes.items() if not n.startswith("_")})

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
-_LINGER = 1.0  # seconds for which a thread without work stays
+_LINGER = 1.0  # seconds before an idle thread ends
 
 
 class Executor:
@@ -20,11 +20,11 @@ class Executor:
     def __init__(self, limit: int) -> None:
         self.limit, self.closed = limit, False
         self._calls: deque[Callable[[], object]] = deque()
-        self._lock = threading.RLock()  # the collector may submit, from a finalizer
+        self._lock = threading.RLock()  # reentrant: a finalizer may submit a call
         self.running = 0
 
     def submit(self, call: Callable[[], object]) -> None:
-        """Queue a call. RuntimeError if it needs a thread, and none may be started."""
+        """Queue a call. Raise RuntimeError if it needs a new thread and none can be started."""
         with self._lock:
             self._calls.append(call)
             if self.running >= self.limit:
@@ -85,7 +85,7 @@ class _Pool:
                 self._idle += 1
 
     def _wait(self, jobs: list[Executor]) -> bool:
-        """Add the next job to `jobs`. False if none came, and this thread is to end."""
+        """Add the next job to `jobs`. Return False if none came and this thread should end."""
         while not jobs:
             try:
                 jobs.append(self._jobs.get(timeout=_LINGER))
@@ -101,7 +101,7 @@ _pool = _Pool()
 
 
 def is_abandoned() -> bool:
-    """Whether this thread works for an iteration that has ended, and so should give up waiting."""
+    """Tell whether this thread's iteration has ended, so that it should stop waiting."""
     executor = _pool.serving.get(threading.get_ident())
     return executor.closed if executor else getattr(threading.current_thread(), "stopping", False)
 

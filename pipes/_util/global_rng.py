@@ -1,4 +1,4 @@
-"""The generators that users' code draws from: the global ones, and those that it owns."""
+"""The random number generators of users' code: the global ones, and those that it owns."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _holder: list[int] = []  # the thread that holds it, once for each time
 
 
 def acquire() -> None:
-    """Keep our other threads away from the generators, until `release`."""
+    """Lock the generators against our other threads, until `release`."""
     _lock.acquire()
     _holder.append(threading.get_ident())
 
@@ -41,23 +41,23 @@ def release() -> None:
 
 
 def is_held() -> bool:
-    """Whether this thread has acquired them. It must then wait for no thread that may want them."""
+    """Tell whether this thread holds the lock. If so, it must not wait for other threads."""
     return threading.get_ident() in _holder
 
 
 class Rng(NamedTuple):
-    """One generator, of any library."""
+    """A random number generator of any library, behind one interface."""
 
     name: str
     seed: Callable[[int], object]
     get: Callable[[], Any]
     set: Callable[[Any], object]
     mark: Callable[[], object]
-    """Returns a value that changes with every draw."""
+    """Returns a value that changes whenever the generator is used."""
 
 
 def global_generators() -> list[Rng]:
-    """Those of Python, numpy and torch."""
+    """List the global generators of Python, numpy and torch."""
     return [_of_python(random, "python"), _of_numpy(), _of_torch(torch.default_generator, "torch")]
 
 
@@ -73,7 +73,7 @@ def _of_torch(rng: torch.Generator, name: str = "") -> Rng:
 
 
 def _of_numpy() -> Rng:
-    """Copying numpy's state takes 100 µs, so a bit generator of our own is swapped in instead."""
+    """Wrap numpy's global generator. Copying its state takes 100 µs, so swap in our own instead."""
     module: Any = np.random
     own = functools.cache(lambda: np.random.MT19937(0))
 
@@ -100,25 +100,25 @@ def _of_bits(bits: Any) -> Rng:
 
 
 def _of_method(seed: Callable[[int], object]) -> Rng:
-    """A transform that seeds its own parts. Its state is hidden, so it always counts as drawing."""
+    """Wrap a transform that has a seeding method. Its state is hidden, so it counts as used."""
     return Rng("", lambda key: seed(key >> 33), lambda: None, lambda state: None, object)
 
 
 def owned_generators(roots: Iterable[Any]) -> list[Rng]:
-    """The generators that functions or objects hold, or name as variables of their module."""
+    """Find the generators that functions or objects hold, or use as global variables."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
     found = (value for value in reachable(roots) if all(value is not rng for rng in shared))
     return [_salted(rng, n) for n, rng in enumerate(filter(None, map(_as_generator, found)))]
 
 
 def _salted(rng: Rng, number: int) -> Rng:
-    """Keep two generators of one kind from drawing alike."""
+    """Mix `number` into the seed, so that two generators of one kind give different numbers."""
     return rng._replace(seed=lambda key: rng.seed(combine(number, key)))
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """Yield the objects that these hold, nearest first, but none from inside a generator."""
-    seen: dict[int, Any] = {}  # holding them keeps their ids apart
+    """Yield the objects reachable from `roots`, breadth first. Do not look inside generators."""
+    seen: dict[int, Any] = {}  # keeps them alive, so that their ids stay unique
     queue = deque(roots)
     while queue and len(seen) < _MOST_OBJECTS:
         if id(value := queue.popleft()) not in seen:
@@ -158,7 +158,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if inspect.isfunction(value):
         names = value.__globals__
         parts = [names[name] for name in value.__code__.co_names if name in names]
-        if "-packages" in value.__code__.co_filename:  # a library's variables are its own affair
+        if "-packages" in value.__code__.co_filename:  # do not search a library's globals
             parts = []
         return [*parts, value.__defaults__, value.__kwdefaults__, *_captured(value)]
     if inspect.ismodule(value) or inspect.isclass(value):
@@ -211,7 +211,7 @@ def seeded(key: int) -> Iterator[None]:
 
 
 def snapshot() -> dict[str, object]:
-    """For each global generator, a value that changes with every draw from it."""
+    """Get a value for each global generator that changes whenever it is used."""
     with _lock:
         return {rng.name: rng.mark() for rng in _GLOBALS}
 

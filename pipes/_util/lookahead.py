@@ -22,7 +22,7 @@ from .executor import JOIN_TIMEOUT
 
 T = TypeVar("T")
 
-_AWAY = 1e-4  # seconds; a caller who is back sooner would lose more by the handover than it gains
+_AWAY = 1e-4  # seconds; if the caller's step is shorter, a thread costs more than it saves
 _FEWEST, _MOST = 2, 64
 _MOST_BYTES = 64 << 20
 _POLL = 0.05  # seconds
@@ -53,7 +53,7 @@ class Lookahead(Generic[T]):
         self._ready: deque[T] = deque()
         self._computing = threading.Lock()
         self._computer: int | None = None
-        """The thread that is inside the iterator."""
+        """The id of the thread that is computing an item."""
         self._thread: Thread | None = None
         self._awake = self._wanted = self._blocked = self._ended = False
         self._unblock: SimpleQueue[None] = SimpleQueue()
@@ -65,7 +65,7 @@ class Lookahead(Generic[T]):
         """Called on the thread, once it has computed the last item."""
 
     def each(self, ahead: bool = True) -> Iterator[T]:
-        """Yield the items. Without `ahead`, compute no more early than `wake` asked for."""
+        """Yield the items. With `ahead=False`, prefetch only what `wake` has asked for."""
         ready, away = self._ready, 0.0
         if ahead and self._size_of:
             self._most, away = _MOST, float(self._thread is not None)
@@ -106,7 +106,7 @@ class Lookahead(Generic[T]):
         self.error = None  # its traceback would keep this in a cycle
 
     def is_awaited(self, block: bool) -> bool:
-        """Tell the thread whether the caller, and the caller's caller, wait for its item."""
+        """Tell whether all consumers downstream wait for this item. With `block`, wait for that."""
         assert self._thread is not None
         self._blocked = block
         while block and not (self._wanted or self._thread.stopping):
@@ -121,7 +121,7 @@ class Lookahead(Generic[T]):
             self._unblock.put(None)
 
     def _fetch(self) -> bool:
-        """Wait for the item that the thread is at, or else compute one. False at the end."""
+        """Wait for the item that the thread is computing, or compute one. False at the end."""
         self._want(_local.filling)
         with self._computing:
             self._wanted = False
@@ -152,7 +152,7 @@ class Lookahead(Generic[T]):
             if self._size_of:
                 largest = max(largest, self._size_of(*made))
                 self._depth = max(_FEWEST, min(self._most, _MOST_BYTES // largest))
-            del made  # so that its memory can serve the next
+            del made  # so that the next item can reuse its memory
         _local.filling = None
         if not self._ended:
             self._awake = False
@@ -171,7 +171,7 @@ def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
 
 
 def consumer_waits(block: bool) -> bool:
-    """Tell whether the training loop surely stands still until this thread delivers.
+    """Tell whether the training loop is certainly blocked, waiting for this thread's item.
 
     Only then may the thread use what they share, such as the global generators.
 
@@ -183,7 +183,7 @@ def consumer_waits(block: bool) -> bool:
 
 
 def _pause_all() -> None:
-    """Let items be finished, since a fork copies the locks that a thread holds but no thread."""
+    """Wait for items in progress before a fork, which would copy locks in a held state."""
     _local.paused = []
     for each in _threaded.copy():
         if each._computer != threading.get_ident():

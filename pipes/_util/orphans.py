@@ -1,4 +1,4 @@
-"""Ending a worker whose parent was killed."""
+"""Ends a worker whose parent was killed."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ _LOOK_UP_SECONDS = 1.0
 
 
 def end_with_parent() -> None:
-    """Have this process end once the one that started it has, whatever it is doing then.
+    """Make this process exit as soon as its parent has died.
 
-    torch looks only between batches, and then waits for its queue, which nobody empties any more.
+    torch checks only between batches, and then blocks on a queue that nobody reads any more.
     """
     _watch(os.getpid())
 

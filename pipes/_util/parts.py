@@ -13,8 +13,8 @@ from .arrays import Ints, groups, starts_of
 from .randomness import scramble
 
 PART = 1 << 15
-_HELD = 1 << 20  # values, up to which they are made only once
-_EDGES, _PROBES = 127, 32  # of the bins of a sort, and the keys that are tried for each
+_HELD = 1 << 20  # an array up to this length is computed once and kept
+_EDGES, _PROBES = 127, 32  # bin edges of a sort, and keys sampled for each edge
 
 
 def id_parts(count: int) -> Iterator[Ints]:
@@ -31,7 +31,7 @@ class ShapeError(ValueError):
 
 
 class Parts:
-    """An array that is made in parts: anew for each pass over it, unless it is short."""
+    """An array that is produced in parts. A long one is recomputed each time it is iterated."""
 
     def __init__(self, count: int, make: Callable[[], Iterable[NDArray[Any]]]) -> None:
         self._count, self._make = count, make if count > _HELD else list(make()).__iter__
@@ -58,7 +58,7 @@ class Parts:
         return digest.intdigest()
 
     def joined(self) -> NDArray[Any]:
-        """The whole array, in a type that holds all parts."""
+        """Concatenate all parts, in a dtype that holds them all."""
         out: NDArray[Any] = np.empty(0, np.int64)
         done = 0
         for part in self:

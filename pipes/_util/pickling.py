@@ -1,4 +1,4 @@
-"""Lambdas and closures that reach spawned workers."""
+"""Makes lambdas and closures picklable, for spawned workers."""
 
 import pickle
 from typing import Any
@@ -17,7 +17,7 @@ class _ByValue:
 
 
 def portable(value: Any) -> Any:
-    """Something that pickles, and unpickles as `value`."""
+    """Wrap `value` so that it can be pickled, even if it is or holds a lambda."""
     if isinstance(value, dict):
         return {name: portable(part) for name, part in value.items()}
     if not callable(value):

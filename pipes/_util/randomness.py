@@ -26,7 +26,7 @@ _PAIR = struct.Struct("<QQ")
 
 
 def derive(*parts: int | str) -> int:
-    """A key for a tuple of names and numbers. Neighbouring tuples give unrelated keys."""
+    """Hash names and numbers into a 64-bit key. Similar inputs give unrelated keys."""
     return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode(errors="replace"))
 
 

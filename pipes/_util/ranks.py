@@ -1,4 +1,4 @@
-"""Which of how many training processes this is."""
+"""Finds this process's rank and the world size, from torch.distributed or the environment."""
 
 import functools
 import os
@@ -28,19 +28,19 @@ _data_parallel: tuple[int, int] | None = None
 
 
 def set_data_parallel(place: tuple[int, int] | None) -> None:
-    """Note a trainer's data-parallel rank and their number. The parts of a model share one."""
+    """Record a trainer's data-parallel (rank, world size). Model-parallel peers share one."""
     global _data_parallel
     _data_parallel = place
 
 
 def of_job() -> tuple[int, int] | None:
-    """This process's rank among all and their number, if torch.distributed is running."""
+    """Get the global (rank, world size), or None if torch.distributed is not running."""
     is_running = dist.is_available() and dist.is_initialized()
     return (dist.get_rank(), dist.get_world_size()) if is_running else None
 
 
 def of_group(group: Any = None) -> tuple[int, int] | None:
-    """The rank and size of a process group, by default of the ranks that need different data."""
+    """Get (rank, size) in a process group, by default among the data-parallel ranks."""
     if (job := of_job()) is None:
         return None
     if group is None:
@@ -51,7 +51,7 @@ def of_group(group: Any = None) -> tuple[int, int] | None:
 
 
 def of_mesh(mesh: Any) -> tuple[int, int]:
-    """This process's rank among all of a `DeviceMesh`, and their number."""
+    """Get (rank, size) among all members of a `DeviceMesh`."""
     for name in mesh.mesh_dim_names or ():
         if name in _MODEL_AXES and mesh[name].size() > 1:
             raise UsageError(
@@ -65,7 +65,7 @@ def of_mesh(mesh: Any) -> tuple[int, int]:
 
 
 def _under_accelerate(rank: int, world: int) -> tuple[int, int]:
-    """Accelerate's mesh puts the ranks that share a batch next to each other."""
+    """Find the data-parallel rank under Accelerate, where ranks that share a batch are adjacent."""
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     config = state and state._shared_state.get("parallelism_config")
     peers = config.tp_size * config.cp_size if config else 1
@@ -73,7 +73,7 @@ def _under_accelerate(rank: int, world: int) -> tuple[int, int]:
 
 
 def of_environment() -> tuple[int, int]:
-    """The rank and the number of ranks, from RANK and WORLD_SIZE."""
+    """Get (rank, world size) from RANK and WORLD_SIZE."""
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
     if world_size == "1" and not rank:
         return 0, 1
@@ -86,13 +86,13 @@ def of_environment() -> tuple[int, int]:
 
 
 def several() -> bool:
-    """Whether this job has several ranks that need different data."""
+    """Tell whether this job has more than one data-parallel rank."""
     found = of_group()
     return found[1] > 1 if found else os.environ.get("WORLD_SIZE", "") not in ("", "0", "1")
 
 
 def own() -> tuple[int, int]:
-    """This process's rank among those that need different data, and their number."""
+    """Get this process's data-parallel (rank, world size)."""
     return of_group() or _parent.place or of_environment()
 
 
@@ -112,7 +112,7 @@ def store_address() -> tuple[Any, ...] | None:
 
 
 def store() -> Any:
-    """A connection of this process to the job's store; None if there is none to reach."""
+    """Connect to the job's key-value store. Return None if there is none to reach."""
     address = store_address()
     return address and _connect(address, os.getpid(), id(dist.group.WORLD))
 
@@ -129,7 +129,7 @@ def _connect(address: tuple[Any, ...], pid: int, group: int) -> Any:
 
 
 def restart_key(name: str) -> str:
-    """The store of torchrun outlives a restart of the job."""
+    """Make a key for this attempt of the job: torchrun's store outlives a restart."""
     return f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
@@ -138,7 +138,7 @@ def store_key(name: str) -> str:
 
 
 def first_value(name: str, value: str) -> str | None:
-    """The value that the first rank to ask gave for `name`; None if ranks cannot meet."""
+    """Get the value that the first rank stored under `name`. None if ranks have no store."""
     if not (several() or (of_job() or (0, 1))[1] > 1):
         return value
     found = store()
@@ -174,11 +174,11 @@ def of_scheduler() -> int | None:
 
 
 class Placement:
-    """Where a process stands in its job. Each part is looked up once, when it is first needed."""
+    """A process's rank and its neighbours on the machine. Each is looked up once, on first use."""
 
     @functools.cached_property
     def ranks(self) -> tuple[int, int]:
-        """The data-parallel rank, and the number of those."""
+        """The data-parallel (rank, world size)."""
         return own()
 
     @functools.cached_property
@@ -186,7 +186,7 @@ class Placement:
         return on_machine()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker has no process group, so it learns all this from the pickle."""
+        """Pickle the results, since a spawned worker has no process group to ask."""
         return _inherit, (_Parent(self.on_machine, of_group(), store_address()),)
 
 

@@ -1,8 +1,8 @@
-"""Makes users' code draw by the item, whichever generator it uses.
+"""Seeds every random number generator that users' code uses, once for each item.
 
-Seeding takes time, and most functions never draw. So a function's first calls run with every
-generator seeded, and show which ones it uses; later calls seed only those. A function that first
-draws later is caught by the iteration, which then starts again from that item, with `drawn`.
+Seeding takes time, and most functions use no random numbers. So a function's first calls run with
+every generator seeded, to see which ones it uses; later calls seed only those. If a function first
+uses one later, the iteration notices, and restarts from that item with the generator in `drawn`.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _collected: ContextVar[list[Seeder]] = ContextVar("seeders")
 
 @contextlib.contextmanager
 def collected_seeders() -> Iterator[list[Seeder]]:
-    """List the seeders that this thread makes meanwhile, to ask them whether a chain draws."""
+    """Collect the seeders made in this block, to find out whether a chain is random."""
     seeders: list[Seeder] = []
     token = _collected.set(seeders)
     try:
@@ -41,9 +41,9 @@ def collected_seeders() -> Iterator[list[Seeder]]:
 
 class _Session(NamedTuple):
     saved: dict[int, Any]
-    """The states to put back, by the generator's number."""
+    """The states to restore, by the generator's index."""
     marks: list[object]
-    """Those of the global generators once they were seeded, if this call is watched."""
+    """The global generators' marks right after seeding, if this call is watched."""
 
 
 class Seeder:
@@ -68,12 +68,12 @@ class Seeder:
 
     @functools.cached_property
     def _used(self) -> list[int]:
-        """The generators that it draws from. Its own count from the start."""
+        """The indexes of the generators in use. Those that the functions own always count."""
         return [n for n, rng in enumerate(self._generators) if rng.name in {"", *self._drawn}]
 
     @functools.cached_property
     def _in_use(self) -> list[Rng]:
-        """The generators that it draws from, once no more calls are watched."""
+        """The generators in use. Valid once no more calls are watched."""
         return [self._generators[number] for number in self._used]
 
     @property
@@ -97,7 +97,7 @@ class Seeder:
     def each(
         self, key: int, fn: Callable[[Iterator[Any]], Iterable[T]], source: Iterable[Any] = ()
     ) -> Iterator[T]:
-        """The items of `fn(source)`, which draws as if the generators were seeded once for it."""
+        """Yield the items of `fn(source)`, with generators that are seeded once for all of them."""
         states: dict[int, Any] = {}
         session: _Session | None = None
 
@@ -130,7 +130,7 @@ class Seeder:
             pause()
 
     def map(self, fn: Callable[[T], Any], items: Iterable[T], threads: int) -> Iterator[Any]:
-        """`ordered_map` of a function that uses `call`, but on this thread if it draws."""
+        """Like `ordered_map`, but run on this thread if the functions use a shared generator."""
         source = iter(items)
         if threads and self.active:
             self._watched = min(self._watched, 1)
@@ -144,7 +144,7 @@ class Seeder:
         yield from ordered_map(fn, source, 0 if self.active else threads)
 
     def _enter(self, key: int, states: dict[int, Any]) -> _Session:
-        """Take the generators over: seed them, or put them back into `states`."""
+        """Lock the generators and seed them, or restore those that have a state in `states`."""
         consumer_waits(block=self.draws)
         generators, key = self._generators, combine(self._root, key)
         global_rng.acquire()

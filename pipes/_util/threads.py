@@ -27,7 +27,7 @@ def cores() -> int:
 
 
 def fair_share() -> int:
-    """The cores of this process, when the machine's ranks and their workers divide them evenly."""
+    """Count this process's cores, if the machine's ranks and workers divide them evenly."""
     shared = own = cores()
     if ranks.of_scheduler():  # it may have bound each rank to cores of its own already
         machine = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1)
@@ -38,7 +38,7 @@ def fair_share() -> int:
 
 @contextlib.contextmanager
 def serial_torch() -> Iterator[None]:
-    """Meanwhile, torch does this thread's work on this thread alone.
+    """Run this thread's torch operations on one thread, inside this block.
 
     torch's own threads spin, wait for the slowest among them, and hang in a forked process once
     its parent has used them. `torch.set_num_threads` would change the model's threads too, but
@@ -132,10 +132,10 @@ def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
         raise
     finally:
         indexes = iter(())
-        for working in others:  # a helper that has not begun finds nothing left, so nobody waits
+        for working in others:  # wait only for helpers that have started
             with working:
                 pass
-        to_call.clear()  # nor does it hold the caller's memory
+        to_call.clear()  # helpers that start late must not keep the caller's memory
     if errors:
-        # An interrupt goes first.
+        # Raise a KeyboardInterrupt before any other error.
         raise errors[min(errors, key=lambda index: (isinstance(errors[index], Exception), index))]

@@ -51,12 +51,12 @@ def import_optional(module: str, name: str, purpose: str) -> ModuleType:
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
-    """`isinstance` for a class of an optional package, which is not imported for it."""
+    """Like `isinstance`, for a class of an optional package. It does not import the package."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def check_batch_operations(name: str, operations: Any) -> list[Any]:
-    """Functions of `(batch, rng)` as a list. One may be given alone."""
+    """Check one or several functions of `(batch, rng)`, and return them as a list."""
     found = list(operations) if isinstance(operations, list | tuple) else [operations]
     for each in found:
         # torchvision's transforms would take the generator for part of the batch, and ignore it.

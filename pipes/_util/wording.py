@@ -40,7 +40,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def typed_repr(value: Any) -> str:
-    """A dataclass as it is typed. Checkpoints hold this text.
+    """Format a dataclass as its constructor call. Checkpoints store this text.
 
     Leaving defaults out lets later versions add arguments.
     """

@@ -1,4 +1,4 @@
-"""Samples that a reader cannot parse, on their way to a `decode` that skips or replaces them."""
+"""Carries samples that a reader cannot parse to a later `decode`, which skips or replaces them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ BAD: Any = object()
 
 
 class BadSampleError(DataError):
-    """One sample cannot be parsed, and the others do not suffer from it."""
+    """One sample cannot be parsed. The other samples are not affected."""
 
 
 def raise_if_bad(sample: Any) -> Any:
@@ -25,7 +25,7 @@ def raise_if_bad(sample: Any) -> Any:
 
 @dataclass(frozen=True)
 class Tolerant(Wrapper):
-    """`source`, with `{BAD: message}` for each that raises a `BadSampleError`."""
+    """The samples of `source`, with `{BAD: message}` in place of each `BadSampleError`."""
 
     def __iter__(self) -> Iterator[Any]:
         done = 0

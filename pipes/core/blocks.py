@@ -1,4 +1,7 @@
-"""Orders in which to visit blocks of neighbours. Checkpoints count on them not to change."""
+"""Orders in which to visit blocks of adjacent samples.
+
+They must not change: checkpoints use them.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,16 @@ from .._util.arrays import Ints, divide, groups, place, starts_of
 from .._util.randomness import derive, permutation, scramble
 
 Order = Callable[[int, Ints], Ints]
-"""From the number of a pass, or of another run, and indexes in it to other such indexes."""
+"""A function from the number of a pass or run, and indexes in it, to the permuted indexes."""
 Permutation = Callable[[int, int], Callable[[Ints], Ints]]
-"""From a size and a key to a permutation of `range(size)`."""
+"""A function from a size and a key to a permutation of `range(size)`."""
 
 _STRATUM_BITS = 12
 _LARGEST_TABLE = 1 << 17
 
 
 def stratified(size: int, key: int) -> Callable[[Ints], Ints]:
-    """A random permutation of `range(size)`, of which any run is spread evenly over that range.
+    """Make a random permutation of `range(size)` in which every slice covers the range evenly.
 
     The range is halved again and again, into up to 4,096 strata. They come in the order of a
     scrambled van der Corput sequence: halves take turns, then quarters, and so on. Each round takes
@@ -47,12 +50,12 @@ def stratified(size: int, key: int) -> Callable[[Ints], Ints]:
 
 
 def even_blocks(count: int, block: int, key: int, permute: Permutation = permutation) -> Order:
-    """`count` items in blocks of one size, which each pass permutes anew."""
+    """Make an order that shuffles `count` items in blocks of one size, anew in each pass."""
     blocks, rest = divmod(count, block)
     order_of = functools.lru_cache(2)(lambda number: permute(blocks, derive(key, number)))
 
     def order(pass_index: int, indexes: Ints) -> Ints:
-        # The last, short block is slipped in between two of the whole ones.
+        # The last, short block is inserted between two full ones.
         gap = derive(key, pass_index, "rest") % (blocks + 1) * block
         number, within = divide(indexes - rest * (indexes >= gap), block)
         result = order_of(pass_index)(np.maximum(number, 0)) * block + within if blocks else indexes
@@ -63,7 +66,7 @@ def even_blocks(count: int, block: int, key: int, permute: Permutation = permuta
 
 
 def uneven_blocks(starts: Ints, key: int, permute: Permutation = permutation) -> Order:
-    """The blocks between each two `starts`, which each pass permutes anew."""
+    """Make an order that shuffles the blocks between `starts`, anew in each pass."""
     sizes = np.diff(starts)
 
     @functools.lru_cache(2)
@@ -80,7 +83,7 @@ def uneven_blocks(starts: Ints, key: int, permute: Permutation = permutation) ->
 
 
 def interleaved(whole: Order, count: int, band: int, piece: int, key: int) -> Order:
-    """`whole`, cut into bands of `band` items, in each of which pieces come from all over."""
+    """Cut the order `whole` into bands of `band` items, and shuffle pieces within each band."""
 
     @functools.lru_cache(4)
     def of_band(number: int) -> Order:

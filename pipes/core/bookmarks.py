@@ -1,4 +1,4 @@
-"""Where the passes of streams begin, for stages that go on from epoch to epoch."""
+"""Records where each pass of a stream starts, for stages that continue across epochs."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 Marks = dict[str, list[Any]]
-"""For each stream's name, some pairs of a pass and the state at its start. It is JSON."""
+"""For each stream's name, a few pairs of (pass, state at its start). It is valid JSON."""
 
 _KEPT = 3  # workers may be an epoch ahead of the training loop
 
 
 class Bookmarks:
-    """The starts of passes, and the cursors that this process has left open at them.
+    """The start states of passes, and the open iterators that this process has left there.
 
     Args:
         edit: Lends the marks, if other processes share them.
@@ -25,7 +25,7 @@ class Bookmarks:
         self.cursors: dict[str, Any] = {}
 
     def latest(self, name: str, pass_index: int) -> tuple[int, Any]:
-        """The last pass up to `pass_index` whose start is known, and that start."""
+        """Return the latest pass up to `pass_index` whose start is known, and its state."""
         with self._edit() as marks:
             known = [
                 (number, state) for number, state in marks.get(name, ()) if number <= pass_index

@@ -33,7 +33,7 @@ from .tables import read_rows, spans_of
 
 _PLACE = np.dtype(("<i8", (2,)))  # the offset and size of a value of varying size
 _LAYOUT = "chunk 1"
-# A chunk may unpack to the first size, or up to the second if its file is not that much smaller.
+# A chunk may always unpack to the first size, and up to the second within this ratio to its file.
 _ANY_RATIO_BYTES, _MOST_BYTES, _MOST_RATIO = 2 << 30, 64 << 30, 1000
 
 
@@ -82,7 +82,8 @@ class ChunkedColumn(Column):
             raise UsageError(f"chunks must hold a list of counts for each of {len(shards)} shards")
         fixed = spec.dtype is not None and spec.shape is not None
         self.spec = spec if fixed else replace(spec, shape=None, ragged=True)
-        # What `unpack` is bound to, such as a reader's options, decides what it returns.
+        # Hash what `unpack` has captured, such as a reader's options, since that affects the
+        # result.
         function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(portable(unpack)))
         key = key_of(_LAYOUT, name, str(spec.dtype), str(self.spec.shape), function, version)
         self._chunks = _Values(f"field {name!r}", key, shards, chunks, self.spec, unpack)
@@ -110,7 +111,10 @@ def _array(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class _Packed(Selection):
-    """Planning must unpack nothing, so the values are located only when they are read."""
+    """Selected values of a chunked column.
+
+    They are located when read, so planning unpacks nothing.
+    """
 
     column: ChunkedColumn
 
@@ -160,11 +164,11 @@ class Chunks(Files, ABC):
         """Write a chunk's unpacked bytes."""
 
     def as_file(self, path: str, data: Bytes) -> File:
-        """What a process keeps of a chunk for as long as it is mapped."""
+        """Wrap an unpacked chunk. The process keeps the result while the chunk is mapped."""
         return MemoryFile(path, data)
 
     def unpack_ahead(self, ids: Ints) -> bool:
-        """Unpack the chunks that nobody else is unpacking. True if all were at hand already."""
+        """Unpack the chunks that no other process is unpacking. True if all were open already."""
         chunk = place(self.starts, ids)[0]
         missing = [n for n in distinct(chunk) if self._maps.get(n) is None]
         for number in sorted(missing, key=lambda n: (chunk == n).argmax()):  # in order of need
@@ -172,7 +176,7 @@ class Chunks(Files, ABC):
         return not missing
 
     def open(self, numbers: Sequence[int]) -> list[Any]:
-        """The chunks of one batch."""
+        """Open the chunks that one batch needs."""
         files = list(map(self._maps.get, numbers))
         if all(files):
             return files
@@ -184,7 +188,7 @@ class Chunks(Files, ABC):
         return self._maps.get(number) or self._load(number, wait=True)
 
     def place(self, number: int) -> tuple[File, int, range]:
-        """A chunk's file, its number there, and its rows."""
+        """Return a chunk's file, its index in that file, and its rows."""
         shard = int(np.searchsorted(self._firsts, number, "right")) - 1
         first = int(self._firsts[shard])
         rows = range(*(self.starts[number : number + 2] - self.starts[first]).tolist())
@@ -226,7 +230,7 @@ class Chunks(Files, ABC):
 
 
 def _aligned(data: memoryview) -> Bytes:
-    """These bytes at the start of a page. Only an entry that is not mapped needs the copy."""
+    """Return the bytes at a page-aligned address. A mapped cache entry needs no copy for that."""
     array = np.frombuffer(data, np.uint8)
     if array.ctypes.data % mmap.PAGESIZE:
         memory = np.empty(len(array) + mmap.PAGESIZE, np.uint8)
@@ -237,7 +241,10 @@ def _aligned(data: memoryview) -> Bytes:
 
 
 class _Values(Chunks):
-    """An unpacked chunk holds its array, or a `_PLACE` for each value and then those."""
+    """The chunks of one field.
+
+    Each holds one array, or a table of `_PLACE`s and then the values.
+    """
 
     def __init__(
         self,

@@ -26,14 +26,14 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:
-    """A tensor on the memory of a writable array of native byte order."""
+    """Convert a writable array of native byte order to a tensor, without a copy."""
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """An array on the memory of a CPU tensor."""
+    """Convert a CPU tensor to an array, without a copy."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         array: NDArray[Any] = tensor.view(torch.int16).numpy().view(BFLOAT16)
@@ -42,7 +42,7 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def as_sample(array: NDArray[Any]) -> Any:
-    """An array as user code sees it: a tensor where numpy itself lacks the type."""
+    """Convert an array for user code: bfloat16 becomes a tensor, since numpy lacks that type."""
     return to_tensor(array) if array.dtype == BFLOAT16 else array
 
 
@@ -131,7 +131,7 @@ def _stack(tensors: list[torch.Tensor]) -> Any:
     """Stack tensors, keeping their class and metadata. If those differ, return the list."""
     batch = torch.stack(tensors, out=empty_like_rows(tensors[0], len(tensors)))
     kinds = set(map(type, tensors))
-    if kinds <= _PLAIN or (type(batch) in kinds - _PLAIN and vars(batch)):  # it batches itself
+    if kinds <= _PLAIN or (type(batch) in kinds - _PLAIN and vars(batch)):  # it stacks itself
         return batch
     if same_metadata(tensors):
         return wrap_like(batch, tensors[0])
@@ -161,14 +161,14 @@ def wrap_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
 def _collate_field(values: list[Any], spec: FieldSpec, lists: Collection[str]) -> Any:
     if spec.ragged:
         return as_list(values)
-    dtype = spec.dtype if spec.shape == () else None  # Python's scalars have lost theirs
+    dtype = spec.dtype if spec.shape == () else None  # Python's scalars have no dtype
     if dtype is not None and has_tensor_type(dtype) and None not in values:
         return to_tensor(np.array(values, dtype if dtype.isnative else dtype.newbyteorder()))
     return collate(values, None, lists)
 
 
 def as_list(items: Sequence[Any]) -> list[Any]:
-    """A field of a batch that is not stacked: a list, with tensors in place of arrays."""
+    """Make the list for a field that is not stacked, with tensors in place of arrays."""
     return [_tensor_if_array(item) for item in items]
 
 
@@ -186,7 +186,7 @@ def alike(tensors: Sequence[torch.Tensor], axis: int) -> bool:
 
 
 def empty_like_rows(row: torch.Tensor, count: int) -> torch.Tensor | None:
-    """Batch memory for `count` tensors like `row`, channels last if it is; None off the CPU."""
+    """Allocate a batch of `count` tensors like `row`, in its memory format. None off the CPU."""
     if row.device.type != "cpu" or row.requires_grad or row.layout != torch.strided:
         return None
     channels_last = row.ndim >= 3 and row.stride(-3) == 1 and not row.is_contiguous()
@@ -199,7 +199,7 @@ def empty_like_rows(row: torch.Tensor, count: int) -> torch.Tensor | None:
 
 
 def uncollate(batch: Any) -> list[Any]:
-    """The samples of a batch, as user code sees samples."""
+    """Split a batch into its samples."""
     if isinstance(batch, Mapping | tuple):
         batch = without_boundaries(batch) if isinstance(batch, Mapping) else batch
         parts = [uncollate(p) for p in (batch.values() if isinstance(batch, Mapping) else batch)]
@@ -219,6 +219,6 @@ def uncollate(batch: Any) -> list[Any]:
 
 
 def _array_if_plain(row: Any) -> Any:
-    """Subclasses stay tensors. So do decoded images, known by their channels-last memory."""
+    """Convert a row to an array, unless it is a tensor subclass or a channels-last image."""
     plain = type(row) in _PLAIN and row.is_cpu and row.is_contiguous()
     return row.detach().numpy() if plain and row.dtype != torch.bfloat16 else row

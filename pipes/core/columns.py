@@ -1,4 +1,4 @@
-"""The two shapes that stored fields take: arrays of one size, and runs of bytes."""
+"""The two kinds of stored column: arrays of one size, and byte strings of any size."""
 
 from __future__ import annotations
 
@@ -81,21 +81,21 @@ class ArrayColumn(Column):
             if run := self.take_runs(ids[:1], len(ids), ids[:1].astype(np.uint64)):
                 values = next(run.spans.views()).view(self.dtype).reshape(run.shape)
                 return values.astype(self.dtype.newbyteorder("="))
-            if self.in_order and len(ids) > _FEW_ROWS:  # one of the halves may lie in one file
+            if self.in_order and len(ids) > _FEW_ROWS:  # one of the halves may be in a single file
                 return np.concatenate([self.read(half) for half in np.array_split(ids, 2)])
         return super().read(ids)
 
     def take_runs(self, firsts: Ints, size: int, keys: Keys) -> Arrays | None:
-        """`size` samples from each of `firsts` on, if each such run is a single range of bytes."""
+        """Plan runs of `size` samples from `firsts`. None unless each is one range of bytes."""
         found = self.take_runs_where_whole(firsts, firsts + size - 1, size, keys)
         return found[0] if found and not len(found[1]) else None
 
     def take_runs_where_whole(
         self, firsts: Ints, lasts: Ints, size: int, keys: Keys
     ) -> tuple[Arrays, Ints] | None:
-        """Take the runs that are `size` samples in a single range of bytes, if many are.
+        """Plan each run of `size` samples as one range of bytes. None if most are not one range.
 
-        The places of the others are given too. A neighbouring run stands in for each of those.
+        Also return the indexes of the other runs, which get a neighbour's bytes as a placeholder.
         """
         if not (self.in_order and has_tensor_type(self.dtype)):
             return None
@@ -161,7 +161,7 @@ class Arrays(Lazy):
             rows = self._filled(high - low, partial(copy, low * each, high * each))
             for start, stop in pairwise(group):
                 batch = rows[start - group[0] : stop - group[0]]
-                # A kept label must not keep the whole group.
+                # Copy small batches, so that keeping one does not keep the whole group's memory.
                 yield to_tensor(batch.copy() if batch_bytes < pool.SMALL else batch)
 
     def joined(self, parts: Sequence[Arrays], order: Ints) -> Lazy | None:
@@ -188,13 +188,13 @@ class Arrays(Lazy):
 
 
 def stack_numbers(dtypes: Sequence[np.dtype[Any]], bases: Ints, part: Ints, row: Ints) -> list[Any]:
-    """A tensor for each column of numbers, whose address in each part is in its row of `bases`."""
+    """Gather columns of numbers into tensors. `bases[c, p]` is column `c`'s address in part `p`."""
     sizes = np.array([dtype.itemsize for dtype in dtypes])
     batches: list[Any] = [None] * len(dtypes)
     for size, columns in groups(sizes):
         out = pool.empty((len(columns), len(row)), f"u{size}")
         gather_columns(bases[columns], part, row, out)
-        small = len(row) * size < pool.SMALL  # a kept label must not keep all the others
+        small = len(row) * size < pool.SMALL  # if so, copy: one kept batch must not keep the rest
         for column, values in zip(columns.tolist(), out, strict=True):
             batches[column] = to_tensor((values.copy() if small else values).view(dtypes[column]))
     return batches
@@ -233,7 +233,7 @@ class BlobColumn(Column):
         return super().lengths(ids) if self.parse else np.maximum(0, self.locate(ids).size)
 
     def view(self, data: Bytes) -> Any:
-        """A value for a reader that keeps nothing of it. An override may return a view."""
+        """Parse a value for a caller that does not keep it. An override may return a view."""
         return self.parse(data) if self.parse else data
 
     def take(self, ids: Ints, keys: Keys) -> Blobs:

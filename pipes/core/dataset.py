@@ -1,4 +1,4 @@
-"""What a format gives to the stages."""
+"""The classes with which a format describes its samples: `Column`, `Dataset` and `Streamed`."""
 
 from __future__ import annotations
 
@@ -50,16 +50,16 @@ class Column:
     cache_bytes = math.inf
     """The size of the cache into which the values are unpacked, if they are."""
     unpacked_bytes = 0
-    """What one value takes there, if that is known."""
+    """The bytes that one value takes in that cache, if known."""
     plans_alone = False
     """True if `take` allocates offsets for this field alone."""
 
     def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
-        """Read the values as user code sees them: plain, writable and their own."""
+        """Read the values for user code: plain, writable, and sharing no memory."""
         raise NotImplementedError
 
     def value(self, sample: int) -> Any:
-        """Read one value of a column that draws nothing. Override this to spare the arrays."""
+        """Read one value of a column that is not random. An override can avoid the arrays."""
         ids = np.array([sample])
         return next(iter(self.take(ids, ids.view(np.uint64))))
 
@@ -84,7 +84,7 @@ class Column:
         return np.fromiter(batch if isinstance(batch, list) else values, object, len(ids))
 
     def read_with_nans(self, ids: Ints) -> NDArray[Any]:
-        """Like `read`. An override gives numbers with nulls as floats, without making objects."""
+        """Like `read`. An override may return nulls as NaN in a float array, which is faster."""
         return self.read(ids)
 
     def lengths(self, ids: Ints) -> Ints:
@@ -95,7 +95,7 @@ class Column:
         return np.fromiter((0 if v is MISSING else len(v) for v in values), np.int64, len(ids))
 
     def changes(self, count: int) -> Ints:
-        """The samples whose value differs from the one before, among the first `count`."""
+        """Find the samples, among the first `count`, whose value differs from the previous one."""
         found = [np.empty(0, np.int64)]
         for start in range(0, count - 1, _SCAN):
             ids = np.arange(start, min(start + _SCAN + 1, count))
@@ -131,11 +131,11 @@ class Selection(Lazy):
 
 @dataclass(frozen=True)
 class Measure:
-    """Gives a value for each of some samples of a column, such as its length."""
+    """A function of a column and some ids that gives a value for each, such as its length."""
 
     of: Callable[[Column, Ints], NDArray[Any]]
     key: str | None = None
-    """Names a costly measure of integers, whose results the machine's cache then keeps."""
+    """If set, the results are cached on the machine under this key. They must be integers."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class Dataset:
         return self.shards[shard[0]].path if self.shards else None, row.item()
 
     def cost(self) -> tuple[int, int]:
-        """Roughly how many byte ranges a few fields of one sample take, and its bytes."""
+        """Estimate the number of byte ranges and of bytes that one sample takes to read."""
         unpacked = sum(column.unpacked_bytes for column in self.columns.values())
         size = max(1, self.nbytes // max(len(self), 1), unpacked)
         # A large sample may be read as a patch, row by row.

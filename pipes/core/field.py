@@ -45,7 +45,7 @@ INDEX = FieldSpec(np.dtype(np.int64), ())
 
 
 def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
-    """What holds for a field whose values come from any of `specs`."""
+    """Combine specs into one that is true for values from any of them."""
     agreed = {
         name: getattr(specs[0], name)
         for name in (each.name for each in fields(FieldSpec))

@@ -46,30 +46,30 @@ class Lazy(ABC):
 
     @abstractmethod
     def slice(self, start: int, stop: int) -> Lazy:
-        """The values from `start` up to `stop`, both within bounds."""
+        """Select the values from `start` up to `stop`. Both must be within bounds."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]:
-        """The values as user code sees them: plain, writable and their own."""
+        """Read the values for user code: plain, writable, and sharing no memory."""
 
     def borrow(self) -> Iterator[Any]:
-        """The values for a decoder: bytes may come as read-only uint8 arrays, without a copy."""
+        """Read the values for a decoder. Bytes may come as read-only uint8 views."""
         return iter(self)
 
     def flat(self) -> Flat | None:
-        """The values laid end to end, if that needs no object for each."""
+        """Read the values concatenated, or return None if that would need an object for each."""
         return None
 
     def seekable(self) -> Lazy:
-        """The values for a decoder that seeks: bytes may come as a `Source`, not yet read."""
+        """Adapt the values for a decoder that seeks. Bytes may then come as unread `Source`s."""
         return self
 
     def stack(self) -> Any:
-        """The values as a batch. Overrides are faster ways to this same result."""
+        """Read the values as a batch. Overrides must give the same result, only faster."""
         return stacked(self)
 
     def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
-        """The batches between each two `bounds`. Reading ahead may take 1/`fields` of a buffer."""
+        """Yield the batches between adjacent `bounds`. Read ahead into 1/`fields` of a buffer."""
         return (self.slice(start, stop).stack() for start, stop in pairwise(bounds))
 
     @property
@@ -88,9 +88,9 @@ class Lazy(ABC):
         return False
 
     def joined(self, parts: Sequence[Self], order: Ints) -> Lazy | None:
-        """`parts`, which start with this one, laid end to end and taken in `order`.
+        """Concatenate `parts`, of which `self` is the first, and reorder their values by `order`.
 
-        None if they cannot be read as one.
+        Return None if they cannot be read together.
         """
         return None
 
@@ -138,7 +138,7 @@ class Numbers(Lazy):
 
 @dataclass(frozen=True)
 class Wrapper(Lazy):
-    """One value for each value of `source`. A subclass says how, in `__iter__`."""
+    """The base of values that map one to one to those of `source`. Subclasses define `__iter__`."""
 
     source: Lazy
 
@@ -157,7 +157,7 @@ class Wrapper(Lazy):
 
 @dataclass(frozen=True)
 class Forwarding(Wrapper):
-    """The values of `source`, by every way that it has. Each way passes through `through`."""
+    """Forwards every method to `source`, and passes the results through `through`."""
 
     through: Callable[[Iterator[Any]], Iterator[Any]]
 
@@ -225,26 +225,26 @@ class Table(ABC):
 
     @abstractmethod
     def values(self, name: str, ids: Ints) -> Iterator[Any]:
-        """One field of the samples `ids`, as user code sees it."""
+        """Read one field of the samples `ids`, for user code."""
 
     def borrow(self, name: str, ids: Ints) -> Iterator[Any]:
-        """The same values for a decoder."""
+        """Like `values`, for a decoder. See `Lazy.borrow`."""
         return self.values(name, ids)
 
     def flat(self, name: str, ids: Ints) -> Flat | None:
-        """The same values as `Lazy.flat` gives them."""
+        """Like `values`, but concatenated. See `Lazy.flat`."""
         return None
 
     def seekable(self) -> Table:
-        """The same table for a decoder that seeks."""
+        """Adapt the table for a decoder that seeks. See `Lazy.seekable`."""
         return self
 
     @abstractmethod
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
-        """A batch of each of these fields."""
+        """Read a batch of each of these fields."""
 
     def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
-        """`stack` between each two `bounds`. An override shares work among small batches."""
+        """Call `stack` between adjacent `bounds`. An override can read small batches together."""
         return (self.stack(names, ids[start:stop]) for start, stop in pairwise(bounds))
 
     @abstractmethod
@@ -330,12 +330,15 @@ class Record(Lazy):
             yield batch
 
     def seeking(self, names: Container[str]) -> Record:
-        """These samples, with the fields `names` made `seekable`."""
+        """Return the same samples, with the fields `names` made `seekable`."""
         fields = {name: v.seekable() if name in names else v for name, v in self.fields.items()}
         return Record(fields, self.count)
 
     def _by_table(self) -> tuple[dict[str, Lazy], list[tuple[TableField, dict[str, str]]]]:
-        """The fields that stand alone; and of each table, one field and the stored names of all."""
+        """Separate the plain fields from those of tables.
+
+        For each table, give one of its fields, and the stored names of all.
+        """
         alone: dict[str, Lazy] = {}
         tables: dict[tuple[int, ...], tuple[TableField, dict[str, str]]] = {}
         for name, v in self.fields.items():
@@ -346,7 +349,7 @@ class Record(Lazy):
         return alone, list(tables.values())
 
     def _has(self, name: str, batch: list[Any], span: tuple[int, int]) -> bool:
-        """Whether any sample has this field, be it only to hold None."""
+        """Tell whether any sample of the batch has this field, even with the value None."""
         if not batch or any(value is not None for value in batch):
             return True
         return any(value is not MISSING for value in self.fields[name].slice(*span))
@@ -381,14 +384,14 @@ def _merge(parts: dict[int, Any], which: Ints, order: Ints) -> Lazy:
 
 @dataclass(frozen=True)
 class _Merged(Lazy):
-    """Parts that each read their own values."""
+    """Interleaved values of several parts, each of which is read separately."""
 
     parts: dict[int, Lazy]
     which: Ints
 
     @functools.cached_property
     def _indexes(self) -> Ints:
-        """Of each value in its part."""
+        """The index of each value within its part."""
         indexes = np.empty_like(self.which)
         for _, where in groups(self.which):
             indexes[where] = np.arange(len(where))

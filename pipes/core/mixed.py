@@ -1,4 +1,4 @@
-"""A field whose files store it in ways that differ harmlessly, as int32 and int64 do."""
+"""A column whose files use compatible but different types, such as int32 and int64."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
 
 @dataclass(frozen=True)
 class MixedColumn(Column):
-    """Takes each sample from the part that belongs to its file, as `spec.dtype` if there is one."""
+    """Reads each sample from the part for its file, and converts it to `spec.dtype` if set."""
 
     spec: FieldSpec
     parts: Sequence[Column]

@@ -106,7 +106,7 @@ class Pad(SequenceCollate):
         return 0 if is_zero else _number(self.value)
 
     def _attention_masks(self, batch: dict[Any, Any], padded: Sequence[Any]) -> dict[str, Any]:
-        """The masks that the batch lacks for `input_ids`, `decoder_input_ids` and the like."""
+        """Make the missing attention masks for `input_ids`, `decoder_input_ids` and the like."""
         masks = {}
         for name in map(str, padded):
             mask = name.removesuffix("input_ids") + "attention_mask"
@@ -172,7 +172,7 @@ class Pad(SequenceCollate):
 
 
 def padded_length(pad: Pad, item: Any, measure: Any, length: int) -> int:
-    """The room that `item` takes once it is padded. The field or function `measure` gave `length`.
+    """Compute an item's length after padding. `length` came from the field or function `measure`.
 
     A length that is not that of a padded field, such as a duration, is not rounded up.
     """
@@ -208,7 +208,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 @functools.lru_cache(64, typed=True)
 def _array_dtype_for(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """`dtype_holding` in numpy's terms, or None if the values might not fit it."""
+    """Like `dtype_holding`, for numpy. Return None if the values might not fit the result."""
     wanted = torch.empty(0, dtype=dtype_holding(fill, _torch_dtype(dtype))).numpy().dtype
     return wanted if wanted == dtype or dtype.itemsize < 8 else None
 

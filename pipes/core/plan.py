@@ -21,14 +21,14 @@ from .readahead import Job, ReadHints
 
 @dataclass(frozen=True)
 class Context:
-    """All that a chain's output depends on besides the chain, passed from its end to its source."""
+    """Everything but the chain that the output depends on. It is passed from the last stage up."""
 
     seed: int = 0
-    """For stages that have none of their own."""
+    """The seed for stages that have none of their own."""
     epoch: int = 0
-    """Of this iteration. Under `limit_epoch`, passes do not count epochs."""
+    """The epoch of this iteration. Under `limit_epoch` it differs from the pass."""
     branch: int = 0
-    """Sets apart the inputs of a mix, and the passes of a stream that cycles."""
+    """Gives other random keys to each input of a mix, and to each pass of a repeated stream."""
     placement: Placement = field(default_factory=Placement, compare=False)
     rank: tuple[int, int] | None = None
     """A rank and a world size to use in place of the real ones."""
@@ -37,31 +37,31 @@ class Context:
     shuffled: bool = False
     """Whether a later stage shuffles."""
     window: int = 0
-    """The buffer size of a later `shuffle` of these very items."""
+    """The buffer size of a later `shuffle` of the same items."""
     shares: int = 1
     """Into how many ranges a later `split_by_rank` cuts the items."""
     uneven: bool = False
-    """Whether ranks may differ in steps anyway, so that padding would serve nothing."""
+    """Whether ranks may have unequal steps anyway, which makes padding pointless."""
     full_batches: bool = False
     """Whether a later stage counts on every batch but the last being full."""
     mask: str | None = None
     """The mask of a later `split_by_rank`, which a stage that repeats samples must set."""
     salt: int = 0
-    """Gives the same items other random draws, for a stage that repeats them."""
+    """Changes the items' random keys, for a stage that repeats items."""
     batch_size: int | None = None
-    """Of the next `batch`, for a source that is asked for several items at once."""
+    """The size of the next `batch`, for a source that can fetch several items at once."""
     fixed_groups: bool = False
-    """Whether the same items are selected together with any workers, as they are by the writer."""
+    """Whether items are selected in the same groups for any number of workers, as by the writer."""
     in_blocks: bool = False
-    """Whether `shuffle_shards` follows, so that a stage that draws may keep neighbours together."""
+    """Whether `shuffle_shards` follows, so that a sampling stage may keep neighbours together."""
     peers: Callable[[int], Ints] | None = None
-    """The indexes of the samples that may replace a bad one, if not just any may."""
+    """Gives the indexes of the samples that may replace a bad one. None allows any sample."""
     worker: int = 0
     workers: int = 1
     split_by_loader: bool = False
     """Whether the workers may share out an indexed chain that has no `split_by_worker`."""
     read_ahead: Callable[[Job], None] | None = None
-    """Runs a job that reads ahead. None where what is planned may never be read."""
+    """Runs a read-ahead job. None if the planned items may never be read."""
     prefetch: bool = True
     """Whether items may be computed ahead on a thread, which would hide stages from a profile."""
     keep_bad: bool = False
@@ -73,11 +73,11 @@ class Context:
     masks: frozenset[str] = frozenset()
     """The fields that a later `decode` takes as masks, so that none may become RGB on the way."""
     drawn: frozenset[str] = frozenset()
-    """The global generators from which users' code is known to draw."""
+    """The global generators that users' code is known to use."""
     bookmarks: Bookmarks = field(default_factory=Bookmarks, compare=False)
     count_bad: Callable[[], object] = lambda: None
     first_value: Callable[[str, int], int] = lambda name, value: value
-    """The value that the first worker of this iteration gave for a name."""
+    """Returns the value that the first worker of this iteration stored under a name."""
 
     def keys(self, positions: Ints) -> Ints | Keys:
         """The keys of a source's items."""
@@ -99,7 +99,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Stored:
-    """Describes the samples of a dataset, and gives the file and the row of each."""
+    """Describes the origins of stored samples, and finds the file and the row of each."""
 
     describe: Callable[[int], str]
     locate: Callable[[int], tuple[str | None, int]]
@@ -110,11 +110,11 @@ class Stored:
 
 @dataclass(frozen=True)
 class Derived:
-    """Describes items that are made of others, and gives the origins of those."""
+    """Describes the origins of items that are made of other items, such as batches."""
 
     inputs: Callable[[int], list[Origin]]
     text: str = "{}"
-    """Has a place for the origin of the first input."""
+    """A format string, with a slot for the origin of the first input."""
     source: str | None = None
 
     def __call__(self, number: int) -> str:
@@ -129,7 +129,7 @@ class Element(NamedTuple):
     """Identifies the item and its pass. Its randomness is derived from this."""
     origin: Origin
     state: Any
-    """Nested tuples of ints, from which the stream goes on after this item."""
+    """Nested tuples of ints, from which the stream resumes after this item."""
 
 
 # A named tuple's own constructor is written in Python, and takes three times as long.
@@ -157,7 +157,7 @@ class Rows:
         return Rows(items, keys.astype(np.uint64), _Origins(Numbers(ids), describe))
 
     def grouped(self, items: Lazy, keys: Ints | Keys, bounds: Ints, kind: str) -> Rows:
-        """Rows of `items`, each of which is made of these rows between two `bounds`."""
+        """Make rows of `items`, each built from the rows of `self` between adjacent `bounds`."""
 
         def inputs(number: int) -> list[Origin]:
             return list(self.origins.slice(*bounds[number : number + 2].tolist()))
@@ -218,10 +218,10 @@ class Plan:
     padding: int = 0
     """How many items at the end of a pass are repeats that keep ranks in step."""
     rank: int = 0
-    """Whose share this is."""
+    """The rank whose share this plan is."""
     hints: ReadHints = field(default_factory=ReadHints)
     lanes: range | None = None
-    """The lanes of this rank, if it has some. They give its items in turn."""
+    """This rank's lanes, if `split_by_rank` has any. Its items come from them in turn."""
 
 
 def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) -> Rows:

@@ -23,7 +23,7 @@ from ..storage.remote.file import joined_hints
 from .lazy import Lazy
 
 Job = Iterator[None]
-"""Work that only saves time later. It yields wherever it may be stopped."""
+"""A read-ahead job. It yields wherever it may be stopped."""
 
 BLOCK_BYTES = 1 << 20  # long enough to read at a disk's full speed, short enough to mix well
 MAX_BLOCK = 1024
@@ -50,7 +50,7 @@ _memory = functools.cache(cgroups.memory)  # what is read ahead must stay in the
 
 @dataclass(frozen=True)
 class ReadHints:
-    """How a plan's items are best read. Most stages pass this on as it is.
+    """Hints on how to read a plan's items efficiently. Most stages pass them on unchanged.
 
     `block`, `block_starts`, `stored_bytes` and `window` decide orders, so they must not depend on
     the storage. The others only change the speed.
@@ -71,22 +71,22 @@ class ReadHints:
     prefetch: float = 0
     """How many items to compute ahead on a thread."""
     inputs: int = 1
-    """How many plans give the items by turns. Each takes time of its own for every chunk."""
+    """How many plans are interleaved. Each adds to the time it takes to plan a chunk."""
     held_bytes: float = math.inf
-    """What each process may hold of its own, where no cache is shared between them."""
+    """How many bytes a process may buffer, where processes share no cache."""
     remote: bool = False
-    """Whether each read that nobody has asked for ahead costs a request of its own."""
+    """Whether each read that was not prefetched costs a network request."""
     stored_bytes: int = 1
-    """What an item takes in the files, with all of its fields."""
+    """The bytes that an item takes in the files, with all of its fields."""
     window: int = 0
     """How many items a shuffle should mix at a time, to have enough blocks."""
 
     def scattered(self) -> ReadHints:
-        """For the same items in an order in which neighbours are not stored together."""
+        """Adapt the hints to an order in which adjacent items are not stored together."""
         return replace(self, block=1, block_starts=None, window=0)
 
     def grouped(self, size: int) -> ReadHints:
-        """For items that each consist of about `size` of these."""
+        """Adapt the hints to items that each consist of about `size` of these, such as batches."""
         return replace(
             self.scattered(),
             ranges=self.ranges * size,
@@ -96,13 +96,13 @@ class ReadHints:
         )
 
     def within(self, first: int, count: int) -> ReadHints:
-        """For `count` of these items from `first` on."""
+        """Adapt the hints to the `count` items that start at `first`."""
         if self.block_starts is None:
             return self
         return replace(self, block_starts=np.unique(np.clip(self.block_starts - first, 0, count)))
 
     def at(self, indexes: NDArray[Any], count: int) -> ReadHints:
-        """For the items at rising `indexes` among `count`. A block keeps what is left of it."""
+        """Adapt the hints to the subset at ascending `indexes`, out of `count` items."""
         if (self.block == 1 and self.block_starts is None) or not len(indexes):
             return self.scattered()
         starts = np.arange(0, count, self.block) if self.block_starts is None else self.block_starts
@@ -115,7 +115,7 @@ class ReadHints:
 
     @staticmethod
     def joined(hints: Sequence[ReadHints]) -> ReadHints:
-        """For items that come from several plans."""
+        """Combine the hints of several plans whose items are interleaved."""
         stored = max(each.stored_bytes for each in hints)
         return ReadHints(
             stored_bytes=stored,
@@ -132,7 +132,7 @@ class ReadHints:
         )
 
     def chunk_sizes(self, readers: int) -> Iterator[int]:
-        """How many items to plan at a time, when `readers` processes share the cache."""
+        """Yield how many items to plan at a time, when `readers` processes share the cache."""
         room = min(self.cache_bytes, _memory())
         nbytes = int(min(_CHUNK_BYTES, room / (_CACHE_SHARE * readers)))
         ranges = _CHUNK_RANGES * min(-(-self.inputs // _CHUNK_INPUTS), _LARGEST_CHUNK)
@@ -150,7 +150,7 @@ class ReadHints:
         return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= room
 
     def suit_chunks(self) -> bool:
-        """Whether to request the next chunk: nobody else does, and it stays until it is used."""
+        """Tell whether to prefetch the next chunk: no stage does so, and it fits in memory."""
         return not self.requested and self._held_items() >= 1
 
     def _held_items(self) -> float:
@@ -158,7 +158,7 @@ class ReadHints:
 
 
 def start_first(read_ahead: Callable[[Job], None], job: Job) -> None:
-    """Give `job` a head start. Reads that overtook it would cut its long requests into many."""
+    """Start `job`, and wait briefly for it. Earlier reads would split up its large requests."""
     done = threading.Event()
 
     def noted() -> Job:

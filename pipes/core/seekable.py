@@ -20,9 +20,9 @@ _GROUP = 32
 
 
 def ends(offsets: Ints, sizes: Ints) -> tuple[Ints, Ints]:
-    """What to read ahead of these ranges: short ones whole; else both ends, where indexes lie.
+    """Choose what to prefetch of these ranges: all of a short one, and both ends of a long one.
 
-    The first halves of the results are the heads, and the second halves the tails.
+    Media files keep their indexes at the ends. The results list all heads, then all tails.
     """
     head = np.where(sizes <= _SHORT_BYTES, sizes, _END_BYTES)
     tail = np.minimum(sizes, _END_BYTES)

@@ -36,15 +36,15 @@ class SequenceCollate(ABC):
 
     @abstractmethod
     def _stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
-        """Whether a stored field is batched as it is without this function."""
+        """Tell whether this function leaves a stored field to the default collation."""
 
     @abstractmethod
     def _of_columns(self, columns: Columns) -> dict[Any, Any]:
-        """The batch of some samples. Their arrays may be read-only views of files."""
+        """Make a batch from the values of each field. Arrays may be read-only views of files."""
 
     @abstractmethod
     def _of_values(self, values: list[Any]) -> Any:
-        """The batch of items that are sequences themselves."""
+        """Make a batch from items that are sequences, not dicts."""
 
 
 def columns_of(items: Sequence[Mapping[Any, Any]]) -> Columns:
@@ -60,7 +60,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def flat_arrays(values: list[Any]) -> list[NDArray[Any]] | None:
-    """The values as flat arrays of one type, if they are that or lists of integers. It is fast."""
+    """Convert to 1-D arrays of one dtype. None unless all are such arrays or lists of ints."""
     kinds = set(map(type, values))
     if kinds == {list}:
         return _integers(values)

@@ -27,14 +27,14 @@ from .blocks import (
 from .plan import Context, Plan, Rows
 from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints, request_window, start_first
 
-_FEWEST_BLOCKS = 256  # in a window and in a rank's share,
-_MOST_BLOCKS = 1024  # and up to these
-_WINDOW_BYTES = 256 << 20  # while they fit into this
+_FEWEST_BLOCKS = 256  # blocks in a window or in a rank's share: at least,
+_MOST_BLOCKS = 1024  # and at most
+_WINDOW_BYTES = 256 << 20  # limits the blocks of a window beyond the fewest
 _BAND_BYTES = 2 << 30  # of large blocks, such as row groups, that are in use at a time
 
 
 def shuffle_blocks(plan: Plan, ctx: Context, key: int, block: int | None = None) -> Plan:
-    """Permute the blocks of each pass: those of `block` items, or else the ones that suit."""
+    """Shuffle the blocks in each pass. `block` is their size; by default it is chosen here."""
     count, hints = plan.length - plan.padding, ctx.layout or plan.hints
     if block:
         order, hints = even_blocks(count, block, key), replace(plan.hints, window=0)
@@ -53,7 +53,10 @@ def _whole_blocks(count: int, hints: ReadHints, key: int, permute: Permutation) 
 
 
 def _spread(count: int, hints: ReadHints, shares: int, key: int) -> tuple[Order, int, int]:
-    """An order for a window shuffle to finish, the size of its blocks, and that of a window."""
+    """Choose a block order for a later window shuffle.
+
+    Return it, the block size and the window size.
+    """
     stored = hints.stored_bytes
     usual = max(1, min(hints.block, MAX_BLOCK, 2 * BLOCK_BYTES // stored))
     window = usual * min(max(_WINDOW_BYTES // (usual * stored), _FEWEST_BLOCKS), _MOST_BLOCKS)
@@ -71,14 +74,14 @@ def _spread(count: int, hints: ReadHints, shares: int, key: int) -> tuple[Order,
 
 
 def rotate(plan: Plan, step: int) -> Plan:
-    """Start each pass `step` items further on."""
+    """Rotate the order by `step` more items in each pass."""
     count = plan.length - plan.padding
     rotated = reordered(plan, lambda pass_index, indexes: (indexes + pass_index * step) % count)
     return replace(rotated, hints=replace(plan.hints, block_starts=None))
 
 
 def even_window(count: int, most: int, wanted: int = 0) -> int:
-    """Windows have nearly one size, so that the last is not left small and poorly mixed.
+    """Choose a size that makes all windows nearly equal. A small last one would mix poorly.
 
     Args:
         count: The items of a pass.
@@ -92,7 +95,7 @@ def even_window(count: int, most: int, wanted: int = 0) -> int:
 
 
 def shuffle_early(plan: Plan, ctx: Context) -> Plan:
-    """Mix the blocks here, for a later shuffle that cannot widen its window enough to do it.
+    """Add a window shuffle here, if the later one cannot widen its window enough.
 
     The key is fixed, since ranks must agree here even if that shuffle has a seed for each.
     """
@@ -145,7 +148,7 @@ def shuffle_windows(plan: Plan, ctx: Context, size: int, key: int) -> Plan:
 
 
 def _in_lanes(length: int, keys: list[int]) -> Callable[[Ints], Ints]:
-    """A permutation of items that lanes give in turn, which keeps each in its lane."""
+    """Make a permutation of interleaved lanes that keeps each item in its lane."""
     lanes = len(keys)
     orders = [permutation(len(range(n, length, lanes)), key) for n, key in enumerate(keys)]
 
@@ -159,7 +162,7 @@ def _in_lanes(length: int, keys: list[int]) -> Callable[[Ints], Ints]:
 
 
 def reordered(plan: Plan, order: Order) -> Plan:
-    """`order` permutes each pass. Padding stays last, where a restore can drop it."""
+    """Permute each pass by `order`. Padding stays last, where a restore can drop it."""
 
     def of_pass(pass_index: int, indexes: Ints) -> Ints:
         if not plan.padding:

@@ -13,12 +13,12 @@ _SCAN_BYTES = 4 << 20
 
 
 def spans_of(files: Files, file: Ints, offset: Ints, size: int) -> Spans:
-    """Ranges of one size."""
+    """Make spans that all have the same size."""
     return Spans(files, file, offset, np.full(len(file), size))
 
 
 def read_rows(files: Files, file: Ints, offset: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """One value of `dtype` from each of these places."""
+    """Read one value of `dtype` at each (file, offset)."""
     out = np.empty((len(file), dtype.itemsize), np.uint8)
     spans = spans_of(files, file, offset, dtype.itemsize)
     if out.size and files[int(file[0])].address is None:
@@ -30,7 +30,7 @@ def read_rows(files: Files, file: Ints, offset: Ints, dtype: np.dtype[Any]) -> N
 def scan_rows(
     file: File, offset: int, count: int, dtype: np.dtype[Any]
 ) -> Iterator[tuple[int, NDArray[Any]]]:
-    """A whole table, a few megabytes at a time, each part with the number of its first row."""
+    """Yield a table in parts of a few megabytes, each with the index of its first row."""
     step = max(1, _SCAN_BYTES // dtype.itemsize)
     for first in range(0, count, step):
         size = min(step, count - first) * dtype.itemsize

@@ -20,12 +20,12 @@ BOUNDARY_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length
 
 
 def starts_in(positions: torch.Tensor) -> Ints:
-    """Where each document starts in rows that are laid end to end, and where the last one ends."""
+    """Find where each document starts in the flattened rows, followed by the end of the last."""
     return np.append(np.flatnonzero(positions.numpy(force=True) == 0), positions.numel())
 
 
 def boundaries(starts: Ints, as_tensors: bool = True) -> dict[str, Any]:
-    """The arguments with which a model keeps the documents of packed rows apart.
+    """Make the arguments with which a model keeps the documents of packed rows apart.
 
     FlashAttention finds documents by their positions only in a single row, so it needs their
     lengths. The other kinds of attention find them only without a cache.
@@ -42,14 +42,14 @@ def boundaries(starts: Ints, as_tensors: bool = True) -> dict[str, Any]:
 
 
 def with_boundaries(batch: Any) -> Any:
-    """A batch of packed rows with its `boundaries`. Any other batch stays as it is."""
+    """Add `boundaries` to a batch of packed rows. Return any other batch as it is."""
     if isinstance(batch, dict) and "cu_seq_lens_q" not in batch and has_positions(batch):
         return batch | boundaries(starts_in(batch["position_ids"]))
     return batch
 
 
 def without_boundaries(batch: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """The fields of a batch that have a value for each row."""
+    """Drop the `boundaries` from a batch, leaving the fields that have a value for each row."""
     if "cu_seq_lens_q" not in batch:
         return batch
     return {name: value for name, value in batch.items() if name not in BOUNDARY_FIELDS}

@@ -12,7 +12,7 @@ from .readahead import request_chunk
 
 
 def walk(plan: Plan, ctx: Context, pass_index: int, indexes: range) -> Iterator[Element]:
-    """These items of pass `pass_index`. The state after each is the next index."""
+    """Yield the items at `indexes` of a pass. The state after each is the next index."""
     elements = _elements(plan, ctx, pass_index, indexes)
     return (
         ahead(elements, math.ceil(plan.hints.prefetch))

@@ -1,4 +1,4 @@
-"""Other ways to look at a dataset: some of its fields, its positions, and runs of samples."""
+"""Views of a dataset: a subset of its fields, an index field, and windows of samples."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _checked_offsets(offsets: Any) -> dict[str, tuple[int, ...]]:
 
 
 def fields_to_open(fields: Sequence[str] | None, window: Window | None) -> list[str] | None:
-    """The fields asked for, and the one that marks the window's episodes."""
+    """List the requested fields, and the field that marks the window's episodes."""
     if fields is None:
         return None
     names = [fields] if isinstance(fields, str) else list(fields)
@@ -146,7 +146,7 @@ def _windowed(dataset: Dataset, chosen: Dataset, window: Window) -> Dataset:
 
 
 def _columns(chosen: Dataset, runs: _WindowLayout) -> dict[str, Column]:
-    """Each field as runs, followed by the masks."""
+    """Make a column of windows for each field, and the columns of their masks."""
     window = runs.window
     own = {name: np.array(each) for name, each in (window.offsets or {}).items()}
     if unknown := [name for name in own if name not in chosen.columns]:
@@ -191,7 +191,7 @@ def _episodes(dataset: Dataset, within: Any) -> Ints:
 
 
 def _check_contiguous(dataset: Dataset, name: str, firsts: Ints) -> None:
-    """Raise if two episodes have one value, as in a table that is sorted by time."""
+    """Raise if two separate episodes have the same value, as in a table sorted by time."""
     column, seen = dataset.columns[name], set()
     for at in range(0, len(firsts), _CHECKED_AT_ONCE):
         some = firsts[at : at + _CHECKED_AT_ONCE]
@@ -298,7 +298,7 @@ class _Mask(Column):
 
 
 class _Rows(Numbers):
-    """Arrays that are at hand, as the rows of one."""
+    """Arrays that are already in memory, as the rows of one array."""
 
     def slice(self, start: int, stop: int) -> Lazy:
         return _Rows(self.values[start:stop])
@@ -352,7 +352,7 @@ def _array_of(batch: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Windows(Lazy):
-    """Each `size` values as one: an array with one more axis, or else a list."""
+    """Groups every `size` values into one: an array with one more axis, or a list."""
 
     values: Lazy
     size: int

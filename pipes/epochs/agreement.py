@@ -1,4 +1,4 @@
-"""Refuses what would make ranks repeat samples, lose them or hang. No rank waits for another."""
+"""Checks, without blocking, that ranks will not repeat samples, lose samples or hang."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _MOST_ORDERS = 256  # that ranks compare in one job
 
 
 def check_split(chain: Node, ctx: Context) -> None:
-    """Raise if the ranks would each load everything, or wait for each other for ever."""
+    """Raise if every rank would load all data, or if ranks could differ in steps and hang."""
     traits = chain.traits
     if traits.indexed and isinstance(next(chain.nodes()), ShardList):  # files, not samples
         return
     if not traits.by_rank:
-        # Rank 0 may well be alone in looking at all data, as when it validates.
+        # Allow rank 0 alone to read all data, as it may when it validates.
         if ranks.several() and (traits.shuffled or ctx.placement.ranks[0]):
             raise UsageError(
                 "every rank would yield the same samples. Add split_by_rank() to the chain. If "
@@ -54,7 +54,7 @@ def check_split(chain: Node, ctx: Context) -> None:
 def compared(
     items: Iterator[Any], chain: Node, ctx: Context, epoch: int, ahead: int
 ) -> Iterator[Any]:
-    """The same items. Raise if the next rank shares out the data in another order.
+    """Yield the same items, and raise if the next rank splits the data in another order.
 
     Each rank logs in the job's store how far it has come in each order. Two ranks disagree if each
     has gone far in an order in which the other has not; one may just be ahead, or have looked at a
@@ -85,7 +85,7 @@ def compared(
             if not count & (count - 1):
                 report(count)
             yield item
-            del item  # so that its memory can serve the next
+            del item  # so that the next item can reuse its memory
         report(count)
 
     return reporting()

@@ -1,4 +1,4 @@
-"""Follows the loaders and frameworks that run a pipe, and refuses those that would lose samples.
+"""Inspects the loaders and trainers that run a pipe, and refuses those that would lose samples.
 
 A DataLoader tells its dataset nothing about itself. But it is on the call stack whenever it starts
 an iteration: when it calls `iter()`, forks a worker, or pickles the dataset for one. So is the
@@ -35,27 +35,27 @@ Frame = dict[str, Any]
 
 
 class Caller(NamedTuple):
-    """How the loader of a pipe's latest iteration treats it."""
+    """What is known about the loader that started a pipe's latest iteration."""
 
     splits_by_rank: bool = False
     unordered: bool = False
     ahead: int = 1
-    """How many items each process may make that the training loop never takes."""
+    """How many items each process may prefetch that the training loop never uses."""
     mistake: str | None = None
-    """What would go wrong. A fork's hook cannot raise, so the iteration does."""
+    """An error message. A fork hook cannot raise, so the iteration raises it later."""
 
     def check(self) -> None:
         if self.mistake:
             raise UsageError(self.mistake)
 
     def check_position(self, step: int) -> None:
-        """Raise if `step` items do not stand for the first `step` items of the epoch."""
+        """Raise if the loader's first `step` items are not the epoch's first `step` items."""
         if step and self.unordered:
             raise UsageError(_UNORDERED)
 
 
 class Observed:
-    """The parts of a pipe that following its loader takes."""
+    """The attributes of a pipe that this module reads and sets."""
 
     _chain: Node
     _counter: EpochCounter
@@ -63,7 +63,7 @@ class Observed:
 
 
 def observe(pipe: Observed) -> None:
-    """Record in `pipe` how the loader that now starts it treats it, and follow its trainer."""
+    """Record the settings of the loader that is starting `pipe`, and take its trainer's epoch."""
     if get_worker_info() is not None:
         return
     frames = list(_frames(_PACKAGES))
@@ -79,7 +79,7 @@ def observe(pipe: Observed) -> None:
 
 
 def is_prepared_loader(pipe: Observed) -> bool:
-    """Whether one of Accelerate's loaders is starting. It would force its own count of epochs.
+    """Tell whether the caller is a loader of Accelerate, which would impose its own epochs.
 
     This is the one call that such a loader makes on every rank, so a second split is refused here.
     """
@@ -139,7 +139,7 @@ def _second_split(pipe: Observed, loader: Any) -> Iterator[str]:
 
 
 def _follow_trainers(pipe: Observed, frames: list[Frame]) -> Iterator[str]:
-    """Move the pipe to the position of the trainer that reads it, and name what prevents that."""
+    """Move the pipe to its trainer's position. Yield a message for each problem."""
     for names in frames:
         owner, loader = names.get("self"), names.get("train_dataloader")
         if _dataset(loader) is pipe and isinstance(names.get("epoch"), int):  # Trainer's loop
@@ -155,7 +155,7 @@ def _follow_trainers(pipe: Observed, frames: list[Frame]) -> Iterator[str]:
 
 
 def _joins_documents(trainer: Any) -> bool:
-    """Whether its collator adds an attention mask, or its model needs the documents' lengths."""
+    """Tell whether a trainer would let packed documents attend to each other."""
     attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
     needs_lengths = "flash" in str(attention) and trainer.args.train_batch_size > 1
     return needs_lengths or hasattr(trainer.data_collator, "tokenizer")
@@ -200,14 +200,14 @@ def _lightning_position(loop: Any) -> tuple[int, int]:
 
 
 def _advance(pipe: Observed, epoch: int, step: int) -> None:
-    """Start the next iteration there, unless the pipe is further on or its user has placed it."""
+    """Start the next iteration there, unless the pipe is past it or the user set a position."""
     start = pipe._counter.upcoming()
     if (epoch, step) > start[:2] and not pipe._counter.placed():
         pipe._counter.resume(epoch, step, start.restored)
 
 
 def _frames(packages: tuple[str, ...], function: str | None = None) -> Iterator[Frame]:
-    """Each call in progress that belongs to one of these packages."""
+    """Yield the local variables of each call on the stack that belongs to these packages."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")

@@ -1,8 +1,8 @@
 """Counts a pipe's iterations, in whichever processes they run.
 
-A DataLoader never calls the parent's copy of a pipe, ordinary workers forget all they did, and
-persistent ones miss all that the parent does. So the count is in shared state: the first worker
-of an iteration to arrive takes the next epoch, and writes it down for the others.
+A DataLoader never calls the parent's copy of a pipe. Ordinary workers lose their state after each
+epoch, and persistent ones do not see what the parent does. So the count is in shared state: the
+first worker of an iteration takes the next epoch, and records it for the others.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Start(NamedTuple):
     epoch: int
     step: int
     restored: dict[str, Any] | None
-    """The checkpoint that was last restored, which shapes epochs if the layout has changed."""
+    """The checkpoint that was last restored. It changes the epochs if the layout has changed."""
 
 
 class EpochCounter:
@@ -57,7 +57,7 @@ class EpochCounter:
                 state["pinned"] = None
 
     def skip_past(self, start: Start) -> None:
-        """Note an iteration that a loader has resumed by itself."""
+        """Count an iteration that a loader has resumed from its own state."""
         with self._edit() as state:
             state.update(next=start.epoch + 1, resume=None, restored=start.restored)
 
@@ -84,7 +84,7 @@ class EpochCounter:
             return start
 
     def placed(self) -> Start | None:
-        """The upcoming start, if the user has set it."""
+        """Return the next start if the user has set it, and None otherwise."""
         with self._edit() as state:
             return _upcoming(state) if state["resume"] or state["pinned"] is not None else None
 
@@ -101,7 +101,7 @@ class EpochCounter:
 
     @contextmanager
     def marks(self) -> Iterator[Marks]:
-        """Lend the bookmarks of the pipe's streams."""
+        """Give access to the bookmarks of the pipe's streams, under the lock."""
         with self._edit() as state:
             yield state["marks"]
 
@@ -121,7 +121,7 @@ class EpochCounter:
             yield state
 
     def _detach(self) -> None:
-        """A child that is no worker, such as a forked rank, counts for itself."""
+        """In a child that is not a worker, such as a forked rank, switch to a private copy."""
         if self._shared.owner != os.getpid() and get_worker_info() is None:
             self._shared = SharedState({**self._shared.read(), "begun": []})
 
@@ -148,7 +148,7 @@ def _upcoming(state: dict[str, Any]) -> Start:
 
 
 def _result_queue_id() -> int | None:
-    """A number that the workers started together share, and no others.
+    """Get a number that is the same for workers that were started together, and for no others.
 
     Their base seed is not enough: it repeats when a script seeds torch before every epoch. Their
     result queue is new every time, but only private attributes lead to it.

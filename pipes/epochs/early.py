@@ -1,4 +1,4 @@
-"""Starting an epoch before `iter()` asks for it, so that its first batches are ready."""
+"""Starts an epoch before `iter()` asks for it, so that its first batches are ready."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ def may_run_early(chain: Node) -> bool:
 
 
 class EarlyStart:
-    """Works ahead in the iterations of one pipe, whose chain runs no user code.
+    """Prefetches within and across the iterations of a pipe whose chain runs no user code.
 
-    From the second iteration on, the next one is guessed, and begun once the last item is computed.
-    That counts as no iteration, and a wrong guess is thrown away.
+    From the second iteration on, it guesses the next epoch, and starts it once the last item is
+    computed. A guess does not count as an iteration, and a wrong one is discarded.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class EarlyStart:
                 items.at_end()
 
     def _begin(self, chain: Node, ctx: Context, start: Start) -> None:
-        with contextlib.suppress(Exception):  # the real iteration will meet it again
+        with contextlib.suppress(Exception):  # the real iteration will raise it again
             key, items = _key(chain, ctx, start), _open(chain, ctx, IterationState(start))
             _drop(self._guesses)
             items.wake()
@@ -65,7 +65,7 @@ class EarlyStart:
     def _take(
         self, chain: Node, ctx: Context, iteration: IterationState
     ) -> Lookahead[Element] | None:
-        """The guess, if it is this very iteration and has met no error, which may have passed."""
+        """Return the prefetched iteration, if it is the right one and has had no error."""
         try:
             key, items = self._guesses.pop()
         except IndexError:
@@ -86,7 +86,7 @@ def _drop(guesses: list[tuple[Any, Lookahead[Element]]]) -> None:
 
 
 def _key(chain: Node, ctx: Context, start: Start) -> Any:
-    """All that an iteration depends on besides the chain."""
+    """List everything but the chain that an iteration depends on."""
     places = [stage.place(ctx) for stage in chain.nodes() if isinstance(stage, SplitByRank)]
     return os.getpid(), ctx, start, places
 

@@ -28,22 +28,22 @@ NEEDS_WORKER_SPLIT = (
 
 @dataclass
 class IterationState:
-    """How far an iteration has come. It outlives the iteration, and holds none of its memory."""
+    """The progress of an iteration. It outlives the iteration, and holds no batch memory."""
 
     start: Start
     state: Any = None
     """The state of the latest element, or None before the first."""
     from_parent: bool = False
-    """Whether it was loaded outside a worker, and so is no worker's position."""
+    """Whether it was loaded in the main process, and so is not the position of a worker."""
 
 
 Source = Callable[[Node, Context, IterationState], Generator[Element, None, None]]
 
 
 def elements(chain: Node, ctx: Context, start: IterationState) -> Generator[Element, None, None]:
-    """The elements from `start` on.
+    """Yield the elements from `start` on.
 
-    Errors wait for the first: from `iter()` itself, a persistent worker cannot report them.
+    Errors are raised by the first `next()`: a persistent worker cannot report one from `iter()`.
     """
     jobs = BackgroundJobs()
     try:
@@ -58,7 +58,7 @@ def iterate(
     iteration: IterationState,
     source: Source = elements,
 ) -> Generator[Any, None, None]:
-    """The items from `iteration` on, moving it along."""
+    """Yield the items from the position in `iteration` on, and keep that position up to date."""
     begin_iteration()
     memory = pool.of_process()
     with closing(source(chain, ctx, iteration)) as found:
@@ -77,7 +77,7 @@ def _elements(chain: Node, ctx: Context, iteration: IterationState) -> Iterator[
         stage.check(ctx)
     ctx = replace(ctx, uneven=not has_equal_steps(chain, ctx))
     if not chain.traits.indexed:
-        detour_of(chain, ctx, restored)  # which refuses other ranks
+        detour_of(chain, ctx, restored)  # raises if the ranks have changed
         chain = chain_of_epoch(chain, epoch, restored)
         if step and ctx.workers > 1:
             raise UsageError(

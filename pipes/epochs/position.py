@@ -18,10 +18,10 @@ class _Iteration:
 
 
 class Position:
-    """Follows the iterations of a loader with these settings, and saves and restores its place.
+    """Counts the items that a loader has yielded, and saves and restores that position.
 
-    Steps count the pipe's items, if the pipe can start at any of them. Where each worker batches or
-    streams its own share, they count the loader's items, which a restore makes again and skips.
+    Steps count the pipe's items, if the pipe can start at any of them. If each worker batches or
+    streams its own share, they count the loader's items, which a restore recomputes and skips.
     """
 
     def __init__(self, pipe: Runner, num_workers: int, batch_size: int | None) -> None:
@@ -57,7 +57,7 @@ class Position:
         for item in items:
             iteration.step += unit
             yield item
-            del item  # so that its memory can serve the next
+            del item  # so that the next item can reuse its memory
         iteration.has_ended = True
 
     def save(self, epoch: int, step: int) -> dict[str, Any]:

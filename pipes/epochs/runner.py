@@ -36,7 +36,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
     _split_checked = False
     _orders = WorkerOrders()
     _pool: pool.Pool | None = None
-    """Held from the second iteration on, so that later epochs find their memory ready."""
+    """Held from the second iteration on, so that later epochs reuse the batch memory."""
 
     def __init__(self, chain: Node, calls: tuple[str, ...]) -> None:
         self._chain, self._calls = chain, calls
@@ -52,7 +52,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
         return self._iterate(ahead=False)
 
     def _iterate(self, ahead: bool) -> Iterator[Any]:
-        """With `ahead`, items are computed while the caller is busy, if the chain allows."""
+        """Start an iteration. With `ahead`, prefetch on a thread if the chain allows it."""
         if get_worker_info() is not None:
             handover.install()
             end_with_parent()
@@ -187,7 +187,10 @@ class Runner(callers.Observed, IterableDataset[Any]):
         self._restore(state)
 
     def _restore(self, state: dict[str, Any], loader: list[Any] | None = None) -> None:
-        """With the settings of a `loader`, start at step 0: that loader skips its own steps."""
+        """Restore a checkpoint.
+
+        With `loader` settings, start at step 0: that loader skips steps.
+        """
         restored = checkpoint.load(self._chain, self._context(), state, loader)
         self._bookmarks.restore(checkpoint.contents(state).get("bookmarks", {}))
         self._counter.resume(restored["epoch"], 0 if loader else restored["step"], restored)
@@ -231,7 +234,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
         return checkpoint.seal(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next iteration go on from a state.
+        """Make the next iteration resume from a state.
 
         Args:
             state: What `state_dict` returned.
@@ -259,7 +262,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
 
     @property
     def _identity(self) -> dict[str, Any]:
-        """What a state must agree in. A loader asks at every step, so it is kept for a while."""
+        """The values that a loaded state must match. Cached, since a loader asks at every step."""
         if self._known is None:
             chain, ctx = self._chain, self._context()
             self._known = {
@@ -271,7 +274,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
         return self._known
 
     def _following(self, parents: Sequence[Runner], keeps_steps: bool) -> Self:
-        """Start this new pipe where the pipes that it is made of were told to start.
+        """Give this new pipe the start position that was set on the pipes it is built from.
 
         Args:
             keeps_steps: Whether each item comes from the item of its one parent at the same step.
@@ -292,7 +295,7 @@ class Runner(callers.Observed, IterableDataset[Any]):
         return self
 
     def _coming(self) -> Context:
-        """The context of the coming epoch, for a look at it that counts as no iteration."""
+        """Make the context of the next epoch, without counting an iteration."""
         epoch, bookmarks = self._counter.upcoming().epoch, Bookmarks()
         bookmarks.restore(self._bookmarks.saved())
         return self._chain.seeded(Context(epoch=epoch, bookmarks=bookmarks))

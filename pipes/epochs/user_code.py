@@ -1,4 +1,4 @@
-"""Iterating a chain that runs users' code, which may draw random numbers at any time."""
+"""Iterates a chain that runs users' code, which may use random numbers at any time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .early import bytes_of, may_run_early
 from .iteration import IterationState, elements
 
 _FREE_LOOKS = 1000
-_SPACING = 100  # times its own cost lies between two looks
+_SPACING = 100  # the time between two checks, as a multiple of their cost
 
 
 class _SharedGeneratorError(Exception):
@@ -26,16 +26,16 @@ class _SharedGeneratorError(Exception):
 
 
 class DrawWatch:
-    """Notices draws from global generators that no stage has seeded, and has them seeded.
+    """Detects the use of a global generator that no stage has seeded, and restarts with seeding.
 
-    A look takes about 30 µs, so quick items get one only now and then.
+    A check takes about 30 µs, so cheap items are checked only now and then.
     """
 
     def __init__(self) -> None:
         self._drawn: frozenset[str] = frozenset()
         self._next_look, self._free_looks = 0.0, _FREE_LOOKS
         self._needs_caller = False
-        """Whether the functions have proved unfit to run beside the training loop."""
+        """Whether the functions turned out to be unsafe on a background thread."""
 
     def elements(
         self, ahead: bool, chain: Node, ctx: Context, iteration: IterationState
@@ -60,7 +60,7 @@ class DrawWatch:
     def _watched(
         self, chain: Node, ctx: Context, iteration: IterationState, early: bool
     ) -> Generator[Element, None, None]:
-        """Yield the elements, and make one that drew unseeded again."""
+        """Yield the elements. Recompute one that used an unseeded generator."""
         own = replace(iteration)  # it may be ahead of the caller's
         while True:
             with closing(elements(chain, replace(ctx, drawn=self._drawn), own)) as found:
@@ -70,7 +70,7 @@ class DrawWatch:
     def _until_drawn(
         self, found: Iterator[Element], iteration: IterationState, early: bool
     ) -> Generator[Element, None, bool]:
-        """Yield elements, and return whether they have ended."""
+        """Yield elements until one uses an unseeded generator. Return True at the end."""
         while True:
             start = time.perf_counter()
             is_due = start >= self._next_look or self._free_looks > 0
@@ -91,7 +91,7 @@ class DrawWatch:
                 return True
             iteration.state = element.state
             yield element
-            del element  # so that its memory can serve the next
+            del element  # so that the next item can reuse its memory
 
 
 def holds_model(chain: Node) -> bool:

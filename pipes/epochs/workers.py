@@ -20,16 +20,16 @@ _MOST_IN_MESSAGE = 64
 
 
 class WorkerOrders(NamedTuple):
-    """What `pipe.loader()` asks of the copies of its pipe in its workers."""
+    """The settings that `pipe.loader()` gives to the copies of its pipe in its workers."""
 
     in_message: int = 1
     """Send lists of this many items. A message takes as long as copying a megabyte."""
     split: bool = False
-    """Share out an indexed chain as if it had `split_by_worker()`."""
+    """Split an indexed chain as if it had `split_by_worker()`."""
 
 
 def suitable_workers(chain: Node) -> int:
-    """Count the workers that load a chain fastest without changing its items. 0 means threads."""
+    """Choose the number of workers that is fastest and changes no item. 0 means threads."""
     cores, traits = fair_share(), chain.traits
     if cores < 2 or not traits.indexed or multiprocessing.current_process().daemon:
         return 0
@@ -40,7 +40,7 @@ def suitable_workers(chain: Node) -> int:
 
 
 def items_in_message(chain: Node, ctx: Context) -> int:
-    """Count the items for one message: several only if they are small, and merely read."""
+    """Choose how many items to send together: several only if they are small and only read."""
     sources = [stage for stage in chain.nodes() if not stage.inputs]
     is_sized = all(isinstance(stage, Read) and stage.dataset.nbytes for stage in sources)
     if not (chain.traits.indexed and is_sized) or chain.traits.on_device or _computes(chain):

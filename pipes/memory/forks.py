@@ -1,7 +1,8 @@
-"""Keeps shared memory lent for as long as a forked child may still look at it.
+"""Keeps shared batch memory from being reused while a forked child may still read it.
 
-A child's copy of a batch is a view of the same shared memory, and its parent cannot tell when the
-child drops it. So all that lived at a fork is held until that child ends, which a pipe tells.
+A child's copy of a batch is a view of the same shared memory, and the parent cannot tell when the
+child drops it. So every batch that is alive at a fork is held until that child exits. The parent
+sees the exit when a pipe closes.
 """
 
 import os
@@ -13,7 +14,7 @@ from .._util.arrays import Bytes
 
 _live: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
 _held: dict[int, list[Bytes]] = {}
-"""By the reading end of a pipe whose other end only the child has."""
+"""The batches held for each child, keyed by the read end of the pipe to that child."""
 _child_ends: list[int] = []
 _lock = threading.RLock()
 

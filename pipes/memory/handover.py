@@ -66,16 +66,16 @@ class SharedSlot(pool.Slot):
         return super().is_free() and self.counts[_SENT] == self.counts[_RELEASED]
 
     def is_retired(self) -> bool:
-        """Whether a slot that was once sent will never be again. Discarding clears its counts."""
+        """Tell whether the worker is done with this slot. Discarding a slot clears its counts."""
         return bool(self.counts[_RETIRED] or not self.counts[_SENT])
 
     def discard(self) -> bool:
-        """Give the memory back to the system, and tell whether it was taken."""
+        """Return the memory to the system, and tell whether that worked."""
         return self.slab.advise(mmap.MADV_REMOVE, self.address.start, _HEADER + self.address.size)
 
 
 class _WorkerPool(pool.Pool):
-    """A worker's batch memory: slots cut from slabs, which are mapped parts of one file."""
+    """A worker's batch memory. Slots are cut from slabs, which are mapped parts of one file."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class _WorkerPool(pool.Pool):
         self._slab_start = self._used = 0
         self.pid = os.getpid()
         self._idle: deque[pool.Slot] | None = None
-        """Retired slots, where the system takes no part of a file back, as under gVisor."""
+        """Retired slots to reuse, on systems that cannot free part of a file, such as gVisor."""
         if not self._cut(mmap.PAGESIZE).discard():
             self._idle = deque()
 
@@ -127,7 +127,10 @@ class _WorkerPool(pool.Pool):
             _orphan(slot)
 
     def send(self, tensor: torch.Tensor) -> tuple[tuple[Any, ...], int] | None:
-        """The slot that holds a tensor and its offset there, counted as sent; None if none does."""
+        """Count a tensor's slot as sent, and return its address and offset.
+
+        None if it has no slot.
+        """
         pointer = tensor.data_ptr()
         with self._lock:
             for slot in reversed(self._slots):
@@ -139,7 +142,7 @@ class _WorkerPool(pool.Pool):
 
 
 def _orphan(slot: SharedSlot) -> None:
-    """Leave it to whichever side lets go last to discard a slot."""
+    """Mark a slot as retired. The process that releases it last frees its memory."""
     slot.counts[_RETIRED] = 1
     if slot.counts[_SENT] == slot.counts[_RELEASED]:
         slot.discard()
@@ -150,7 +153,7 @@ _installed_in: int | None = None  # a process id
 
 
 def install() -> None:
-    """Use shared slots in this worker, where the system allows. Else torch's way stays."""
+    """Make this worker send tensors through shared slots, if the system allows it."""
     global _worker_pool, _installed_in
     if _installed_in == os.getpid():
         return
@@ -175,7 +178,7 @@ def install() -> None:
 
 
 def _check_assumptions() -> None:
-    """Raise unless the parent may open this worker's file, and tensors survive the trip."""
+    """Raise unless the parent may open this worker's file, and tensors arrive unchanged."""
     # A process may always open its own files in /proc, so the trip below cannot tell this.
     if _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) != 1:
         raise PermissionError("this process hides its files in /proc, as after setuid()")
@@ -191,10 +194,10 @@ def _reduce(tensor: torch.Tensor) -> tuple[Any, ...]:
     exotic = tensor.is_quantized or tensor.is_nested
     if not plain or exotic or _worker_pool is None or _worker_pool.pid != os.getpid():
         return reduce_tensor(tensor)  # type: ignore[no-any-return,no-untyped-call]
-    # Each of torch's operations lets go of the GIL, and then has to wait for it. So few are used.
+    # Each torch operation releases the GIL and must wait to get it back, so use few of them.
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    # Small things travel by value, so that keeping labels or losses keeps no slot.
+    # Send small tensors by value, so that a kept label or loss does not hold a slot.
     if tensor.nbytes < pool.SMALL:
         dense = tensor if tensor.is_contiguous() else tensor.clone()
         data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
@@ -217,7 +220,7 @@ _lock = threading.RLock()
 def _receive(
     source: bytes | tuple[Any, ...], offset: int, dtype: str, shape: Any, stride: Any
 ) -> torch.Tensor:
-    """A tensor from its bytes, or from the address of its slot."""
+    """Rebuild a tensor from its bytes, or from the address of its slot."""
     if isinstance(source, bytes):
         return _view(bytearray(source), offset, dtype, shape, stride)
     slot = _known.get(source) or _slot_at(_Address(*source))
@@ -238,7 +241,7 @@ def _view(memory: Any, offset: int, name: str, shape: Any, stride: Any) -> torch
 
 @functools.cache
 def _dtypes(name: str) -> tuple[torch.dtype, np.dtype[Any]]:
-    """torch's type of this name, and the same in numpy or else one as wide."""
+    """Return the torch dtype of this name, and a numpy dtype that is equal or equally wide."""
     dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
     try:
         return dtype, torch.empty(0, dtype=dtype, device="cpu").numpy().dtype

@@ -20,8 +20,8 @@ from .._util.arrays import Bytes
 
 SMALL = 32 << 10  # malloc serves these well
 _MAPPED = 1 << 20  # malloc might keep larger blocks from the system when they are freed
-_PATIENCE = 256  # a slot is retired when this many arrays were lent since its own turn
-_BETWEEN_EPOCHS = 16  # slots
+_PATIENCE = 256  # retire a slot that was not used for this many allocations
+_BETWEEN_EPOCHS = 16  # slots that are kept
 
 
 class Slot:
@@ -44,18 +44,18 @@ class Slot:
             weakref.finalize(lease, then).atexit = False
 
     def lend(self, size: int) -> Bytes:
-        # numpy keeps this very array as the base of all views, as its own base is no array.
+        # All views keep this array as their base, because its own base is not an array.
         lease = np.frombuffer(self._view, np.uint8, size)
         self._lease = weakref.ref(lease)
         return lease
 
 
 class Pool:
-    """Lends arrays from slots, and keeps no more spare bytes than it has lent at one time."""
+    """Lends arrays from reusable slots. Spare bytes never exceed the peak of lent bytes."""
 
     def __init__(self) -> None:
         self._slots: dict[Slot, int] = {}
-        """Each with the turn at which it was last lent, in that order."""
+        """Each slot with the turn at which it was last lent, oldest first."""
         self._turn = self._most_lent = 0
         self._lock = threading.RLock()
 
@@ -79,7 +79,7 @@ class Pool:
                 self._remove(slot)
 
     def _free_slot(self, size: int) -> Slot | None:
-        """The one that was lent last, which the processor's cache is likeliest to hold."""
+        """Find the free slot that was lent last, which is likeliest to be in the CPU's cache."""
         for slot in reversed(self._slots):
             if size <= slot.size < 2 * size and slot.is_free():
                 return slot
@@ -123,21 +123,21 @@ _of_thread: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
 def of_process() -> Pool:
-    """The pool that serves this process. Its memory goes back when nobody holds it any more."""
+    """Get this process's pool. Its memory is freed when no pipe holds the pool any more."""
     if (pool := _of_process()) is None:
         use(pool := Pool())
     return pool
 
 
 def use(pool: Pool) -> None:
-    """Make `pool` serve this process, for as long as it lives."""
+    """Make `pool` this process's pool, for as long as it is alive."""
     global _of_process
     _of_process = weakref.ref(pool)
 
 
 @contextlib.contextmanager
 def using(pool: Pool) -> Iterator[None]:
-    """Make `pool` serve this thread for a while."""
+    """Make `pool` this thread's pool, inside the block."""
     token = _of_thread.set(pool)
     try:
         yield

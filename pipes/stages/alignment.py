@@ -19,7 +19,7 @@ _BY_RANK, _BY_WORKER = "split_by_rank()", "split_by_worker()"
 
 
 class Reordering(NamedTuple):
-    """Two stages put equal inputs into one order if they agree in all of this."""
+    """How a stage changes the order. Equal values mean that equal inputs get equal orders."""
 
     call: str
     unit: str
@@ -29,7 +29,7 @@ class Reordering(NamedTuple):
 
 
 def reorderings(chain: Node, ctx: Context, streamed: bool) -> tuple[Reordering, ...]:
-    """Each way in which `chain` shuffles or splits, with the seeds that `with_seed` gives.
+    """List the shuffles and splits of `chain`, with the seeds from `with_seed`.
 
     Args:
         streamed: Whether it is read as a stream, so that each worker has a share of it.
@@ -43,7 +43,7 @@ def reorderings(chain: Node, ctx: Context, streamed: bool) -> tuple[Reordering, 
             how = how._replace(seed=chain.traits.seed)
         if how.call != _BY_WORKER:
             order.append(how)
-        elif streamed:  # in an indexed chain, workers take their turns after its last stage
+        elif streamed:  # in an indexed chain, workers split the output of the last stage
             last = indexed[-1] if stage.traits.indexed else None
             by_worker.append(how._replace(unit=_unit(last, ctx, in_turn=True)) if last else how)
     return (*order, *by_worker)
@@ -86,7 +86,7 @@ def _reordering(stage: Node, chain: Node, ctx: Context) -> Reordering | None:
 
 
 def _unit(chain: Node, ctx: Context, in_turn: bool = False) -> str:
-    """What the items are to a stage that reorders them. Taking turns needs no index."""
+    """Describe what a stage reorders, such as "indexed samples" or "3 whole files"."""
     traits = chain.traits
     if traits.indexed and traits.whole_files:
         return f"{next(chain.nodes()).plan(ctx).length} whole files"

@@ -19,7 +19,7 @@ from .sources import Read
 
 
 def without_bad_rows(chain: Node, method: str, replacing: bool) -> Node:
-    """Prepare `chain` for the stage `method`. With `replacing`, that one can follow "replace"."""
+    """Remove known bad rows before the stage `method`. `replacing`: it can follow "replace"."""
 
     def change(stage: Node) -> Node:
         if not isinstance(stage, Decode) or stage.on_error == "raise":

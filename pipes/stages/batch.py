@@ -26,7 +26,7 @@ from .shuffle import shuffled
 from .split import Repeated, SplitByRank, evaluated_split
 from .traits import Facts, Traits
 
-_LEAST_KEPT = 4  # samples for each one that a worker drops
+_LEAST_KEPT = 4  # samples kept for each one that a worker drops
 
 
 def batch_traits(traits: Traits) -> Traits:
@@ -36,7 +36,7 @@ def batch_traits(traits: Traits) -> Traits:
 
 
 def batch_rows(samples: Rows, bounds: Ints, collator: Collator) -> Rows:
-    """The batches of the samples between each two `bounds`."""
+    """Make a batch of the samples between each pair of adjacent `bounds`."""
     batches = Batches(samples, bounds.tolist(), collator.stacks)
     return samples.grouped(batches, samples.keys[bounds[:-1]], bounds, "batch")
 
@@ -73,9 +73,9 @@ class Batch(Stage):
         return None if self.drop_last else evaluated_split(self.upstream, ctx)
 
     def _last_batch(self, ctx: Context) -> tuple[int, int] | None:
-        """Its number and first sample, where short batches take the place of a split's repeats.
+        """Find the last batch's index and first sample, if short batches replace rank padding.
 
-        All ranks cut alike, so that a step stands for as many samples on each.
+        All ranks use the same bounds, so that a step means the same number of samples on each.
         """
         if not (split := self._evaluated_split(ctx)):
             return None
@@ -129,7 +129,7 @@ class Batch(Stage):
     def _full(
         self, groups: Iterator[list[Element]], ctx: Context, is_whole: bool
     ) -> Iterator[list[Element]]:
-        """The full groups. Each worker drops its own rest, which must be a small part of a pass."""
+        """Yield the full groups. Raise if the workers together would drop too much of a pass."""
         workers = self.share(ctx)[1]
         for number, group in enumerate(groups):
             if len(group) == self.size:
@@ -145,7 +145,7 @@ class Batch(Stage):
                 )
 
     def _without_repeat(self, groups: Iterator[list[Element]]) -> Iterator[list[Element]]:
-        """As many groups, without the repeat that may end the last one."""
+        """Yield the same number of groups, without the padding sample at the end of the last."""
         held = next(groups, [])
         for group in groups:
             if len(group) == 1 and isinstance(group[0].origin, Repeated):
@@ -164,7 +164,7 @@ class Batch(Stage):
 
 
 def batcher(chain: Node) -> Batch | None:
-    """The `batch` that made the items, if their sizes still follow from it."""
+    """Find the `batch` stage that made the items, if it still determines their sizes."""
     if isinstance(chain, Batch):
         return chain
     if not (isinstance(chain, Stage) and chain.traits.batched):
@@ -175,7 +175,7 @@ def batcher(chain: Node) -> Batch | None:
 
 @dataclass(frozen=True)
 class Grouped(Lazy):
-    """Items that are each made of the samples between two `bounds`."""
+    """Items that are each made of the samples between two adjacent `bounds`."""
 
     samples: Rows
     bounds: list[int]
@@ -258,7 +258,7 @@ class BatchByLength(Stage):
 
 @node
 class Unbatch(Stage):
-    """Indexed where the size of every batch follows from the `batch` that made it."""
+    """Splits batches into samples. It stays indexed if the size of every batch is known."""
 
     name = "unbatch"
 
@@ -308,7 +308,7 @@ class _Samples(Lazy):
     which: Ints
     within: Ints
     opened: dict[int, dict[int, Any]]
-    """The samples of the latest batch that are not yet handed out, shared by all cuts."""
+    """The samples of the latest batch that were not yet yielded. All slices share this."""
 
     def __len__(self) -> int:
         return len(self.which)

@@ -1,4 +1,4 @@
-"""Batches of samples that are alike, planned from one column."""
+"""Batches of samples with equal values or similar lengths, planned from one column."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can d
 
 @node
 class Bucket(Chosen):
-    """The buckets are fixed. Each pass shuffles every bucket, cuts it, and shuffles the batches."""
+    """Batches samples from fixed buckets. Each pass shuffles every bucket, and then the batches."""
 
     name = "bucket"
     collate: Collate | None
@@ -92,7 +92,7 @@ class Bucket(Chosen):
 
 
 def equal_buckets(fixed: Node, by: Any, size: int) -> list[Ints]:
-    """`members`, `starts` and `sizes` for one bucket for each value."""
+    """Make `members`, `starts` and `sizes`, with one bucket for each distinct value."""
     labels = labels_of(fixed, by)
 
     def make() -> Arrays:
@@ -106,7 +106,7 @@ def equal_buckets(fixed: Node, by: Any, size: int) -> list[Ints]:
 def similar_buckets(
     fixed: Node, by: Any, max_tokens: float, size: int | None, collate: Collate | None
 ) -> list[Ints]:
-    """The same for buckets of similar lengths. Only the last one has a short batch."""
+    """Like `equal_buckets`, for similar lengths. Only the last bucket has a short batch."""
     multiple = collate.multiple if isinstance(collate, Pad) else 1
     lengths = _lengths(fixed, by, collate).map(functools.partial(_padded, multiple))
     count = len(lengths)
@@ -165,7 +165,7 @@ def _lengths(fixed: Node, by: Any, collate: Collate | None) -> Parts:
 
 
 def _narrow_permutation(size: int, key: int) -> Callable[[Ints], Ints]:
-    """`permutation`, with a narrow table: together, those of all buckets span the whole data."""
+    """Like `permutation`, with a small dtype, since the tables of all buckets are held at once."""
     order = permutation(size, key)
     return order if size > LARGEST_TABLE else narrowed(order(np.arange(size))).take
 

@@ -1,4 +1,4 @@
-"""Rearranging a stream one buffer at a time, resumably."""
+"""Reorders a stream one buffer at a time, in a way that can be resumed."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -16,10 +16,11 @@ def buffered(
     arrange: Callable[[list[Element]], list[Element]],
     state: Any,
 ) -> Iterator[Element]:
-    """`arrange` each `size` elements of a stream.
+    """Apply `arrange` to each group of `size` elements of a stream.
 
-    The state is where the buffer began and how much of it is out, so it holds no items. The next
-    buffer fills as this one drains, so the source works evenly and memory stays at one buffer.
+    The state holds no items, only where the buffer began and how many of its items were yielded.
+    The next buffer fills while this one drains, so the source works evenly, and memory stays at one
+    buffer.
     """
     start, done = state or (None, 0)
     source = open_at(start)

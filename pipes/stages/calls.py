@@ -8,7 +8,7 @@ from typing import Any
 
 
 def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
-    """A call of `method` as it is typed, without the arguments that kept their defaults."""
+    """Format a call of `method`, without the arguments that have their default values."""
     defaults = {p.name: p.default for p in inspect.signature(method).parameters.values()}
     given = [n for n in defaults if n in arguments and arguments[n] is not defaults[n]]
     given += [n for n in arguments if n not in defaults]
@@ -16,7 +16,7 @@ def typed_call(method: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
 
 
 def call_text(name: str, stage: Any, shown: Callable[[dataclasses.Field[Any]], bool]) -> str:
-    """A dataclass as a call of `name`, with the `shown` fields that differ from their defaults."""
+    """Format a dataclass as a call of `name`, with the `shown` fields that are not defaults."""
     arguments = [
         ("" if f.default is dataclasses.MISSING else f"{f.name}=") + show(value)
         for f in dataclasses.fields(stage)
@@ -26,12 +26,12 @@ def call_text(name: str, stage: Any, shown: Callable[[dataclasses.Field[Any]], b
 
 
 def is_ours(value: Any) -> bool:
-    """Whether `repr` tells all about a value. Checkpoints hold that text, so the rule is fixed."""
+    """Tell whether a value's class is ours, so its `repr` is complete. Checkpoints rely on this."""
     return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
 
 
 def show(value: Any) -> str:
-    """A value as text that is the same in every process."""
+    """Format a value as text that is the same in every process."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name!r}: {show(part)}" for name, part in value.items()) + "}"
     if isinstance(value, functools.partial):

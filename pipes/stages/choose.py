@@ -1,4 +1,4 @@
-"""Stages that choose samples: once for all passes, or by a new draw in each."""
+"""Stages that choose samples: once for all passes, or at random in each."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from .traits import Facts, Traits
 
 @node
 class Chosen(Stage):
-    """A stage that was planned while the chain was built, as arrays with a value for each item."""
+    """The base of stages that are planned when the chain is built, as arrays over the items."""
 
     text: str
     """The stage as it was typed. Checkpoints hold it."""
@@ -96,11 +96,11 @@ class Select(Chosen):
 
 @node
 class Sample(Chosen):
-    """A weighted draw, of which any part can be computed alone.
+    """Weighted random sampling, in which any position can be computed without the others.
 
-    The weights lie end to end on a line, which is cut into `n` equal slots. Each slot draws one
-    point, so neighbouring slots draw neighbouring samples. A weight above the mean is cut into
-    pieces, which lie far apart, so that neighbouring slots seldom draw the same sample.
+    The weights are laid end to end on a line, which is cut into `n` equal slots. Each slot picks
+    one random point, so adjacent slots pick adjacent samples. A weight above the mean is cut into
+    pieces that are far apart, so that adjacent slots seldom pick the same sample.
     """
 
     name = "sample"
@@ -113,7 +113,7 @@ class Sample(Chosen):
 
     @staticmethod
     def of(fixed: Node, text: str, given: Any, n: int | None, seed: int | None) -> Sample:
-        """Draw by the weights in a field, or by those that are listed."""
+        """Sample by the weights in a field, or by a list of weights."""
 
         def refuse(weights: NDArray[Any]) -> UsageError:
             return UsageError(
@@ -139,7 +139,7 @@ class Sample(Chosen):
 
     @staticmethod
     def balanced(fixed: Node, text: str, given: Any, n: int | None, seed: int | None) -> Sample:
-        """Draw each value of a field, or of a list, as often."""
+        """Sample each value of a field, or of a list, equally often."""
         if not len(labels := labels_of(fixed, given)):
             raise UsageError(f"{text} has no sample to draw")
 
@@ -218,7 +218,7 @@ def _in_turns(count: int, pieces: Callable[[Ints], NDArray[Any]]) -> Iterator[ND
 
 
 def _true_at(fixed: Node, mask: NDArray[Any]) -> NDArray[Any]:
-    """`np.flatnonzero`, in the narrowest type and once for a machine."""
+    """Like `np.flatnonzero`, in the smallest dtype, and computed once for each machine."""
 
     def parts() -> Iterator[NDArray[Any]]:
         for start in range(0, len(mask) or 1, PART):

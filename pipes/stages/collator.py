@@ -1,4 +1,4 @@
-"""What the stages that batch have in common: joining samples, in one type for each field."""
+"""Collation for all stages that make batches."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Collator:
         return fn._of_columns({n: v for n, v in columns.items() if n not in listed}) | listed
 
     def _by_columns(self, fn: SequenceCollate, items: Record, bounds: list[int]) -> Iterator[Any]:
-        """The batches of stored samples, with no dict for a sample and no copy of its arrays."""
+        """Yield batches field by field, without a dict or an array copy for each sample."""
         usual = {
             name: values
             for name, values in items.fields.items()
@@ -137,7 +137,7 @@ def _flats(values: Lazy, bounds: list[int]) -> Iterator[Flat | list[Any] | None]
 
 
 def _types_in(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The keys that lead to each part of a batch, with its dtype or else its class."""
+    """Yield the path to each part of a batch, with its dtype or else its class name."""
     if isinstance(batch, dict | tuple):
         for key, part in batch.items() if isinstance(batch, dict) else enumerate(batch):
             yield from _types_in(part, (*path, key))

@@ -1,4 +1,4 @@
-"""What stages with several inputs share, and the simplest of them."""
+"""The base of stages with several inputs, and `concat`."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Combined(Node):
 
     @property
     def labels(self) -> Sequence[int | str]:
-        """What sets the randomness of each input apart."""
+        """A label for each input, from which its random keys are derived."""
         return range(len(self.sources))
 
     def _plans(self, ctx: Context) -> list[Plan]:

@@ -1,4 +1,4 @@
-"""Streams that are read pass after pass, and that go on in the next epoch where they stopped."""
+"""Repeats streams pass after pass, and continues them in the next epoch where they stopped."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from .node import Node
 from .split import share_key
 
 Passes = Callable[[int], tuple[Context, int]]
-"""From the number of a turn to the context and the pass that the source runs in it."""
+"""A function from the number of a repetition to its context and its pass index."""
 Run = Callable[[int, Any, Callable[[Any], None]], Iterator[Element]]
-"""Runs a pass of a stage from a state, and tells its callback the state that starts the next."""
+"""Runs one pass from a state, and calls back with the state at which the next pass starts."""
 
 
 def successive(ctx: Context, first: int = 0) -> Passes:
@@ -28,14 +28,14 @@ def successive(ctx: Context, first: int = 0) -> Passes:
 
 
 def forked(ctx: Context, pass_index: int) -> Passes:
-    """One pass, with other randomness in each turn."""
+    """Repeat one pass, with other random keys each time."""
     return lambda turn: (ctx.forked("cycle", turn) if turn else ctx, pass_index)
 
 
 def cycle(
     source: Node, passes: Passes, state: Any, asker: Node, times: int | None = None
 ) -> Iterator[Element]:
-    """Passes over a stream, laid end to end. The state starts with their count."""
+    """Yield pass after pass of a stream. The state starts with the number of finished passes."""
     first, inner = state or (0, None)
     for turn in count(first) if times is None else range(first, times):
         (ctx, pass_index), is_empty = passes(turn), inner is None
@@ -56,7 +56,7 @@ def empty(asker: Node, where: str = "") -> DataError:
 
 
 def quota_of(stage: Node, ctx: Context, total: int) -> int:
-    """How many of `total` items of a stream are this worker's."""
+    """Count how many of `total` items of a stream belong to this worker."""
     worker, workers = stage.share(ctx)
     return len(range(worker, total, workers))
 
@@ -64,7 +64,7 @@ def quota_of(stage: Node, ctx: Context, total: int) -> int:
 def continuing(
     stage: Node, ctx: Context, pass_index: int, state: Any, run: Run
 ) -> Iterator[Element]:
-    """A pass that starts where the one before ended: at a bookmark, or else found by replaying."""
+    """Yield a pass from where the last one ended. Without a bookmark, replay to find that point."""
     name = _name(stage, ctx)
 
     def bookmark(number: int) -> Callable[[Any], None]:
@@ -98,7 +98,7 @@ class Cursor:
 
     @staticmethod
     def at(stage: Node, number: int, ctx: Context, passes: Passes, state: Any) -> Cursor:
-        """Open input `number` at `state`, or take the cursor that an earlier epoch left there."""
+        """Open input `number` at `state`, or reuse the cursor that an earlier epoch left there."""
         name = f"{_name(stage, ctx)} {number} {os.getpid()}"
         left: Cursor | None = ctx.bookmarks.cursors.pop(name, None)
         if left and json.dumps(left.state) == json.dumps(state):
@@ -111,7 +111,7 @@ class Cursor:
         return element
 
     def leave(self, source: Node, ctx: Context) -> None:
-        """Keep it open for the next epoch, if opening it again would reread its pass."""
+        """Keep the cursor open for the next epoch, if reopening it would reread its pass."""
         if source.traits.replays and not source.traits.by_epoch:
             ctx.bookmarks.cursors[self.name] = self
 

@@ -44,16 +44,16 @@ class Document:
 
 @dataclass(frozen=True)
 class DocumentReader:
-    """Takes from samples what packing needs, and checks it."""
+    """Extracts and checks the fields that packing needs from each sample."""
 
     name: str
     """The field that holds the tokens."""
     keep: tuple[str, ...]
     per_token: Mapping[str, FieldSpec] = field(default_factory=dict)
-    """Of the kept fields that have a value for each token, the spec of one such value."""
+    """The spec of one token's value, for each kept field that has a value per token."""
 
     def labelling(self, names: Iterable[Any]) -> list[str]:
-        """The labels and the loss masks among these fields. It refuses other masks."""
+        """List the labels and the loss masks among these fields. Raise for unknown masks."""
         return [name for name, _ in self._layout(tuple(names)).labelling]
 
     def read(self, samples: Rows) -> Iterator[Document]:
@@ -73,7 +73,7 @@ class DocumentReader:
             raise DataError(f"{samples.origin(number)}: pack() needs {error}") from None
 
     def narrowed(self, samples: Rows) -> Rows:
-        """The samples without the fields that need not be read."""
+        """Drop the fields that need not be read."""
         if not isinstance(items := samples.items, Record):
             return samples
         used = (self.name, *self.labelling(items.fields), *self.keep)
@@ -105,7 +105,7 @@ class DocumentReader:
 
 
 class _Layout(NamedTuple):
-    """The places of the fields among a sample's values. A field that it lacks has -1."""
+    """The indexes of the fields among a sample's values. A missing field has -1."""
 
     tokens: int
     labelling: list[tuple[str, int]]
@@ -126,7 +126,7 @@ def _layout(names: tuple[Any, ...], tokens: str, keep: tuple[str, ...]) -> _Layo
 
 
 class _Misfit(Exception):
-    """What a document should have held."""
+    """A document has a wrong value. The message says what was expected."""
 
 
 def _aligned(value: Any, name: str, shape: tuple[int, ...], kinds: str) -> NDArray[Any]:
@@ -145,7 +145,7 @@ def _kind(array: NDArray[Any]) -> str:
 
 
 def per_token_fields(documents: list[Document], keep: Iterable[str]) -> dict[str, FieldSpec]:
-    """The kept fields in which each of these documents has a number or an array for each token."""
+    """Find the kept fields that have a value for each token, in all of these documents."""
     specs = {}
     for name in keep if documents else ():
         arrays = [_numbers(document.kept[name]) for document in documents]
@@ -155,7 +155,7 @@ def per_token_fields(documents: list[Document], keep: Iterable[str]) -> dict[str
 
 
 def _numbers(value: Any) -> NDArray[Any]:
-    """An array or a list of numbers as an array. Any other value gives one without an axis."""
+    """Convert an array or a list of numbers to an array. Anything else gives a 0-D array."""
     is_list = isinstance(value, list) and all(isinstance(part, int | float) for part in value)
     array = np.asarray(value if is_list or hasattr(value, "ndim") else None)
     if array.dtype.kind not in "biuf":

@@ -1,4 +1,4 @@
-"""How long sound files are, read from their headers."""
+"""The durations of audio files, read from their headers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _STEP = 256
 
 
 def _headers(column: Column, ids: Ints) -> Ints:
-    """Find each file's samples of one channel and its rate. Both are 0 if it is bad."""
+    """Read each file's number of frames and its sample rate. Both are 0 for a bad file."""
     found = np.zeros((len(ids), 2), np.int64)
     for start in range(0, len(ids), _STEP):
         some = ids[start : start + _STEP]
@@ -41,7 +41,7 @@ SOUND_HEADERS = Measure(_headers, HEADERS)
 
 
 def seconds_of(found: Ints, name: Any) -> NDArray[np.float64]:
-    """The durations that `SOUND_HEADERS` found, with NaN and a warning for the bad files."""
+    """Convert the results of `SOUND_HEADERS` to seconds. Bad files give NaN and a warning."""
     frames, rate = found.reshape(-1, 2).T
     if len(bad := np.flatnonzero(rate == 0)):
         problem = f"field {name!r} holds no whole sound file"

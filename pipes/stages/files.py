@@ -1,4 +1,4 @@
-"""Where a list of files meets its reader."""
+"""Connects a list of files, and the stages typed after it, to a reader."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _HEAD_BYTES = 2048
 
 
 def shard_stages(chain: Node, reader: str) -> tuple[ShardList, list[Stage]]:
-    """A chain's files, and the stages that an indexed reader applies to their samples instead."""
+    """Split a chain into its files and its stages, which an indexed reader applies to samples."""
     source, stages = linearize(chain)
     if not isinstance(source, ShardList):
         raise UsageError(f"{reader}() reads shards: start with list_shards(...), and read once")
@@ -81,7 +81,7 @@ class ReadStreamed(Stage):
 
 @node
 class WholeFiles(PassThrough):
-    """Refuses to leave a rank or a worker without a file."""
+    """Marks files that are streamed whole. Raises if a rank or a worker would get none."""
 
     name = "whole_files"
     upstream: ShardList = field(repr=False, compare=False)

@@ -101,13 +101,13 @@ class Map(Stage):
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         if isinstance(fn := self.fn, Decoder):
-            # As in one decode(), an image and its mask get the same draws from two stages.
+            # As in one decode(), an image and its mask get the same random numbers from two stages.
             root = derive(ctx.seed, ctx.branch, "decoder")
             return lambda value, key: fn(value, derive(root, key))
         return lambda value, key: fn(value)
 
     def item_function(self, ctx: Context) -> Callable[[Any, int, Origin], Any]:
-        """This stage as a function of an item, its key and its origin, for another process.
+        """Return this stage as a function of (item, key, origin), for another process.
 
         It does not hold the stages before it, which may be impossible to pickle.
         """
@@ -188,7 +188,7 @@ class FlatMap(Stage):
 def expand(
     stage: Stage, fn: Callable[[Any], Iterable[Any]], ctx: Context, pass_index: int, state: Any
 ) -> Iterator[Element]:
-    """The items of `fn(item)` for each item. Resuming runs only the current one again."""
+    """Yield the items of `fn(item)` for each item. A resume repeats only the current call."""
     source, (before, done) = stage.upstream, state or (None, 0)
     seeder = seeder_of(stage, ctx)
 
@@ -211,7 +211,7 @@ def expand(
 
 
 def _guard_empty_endless(source: Node, results: Iterator[Iterable[Element]]) -> Iterator[Element]:
-    """What each item of `source` gave, but never an endless wait for the first."""
+    """Flatten `results`. Raise if an endless source gives nothing for too long."""
     waiting = source.traits.endless
     for dropped, elements in enumerate(results, 1):
         for element in elements:
@@ -230,7 +230,7 @@ def _all_dropped() -> DataError:
 
 @node
 class Apply(Stage):
-    """Its function may hold any state, so resuming runs the pass again from its start."""
+    """Runs a generator function. That may hold any state, so a resume replays the whole pass."""
 
     name = "apply"
     fn: Callable[[Iterator[Any]], Iterable[Any]]
@@ -239,7 +239,7 @@ class Apply(Stage):
         return replace(self.upstream.traits.changed(), batched=False, replays=True)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        first_key: list[int] = []  # sets this rank's and worker's keys apart from the others'
+        first_key: list[int] = []  # makes the keys differ between ranks and workers
         latest: Origin | None = None
 
         def items() -> Iterator[Any]:

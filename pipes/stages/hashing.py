@@ -1,4 +1,4 @@
-"""Splits by a hash of a key. Users count on a key's part never to change."""
+"""Splits by the hash of a key. The part that a key falls in must never change."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One field of the items of a user's list or dataset, read without the others where that can be."""
+"""Reads one field of a user's list or dataset, without the other fields where possible."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class _ItemField(Column):
 
 
 def column_of(items: Any, name: Any) -> Column:
-    """`items[i][name]` for every `i`."""
+    """Make a column of `items[i][name]`."""
     if name in (columns := getattr(items, "_columns", {})) and isinstance(columns[name], Column):
         return columns[name]  # type: ignore[no-any-return]
     if name == 1 and _has_plain_targets(items):
@@ -47,7 +47,7 @@ def column_of(items: Any, name: Any) -> Column:
 
 
 def classes_of(dataset: Any) -> tuple[str, ...] | None:
-    """A dataset's `classes`, if they are names. torchvision's ImageNet has several for a class."""
+    """Get a dataset's class names, if it has any. ImageNet's several names are joined."""
     classes = getattr(dataset, "classes", label_names(dataset))
     if not isinstance(classes, list | tuple | np.ndarray) or not np.iterable(classes):
         return None

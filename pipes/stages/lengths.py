@@ -27,7 +27,7 @@ def output_length(chain: Node, ctx: Context) -> int | None:
             return chain.n
         case Mix():
             return chain.length
-        case Batch() if chain.traits.by_worker:  # each batches its own share, and may be any number
+        case Batch() if chain.traits.by_worker:  # depends on the number of workers
             return None
         case Stage() if (count := output_length(chain.upstream, ctx)) is not None:
             return _length_from(chain, count, ctx)
@@ -49,7 +49,7 @@ def _length_from(stage: Stage, count: int, ctx: Context) -> int | None:
 
 
 def has_equal_steps(chain: Node, ctx: Context) -> bool:
-    """Whether all ranks get as many items, but for a remainder that the user keeps."""
+    """Tell whether all ranks yield equally many items, apart from `remainder="keep"`."""
     traits = chain.traits
     if traits.indexed or traits.endless or not traits.by_rank:
         return True

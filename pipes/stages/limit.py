@@ -24,8 +24,8 @@ from .split import count_ranks
 from .traits import Facts, Traits
 
 ENDLESS = 1 << 40
-"""About how long an endless pass is taken to be. It leaves room in 64 bits for the epoch."""
-_PASSES_APART = 1 << 16  # the epochs of an endless chain, so that a source's positions fit too
+"""The approximate length given to an endless pass. It leaves room in 64 bits for the epoch."""
+_PASSES_APART = 1 << 16  # passes between epochs of an endless chain, so that positions fit 64 bits
 
 
 @node
@@ -123,7 +123,7 @@ class Repeat(Stage):
         return cycle(self.upstream, self._passes(ctx, pass_index), state, self, self.times)
 
     def _passes(self, ctx: Context, pass_index: int) -> Passes:
-        if pass_index and not self.times:  # the first epoch never ended, so none comes after it
+        if pass_index and not self.times:  # the first epoch never ends, so none can follow it
             return forked(ctx, pass_index)
         return successive(ctx, pass_index * (self.times or 0))
 
@@ -134,7 +134,7 @@ def endless_length(length: int, ranks: int = 1) -> int:
 
 
 def endless_positions(positions: Ints, length: int, ranks: int = 1) -> Ints:
-    """Where the items of such epochs are among the passes."""
+    """Map positions in such endless epochs to positions in the passes."""
     epochs, indexes = divide(positions, endless := endless_length(length, ranks))
     return epochs * min(endless, _PASSES_APART * length) + indexes
 
@@ -166,7 +166,7 @@ class RepeatEach(Stage):
 
         def select(positions: Ints) -> Rows:
             originals, turns = divide(positions, times)
-            if draws:  # each turn reads and transforms the item anew, under a key of its own
+            if draws:  # read and transform each repeat anew, with its own key
                 return gather(turns, originals, lambda turn, at: of_turn(turn).select(at))
             rows = plan.select(originals)
             return replace(rows, keys=_keys_of_turns(rows.keys, turns))

@@ -25,7 +25,7 @@ from .node import Stage, node, seeder_of
 from .traits import Facts, Traits
 
 DEFAULT_SIZE = 256
-_PYTHON_TYPES = (torch.int64, torch.float64, torch.bool)  # which Python's scalars keep
+_PYTHON_TYPES = (torch.int64, torch.float64, torch.bool)  # these survive as Python's scalars
 
 
 @node
@@ -74,8 +74,9 @@ class MapBatches(Stage):
 class _Caller:
     """Calls the function in one iteration, and checks what it returns.
 
-    Random numbers must not depend on the workers, and those decide which samples come together.
-    So a function that draws gets one sample at a time, unless it is asked for a whole batch.
+    Random numbers must not depend on the number of workers, but the grouping of samples does. So a
+    function that uses random numbers gets one sample at a time, unless it is asked for a whole
+    batch.
     """
 
     def __init__(self, stage: MapBatches, ctx: Context) -> None:
@@ -92,7 +93,7 @@ class _Caller:
         return self.seeder.draws and not self._fixed_groups
 
     def on_batch(self, batch: Any, count: int, key: int, origin: Callable[[], Any]) -> Any:
-        """Return the function's result for `count` samples, with each column as a batch has it."""
+        """Call the function on `count` samples, and collate each column of its result."""
         specs = self.stage.traits.fields
         try:
             result = self.seeder.call(key, self.stage.fn, batch)
@@ -187,7 +188,7 @@ class MappedColumns(Lazy):
 
     @property
     def _parts(self) -> tuple[Rows, Record | None] | None:
-        """The function's input and the other fields, unless only a sample can be taken apart."""
+        """The function's input and the other fields. None if samples must be split one by one."""
         items, names = self.rows.items, self.caller.stage.fields
         if names is None:
             return self.rows, None
@@ -224,7 +225,7 @@ def _cut(bounds: Sequence[int], size: int) -> list[int]:
 
 
 def _column(name: Any, values: Any, count: int, spec: FieldSpec) -> Any:
-    """Check the length of a column, and make it what `batch` would make of its values."""
+    """Check the length of a column, and convert it as `batch` would."""
     if isinstance(values, Mapping):
         return {key: _column(key, part, count, UNKNOWN) for key, part in values.items()}
     if isinstance(values, tuple) and name is None:
@@ -249,7 +250,7 @@ def _column(name: Any, values: Any, count: int, spec: FieldSpec) -> Any:
 
 
 def _joined(parts: list[Any]) -> Any:
-    """Lay batches end to end."""
+    """Concatenate batches."""
     if len(parts) == 1:
         return parts[0]
     if all(type(part) is dict and part.keys() == parts[0].keys() for part in parts):
@@ -262,7 +263,7 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def samples_of(batch: Any, count: int) -> list[Any]:
-    """Like `uncollate`, but a number keeps a dtype that no scalar of Python has."""
+    """Like `uncollate`, but keep dtypes that Python's scalars lack, such as float32."""
     if type(batch) is dict:
         rows = zip(*(samples_of(column, count) for column in batch.values()), strict=True)
         return [dict(zip(batch, row, strict=True)) for row in (rows if batch else [()] * count)]

@@ -1,4 +1,4 @@
-"""Keeping what a `Measure` finds in the machine's cache."""
+"""Caches the results of a `Measure` on the machine."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FILES = 4096  # of a list, in one entry of the cache
 def measured(
     measure: Measure, dataset: Dataset, name: str, ids: Ints, cache: Cache
 ) -> NDArray[Any]:
-    """Measure a column. With a key, the first process that asks does so for a whole shard."""
+    """Measure a column. If the measure has a key, do so for whole shards and cache the results."""
     column, starts = dataset.columns[name], dataset.starts
     if measure.key is None or not len(ids):
         return measure.of(column, ids)
@@ -51,7 +51,7 @@ def measured(
 
 
 def stamp_of_files(paths: Iterable[str]) -> int:
-    """A key that changes when one of these files is written to."""
+    """Make a key that changes when one of these files is modified."""
     digest = xxhash.xxh3_128()
     for path in paths:
         try:

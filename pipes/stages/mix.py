@@ -35,7 +35,7 @@ Weights = tuple[float, ...]
 
 
 def ordered_weights(weights: Any, names: Sequence[str]) -> Any:
-    """Weights by name, or a schedule of them, as lists in the order of `names`."""
+    """Convert weights by name, or a schedule of them, to lists in the order of `names`."""
     is_schedule = isinstance(weights, Mapping) and not any(isinstance(k, str) for k in weights)
     phases = weights if is_schedule else {0: weights}
     by_name = all(isinstance(each, Mapping) for each in phases.values())
@@ -49,7 +49,7 @@ def ordered_weights(weights: Any, names: Sequence[str]) -> Any:
 
 
 def check_weights(weights: Any, inputs: int, length: int | None) -> Weights | dict[int, Weights]:
-    """Plain weights as a tuple, or a schedule as a sorted dict of them."""
+    """Check weights. Return a tuple, or for a schedule a sorted dict of tuples."""
     if not isinstance(weights, Mapping):
         return _plain_weights("weights", weights, inputs)
     schedule = {
@@ -98,10 +98,10 @@ def _counts(weights: list[int], total: int) -> Ints:
 
 
 class _Schedule:
-    """Which input each item of a mix comes from: exact counts a round, in a random order.
+    """Decides which input gives each item of a mix: exact counts in each round, in random order.
 
-    Each phase has its own weights, and starts a round. Its last round is cut short, and not drawn
-    anew, so that no item depends on where the phase ends. With `exact_end` it is drawn anew.
+    Each phase has its own weights, and starts a new round. Its last round is cut short and not
+    recomputed, so that no item depends on where the phase ends. With `exact_end` it is recomputed.
     """
 
     def __init__(
@@ -149,14 +149,14 @@ class _Schedule:
 
 @dataclass(frozen=True)
 class Draws:
-    """Which item of which input each position of an indexed mix takes. Checkpoints store it."""
+    """Maps each position of an indexed mix to an item of an input. Checkpoints store it."""
 
     phases: list[tuple[int, list[int]]]
     length: int
     key: int
     exact_end: bool
     units: list[int]
-    """Each pass moves an input on by a multiple of this."""
+    """Each pass advances an input by a multiple of this."""
     bases: list[int]
     """Where pass 0 starts in each input."""
 
@@ -170,7 +170,7 @@ class Draws:
 
     @functools.cached_property
     def strides(self) -> Ints:
-        """How far a pass moves each input on."""
+        """How far one pass advances each input."""
         strides: Ints = -(-self._schedule.given[-1] // np.array(self.units)) * self.units
         return strides
 
@@ -241,7 +241,7 @@ class Mix(Combined):
 
     @property
     def _restarts_inputs(self) -> bool:
-        """Whether each pass starts every input anew. Else they go on where they stopped."""
+        """Whether each pass restarts every input. Otherwise they continue where they stopped."""
         return self.until == "all"
 
     def _phases(self, plans: Sequence[Plan] = ()) -> dict[int, list[int]]:
@@ -250,7 +250,7 @@ class Mix(Combined):
         return {start: _whole(each) for start, each in phases.items()}
 
     def _length_until(self, weights: list[int], lengths: Ints) -> int:
-        """Where the first input runs out, or the last."""
+        """Find the length at which the first input runs out, or with `until="all"` the last."""
         drawn = np.flatnonzero([weight > 0 for weight in weights])
 
         def over(total: int) -> bool:
@@ -293,7 +293,7 @@ class Mix(Combined):
         return joint_plan(plans, draws.length, select)
 
     def _named(self, rows: Rows, which: Ints) -> Rows:
-        """The rows with the names of their inputs, in their origins and in `source_field`."""
+        """Add the name of each row's input to its origin, and to `source_field`."""
         if not (names := self.names):
             return rows
 
@@ -309,7 +309,7 @@ class Mix(Combined):
         return Rows(items, rows.keys, Computed(Numbers(np.arange(len(which))), origin))
 
     def common_start(self, other: Mix, ctx: Context) -> int:
-        """How many first items it shares with a mix of the same inputs and seed."""
+        """Count the leading items that are equal in a mix of the same inputs and seed."""
         plans = self._plans(ctx)
         ours, theirs = self._phases(plans), other._phases(plans)
         changes = [start for start in {*ours, *theirs} if ours.get(start) != theirs.get(start)]
@@ -328,9 +328,10 @@ class Mix(Combined):
     def _run(
         self, ctx: Context, pass_index: int, state: Any, on_end: Callable[[Any], None] | None
     ) -> Iterator[Element]:
-        """One pass. With `on_end` the inputs go on from the last pass, and else they start anew.
+        """Yield one pass. With `on_end` the inputs continue from the last pass; else they restart.
 
-        After the inputs' states may come, for each, the turn at which it has been seen whole.
+        The state may end with a list: for each input, the repetition at which it counts as
+        finished.
         """
         done, saved, *later = state or (0, [None] * len(self.sources))
         ends, (worker, _) = later[0] if later else [1] * len(saved), self.share(ctx)
@@ -387,7 +388,7 @@ def _with_source(item: Any, name: str, source: Any) -> Any:
 
 @dataclass(frozen=True)
 class _WithSource(Wrapper):
-    """Dicts with one more field. They are still stacked in their own way."""
+    """Dicts with one more field, which are otherwise stacked as `source` stacks them."""
 
     name: str
     sources: NDArray[Any]

@@ -28,7 +28,7 @@ N = TypeVar("N", bound="Node")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def node(cls: type[N]) -> type[N]:
-    """Declare a stage's arguments.
+    """Make a stage class a frozen dataclass, whose fields are its arguments.
 
     `repr=False` hides one from `repr(pipe)`; `compare=False` lets it differ from a checkpoint's.
     """
@@ -40,7 +40,7 @@ class Node:
     """One stage of a chain. It defines `plan` if it is indexed, and `_stream` if it is not."""
 
     name: ClassVar[str]
-    """The method that makes this stage."""
+    """The name of the `Pipe` method that makes this stage."""
 
     @property
     def facts(self) -> Facts:
@@ -58,7 +58,7 @@ class Node:
         raise NotImplementedError
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
-        """Measure one field of the items `ids` of a fixed chain, and read no other field."""
+        """Measure one field of the items `ids`, without reading others. The chain must be fixed."""
         raise UsageError(
             f"field {name!r} is needed while the chain is built, but {self.call()} may change it. "
             f"Put {self.name}() later in the chain, give map() a field=, or store the results "
@@ -83,11 +83,11 @@ class Node:
         return [value for value in values if callable(value) and not is_ours(value)]
 
     def _details(self) -> dict[str, int]:
-        """Keys for what the output depends on and `call` does not show, by name."""
+        """Hash, by name, what the output depends on but `call` does not show."""
         return details_of(self.functions, chooses=not self.facts.one_to_one)
 
     def call(self, shown: Callable[[dataclasses.Field[Any]], bool] = lambda f: f.repr) -> str:
-        """This stage as it is typed."""
+        """Format this stage as the user typed it."""
         return call_text(self.name, self, shown)
 
     # No stage overrides the rest.
@@ -102,7 +102,7 @@ class Node:
         return self._details()
 
     def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Element]:
-        """This worker's items of pass `pass_index`, from the start or from an element's `state`."""
+        """Yield this worker's items of a pass, from the start or from an element's `state`."""
         if not self.traits.indexed:
             return self._stream(ctx, pass_index, state)
         (worker, workers), plan = self.share(ctx), shuffle_early(self.plan(ctx), ctx)
@@ -110,20 +110,20 @@ class Node:
         return walk(plan, ctx, pass_index, range(first, plan.length, workers))
 
     def share(self, ctx: Context) -> tuple[int, int]:
-        """Which share of how many this worker produces at this place in the chain."""
+        """Return (worker, workers) at this point of the chain: (0, 1) before the split."""
         return (ctx.worker, ctx.workers) if self.traits.by_worker else (0, 1)
 
     def seeded(self, ctx: Context) -> Context:
-        """The context in which to run the chain that ends here."""
+        """Apply the chain's `with_seed` to a context."""
         return ctx if self.traits.seed is None else replace(ctx, seed=self.traits.seed)
 
     def key(self, ctx: Context, seed: int | None) -> int:
-        """The root of this stage's randomness, which no other stage shares."""
+        """Derive this stage's random key, which differs from every other stage's."""
         twins = sum(other.name == self.name for other in self.nodes())
         return derive(ctx.seed if seed is None else seed, ctx.branch, self.name, twins)
 
     def nodes(self) -> Iterator[Node]:
-        """Every stage up to this one, sources first."""
+        """Yield every stage up to this one, sources first."""
         for source in self.inputs:
             yield from source.nodes()
         yield self
@@ -142,7 +142,7 @@ class Stage(Node):
 
     upstream: Node = field(repr=False, compare=False)
     from_shards: bool = field(default=False, repr=False, compare=False, kw_only=True)
-    """Whether it was typed before the reader, and so follows the stages that plan the items."""
+    """Whether it was typed before the reader. It then runs after `where`, `pack` and the like."""
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -191,7 +191,7 @@ class PassThrough(Stage):
 
 
 def seeder_of(stage: Node, ctx: Context) -> Seeder:
-    """What seeds the generators that the stage's functions draw from."""
+    """Make the seeder for a stage's user functions."""
     return Seeder(stage.functions, stage.key(ctx, None), ctx.drawn)
 
 
@@ -205,12 +205,12 @@ def linearize(end: Node) -> tuple[Node, list[Stage]]:
 
 
 def rewrite(chain: Node, change: Callable[[Node], Node]) -> Node:
-    """The chain with `change(stage)` in the place of each stage, sources first."""
+    """Replace each stage of a chain with `change(stage)`, sources first."""
     return change(chain.with_inputs([rewrite(source, change) for source in chain.inputs]))
 
 
 def rebase(source: Node, stages: list[Stage]) -> Node:
-    """The same stages on another source."""
+    """Chain the same stages onto another source."""
     for stage in stages:
         source = replace(stage, upstream=source)
     return source

@@ -37,7 +37,7 @@ from .traits import Facts, Traits
 
 FIELDS = ("input_ids", "position_ids", "labels")
 _MIN_BLOCKS = 64
-_PROBES = 16  # documents that tell what all are like
+_PROBES = 16  # documents that are read to infer the fields
 _ROWS_AT_ONCE = 256
 _ROWS_PLANNED = 1 << 14
 _UNPLANNED: Any = None
@@ -46,7 +46,7 @@ _log = logging.getLogger("shardpipes")
 
 @node
 class Pack(Stage):
-    """The layout counts in units of `multiple` tokens, so each document fills whole units."""
+    """Packs documents into rows. Its layout counts in units of `multiple` tokens."""
 
     name = "pack"
     facts = Facts(fixed=True)
@@ -65,13 +65,13 @@ class Pack(Stage):
     )
     """The rows of the layout that are left out, since none of their tokens has a label."""
     has_prompts: bool = dataclasses.field(default=False, repr=False, compare=False)
-    """Whether such rows were looked for."""
+    """Whether the rows were searched for unlabelled ones."""
     lengths: Any = dataclasses.field(default=None, repr=False, compare=False)
     dropped: Ints | None = dataclasses.field(default=None, repr=False, compare=False)
     """Documents that were dropped after their rows were planned, in rising order."""
 
     def planned(self, lengths: Any, may_truncate: bool) -> Pack:
-        """This stage with its rows.
+        """Return a copy of this stage with its rows planned.
 
         Args:
             lengths: The field or the values that tell the documents' lengths, if any do.
@@ -99,7 +99,7 @@ class Pack(Stage):
     def replanned(
         self, documents: Node, overflow: str, prompts: bool, lost: dict[int, Ints]
     ) -> Pack:
-        """This stage on other documents, with what an earlier `planned` decided for them.
+        """Plan this stage on other documents, with the decisions of an earlier `planned`.
 
         Args:
             lost: The lengths of documents that cannot be read, by the first of each run of them.
@@ -120,12 +120,12 @@ class Pack(Stage):
         return replace(self, layout=Layout(rule, lengths_of, cuts, lambda: cache_of(documents)))
 
     def runs(self) -> tuple[list[int], list[int], list[int]]:
-        """Where each run of documents that is packed alone starts, its rows, and its key."""
+        """For each independently packed run of documents, give its start, row count and key."""
         firsts, starts, keys = self.layout.runs()
         return firsts, np.diff(starts - self.unlabelled.searchsorted(starts)).tolist(), keys
 
     def rows_with(self, documents: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Which rows hold any of the documents that a mask chooses."""
+        """Find the rows that hold any of the documents in the mask `documents`."""
         found = np.empty(len(self.layout), bool)
         for at in range(0, len(found), _ROWS_PLANNED):
             pieces, bounds = self.layout.pieces(np.arange(at, min(at + _ROWS_PLANNED, len(found))))
@@ -155,7 +155,7 @@ class Pack(Stage):
         return replace(stage, reader=replace(stage.reader, per_token=per_token))
 
     def _probe(self, rows: Ints) -> list[Document]:
-        """A few of the documents in these rows of the layout."""
+        """Read a few of the documents in these rows."""
         if not len(rows):
             return []
         ids = np.unique(self.layout.pieces(rows)[0][:, 0])
@@ -171,8 +171,9 @@ class Pack(Stage):
         return any(document.has_prompt for document in self._probe(rows))
 
     def _without_unlabelled_rows(self) -> tuple[Pack, int]:
-        """Leave out the rows that hold only parts of questions, and count those without a whole
-        document. Their loss would be NaN.
+        """Leave out the rows without labels, whose loss would be NaN.
+
+        Also return how many rows hold no whole document.
         """
         candidates = np.concatenate(list(self.layout.rows_of_cut_documents()))
         plan, recent = self.upstream.plan(Context()), RecentDocuments(self.reader)
@@ -223,7 +224,7 @@ class Pack(Stage):
     def _select(
         self, plan: Plan, recent: RecentDocuments, passes: Ints, rows: Ints
     ) -> tuple[Lazy, Rows, Ints]:
-        """Some rows of the layout, the document of each piece, and the rows' bounds there."""
+        """Plan some rows. Also return each piece's document, and each row's range of pieces."""
         pieces, bounds = self.layout.pieces(rows)
         if self.dropped is not None:
             after = self.dropped.searchsorted(pieces[:, 0], "right")
@@ -305,7 +306,7 @@ class _Packed(Grouped):
             yield batch | tensors | boundaries(np.array(starts))
 
     def _batches(self, cuts: Sequence[int]) -> Iterator[tuple[dict[str, Any], list[int]]]:
-        """The batches of the rows between each two `cuts`, and where their documents start."""
+        """Yield the batch between each two `cuts`, and where its documents start."""
         stage = self.stage
         specs, ramp = stage.arrays, np.arange(stage.length)
         listed = [name for name in stage.keep if name not in specs]
@@ -385,7 +386,7 @@ class _Packed(Grouped):
             first = number + 1
 
     def _check(self, documents: list[Document], pieces: list[list[int]], first: int) -> None:
-        """Refuse an unplanned length, and a cut through tokens that stand for listed images."""
+        """Raise for a length that differs from the plan, or a cut document that has images."""
         multiple = self.stage.multiple
         for number, (document, (_, size, length)) in enumerate(zip(documents, pieces, strict=True)):
             if not 0 <= length - len(document.tokens) < multiple:
@@ -408,7 +409,7 @@ class _Packed(Grouped):
 
 @dataclass(frozen=True)
 class _RowNumbers:
-    """For `check`: the documents that start in a row, and one that stands for its place."""
+    """For `check`: the documents that start in a row, and its first one, to place it by."""
 
     samples: Ints
     place: Ints
@@ -416,7 +417,7 @@ class _RowNumbers:
 
 @node
 class PackedNumbers(Pack):
-    """For `check`: the same rows, of the numbers of their documents."""
+    """For `check`: the same rows, holding the indexes of their documents and no tokens."""
 
     def _traits(self) -> Traits:
         return self.upstream.traits

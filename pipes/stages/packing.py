@@ -42,7 +42,7 @@ class Section(NamedTuple):
     rows: NDArray[Any]
     """The first piece of each row, followed by the count of all."""
     blocks: NDArray[Any]
-    """The first row of each group of rows that share their documents' stretch of the files."""
+    """The first row of each group of rows whose documents are stored together."""
 
     def encode(self) -> bytes:
         counts = np.array([self.pieces.size, len(self.rows)])
@@ -57,7 +57,7 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """How documents become rows."""
+    """The settings that decide how documents are packed into rows."""
 
     length: int
     mode: str
@@ -95,7 +95,7 @@ class Rule:
 
 
 def _group(sizes: Table, length: int) -> Ints:
-    """Cut pieces into groups of `_GROUP_ROWS` rows or more: the first of each, then the count."""
+    """Cut pieces into groups of at least `_GROUP_ROWS` rows. Return the groups' bounds."""
     # Large pieces count for less, since it takes more of them to find some that fit together.
     ends = starts_of(np.minimum(sizes, -(-length // 4)))
     count = max(1, int(ends[-1]) // (length * _GROUP_ROWS))
@@ -103,9 +103,9 @@ def _group(sizes: Table, length: int) -> Ints:
 
 
 def _best_fit(sizes: Table, firsts: Ints, length: int) -> tuple[Ints, Ints]:
-    """Pack each group: the pieces in the order of their rows, and where each row starts.
+    """Pack each group. Return the order of the pieces, and where each row starts in it.
 
-    A row stands where its longest piece did, so the order of rows says nothing about their lengths.
+    A row takes the position of its longest piece, so the rows are not sorted by length.
     """
     if not len(sizes):
         return np.empty(0, np.int64), np.zeros(1, np.int64)
@@ -124,7 +124,10 @@ def _best_fit(sizes: Table, firsts: Ints, length: int) -> tuple[Ints, Ints]:
 
 
 def _singly(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
-    """Best-fit decreasing, of `sizes` that fall within each group: the bins, as runs of one."""
+    """Pack by best-fit decreasing, one piece at a time.
+
+    Return each piece's bin, and run lengths of 1.
+    """
     bins: list[int] = []
     for first, stop in pairwise(firsts):
         free: list[tuple[int, int]] = []
@@ -137,7 +140,7 @@ def _singly(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]
 
 
 def _in_runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
-    """Nearly what `_singly` gives, for many pieces: all groups are packed at once.
+    """Like `_singly`, but faster for many pieces: pack all groups at once.
 
     In a step, each group's next piece goes into the fullest bin that has room for it, and so do as
     many of the following pieces as fit there. Returns the bin and the count of each such run.
@@ -162,7 +165,7 @@ def _in_runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints
 
 
 class _Source(NamedTuple):
-    """What a section is made of."""
+    """The documents of a section, the tokens skipped in the first, and the section's key."""
 
     documents: range
     skip: int
@@ -193,7 +196,7 @@ class Layout:
         self.empty = 0
         """How many documents have no tokens."""
         self.tokens = np.zeros(len(cuts) - 1, np.int64)
-        """Of each segment, if documents are joined end to end."""
+        """The number of tokens in each segment, for `mode="concat"`."""
         self._runs = [0]  # the first of each run of sections that no other one affects
         counts: list[int] = []
         blocks: list[Ints] = []
@@ -239,7 +242,7 @@ class Layout:
         return np.concatenate(found), room or -1
 
     def varied(self, overflow: str, across_files: bool = False) -> Layout:
-        """The rows of the same documents with another `overflow`, or with no regard to files."""
+        """Return the layout with another `overflow`, or packed across the bounds of files."""
         across_files &= len(self._cuts) > 2 and self.rule.mode == "best_fit"
         if overflow == self.rule.overflow and not across_files:
             return self
@@ -259,7 +262,7 @@ class Layout:
         return derive(*(source.key for source in self._sources))
 
     def pieces(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The pieces of these rows, as in `Section`, and where each row's start among them."""
+        """Return the pieces of these rows, as in `Section`, and the index of each row's first."""
         numbers, within = place(self._starts, rows)
         firsts, counts = np.empty_like(rows), np.empty_like(rows)
         for number, where in groups(numbers):
@@ -294,7 +297,7 @@ class Layout:
         return lengths
 
     def _key(self, lengths: Table, skip: int) -> int:
-        """A key for all that decides a section's rows."""
+        """Hash everything that determines a section's rows."""
         return key_of(*astuple(self.rule), skip, xxhash.xxh3_128_intdigest(lengths.data))
 
     def _section(self, number: int, lengths: Table | None = None) -> Section:

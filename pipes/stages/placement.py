@@ -24,11 +24,11 @@ _LOOKED_UP = 1 << 18  # smaller integers are numbered through a table
 
 
 def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
-    """The input for a stage that plans its items, and the stages that must then follow it.
+    """Split a chain into the fixed input of a planning stage, and the stages that must follow it.
 
-    Those are the ones typed before the reader. What is left has the same item at each position in
-    every pass and on every rank. With `replacing`, its last stages may replace bad samples: the
-    new stage must then tell them with which, in `Context.peers`.
+    Those are the stages typed before the reader. The fixed input has the same item at each position
+    in every pass and on every rank. With `replacing`, its last stages may replace bad samples; the
+    new stage must then name the candidates in `Context.peers`.
     """
     source, stages = linearize(chain)
     if isinstance(source, ShardList) and chain.traits.indexed:
@@ -59,12 +59,12 @@ def length_of(fixed: Node) -> int:
 
 
 def read_field(fixed: Node, name: Any) -> NDArray[Any]:
-    """The value of a field for every item: an array of objects, unless they are numbers."""
+    """Read one field of every item, as an array: of objects, unless the values are numbers."""
     return measure_all(fixed, name, Measure(_read))
 
 
 def read_at(fixed: Node, name: Any, ids: Ints) -> NDArray[Any]:
-    """The same for the items `ids`."""
+    """Like `read_field`, for the items `ids`."""
     return fixed.scan(name, ids, Measure(_read))
 
 
@@ -73,7 +73,7 @@ def _read(column: Column, ids: Ints) -> NDArray[Any]:
 
 
 def values_of(fixed: Node, given: Any) -> NDArray[Any]:
-    """A value for every item: from the field of this name, or as the user has listed them."""
+    """Get a value for every item. `given` is a field's name, or the values themselves."""
     if isinstance(given, str | int):
         return read_field(fixed, given)
     values, count = as_array(given), length_of(fixed)
@@ -146,7 +146,7 @@ def _in_order_of_appearance(values: Parts) -> Iterator[NDArray[Any]]:
 
 
 def read_lengths(fixed: Node, name: Any) -> Parts:
-    """`len(item[name])` for every item. Most formats tell it without reading the values."""
+    """Get `len(item[name])` for every item. Most formats know it without reading the values."""
     return _measured(fixed, name, Measure(partial(_lengths, name)))
 
 
@@ -156,7 +156,7 @@ def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
 
 
 def read_headers(fixed: Node, name: Any) -> Ints:
-    """For every item, the samples of one channel and the rate of a field of sound."""
+    """Get the number of frames and the sample rate of an audio field, for every item."""
     return measure_all(fixed, name, SOUND_HEADERS).reshape(-1, 2)
 
 

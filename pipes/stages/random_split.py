@@ -1,4 +1,4 @@
-"""Dividing the items into parts of given sizes. Users count on a split never to change."""
+"""Splits items into parts of given sizes. A split's result must never change."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Array = NDArray[Any]
 def split_parts(
     fixed: Node, fractions: list[float], key: int, group: Parts | None, stratum: Parts | None
 ) -> Array:
-    """The part that each sample falls in. Groups are put in a random order, which is then cut."""
+    """Assign each sample to a part, by shuffling the groups and cutting that order."""
     count = length_of(fixed)
 
     def make() -> Arrays:
@@ -72,7 +72,7 @@ def _places(order: Array, strata: Array, sizes: Ints | None, key: int) -> Callab
 
 
 def _cut(order: Array, sizes: Ints | None, bounds: Array) -> Array:
-    """Give each unit the part in which its middle lies."""
+    """Assign each sample or group to the part that holds its middle."""
     parts, done = np.empty(len(order), np.min_scalar_type(len(bounds))), 0
     for ids in id_parts(len(order)):
         units = order[ids]

@@ -47,10 +47,10 @@ class IndexedStage(ABC):
 def drawn_rows(
     plan: Plan, positions: Ints, indexes: Ints, key: int, passes: Ints | None = None
 ) -> Rows:
-    """The items `indexes` of `plan`, with other randomness at each of the `positions` they go to.
+    """Select the items `indexes` of `plan`, with other random keys for each of `positions`.
 
     A fixed plan has the same items in every pass, so it needs no `passes`. Each item is then taken
-    from a pass of its own, and what the reader and the decoders before this stage draw differs too.
+    from another pass, so that the reader and the decoders before this stage get other keys too.
     """
     passes = divide(positions, _PASSES)[1] if passes is None else passes
     rows = plan.select(passes * plan.length + indexes)

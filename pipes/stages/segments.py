@@ -1,4 +1,4 @@
-"""Cuts a dataset into segments, which stay the same when other files or samples come and go.
+"""Cuts a dataset into segments, which do not change when other files are added or removed.
 
 A segment is a file, or `ROWS` samples of a long one. Checkpoints count on these cuts.
 """
@@ -17,7 +17,7 @@ ROWS = 1 << 17
 
 
 def selections(fixed: Node) -> list[Select] | None:
-    """The stages that leave samples of the source out. None if any stage reorders them."""
+    """List the stages that drop samples of the source. None if any stage reorders them."""
     source, stages = linearize(fixed)
     found = [stage for stage in stages if not stage.facts.one_to_one]
     rising = [stage for stage in found if isinstance(stage, Select) and stage.distinct]

@@ -1,4 +1,4 @@
-"""Plans with a value for each item, which one process of a machine makes and all others map."""
+"""Large planning arrays, which one process computes and the machine's others map from the cache."""
 
 import json
 from collections.abc import Callable, Iterable

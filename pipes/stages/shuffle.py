@@ -1,4 +1,4 @@
-"""New orders for every pass."""
+"""The stages `shuffle_shards` and `shuffle`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class ShuffleShards(Stage):
 
 @node
 class Shuffle(Stage):
-    """Permutes one window after another. Unlike a reservoir, that can start anywhere."""
+    """Shuffles one window after another. Unlike a reservoir, it can resume at any position."""
 
     name = "shuffle"
     buffer_size: int
@@ -70,7 +70,7 @@ class Shuffle(Stage):
             most = max(-(-most // total), min(most, _LEAST_IN_LANE))
             wanted = -(-2 * wanted // total)  # the blocks of several lanes are not spread evenly
             count, lanes = plan.length // len(plan.lanes), len(plan.lanes)
-        if self.traits.scheduled:  # or the past would depend on the length of the run
+        if self.traits.scheduled:  # or early items would depend on the length of the run
             return lanes * most
         return lanes * even_window(count, most, wanted)
 

@@ -1,4 +1,4 @@
-"""Where chains start."""
+"""The first stages of chains: sequences, iterables, lists of files, and readers."""
 
 from __future__ import annotations
 
@@ -81,9 +81,9 @@ class Items(Node):
             raise
 
     def _items(self, seeder: Seeder, indexes: list[int], keys: list[int]) -> Iterable[Any]:
-        """Ask for all at once if that works and draws nothing; else for one at a time."""
+        """Fetch the items in one call if that works and is not random; else one at a time."""
         if _reads_batches(self.items) and not seeder.draws:
-            with contextlib.suppress(Exception):  # the next way names the item that fails
+            with contextlib.suppress(Exception):  # the fallback names the item that fails
                 items = seeder.call(keys[0], self.items.__getitems__, indexes)
                 if isinstance(items, list) and len(items) == len(indexes) and not seeder.draws:
                     return map(_own, items)
@@ -110,7 +110,7 @@ def _labelled(items: Any) -> dict[str, FieldSpec]:
 
 
 def _reads_batches(dataset: Any) -> bool:
-    """Whether it has a `__getitems__` that no subclass's `__getitem__` has left behind."""
+    """Tell whether a dataset has `__getitems__`, and no subclass has only a new `__getitem__`."""
     for cls in type(dataset).__mro__:
         if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
             return vars(cls).get("__getitems__") is not None
@@ -139,12 +139,12 @@ class _Fetched(Lazy):
 
 
 def _own(item: Any) -> Any:
-    """Stages commonly assign to a sample's fields, which must not change the next epoch's."""
+    """Copy a dict, so that a stage that assigns to its fields does not change the next epoch."""
     return item.copy() if type(item) is dict else item
 
 
 def _glimpse(item: Any) -> str:
-    """The start of an item as text. Checkpoints store a hash of it, so it must not change."""
+    """Format the start of an item. Checkpoints store a hash of this, so it must not change."""
     if isinstance(item, Mapping):
         return repr([(name, _glimpse(value)) for name, value in item.items()])
     if isinstance(item, np.ndarray | np.generic | torch.Tensor):
@@ -158,7 +158,7 @@ def _glimpse(item: Any) -> str:
 
 @node
 class ShardList(Items):
-    """Whole files, until a reader takes this stage's place."""
+    """A list of files. A reader replaces this stage with their samples."""
 
     name = "list_shards"
     by_field: Mapping[str, list[Shard]] | None = field(default=None, repr=False, compare=False)
@@ -181,7 +181,7 @@ class ShardList(Items):
 
 @node
 class Iterated(Node):
-    """The items of an iterable, which can only be resumed by passing over them."""
+    """The items of an iterable. Resuming reads and skips the earlier ones."""
 
     name = "from_iterable"
     items: Iterable[Any] = field(repr=False, compare=False)
@@ -201,11 +201,11 @@ class Iterated(Node):
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         describe, index = "item {}".format, (state or 0) - 1
-        # Shares of a source that splits itself are numbered alike, and must not draw alike.
+        # The shares of a source that splits itself have equal indexes, but need different keys.
         rank = ctx.placement.ranks[0] if self.traits.by_rank else 0
         share = (ctx.worker if self.traits.by_worker else 0, rank)
         first_key = derive(pass_index, *share) >> 1 if any(share) else pass_index << 40
-        # One that splits itself may count on the seeds that its own shares have in common.
+        # Do not seed a source that splits itself: its shares may rely on a common seed.
         seeder = Seeder([], 0) if self.own_splits else seeder_of(self, ctx)
         items = seeder.each(pass_index, lambda _: self._of_pass(pass_index))
         try:
@@ -218,7 +218,7 @@ class Iterated(Node):
             raise
 
     def _of_pass(self, pass_index: int) -> Iterable[Any]:
-        """The iterable, told the pass if it or its sampler has a `set_epoch`."""
+        """Return the iterable, after calling `set_epoch` on it or on its sampler."""
         items = self.items
         if is_stream(items):  # its epoch is shared among the workers
             items = copy.deepcopy(items)
@@ -247,7 +247,7 @@ class Read(Node):
     seed: int | None = None
     on_device: bool = field(default=False, repr=False, compare=False)
     reopen: Callable[[Any], Dataset] | None = field(default=None, repr=False, compare=False)
-    """Opens a field that the files may have, but that is not delivered."""
+    """Opens a field that `fields=` left out, for stages that plan from it."""
 
     @property
     def facts(self) -> Facts:
@@ -289,7 +289,7 @@ class Read(Node):
 
 
 def cache_of(chain: Node) -> Cache:
-    """The machine's cache, as the first source of the chain was given it."""
+    """Get the machine's cache, with the settings of the chain's first source."""
     source = next(chain.nodes())
     shards = source.shards if isinstance(source, Read) else ()
     return (settings_of(shards[0]) if shards else settings_from(None)).cache()

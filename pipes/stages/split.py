@@ -1,4 +1,4 @@
-"""Shares for ranks and for workers."""
+"""The stages `split_by_rank` and `split_by_worker`."""
 
 from __future__ import annotations
 
@@ -42,10 +42,13 @@ class SplitByRank(Stage):
     world_size: int | None = field(default=None, compare=False)
     group: Any = field(default=None, compare=False)
     lanes: int | None = None
-    """Fixed shares, which give the items of a pass in turn. Ranks take those items in turn too, so
-    a lane stays with one rank, and equal global batches hold the same items on any number."""
+    """The number of fixed shares, whose items alternate in a pass.
+
+    Ranks take those items in turn, so a lane stays with one rank, and a global batch is the same on
+    any number of ranks.
+    """
     by_default: bool = field(default=False, repr=False, compare=False)
-    """Whether the user left the remainder to us, so that it is padded only where that helps."""
+    """Whether the user gave no `remainder`. It is then padded only where that helps."""
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
@@ -96,15 +99,15 @@ class SplitByRank(Stage):
         return (self.group is not None and ranks.of_group(self.group)) or ctx.placement.ranks
 
     def keeping_remainder(self) -> SplitByRank:
-        """This stage as it neither pads nor drops items to keep ranks in step."""
+        """Return a copy that neither pads nor drops items to keep ranks in step."""
         return replace(self, remainder="keep", by_default=False)
 
     def turn(self, ctx: Context) -> tuple[int, int]:
-        """`place`, unless the source has split itself."""
+        """Like `place`, but (0, 1) if the source splits itself by rank."""
         return (0, 1) if "rank" in self.upstream.traits.own_splits else self.place(ctx)
 
     def shares(self, total: int, world: int, in_turn: bool) -> tuple[Ints, Ints, int]:
-        """Each rank's first item and its count without repeats, and the stride of its items."""
+        """Compute each rank's first item, its count without padding, and the stride of items."""
         each, extra = divmod(total, world)
         rank = np.arange(world)
         counts = each + (rank < extra) * (self.remainder != "drop")
@@ -121,7 +124,7 @@ class SplitByRank(Stage):
         return self.keeping_remainder() if self.by_default and ctx.uneven else self
 
     def _input(self, ctx: Context) -> Plan:
-        """The items to share out. In a chain that shuffles, no rank keeps one range of them."""
+        """Plan the items to split. If the chain shuffles, give ranks another range in each pass."""
         shares = 1 if self.takes_turns else self.lanes or self.place(ctx)[1]
         ctx = replace(ctx, shares=shares)
         plan, traits = self.upstream.plan(ctx), self.upstream.traits
@@ -132,7 +135,7 @@ class SplitByRank(Stage):
         return rotate(plan, -(-plan.length // shares))
 
     def split(self, source: Callable[[Context], Plan], ctx: Context, in_turn: bool) -> Plan:
-        """This rank's share of what `source` plans."""
+        """Plan this rank's share of the plan that `source` returns."""
         rank, world = self.place(ctx)
         ctx = replace(ctx, mask=self.mask)
         # A shuffle upstream would read ahead for all ranks, or in one lane alone.
@@ -146,8 +149,9 @@ class SplitByRank(Stage):
         firsts, counts = firsts[mine], counts[mine]
         repeated = np.where(counts, firsts, np.array(mine) % max(plan.length, 1))
         salt = derive("repeat", "lanes") if self.lanes else derive("repeat", rank, world)
-        # A rank's one repeat of its own sample keeps the draws that checkpoints know. Repeats draw
-        # anew where they can be much of the data: on ranks with no sample, and among patches.
+        # A rank's one repeat of its own sample keeps its random key, as in stored checkpoints.
+        # Repeats get new keys where they can be much of the data: on ranks with no sample, and
+        # among patches.
         reads_patches = any(stage.facts.draws for stage in self.nodes() if not stage.inputs)
         draws_anew = self.lanes or not counts.all() or reads_patches
 
@@ -229,7 +233,7 @@ class SplitByRank(Stage):
 
 @node
 class SplitByWorker(PassThrough):
-    """In an indexed chain only a mark: workers take the chain's output items in turn."""
+    """Splits a stream among workers. In an indexed chain, it only marks the chain as split."""
 
     name = "split_by_worker"
     facts = Facts.per_item(before_reader=True, in_fingerprint=False)
@@ -248,7 +252,7 @@ class SplitByWorker(PassThrough):
 
 
 def evaluated_split(chain: Node, ctx: Context) -> SplitByRank | None:
-    """The split whose repeats a `batch` after `chain` leaves out, since nothing is shuffled."""
+    """Find the unshuffled split whose padding a `batch` after `chain` should leave out."""
     traits = chain.traits
     while chain.facts.one_to_one and chain.inputs:
         (chain,) = chain.inputs
@@ -269,14 +273,14 @@ def count_ranks(chain: Node, ctx: Context) -> int:
 
 
 def share_key(stage: Node, ctx: Context) -> int:
-    """A key that differs between the ranks and workers that have different items at `stage`."""
+    """Derive a key that differs between ranks and workers that have different items at `stage`."""
     return derive(*(split.place(ctx) if (split := rank_split(stage)) else ()), *stage.share(ctx))
 
 
 def _turns(
     elements: Iterator[Element], turn: int, players: int, remainder: str
 ) -> Iterator[tuple[Element, bool]]:
-    """Deal the elements to `players` in turn. Yield those of `turn`, and if each is valid."""
+    """Split elements round-robin among `players`. Yield those of `turn`, with a valid flag."""
     dealt = 0
     for element in elements:
         if dealt in (0, turn):

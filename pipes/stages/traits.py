@@ -10,7 +10,7 @@ from ..core.field import FieldSpec
 
 @dataclass(frozen=True)
 class Facts:
-    """What one stage does to its input, whatever that is."""
+    """Properties of one stage that do not depend on its input."""
 
     one_to_one: bool = False
     """Whether item `i` comes from item `i` of the input, for every `i`."""
@@ -23,7 +23,7 @@ class Facts:
     draws: bool = False
     """Whether it changes each item at random, or reads a random part of it."""
     side_effects: bool = False
-    """Whether anyone could notice if it ran ahead, on items that are never used."""
+    """Whether it has side effects. If not, it may run ahead on items that are never used."""
     before_reader: bool = False
     """Whether it may be typed between `list_shards` and a reader, to work on the samples."""
     in_fingerprint: bool = True
@@ -33,7 +33,7 @@ class Facts:
 
     @staticmethod
     def per_item(**others: bool) -> Facts:
-        """Those of a stage that works on each item in its place."""
+        """Make the facts of a stage that maps each item, and keeps its position."""
         return Facts(one_to_one=True, fixed=True, keeps_lanes=True, **others)
 
 
@@ -49,22 +49,22 @@ class Traits:
     own_splits: frozenset[str] = frozenset()
     """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
     repeats: bool = False
-    """Whether one pass holds several of its source's."""
+    """Whether one pass holds several passes of the source."""
     replays: bool = False
-    """Whether starting within a pass reads all of the pass up to there."""
+    """Whether resuming within a pass must reread it from its start."""
     by_epoch: bool = False
     """Whether the items depend on the epoch's number, and not only on their pass."""
     scheduled: bool = False
     """True after `mix(length=)`: the order in time matters, so ranks take items in turn."""
     lanes: int | None = None
-    """Those of `split_by_rank(lanes=)`, which every later stage must keep."""
+    """The `lanes` of `split_by_rank`, which every later stage must preserve."""
     shuffled: bool = False
     permuted: bool = False
     """Whether each pass has its own order, in which any item may come anywhere."""
     chosen: bool = False
-    """Whether the items are a choice among the samples of the source."""
+    """Whether the items are a subset or a random sample of the source."""
     bucketed: bool = False
-    """Whether batches hold samples that are alike on purpose."""
+    """Whether batches were grouped by `bucket`, and so are not meant to be well mixed."""
     packed: bool = False
     """Whether rows hold several documents, which `position_ids` tell apart."""
     whole_files: bool = False
@@ -72,7 +72,7 @@ class Traits:
     on_device: bool = False
     """Whether a reader or a later stage puts the items on a device."""
     moved: bool = False
-    """Whether `to_device` does, which cannot run in a worker."""
+    """Whether `to_device` moves the items, which it cannot do in a worker."""
     seed: int | None = None
     fields: Mapping[str, FieldSpec] = field(default_factory=dict)
     """The fields of which something is known."""
@@ -87,7 +87,7 @@ class Traits:
         return replace(self, fields={**self.fields, name: spec})
 
     def changed(self) -> Traits:
-        """After code that may change any field. `decode` still goes by the declared kinds."""
+        """Return the traits after user code that may change any field. Only kinds are kept."""
         kinds = {
             name: FieldSpec(kind=spec.kind, whole_dicts=spec.ragged or spec.whole_dicts)
             for name, spec in self.fields.items()

@@ -17,7 +17,7 @@ from .traits import Facts, Traits
 
 @node
 class Prefetch(Stage):
-    """In an indexed chain the thread runs the whole chain, wherever this stands."""
+    """Computes items ahead on a thread. In an indexed chain, that thread runs all stages."""
 
     name = "prefetch"
     facts = Facts.per_item(in_fingerprint=False)

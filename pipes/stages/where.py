@@ -15,7 +15,7 @@ from ..core.dataset import Measure
 from .node import Node
 from .placement import as_array, length_of, measure_all
 
-_WHOLE = 1 << 22  # the longest columns that are held without need
+_WHOLE = 1 << 22  # longer columns are processed in parts, if possible
 _PART = 1 << 18
 _PROBES = 16
 _NANS = Measure(lambda column, ids: column.read_with_nans(ids))
@@ -45,7 +45,7 @@ def _as_numbers(column: NDArray[Any]) -> NDArray[Any]:
 
 
 def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) -> NDArray[Any]:
-    """What `fn` returns for whole columns. Long ones are not held, if it judges each row alone."""
+    """Call `fn` on the columns. Do so in parts if they are long and it works row by row."""
     if (count := length_of(fixed)) > _WHOLE:
         mask = np.empty(count, bool)
         # Any error comes again below, unless `fn` only failed because it needs whole columns.
@@ -73,7 +73,7 @@ def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) 
 
 
 def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[Any]) -> bool:
-    """Whether kept or dropped rows fare otherwise by themselves, as they do against a median."""
+    """Tell whether a row's result depends on other rows, as in a comparison with the median."""
     spread = np.append(np.arange(0, len(mask), _PART // _PROBES), [mask.argmin(), mask.argmax()])
     for kept in (False, True):
         if len(rows := spread[mask[spread] == kept]):

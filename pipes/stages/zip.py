@@ -1,4 +1,4 @@
-"""Pipes side by side."""
+"""The stage `zip`, which joins the items of several pipes."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Zip(Combined):
     def context_of(self, ctx: Context, number: int) -> Context:
         # Inputs that are given one seed shuffle alike, in blocks of one size, and so stay aligned.
         seed, layout = derive(ctx.seed, self.name, number), ctx.layout or self._read_hints
-        if not self._has_alike_inputs:  # a later shuffle would change each in a way of its own
+        if not self._has_alike_inputs:  # a later shuffle would change each input differently
             ctx = replace(ctx, shuffled=False, window=0)
         return self.sources[number].seeded(replace(ctx, seed=seed, layout=layout))
 
@@ -90,7 +90,7 @@ class Zip(Combined):
         )
 
     def _paired(self, ctx: Context) -> list[int]:
-        """The inputs whose items must belong together: none if each has a seed of its own."""
+        """List the inputs that must stay aligned: none, if each has a different seed."""
         finite = [n for n, source in enumerate(self.sources) if not source.traits.endless]
         orders = (self._order(number, ctx) for number in finite)
         seeds = [tuple(how.seed for how in order if how.is_random) for order in orders]
@@ -126,7 +126,7 @@ class Zip(Combined):
         return replace(joint_plan(plans, length, select), padding=min(p.padding for p in plans))
 
     def _stride(self, plan: Plan, length: int) -> int:
-        """How far a pass moves an input on. An endless one goes on where it stopped."""
+        """Return how far one pass advances an input. An endless one continues where it stopped."""
         return length
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
@@ -186,7 +186,7 @@ def _same_sample(first: str, second: str) -> bool:
 
 
 def _side_by_side(items: list[Any]) -> Any:
-    """Dicts as one dict; anything else as a tuple."""
+    """Merge dicts into one dict, and anything else into a tuple."""
     if not all(isinstance(item, Mapping) for item in items):
         return tuple(items)
     merged: dict[Any, Any] = {}

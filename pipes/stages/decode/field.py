@@ -32,7 +32,7 @@ from ...errors import DataError, DecodeError
 from ...memory import pool
 from ...storage.source import UnreadableError
 
-_PREPARED = 8  # values prepared in a row, while the interpreter is in the processor's caches
+_PREPARED = 8  # values prepared together, while the interpreter is in the CPU's caches
 
 
 def is_image_decoder(decoder: Any) -> bool:
@@ -41,7 +41,7 @@ def is_image_decoder(decoder: Any) -> bool:
 
 @dataclass(frozen=True)
 class FieldDecoder:
-    """A decoder at work on one field. Its errors name the sample and the field."""
+    """Applies a decoder to one field. Its errors name the sample and the field."""
 
     name: Any
     decoder: Decoder
@@ -104,7 +104,7 @@ class DecodedField(Applied):
         return self.decode_all().stack()
 
     def decode_all(self, errors: dict[int, str] | None = None) -> Lazy:
-        """Decode every row. With `errors`, bad rows are noted there and their results are void."""
+        """Decode every row. With `errors`, record bad rows there; their results are undefined."""
         field, decoder = self.fn, self.fn.decoder
         values, keys = list(self._inputs()), self.rows.keys.tolist()
         origins = list(self.rows.origins)

@@ -13,7 +13,7 @@ from .samples import crops
 
 class _Earlier(NamedTuple):
     fields: Mapping[str, Any]
-    """What the user gave an earlier `decode`."""
+    """The decoders that the user gave to an earlier `decode`."""
     touched: set[str | None]
     """The fields that users' functions have seen since. None stands for all."""
 
@@ -33,7 +33,7 @@ def _decoders(chosen: Any) -> list[Any]:
 
 
 def with_earlier_targets(fields: Mapping[str, Any], upstream: Node) -> dict[str, Any]:
-    """Add the targets of earlier stages whose image `fields` crops again."""
+    """Add the targets of earlier stages to `fields`, if it crops their image again."""
     found = dict(fields)
     for earlier in _earlier(upstream):
         for name, target in earlier.fields.items():
@@ -44,14 +44,14 @@ def with_earlier_targets(fields: Mapping[str, Any], upstream: Node) -> dict[str,
 
 
 def unseen_masks(fields: Mapping[str, Any], upstream: Node) -> set[str]:
-    """Name the masks that no function sees after an earlier `decode`, which can leave them."""
+    """Name the masks that an earlier `decode` may leave encoded, since no function sees them."""
     touched = next((earlier.touched for earlier in _earlier(upstream)), set())
     masks = {name for name, target in fields.items() if isinstance(target, Mask | InstanceMasks)}
     return set() if None in touched else masks - touched
 
 
 def followed_images(fields: Mapping[str, Any], upstream: Node) -> set[str]:
-    """Name the images of which an earlier `decode` must record what it does."""
+    """Name the images whose crops and flips an earlier `decode` must record."""
     images = set()
     for name, target in fields.items():
         if isinstance(target, Target) and _follows_earlier(name, target, upstream):

@@ -103,7 +103,7 @@ class Replacer:
     peers: Callable[[int], Ints] | None
 
     def __call__(self, position: int) -> tuple[int, dict[Any, Any]]:
-        """The position and the value of a good sample for `position`, the same in every worker."""
+        """Find a good sample for `position`, and its own position. Every worker finds the same."""
         pass_index, index = divmod(position, self.plan.length)
         pool = self.peers(index) if self.peers else range(self.plan.length)
         start, reach = derive(index) if self.peers else index, min(_NEAR, len(pool))

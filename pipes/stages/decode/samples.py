@@ -73,7 +73,7 @@ class SampleDecoder:
         return self._fields[name]
 
     def _parser(self, name: Any) -> Decoder | None:
-        """The decoder of a field as it is stored. A target reads image files itself."""
+        """Choose the decoder for a field's stored bytes. Targets read image files themselves."""
         kind = self._kinds.get(name, str(name))
         by = str(name) if kind == "gz" and str(name).endswith(".gz") else kind  # as in "json.gz"
         default = decoder_for(by, allow_pickle=self._allow_pickle)
@@ -135,7 +135,7 @@ class SampleDecoder:
         return self._extended[targets]
 
     def of_rows(self, rows: Rows, threads: int) -> Lazy:
-        """Decode samples lazily: field by field if `rows` holds them so."""
+        """Decode samples lazily, and field by field if `rows` holds a `Record`."""
         items = rows.items
         has_fields = isinstance(items, Record) and items.fields.keys() >= {*self.required}
         if not isinstance(items, Record) or not has_fields or self._followed:
@@ -167,7 +167,7 @@ class LinkedFields(Applied):
     fn: SampleDecoder
 
     def record(self) -> Record:
-        """The samples field by field. This reads the linked fields, each once."""
+        """Convert to a `Record`. This reads each linked field once."""
         items, links = self.rows.items, self.fn.links
         assert isinstance(items, Record)
         paired = (name for pair in links.pairs(items.fields) for name in pair)

@@ -68,7 +68,7 @@ class Decode(Stage):
         traits = self.upstream.traits
         if traits.batched:
             raise UsageError("decode() works on samples; put it before batch()")
-        followed_images(self.fields or {}, self.upstream)  # which refuses what is ambiguous
+        followed_images(self.fields or {}, self.upstream)  # raises if a target is ambiguous
         schedules = [d for d in (self.fields or {}).values() if isinstance(d, ByEpoch)]
         epochs = sorted({0}.union(*(schedule.schedule for schedule in schedules)))
         decoders = [self._decoder(Context(epoch=epoch)) for epoch in epochs]
@@ -88,7 +88,7 @@ class Decode(Stage):
             return self.upstream.scan(name, ids, measure)
         if convert := decoder.decoder.measures.get(measure.key):
             return convert(self.upstream.scan(name, ids, measure))
-        if decoder.chosen:  # it may draw at random
+        if decoder.chosen:  # it may be random
             return super().scan(name, ids, measure)
         decoded = Measure(lambda column, at: measure.of(_DecodedColumn(column, decoder), at))
         return self.upstream.scan(name, ids, decoded)
@@ -127,7 +127,7 @@ class Decode(Stage):
             errors.finish()
 
     def _for_upstream(self, ctx: Context) -> Context:
-        """Ask for bad samples and for unread values, unless user code would meet them."""
+        """Ask the reader for bad samples and unread values, unless user code would see them."""
         users = [stage for stage in self.upstream.nodes() if stage.functions]
         seen = {stage.field for stage in self.upstream.nodes() if isinstance(stage, Map)}
         seen |= {None for stage in users if not isinstance(stage, Map)}
