@@ -72,7 +72,7 @@ def _unchanged(item: Any) -> Any:
 
 @dataclass
 class _WithStart:
-    """Collates, and in a worker adds where the iteration began, which only workers know."""
+    """Collates, and in a worker attaches the iteration's start, which only workers know."""
 
     awaits_then = True
 
@@ -105,7 +105,7 @@ def _next_step(pipe: Runner) -> tuple[int, int]:
 def _apply(
     then: Sequence[BatchOperation], pipe: Runner, items: Iterator[Any], own: tuple[int, int] | None
 ) -> Iterator[Any]:
-    """Apply `then` to batches that come with their start. Without workers, that is `own`."""
+    """Apply `then` to (start, batch) pairs. Without workers, `own` gives the start."""
     ctx, split = pipe._context(), rank_split(pipe._chain)
     rank = split.place(ctx)[0] if split else ranks.several() and ctx.placement.ranks[0]
     for count, (start, batch) in enumerate(items):
@@ -126,16 +126,16 @@ def _locked(items: Iterator[Any], lock: threading.Lock) -> Iterator[Any]:
             except StopIteration:
                 return
         yield item
-        del item  # so that its memory can serve the next
+        del item  # so that the next item can reuse its memory
 
 
 class Loader(DataLoader[Any]):
-    """A DataLoader with a true length and a state, which can move its items and change them."""
+    """A DataLoader with an exact length and a state. It can move and transform its items."""
 
     device: torch.device | None = None
     then: Sequence[BatchOperation] = ()
     splits = False
-    """Whether its workers share out a chain that has no `split_by_worker`."""
+    """Whether its workers split a chain that has no `split_by_worker`."""
     _latest: Callable[[], Generator[Any, None, None] | None] = staticmethod(lambda: None)
     _fetching: threading.Lock | None = None
     _mover: Mover | None = None
@@ -156,11 +156,11 @@ class Loader(DataLoader[Any]):
 
     @property
     def step(self) -> int:
-        """How many items of that epoch have been handed over."""
+        """How many items of that epoch have been yielded."""
         return -(-self._position.now()[1] // self._position.unit)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the items that were handed over. It is the same on every rank."""
+        """Save the position after the items yielded so far. It is the same on every rank."""
         # Lightning takes items ahead, so the pipe follows Lightning's own count.
         return {} if is_lightning() else self._position.save(*self._position.now())
 
@@ -202,7 +202,7 @@ class Loader(DataLoader[Any]):
         return items
 
     def _items(self) -> Iterator[Any]:
-        # With nothing to add, a DataLoader's iterator would still cost as much as a small batch.
+        # Bypass the DataLoader's iterator if it has no work: it costs as much as a small batch.
         idle = self.collate_fn is _unchanged and not (self.num_workers or self.pin_memory)
         if idle and isinstance(self.dataset, Runner):
             return self.dataset._iterate(ahead=True)

@@ -98,7 +98,7 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
         return self._length
 
     def _identity_key(self) -> int:
-        """What a checkpoint of `from_iterable(self)` knows the data by."""
+        """Return the hash by which a checkpoint of `from_iterable(self)` identifies the data."""
         return derive(self._dataset.identity, *self.fields)
 
     @property

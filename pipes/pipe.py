@@ -263,7 +263,7 @@ class Pipe(DerivedMethods):
     def limit_epoch(self, n: int) -> Self:
         """Epochs of one length.
 
-        Each epoch goes on where the last one stopped, so nothing repeats before everything has
+        Each epoch continues where the last one stopped, so nothing repeats before everything has
         been seen.
 
         Args:
@@ -305,7 +305,7 @@ class Pipe(DerivedMethods):
         return self._then(limit.Repeat(self._chain, times))
 
     def repeat_each(self, times: int) -> Self:
-        """Each item several times in a row, each time with other patches and random draws.
+        """Each item several times in a row, each time with other patches and random numbers.
 
         Before `decode`, this is repeated augmentation.
 
@@ -495,7 +495,7 @@ class Pipe(DerivedMethods):
         return self._then(functions.WithSeed(self._chain, check_int("seed", seed, None)))
 
     def allow_changes(self) -> Self:
-        """Let a restore go on after files were added or removed, or samples dropped.
+        """Let a restore continue after files were added or removed, or samples dropped.
 
         The rest of the pass then has the unseen samples that remain, and those of the new files.
         This may stand anywhere in the chain, and may be added after the checkpoint was saved.

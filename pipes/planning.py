@@ -168,7 +168,7 @@ class PlanningMethods(ReaderMethods):
         return [part(number) for number in range(len(shares))]
 
     def sample(self: P, weights: Values, n: int | None = None, *, seed: int | None = None) -> P:
-        """A new weighted draw in each pass. An item that is drawn twice is augmented anew.
+        """Sample by weight, anew in each pass. An item that comes twice is augmented anew.
 
         Args:
             weights: A number for each item, or the field that holds it. They need not add up to 1.
@@ -203,7 +203,7 @@ class PlanningMethods(ReaderMethods):
         return self._planned("balance", lambda fixed: Sample.balanced(fixed, text, field, n, seed))
 
     def durations(self, field: str) -> NDArray[np.float64]:
-        """The seconds of every sample's sound, for `bucket` and `select`. A bad file has NaN.
+        """The duration of each sample's audio in seconds, for `bucket` and `select`. NaN if bad.
 
         They are read from the files' headers, once for each machine.
 
@@ -336,9 +336,9 @@ class PlanningMethods(ReaderMethods):
         return fixed_part(without_bad_rows(self._chain, method, replacing), method, replacing)
 
     def _planned(self: P, method: str, make: Callable[[Node], Node], replacing: bool = False) -> P:
-        """Add what `make` builds on the samples. Stages typed before the reader follow.
+        """Add the planning stage that `make` builds, before the stages typed before the reader.
 
-        What it plans belongs in a field of the stage, which workers and copies then get as it is.
+        The stage must keep its plan in a field, so that workers and copies do not plan again.
         """
         fixed, later = self._fixed_part(method, replacing)
         stage = make(fixed)
@@ -349,5 +349,5 @@ class PlanningMethods(ReaderMethods):
 
 
 def _named(values: Values | None) -> Any:
-    """What stands for `values` in the text of a stage. Listed ones count by what they choose."""
+    """Return the text for `values` in a stage's call. A list is hashed in `details` instead."""
     return values if isinstance(values, str | int | None) else "..."

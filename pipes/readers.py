@@ -608,7 +608,7 @@ class ReaderMethods(Runner):
         format: Format | str | None,
         arguments: Mapping[str, Any],
     ) -> P:
-        """Put the samples in the place of the files, and the stages so far after them.
+        """Replace the files with their samples, and put the stages so far after them.
 
         `arguments` are those of `method`, by name. The format gets those that are its own.
         """

@@ -29,7 +29,7 @@ def check_laws(pipe: Pipe, *, world_size: int = 3, num_workers: int = 2) -> None
     """Run a small pipe many times, and raise an `AssertionError` that names a broken law.
 
     It checks that the items are reproducible, also after pickling and in real workers; that `len`
-    is true; that ranks share the items exactly; that every kind of resume goes on exactly; that
+    is true; that ranks share the items exactly; that every kind of resume continues exactly; that
     batches hold the values of their samples; and that nothing overwrites a yielded item.
 
     Args:
@@ -90,7 +90,7 @@ def _check_resume(pipe: Pipe, expected: list[int]) -> None:
 
 
 def _check_batches(pipe: Pipe) -> None:
-    """Whole batches are read by other code than single samples are."""
+    """Check that batches match their samples. Different code reads each of the two."""
     if pipe._traits.indexed and not pipe._traits.batched:
         specs = pipe._traits.fields
         batches = pipe.batch(3), pipe.batch(3, collate=lambda samples: collate(samples, specs))

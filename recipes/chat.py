@@ -273,8 +273,10 @@ def _by_text(
 
 
 def _habits(render: Any, like: list[Message]) -> tuple[str, bool, bool]:
-    """How a template ends an answer: by which tag, whether that is the next role's, as in GLM,
-    and whether it ends the text with a prompt unasked.
+    """Find how a template ends an answer.
+
+    Return its tag, whether that is the next role's (as in GLM), and whether it ends the text with
+    an unrequested prompt.
     """
     form = _parts if isinstance(like[0]["content"], list) else str
     turns = [{"role": r, "content": form(f"\ufdd0{n}\ufdd1")} for n, r in enumerate(_DIALOGUE)]
@@ -285,7 +287,7 @@ def _habits(render: Any, like: list[Message]) -> tuple[str, bool, bool]:
 
 
 def _check_nothing_is_lost(anchored: list[Message], whole: Any) -> None:
-    """Many templates skip a role, a call or a form of content that they do not know."""
+    """Raise if the template dropped a role, a call or content that it does not know."""
     for number, message in enumerate(anchored if isinstance(whole, str) else ()):
         content = message.get("tool_calls") or message["content"]
         anchor = _ANCHOR.search(json.dumps(content, ensure_ascii=False, default=str))

@@ -211,7 +211,7 @@ def _results(
         if "keypoints" in predicted:
             points = predicted["keypoints"][n][: len(category.get("keypoints", ())) or None]
             xy = points[:, :2] * factors
-            if not points.any():  # COCO ignores an object without points, if they lie in its box.
+            if not points.any():  # COCO ignores an object without points, if they are in its box.
                 xy[:] = boxes[n, :2] + boxes[n, 2:] / 2
             seen = points[:, 2:] if points.shape[1] > 2 else torch.ones(len(points), 1)
             entry["keypoints"] = torch.cat([xy, seen], 1).flatten().tolist()

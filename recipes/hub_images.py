@@ -1,7 +1,7 @@
 """Labelled images in Parquet files, as most image datasets on the Hugging Face Hub are stored.
 
-`source` names one split, as in "hf://datasets/ethz/food101?split=train". The files are read where
-they lie, and only the two named columns. `pipe.classes` has the names of the labels.
+`source` names one split, as in "hf://datasets/ethz/food101?split=train". The files are read in
+place, and only the two named columns. `pipe.classes` has the names of the labels.
 
 The examples below use this data:
 

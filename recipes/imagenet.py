@@ -257,7 +257,7 @@ def _in_order(rows: dict[int, list[str]], images: list[Path], labels: Path) -> l
 
 
 def _from_devkit(ids: list[int], labels: Path) -> list[str]:
-    """The devkit numbers classes in an order of its own, so that id - 1 is not the label."""
+    """Convert the devkit's ids to labels. It orders classes differently, so id - 1 is wrong."""
     if not (meta := labels.with_name("meta.mat")).is_file():
         raise sp.DataError(f"{labels} holds the devkit's own ids; put its meta.mat beside it")
     try:

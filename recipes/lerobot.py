@@ -1,4 +1,4 @@
-"""Robot episodes in LeRobot's formats 2.1 and 3.0, read where they lie.
+"""Robot episodes in LeRobot's formats 2.1 and 3.0, read in place.
 
 A sample is a frame, with the fields and values of `LeRobotDataset`. Cameras are uint8.
 

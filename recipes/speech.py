@@ -1,7 +1,7 @@
 """Utterances with transcripts, in WebDataset shards or Parquet files, batched by duration.
 
 Batches hold `audio` of (B, samples), padded with zeros, `audio_length`, `text` and, with
-`tokenize`, `tokens`. A sample whose sound is damaged or whose transcript is missing is replaced
+`tokenize`, `tokens`. A sample whose audio is damaged or whose transcript is missing is replaced
 with another of its length, so that ranks stay in step. It needs the extra `audio`.
 
 The examples below use this data:

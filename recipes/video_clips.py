@@ -119,7 +119,7 @@ def _as_episodes(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mark_padding(batch: dict[str, Any], dilation: int) -> dict[str, Any]:
-    """Past the end of its episode a clip holds the last frame, not the one that was due."""
+    """Mark the frames past an episode's end, where a clip repeats the last frame."""
     position = batch.pop("position")
     due = position[:, :1] + dilation * torch.arange(position.shape[1])
     return {**batch, "padding": position != due}

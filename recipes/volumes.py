@@ -159,7 +159,7 @@ def _reader_options(shards: sp.Pipe, stacked: bool | None, device: Any) -> dict[
 def _of_npy(
     shards: sp.Pipe, patch: sp.Patch, count: int, share: float, label: str, options: dict[str, Any]
 ) -> sp.Pipe:
-    """npy files keep the order and the points by which stored checkpoints know them."""
+    """Read npy files with the order and the points that stored checkpoints expect."""
     around = None
     if share:
         whole = shards.split_by_rank(rank=0, world_size=1)

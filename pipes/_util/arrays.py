@@ -80,7 +80,7 @@ def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:
     if len(positions) >= _MANY:
         low, high = int(positions.min()), int(positions.max())
         if starts[0] <= low and high < min(starts[-1], low + 8 * len(positions)):
-            # Positions that lie close together, as in a shuffle window, are looked up in a table.
+            # Positions that are close together, as in a shuffle window, are looked up in a table.
             first, last = np.searchsorted(starts, [low, high], side="right") - 1
             sizes = np.diff(starts[first : last + 2].clip(low, high + 1))
             run = np.repeat(np.arange(first, last + 1), sizes).take(positions - low)

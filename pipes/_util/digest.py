@@ -50,7 +50,7 @@ def _digest(value: Any, probes: int, depth: int) -> int:
         each = max(_FEWEST_PROBES, probes // max(1, len(chosen)))
         return [digest(part, each, depth - 1) for part in chosen]
 
-    if isinstance(value, str | os.PathLike):  # a file may lie in another folder next time
+    if isinstance(value, str | os.PathLike):  # a file may be in another folder next time
         return derive(str(value).rpartition("/")[2])
     if isinstance(value, np.generic):
         return derive(repr(value.item()))

@@ -58,7 +58,8 @@ def label_names(dataset: Any) -> Sequence[str] | None:
 def with_own_bytes(dataset: Any, *, decoded: Collection[str] | None = None) -> Any:
     """Make a view of a dataset whose PIL images keep their files. Other objects stay as they are.
 
-    With `decoded`, audio, video and undecoded images come as bytes, but for the fields named there.
+    With `decoded`, audio, video and undecoded images come as bytes, except for the fields named
+    there.
     """
     if not (features := _features(dataset)):
         return dataset

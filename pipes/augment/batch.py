@@ -99,7 +99,7 @@ def _normalized_rows(pixels: Tensor, mean: Tensor, std: Tensor, dtype: torch.dty
 
 @functools.lru_cache(64)
 def _column(values: tuple[float, ...], factor: int, dtype: Any, device: torch.device) -> Tensor:
-    """Kept, since each copy to a GPU would wait for the model's work."""
+    """Make a (C, 1, 1) tensor. It is cached, since each copy to a GPU would wait for the model."""
     with torch.inference_mode(False):
         return torch.tensor([factor * x for x in values], dtype=dtype, device=device).view(-1, 1, 1)
 
@@ -124,7 +124,7 @@ class _Mix(ABC):
 
     @abstractmethod
     def _draw(self, images: Tensor, rng: Rng) -> tuple[Tensor, float]:
-        """The mixed images, and the share that each has of its own."""
+        """Mix the images. Also return the share of each result that is its own image."""
 
     def __call__(self, batch: Any, rng: Rng | None = None) -> Any:
         rng, fields = generator(rng), fields_of(batch)

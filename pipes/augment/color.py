@@ -117,7 +117,8 @@ def _turn_hue(turn: float, pixels: Bytes) -> None:
 
 def sharpness(factor: float) -> Step:
     def step(pixels: Bytes) -> None:
-        # Pillow's smooth image is 9/13 of a 3 x 3 mean and 4/13 of the pixel, but for the border.
+        # Pillow's smooth image is 9/13 of a 3 x 3 mean and 4/13 of the pixel, except for the
+        # border.
         cv2, share = _opencv(), (1 - factor) * 9 / 13
         means = cv2.blur(pixels, (3, 3)).reshape(pixels.shape)
         for edge in (0, -1):

@@ -38,7 +38,7 @@ def volumes_in(batch: Any, field: Field) -> dict[Any, Tensor]:
 
 
 def float_type(values: Tensor) -> torch.dtype:
-    """Half precision would lose the sums and the small steps."""
+    """Choose the dtype to compute in. Half precision would lose sums and small steps."""
     return torch.float64 if values.dtype == torch.float64 else torch.float32
 
 

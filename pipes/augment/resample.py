@@ -19,7 +19,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def movable(values: Tensor) -> Tensor:
-    """The same bits in a type that torch can index. It has few kernels for unsigned ones."""
+    """View the same bits as a dtype that torch can index. It has few unsigned kernels."""
     return values.view(_SIGNED.get(values.dtype, values.dtype))
 
 
@@ -73,7 +73,7 @@ def resample(
 
 
 def _planes(rows: Tensor) -> Sequence[Tensor]:
-    """A CPU gathers much faster from one row at a time."""
+    """Split into planes on a CPU, which gathers much faster from one row at a time."""
     return rows.unbind() if rows.is_cpu else [rows]
 
 
@@ -100,7 +100,7 @@ def _coordinates(
 
 
 def _spline(size: int, points: int) -> NDArray[Any]:
-    """The weight of each control point at each index. The first and last lie outside."""
+    """The weight of each control point at each index. The first and last are outside."""
     distance = np.abs(np.linspace(1, points - 2, size)[:, None] - np.arange(points))
     weights: NDArray[Any] = ((2 - distance).clip(0) ** 3 - 4 * (1 - distance).clip(0) ** 3) / 6
     return weights

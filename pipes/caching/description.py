@@ -1,4 +1,4 @@
-"""What a store holds, which a few samples tell when it is made."""
+"""Describes a store's contents, inferred from a few samples when it is created."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The stage that stands for a cached chain. To later stages it is a reader."""
+"""The stage that replaces a cached chain. To later stages it is a reader."""
 
 from __future__ import annotations
 
@@ -212,7 +212,7 @@ class _Field(Column):
 
     @cached_property
     def _step(self) -> int:
-        """How many samples to compute at a time where no batch tells. A kill loses that many."""
+        """Choose how many samples to compute at a time without a `batch`. A kill loses them."""
         sizes = [s.size or 0 for s in self.store.chain.nodes() if isinstance(s, MapBatches)]
         return max(1, *sizes, min(DEFAULT_SIZE, self.store.count // 64))
 

@@ -97,7 +97,7 @@ class _Process:
         self._began, self._looked = time.monotonic(), 0.0
 
     def look(self) -> None:
-        """Refresh the journal, unless so many processes write that this takes too much time."""
+        """Refresh the journal, unless that takes too much time because many processes write."""
         start = time.monotonic()
         if self._looked < _FREE_SECONDS + _LOOKING_SHARE * (start - self._began):
             self.journal.refresh()
@@ -183,7 +183,7 @@ class Store:
         return locked(str(self.folder / f"{name}.lock"), **options)
 
     def _block(self, process: _Process, ids: Ints, *, alone: bool = False) -> Block | None:
-        """With `alone`, the caller holds the lock that keeps others from computing."""
+        """Get or compute a block. With `alone`, the caller holds the lock for computing."""
         journal, wanted = process.journal, np.unique(ids)
         rows = journal.read(wanted)
         if len(rows) < len(wanted):
@@ -201,7 +201,7 @@ class Store:
         return block_of([rows[n] for n in ids.tolist()], self.description.schema, int(ids[0]))
 
     def _finish(self, process: _Process) -> None:
-        """Compute the last few samples, and begin or go on to write the dataset."""
+        """Compute the last few samples, and begin or continue to write the dataset."""
         if process.journal.missing:
             with self._lock("computing"):  # which waits for the batches that others are computing
                 process.journal.refresh()
@@ -211,7 +211,7 @@ class Store:
         self._publish(process, wait=False)
 
     def _publish(self, process: _Process, *, wait: bool) -> None:
-        """Copy the journals into shards. Without `wait`, leave shards to others and to later."""
+        """Copy the journals into shards. Without `wait`, skip busy shards and stop early."""
         with self._lock("dataset"):
             if self.dataset or (transaction := self._begin()) is None:
                 return

@@ -1,4 +1,4 @@
-"""Which differences between a checkpoint and a chain are changes of the run, and not mistakes."""
+"""Decides which differences between a checkpoint and a chain are allowed changes."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _by_input(stages: Stages, where: dict[str, Any], with_selects: bool) -> dict
 
 
 def could_be_change(state: dict[str, Any], chain: Node, shape: Shape) -> bool:
-    """Whether a refused checkpoint deserves a look input by input."""
+    """Tell whether a mismatch may be an allowed change, and so should be checked by input."""
     record, mix = state["record"], shape.mix
     if mix is None or "mix" not in record:
         return mix is None and "mix" not in record and allows_changes(chain)

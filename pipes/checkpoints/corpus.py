@@ -1,8 +1,8 @@
-"""One input of a mix, or the one dataset of a chain, followed through the changes of a run.
+"""Tracks which items of one dataset, or one input of a mix, are used while a run's data changes.
 
-Its order is the leftovers of some open passes, and then whole passes. While its data stays the
-same, it goes on with the unused positions of that order. When the data changes, the used positions
-are replayed down to the items of the files, and what is left of each pass is ordered anew.
+Its order is the leftovers of some unfinished passes, and then whole passes. While its data stays
+the same, it continues with the unused positions of that order. When the data changes, the used
+positions are replayed to find the items of the files, and the rest of each pass is ordered anew.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Input:
 
 
 class Corpus:
-    """What has been used of an input, and the order in which it goes on."""
+    """The used items of an input, and the order of the remaining ones."""
 
     def __init__(
         self, of: Input, data: str, inventory: Inventory | None, shares: int | None
@@ -115,7 +115,7 @@ class Corpus:
         return self.goal
 
     def change(self, data: str, inventory: Inventory | None, counts: Any, anew: bool) -> None:
-        """Go on without what was used, and with this data.
+        """Drop the used items from the order, and switch to this data.
 
         Args:
             counts: For data of the past, what `counts()` gave then.
@@ -237,12 +237,12 @@ class Corpus:
     # What comes next.
 
     def finish(self) -> None:
-        """End the past, so that plans read their items."""
+        """End the replay. From now on, plans read their items."""
         self._leftovers = [each.items(number) for number, each in self._open.items()]
         self._used = {}
 
     def plan(self, ctx: Context) -> Plan:
-        """The unused items without an end, under the length of the input's own pass."""
+        """Plan the unused items, without an end. The plan has the length of the input's pass."""
         plan, unused = self._order(ctx), self._unused
         times = self.input.times
         length = plan.length * times if times else endless_length(plan.length)

@@ -1,9 +1,9 @@
-"""Going on from a checkpoint with other ranks, batch sizes or limits.
+"""Resumes from a checkpoint with other ranks, batch sizes or limits.
 
-The end of a chain keeps its items in order: it maps, batches and limits them. So a step tells how
-many items each rank has used of the last stage that reorders. What all ranks had left of that stage
-is joined, split anew, and passed through the same end of the chain. After that detour the chain
-goes on with its next pass.
+The last stages of a chain keep the order: they map, batch and limit. So a step tells how many items
+each rank has used of the last stage that reorders. The remaining items of all ranks are joined,
+split anew, and passed through the same last stages. This is called a detour. After it, the chain
+continues with its next pass.
 """
 
 from __future__ import annotations
@@ -28,15 +28,15 @@ _REPLAYED = 1 << 17  # items at a time
 
 
 class Progress(NamedTuple):
-    """How much of a pass is used, in terms that outlast a change of layout."""
+    """How much of a pass is used, independent of the batch size and the number of ranks."""
 
     pass_index: int
     used: list[Any]
-    """A world size and a count of items for each rank, for each layout that had this pass."""
+    """A (world size, items for each rank) pair for each layout that has run this pass."""
 
 
 class Detour(NamedTuple):
-    """From `step` of `epoch` on, the chain delivers what `progress` left."""
+    """From `step` of `epoch` on, the chain yields the items that `progress` has not used."""
 
     epoch: int
     step: int
@@ -44,7 +44,7 @@ class Detour(NamedTuple):
 
 
 class ElasticLayout:
-    """An indexed chain, cut where its order is final.
+    """An indexed chain, split after its last stage that reorders.
 
     `ordered` is the last stage that reorders. The stages of `_middle` follow it, and then perhaps a
     `limit_epoch` and the stages of `_top`.
@@ -77,7 +77,7 @@ class ElasticLayout:
         return self._limit is not None
 
     def with_ordered(self, ordered: Node) -> Node:
-        """The chain on another stage in the place of `ordered`."""
+        """Rebuild the chain with another stage in place of `ordered`."""
         return rebase(ordered, [*self._middle, *filter(None, [self._limit]), *self._top])
 
     def layout(self) -> list[int]:
@@ -124,7 +124,7 @@ class ElasticLayout:
         return max(epoch, ((pass_index + 1) * length - 1) // self._epoch_items)
 
     def is_on(self, detour: Detour, epoch: int, step: int) -> bool:
-        """Whether a position lies where the detour has changed the chain."""
+        """Tell whether a position is within the part of the run that the detour has changed."""
         if (epoch, step) < (detour.epoch, detour.step):
             return False
         return self._limit is not None or (epoch == detour.epoch and detour.step > 0)
@@ -138,7 +138,7 @@ class ElasticLayout:
         return rebase(passes, [self._limit, *self._top])
 
     def _position(self, epoch: int, step: int) -> int:
-        """Where a step lies in what `middle` puts out."""
+        """Convert a step to a position in the output of `_middle`."""
         if self._limit is None:
             return step
         count = step * self._factor(self._top)
@@ -158,7 +158,7 @@ def _rest_of(ordered: Node, progress: Progress, ctx: Context) -> Stage:
     """This rank's share of what `progress` leaves of its pass."""
     split = rank_split(ordered)
     used, uneven = sum(count for _, count in progress.used), len(progress.used)
-    if split and split.lanes:  # all layouts used the start of one order, and it can go on
+    if split and split.lanes:  # all layouts used a prefix of one order, so continue it
         total = sum(world * count for world, count in progress.used)
         used, uneven = divmod(total, count_ranks(ordered, ctx))
     if split and uneven:
@@ -191,7 +191,7 @@ def _same(plan: Plan, ctx: Context) -> Plan:
 
 
 def items_per_output(stage: Stage, ctx: Context) -> int:
-    """How many items of its input each item uses up, in order; or 0 if the stage reorders them."""
+    """Count the input items that each output item uses, or return 0 if the stage reorders."""
     match stage:
         case Batch():
             return stage.size
@@ -201,7 +201,7 @@ def items_per_output(stage: Stage, ctx: Context) -> int:
 
 
 def is_dealt_in_turn(stage: Node) -> bool:
-    """Whether what is left is dealt in turn, so that passes, phases and lanes keep their order."""
+    """Tell whether the rest is split round-robin, to keep passes, phases and lanes in order."""
     return stage.traits.repeats or stage.traits.scheduled or bool(stage.traits.lanes)
 
 

@@ -41,7 +41,7 @@ _TRAITS = ("endless", "batched", "repeats", "scheduled", "shuffled")
 
 
 class Shape:
-    """A chain up to its last reordering stage, cut into its inputs and the stages on `top`."""
+    """A chain up to its last reordering stage, split into its inputs and the stages on `top`."""
 
     def __init__(self, ordered: Node) -> None:
         source, stages = linearize(ordered)
@@ -60,13 +60,13 @@ class Shape:
 
     @staticmethod
     def of(ordered: Node) -> Shape:
-        """The shape of a chain, which is kept with it since it takes a look at every file."""
+        """Get a chain's shape. It is cached on the chain, since it looks at every file."""
         if (shape := vars(ordered).get("shape")) is None:
             shape = vars(ordered)["shape"] = Shape(ordered)
         return shape
 
     def obstacle(self) -> Stage | None:
-        """A stage through which the used items cannot be followed."""
+        """Find a stage that prevents tracking the used items, if there is one."""
         mix, repeat = self.mix, self.repeat
         if mix and repeat and (repeat.times or isinstance(mix.weights, dict)):
             return repeat
@@ -91,13 +91,13 @@ def _data_key(chain: Node) -> str:
 
 
 def calls_key(chain: Node) -> int:
-    """A key for the stages of an input, but for those that select its samples."""
+    """A key for the stages of an input, except for those that select its samples."""
     stages = (s for s in chain.nodes() if s.facts.in_fingerprint and not isinstance(s, Select))
     return derive(*(stage.call(lambda f: f.compare) for stage in stages)) >> 32
 
 
 class Run:
-    """A chain after its history. Without any history, the chain as it is."""
+    """A chain with its history replayed. Without a history, it is the chain itself."""
 
     def __init__(self, shape: Shape, ctx: Context, history: list[Record], texts: Any) -> None:
         self.shape, self._texts = shape, texts
@@ -108,9 +108,9 @@ class Run:
         self.done = 0
         """How many items of that pass a mix had given."""
         self.rest: Node | None = None
-        """Its pass 0 is what is left of pass `pass_index`, if any of that was used."""
+        """A chain whose pass 0 is the rest of pass `pass_index`, if that was partly used."""
         self.after = shape.ordered
-        """Gives the other passes."""
+        """The chain for all other passes."""
         for number, record in enumerate(history):
             self._replay(record, replace(ctx, rank=None), is_first=not number)
         if history:
@@ -269,7 +269,7 @@ class Run:
             if label not in saved["labels"] and not record["is_rest"]:
                 corpus.goal = None
 
-    # Going on.
+    # Continuing.
 
     def _finish(self) -> None:
         shape = self.shape
@@ -297,7 +297,7 @@ class Run:
 
 @node
 class _PastMix(Planned):
-    """A mix of the past, as far as the stages after it can tell."""
+    """Stands in for an earlier mix, with the traits that later stages depend on."""
 
     saved: Record = field(compare=False)
 
@@ -306,7 +306,7 @@ class _PastMix(Planned):
         return replace(self.upstream.traits, **saved)
 
     def nodes(self) -> Iterator[Node]:
-        """Today's stages, with as many shuffles as there were: a later one's key counts them."""
+        """Yield the current stages with the earlier number of shuffles, which affects keys."""
         yield from (stage for stage in self.upstream.nodes() if not isinstance(stage, _SHUFFLES))
         for kind, count in zip(_SHUFFLES, self.saved["shuffles"], strict=True):
             yield from [kind(self.upstream, 1)] * count
@@ -342,7 +342,7 @@ class _RestOfMix(_ContinuedMix):
 
 @node
 class _LaterMix(_ContinuedMix):
-    """Whole passes from `first_pass` on, in which the inputs go on where `before` left them."""
+    """Whole passes from `first_pass` on, whose inputs continue where `before` left them."""
 
     first_pass: int = 0
     before: _RestOfMix | None = field(default=None, repr=False, compare=False)

@@ -37,7 +37,7 @@ class Segment(NamedTuple):
     size: int
     samples: int
     twin: int
-    """How many files before it are alike in all of the above."""
+    """How many earlier files have the same name, size and number of samples."""
     first: int
 
 
@@ -47,7 +47,7 @@ class Part(NamedTuple):
     segments: tuple[Segment, ...]
     length: int | None
     key: int | None
-    """Of the lengths of its packed documents."""
+    """A hash of the lengths of its packed documents."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +72,9 @@ class Inventory:
     """How long documents were packed. None without packing."""
     has_prompts: bool = False
     runs: list[list[int]] = field(default_factory=list)
-    """For each part of packed segments: how many those are, its rows, and its key."""
+    """For each packed part: its number of segments, its number of rows, and its key."""
     tokens: list[int] = field(default_factory=list)
-    """For each segment, if documents are joined end to end."""
+    """The number of tokens in each segment, for `mode="concat"`."""
 
     @cached_property
     def text(self) -> str:
@@ -133,7 +133,7 @@ class Inventory:
 
 
 class Catalog:
-    """A fixed chain as it is now: a source, selections of its samples, and perhaps `pack`."""
+    """The current fixed chain: a source, selections of its samples, and perhaps `pack`."""
 
     def __init__(self, fixed: Node, documents: Node, selects: list[Select]) -> None:
         self.fixed, self._selects = fixed, selects
@@ -202,7 +202,7 @@ class Catalog:
         return rows
 
     def _dropped(self) -> list[list[int]]:
-        """What the last selections drop, for as many of them as fit. A user may edit those."""
+        """List the runs of samples that the last selections drop, for as many of them as fit."""
         found: list[list[int]] = []
         kept = np.diff(self._starts[-1])
         for level in reversed(range(len(self._selects))):
@@ -235,7 +235,7 @@ class Catalog:
         )
 
     def check_follows(self, old: Inventory) -> None:
-        """Raise unless this data can be `old` with other files and another selection."""
+        """Raise unless this data differs from `old` only in its files and its selection."""
         new = self.inventory
         if old.columns != new.columns:
             raise UsageError(f"the checkpoint reads the fields {old.columns}, not {new.columns}")

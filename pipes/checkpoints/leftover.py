@@ -1,4 +1,4 @@
-"""What is left of a pass over a dataset whose files or selected samples have changed.
+"""The rest of a pass over a dataset whose files or selected samples have changed.
 
 The pass keeps the items that it began with, so that a document which is cut across rows is neither
 repeated nor lost. Dropped documents leave padding in their rows, and new files add items.
@@ -41,7 +41,7 @@ def recording(plan: Plan, record: Callable[[Ints], object]) -> Plan:
 
 @node
 class _Samples(Stage):
-    """Some samples. Neighbours need no list of their positions."""
+    """The samples `ids` of the input. A contiguous set is held as a range."""
 
     name = "samples"
     ids: range | Ints = field(compare=False)
@@ -79,7 +79,7 @@ class _Items:
 
     @cached_property
     def is_gone(self) -> bool:
-        """Whether it has no selected sample now. Only its count then matters, for old orders."""
+        """Whether none of its samples is selected now. Only its count then matters."""
         return not any(self.catalog.inventory.selection(s)[0] for s in self.part.segments)
 
     def is_whole(self, inventory: Inventory) -> bool:
@@ -108,7 +108,7 @@ class _Items:
             self.seen = seen if self.seen is None else seen | self.seen
 
     def source(self, firsts: dict[Part, int]) -> tuple[Node, int, Mask]:
-        """A chain that has its items now, the position of the first, and a mask of the unseen."""
+        """Return the chain that now has these items, their start, and a mask of the unseen."""
         catalog, segment = self.catalog, self.part.segments[0]
         mask = self.unseen(catalog.inventory)
         if self.part in firsts and self.is_whole(catalog.inventory):
@@ -137,7 +137,7 @@ class _Items:
 
     @cached_property
     def _packed(self) -> Pack:
-        """The rows as they were planned. Joined documents of a lost file need only their sum."""
+        """The rows as originally planned. With "concat", a lost file needs only its token count."""
         catalog, origin, pack = self.catalog, self.origin, self.catalog.pack
         assert pack is not None and origin.overflow is not None
         if not isinstance(pack.lengths, str | None):
@@ -161,7 +161,7 @@ class _Items:
         return pack
 
     def _ids(self) -> Iterator[Ints]:
-        """Its samples in the source. Those of lost files are never read, and stand at 0."""
+        """Yield its samples' ids in the source. Those of lost files are 0, and are never read."""
         for segment in self.part.segments:
             if segment in self.catalog.inventory.segments:
                 yield self.catalog.first_sample(segment) + self.catalog.rows(self.origin, segment)
@@ -169,7 +169,7 @@ class _Items:
                 yield np.zeros(self.origin.selection(segment)[0], np.int64)
 
     def _lost_lengths(self, lost: list[Segment]) -> dict[int, Ints]:
-        """Lengths with the right sum for each lost segment, by its first document."""
+        """Make up lengths with the right sum for each lost segment, keyed by its first document."""
         counts = [self.origin.selection(segment)[0] for segment in self.part.segments]
         found = {}
         for segment, first, count in zip(
@@ -208,7 +208,7 @@ class OpenPass:
             items.mark(self._inventory, used[slice(*span)])
 
     def change(self, inventory: Inventory, counts: list[int] | None) -> None:
-        """Go on with other data. For data of the past, `counts` is what `counts()` gave then."""
+        """Switch to other data. During a replay, `counts` is the recorded result of `counts()`."""
         known = {segment for items in self._parts for segment in items.part.segments}
         for part in inventory.parts:
             if new := tuple(segment for segment in part.segments if segment not in known):
@@ -226,7 +226,7 @@ class OpenPass:
         return replace(hints, block_starts=None)
 
     def items(self, pass_index: int) -> Node:
-        """What is left, as a fixed chain on the data of today."""
+        """Return the remaining items, as a fixed chain on the current data."""
         inventory = self._catalog.inventory
         firsts = dict(zip(inventory.parts, inventory.starts.tolist(), strict=False))
         numbers: dict[Node, int] = {}

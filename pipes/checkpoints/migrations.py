@@ -1,4 +1,4 @@
-"""All that is known about the checkpoints of earlier releases.
+"""Migrations of the checkpoints of earlier releases.
 
 Version 1 has no "details". Versions 1 and 2 count their steps in the order of release 0.1, and
 some of that release's readers gave other samples. `upgrade` makes such a checkpoint look as if this
@@ -58,7 +58,7 @@ def as_released(chain: Node, reader: str | None) -> Node:
 
 
 def _segmentation_recipe(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
-    """That recipe stored decode, two maps and batch where it now has decode, batch and one map."""
+    """Migrate the recipe's calls: decode, two maps and batch are now decode, batch and map."""
     calls, ours = state["chain"], fingerprint(chain, ctx)["chain"]
     for crop, last in [
         ("random_map(_random_crop)", "map(_renamed)"),
@@ -81,7 +81,7 @@ def _segmentation_recipe(state: dict[str, Any], chain: Node, ctx: Context) -> di
 
 
 def _schedule(state: dict[str, Any], chain: Node) -> dict[str, Any] | None:
-    """The arguments of a leading mix, which were stored only as the text of its call."""
+    """Parse the arguments of a leading mix, which old checkpoints stored only as text."""
     at = sum(stage.facts.in_fingerprint for stage in linearize(chain)[0].nodes()) - 1
     if at >= len(state["chain"]) or not state["chain"][at].startswith("mix("):
         return None
@@ -90,7 +90,7 @@ def _schedule(state: dict[str, Any], chain: Node) -> dict[str, Any] | None:
 
 
 def _last_old_epoch(state: dict[str, Any], chain: Node, ctx: Context) -> int:
-    """The old order holds to the end of the pass, which `limit_epoch` may spread over epochs."""
+    """Find the last epoch in the old order. That is the one in which the pass ends."""
     epoch: int = state["start"][0] if "start" in state else state["epoch"]
     if chain.traits.repeats or not chain.traits.indexed:
         return epoch
@@ -117,7 +117,7 @@ def _tar_without_links(stage: Node) -> Node:
 
 
 def _pack_with_all_rows(stage: Node) -> Node:
-    """It packed across files, split long conversations, and kept the rows without a label."""
+    """Restore the old `pack`, which crossed files, split long chats and kept unlabelled rows."""
     if not isinstance(stage, Pack):
         return stage
     layout = stage.layout.varied(stage.overflow, across_files=True)
@@ -144,5 +144,4 @@ _OLD_READERS: dict[str, tuple[int, Callable[[Node], Node]]] = {
     "pack with all rows": (2, _pack_with_all_rows),
     "image_folder with torchvision's extensions": (2, _folder_of_fewer_images),
 }
-"""By the name that checkpoints store: the last version that knew a reader so, and a function that
-gives such a source as it was, and any other stage as it is."""
+"""Old readers by their stored name: the last checkpoint version that had each, and a rewrite."""

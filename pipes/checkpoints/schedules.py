@@ -1,4 +1,4 @@
-"""Restoring into a chain whose leading `mix` has another future than the checkpoint's."""
+"""Restores into a chain whose leading `mix` has other weights or another length from now on."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ def with_schedule(chain: Node, saved: dict[str, Any] | None) -> Node | None:
     try:
         earlier = rebase(mix, stages)
         return earlier if earlier.traits.indexed else None
-    except UsageError:  # no such chain can have been, and the comparison of calls will say so
+    except UsageError:  # it cannot have existed; comparing the calls will say so
         return None
 
 
 def shares_past(saved: Node, chain: Node, progress: Progress, ctx: Context) -> bool:
-    """Whether `chain` would have come the same way as `saved`, up to `progress`."""
+    """Tell whether `chain` and `saved` yield the same items up to `progress`."""
     (pass_index, used), ordered = progress, ElasticLayout(saved, ctx).ordered
     if pass_index or not used:
         return not pass_index
@@ -71,7 +71,7 @@ def shares_past(saved: Node, chain: Node, progress: Progress, ctx: Context) -> b
 
 
 def _common_start(ours: Stage, theirs: Stage, count: int, ctx: Context) -> int:
-    """How many first items two stages have in common, if their inputs have `count`."""
+    """Count the leading items that two stages share, if their inputs share `count`."""
     if isinstance(ours, Shuffle) and isinstance(theirs, Shuffle):
         size = ours.window_size(ctx)
         return count - count % size if size == theirs.window_size(ctx) else 0

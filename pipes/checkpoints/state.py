@@ -1,4 +1,4 @@
-"""Checkpoints: a position, and enough about the chain to refuse another."""
+"""Saves and loads checkpoints: a position, and a fingerprint that refuses other chains."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Restored = dict[str, Any] | None
 
 
 def chain_of_epoch(chain: Node, epoch: int, restored: Restored) -> Node:
-    """The chain that runs `epoch`: after an old checkpoint, one in the order that it knew."""
+    """Return the chain for `epoch`. After an old checkpoint, that has the old order."""
     migrated = restored and restored["migrated"]
     if migrated and epoch <= migrated["until"]:
         return migrations.as_released(chain, migrated["reader"])
@@ -86,7 +86,7 @@ class Course:
     def saved(self, chain: Node) -> dict[str, Any]:
         progress = self._elastic.progress(*self._at, self.detour)
         state = {"progress": progress, "detour": self.detour if self.is_known else None}
-        if self._is_migrated:  # a record would stand for today's order
+        if self._is_migrated:  # a record would describe the current order
             return state
         record, texts = self.run().record(self._ctx, progress, self._elastic.layout()[0])
         is_needed = self._shape.outlasts(record) or self._elastic.is_limited
@@ -123,12 +123,12 @@ def save(
 
 
 def contents(state: dict[str, Any]) -> dict[str, Any]:
-    """All entries of a checkpoint of any version, in one dict."""
+    """Flatten a checkpoint of any version into one dict."""
     return {**state, **json.loads(state.get("pipe", "{}"))}
 
 
 def detour_of(chain: Node, ctx: Context, restored: Restored) -> Detour | None:
-    """The detour that a restored checkpoint calls for, now that the layout is known."""
+    """Return the detour that a restored checkpoint needs on the current layout, if any."""
     if restored is None:
         return None
     if restored["layout"] == layout(chain, ctx):
@@ -143,7 +143,7 @@ def detour_of(chain: Node, ctx: Context, restored: Restored) -> Detour | None:
 
 
 def load(chain: Node, ctx: Context, state: Any, loader: list[Any] | None = None) -> dict[str, Any]:
-    """Check that `state` is whole and is of this chain, and return the position in it."""
+    """Check that `state` is intact and belongs to this chain, and return its position."""
     state, shape = unseal(state, "checkpoint"), None
     try:
         state = compare(state, "checkpoint", chain, ctx)
@@ -209,7 +209,7 @@ def unseal(saved: Any, method: str) -> dict[str, Any]:
 
 
 def compare(saved: dict[str, Any], method: str, chain: Node, ctx: Context) -> dict[str, Any]:
-    """Migrate what `unseal` gave, and check that it is of a chain like this."""
+    """Migrate the result of `unseal`, and check that it matches this chain."""
     if address := moved_from(saved.get("hub", {}), shards_of(chain)):
         raise UsageError(
             f"the {method} is of another version of a dataset on the Hub, whose files have changed "

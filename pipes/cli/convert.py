@@ -1,6 +1,6 @@
 """Write images, a list of files or other shards as a paged dataset, or as tars.
 
-After any interruption, run the same command again: it goes on from the finished shards.
+After any interruption, run the same command again: it continues from the finished shards.
 
 examples:
   shardpipes convert imagenet/train data/train --jpeg --max-side 500
@@ -224,7 +224,7 @@ def _print_classes(classes: list[str], everything: bool) -> None:
 
 
 def _check_apart(args: argparse.Namespace, source: inputs.Input, folder: Folder) -> None:
-    """Output among the input would become input when the command is run again."""
+    """Raise if the output is inside the input, where a second run would read it."""
     out = folder.local.resolve() if folder.local else None
     if source.format == "images":
         inside = out is not None and out.is_relative_to(

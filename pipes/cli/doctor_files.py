@@ -66,7 +66,7 @@ def _reason(shard: Shard, file: LocalFile) -> str:
 
 
 def _measure(shard: Shard) -> dict[str, Any]:
-    """The page cache is left as it is, since a running job may need it. So it may serve these."""
+    """Time a few reads. They may hit the page cache, which a running job may need kept."""
     rng = random.Random()
     with open(shard.path, "rb", buffering=0) as file:
 

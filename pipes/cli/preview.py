@@ -194,7 +194,7 @@ def _annotated(pixels: np.ndarray, fields: dict[str, Any], side: int) -> Image.I
 
 
 def _color(number: int) -> tuple[int, ...]:
-    """Steps of the golden angle keep neighbouring numbers apart. 255, for ignored, is white."""
+    """Choose a distinct colour for a class, by steps of the golden angle. 255 is white."""
     return ImageColor.getrgb(f"hsv({number * 137.5 % 360:.0f}, {80 * (number != 255)}%, 100%)")
 
 

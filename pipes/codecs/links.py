@@ -1,4 +1,4 @@
-"""How the fields of one `decode` belong together: targets, paired images, clips and sound."""
+"""How the fields of one `decode` belong together: targets, paired images, clips and audio."""
 
 from __future__ import annotations
 
@@ -162,7 +162,7 @@ class LinkedSample:
 
 
 def _clips_and_sounds(chosen: Mapping[str, Any]) -> tuple[dict[str, Clip], dict[str, float]]:
-    """Find the clips, and the seconds of each segment of sound that should start with them."""
+    """Find the clips, and the seconds of each segment of audio that should start with them."""
     clips = {name: clip for name, clip in chosen.items() if isinstance(clip, Clip)}
     starts = ["random", *(clip.start for clip in clips.values() if clip.start == "center")]
     sounds = {

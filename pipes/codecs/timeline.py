@@ -1,4 +1,4 @@
-"""Making the clips and the segments of sound of one sample start at one moment."""
+"""Making the clips and the segments of audio of one sample start at one moment."""
 
 import functools
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class Leader(Protocol):
 
 @dataclass(frozen=True)
 class Timeline:
-    """A video whose clip sets the start, and the longest segment of sound that goes with it."""
+    """A video whose clip sets the start, and the longest segment of audio that goes with it."""
 
     clip: Leader
     video: Any
@@ -27,7 +27,7 @@ class Timeline:
         return checked(self.video, self.clip._index, self.video)
 
     def start(self, key: int, duration: float, clock: float | None) -> float | None:
-        """Find the second of a sound at which the clip starts. None if it is not the video's.
+        """Find the second of an audio file at which the clip starts. None if it is not the video's.
 
         Args:
             key: The sample's key.
@@ -43,7 +43,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Timed:
-    """What is decoded in place of a video or a sound that shares a `Timeline`."""
+    """What is decoded in place of a video or an audio file that shares a `Timeline`."""
 
     source: Any
     timeline: Timeline

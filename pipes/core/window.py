@@ -282,7 +282,7 @@ class _RunColumn(Column):
 
 @dataclass(frozen=True)
 class _Mask(Column):
-    """Whether each of these offsets lies within the run's episode."""
+    """Whether each of these offsets is within the run's episode."""
 
     runs: _WindowLayout
     offsets: Ints

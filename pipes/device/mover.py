@@ -53,7 +53,7 @@ class Mover:
         return pinned.Registrations(self._device)
 
     def each(self, items: Iterable[Any]) -> Iterator[Any]:
-        """The moved items. Those that this thread builds are built in pinned memory."""
+        """Yield the moved items. This thread builds its batches in pinned memory."""
         items = iter(items)
         while True:
             with pinned.batches_for(self._device):
@@ -90,7 +90,7 @@ class Mover:
 
 
 def _moves_itself(item: Any) -> bool:
-    """A mapping's own method counts only where torch's pinning would use its own, too."""
+    """Tell whether to use an item's own `to`. For a mapping, only if it has `pin_memory` too."""
     if not callable(getattr(item, "to", None)):
         return False
     return (hasattr(item, "pin_memory") or not isinstance(item, Mapping)) and has_tensor(item)

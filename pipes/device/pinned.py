@@ -32,7 +32,7 @@ def empty(size: int, device: torch.device) -> torch.Tensor:
 
 
 def batches_for(device: torch.device) -> AbstractContextManager[None]:
-    """Meanwhile, this thread builds its batches in pinned memory."""
+    """Build this thread's batches in pinned memory, inside the block."""
     return pool.using(_pool_for(device)) if device.type == "cuda" else nullcontext()
 
 
@@ -117,7 +117,10 @@ def _unregister(addresses: set[int], device: torch.device, owner: int) -> None:
 
 
 def _call_driver(device: torch.device, name: str, *arguments: Any) -> bool:
-    """Whether it succeeded. A failure in CUDA's runtime would also fail torch's next kernel."""
+    """Call the CUDA driver, and tell if it succeeded.
+
+    A runtime call's failure would reach torch.
+    """
     try:
         with side_stream(device) as stream:
             stream.synchronize()  # ends our copies, and gives this thread the device's context

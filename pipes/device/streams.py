@@ -25,7 +25,7 @@ def libcuda() -> Any:
 
 
 def numbered(device: torch.device) -> torch.device:
-    """With "cuda" replaced by this thread's current GPU, if CUDA has started."""
+    """Replace "cuda" with this thread's current GPU, if CUDA has started."""
     if device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
     return device

@@ -1,4 +1,4 @@
-"""Seeing inside a pipe: where its time goes, and what it would deliver."""
+"""Inspecting a pipe: where its time goes, and what it would yield."""
 
 from .check import Check, check
 from .profile import Profile, profile

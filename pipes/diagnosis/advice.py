@@ -1,4 +1,4 @@
-"""What would make the slowest stage of a chain faster."""
+"""Suggests how to speed up the slowest stage of a chain."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FAST_FORMS = {
 
 
 def advice_on(slowest: Node, chain: Node) -> str:
-    """Name what is not done yet, and would give the same kind of items sooner."""
+    """Suggest changes that would give the same kind of items faster."""
     advice = [*_for_transforms(slowest), *_for_stage(slowest)]
     if chain.traits.indexed and not (chain.traits.by_worker or chain.traits.on_device):
         advice.append('Use workers, as pipe.loader("auto") does: the items stay the same.')

@@ -36,14 +36,14 @@ class Check:
     """What `Pipe.check` found. Print it. Figures that a stream cannot know are None."""
 
     steps: list[int | None]
-    """For each rank."""
+    """The number of steps on each rank."""
     samples: int | None
-    """In the sources."""
+    """The number of samples in the sources."""
     repeated: int | None
     dropped: int | None
-    """Of one epoch, over all ranks. A limited epoch leaves its dropped samples to later ones."""
+    """Samples left out of one epoch, over all ranks. A limited epoch leaves them to later ones."""
     mixing: float | None
-    """The distinct stretches of the data in a batch, as a share of a true permutation's."""
+    """How many distinct parts of the data a batch has, relative to a true permutation."""
     problems: list[str]
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ def _complaints(action: Callable[[], object]) -> list[str]:
 
 
 def _trial(chain: Node, epoch: int, workers: int) -> list[str]:
-    """What goes wrong with the first items of a chain that runs user code.
+    """Compute the first items of a chain that runs user code, and list what goes wrong.
 
     They are made in forked workers, so that the code leaves no trace in this process.
     """
@@ -159,7 +159,7 @@ class _Trial(IterableDataset[str]):
 
 
 def _spread(ids: Ints, total: int) -> float:
-    """Cut the data into four stretches for each sample of the batch, like sorted classes."""
+    """Measure how well a batch is mixed, as if the data had four sorted classes per sample."""
     stretches = min(total, 4 * len(ids))
     others = np.arange(min(len(ids), total))
     missed = np.prod(np.maximum(0, 1 - total / stretches / (total - others)))
@@ -167,9 +167,9 @@ def _spread(ids: Ints, total: int) -> float:
 
 
 def _epoch(chain: Node, ctx: Context, pass_index: int) -> Iterator[tuple[Ints, Ints, list[int]]]:
-    """A chunk at a time: an epoch's samples, its items' places in the data, its batches' bounds.
+    """Yield an epoch in chunks: its sample ids, its items' places in the data, and batch bounds.
 
-    A sample is its own place. The samples of a packed row lie together, and count as one place.
+    A sample's place is its id. The samples of a packed row are adjacent, and count as one place.
     """
     plan = chain.plan(ctx)
     step = max(1, _CHUNK // plan.hints.ranges)

@@ -1,4 +1,4 @@
-"""Every route to a GPU, checked against the host and timed beside a model step."""
+"""Checks every way to load onto a GPU against the host, and times it beside a model step."""
 
 from __future__ import annotations
 
@@ -50,14 +50,14 @@ class Trial:
         rows = _MATRIX if device.type == "cuda" else _MATRIX // 16
         self._weights = torch.empty(2, rows, rows, device=device).normal_()
         self.routes: dict[str, dict[str, Any]] = {PINNED_COPY: {}, WORKERS: {}, DEFAULT: {}}
-        """By name, with the settings of kvikio that force it."""
+        """For each route's name, the settings of kvikio that force it."""
         if not driver.obstacle():
             kvikio = driver.start()
             self.routes["read_npy_gds, compat"] = {"compat_mode": kvikio.CompatMode.ON}
             self.routes["read_npy_gds, host"] = {"gds_threshold": 1 << 60}
 
     def avoid_cufile(self) -> None:
-        """For good, since a batch that was begun early may outlast the settings of its route."""
+        """Turn cuFile off permanently, since a prefetched batch may outlast a route's settings."""
         del self.routes[DEFAULT]
         if not driver.obstacle():
             kvikio = driver.start()
@@ -123,7 +123,7 @@ class Trial:
         return {"step_seconds": products * product, "routes": rows}
 
     def drive_bytes_a_second(self) -> float | None:
-        """Of plain direct reads into host memory on 8 threads; None where they are refused."""
+        """Time direct reads into host memory on 8 threads. None if O_DIRECT is refused."""
         paths = sorted(self.folder.glob("*.npy"))
 
         def read(number: int) -> None:
@@ -157,7 +157,7 @@ class Trial:
             yield pipe.loader(2, device=self.device) if route == WORKERS else pipe
 
     def _copies(self, batches: Any, output: str, stream: Any) -> list[torch.Tensor]:
-        """Leaves an epoch early. After its first batch, it copies them on a busy `stream`."""
+        """Copy an epoch's first batches, all but one on a busy `stream`, and leave the epoch."""
         copies = []
         with torch.cuda.stream(torch.cuda.current_stream()):
             for batch in islice(batches, _CHECKED):

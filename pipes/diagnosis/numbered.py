@@ -1,4 +1,4 @@
-"""A chain with the same order as another, of sample numbers in place of samples."""
+"""Builds a chain with the same order as another, which yields sample ids and reads nothing."""
 
 from __future__ import annotations
 

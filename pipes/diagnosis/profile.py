@@ -1,4 +1,4 @@
-"""Time in each stage."""
+"""Measures the time spent in each stage."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ class _Probe(PassThrough):
         return replace(plan, select=select)
 
     def _timed(self, values: Lazy) -> Lazy:
-        # A record stays one, so that the chain takes the same fast paths as ever.
+        # Keep a Record a Record, so that the chain takes its usual fast paths.
         if isinstance(values, Record):
             return replace(values, fields={n: self._timed(v) for n, v in values.fields.items()})
         if isinstance(values, TableField) and not isinstance(values.table, _TimedTable):

@@ -1,1 +1,1 @@
-"""File formats: how many samples, where their bytes lie, and what the bytes mean."""
+"""File formats: how many samples, where their bytes are, and what the bytes mean."""

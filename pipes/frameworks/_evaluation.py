@@ -27,7 +27,7 @@ class EvaluationLoader:
     def __init__(
         self, batches: Iterable[Any], prune: Callable[[Any], Any], accelerator: Any, counts: bool
     ) -> None:
-        """Of the ranks that hold parts of one model, and so get equal batches, one `counts`."""
+        """`counts` is true on one of the ranks that share a model, and so get equal batches."""
         self._batches, self._prune, self._accelerator = batches, prune, accelerator
         self._counts = counts
         self.samples = 0

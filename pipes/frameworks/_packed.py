@@ -33,7 +33,7 @@ class Separator:
     """Gives packed batches what one model needs, and tests that model at its first step."""
 
     def __init__(self, model: Any, scatters: bool) -> None:
-        """With `scatters`, DataParallel cuts each tensor into rows, so lengths cannot be given."""
+        """`scatters` means that DataParallel splits each tensor, so lengths cannot be passed."""
         self._model, self._cause = model, ""
         self._tested = not hasattr(model, "get_input_embeddings")  # others are the user's own
         names = boundaries(starts_in(torch.zeros(1)))
@@ -58,7 +58,7 @@ class Separator:
         return kept | {name: found[name] for name in self._names}
 
     def _test(self, wrapped: Any, batch: Mapping[str, Any], device: torch.device) -> str:
-        """Why the model fails, if a document's logits change with the document before it."""
+        """Test whether a document's logits depend on the one before it. If so, return why."""
         rows, was_training = min(2, len(batch["input_ids"])), wrapped.training
         second = torch.arange(2 * _PROBE).repeat(rows, 1) // _PROBE
         positions = torch.arange(_PROBE).repeat(rows, 2)
@@ -79,7 +79,7 @@ class Separator:
         return "they change each other's logits" if change > self._noise() else ""
 
     def _noise(self) -> float:
-        """Experts get other batches of tokens in the two runs, and so may round differently."""
+        """Return the tolerance: experts get other tokens in the two runs, and round differently."""
         if not any("expert" in name for name, _ in self._model.named_parameters()):
             return 1e-5
         return 1e-3 if self._model.device.type == "cpu" else 3e-2

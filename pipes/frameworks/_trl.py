@@ -38,7 +38,7 @@ class PreparedPipe(IterableDataset):
         return len(self.pipe)
 
     def __iter__(self) -> Iterator[Sample]:
-        """Only the first sample, from which TRL learns the fields."""
+        """Yield only the first sample, from which TRL learns the fields."""
         return iter(self.prepared([self.pipe.peek()]))
 
     def __reduce__(self) -> tuple[Any, ...]:

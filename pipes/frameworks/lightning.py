@@ -89,7 +89,10 @@ class PipeDataModule(LightningDataModule):
         return self._training.state_dict() if self._training is not None and self.trainer else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make `fit` go on from `state_dict`. Lightning calls this when it loads a checkpoint."""
+        """Make `fit` continue from `state_dict`.
+
+        Lightning calls this when it loads a checkpoint.
+        """
         # Lightning restores a loader's own state only in the middle of an epoch.
         if self.trainer is None or self.trainer.state.fn == "fit":
             self._loaded = state_dict
@@ -169,7 +172,7 @@ class _TrainingLoader(_Batches):
                 f"the checkpoint is from the middle of an epoch with {state['layout']}, but this "
                 f"run has {self._layout()}. Use the same, or a checkpoint from an epoch's end."
             )
-        # A stream is only checked here: `_batches` passes over what was trained on.
+        # A stream is only checked here: `_batches` skips what was trained on.
         (self._pipe if self._seeks else copy.copy(self._pipe)).restore(saved)
         self._begin(saved["epoch"], saved["step"])
 
@@ -198,7 +201,7 @@ class _TrainingLoader(_Batches):
         return epoch, step + trained
 
     def _layout(self) -> dict[str, Any]:
-        """What decides which samples a number of batches stands for."""
+        """Return the settings that decide which samples a number of batches covers."""
         layout = {"ranks and sizes": contents(self._pipe.checkpoint(0, 0))["layout"]}
         if self._seeks:
             return layout

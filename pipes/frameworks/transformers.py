@@ -209,7 +209,7 @@ class PipeTrainer(Trainer):
         return EvaluationLoader(self._loader(pipe, False), prune, self.accelerator, counts)
 
     def _peers(self) -> int:
-        """How many ranks need equal batches. DeepSpeed's sequence parallelism shares its own."""
+        """Count the ranks that need equal batches. DeepSpeed's sequence parallelism needs none."""
         return int(self.get_tp_size() * self.get_cp_size())
 
     def _place(self) -> dict[str, Any]:
@@ -236,7 +236,7 @@ class PipeTrainer(Trainer):
         return collate, partial(self._checked, lambda batch: batch)
 
     def _checked(self, prune: Callable[[Any], Any], batch: Any) -> Any:
-        """The pruned batch, unless it is packed and the model takes no positions."""
+        """Prune a batch. Raise if it is packed and the model takes no positions."""
         if isinstance(batch, Mapping) and "position_ids" in batch and not self._takes_positions:
             if has_packed_rows(batch):
                 raise refusal(self.model, "it takes no position_ids")
@@ -307,7 +307,7 @@ def _is_packed(sample: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Turns(IndexedStage):
-    """Every batch that is this rank's turn, of an indexed chain or of a stream."""
+    """Selects this rank's batches round-robin, from an indexed chain or a stream."""
 
     rank: int
     world_size: int
@@ -320,7 +320,7 @@ class _Turns(IndexedStage):
 
 
 def _edited(pipe: Pipe, *removed: str) -> Pipe:
-    """The pipe without its splits by these, and with no split that pads or drops samples."""
+    """Remove these splits from a pipe, and keep the others from padding or dropping samples."""
     source, stages = linearize(pipe._chain)
     kept = [stage for stage in stages if stage.name.removeprefix("split_by_") not in removed]
     kept = [s.keeping_remainder() if isinstance(s, SplitByRank) else s for s in kept]
@@ -332,7 +332,7 @@ def _rank_splits(chain: Node) -> set[SplitByRank]:
 
 
 def _for_evaluation(pipe: Pipe, world: int, purpose: str) -> Pipe:
-    """The pipe without splits, but for those that save reading or that a limit or a mask needs."""
+    """Remove a pipe's splits, except those that save reading or that a limit or a mask needs."""
     chain, traits = pipe._chain, pipe._traits
     limited = any(isinstance(s, LimitEpoch | Take) and s.traits.by_rank for s in chain.nodes())
     masked = any(split.mask for split in _rank_splits(chain))

@@ -1,8 +1,8 @@
 """Batches cross from a worker to its parent in shared memory that is reused.
 
-torch makes a new shared segment for every tensor and passes its descriptor through a socket. Here
-a worker builds its batches in slots of one nameless file, which the parent maps once, and a tensor
-travels as an offset. Each slot counts how often it was sent and how often the parent let go of it,
+torch makes a new shared segment for every tensor and passes its descriptor through a socket. Here a
+worker builds its batches in slots of one nameless file, which the parent maps once, and a tensor
+travels as an offset. Each slot counts how often it was sent and how often the parent release it,
 and is lent again only when the two agree. The file does not count against /dev/shm.
 """
 

@@ -115,7 +115,7 @@ class Pool:
         return Slot(memory[-memory.ctypes.data % mmap.PAGESIZE :][:size])
 
     def _retire(self, slot: Slot) -> None:
-        """Let go of a slot. Its memory lives on for as long as a caller holds a view of it."""
+        """Release a slot. Its memory lives on for as long as a caller holds a view of it."""
 
 
 _of_process: Callable[[], Pool | None] = lambda: None  # noqa: E731

@@ -164,7 +164,7 @@ def _numbers(value: Any) -> NDArray[Any]:
 
 
 class RecentDocuments:
-    """The long documents that were parsed last, so that each piece of one need not parse it."""
+    """Caches recently parsed long documents, so that each is not parsed again for every piece."""
 
     def __init__(self, reader: DocumentReader) -> None:
         self._reader = reader

@@ -41,7 +41,7 @@ class LimitEpoch(Stage):
         return replace(self.upstream.traits, endless=False)
 
     def plan(self, ctx: Context) -> Plan:
-        # Passes already lie end to end, so only the length of an epoch changes.
+        # Passes already follow each other, so only the length of an epoch changes.
         return replace(not_empty(self.upstream.plan(ctx), self), length=self.n, padding=0)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:

@@ -98,7 +98,7 @@ class Node:
 
     @functools.cached_property
     def details(self) -> dict[str, int]:
-        """`_details`, taken when the stage is made, before any function has changed itself."""
+        """The result of `_details` at construction, before any function changed its own state."""
         return self._details()
 
     def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Element]:

@@ -1,4 +1,4 @@
-"""Where a stage that plans from positions or from a column stands, and what it may ask there."""
+"""Finds the fixed input of planning stages such as `where` and `pack`, and reads its fields."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from .shard import Shard, open_file, settings_of
 
 
 def derived_file(shard: Shard, label: str, make: Make) -> File:
-    """The bytes that `make` writes, made once for each machine, `label` and version of `shard`.
+    """Open the cached bytes that `make` derives from `shard`, once per machine and `label`.
 
     `make` runs again if they have been evicted or damaged, and must then write the same bytes. Put
     the version of their format into `label`.
@@ -22,7 +22,7 @@ def derived_file(shard: Shard, label: str, make: Make) -> File:
 
 
 class _DerivedFile(File):
-    """Checks each part of its entry when that is first read, so opening costs the same for all."""
+    """A cache entry as a `File`. Parts are verified on first read, so opening is cheap."""
 
     def __init__(self, shard: Shard, label: str, make: Make) -> None:
         self.path, self._make = shard.path, make

@@ -1,4 +1,4 @@
-"""The descriptors that this process keeps open, of which there are never many."""
+"""A bounded cache of open file descriptors."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,7 @@ _SELECTABLE = 1024  # `select` fails on higher numbers, so lower ones are left t
 
 
 class Descriptor:
-    """An open file, closed once nobody refers to it. So a read in progress is never cut off."""
+    """A descriptor that closes with its last reference, and so never during a read."""
 
     number = -1
 
@@ -37,7 +37,7 @@ def most_kept() -> int:
 
 
 def keep(key: int, descriptor: Descriptor) -> None:
-    """Keep it, in place of the oldest if there are too many."""
+    """Cache a descriptor, and drop the oldest if there are too many."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft // _SHARE <= len(_kept) and soft < (wanted := _SHARE * most_kept()):
         with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""What every kind of storage offers for one open file."""
+"""`File`, the interface of an open file on any kind of storage."""
 
 import io
 from abc import ABC, abstractmethod
@@ -21,10 +21,10 @@ class File(ABC):
     stamp: int
     """A 64-bit key that changes whenever the bytes may have."""
     address: int | None = None
-    """Where the whole file lies in memory, if it does."""
+    """The address of the whole file in memory, if it is mapped."""
 
     def read(self, offset: int, size: int) -> Bytes:
-        """These bytes, read-only and perhaps not copied."""
+        """Read these bytes. The result is read-only, and may be a view."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise self.out_of_bounds(offset, size)
         return self._read(offset, size)
@@ -47,13 +47,13 @@ class File(ABC):
         """Like `prefetch`, for ranges that are about to be read."""
 
     def load(self, offset: int, size: int) -> None:  # noqa: B027
-        """Raise a DataError if these bytes of a mapped file cannot be had: a read would crash."""
+        """Page in these bytes of a mapped file. Raise a DataError where a read would crash."""
 
     def check(self) -> None:  # noqa: B027
         """Raise a DataError if the file is no longer the one that was listed."""
 
     def checked(self, read: Callable[[], T], *ranges: tuple[int, int]) -> T:
-        """`read()`. If it raises a DataError, a copy of the file is renewed for one more try.
+        """Call `read`. If it raises a DataError, fetch any cached copy anew and try once more.
 
         `ranges` are the starts and stops of the bytes that it checks; by default all.
         """
@@ -67,7 +67,7 @@ class File(ABC):
 
 
 class MemoryFile(File):
-    """Bytes that are at hand, known in messages by the file that they came from."""
+    """Bytes in memory, as a `File`. Messages name the file that they came from."""
 
     def __init__(self, path: str, data: Bytes | bytes) -> None:
         self._bytes = np.frombuffer(data, np.uint8)

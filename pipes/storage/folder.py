@@ -18,7 +18,7 @@ from .settings import settings_from
 
 
 class Folder(ABC):
-    """A flat set of named files, each of which appears whole or not at all. It can be pickled."""
+    """A flat folder whose files are written atomically. It can be pickled."""
 
     url: str
     local: Path | None = None
@@ -33,7 +33,7 @@ class Folder(ABC):
 
     @abstractmethod
     def put(self, name: str, data: bytes | Path, *, exclusive: bool = False) -> bool:
-        """Store `data` atomically and durably. A Path is consumed, even when it is refused.
+        """Store `data` atomically and durably. A Path is moved or deleted in any case.
 
         With `exclusive`, a file that exists is kept and the answer is False. That file may be this
         call's own: an upload whose answer was lost is sent again.

@@ -17,12 +17,12 @@ from .._util.arrays import Bytes, Ints
 from .._util.threads import fair_share, for_each, serial_torch
 
 Copy = Callable[[int, int, Bytes], None]
-"""Fills the rows of a contiguous array with the ranges from a start up to a stop."""
+"""A function that copies the ranges from a start up to a stop into the rows of an array."""
 
 _WIDEST = 32_767  # torch copies narrower rows with memcpy, which is quicker than its own loop
 _NARROW = 256
 _SHARE = 512 << 10  # the least that is worth waking a thread for
-_TURNS = 2  # shares for each thread, so that one that comes late leaves its work to the others
+_TURNS = 2  # shares for each thread, so that others can take a late one's work
 _MOST_THREADS = 8  # more would only wait for memory
 
 
@@ -66,7 +66,7 @@ def copying_threads(nbytes: int) -> int:
 
 @functools.lru_cache(1)
 def _threads(process: int, second: int) -> int:
-    """Counting them reads several files, so each process does it once a second."""
+    """Count the threads for copying. That reads several files, so it is cached for a second."""
     return min(fair_share(), _MOST_THREADS)
 
 
@@ -78,7 +78,7 @@ def gather_columns(bases: Ints, part: Ints, row: Ints, out: NDArray[Any]) -> Non
     low, size = int(bases.min()), out.itemsize
     firsts = (bases - low) // size
     memory = _memory(low, (int(firsts.max()) + int(row.max()) + 1) * size, None).view(out.dtype)
-    # Where columns lie equally far apart in all parts, one index serves them all.
+    # Where columns are equally far apart in all parts, one index serves them all.
     shifts = firsts.min(axis=1)
     firsts -= shifts[:, None]
     changed = [True, *(firsts[1:] != firsts[:-1]).any(axis=1).tolist()]
@@ -130,6 +130,6 @@ def _one_by_one(owner: object, addresses: Ints, start: int, stop: int, out: Byte
 
 @functools.lru_cache(256)
 def _piece(width: int) -> int:
-    """The widest part that divides a row evenly. The whole row, if there is no useful one."""
+    """Find the widest piece that divides a row evenly, or else return the row's width."""
     sizes = np.arange(min(width, _WIDEST), min(width, _NARROW) - 1, -1)
     return int(sizes[width % sizes == 0].max(initial=0)) or width

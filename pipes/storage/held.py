@@ -1,4 +1,4 @@
-"""Reads in flight, and the bytes that this process holds of the files that it does not map."""
+"""Buffers of bytes that were read ahead from files which are not mapped."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SPARE_BYTES = 1 << 30  # of addresses; each thread takes some 70 MB, for its st
 
 
 class Task:
-    """Work that a thread may do early. Whoever needs it first does it, and sees its error."""
+    """Work that a thread may do early. Otherwise the first caller of `result` does it."""
 
     __slots__ = ("_lock", "_value", "work")
 
@@ -47,7 +47,7 @@ class Task:
 
 
 def _has_spare_addresses() -> bool:
-    """Under `ulimit -v`, reading threads must leave room for those that a DataLoader needs."""
+    """Tell whether `ulimit -v` allows one more thread, and leaves room for a DataLoader's."""
     if address_limit() is None:
         return True
     try:
@@ -64,7 +64,7 @@ def _attempt(task: Task) -> None:
 
 
 class Run(Task):
-    """Some bytes of a file, read or still to be read."""
+    """A range of a file, which is read on first use or ahead of it."""
 
     __slots__ = ("start", "stop")
 
@@ -81,7 +81,7 @@ class _State:
 
 
 class Held:
-    """The runs of one file, which do not overlap. Those used longest ago make room for others."""
+    """The buffered ranges of one file, which do not overlap. All files share one LRU budget."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -105,7 +105,7 @@ class Held:
         return found
 
     def cover(self, start: int, stop: int, fetch: Callable[[int, int], Bytes]) -> list[Run]:
-        """Add runs, not yet read, for the gaps in a range. Return those."""
+        """Add unread runs for the gaps in a range, and return the new runs."""
         added = []
         with _State.lock:
             while start < stop:

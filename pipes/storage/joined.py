@@ -1,4 +1,4 @@
-"""Byte ranges of several datasets as one set, so that a batch of them is one copy."""
+"""Concatenates the `Spans` of several datasets, so that a batch of them takes one copy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .spans import Files, Spans
 
 
 def joined(parts: Sequence[Spans]) -> Spans:
-    """The ranges of `parts`, laid end to end."""
+    """Concatenate spans."""
     file = np.concatenate([part.file for part in parts])
     offset = np.concatenate([part.offset for part in parts])
     size = np.concatenate([part.size for part in parts])

@@ -1,4 +1,4 @@
-"""From what users type to files."""
+"""Expands paths, folders, patterns and URLs into lists of files."""
 
 import errno
 import os
@@ -86,7 +86,7 @@ def _local(pattern: str, markers: Sequence[str], catalog: Catalog) -> Iterator[S
 
 
 def _split_literal(pattern: str) -> tuple[str, str]:
-    """The longest start of the path that exists, brackets, braces and all, and the rest."""
+    """Split a pattern into its longest existing path, taken literally, and the rest."""
     literal = pattern
     while not os.path.lexists(literal):
         literal = os.path.dirname(literal)

@@ -1,4 +1,4 @@
-"""Files in the file system, and whether each is still the one that was listed."""
+"""Local files, and the checks that they have not changed since they were listed."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ class Seen:
     device: int = 0
     times: tuple[int, int] | None = None
     starts: tuple[int, ...] = ()
-    """Where the bytes of `sample` lie."""
+    """The offsets of the bytes that `sample` hashes."""
     sample: int = 0
     mark: Mark | None = None
-    """Tells whether it has been written to since, if its bytes cannot tell."""
+    """Detects writes since then that the sampled bytes would miss."""
 
 
 def version_of(status: os.stat_result) -> str:
@@ -58,7 +58,7 @@ class Listed:
 
 
 class LocalFile(File):
-    """A file that still has the bytes with which it was listed, however they are read."""
+    """The base of mapped and unmapped local files. It detects changes since the listing."""
 
     fragile = False
     """Whether reading it after it was cut short would kill the process."""
@@ -72,7 +72,7 @@ class LocalFile(File):
         check_all((self,))
 
     def examine(self, descriptor: int | None = None) -> None:
-        """Ask the file system about the file, or about a descriptor just opened for it."""
+        """Check the file with `stat`, by its path or by a descriptor that was just opened."""
         count, self._asked = changes(), time.monotonic()
         if descriptor is None:  # a watch that has not reported is still set, and costs a lookup
             watched = count == self._changes or watch(self.path)
@@ -82,7 +82,7 @@ class LocalFile(File):
             status = os.stat(self.path if descriptor is None else descriptor)
             if status.st_size != self.size:
                 raise self.changed(f"then {self.size} bytes, now {status.st_size}")
-            # Mounts may number a file anew whenever they are asked.
+            # Some mounts give a file another inode number each time.
             place = f"{status.st_dev} {status.st_ino}" if self.mount.is_disk else self.path
             now = place, self.size, status.st_mtime_ns, status.st_ctime_ns
             if now != self._status:
@@ -104,7 +104,7 @@ class LocalFile(File):
         )
 
     def _forget(self) -> None:
-        """Drop what is kept of a file whose times have changed."""
+        """Drop what is cached of a file whose times have changed."""
 
     def _compare(self, status: os.stat_result, descriptor: int | None) -> None:
         """Raise unless the file still has its bytes. `chmod`, `rsync` and links change none."""
@@ -133,7 +133,7 @@ class LocalFile(File):
         return not is_fuse or os.stat(self.path).st_mtime_ns == status.st_mtime_ns
 
     def _sample(self, descriptor: int) -> int:
-        """A hash of a few bytes. The end of a checksummed file depends on all the others."""
+        """Hash a few parts of the file. For a checksummed file, its end is enough."""
         if self.size <= _WHOLE:
             return xxhash.xxh3_64_intdigest(os.pread(descriptor, self.size, 0))
         seen, last = self._listed.seen, self.size - _SAMPLE
@@ -143,7 +143,7 @@ class LocalFile(File):
 
 
 class _Rounds:
-    """When to ask about files unprompted: the kernel cannot report what another machine does."""
+    """The schedule of periodic checks, since inotify misses changes from other machines."""
 
     due = 0.0
     began = 0.0
@@ -152,7 +152,7 @@ class _Rounds:
 
 
 def begin_iteration() -> None:
-    """Ask about the first few files again: between epochs is when data is most often replaced."""
+    """Have the first few files checked again, since data is often replaced between epochs."""
     _Rounds.began, _Rounds.credit = time.monotonic(), _ASKED_AN_ITERATION
 
 

@@ -1,4 +1,4 @@
-"""What kind of file system a file lies on, and so how it is best read."""
+"""Finds the kind of file system that a file is on, which decides how it is read."""
 
 import contextlib
 import errno
@@ -45,7 +45,7 @@ class Mount:
 
 
 def mount_of(path: str, device: int, listing: str = "") -> Mount:
-    """The mount of a file. Each listing asks anew, as device numbers are used again."""
+    """Find a file's mount. It is cached for one listing only, as device numbers are reused."""
     known = _known(listing)
     if device not in known:
         kind, point = kind_of(path)
@@ -71,7 +71,7 @@ def kind_of(path: str) -> tuple[str, str]:
 
 
 def _is_direct(path: str) -> bool:
-    """FUSE tells it only by refusing a shared map."""
+    """Detect FUSE's `direct_io`, which shows only by refusing a shared map."""
     try:
         with open(path, "rb", buffering=0) as file:
             mmap.mmap(file.fileno(), 1, mmap.MAP_SHARED, mmap.PROT_READ).close()

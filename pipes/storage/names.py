@@ -25,7 +25,7 @@ _FILE = re.compile(r"""[^:=]*\.(tar|tgz|gz|bz2|xz|zstd?|jsonl?)['"]?|['"]?\w+://
 
 
 def is_url(location: str) -> bool:
-    """Whether `location` lies on remote storage."""
+    """Tell whether `location` is on remote storage."""
     return bool(_URL.match(location)) and not location.startswith("file://")
 
 
@@ -46,7 +46,7 @@ def origin_of(url: str) -> str:
 
 
 def redact(text: str) -> str:
-    """`text` as it may be shown: without logins, queries, or a command's other arguments."""
+    """Remove logins, queries and a command's secret arguments, so that `text` can be shown."""
     text = without_queries(text)
     return _redact_command(text) if text.startswith(COMMAND) else _LOGIN.sub("://", text)
 
@@ -59,7 +59,7 @@ def without_queries(text: str) -> str:
 def _redact_command(text: str) -> str:
     """Keep programs, subcommands, flags and the names of data. Any other word may be a secret."""
     words: list[str] = []
-    place = 0  # of the word in its command; far on, once a flag has come
+    place = 0  # the word's index in its command; a flag adds 3
     for word in _WORD.findall(text.removeprefix(COMMAND)):
         is_end, is_flag = word[0] in "|;&", word[0] == "-"
         plain = _FLAG if is_flag else _PROGRAM if is_end or not place else _SUBCOMMAND
@@ -80,7 +80,7 @@ def holds_secret(address: str) -> bool:
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The URL of the folder, which keeps any query, and the plain name inside it."""
+    """Split a URL into its folder's URL, which keeps any query, and the unquoted name."""
     base, mark, query = url.partition("?") if is_web(url) else (url, "", "")
     scheme, _, rest = base.partition("://")
     folder, _, name = rest.rpartition("/") if "/" in rest else (rest, "", "")
@@ -108,7 +108,7 @@ def local_path(location: str | os.PathLike[str]) -> str:
 
 
 def check_name(name: object, holder: str) -> str:
-    """Return `name`, which `holder` gave, if it stays inside the folder that it is joined to."""
+    """Check that `name`, which was read from `holder`, cannot escape its folder."""
     if isinstance(name, str) and len(name) < 1024 and not re.search("[\0-\x1f\ud800-\udfff]", name):
         parts = [part for part in re.split(r"[/\\]", name) if part != "."]
         if parts and not {"", ".."} & set(parts):

@@ -1,4 +1,4 @@
-"""Files that are read by position: a fault is then an error, and they take no addresses."""
+"""Local files that are read with `pread`. Unlike a map, that cannot crash on an I/O error."""
 
 import contextlib
 import io
@@ -35,7 +35,7 @@ _keys = itertools.count()
 
 
 class ReadFile(LocalFile):
-    """A file whose descriptor comes and goes, and of which a few ranges are held in memory."""
+    """A file that is read with `pread`. It reopens its descriptor and buffers ranges as needed."""
 
     def __init__(self, listed: Listed, mount: Mount, descriptor: Descriptor) -> None:
         super().__init__(listed, mount)
@@ -45,7 +45,7 @@ class ReadFile(LocalFile):
         weakref.finalize(self, _let_go, self._key, self._held).atexit = False
         self.examine(descriptor.number)
         descriptors.keep(self._key, descriptor)
-        # What is still to be read must not keep the file alive.
+        # Pending reads must not keep the file alive.
         self._fetch = partial(_fetch, weakref.proxy(self))
 
     def _read(self, offset: int, size: int) -> Bytes:
@@ -58,7 +58,7 @@ class ReadFile(LocalFile):
             return _fetch(self, offset, stop)
         try:
             parts = [run.result()[max(0, offset - run.start) : stop - run.start] for run in runs]
-        except DataError:  # the fault may lie in bytes that are not wanted
+        except DataError:  # the error may be in bytes that are not wanted
             return _fetch(self, offset, stop)
         data: Bytes = parts[0] if len(parts) == 1 else np.concatenate(parts)
         data.flags.writeable = False
@@ -135,7 +135,7 @@ class ReadFile(LocalFile):
 
 
 def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
-    """What is left of the buffers once `count` bytes, which do not fill them, have gone in."""
+    """Return the unfilled rest of the buffers, after a short read of `count` bytes."""
     full = 0
     while count >= len(buffers[full]):
         count, full = count - len(buffers[full]), full + 1
@@ -186,7 +186,7 @@ def read_rows(files: Mapping[int, File], file: Ints, offset: Ints, out: Bytes) -
 
 
 class Stream(io.FileIO):
-    """A file to read from front to back. Its faults name it, and a change of it is one."""
+    """A local file as a stream. Its errors name the file, and it raises if the file changes."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file.path)

@@ -18,7 +18,7 @@ T = TypeVar("T", str, bytes)
 
 _SALT = os.urandom(16)
 _pickled: dict[bytes, Any] = {}
-"""By handle, the values that were left out of pickles. Forked processes inherit them."""
+"""The secrets that were left out of pickles, by handle. Forked processes inherit them."""
 _sending = ContextVar("sending", default=False)
 
 

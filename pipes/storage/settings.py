@@ -25,7 +25,7 @@ class Settings:
     cache_bytes: int | None = None
     allow_commands: bool = False
     listing: str = ""
-    """Tells this listing from every other."""
+    """A unique id of this listing."""
     access: str = "auto"
     """How files in the file system are read: "map", "read", or as suits their mount."""
 

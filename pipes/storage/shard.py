@@ -138,7 +138,7 @@ def cache_bytes_of(shard: Shard) -> float:
 
 
 def held_bytes_of(shard: Shard) -> float:
-    """How much of `shard` can be read ahead, if each process must hold that by itself."""
+    """Return how many bytes of `shard` a process may read ahead into its own memory."""
     if not is_local(shard) or _mount(shard).takes_advice or wants_map(shard):
         return math.inf
     return HELD_BYTES
@@ -152,8 +152,8 @@ def wants_map(shard: Shard) -> bool:
 def open_file(shard: Shard, *, checksummed: bool = False, mapped: bool = True) -> File:
     """Open `shard` for reads by byte range.
 
-    With `checksummed`, the caller notices other bytes by itself once the `stamp` has changed.
-    Without `mapped`, no fault of the storage can be more than an error.
+    With `checksummed`, the caller verifies the bytes itself whenever the `stamp` changes. With
+    `mapped=False`, a storage fault raises an error and cannot crash the process.
     """
     if is_command(shard):
         raise UsageError(
@@ -186,7 +186,7 @@ def _mount(shard: Shard) -> Mount:
 
 
 def name_of(shard: Shard) -> str:
-    """The last part of the shard's path. That of a command is not for showing."""
+    """Return the last part of the shard's path. For a command, it may hold secrets."""
     if is_command(shard):  # checkpoints hold a hash of this text, so no argument is hidden
         return os.path.basename(without_queries(address_of(shard)))
     return split_url(shard.path)[1] if is_url(shard.path) else os.path.basename(shard.path)
@@ -201,8 +201,8 @@ def parent_of(shard: Shard) -> Shard:
 def sibling(shard: Shard, name: str, size: int | None = None) -> Shard | None:
     """The file `name`, relative to the folder of `shard`, or None if there is none.
 
-    A name that leads out of the folder is a DataError. Where a manifest gives the `size`, remote
-    storage takes its word and makes no request.
+    A name that leads out of the folder raises a DataError. If a manifest gives the `size`, no
+    remote request is made.
     """
     if is_command(shard):
         return None

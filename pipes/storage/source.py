@@ -16,7 +16,7 @@ from .spans import Spans
 
 
 class UnreadableError(DataError):
-    """The storage failed under a decoder. That is not one bad sample, so nothing skips it."""
+    """A read failed during decoding. That is not a bad sample, so `on_error` does not skip it."""
 
 
 class Source(FileStream):
@@ -52,7 +52,7 @@ class Source(FileStream):
 
     @classmethod
     def _of_span(cls, spans: Spans, index: int, read: Callable[[], list[Bytes]] | None) -> Source:
-        """One of `spans`, which their files verify as it is read. `read` gives all their bytes."""
+        """Make a source for span `index`. `read`, if given, returns the bytes of all spans."""
         files, number, start = spans.files, spans.file.item(index), spans.offset.item(index)
         source = cls._within(files[number], start, spans.size.item(index))
         if read:
@@ -100,13 +100,13 @@ class Source(FileStream):
             raise failure from error.__cause__
 
     def _raise_failure(self) -> None:
-        """C libraries turn an error in a read into an early end, or into an error of their own."""
+        """Raise the error of a failed read, which a C library may have hidden or replaced."""
         if self._failure:
             raise self._failure
 
 
 def as_source(value: Any) -> Any:
-    """`value` as a `Source` at its start, if it stands for bytes. Anything else stays as it is."""
+    """Wrap a value that stands for bytes in a `Source`. Return anything else as it is."""
     if isinstance(value, Source):
         value._position = 0
         return value

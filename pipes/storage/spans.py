@@ -17,7 +17,7 @@ from .reads import SMALL, ReadFile, read_rows
 from .shard import Shard, open_file
 
 _MAX_OPEN = 16_384  # a process may hold 65,530 maps, and a mapped file takes no descriptor
-_GAP = 4096  # cheaper to read than to pass over
+_GAP = 4096  # a gap this small is cheaper to read than to skip
 _FEW = 4
 _PROBES = 16
 
@@ -130,7 +130,7 @@ class Spans:
         return copy
 
     def _copier(self, opened: dict[int, File], width: int) -> Copy:
-        # The copy trusts its addresses, so every range is first held against its file's size.
+        # The copy trusts its addresses, so first check every range against its file's size.
         limits = self._of_file({number: file.size - width for number, file in opened.items()})
         if (outside := (self.offset < 0) | (self.offset > limits)).any():
             first = outside.argmax()
@@ -183,7 +183,7 @@ class Spans:
         return Spans(self.files, *np.divmod(start[first], stride), stop[last] - start[first])
 
     def _validate(self, *, request: bool) -> dict[int, File]:
-        """The files, checked. Without `request`, local bytes are left to go straight to a batch."""
+        """Open and verify the files. Without `request`, do not buffer the bytes of local ones."""
         opened = {number: self.files[number] for number in distinct(self.file)}
         check(opened.values())
         distant = [file for file in opened.values() if file.address is None]

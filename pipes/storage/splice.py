@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-_SINCE = [6, 5]  # before, a splice was a plain read
+_SINCE = [6, 5]  # before Linux 6.5, a splice was a plain read
 AVAILABLE = sys.platform == "linux" and (
     list(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= _SINCE
 )
@@ -20,7 +20,7 @@ _idle: list[tuple[int, int]] = []
 
 
 def spliced(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
-    """Read as much as a pipe holds at most, and return the count of bytes."""
+    """Read up to a pipe's capacity, and return the number of bytes."""
     try:
         ends = _idle.pop()
     except IndexError:

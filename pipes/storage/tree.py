@@ -36,7 +36,7 @@ class Tree:
         return f"{self.root}/{name}" if name else self.root
 
     def open(self, name: str) -> File | None:
-        """The file, or None if the storage says that there is none. Any doubt is an error."""
+        """Open a file. Return None only if the storage says that it does not exist."""
         if self._is_remote:
             if (found := self._remote.get(name)) is None:
                 found = self._remote.put(name, self._open_remote(name), _REMOTE_COST, None)

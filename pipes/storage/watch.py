@@ -1,8 +1,8 @@
-"""Learns from the kernel that a file has changed, so that no batch needs to ask about each file.
+"""Detects changed files with inotify, so that batches need not `stat` every file.
 
-Events are never taken from inotify's queue: its length counts them. So forked workers can share
-their parent's queue, of which a user may have only 128. A watch reports once, and is set again by
-whoever looks at its file next.
+Events are never read from inotify's queue; its length counts them. So forked workers can share
+their parent's queue, of which a user may have only 128. A watch fires once, and is set again by the
+next check of its file.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ _queue: _Queue | None = None
 
 
 def changes() -> int:
-    """A number that is different once any watched file has been changed from this machine."""
+    """Return a number that changes whenever this machine changes a watched file."""
     global _queue
     queue = _queue
     if queue is None or (length := queue.length()) > _LONGEST:
@@ -82,7 +82,7 @@ Mark = tuple[bytes, int, int]
 
 @functools.cache
 def _writes() -> tuple[bytes, _Queue]:
-    """A queue for writes alone. Its watches report once, so a write changes a file's number."""
+    """Make a queue for writes alone. A watch fires once, so a write changes its number."""
     return os.urandom(8), _Queue()
 
 

@@ -116,5 +116,5 @@ def _with_rank(stage: Node, part: Part | None) -> Node:
 
 
 def _without_padding(stage: Node) -> Node:
-    """Repeats and drops keep ranks in step while they train. A dataset must have neither."""
+    """Turn off a split's padding and dropping, which a written dataset must not have."""
     return replace(stage, remainder="keep", lanes=None) if isinstance(stage, SplitByRank) else stage

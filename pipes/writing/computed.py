@@ -46,7 +46,7 @@ def _batch_size(chain: Node) -> int:
 
 
 class ComputedSource(ChainSource):
-    """Is read in whole groups, and keeps its examples for the shards that hold them."""
+    """A source that is read in whole groups, and reuses its examples in their shards."""
 
     def __init__(self, chain: Node, epoch: int, identity: str) -> None:
         self.group = group_size(chain)
@@ -101,7 +101,7 @@ def check_finished(
     per_shard: int,
     examples: Mapping[int, Mapping[str, Any]],
 ) -> None:
-    """Raise unless the examples that lie in finished shards are about what those hold."""
+    """Raise unless the examples that are in finished shards are about what those hold."""
     ids = np.array([number for number in examples if number // per_shard in finished], np.int64)
     footers = {number: finished[number] for number in sorted({*(ids // per_shard).tolist()})}
     sizes = {transaction.marker.name(number): f.entry.size for number, f in footers.items()}

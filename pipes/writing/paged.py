@@ -74,7 +74,7 @@ def write_paged(
     """Write samples as `*.pages` shards and a manifest.
 
     The bytes do not depend on workers, parts or interruptions. After any failure, the same call
-    goes on from the finished shards.
+    continues from the finished shards.
 
     Args:
         samples: A pipe, a map-style dataset, an iterable of dicts, or a dict of arrays.
@@ -159,7 +159,7 @@ def write_paged(
 
 
 def _raise_unless_committed(transaction: Transaction, error: Exception) -> None:
-    """A write also fails when another writer of the same input ends first and cleans up."""
+    """Re-raise an error, unless another writer of the same input has finished the dataset."""
     if transaction.is_current() and not transaction.is_committed():
         if isinstance(error, OSError | DataError):
             error.add_note(
@@ -195,7 +195,7 @@ def _write_shards(
 
 
 class _Share:
-    """The pieces of this part's shards. Once they are used up, `shards` counts all parts'."""
+    """The pieces of this part's shards. Once they are used up, `shards` is the total count."""
 
     def __init__(self, pieces: Iterator[Piece], per_shard: int, mine: range) -> None:
         self.shards = 0

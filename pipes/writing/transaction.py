@@ -73,9 +73,9 @@ class Output:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers from the marker and the manifest for a moment, where a lock exists.
+        """Lock the marker and the manifest against other writers, if the storage has locks.
 
-        The kernel lets go of it when its holder dies.
+        The kernel releases the lock when its holder dies.
         """
         if self.folder.local is None:
             yield
@@ -230,7 +230,7 @@ class Transaction:
         folder.delete(UNFINISHED)
 
     def _remove_other_classes(self) -> None:
-        """The names of a dataset that is replaced must never stand beside the new labels."""
+        """Delete the class names of a replaced dataset, which would not match the new labels."""
         if self.output.classes() != self.classes:
             self.output.folder.delete(CLASSES)
 

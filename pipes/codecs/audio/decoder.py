@@ -30,7 +30,7 @@ _REACH = 128  # of the resampler's filter to each side, in samples of the lower 
 
 @dataclass(frozen=True, repr=False)
 class Audio(Decoder):
-    """Decodes a sound file, or the sound of a video, as float32 of (channels, samples).
+    """Decodes an audio file, or the audio of a video, as float32 of (channels, samples).
 
     Args:
         rate: Resample to this many samples a second. By default all files of a pipe must have

@@ -1,4 +1,4 @@
-"""Sound that only FFmpeg decodes, such as AAC, and the sound of videos."""
+"""Audio that only FFmpeg decodes, such as AAC, and the audio of videos."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ _LEAD_SECONDS = 1  # before a segment, in which the decoder settles
 
 
 class Track(Sound):
-    """The first stream of sound in a file. Unless it is an MP4, all of it is decoded at once."""
+    """The first stream of audio in a file. Unless it is an MP4, all of it is decoded at once."""
 
     def __init__(self, source: Source, max_samples: int) -> None:
         self._source, self._samples = source, None

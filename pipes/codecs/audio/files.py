@@ -1,4 +1,4 @@
-"""Opening a sound file with the reader that suits it."""
+"""Opening an audio file with the reader that suits it."""
 
 import contextlib
 from typing import Any
@@ -20,7 +20,7 @@ _MAX_FRAMES = 1 << 36  # as in FLAC
 
 
 def open_sound(value: Any, max_samples: int = MAX_SAMPLES) -> Sound:
-    """Read the header of a sound file, whose bytes tell its format."""
+    """Read the header of an audio file, whose bytes tell its format."""
     if not isinstance(source := open_media(value), Source):
         raise DataError(f"Audio decodes the bytes of a file, not {type(value).__name__}")
     try:

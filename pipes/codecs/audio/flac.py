@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from .sound import Sound, Stream, cut_short
 
 _SYNC = re.compile(rb"\xff[\xf8\xf9]").finditer
-_TAILS = (1 << 14, 1 << 17, 1 << 22)  # the last frame mostly lies in the first of these
+_TAILS = (1 << 14, 1 << 17, 1 << 22)  # the last frame is usually in the first of these
 _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8)))
 
 
@@ -29,7 +29,7 @@ class Flac(Sound):
 
 def _last(ends: list[int], block: int, is_whole: bool) -> int:
     """The length of a file that claims none, as those written to a pipe. 0 if it is not found."""
-    # Sound may look like a header, but hardly like the one that follows another.
+    # Audio may look like a header, but hardly like the one that follows another.
     for end, *earlier in (ends[n : n + 4] for n in range(len(ends))):
         if any(0 < end - other <= block for other in earlier):
             return end

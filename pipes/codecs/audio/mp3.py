@@ -1,7 +1,7 @@
 """MP3 files, whose frames are found here.
 
-libsndfile guesses the length of a file without a Xing tag and stops there, and its seek reads all
-that lies before. So it is given a small file of just the frames that a segment needs.
+libsndfile guesses the length of a file without a Xing tag and stops there, and its seek reads
+everything before the target. So it is given a small file of just the frames that a segment needs.
 """
 
 import functools
@@ -18,7 +18,7 @@ _RATES = {3: (44_100, 48_000, 32_000), 2: (22_050, 24_000, 16_000), 0: (11_025, 
 _MPEG1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MPEG2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _DELAY = 529  # samples by which every decoder lags
-_OVERLAP = 2  # frames whose sound reaches into the next
+_OVERLAP = 2  # frames whose audio reaches into the next
 _CYCLE = 8  # frames after which the decoder rounds in the same way again
 _PIECE = 1 << 16
 _PADDING = 4096
@@ -95,7 +95,10 @@ class Mp3(Sound):
         self.frames = self._count * self._samples - self._delay - max(0, padding - _DELAY)
 
     def _read_tag(self, tag: bytes) -> tuple[int, int]:
-        """Take in a Xing tag. Gives the samples of padding, and the file's size if it is sure."""
+        """Parse a Xing tag.
+
+        Return the samples of padding, and the file's size if that is certain.
+        """
         flags, at, fields = tag[3], 4, []
         for bit, width in enumerate((4, 4, 100, 4)):
             width *= flags >> bit & 1

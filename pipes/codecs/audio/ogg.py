@@ -38,7 +38,7 @@ class Ogg(Sound):
         self._last = _last_page(stream)
         if self._last.serial != first.serial:
             raise _several()
-        # The first page of sound tells at what time the file starts.
+        # The first page of audio tells at what time the file starts.
         opening = next((page for page in _walk(stream, 0) if page.granule > 0), self._last)
         super().__init__(stream)
         self._is_opus = codec == b"OpusHead"
@@ -80,7 +80,7 @@ def _several() -> DataError:
 
 
 def _vorbis_samples(stream: Stream, page: _Page) -> int:
-    """Count the samples of the first page of sound. Encoders give the long block mode 1."""
+    """Count the samples of the first page of audio. Encoders give the long block mode 1."""
     data, sizes = stream.at(page.offset, page.end - page.offset), stream.at(56, 1)[0]
     at, blocks, starts = _HEADER.size + data[26], [], not data[5] & 1
     for length in data[_HEADER.size : at]:

@@ -1,4 +1,4 @@
-"""A sound file as libsndfile reads it. Each format adds its own checks."""
+"""An audio file as libsndfile reads it. Each format adds its own checks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BLOCK = 1 << 17  # values that are decoded at once, and mixed while the process
 
 
 class UnsuitedError(Exception):
-    """The file may be sound, but only FFmpeg can tell."""
+    """The file may be valid, but only FFmpeg can tell."""
 
 
 class Stream:
@@ -76,11 +76,11 @@ def cut_short(cause: str) -> DataError:
 
 
 class Sound:
-    """An open file. It is read once."""
+    """An open audio file. It is read once."""
 
     magic: ClassVar[re.Pattern[bytes]]
     start_time: float | None = None
-    """Of the first sample, on the clock of a container that may also hold a video."""
+    """The time of the first sample, on the clock of a container that may also hold a video."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -89,14 +89,14 @@ class Sound:
         self.rate: int = self._file.samplerate
         self.channels: int = self._file.channels
         self.frames: int = self._file.frames
-        """The samples of one channel."""
+        """The number of samples in one channel."""
 
     def read(self, start: int, out: Samples) -> None:
         """Fill `out`, of (channels, samples), from sample `start` on. One row gets their mean."""
         self.read_on(start - self._seek(start) if start else 0, out)
 
     def _seek(self, sample: int) -> int:
-        """Go there if the codec can. Gives the sample that is next."""
+        """Seek if the codec can, and return the number of the next sample."""
         with self._errors():
             return int(self._file.seek(sample)) if self._file.can_seek() else 0
 
@@ -178,7 +178,7 @@ def sound_file() -> Any:
     base: Any = import_optional("soundfile", "audio", "Decoding audio").SoundFile
 
     class SoundFile(base):  # type: ignore[misc]
-        # The lock only guards the text of an error. A fork could leave it held for ever.
+        # The lock only guards the text of an error. A fork could leave it held forever.
         _sf_error_lock = contextlib.nullcontext()
         can_seek = base.seekable
 

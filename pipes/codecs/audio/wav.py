@@ -1,4 +1,4 @@
-"""WAV files. Plain samples are copied from where they lie, and libsndfile decodes the others."""
+"""WAV files. Plain samples are copied directly, and libsndfile decodes the others."""
 
 import re
 import struct
@@ -77,7 +77,7 @@ def _chunks(stream: Stream, order: str) -> tuple[bytes, int, int]:
 
 
 def _size_of_sound(stream: Stream, head: bytes, offset: int, size: int) -> int:
-    """Check the claimed `size` against the file's, and return the bytes of sound."""
+    """Check the claimed `size` against the file's, and return the bytes of audio."""
     available = stream.size - offset
     if head[12:16] == b"ds64":
         size = int.from_bytes(head[28:36], "little")

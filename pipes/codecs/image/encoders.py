@@ -44,7 +44,7 @@ class Jpeg:
     max_side: int | None = None
     _: KW_ONLY
     exif_transpose: bool = False
-    # An interrupted write goes on only with an encoder of the same repr.
+    # An interrupted write continues only with an encoder of the same repr.
     keep_metadata: bool = field(default=False, repr=False)
     max_pixels: int = field(default=MAX_PIXELS, repr=False)
 

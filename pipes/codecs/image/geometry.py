@@ -70,7 +70,7 @@ class Geometry(NamedTuple):
         return Box(top - self.top, left - self.left, height, width).of(resized)
 
     def nearest(self, image: Shape, stored: Shape) -> tuple[Ints, Ints]:
-        """Find the rows and columns of a map that lie under the centres of the visible ones.
+        """Find the rows and columns of a map that are under the centres of the visible ones.
 
         Args:
             image: The image's size.

@@ -1,4 +1,4 @@
-"""What an image operation is: random draws that become steps, and steps that change pixels."""
+"""The base of image operations, which turn random numbers into steps that change pixels."""
 
 import itertools
 import math

@@ -93,7 +93,7 @@ def aligned(group: Mapping[str, ImageDecoder], sample: Mapping[str, Any]) -> dic
     alike = {n: size for n, size in sizes.items() if has_proportions(size, sizes[names[0]])}
     crop, references = next(iter(group.values())), {}
     if alike and not isinstance(crop, FullImage):
-        # A box in the coarsest pixels lies on whole pixels of any multiple of that size.
+        # A box in the coarsest pixels is on whole pixels of any multiple of that size.
         size = min(alike.values()) if isinstance(crop, RandomResizedCrop) else sizes[names[0]]
         references = {name: size for name in alike if sizes[name] != size}
     return {

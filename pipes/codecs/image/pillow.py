@@ -73,7 +73,7 @@ def open_file(data: memoryview) -> Image.Image:
 
 def _without_metadata(data: memoryview) -> bytes | None:
     """Copy a PNG or an AVIF without the metadata that Pillow may refuse."""
-    if bytes(data[4:8]) == b"ftyp":  # AVIF. An item of an unknown type is passed over.
+    if bytes(data[4:8]) == b"ftyp":  # AVIF. An item of an unknown type is skipped.
         return data.tobytes().replace(b"Exif", b"none", 1)
     return png.without_metadata(data) if data[:8] == png.SIGNATURE else None
 

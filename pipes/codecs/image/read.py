@@ -31,7 +31,7 @@ class Paired:
 
     source: Any
     orientation: int
-    """In place of its own."""
+    """The orientation to use in place of the image's own."""
     reference: Shape | None
     """The size of the image whose crop it takes, if that is not its own size."""
 
@@ -125,7 +125,7 @@ def is_photo(source: Any) -> bool:
 
 
 def _from_jpeg(data: memoryview, max_pixels: int, mode: Mode) -> NDArray[Any]:
-    pixels = decode_whole(data, max_pixels)  # It also finds the damage that Pillow passes over.
+    pixels = decode_whole(data, max_pixels)  # It also finds the damage that Pillow skips.
     if mode != "keep":
         return _from_array(pixels, max_pixels, mode)
     if layout := layout_of(data):

@@ -85,7 +85,7 @@ class ResizingDecoder(ImageDecoder):
         """The layout of a JPEG of which only the crop needs decoding; None for other files."""
         if self.is_exact or self.mode == "keep" or self.interpolation == "nearest":
             return None
-        # A file that is cut short must fail even if the box lies above the cut.
+        # A file that is cut short must fail even if the box is above the cut.
         return layout_of(data) if data[-2:] == END else None
 
     def _from_whole(self, source: Any, key: int, out: Bytes | None) -> Bytes:

@@ -12,7 +12,7 @@ from ..image.limits import MAX_SIDE, check_size
 
 
 def fill_polygon(mask: Bytes, corners: NDArray[np.float64]) -> None:
-    """Set the pixels whose centres lie inside. OpenCV and Pillow would add the outline's too."""
+    """Set the pixels whose centres are inside. OpenCV and Pillow would add the outline's too."""
     (x0, y0), (x1, y1) = corners.T, np.roll(corners, -1, 0).T
     first, stop = np.ceil(np.sort([y0, y1], 0) - 0.5).clip(0, len(mask)).astype(int)
     counts = stop - first  # of the rows that each edge crosses

@@ -20,7 +20,7 @@ class Placement(NamedTuple):
 
     decoder: ImageDecoder
     size: Shape
-    """Of the upright image."""
+    """The size of the upright image."""
     geometry: Geometry
     orientation: int
     """How targets must be turned to be upright too."""

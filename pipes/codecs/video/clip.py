@@ -123,7 +123,7 @@ class Clip(Decoder):
         return track.nearest(start + offsets), start <= _end(track, 0.5) - offsets
 
     def _first_frame(self, track: Track, key: int, seconds: float) -> int:
-        """Choose a frame from which the whole clip fits, and `seconds` of sound too."""
+        """Choose a frame from which the whole clip fits, and `seconds` of audio too."""
         count, fitting = len(track), functools.partial(track.times.searchsorted, side="right")
         choices = count - self.step * (self.frames - 1)
         if self.rate is not None:  # The last frame is the nearest for half a frame more.

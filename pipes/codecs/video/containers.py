@@ -58,7 +58,7 @@ def container_of(source: Source) -> str:
 
 
 def _check_whole(source: Source, name: str | None) -> None:
-    """Refuse a cut, or damage between frames. FFmpeg passes over both without an error."""
+    """Refuse a cut, or damage between frames. FFmpeg skips both without an error."""
     if name == "mov" and [kind for kind, _, _ in top_boxes(source)][-1:] == [b"moof"]:
         raise DataError(CUT_SHORT)
     parse, at, end = {"matroska": matroska.element, "avi": _chunk}.get(name or ""), 0, source.size
@@ -85,7 +85,7 @@ def _damaged(at: int) -> DataError:
 
 
 def _chunk(head: bytes) -> tuple[int, int, int] | None:
-    """Read the sizes of an AVI chunk's header and content, and how many levels lie in it."""
+    """Read the sizes of an AVI chunk's header and content, and how many levels are in it."""
     size = int.from_bytes(head[4:8], "little")
     if head[:4] == b"RIFF" or (head[:4] == b"LIST" and head[8:12] in (b"movi", b"rec ")):
         size = 0 if size == 0xFFFFFFFF else size  # as FFmpeg writes to a pipe

@@ -4,7 +4,7 @@ import zlib
 
 from ...storage.source import Source
 
-# The segment, its clusters, and the other elements that may lie in or beside them (RFC 9559).
+# The segment, its clusters, and the other elements that may be in or beside them (RFC 9559).
 _ELEMENTS = {"18538067": 2, "1f43b675": 1} | dict.fromkeys(
     ["1a45dfa3", "114d9b74", "1549a966", "1654ae6b", "1c53bb6b", "1941a469", "1043a770", "1254c367",
      "e7", "5854", "a7", "ab", "a3", "a0", "af", "ec", "bf"], 0,
@@ -52,6 +52,6 @@ def _children(data: bytes, wanted: str) -> list[bytes]:
 
 
 def element(head: bytes) -> tuple[int, int, int] | None:
-    """Read the sizes of an element's header and content, and how many levels lie in it."""
+    """Read the sizes of an element's header and content, and how many levels are in it."""
     name, header, size = _header(head)
     return (header, size, _ELEMENTS[name]) if name in _ELEMENTS else None

@@ -125,7 +125,7 @@ def _packets(track: Boxes, movie_scale: int, file_size: int) -> Packets | None:
 
 
 def _offsets(track: Boxes, size: Ints) -> Ints:
-    """Find each packet's offset. They lie end to end in chunks, whose lengths are runs."""
+    """Find each packet's offset. Packets are consecutive within chunks, whose lengths are runs."""
     (chunks,) = _table(track[b"co64"], ">u8") if b"co64" in track else _table(track[b"stco"], ">u4")
     firsts, lengths, _ = _table(track[b"stsc"], ">u4", 3)
     lengths = _expanded(np.diff(firsts, append=len(chunks) + 1), lengths, len(chunks))

@@ -94,7 +94,7 @@ class Track:
     def decode(self, source: Source, numbers: Ints) -> Iterator[tuple[int, Any]]:
         """Yield each of the rising, distinct frames `numbers`, with its number."""
         packets, keys = self._order[numbers], self._keys_of(numbers)
-        # A run goes on until the next keyframe that is needed lies beyond what it has decoded.
+        # A run continues until the next keyframe that is needed is beyond what it has decoded.
         reach = np.maximum.accumulate(packets)
         starts = [0, *(np.flatnonzero(self._keys[keys[1:]] > reach[:-1] + 1) + 1).tolist()]
         with as_data_errors():
@@ -245,4 +245,4 @@ class _Recent:
 
 track_of = _Recent(Track)
 part_of = _Recent(lambda source, max_pixels, span: track_of(source, max_pixels).part(*span))
-"""Kept apart, so that short parts of more files than fit whole are not indexed again and again."""
+"""A separate cache, so that short parts of many files are not indexed again and again."""

@@ -33,7 +33,7 @@ from .scan import turn_of
 _X264 = (
     "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:ref=1:cabac=0:no-deblock=1:weightp=0:weightb=0"
 )
-_MP4 = {"fflags": "+bitexact", "strict": "experimental"}  # which allows any sound that it can hold
+_MP4 = {"fflags": "+bitexact", "strict": "experimental"}  # which allows any audio that it can hold
 _FULL_RANGE, _LIMITED_RANGE, _BT601 = 2, 1, 6
 
 
@@ -173,7 +173,7 @@ def _sound_writer(sound: Any, file: Any) -> Callable[[Any], list[Any]]:
 
 
 def _timed(stream: Any, sounds: dict[int, Any], rate: Fraction) -> Iterator[tuple[Any, int]]:
-    """The frames of a plain decode, with rising times. Sound is copied on the way."""
+    """The frames of a plain decode, with rising times. Audio is copied on the way."""
     latest, held = None, []
     has_times = stream.container.format.name != "avi"  # its packets have only those of decoding
     period = max(1, round(1 / (rate * _fraction(stream.time_base))))

@@ -1,4 +1,4 @@
-"""Columns whose batches land on a device, each read while the one before it is in use."""
+"""Columns whose batches are read onto a device, each while the one before it is in use."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class DeviceColumn(Column):
 
 
 class _Latest(threading.local):
-    """For each thread, since the one that reads ahead also plans, in an order of its own."""
+    """State for each thread, since the read-ahead thread plans in another order."""
 
     def __init__(self) -> None:
         self.take: Callable[[], _Take | None] = lambda: None
@@ -178,7 +178,7 @@ class OnDevice(Lazy):
         return self.column.read_batch(self.take, self.start, self.stop, len(self))
 
     def prefetch(self) -> bool:
-        # Direct reads pass the page cache by, so filling it would read their bytes twice.
+        # Direct reads bypass the page cache, so filling it would read their bytes twice.
         if self.column.reader.uses_page_cache or self.column.sample_bytes < _SMALL_BYTES:
             part = slice(self.start, self.stop)
             return self.column.source.take(self.take.ids[part], self.take.keys[part]).prefetch()

@@ -57,7 +57,7 @@ class SetUp(NamedTuple):
 
 
 def set_up() -> SetUp:
-    """Of the open driver. kvikio keeps its first answer: all zeros, if it was not yet open."""
+    """Query the open driver. kvikio caches its first answer, which may be all zeros."""
     library, found, nvme = _library(), _Properties(), c_uint()
     _check(library.cuFileDriverGetProperties(byref(found)))
     if hasattr(library, "cuFileDriverGetP2PFlags"):  # older versions have a bit of `status`
@@ -98,7 +98,7 @@ class DirectFile:
 
 
 def bind(device: torch.device) -> None:
-    """Make torch's context on `device` this thread's. torch does so only when it needs one."""
+    """Make torch's CUDA context on `device` current in this thread. torch does that lazily."""
     _check(libcuda().cuCtxSetCurrent(_context(device.index)), "CUDA")
 
 

@@ -60,7 +60,7 @@ def refuse_fork(owner: int) -> None:
 
 
 def obstacle() -> str | None:
-    """Why kvikio cannot be used here, if it cannot. This starts nothing."""
+    """Return why kvikio cannot be used here, if it cannot. This starts nothing."""
     try:
         _kvikio()
     except PipeError as error:
@@ -105,7 +105,7 @@ def _kvikio() -> Any:
 
 
 def start() -> Any:
-    """The kvikio module. From here on it cannot be used in a forked child."""
+    """Import and start kvikio. After this, a forked child cannot use it."""
     global _started_in
     kvikio = _kvikio()
     with _lock:
@@ -168,7 +168,7 @@ def _cufile_route(cufile_driver: Any) -> Route:
 
 @contextmanager
 def _keeping_stdin() -> Iterator[None]:
-    """cuFile may close descriptor 0 when it cannot open nvidia-fs's devices."""
+    """Protect descriptor 0, which cuFile may close when it cannot open nvidia-fs's devices."""
     saved = None
     with suppress(OSError):
         saved = os.dup(0)

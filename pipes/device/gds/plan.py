@@ -1,4 +1,4 @@
-"""Which aligned reads a batch needs, and where its rows then lie in the buffer."""
+"""Plans the aligned reads that a batch needs, and the offsets of its rows in the buffer."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class Reader:
         return started(self._target)
 
     def announce(self, path: str) -> None:
-        """Say now if kvikio is out of reach."""
+        """Warn or raise now if kvikio is unavailable."""
         if self._obstacle:
             self.admit(Route("host", self._obstacle), path)
             warnings.warn(f"reading through host memory: {self._obstacle}", stacklevel=4)
@@ -93,7 +93,7 @@ class Reader:
         return functools.partial(self._deliver, self._finisher.submit(self._finish, issued, values))
 
     def _issue(self, values: Lazy, device: torch.device) -> Transfer | Route:
-        """The reads in flight, or why the host is to read."""
+        """Start the reads, or return the reason why the host must read."""
         if not isinstance(values, Arrays):
             return STRIDED
         spans = values.spans

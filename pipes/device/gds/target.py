@@ -35,7 +35,7 @@ def import_cupy() -> Any:
 
 
 def hand_over(tensor: torch.Tensor, output: str) -> Any:
-    """Give `tensor` away. Its memory is not reused while the caller's stream needs it."""
+    """Return `tensor` as the chosen library's array, safe to use on the caller's stream."""
     if not tensor.is_cuda:
         return tensor
     device = tensor.device

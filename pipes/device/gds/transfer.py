@@ -132,7 +132,7 @@ class Transfer:
 
 
 def _cuts(address: int, size: int) -> list[int]:
-    """Where to cut a read to `address`: into aligned pieces of about one size, with no tail."""
+    """Cut a read to `address` into aligned pieces of about equal size."""
     if driver.has_expandable_segments():  # cuFile is told of one mapping only
         return [0, *range(-address % _SEGMENT or _SEGMENT, size, _SEGMENT), size]
     blocks, count = -(-size // ALIGN), -(-size // _PIECE)

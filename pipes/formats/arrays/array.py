@@ -57,7 +57,7 @@ class ChunkStore(ABC):
         """A key that changes whenever the chunk may have."""
 
     def glimpse(self, coords: Shape) -> bytes:
-        """A few stored bytes, by which a checkpoint tells this data from other."""
+        """Return a few stored bytes, by which a checkpoint identifies the data."""
         return b""
 
     def shard_of(self, coords: Shape) -> Shard:

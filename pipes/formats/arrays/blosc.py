@@ -1,4 +1,4 @@
-"""Decoding only the blocks of a Blosc chunk that lie under a box.
+"""Decoding only the blocks of a Blosc chunk that are under a box.
 
 A chunk is a header, the offset of each block, and the blocks, which are compressed one by one. So
 some blocks can be put behind a new header and table, and decoded by the library in one call.
@@ -145,7 +145,7 @@ def checked_header(head: Bytes, size: int, nbytes: int | None) -> tuple[bytes, i
 
 
 def decode(frame: Bytes, most: int) -> Bytes:
-    """A whole frame with a sound header, which holds at most this many bytes."""
+    """Decode a whole frame whose header is valid, to at most this many bytes."""
     imagecodecs = import_optional("imagecodecs", "volumes", "Blosc")
     data: Bytes = imagecodecs.blosc_decode(frame, numthreads=1, out=np.empty(most, np.uint8))
     return data

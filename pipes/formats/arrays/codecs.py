@@ -99,7 +99,7 @@ def read_box(
 def _read_shuffled(
     chunk: Chunk, nbytes: int, offset: int, strides: Sequence[int], dtype: np.dtype[Any], out: Array
 ) -> None:
-    """A shuffled chunk is an array of bytes, with a first axis for the byte of a value."""
+    """Read a box of a byte-shuffled chunk, as an array whose first axis is the byte of a value."""
     width = dtype.itemsize
     planes = np.empty((width, *out.shape), np.uint8)
     steps = [nbytes // width, *(stride // width for stride in strides)]

@@ -1,4 +1,4 @@
-"""One field whose samples lie in chunked arrays."""
+"""One field whose samples are in chunked arrays."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class ChunkedBoxes(Boxes):
 
 
 def _unpack_ahead(parts: Iterator[Part], room: int) -> bool:
-    """Decode the first chunks that nobody else is decoding. True if all were at hand already."""
+    """Decode the first chunks that nobody else is decoding. True if all were available already."""
     wanted, room = list[tuple[CachedStore, Shape]](), room // _AHEAD_SHARE
     for array, coords in dict.fromkeys((part.array, part.coords) for part in parts):
         if isinstance(array.store, CachedStore) and not array.store.is_mapped(coords) and room > 0:

@@ -61,14 +61,14 @@ def open_tiff(
 
 @contextlib.contextmanager
 def _opened(shard: Shard) -> Iterator[Any]:
-    """Other files that OME's metadata names are not opened."""
+    """Open a TIFF, but not the other files that its OME metadata names."""
     tifffile = import_optional("tifffile", "volumes", shard.path)
     with shard.open() as stream, tifffile.TiffFile(stream, name="", _multifile=False) as tiff:
         yield tiff
 
 
 def _check_whole(tiff: Any, file: File) -> None:
-    """tifffile would give the pages that are left of a cut file."""
+    """Raise for a truncated file, of which tifffile would return the remaining pages."""
     link, size = tiff.pages.next_page_offset, tiff.tiff.offsetsize
     if link is None or link + size > file.size or file.read(link, size).any():
         raise ValueError("it is cut short: its last page names another")

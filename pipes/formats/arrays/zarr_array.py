@@ -1,4 +1,4 @@
-"""The metadata of a Zarr 2 or 3 array, and where its chunks lie.
+"""Reads the metadata of a Zarr 2 or 3 array, and locates its chunks.
 
 The metadata is plain JSON. The zarr package would take a second to import, and would build any
 codec that the file names.
@@ -62,12 +62,15 @@ class Store(Tree):
         return self.document(path, ".zattrs") or {}
 
     def metadata(self, path: str) -> Json | None:
-        """That of the array at `path`, if there is one."""
+        """Return the metadata of the array at `path`, if there is one."""
         found = self.document(path, "zarr.json" if self.is_v3 else ".zarray")
         return found if found and found.get("node_type", "array") == "array" else None
 
     def array(self, path: str, metadata: Json, attributes: Json | None = None) -> ChunkedArray:
-        """With `attributes`, packed and missing values become floats as in xarray."""
+        """Open an array.
+
+        With `attributes`, packed and missing values become floats, as in xarray.
+        """
         with describing(self.path(path)):
             layout = (_v3 if self.is_v3 else _v2)(metadata)
             dtype, shape, store = (
@@ -85,7 +88,7 @@ class Store(Tree):
 
 
 def _with_fill_value(attributes: Json, metadata: Json, layout: _Layout) -> Json:
-    """xarray keeps `_FillValue` as the fill value in Zarr 2, and in base64 in Zarr 3."""
+    """Add `_FillValue`, which xarray keeps as the fill value in Zarr 2, and in base64 in Zarr 3."""
     fill = attributes.get("_FillValue")
     if isinstance(fill, str) and layout.dtype.kind == "f":
         fill = struct.unpack("<d", base64.b64decode(fill))

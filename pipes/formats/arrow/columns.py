@@ -101,7 +101,7 @@ class Values(Table):
         return chain.from_iterable(self._many_at_once(name, ids))
 
     def _many_at_once(self, name: str, ids: Ints) -> Iterator[Iterable[Any]]:
-        """Let pyarrow make the values of all rows that lie in one piece."""
+        """Let pyarrow make the values of all rows that are in one piece."""
         start, step = 0, _FEW_ROWS
         while len(some := ids[start : start + step]):
             start += step
@@ -354,7 +354,7 @@ class Numbers(_Addressed):
         return batches
 
     def _gather(self, names: Sequence[str], ids: Ints) -> list[Any]:
-        """A tensor for each field, or None if these samples lie among nulls."""
+        """A tensor for each field, or None if these samples are among nulls."""
         opened, addresses, part, row = self._locate(ids)
         bases = addresses[[self._order[name] for name in names]]
         whole = bases.min(axis=1) > 0

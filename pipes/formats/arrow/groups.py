@@ -85,7 +85,7 @@ class TableFiles(Files, ABC):
 
 
 class Group(MemoryFile):
-    """Some columns of a group of rows, each in pieces, with the memory that they lie in."""
+    """Some columns of a group of rows, each in pieces, with the memory that holds them."""
 
     def __init__(self, path: str, data: Bytes | bytes, columns: dict[str, pa.ChunkedArray]) -> None:
         super().__init__(path, data)
@@ -125,7 +125,7 @@ class Groups(Protocol):
         """The file that a group is from."""
 
     def read_ahead(self, ids: Ints) -> bool:
-        """Start to load the groups of these samples. True if they were at hand."""
+        """Start to load the groups of these samples. True if they were available."""
 
 
 class Unpacking(Chunks):
@@ -214,7 +214,7 @@ class Unpacked(Unpacking):
             batch = pa.record_batch(arrays, [self._name])
             writer = writer or pa.ipc.new_stream(out, batch.schema)
             writer.write_batch(batch)
-        assert writer is not None  # no sample lies in an empty group
+        assert writer is not None  # no sample is in an empty group
         writer.close()
 
     def as_file(self, path: str, data: Bytes) -> Group:

@@ -83,7 +83,7 @@ def _has_nulls(batch: pa.RecordBatch, name: str) -> bool:
 
 
 def _checked(batch: pa.RecordBatch, name: str) -> pa.Array:
-    """A column whose offsets are sound, as pyarrow trusts them. Text is checked when it is read."""
+    """Validate a column's offsets, which pyarrow trusts. Text is checked when it is read."""
     array = batch.column(name)
     array.validate()
     as_bytes = _AS_BYTES.get(str(array.type))
@@ -94,7 +94,7 @@ def _checked(batch: pa.RecordBatch, name: str) -> pa.Array:
 
 
 class Mapped:
-    """Record batches that are read where they lie."""
+    """Record batches that are read in place."""
 
     cache_bytes = math.inf
 

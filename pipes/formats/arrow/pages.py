@@ -1,4 +1,4 @@
-"""Where the values of a plain, uncompressed Parquet column of bytes lie in its file.
+"""Locates the values of a plain, uncompressed Parquet column of bytes in its file.
 
 This only spares a copy. Whatever it does not understand, damage included, is left to pyarrow.
 """

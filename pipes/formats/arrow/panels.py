@@ -1,4 +1,4 @@
-"""Columns of single numbers, unpacked so that those of a row lie side by side.
+"""Columns of single numbers, unpacked so that those of a row are side by side.
 
 A shuffled batch then costs a cache miss for every 64 bytes of a row, and not for every value.
 """

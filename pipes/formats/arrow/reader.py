@@ -93,7 +93,7 @@ def dataset_of(
         columns = _columns(types, specs, partial(Mapped, files))
     else:
         columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
-    # Also for mapped files, since the order must not depend on where the files lie.
+    # Also for mapped files, since the order must not depend on where the files are.
     blocks = starts_of([count for footer in files.footers for count in footer.counts])
     for name, values in partitions.items():
         if name not in columns:
@@ -201,7 +201,7 @@ def read_footers(
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
 
-    asks = any(s._version is None and not is_local(s) for s in shards)  # else stamps are at hand
+    asks = any(s._version is None and not is_local(s) for s in shards)  # else stamps are available
     stamps = ordered_map(lambda file: file.stamp, files, REMOTE_THREADS * asks)
     mapped = all(file.address for file in files)  # only then is it seen whether they are plain
     choices = repr([format.name, variant, mapped, fields and sorted(fields)])
@@ -219,7 +219,7 @@ def _common_columns(
     declared: Mapping[str, Feature],
     named: Sequence[str],
 ) -> dict[str, CommonColumn]:
-    """Unify the files' schemas in the columns that are read. Empty files have no say.
+    """Unify the files' schemas in the columns that are read. Empty files are ignored.
 
     The columns that options have `named` must exist too.
     """

@@ -31,7 +31,7 @@ def is_image_file(path: str) -> bool:
         return True
     if _EXTENSION.fullmatch(extension):
         return False
-    if not os.path.isfile(path):  # opening a named pipe would wait for ever
+    if not os.path.isfile(path):  # opening a named pipe would wait forever
         return False
     try:
         with Image.open(path, formats=_SNIFFED):

@@ -76,7 +76,7 @@ class _Cast(Column):
 
 
 def with_torch_dtype(column: Column) -> Column:
-    """LeRobot makes tensors of Python's numbers, so they are float32, int64 or bool."""
+    """Cast a column as LeRobot does: to float32, int64 or bool."""
     spec = column.spec
     wanted = spec.dtype is not None and {"f": np.float32, "i": np.int64, "u": np.int64}.get(
         spec.dtype.kind

@@ -64,7 +64,7 @@ def encoding_named(text: str) -> Fixed | Variable | None:
 
 
 def value_type(text: str) -> object:
-    """The same for encodings whose values are alike, apart from the type of their numbers."""
+    """Return a key that is equal for encodings that differ only in the type of their numbers."""
     if isinstance(encoding := encoding_named(text), Fixed):
         return encoding.shape
     name = text.partition(":")[0]

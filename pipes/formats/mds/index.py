@@ -16,7 +16,7 @@ INDEX = "index.json"
 _MAX_INDEX_BYTES = 1 << 30  # about a million shards
 _MAX_COLUMNS = 4096
 _MAX_SHARD_BYTES = 1 << 32  # offsets have 32 bits
-_MAX_DEPTH = 4  # how many folders above a shard its index may lie
+_MAX_DEPTH = 4  # how many folders above a shard its index may be
 
 Columns = tuple[tuple[str, str, int | None], ...]
 """The name, encoding and fixed size of each column."""

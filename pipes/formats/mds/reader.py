@@ -40,7 +40,7 @@ def open_mds(
         if form is entry.packed:
             check_packing(shard, entry)
     files, starts = _ShardFiles(shards, listed), starts_of([entry.samples for entry in entries])
-    # The first shard of each set of columns. An empty shard has no say.
+    # The first shard of each set of columns. Empty shards are ignored.
     firsts: dict[Columns, int] = {}
     for number, entry in enumerate(entries):
         if entry.samples or not starts[-1]:

@@ -1,4 +1,4 @@
-"""Where the arrays of one npy, npz or headerless file lie."""
+"""Locates the arrays in one npy, npz or headerless file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the arrays of a paged field lie, for reading patches of them."""
+"""Locates the arrays of a paged field, for reading patches of them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .schema import DTYPES
 
 
 def boxes_of(column: Column) -> StridedBoxes | None:
-    """None for a field that holds no arrays."""
+    """Return the boxes of a column, or None if it holds no arrays."""
     locator: Locator = vars(column)["locate"]
     field = locator.field
     if field.type not in ("fixed", "ragged"):

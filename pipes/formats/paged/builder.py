@@ -164,7 +164,7 @@ def build_shard(path: Path, schema: Schema, blocks: Iterable[Block], largest: in
                 column.add(values, count)
             count += block.count
             first, last = first or block.digest(), block.digest(last=True)
-        # Indexes lie together, next to the checksums: a remote reader wants all those first.
+        # Indexes are stored together, next to the checksums: a remote reader needs those first.
         data = [
             (ALIGN, c.size) if isinstance(c.data, _Body) else body.append(c.data) for c in columns
         ]

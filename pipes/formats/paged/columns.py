@@ -1,4 +1,4 @@
-"""The columns of a paged dataset: where each value lies, how long it is, and where it changes."""
+"""The columns of a paged dataset: where each value is, how long it is, and where it changes."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ def seal(role: str, content: dict[str, Any]) -> bytes:
 
 @contextmanager
 def unsealed(role: str, data: bytes, path: str, fix: str) -> Iterator[dict[str, Any]]:
-    """The content of a sealed document. If it does not suit the `with` block, a DataError."""
+    """Yield the content of a sealed document. Errors in the block become a DataError."""
     try:
         checksum = xxhash.xxh3_64_intdigest(memoryview(data)[_FIRST_BYTES:])
         require(data[:_FIRST_BYTES] == _FIRST_LINE % checksum, "its checksum does not match")

@@ -15,7 +15,7 @@ from .shard import RESTORE, Entry
 
 MANIFEST = "paged-manifest.json"
 UNFINISHED = "paged-unfinished.json"
-"""Stands in a folder from the start of a write to its end."""
+"""Exists in a folder from the start of a write to its end."""
 MAX_MANIFEST = 256 << 20
 SHARD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udfff]{0,200}\.pages")
 _REBUILD = "Rebuild it from the shards with `shardpipes repair`."

@@ -92,7 +92,7 @@ class _Numbers(Table):
         return self._spans(names, ids).prefetch()
 
     def _spans(self, names: Sequence[str], ids: Ints) -> Spans:
-        """Few ranges that lie on the very pages that these values lie on."""
+        """Make a few ranges that cover the same pages as these values."""
         shard, row = place(self._starts, np.sort(ids))
         first = np.flatnonzero(np.diff(shard, prepend=-1) | (np.diff(row, prepend=0) > self._gap))
         count = np.append(row[first[1:] - 1], row[-1:]) + 1 - row[first]

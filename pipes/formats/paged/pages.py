@@ -26,7 +26,7 @@ _TAIL_BYTES = 96 << 10  # the trailer, the footer and all checksums of a shard o
 
 @functools.cache
 def _verified() -> Ints:
-    """The tags of pages found good, each in the slot that its low bits name.
+    """Return the hash table of the tags of verified pages, indexed by their low bits.
 
     The memory is shared, so what one forked worker verifies serves the others and later epochs.
     It needs no lock: a tag is one word, and losing one only means hashing a page again.
@@ -164,7 +164,7 @@ class PagedFiles(Files):
         return Spans(self, *map(np.concatenate, zip(*parts, strict=True)))
 
     def _hash(self, spans: Spans) -> None:
-        if spans.size.item(spans.size.argmin()) <= 0:  # an empty value lies on no page
+        if spans.size.item(spans.size.argmin()) <= 0:  # an empty value is on no page
             self.verify(spans[np.flatnonzero(spans.size > 0)])
             return
         self.request(spans)
@@ -202,7 +202,7 @@ def damaged_pages(file: File, body: int, size: int, pages: Sequence[int]) -> Ite
 
 
 def _still_damaged(file: File, body: int, size: int, page: int) -> list[int]:
-    """The page, unless it was only damaged on its way here."""
+    """Fetch a bad page again, and return it if it is still damaged."""
     ranges = (page * size, min(page * size + size, body)), (body + 8 * page, body + 8 * page + 8)
 
     def compare() -> None:

@@ -17,7 +17,7 @@ _MEMBER = re.compile(
 
 
 def is_dali(index: File) -> bool:
-    """Other tools name their files .idx too, and older versions lack the members' names."""
+    """Tell whether a .idx file is DALI's, in a version that has the members' names."""
     return index.read(0, min(index.size, 4)).tobytes() == b"v1.2"
 
 

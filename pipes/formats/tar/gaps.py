@@ -15,7 +15,7 @@ _LOCAL_GAPS, _REMOTE_GAPS = 4096, 16  # how many are read in one tar
 
 
 def unlisted(tar: File, index: File, summary: Summary) -> LeftOut:
-    """Look at the headers that lie between the listed members, and after the last."""
+    """Look at the headers that are between the listed members, and after the last."""
     cells = cells_of(index, summary, *summary.fields[1:])
     cells = np.sort(cells[cells["size"] >= 0], order="offset")
     starts = np.append(0, cells["offset"] - (-cells["size"] // BLOCK) * BLOCK)

@@ -59,7 +59,7 @@ class Summary:
 
 
 def checks_of(cells: NDArray[Any], numbers: Ints) -> NDArray[np.uint32]:
-    """Each cell has a checksum of its own, so that an index never needs to be read whole."""
+    """Compute each cell's checksum. With one per cell, an index need never be read whole."""
     state = scramble(numbers, 1)
     for part in ("offset", "size", "seal"):
         state = scramble(state ^ cells[part].astype(np.uint64), 1)
@@ -93,7 +93,7 @@ def build(
     named = sample_members(found, dotted_keys, targets.get, left_out)
     names, body, samples, end = _tabulate(named, path)
     identity = xxhash.xxh3_64_intdigest(names + body, content or 0)
-    if targets:  # version 1 passed over links, and checkpoints hold its identity
+    if targets:  # version 1 skipped links, and checkpoints hold its identity
         with contextlib.suppress(DataError):
             files = sample_members(found, dotted_keys, lambda _: None, LeftOut())
             identity = xxhash.xxh3_64_intdigest(b"".join(_tabulate(files, path)[:2]), content or 0)

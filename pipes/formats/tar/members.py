@@ -85,7 +85,7 @@ def padded(size: int) -> int:
 
 
 def members(read: Read, path: str, at: int = 0) -> Iterator[Member]:
-    """All but folders, from the header at `at` on. It ends only at a sound end of the archive."""
+    """Yield all members but folders, from the header at `at`. Raise unless the end is valid."""
     extended: dict[bytes, bytes] = {}
     extended_bytes = 0
     while (header := read(at, BLOCK)) != _ZEROS:

@@ -18,7 +18,7 @@ from .members import BLOCK, Member, cut_short, is_header, members
 from .names import KEY, MAX_FIELDS, DottedKeys, check_new_field, sample_members
 
 _MAX_SAMPLE_BYTES = 2 << 30
-_PIECE = 4 << 20  # a header's word for a size is never trusted with more memory than this
+_PIECE = 4 << 20  # limits the memory that a header's claimed size can take
 _REMEMBERED_KEYS = 1 << 18
 
 

@@ -1,4 +1,4 @@
-"""Where the documents of flat token files lie, by a token that starts or ends each."""
+"""Locates the documents of flat token files, by a token that starts or ends each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the documents of Megatron's `.bin` files lie, by their `.idx` files.
+"""Locates the documents of Megatron's `.bin` files, by their `.idx` files.
 
 An index is a header and three arrays: each sequence's length in tokens (int32) and offset in bytes
 (int64), and the sequence with which each document starts, followed by the count of all (int64).

@@ -1,7 +1,7 @@
 """One entry of the cache: its bytes, a checksum for each 256 KiB of them, and a trailer.
 
-The trailer holds the count of bytes, and a checksum of that count and the other checksums. All
-are little-endian u64. So a cut or damaged entry is noticed, and nobody has to wait for the disk.
+The trailer holds the number of bytes, and a checksum of that number and the other checksums. All
+are little-endian u64. So a truncated or damaged entry is detected, and no write needs `fsync`.
 """
 
 from __future__ import annotations
@@ -36,15 +36,15 @@ _MOST_IN_MEMORY = 1 << 30
 _SLOTS = 1 << 20
 
 _sound = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("Q")
-"""The tags of parts found good, each in the slot that its low bits name. Forks share it."""
+"""A hash table of the tags of verified parts, indexed by their low bits. Forks share it."""
 
 
 class TooLargeError(DataError):
-    """An entry has passed the size that its maker allowed."""
+    """An entry is larger than its caller's limit."""
 
 
 class Entry:
-    """Bytes from the cache, which stay as they are for as long as they are in use."""
+    """The bytes of a cache entry. They do not change while they are in use."""
 
     def __init__(self, data: memoryview, checksums: bytes = b"", tag: int | None = None) -> None:
         self.data, self._checksums, self._tag = data, checksums, tag
@@ -77,7 +77,7 @@ def _seal(key: int, checksums: bytes, size: int) -> int:
 
 
 def read(space: Space, key: int) -> Entry | None:
-    """The stored entry, unless it is absent, unreadable, or of the wrong length."""
+    """Open an entry. Return None if it is missing, unreadable, or of the wrong length."""
     try:
         with open(space.path(key, "made"), "rb", buffering=0) as file:
             return _opened(space, key, file.fileno())
@@ -94,7 +94,7 @@ def _opened(space: Space, key: int, descriptor: int) -> Entry | None:
         return None
     if _seal(key, checksums := os.pread(descriptor, end - size, size), size) != seal:
         return None
-    with contextlib.suppress(OSError):  # eviction goes by the first; the second tells of damage
+    with contextlib.suppress(OSError):  # atime is for eviction; mtime reveals later writes
         os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
     if size <= _COPIED:
         data = memoryview(os.pread(descriptor, size, 0))
@@ -121,9 +121,9 @@ def _map(descriptor: int, size: int) -> memoryview:
 
 
 def write(space: Space, key: int, make: Make, most: float) -> Entry:
-    """Store what `make` writes, whole or not at all. What finds no room is kept in memory."""
+    """Store what `make` writes, atomically. If the cache has no room, keep it in memory."""
     stored = space.path(key, "made")
-    # A name of its own keeps it whole where another machine's locks are not ours.
+    # Use a unique name, since locks may not work between machines.
     path = f"{os.path.dirname(stored)}/{uuid.uuid4().hex}.part"
     with contextlib.ExitStack() as stack:
         descriptor = None
@@ -147,7 +147,7 @@ def write(space: Space, key: int, make: Make, most: float) -> Entry:
 
 
 class _Writer(io.RawIOBase):
-    """Takes room in the cache before each write, and goes on in memory once there is none."""
+    """Reserves cache space before each write, and continues in memory once there is none."""
 
     def __init__(self, space: Space, descriptor: int | None, most: float) -> None:
         self._space, self._descriptor, self._most = space, descriptor, most

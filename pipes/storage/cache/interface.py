@@ -1,4 +1,4 @@
-"""Finding a cache, and getting an entry from it or else making it."""
+"""Opens the cache, and gets or creates its entries."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .space import Space, is_full, warn_full
 
 
 def key_of(*parts: int | str) -> int:
-    """A 128-bit key. Entries are named by keys alone, so no name can lead out of the cache."""
+    """Hash into a 128-bit key. Files are named by keys alone, so no name can escape the cache."""
     return xxhash.xxh3_128_intdigest(ascii(parts).encode())
 
 
@@ -39,7 +39,7 @@ class Cache(Space):
         return self.limit or MEMORY_BYTES
 
     def room_to_map(self, found: Entry) -> int | None:
-        """For `Maps.put`. A process leaves half of the cache for the others to evict."""
+        """Return the `room` for `Maps.put`. A process maps at most half of the cache."""
         return self.limit // 2 if found.on_disk else None
 
     def get(
@@ -51,7 +51,7 @@ class Cache(Space):
         wait: bool = True,
         most: float = math.inf,
     ) -> Entry:
-        """The bytes that `make` writes. One process of the machine makes them while others wait.
+        """Get an entry, or create it with `make`. One process creates it while the others wait.
 
         Args:
             key: Changes with all that decides the bytes, and with their layout.
@@ -71,9 +71,9 @@ class Cache(Space):
                 raise
             except OSError:  # the disk is full, or has become read-only
                 pass
-            if (found := entry.read(self, key)) and accept(found):  # the last holder made it
+            if (found := entry.read(self, key)) and accept(found):  # another process made it
                 return found
-            del found  # or it would keep its room
+            del found  # or it could not be evicted
             return entry.write(self, key, make, most)
 
     def note(
@@ -91,14 +91,14 @@ class Cache(Space):
         return json.loads(bytes(found.data))
 
     def discard(self, key: int) -> None:
-        """Have an entry made again, because what came from it proved bad."""
+        """Delete an entry whose content turned out to be bad, so that it is created again."""
         if self.limit:
             self.remove(self.path(key, "made"))
 
 
 @functools.lru_cache(64)
 def open_cache(directory: str | None, limit: int | None) -> Cache:
-    """The cache in `directory`. By default it may take half of the room that its disk has left."""
+    """Open the cache in `directory`. By default it may use half of the disk's free space."""
     default = os.path.join(tempfile.gettempdir(), f"shardpipes-cache-{os.getuid()}")
     root = os.path.join(directory or default, f"shardpipes-v2-{os.getuid()}")
     try:

@@ -16,7 +16,7 @@ _WHOLE_FILE = struct.Struct("hh28x")  # a `struct flock` of some type, with all 
 
 @contextlib.contextmanager
 def locked(path: str, *, wait: bool = True, shared: bool = False) -> Iterator[int]:
-    """Open or create `path`, locked against every thread and process, and against eviction.
+    """Open or create `path`, and lock it against other threads, processes and eviction.
 
     Without `wait`, a lock that is taken raises BlockingIOError. Several may hold a `shared` one.
     """
@@ -53,7 +53,7 @@ def lock(descriptor: int, operation: int) -> None:
 
 
 def _is_at(descriptor: int, path: str) -> bool:
-    """False if the file's last holder has moved or deleted it."""
+    """Tell whether `path` is still this file. The lock's last holder may have deleted it."""
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:
@@ -81,5 +81,5 @@ def is_held(root: str, descriptor: int) -> bool:
 
 @functools.lru_cache(64)
 def _can_hold(root: str) -> bool:
-    """On a network mount both kinds of lock are one, so a reader would keep writers out."""
+    """Tell whether `hold` is usable. On a network mount, its lock would block writers."""
     return hasattr(fcntl, "F_OFD_SETLK") and Mount(*kind_of(root), direct=False).is_disk

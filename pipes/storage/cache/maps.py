@@ -1,4 +1,4 @@
-"""What this process keeps mapped of the cache, under one budget for all who read from it."""
+"""Limits how much of the cache this process keeps mapped, with one budget for all readers."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from ...memory.memory_map import address_limit
 V = TypeVar("V")
 
 MEMORY_BYTES = 512 << 20
-"""The room of each process for entries that are not on the disk."""
+"""How many bytes a process may keep of entries that did not fit on the disk."""
 _MOST = 16_384  # a quarter of the maps that a process may hold
-_LOW_WATER = 0.75  # letting go in bulk pays for the sorting
-_TRIFLE = 1 / 64  # so little of the budget is not worth letting go when idle
+_LOW_WATER = 0.75  # dropping many at once is worth the sorting
+_TRIFLE = 1 / 64  # idle values below this share of the budget are kept
 _IDLE_SECONDS = 10.0
 _ADDRESS_SHARE = 3  # of what `ulimit -v` has left
 
@@ -37,10 +37,10 @@ class _Kept(Generic[V]):
 
 
 class Maps(Generic[V]):
-    """Values that hold bytes of the cache, by key. They go with this object, or earlier.
+    """An LRU dict of values that hold mapped cache entries.
 
-    Each takes a share of the process's budget, and those used longest ago make room for others.
-    There is no lock, which a fork could copy: a race costs one more map.
+    All instances share the process's budget. There is no lock, which a fork could copy in a held
+    state; a race costs only one more map.
     """
 
     def __init__(self) -> None:
@@ -58,8 +58,11 @@ class Maps(Generic[V]):
         return None
 
     def put(self, key: Hashable, value: V, size: int, room: float | None) -> V:
-        """Keep a value of `size` bytes. Such values may take `room` of the disk; None is memory."""
-        # A batch may need several entries that each pass the room in memory.
+        """Keep a value of `size` bytes.
+
+        `room` limits such values on the disk; None means memory.
+        """
+        # A batch may need several entries that each exceed the memory budget.
         share = min(size / MEMORY_BYTES, 1 / 4) if room is None else size / max(room, 1)
         share = max(share, size * _ADDRESS_SHARE / _spare_addresses())
         _Budget.taken, _Budget.count = _Budget.taken + share, _Budget.count + 1
@@ -73,7 +76,7 @@ class Maps(Generic[V]):
 
 
 class _Budget:
-    """What has been put since the last sweep, and what that left. Some of it may be gone."""
+    """An upper bound on what all `Maps` hold: what the last sweep left, and what was put since."""
 
     taken, count = 0.0, 0
     due, idle_before = 0.0, 0
@@ -85,7 +88,7 @@ def _everything() -> list[tuple[_Kept[Any], Maps[Any], Hashable]]:
 
 
 def _sweep(coming: float) -> None:
-    """Let go of what is idle or too much, oldest first."""
+    """Drop the values that are idle or over the budget, oldest first."""
     everything = sorted(_everything(), key=lambda each: each[0].turn)
     taken, left = coming + sum(each[0].share for each in everything), len(everything) + 1
     idle_before = 0
@@ -103,7 +106,7 @@ def _sweep(coming: float) -> None:
 
 
 def release() -> None:
-    """Let go of all that lies on the disk, so that it can be evicted."""
+    """Drop all values that map files on the disk, so that those can be evicted."""
     for kept, maps, key in _everything():
         if kept.on_disk:
             maps._kept.pop(key, None)

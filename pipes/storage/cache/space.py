@@ -1,4 +1,4 @@
-"""The cache's room on the disk: counting it, and evicting to stay within the limit."""
+"""Counts the cache's disk space, and evicts entries to stay within the limit."""
 
 import contextlib
 import errno
@@ -22,16 +22,16 @@ _KINDS = {"made": "indexes and unpacked data", "part": "unfinished"}
 _LOW_WATER = 0.85  # evicting in bulk pays for the scan
 _HIGH_WATER = 0.97  # the room above it is for those who write while eviction runs
 _UNCOUNTED = 1 << 62
-_UNFINISHED_NANOSECONDS = 600 * 10**9  # a younger file may be that of a maker without locks
+_UNFINISHED_NANOSECONDS = 600 * 10**9  # a younger file may have a writer without locks
 _ADVANCE = 32 << 20
 
 _advances: dict[tuple[str, int, int], int] = {}
-"""By cache and process, the bytes that are counted and not yet written."""
+"""For each cache and process, the bytes that are reserved but not yet written."""
 
 
 @dataclass(frozen=True)
 class Space:
-    """Bytes are counted before they are written, and until their file is deleted."""
+    """The disk space of a cache. Bytes count from before their write until their deletion."""
 
     root: str
     limit: int
@@ -41,10 +41,10 @@ class Space:
         return f"{self.root}/{spread & 255:02x}/{key:032x}.{suffix}"
 
     def admit(self, size: int, allocate: Callable[[], None]) -> bool:
-        """Count `size` bytes that are about to be written, if room can be made for them.
+        """Reserve `size` bytes, evicting if necessary. Return whether that worked.
 
-        Where eviction may run, `allocate` is called to take them from the disk as they are
-        counted. Otherwise its scan would take them off again.
+        If eviction may be running, `allocate` is called to take the space on the disk at once.
+        Otherwise the eviction's scan would not see it, and would undo the reservation.
         """
         if self._from_advance(size):
             return True
@@ -76,11 +76,11 @@ class Space:
             return False
 
     def _from_advance(self, size: int) -> bool:
-        """While the cache is far from full, count in bulk: all writers would queue for its lock."""
+        """Reserve from a bulk reservation while the cache is far from full, to avoid its lock."""
         key, step = (self.root, self.limit, os.getpid()), min(_ADVANCE, self.limit >> 10)
         if size > step:
             return False
-        left = _advances.pop(key, 0)  # a thread that comes meanwhile takes an advance of its own
+        left = _advances.pop(key, 0)  # a concurrent thread makes its own reservation
         with contextlib.suppress(OSError):
             if left < size and self._count(step, self.limit // 2) <= self.limit // 2:
                 left += step
@@ -123,7 +123,7 @@ class Space:
     def _count(
         self, change: int, most: int = 2 * _UNCOUNTED, before: Callable[[], None] = lambda: None
     ) -> int:
-        """The bytes in use after `change`, which is kept unless they would pass `most`."""
+        """Add `change` to the bytes in use unless that exceeds `most`, and return the sum."""
         with locked(f"{self.root}/usage") as usage:
             stored = os.pread(usage, 8, 0)
             used = int.from_bytes(stored, "little") if len(stored) == 8 else _UNCOUNTED
@@ -140,7 +140,8 @@ class Space:
     def _evict(self, size: int, full: bool) -> int:
         """Delete the oldest entries that nobody writes or maps, and return their bytes.
 
-        Others go on writing meanwhile. What killed processes left unfinished goes in any case.
+        Other processes keep writing meanwhile. Unfinished files of killed processes are always
+        deleted.
         """
         counted = self._count(0)
         entries = sorted(self._entries())
@@ -163,7 +164,7 @@ class Space:
         return found - used
 
     def _entries(self) -> Iterator[tuple[int, int, str]]:
-        """When each file was last used, or 0 if it was left unfinished; its bytes; its path."""
+        """Yield (last use, bytes, path) for each file. The last use of an abandoned file is 0."""
         left_before = time.time_ns() - _UNFINISHED_NANOSECONDS
         for folder in os.listdir(self.root):
             with contextlib.suppress(OSError), os.scandir(f"{self.root}/{folder}") as entries:

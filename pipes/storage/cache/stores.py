@@ -29,7 +29,7 @@ def _open_lock(folder: Path) -> int:
 
 
 def stores(space: Space) -> Iterator[tuple[float, int, Path]]:
-    """When each store was last used, its bytes, and its folder."""
+    """Yield (last use, bytes, folder) for each store."""
     for folder in stores_in(space).glob("*/"):
         with contextlib.suppress(OSError):
             sizes = (file.stat().st_size for file in folder.iterdir())

@@ -35,12 +35,12 @@ _OPTIONS = re.compile(  # obstore's, of which the last line means nothing here
     "|client_options|retry_config|check_versions"
     r"|allow_http|bucket(_name)?|copy_if_not_exists|disable_\w+|imdsv1_fallback|s3_express"
 )
-_EARLY, _LATEST = 300, 10  # seconds before its expiry at which a credential should, and must, go
+_EARLY, _LATEST = 300, 10  # seconds before expiry: renew from then on, and at the latest
 _NEVER = "9999-01-01T00:00:00Z"
 
 
 class Account:
-    """What the options, and then the environment, say about one bucket."""
+    """The settings for one bucket, from the options and then from the environment."""
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         self.bucket, self.options = bucket, dict[str, Any]()
@@ -96,7 +96,7 @@ class Account:
         return found
 
     def _source(self) -> Callable[[], Any] | None:
-        """What loads the credentials that the options name, if they name any."""
+        """Return a function that loads the credentials named in the options, if there are any."""
         options, kinds = self.options, botocore.credentials
         if provider := options.get("credential_provider"):
             return lambda: _renewing(provider)
@@ -127,7 +127,7 @@ class Account:
         )
 
     def client(self, signed: bool) -> Any:
-        """A client that makes one try, and adds no checksums that S3's likes may not know."""
+        """Make a client that does not retry, and adds no checksums that other stores may reject."""
         s3: dict[str, Any] = {"addressing_style": "path"} if self.endpoint else {}
         if is_on(self.setting("unsigned_payload")):
             s3["payload_signing_enabled"] = False
@@ -143,7 +143,7 @@ class Account:
         )
 
     def arguments(self, operation: str) -> dict[str, Any]:
-        """What the options add to one of the client's methods."""
+        """Return the arguments that the options add to one of the client's methods."""
         found: dict[str, Any] = {"Bucket": self.bucket}
         if is_on(payer := self.setting("request_payer")) or str(payer).lower() == "requester":
             found["RequestPayer"] = "requester"
@@ -161,7 +161,7 @@ class Account:
 
 
 def _renewing(provider: Callable[[], Any]) -> Any:
-    """The keys of a `credential_provider` as obstore defines it, kept until they expire."""
+    """Wrap an obstore-style `credential_provider` as refreshable botocore credentials."""
 
     def ask() -> dict[str, Any]:
         if inspect.iscoroutine(keys := provider()):

@@ -40,7 +40,7 @@ class BucketStore:
         client: dict[str, Any] = timeouts | options.pop("client_options", {})
         try:
             options = resolved(self._root, options)
-            # A plain-text address that the user wrote out needs no second consent.
+            # Allow plain HTTP if the user typed an http:// address.
             addresses = (v for k, v in {**os.environ, **options}.items() if _ADDRESS.search(k))
             if any(str(address).lower().startswith("http://") for address in addresses):
                 client.setdefault("allow_http", True)
@@ -131,7 +131,7 @@ def _facts(meta: Any) -> Facts:
 
 @contextlib.contextmanager
 def _asking(url: str) -> Iterator[str]:
-    """Give the key of `url`. obstore's errors are reworded, and lose their secrets."""
+    """Yield the key of `url`, and convert obstore's errors to ours, without secrets."""
     try:
         yield f"{url}/".split("/", 3)[3].strip("/")
     except PipeError:

@@ -1,4 +1,4 @@
-"""What a listing has learnt about remote folders, so that it asks few questions."""
+"""Caches the listings of remote folders, to save requests."""
 
 import contextlib
 from collections import Counter
@@ -9,7 +9,7 @@ from ..settings import Settings
 from . import link
 from .objects import Facts, RefusedError
 
-_PROBES = 32  # after this many questions about one folder, listing it is likely to be quicker
+_PROBES = 32  # after this many lookups in one folder, listing it is likely to be quicker
 
 
 class Catalog:

@@ -55,7 +55,7 @@ class Client:
             name.lower(): value.decode("latin-1") if isinstance(value, bytes) else value
             for name, value in options.get("default_headers", {}).items()
         }
-        """The user's own, for a store to send to its server."""
+        """The user's headers, which a store sends only to its own server."""
         self._agent = {"user-agent": options.get("user_agent", "shardpipes")}
         self._timeout = urllib3.Timeout(
             connect=_seconds(self._options.get("connect_timeout", "10s")),
@@ -71,7 +71,7 @@ class Client:
         body: BinaryIO | None = None,
         follow: Callable[[Any], bool] = lambda redirect: True,
     ) -> Any:
-        """The answer after the redirects to `follow`, with its final `url` and its body unread.
+        """Send a request, and return the response with its final `url` and an unread body.
 
         `headers` go to the server of `url` alone. urllib3 could follow redirects itself, but would
         keep one proxy for all servers, and go from https to http.
@@ -114,7 +114,7 @@ class Client:
         raise PipeError(f"{redact(url)} redirects over {_REDIRECTS} times. Check the address.")
 
     def _rewind(self, body: BinaryIO) -> Any:
-        """Get ready to upload, and give the timeouts. They run for each block, not the whole."""
+        """Rewind an upload's body, and return its timeouts. They apply to each block."""
         size, idle = body.seek(0, io.SEEK_END), self._timeout.read_timeout
         body.seek(0)
         # urllib3 sends under the timeout for connecting.

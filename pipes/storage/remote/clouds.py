@@ -1,4 +1,4 @@
-"""What each cloud's own tools heed and obstore does not. Only the fetcher process imports this."""
+"""Finds Google and Azure credentials that obstore misses. Only the fetcher process imports this."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def resolved(root: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _google(options: dict[str, Any]) -> dict[str, Any]:
-    """obstore reads two kinds of credentials. Others, such as a federation's, are google-auth's."""
+    """Use google-auth for kinds of credentials that obstore cannot read, such as federated ones."""
     named = next((key for key in options if key.lower().endswith("application_credentials")), "")
     default = "~/.config/gcloud/application_default_credentials.json"
     file = options.get(named) or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or default
@@ -53,7 +53,7 @@ def _google(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _azure(options: dict[str, Any]) -> dict[str, Any]:
-    """Where no credentials are given: a connection string, or else the login of `az login`."""
+    """If no credentials are given, use a connection string, or else the login of `az login`."""
     options = dict(options)
     given = [*options, *(n for n in os.environ if n.startswith(("AZURE_", "IDENTITY_")))]
     text = options.pop("connection_string", None)

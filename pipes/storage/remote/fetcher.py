@@ -18,7 +18,7 @@ _LOOK_UP_SECONDS = 0.5
 
 
 def main(package: str, search_path: str, parent: str) -> None:
-    """Standard input is a socket, on which each message brings a connection to serve."""
+    """Serve each connection that arrives on the socket at standard input."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     os.closerange(3, min(soft, 65_536))
     with contextlib.suppress(OSError, ValueError):
@@ -36,7 +36,7 @@ def main(package: str, search_path: str, parent: str) -> None:
 
 
 def _operations(package: str) -> dict[str, Callable[..., Any]]:
-    # Empty stand-ins for the packages above this one skip their imports, and so torch's seconds.
+    # Stub the parent packages, so that this process does not spend seconds importing torch.
     name = package
     for folder in Path(__file__).parents[1:3]:
         name = name.rpartition(".")[0]

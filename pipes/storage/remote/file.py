@@ -71,7 +71,7 @@ class RemoteFile(File):
         return result
 
     def discard(self, error: BaseException | None, *ranges: Range) -> bool:
-        """If `error` blames the bytes, drop these ranges of them, or all, from the cache."""
+        """If `error` is about bad bytes, drop these ranges, or the whole file, from the cache."""
         blames = isinstance(error, DataError) and not isinstance(error, MissingError | RefusedError)
         if not (blames and (views := self._views)):
             return False
@@ -81,7 +81,7 @@ class RemoteFile(File):
         return True
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
-        """What is still queued when the calling thread ends is dropped."""
+        """Queue these ranges in the fetcher. It drops them when the calling thread ends."""
         if (gathered := _gathering.hints) is None:
             return self.hint(offsets, sizes)
         gathered.setdefault(self, []).append((offsets, sizes))
@@ -90,7 +90,7 @@ class RemoteFile(File):
             _send_hints()
 
     def hint(self, offsets: Ints, sizes: Ints) -> None:
-        """`prefetch`, at once."""
+        """Like `prefetch`, but not held back by `joined_hints`."""
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._views
             if runs := [run for run in runs if not (known and known.segments.renew(*run))]:
@@ -161,7 +161,7 @@ def _send_hints() -> None:
 
 
 class RemoteReader(io.BufferedReader):
-    """A stream cannot go back, but bytes that it finds bad must not fail the next run too."""
+    """A buffered remote stream. On a data error it drops the cached bytes, for the next run."""
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         assert isinstance(self.raw, RemoteStream)

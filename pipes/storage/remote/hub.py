@@ -33,7 +33,7 @@ _carrier: ContextVar[Callable[[Any], Any] | None] = ContextVar("carrier", defaul
 
 
 class _Transport(_httpx.BaseTransport):  # type: ignore[name-defined,misc]
-    """Leaves the library its own way for what no store has asked, such as renewing a login."""
+    """Sends our stores' requests through our client, and all others through the library's."""
 
     def handle_request(self, request: Any) -> Any:
         carry = _carrier.get()
@@ -55,7 +55,7 @@ class HubStore:
         self._addresses: dict[str, Address] = {}
 
     def commit_of(self, url: str, cache: Cache) -> str:
-        """The commit that the revision of `url` stands for now or, offline, last stood for."""
+        """Resolve the revision of `url` to a commit. Offline, use the last known one."""
         place, key = HubPath.parse(url), key_of("commit", self._endpoint, url)
         if hf.constants.HF_HUB_OFFLINE:
             return str(cache.note(key, lambda: _downloads.commit_of(place)))
@@ -115,12 +115,12 @@ class HubStore:
         if not (answer := get_at(known, ask)):
             answer = ask(self._resolve(wanted, known)[0])
             if answer.status >= 300 and answer.status != 416:
-                finish(answer)  # the Hub has granted access, so this is no verdict on it
+                finish(answer)  # the Hub granted access, so retry
                 raise Unavailable(status_of(answer))
         return parts_of(answer, wanted, start, stop)
 
     def _resolve(self, wanted: Object, refused: Address | None) -> Address:
-        """Where a file lies. The Hub counts these requests, so a machine makes each once.
+        """Get a file's download address. It is cached, since the Hub limits these requests.
 
         It is asked without a Range, since the address may be signed for that alone.
         """
@@ -150,7 +150,7 @@ class HubStore:
             return facts.get(field)
 
     def _send(self, method: str, url: str, headers: Mapping[str, str], follow: bool = True) -> Any:
-        """The token is looked up for each request, as a login renews it while a job runs."""
+        """Send a request. Look up the token each time, since a login may renew it."""
         own = {}
         if origin_of(url) == origin_of(self._endpoint):
             token = options_of(self._options).get("token")
@@ -162,7 +162,7 @@ class HubStore:
 
     @contextlib.contextmanager
     def _asking(self, place: HubPath) -> Iterator[None]:
-        """Carry the library's requests in this block, and raise for those that fail."""
+        """Send the library's requests in this block through our client, and convert its errors."""
         if hf.constants.HF_HUB_OFFLINE:
             raise offline(place)
 

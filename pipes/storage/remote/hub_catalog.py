@@ -27,7 +27,7 @@ _CHOICE = re.compile(r"(.*?)(\?(?:split|config)=.*)?", re.DOTALL)
 
 
 class HubCatalog(Catalog):
-    """Its URLs name commits, so every listing is kept in the cache."""
+    """Lists files on the Hub. Its URLs name commits, so every listing can be cached."""
 
     def __init__(self, settings: Settings, endings: dict[str, str] | None = None) -> None:
         super().__init__(settings)
@@ -52,7 +52,7 @@ class HubCatalog(Catalog):
         return link.call("ask_hub", question, url, options, *more, cache)
 
     def pin(self, url: str) -> str:
-        """`url` with a commit for its revision."""
+        """Replace the revision in `url` with its commit."""
         address, choice = _CHOICE.fullmatch(url).groups("")  # type: ignore[union-attr]
         place = HubPath.parse(address)
         root, ending = replace(place, path=""), f"/{place.path}".rstrip("/") + choice
@@ -74,7 +74,7 @@ class HubCatalog(Catalog):
                 yield f"{address}/{name}", files[name]
 
     def _converted(self, place: HubPath) -> bool:
-        """Whether a commit may be that of the Hub's conversion, going by how it was named."""
+        """Guess from a revision's name whether it may be the Hub's conversion to Parquet."""
         roots = (root for root, commit in self._commits.items() if commit == place.revision)
         return any(root.pinned or root.revision == "refs/convert/parquet" for root in roots)
 
@@ -128,7 +128,7 @@ def commits_of(shards: Sequence[Shard]) -> dict[str, str]:
 
 
 def moved_from(saved: dict[str, str], shards: Sequence[Shard]) -> str | None:
-    """The address of what `commits_of` gave, if these files are another version of it."""
+    """Return the checkpoint's address, if these files are another commit of its dataset."""
     ours = commits_of(shards)
     catalogs = (shard._catalog for shard in shards if isinstance(shard._catalog, HubCatalog))
     endings = {name: end for catalog in set(catalogs) for name, end in catalog.endings.items()}

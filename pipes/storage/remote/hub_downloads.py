@@ -1,4 +1,4 @@
-"""What the Hub's own tools have downloaded into `HF_HOME`."""
+"""Reads files that the Hub's own tools have downloaded into `HF_HOME`."""
 
 import contextlib
 import json
@@ -58,7 +58,7 @@ class Downloads:
         return {}
 
     def _found(self, place: HubPath) -> dict[str, Facts]:
-        """The files that are here. Only numbered names can tell that others are not."""
+        """List the downloaded files. Raise if a numbered series of shards is incomplete."""
         folder = self.snapshot(place)
         files: dict[str, Facts] = {
             str(path.relative_to(folder)): (path.stat().st_size, version_of(path.resolve().name))

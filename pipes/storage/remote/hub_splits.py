@@ -104,7 +104,7 @@ def split_files(
 
 
 def _data_among(names: list[str], any_kind: bool) -> list[str]:
-    """Those of the commonest kind. What a README's pattern matches may be of `any_kind`."""
+    """Keep the files of the commonest type. With `any_kind`, keep all types of data."""
     endings = {name: posixpath.basename(name).lower().split(".")[1:] for name in names}
     votes = Counter(
         (not _METADATA.fullmatch(name), ending)
@@ -124,7 +124,7 @@ def _data_among(names: list[str], any_kind: bool) -> list[str]:
 
 
 def _conversions(names: list[str]) -> dict[str, Splits]:
-    """The configurations, if the files lie as the Hub lays out refs/convert/parquet."""
+    """Group files by configuration and split, if they have the layout of refs/convert/parquet."""
     configs, known = dict[str, Splits](), set(names)
     for name in names:
         match = _CONVERTED.fullmatch(name)
@@ -135,7 +135,7 @@ def _conversions(names: list[str]) -> dict[str, Splits]:
 
 
 def _by_names(names: list[str], folder: str) -> Splits:
-    """Splits by numbered shards, else by words in the names of folders, else in those of files."""
+    """Infer splits from numbered shards, else from folder names, else from file names."""
     inside = {name: posixpath.relpath(f"/{name}", f"/{folder}") for name in names}
     splits: Splits = {}
     for name, path in inside.items():

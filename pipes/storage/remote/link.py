@@ -1,4 +1,4 @@
-"""Calls to this rank's fetcher, which starts on the first of them and serves its workers too."""
+"""The client of this rank's fetcher process. That starts on first use, and serves workers too."""
 
 import contextlib
 import json
@@ -34,9 +34,9 @@ _LOOK_UP_MILLISECONDS = 200
 
 
 class _Fetcher:
-    """A socket on which any process may hand the fetcher a connection.
+    """A handle on a fetcher process: the socket through which connections are passed to it.
 
-    Each thread has its own, and its hints are dropped when that closes.
+    Each thread has its own connection. The fetcher drops its hints when that closes.
     """
 
     def __init__(self, control: socket.socket, pid: int | None = None) -> None:
@@ -97,13 +97,13 @@ def _end(control: socket.socket, pid: int | None) -> None:
 
 _fetcher: _Fetcher | None = None
 _parents: socket.socket | None = None
-"""Leads to the fetcher of the process that started this one."""
+"""The socket to the parent process's fetcher."""
 _starting = threading.RLock()
 _passed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def call(operation: str, *arguments: Any) -> Any:
-    """The fetcher's answer, or its error. A fetcher that has died is replaced, once."""
+    """Call an operation in the fetcher. If the fetcher has died, restart it once."""
     for _ in range(2):
         fetcher = _running()
         try:
@@ -122,7 +122,7 @@ def call(operation: str, *arguments: Any) -> Any:
 
 
 def _running() -> _Fetcher:
-    """A loader's worker uses its parent's. Any other child, such as a rank, starts its own."""
+    """Get the fetcher. A loader's worker uses its parent's; any other child starts its own."""
     global _fetcher, _parents
     with _starting:
         if _fetcher is None:
@@ -134,7 +134,7 @@ def _running() -> _Fetcher:
 
 
 def refresh() -> None:
-    """Have a fetcher get ready, which sees the credentials that are in the environment now."""
+    """Start the fetcher, or restart it if the credentials in the environment have changed."""
     if (fetcher := _fetcher) and fetcher.credentials != _credentials():
         _retire(fetcher)
     _running()
@@ -153,7 +153,7 @@ def _retire(fetcher: _Fetcher) -> None:
 
 
 class WayToFetcher:
-    """Carries the way to this process's fetcher in a pickle to a spawned worker."""
+    """Passes this process's fetcher socket to a spawned worker, as part of a pickle."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (child := get_spawning_popen()) is None or not (_fetcher or _parents):
@@ -172,7 +172,7 @@ def _inherit(descriptor: Any) -> None:
 
 
 def _before_fork() -> None:
-    """A rank that got its pipe from a launcher needs a fetcher of its own for its workers."""
+    """Start this rank's own fetcher before it forks workers, if it has only its launcher's."""
     if _parents and not get_worker_info():
         _running()
 

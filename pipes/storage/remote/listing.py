@@ -1,4 +1,4 @@
-"""From URLs to files."""
+"""Expands URLs of files, folders and globs into lists of files."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,7 @@ def _list(url: str, markers: Sequence[str], catalog: Catalog) -> dict[str, Facts
     if isinstance(catalog, HubCatalog) and (files := dict(catalog.split(url, markers))):
         return files
     refusal = None
-    # Where listing is not allowed, a missing file is refused too; so every reading gets its turn.
+    # Without permission to list, a missing file is refused too. So try every interpretation.
     for reading in (_as_file, _as_glob, _as_folder, _as_marked_folder):
         try:
             if files := dict(reading(url, markers, catalog)):

@@ -1,4 +1,4 @@
-"""One version of one remote object, as readers and the fetcher process both know it."""
+"""Describes a version of a remote object, for readers and for the fetcher process."""
 
 import functools
 import pickle
@@ -33,7 +33,7 @@ def options_of(pickled: bytes) -> Mapping[str, Any]:
 
 
 def is_on(value: object) -> bool:
-    """A switch, which may be given as text."""
+    """Parse a boolean option, which may be given as text."""
     return str(value).lower() in ("1", "true", "on", "yes", "y")
 
 
@@ -86,7 +86,7 @@ class Object:
         return Segments(self.cache, key, self.size)
 
     def check(self, size: int, version: str | None) -> None:
-        """Raise unless these are the facts of this version."""
+        """Raise if the server reports another size or version."""
         if size != self.size:
             raise DataError(
                 f"{redact(self.url)} has changed since it was listed (then {self.size} bytes, now "
@@ -103,7 +103,7 @@ class Object:
 
 
 def _identity(url: str) -> str:
-    """The URL without what changes each time it is signed, or its repository gets a commit."""
+    """Strip a URL of its signature or commit, which change although the bytes do not."""
     if is_hub(url):
         return re.sub("@[0-9a-f]{40}", "", url, count=1)
     if not is_web(url):

@@ -1,4 +1,4 @@
-"""Riding out outages and rate limits. Only the fetcher process imports this."""
+"""Retries requests during outages and rate limits. Only the fetcher process imports this."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _PATIENCE = timedelta(minutes=10)
 _BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
-_FIRST_CONTACT = 60.0  # seconds for an address at which nobody has ever been: it may be wrong
+_FIRST_CONTACT = 60.0  # seconds for a server that has never answered: its address may be wrong
 _FIRST_REPORT, _NEXT_REPORT = 3.0, 30.0
 _STALE = 120.0  # an outage that no request has met for this long is taken to be over
 
@@ -25,10 +25,10 @@ _log = logging.getLogger("shardpipes")
 
 
 class Unavailable(Exception):
-    """A fault that may pass.
+    """A temporary failure, which is worth a retry.
 
-    `wait` is how many seconds the server asked to be left alone. `absent` means that its name is
-    unknown, or that nothing listens at its address.
+    `wait` is how many seconds the server asked us to wait. `absent` means that its name is unknown,
+    or that nothing listens at its address.
     """
 
     def __init__(self, cause: str, *, absent: bool = False, wait: float = 0.0) -> None:
@@ -42,7 +42,7 @@ def may_pass(status: int) -> bool:
 
 @dataclass
 class _Outage:
-    """Shared by the threads that ask one server, so that they wait, report and give up together."""
+    """One server's outage. Its threads share this, so that they report and give up together."""
 
     since: float = field(default_factory=time.monotonic)
     last_try: float = 0.0
@@ -61,7 +61,7 @@ def trust(url: str) -> None:
 
 
 def retried(attempt: Callable[[], T], url: str, options: bytes) -> T:
-    """The result of `attempt`, repeated as the `retry_config` allows while it is `Unavailable`."""
+    """Call `attempt`, and retry while it raises `Unavailable`, as `retry_config` allows."""
     config = options_of(options).get("retry_config", {})
     server, tries, first_fault = origin_of(url), 0, math.inf
     backoff = {**_BACKOFF, **config.get("backoff", {})}

@@ -1,4 +1,4 @@
-"""S3 and its likes, through botocore. Only the fetcher process imports this.
+"""S3 and compatible stores, through botocore. Only the fetcher process imports this.
 
 botocore builds, signs and parses each request, and `Client` carries it. So timeouts, proxies and
 `Retry-After` are those of any web server.
@@ -99,7 +99,7 @@ class S3Store:
         return page
 
     def get(self, wanted: Object, start: int, stop: int) -> Iterator[bytes]:
-        """botocore costs more than the rest of a request, so its last signature is used again."""
+        """Read a range. Reuse the last signed request, since botocore costs more than the rest."""
         headers, signed = range_of(wanted, start, stop), self._signed.get(wanted.url)
         if signed and time.monotonic() < signed.until:
             answer = self._client.send("GET", signed.url, signed.headers | headers, follow=_is_web)
@@ -125,7 +125,7 @@ class S3Store:
             return None
         arguments = {"IfNoneMatch": "*"} if exclusive else {}
         with data.open("rb") if isinstance(data, Path) else io.BytesIO(data) as body:
-            # A bucket with Object Lock demands a checksum, and all of S3's likes know MD5.
+            # A bucket with Object Lock demands a checksum, and all S3-compatible stores accept MD5.
             sha = str(self._account.setting("checksum_algorithm")).lower() == "sha256"
             name, algorithm = ("ChecksumSHA256", "sha256") if sha else ("ContentMD5", "md5")
             digest = hashlib.file_digest(
@@ -195,7 +195,7 @@ class S3Store:
             request.url = request.url.replace(f"{endpoint}/{account.bucket}", endpoint, 1)
 
     def _send(self, request: Any, event_name: str, **_: Any) -> Any:
-        """Carry a request for botocore. The body of a download is left for `get`."""
+        """Send a request for botocore. The body of a download is left unread, for `get`."""
         headers = {
             name.lower(): value.decode("latin-1") if isinstance(value, bytes) else value
             for name, value in request.headers.items()

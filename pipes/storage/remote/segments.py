@@ -28,7 +28,7 @@ _BRIDGED = 64 << 10  # fetching this much again costs less than one more request
 
 
 def widen(start: int, stop: int, size: int) -> Range:
-    """The whole grains around a range, in a file of `size` bytes."""
+    """Widen a range to whole grains, within a file of `size` bytes."""
     return start - start % GRAIN, min(stop + -stop % GRAIN, size)
 
 
@@ -42,7 +42,7 @@ def cut(start: int, stop: int, step: int) -> Iterator[Range]:
 
 @dataclass(frozen=True)
 class Segments:
-    """Every range that these methods take has been widened to whole grains."""
+    """The cached segments of one object. Its methods take ranges of whole grains."""
 
     cache: Cache
     key: int
@@ -75,9 +75,9 @@ class Segments:
     def gaps(
         self, claim: dict[int, int], start: int, stop: int, *, verify: bool = False
     ) -> list[Range]:
-        """What to fetch for the grains that are absent or, with `verify`, damaged.
+        """List the ranges to fetch: grains that are absent or, with `verify`, damaged.
 
-        The others count as used now.
+        The other grains are marked as recently used.
         """
         runs: list[Range] = []
         for low, high in cut(start, stop, SEGMENT):
@@ -121,7 +121,7 @@ class Segments:
             write_at(descriptor, self.checksums(low, part), low % SEGMENT // GRAIN * 8)
 
     def discard(self, start: int, stop: int) -> None:
-        """Make a range absent. It is fetched into the same place, which mends every mapping."""
+        """Mark a range as absent. It is fetched into the same place, which repairs every map."""
         for low, high in cut(start, stop, SEGMENT):
             if os.path.exists(path := self.path(low)):
                 with contextlib.suppress(OSError), locked(path) as descriptor:
@@ -143,7 +143,7 @@ class Segments:
 
 
 def _allocate(descriptor: int, offset: int, size: int) -> None:
-    """Taking the blocks at once lets another process's eviction count them."""
+    """Allocate the blocks now, so that another process's eviction counts them."""
     try:
         os.posix_fallocate(descriptor, offset, size)
     except (AttributeError, OSError) as error:  # not every system can

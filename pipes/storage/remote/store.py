@@ -1,4 +1,4 @@
-"""What each kind of remote storage offers."""
+"""The protocols that each kind of remote storage implements."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +10,8 @@ from .objects import Facts, Object
 class Store(Protocol):
     """One server or bucket, with one set of `storage_options`. Many threads use it at once.
 
-    A method makes one try. It raises `Unavailable` for a fault that may pass, `MissingError` for a
-    file that is not there, and another `PipeError` for all else.
+    A method makes one attempt. It raises `Unavailable` for a temporary failure, `MissingError` for
+    a missing file, and another `PipeError` for anything else.
     """
 
     def stat(self, url: str) -> Facts:

@@ -1,4 +1,4 @@
-"""The fetcher's requests: each goes to the store for its URL, under the one policy for outages."""
+"""Routes each of the fetcher's requests to the store for its URL, with retries."""
 
 import contextlib
 import functools
@@ -75,7 +75,7 @@ def _as_asked(url: str, options: bytes, facts: Facts) -> Facts:
 
 
 def download(wanted: Object, start: int, stop: int, sink: Sink) -> None:
-    """Pass a range to `sink`. A body that is cut goes on from its offset."""
+    """Download a range into `sink`. If the body is cut short, continue from that offset."""
     at, rest = start, b""
 
     def request(store: Store) -> None:
@@ -127,5 +127,5 @@ def delete(url: str, options: bytes) -> None:
 
 
 def ask_hub(question: str, url: str, options: bytes, *arguments: Any) -> Any:
-    """The answer of a method that only the Hub's store has."""
+    """Call a method that only the Hub's store has."""
     return getattr(store_for(url, options), question)(url, *arguments)

@@ -43,7 +43,7 @@ _Queue = OrderedDict[_Job, None]
 
 
 class Transfers:
-    """Ranges that a reader waits for come first. The planner keeps hints to the cache's size."""
+    """The download queues. Ranges that a reader waits for come before hints."""
 
     def __init__(self) -> None:
         self._wake = threading.Condition()
@@ -57,7 +57,7 @@ class Transfers:
         self._owners: set[int] = set()
 
     def hint(self, source: Object, ranges: list[Range]) -> None:
-        """Queue ranges that will be read. Of too many, the oldest give way."""
+        """Queue ranges that will be read later. If there are too many, drop the oldest."""
         with self._wake:
             self._owners.add(owner := threading.get_ident())
             for job in _jobs(source, ranges, owner):
@@ -73,7 +73,7 @@ class Transfers:
                     self._add(job, self._urgent)
 
     def fetch(self, source: Object, start: int, stop: int) -> None:
-        """Return once the range has been in the cache, if it can be there."""
+        """Fetch a range into the cache, if it fits, and wait for that."""
         pieces = _jobs(source, [(start, stop)])
         self.request(source, [(piece.start, piece.stop) for piece in pieces[1:]])
         for piece in pieces:
@@ -166,12 +166,12 @@ def _fill(job: _Job, *, wait: bool = True, verify: bool = False) -> None:
     except OSError as error:
         if not is_full(error):
             raise job.source.cache.unusable(error) from error
-        job.source.cache.shrink()  # meanwhile the reader goes past the cache
+        job.source.cache.shrink()  # meanwhile the reader bypasses the cache
 
 
 @functools.lru_cache(16_384)
 def resolve(source: Object) -> Object:
-    """`source` with its version, for which one process of the machine asks the server."""
+    """Add the version to `source`. Only one process of the machine asks the server."""
     if source.version is not None:
         return source
 

@@ -66,7 +66,7 @@ class Views:
         return True
 
     def view(self, start: int, stop: int) -> Bytes | None:
-        """The read-only bytes of a range inside one segment, if they are cached and sound."""
+        """Return a read-only view of a range within one segment, if it is cached and intact."""
         segments, mapped = self.segments, self._maps.get(start // SEGMENT)
         if mapped and (found := mapped.view(segments, start, stop)) is not None:
             return found
@@ -82,5 +82,5 @@ class Views:
         return found
 
     def forget(self) -> None:
-        """Have all segments checked anew."""
+        """Unmap all segments, so that they are verified again."""
         self._maps.clear()

@@ -14,10 +14,10 @@ from .retry import Unavailable
 
 CHUNK = 512 << 10  # it stays in the processor's cache until it is stored
 MOST_ADDRESSES = 65_536
-_TRUSTED_SECONDS = 60  # an older address that fails is looked up again, in case its host has gone
+_TRUSTED_SECONDS = 60  # after this, an address that fails is resolved again
 
 Address = tuple[str, float]
-"""Where the redirects of a URL led, and when."""
+"""The final URL after redirects, and the time at which it was found."""
 
 
 class WebStore:
@@ -88,7 +88,7 @@ def get_at(address: Address, get: Callable[[str], Any]) -> Any:
 
 
 def range_of(wanted: Object, start: int, stop: int) -> dict[str, str]:
-    """A whole file needs no header, so small ones come even from a server that knows no ranges."""
+    """Make the Range header. Omit it for a whole file, for servers that do not support it."""
     return {} if stop - start == wanted.size else {"range": f"bytes={start}-{stop - 1}"}
 
 

@@ -42,14 +42,14 @@ _scratch = _Scratch()
 
 
 class Excerpt(NamedTuple):
-    """An edited JPEG, the size to decode it at, and where the box then lies."""
+    """An edited JPEG, the size to decode it at, and the position of the box in the result."""
 
     jpeg: bytearray
     height: int
     width: int
     rows: slice
     columns: slice
-    has_tail: bool  # data below the box that the decoder will pass over
+    has_tail: bool  # data below the box that the decoder will skip
     is_softened: bool
     interpolation: resize.Interpolation
 

@@ -1,4 +1,4 @@
-"""Where things lie in a JPEG file, and the index that `Jpeg` adds (docs/image-storage.md)."""
+"""The structure of a JPEG file, and the index that `Jpeg` adds (docs/image-storage.md)."""
 
 import struct
 from dataclasses import dataclass

@@ -84,7 +84,7 @@ def decode_whole(data: memoryview, max_pixels: int) -> Bytes:
 
 
 def _by_libjpeg(data: memoryview | bytes, max_pixels: int) -> tuple[Bytes | None, str]:
-    """The pixels, or libjpeg's first complaint. Neither for sound CMYK, which needs Pillow."""
+    """Return the pixels, or libjpeg's first warning. Neither for valid CMYK, which needs Pillow."""
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
         check_size(height, width, max_pixels)
