@@ -9,7 +9,7 @@ import torch
 import shardpipes as sp
 from shardpipes.cli.report import print_table
 from shardpipes.device.streams import started
-from shardpipes.diagnosis.gpu import Trial, table
+from shardpipes.diagnosis.gpu import GpuTrial, table
 
 from . import page_cache
 
@@ -28,7 +28,7 @@ def main() -> None:
         parser.error("this benchmark needs a GPU")
 
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        trial = Trial(Path(scratch), started(args.device), args.volumes, args.side, args.batch)
+        trial = GpuTrial(Path(scratch), started(args.device), args.volumes, args.side, args.batch)
         trial.measure(page_cache.fill, 1)  # starts cuFile, and fills the allocators
         for cache, prepare in (("cold", page_cache.drop), ("warm", page_cache.fill)):
             print(f"{cache} page cache")

@@ -23,7 +23,7 @@ from .epochs.callers import is_lightning
 from .epochs.iteration import NEEDS_WORKER_SPLIT
 from .epochs.position import Position
 from .epochs.runner import Runner
-from .epochs.workers import WorkerOrders, from_messages, items_in_message, suitable_workers
+from .epochs.workers import WorkerSettings, from_messages, items_in_message, suitable_workers
 from .errors import UsageError
 from .stages.split import rank_split
 
@@ -220,8 +220,8 @@ class Loader(DataLoader[Any]):
         return from_messages(messages, self.num_workers, orders.in_message)
 
     @cached_property
-    def _orders(self) -> WorkerOrders:
+    def _orders(self) -> WorkerSettings:
         pipe: Any = self.dataset
         as_it_is = getattr(self.collate_fn, "collate", self.collate_fn) is _unchanged
         size = items_in_message(pipe._chain, pipe._context()) if as_it_is and self.in_order else 1
-        return WorkerOrders(size, self.splits)
+        return WorkerSettings(size, self.splits)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .containers import tensors_in
 from .executor import JOIN_TIMEOUT
+from .tensor_tree import tensors_in
 
 _running: "weakref.WeakSet[Thread]" = weakref.WeakSet()
 

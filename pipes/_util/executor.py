@@ -58,7 +58,7 @@ class Executor:
                 return None
 
 
-class _Pool:
+class _ThreadPool:
     """Threads that sleep between jobs, since starting one costs as much as copying a megabyte."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class _Pool:
         return True
 
 
-_pool = _Pool()
+_pool = _ThreadPool()
 
 
 def is_abandoned() -> bool:
@@ -118,7 +118,7 @@ def _finish_calls() -> None:
 
 def _after_fork() -> None:
     global _pool
-    _pool = _Pool()
+    _pool = _ThreadPool()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -16,10 +16,10 @@ class _ByValue:
         return pickle.loads, (self._payload,)
 
 
-def portable(value: Any) -> Any:
+def picklable(value: Any) -> Any:
     """Wrap `value` so that it can be pickled, even if it is or holds a lambda."""
     if isinstance(value, dict):
-        return {name: portable(part) for name, part in value.items()}
+        return {name: picklable(part) for name, part in value.items()}
     if not callable(value):
         return value
     try:

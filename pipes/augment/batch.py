@@ -105,7 +105,7 @@ def _column(values: tuple[float, ...], factor: int, dtype: Any, device: torch.de
 
 
 @dataclass(kw_only=True)
-class _Mix(ABC):
+class _BatchMixer(ABC):
     """Mixes each image and its label with those before it in the batch."""
 
     alpha: float = 1.0
@@ -173,7 +173,7 @@ class _Mix(ABC):
         return soft * (1 - self.label_smoothing) + self.label_smoothing / soft.shape[1]
 
 
-class MixUp(_Mix):
+class MixUp(_BatchMixer):
     """Blend each image, and its label, with the one before it. It must follow `Normalize`.
 
     Labels become probabilities of the shape (B, num_classes), also where a batch is not mixed.
@@ -199,7 +199,7 @@ class MixUp(_Mix):
         return _blend(images, share), share
 
 
-class CutMix(_Mix):
+class CutMix(_BatchMixer):
     """Paste a random box from the image before it into each image, and mix labels by area.
 
     Labels become probabilities of the shape (B, num_classes), also where a batch is not mixed.

@@ -36,7 +36,7 @@ from ..storage.cache.stores import evict_stores, hold_store, stores_in
 from ..storage.names import is_url, local_path
 from ..writing.inference import parse_types
 from .description import ONLY_FIELD, is_random
-from .store import Store, open_store
+from .store import SampleStore, open_store
 
 _LAYOUT = 1
 
@@ -44,7 +44,7 @@ _LAYOUT = 1
 @node
 class Cached(Read):
     name = "cache"
-    dataset: _Samples = field(repr=False, compare=False)
+    dataset: _CachedDataset = field(repr=False, compare=False)
     text: str = field(default="", repr=False, compare=False)
 
     @staticmethod
@@ -71,7 +71,7 @@ class Cached(Read):
         if path is None:
             hold_store(store.folder, store)
             evict_stores(cache := cache_of(chain), cache.limit // 2)
-        return Cached(_Samples.of(store, version), text=text)
+        return Cached(_CachedDataset.of(store, version), text=text)
 
     def call(self, shown: Any = None) -> str:
         return self.text if shown is None else "cache()"  # a checkpoint lets the path change
@@ -129,24 +129,24 @@ def _root(chain: Node, path: str | os.PathLike[str] | None) -> Path:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Samples(Dataset):
+class _CachedDataset(Dataset):
     """A store as a dataset. It gives the same samples and orders, however full the store is."""
 
-    store: Store
+    store: SampleStore
     hints: ReadHints
     inputs: str
     """Changes with all that the samples depend on, for a later `cache()`."""
 
     @staticmethod
-    def of(store: Store, version: str | int | None) -> _Samples:
+    def of(store: SampleStore, version: str | int | None) -> _CachedDataset:
         chain, description = store.chain, store.description
         columns: dict[str, Column] = {}
         for number, stored in enumerate(description.schema.fields):
             spec = spec_of(stored, chain.traits.fields.get(stored.name, UNKNOWN).classes)
-            columns[stored.name] = _Field(store, number, spec)
+            columns[stored.name] = _CachedColumn(store, number, spec)
         ctx = chain.seeded(Context())
         known = {**fingerprint(chain, ctx), "hub": None}
-        return _Samples(
+        return _CachedDataset(
             shards_of(chain),
             np.array([0, store.count]),
             columns,
@@ -187,10 +187,10 @@ class _Samples(Dataset):
 
 
 @dataclass(frozen=True)
-class _Field(Column):
+class _CachedColumn(Column):
     """One field of a store that may not be full."""
 
-    store: Store
+    store: SampleStore
     number: int
     spec: FieldSpec
 

@@ -26,7 +26,7 @@ from ..storage.cache import key_of
 from ..storage.cache.locks import locked
 from ..storage.folder import LocalFolder
 from ..writing.inputs import ChainSource
-from ..writing.shards import SHARD_BYTES, Progress, ShardWriter
+from ..writing.shards import SHARD_BYTES, ProgressBar, ShardWriter
 from ..writing.transaction import Output, Transaction, begin
 from .description import Description, examine
 from .inputs import hashes_of
@@ -46,7 +46,7 @@ def open_store(
     is_dataset: bool,
     functions: bool,
     types: dict[str, tuple[str, bool]],
-) -> Store:
+) -> SampleStore:
     """Find the store under `root` that was made from these inputs, or else make it.
 
     Args:
@@ -56,11 +56,11 @@ def open_store(
     """
     hashes = hashes_of(chain, functions=functions)
 
-    def find() -> Store | None:
+    def find() -> SampleStore | None:
         for file in sorted(root.glob(f"{_PREFIX}{key}-*/{_DESCRIPTION}")):
             with contextlib.suppress(OSError, ValueError):  # it is damaged, or being deleted
                 if (description := Description.from_bytes(file.read_bytes())).fits(hashes):
-                    return Store(chain, description, file.parent, is_dataset)
+                    return SampleStore(chain, description, file.parent, is_dataset)
         return None
 
     if (store := find()) and store.dataset:
@@ -80,7 +80,7 @@ def open_store(
             (folder := root / f"{_PREFIX}{key}-{key_of(data.decode()):032x}").mkdir(exist_ok=True)
             Journal(folder, length_of(chain)).append(ids, block)
             LocalFolder(str(folder)).put(_DESCRIPTION, data)
-            store = Store(chain, description, folder, is_dataset)
+            store = SampleStore(chain, description, folder, is_dataset)
         (root / f"{_PREFIX}{key}.lock").unlink(missing_ok=True)
     return store
 
@@ -104,7 +104,7 @@ class _Process:
             self._looked += time.monotonic() - start
 
 
-class Store:
+class SampleStore:
     """The samples of a fixed chain. Any number of processes may use and fill one at a time."""
 
     def __init__(
@@ -231,7 +231,7 @@ class Store:
             if not os.path.exists(f"{self.output}/{transaction.marker.name(number)}"):
                 first = number * per_shard
                 writer.write(
-                    blocks(first, min(first + per_shard, self.count)), Progress(quiet=True)
+                    blocks(first, min(first + per_shard, self.count)), ProgressBar(quiet=True)
                 )
 
         shards = -(-self.count // per_shard)

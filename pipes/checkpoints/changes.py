@@ -9,7 +9,7 @@ from ..errors import UsageError
 from ..stages.choose import Select
 from ..stages.node import Node
 from .fingerprint import calls_of, details
-from .history import Shape, calls_key
+from .history import ChainShape, calls_key
 from .schedules import schedule_of
 
 WAY_OUT = "or go on regardless with pipe.resume(epoch, step)."
@@ -50,7 +50,7 @@ def _advice(is_selection: bool) -> str:
     return "or add allow_changes() to drop samples on purpose." if is_selection else WAY_OUT
 
 
-def outline(chain: Node, shape: Shape) -> dict[str, Any]:
+def outline(chain: Node, shape: ChainShape) -> dict[str, Any]:
     """How many of the fingerprint's stages each input of the mix has, and which ones select."""
     counts = [[label, len(_compared(each.whole))] for label, each in shape.inputs.items()]
     selects = [n for n, stage in enumerate(_compared(chain)) if isinstance(stage, Select)]
@@ -72,7 +72,7 @@ def _by_input(stages: Stages, where: dict[str, Any], with_selects: bool) -> dict
     return found
 
 
-def could_be_change(state: dict[str, Any], chain: Node, shape: Shape) -> bool:
+def could_be_change(state: dict[str, Any], chain: Node, shape: ChainShape) -> bool:
     """Tell whether a mismatch may be an allowed change, and so should be checked by input."""
     record, mix = state["record"], shape.mix
     if mix is None or "mix" not in record:
@@ -85,7 +85,7 @@ def could_be_change(state: dict[str, Any], chain: Node, shape: Shape) -> bool:
     return bool(mix.names or (added >= 0 and has_cause))
 
 
-def check_change(state: dict[str, Any], chain: Node, shape: Shape) -> None:
+def check_change(state: dict[str, Any], chain: Node, shape: ChainShape) -> None:
     """Raise unless the chain differs only in its mix and, where that is allowed, in its data."""
     allowed = allows_changes(chain)
     saved, ours = (
@@ -115,7 +115,7 @@ def check_change(state: dict[str, Any], chain: Node, shape: Shape) -> None:
         )
 
 
-def check_past_weights(state: dict[str, Any], shape: Shape, done: float) -> None:
+def check_past_weights(state: dict[str, Any], shape: ChainShape, done: float) -> None:
     """Raise unless a mix without names has the weights of the checkpoint for `done` items."""
     theirs, ours = state["schedule"], schedule_of(shape.ordered)
     assert ours is not None

@@ -26,7 +26,7 @@ from ..stages.pack import Pack
 from ..stages.shuffle import Shuffle, ShuffleShards
 from ..stages.split import SplitByRank
 from .elastic import Planned
-from .inventory import Catalog, Inventory
+from .inventory import FixedChain, Inventory
 from .leftover import OpenPass, recording
 from .marks import Marks, Mask, Unused
 
@@ -38,7 +38,7 @@ def keeps_passes(stage: Stage) -> bool:
     )
 
 
-class Input:
+class InputChain:
     """An input's chain, cut into its fixed part, the stages that order it, and its `repeat`."""
 
     def __init__(self, chain: Node) -> None:
@@ -50,7 +50,7 @@ class Input:
         cut = max((n + 1 for n, s in enumerate(stages) if isinstance(s, Select | Pack)), default=0)
         fixed, self.stages = stages[cut - 1] if cut else source, stages[cut:]
         self.fixed, self.chain = fixed, rebase(fixed, self.stages)
-        self.catalog = Catalog.of(fixed) if all(map(keeps_passes, self.stages)) else None
+        self.catalog = FixedChain.of(fixed) if all(map(keeps_passes, self.stages)) else None
         self.times = self.repeat.times if self.repeat else 1
 
     @property
@@ -62,7 +62,7 @@ class Corpus:
     """The used items of an input, and the order of the remaining ones."""
 
     def __init__(
-        self, of: Input, data: str, inventory: Inventory | None, shares: int | None
+        self, of: InputChain, data: str, inventory: Inventory | None, shares: int | None
     ) -> None:
         self.input, self._data, self._inventory = of, data, inventory
         self.shares = shares
@@ -142,7 +142,7 @@ class Corpus:
     def counts(self) -> dict[str, list[int]]:
         return {str(number): each.counts() for number, each in self._open.items()}
 
-    def _mark_items(self, catalog: Catalog, inventory: Inventory) -> None:
+    def _mark_items(self, catalog: FixedChain, inventory: Inventory) -> None:
         """Replay the used positions, and note in each pass which of its items they were."""
         count, masks = int(inventory.starts[-1]), dict[int, Mask]()
 

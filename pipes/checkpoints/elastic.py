@@ -163,7 +163,7 @@ def _rest_of(ordered: Node, progress: Progress, ctx: Context) -> Stage:
         used, uneven = divmod(total, count_ranks(ordered, ctx))
     if split and uneven:
         return _Resplit(_Leftover(ordered, *progress), replace(split, lanes=None))
-    return _Unused(ordered, progress.pass_index, used)
+    return _RestOfPass(ordered, progress.pass_index, used)
 
 
 def replay(ordered: Node, progress: Progress, ctx: Context) -> None:
@@ -218,7 +218,7 @@ class Planned(Stage):
 
 
 @node
-class _Unused(Stage):
+class _RestOfPass(Stage):
     """This rank's items of one pass, without the first `used`."""
 
     name = "unused"
@@ -233,7 +233,7 @@ class _Unused(Stage):
         return Plan(length, lambda at: plan.select(first + at % length), 0, plan.rank, hints)
 
 
-class _Joined:
+class _RemainingShares:
     """The shares of all ranks without the first `used` items of each, as one sequence."""
 
     def __init__(self, counts: Ints, used: int, in_turn: bool) -> None:
@@ -270,11 +270,13 @@ class _Leftover(Stage):
         in_turn = is_dealt_in_turn(self)
         plans = [self.upstream.plan(replace(ctx, rank=(rank, world))) for rank in range(world)]
         lengths = np.array([plan.length for plan in plans])
-        first = latest = _Joined(lengths - [plan.padding for plan in plans], count, in_turn)
-        later: list[tuple[_Joined, Ints, int]] = []
+        first = latest = _RemainingShares(
+            lengths - [plan.padding for plan in plans], count, in_turn
+        )
+        later: list[tuple[_RemainingShares, Ints, int]] = []
         for world, count in self.used[1:]:
             firsts, counts, stride = split.shares(latest.length, world, in_turn)
-            latest = _Joined(counts, count, in_turn)
+            latest = _RemainingShares(counts, count, in_turn)
             later.append((latest, firsts, stride))
 
         def select(positions: Ints) -> Rows:

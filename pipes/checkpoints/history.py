@@ -22,12 +22,12 @@ from ..core.plan import Context, Plan
 from ..core.readahead import ReadHints
 from ..stages.choose import Select
 from ..stages.limit import Repeat
-from ..stages.mix import Draws, Mix
+from ..stages.mix import Mix, MixOrder
 from ..stages.node import Node, Stage, linearize, node, rebase
 from ..stages.shuffle import Shuffle, ShuffleShards
 from ..stages.split import SplitByRank
 from ..stages.traits import Traits
-from .corpus import Corpus, Input, keeps_passes
+from .corpus import Corpus, InputChain, keeps_passes
 from .elastic import Planned, Progress, replay
 from .fingerprint import data_of
 from .inventory import Inventory
@@ -40,7 +40,7 @@ _SHUFFLES = (Shuffle, ShuffleShards)
 _TRAITS = ("endless", "batched", "repeats", "scheduled", "shuffled")
 
 
-class Shape:
+class ChainShape:
     """A chain up to its last reordering stage, split into its inputs and the stages on `top`."""
 
     def __init__(self, ordered: Node) -> None:
@@ -54,15 +54,15 @@ class Shape:
             chains = dict(zip(map(str, self.mix.labels), self.mix.sources, strict=True))
         else:
             chains = {"": self.repeat.upstream if self.repeat else ordered}
-        self.inputs = {label: Input(chain) for label, chain in chains.items()}
+        self.inputs = {label: InputChain(chain) for label, chain in chains.items()}
         self.data = {label: _data_key(chain) for label, chain in chains.items()}
-        self.runs: dict[int, Run] = {}
+        self.runs: dict[int, ReplayedRun] = {}
 
     @staticmethod
-    def of(ordered: Node) -> Shape:
+    def of(ordered: Node) -> ChainShape:
         """Get a chain's shape. It is cached on the chain, since it looks at every file."""
         if (shape := vars(ordered).get("shape")) is None:
-            shape = vars(ordered)["shape"] = Shape(ordered)
+            shape = vars(ordered)["shape"] = ChainShape(ordered)
         return shape
 
     def obstacle(self) -> Stage | None:
@@ -96,10 +96,10 @@ def calls_key(chain: Node) -> int:
     return derive(*(stage.call(lambda f: f.compare) for stage in stages)) >> 32
 
 
-class Run:
+class ReplayedRun:
     """A chain with its history replayed. Without a history, it is the chain itself."""
 
-    def __init__(self, shape: Shape, ctx: Context, history: list[Record], texts: Any) -> None:
+    def __init__(self, shape: ChainShape, ctx: Context, history: list[Record], texts: Any) -> None:
         self.shape, self._texts = shape, texts
         self._corpora: dict[str, Corpus] = {}
         self.pass_index = -1
@@ -117,12 +117,12 @@ class Run:
             self._finish()
 
     @staticmethod
-    def of(shape: Shape, ctx: Context, history: list[Record], texts: Any) -> Run:
+    def of(shape: ChainShape, ctx: Context, history: list[Record], texts: Any) -> ReplayedRun:
         if not history:
-            return Run(shape, ctx, history, texts)
+            return ReplayedRun(shape, ctx, history, texts)
         key = derive(json.dumps(history, sort_keys=True), ctx.seed)
         if key not in shape.runs:
-            shape.runs = {key: Run(shape, Context(seed=ctx.seed), history, texts)}
+            shape.runs = {key: ReplayedRun(shape, Context(seed=ctx.seed), history, texts)}
         return shape.runs[key]
 
     # Saving.
@@ -225,7 +225,7 @@ class Run:
         self, mix: Mix, record: Record, progress: Progress, ctx: Context, is_first: bool
     ) -> None:
         saved = record["mix"]
-        draws = Draws(**saved["draws"])
+        draws = MixOrder(**saved["draws"])
         blank = Plan(draws.length, NotImplemented, hints=ReadHints(**saved["hints"]))
         used: dict[Any, tuple[Context, Marks]] = {}
 
@@ -326,7 +326,7 @@ class _RestOfMix(_ContinuedMix):
 
     done: int = 0
 
-    def draws(self, plans: Sequence[Plan], ctx: Context) -> Draws:
+    def draws(self, plans: Sequence[Plan], ctx: Context) -> MixOrder:
         if self.length:
             phases = {max(0, start - self.done): w for start, w in self._phases(plans).items()}
             return self._draws(phases, max(0, self.length - self.done), plans, ctx)
@@ -352,7 +352,7 @@ class _LaterMix(_ContinuedMix):
     def _restarts_inputs(self) -> bool:
         return super()._restarts_inputs and not self.is_repeated
 
-    def draws(self, plans: Sequence[Plan], ctx: Context) -> Draws:
+    def draws(self, plans: Sequence[Plan], ctx: Context) -> MixOrder:
         draws = super().draws(plans, ctx)
         firsts = self.before.draws(plans, ctx).strides.tolist() if self.before else [0] * len(plans)
         if self._restarts_inputs:

@@ -30,7 +30,7 @@ _MOST_RUNS = 1024  # of dropped samples that a checkpoint lists
 _KEY = (1 << 32) - 1
 
 
-class Segment(NamedTuple):
+class FileSegment(NamedTuple):
     """Some samples of a file, in terms that do not depend on the other files."""
 
     name: str
@@ -41,10 +41,10 @@ class Segment(NamedTuple):
     first: int
 
 
-class Part(NamedTuple):
+class SegmentGroup(NamedTuple):
     """Segments whose items depend on no other segment: one, or those that were packed together."""
 
-    segments: tuple[Segment, ...]
+    segments: tuple[FileSegment, ...]
     length: int | None
     key: int | None
     """A hash of the lengths of its packed documents."""
@@ -95,29 +95,30 @@ class Inventory:
         return list(zip(self.names, self.sizes, self.counts, strict=True))
 
     @cached_property
-    def segments(self) -> dict[Segment, int]:
+    def segments(self) -> dict[FileSegment, int]:
         """The number of each segment."""
-        found: dict[Segment, int] = {}
+        found: dict[FileSegment, int] = {}
         twins: Counter[tuple[str, int, int]] = Counter()
         for file in self.files:
             for first in range(0, file[2], ROWS):
-                found[Segment(*file, twins[file], first)] = len(found)
+                found[FileSegment(*file, twins[file], first)] = len(found)
             twins[file] += 1
         return found
 
-    def selection(self, segment: Segment) -> tuple[int, int]:
+    def selection(self, segment: FileSegment) -> tuple[int, int]:
         """How many samples of a segment are selected, and a key of which."""
         number = self.segments.get(segment)
         return (0, 0) if number is None else (self.kept[number], self.digests[number])
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[SegmentGroup]:
         used = [segment for segment, number in self.segments.items() if self.kept[number]]
         if self.overflow is None:
-            return [Part((segment,), self.selection(segment)[0], 0) for segment in used]
+            return [SegmentGroup((segment,), self.selection(segment)[0], 0) for segment in used]
         spans = pairwise(starts_of([run[0] for run in self.runs]).tolist())
         return [
-            Part(tuple(used[a:b]), *run[1:]) for (a, b), run in zip(spans, self.runs, strict=True)
+            SegmentGroup(tuple(used[a:b]), *run[1:])
+            for (a, b), run in zip(spans, self.runs, strict=True)
         ]
 
     @cached_property
@@ -132,7 +133,7 @@ class Inventory:
         )
 
 
-class Catalog:
+class FixedChain:
     """The current fixed chain: a source, selections of its samples, and perhaps `pack`."""
 
     def __init__(self, fixed: Node, documents: Node, selects: list[Select]) -> None:
@@ -145,11 +146,11 @@ class Catalog:
         self._starts = [segment_starts(self.source, selects[:n]) for n in range(len(selects) + 1)]
 
     @staticmethod
-    def of(fixed: Node) -> Catalog | None:
+    def of(fixed: Node) -> FixedChain | None:
         documents = fixed.upstream if isinstance(fixed, Pack) else fixed
         if (selects := selections(documents)) is None or isinstance(next(fixed.nodes()), ShardList):
             return None
-        return Catalog(fixed, documents, selects)
+        return FixedChain(fixed, documents, selects)
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -190,7 +191,7 @@ class Catalog:
             tokens=self.pack.layout.tokens.tolist() if self.pack.mode == "concat" else [],
         )
 
-    def first_sample(self, segment: Segment) -> int:
+    def first_sample(self, segment: FileSegment) -> int:
         return int(self._starts[0][self.inventory.segments[segment]])
 
     def _rows(self, number: int, level: int) -> Ints:
@@ -216,7 +217,7 @@ class Catalog:
             found = runs
         return found
 
-    def rows(self, inventory: Inventory, segment: Segment) -> Ints:
+    def rows(self, inventory: Inventory, segment: FileSegment) -> Ints:
         """The rows of a segment that `inventory` selected. The segment must still be there."""
         count, digest = inventory.selection(segment)
         if not digest:

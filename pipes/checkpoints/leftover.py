@@ -25,7 +25,7 @@ from ..stages.combine import from_inputs
 from ..stages.node import Node, Stage, node, rebase
 from ..stages.pack import Pack
 from .elastic import Planned
-from .inventory import Catalog, Inventory, Part, Segment
+from .inventory import FileSegment, FixedChain, Inventory, SegmentGroup
 from .marks import Bits, Mask
 
 
@@ -40,7 +40,7 @@ def recording(plan: Plan, record: Callable[[Ints], object]) -> Plan:
 
 
 @node
-class _Samples(Stage):
+class _SampleSubset(Stage):
     """The samples `ids` of the input. A contiguous set is held as a range."""
 
     name = "samples"
@@ -67,12 +67,12 @@ def _as_range(ids: Ints) -> range | Ints:
 
 
 @dataclass
-class _Items:
+class _PartItems:
     """The items of one part in one pass, as the inventory `origin` made them."""
 
-    catalog: Catalog
+    catalog: FixedChain
     origin: Inventory
-    part: Part
+    part: SegmentGroup
     seen: Bytes | None = None
     left: int = 0
     """How many of them the pass has still to give."""
@@ -107,7 +107,7 @@ class _Items:
             seen = np.packbits(mask)
             self.seen = seen if self.seen is None else seen | self.seen
 
-    def source(self, firsts: dict[Part, int]) -> tuple[Node, int, Mask]:
+    def source(self, firsts: dict[SegmentGroup, int]) -> tuple[Node, int, Mask]:
         """Return the chain that now has these items, their start, and a mask of the unseen."""
         catalog, segment = self.catalog, self.part.segments[0]
         mask = self.unseen(catalog.inventory)
@@ -146,7 +146,7 @@ class _Items:
         if lost and (not origin.tokens or origin.has_prompts):
             raise _needed(lost[0])
         ids = np.concatenate(list(self._ids()))
-        source = _Samples(catalog.source, _as_range(ids))
+        source = _SampleSubset(catalog.source, _as_range(ids))
         options = origin.overflow, origin.has_prompts, self._lost_lengths(lost)
         pack = pack.replanned(rebase(source, catalog.maps), *options)
         _, (rows,), (key,) = pack.runs()
@@ -168,7 +168,7 @@ class _Items:
             else:
                 yield np.zeros(self.origin.selection(segment)[0], np.int64)
 
-    def _lost_lengths(self, lost: list[Segment]) -> dict[int, Ints]:
+    def _lost_lengths(self, lost: list[FileSegment]) -> dict[int, Ints]:
         """Make up lengths with the right sum for each lost segment, keyed by its first document."""
         counts = [self.origin.selection(segment)[0] for segment in self.part.segments]
         found = {}
@@ -181,7 +181,7 @@ class _Items:
         return found
 
 
-def _needed(segment: Segment) -> UsageError:
+def _needed(segment: FileSegment) -> UsageError:
     return UsageError(
         f"{segment.name} is gone, but it shared packed rows with other files, and the checkpoint "
         "needs its lengths to tell which were used. Keep it listed until this pass ends, and drop "
@@ -192,9 +192,11 @@ def _needed(segment: Segment) -> UsageError:
 class OpenPass:
     """One pass that has begun, through all changes of its data."""
 
-    def __init__(self, catalog: Catalog, inventory: Inventory) -> None:
+    def __init__(self, catalog: FixedChain, inventory: Inventory) -> None:
         self._catalog, self._inventory = catalog, inventory
-        self._parts = [_Items(catalog, inventory, p, left=p.length or 0) for p in inventory.parts]
+        self._parts = [
+            _PartItems(catalog, inventory, p, left=p.length or 0) for p in inventory.parts
+        ]
 
     def __len__(self) -> int:
         return sum(self.counts())
@@ -212,8 +214,8 @@ class OpenPass:
         known = {segment for items in self._parts for segment in items.part.segments}
         for part in inventory.parts:
             if new := tuple(segment for segment in part.segments if segment not in known):
-                added = part if new == part.segments else Part(new, None, None)
-                self._parts.append(_Items(self._catalog, inventory, added))
+                added = part if new == part.segments else SegmentGroup(new, None, None)
+                self._parts.append(_PartItems(self._catalog, inventory, added))
         self._inventory = inventory
         for number, items in enumerate(self._parts):
             if items.is_gone:

@@ -25,21 +25,21 @@ def old_stage(stage: Node) -> Node:
     return replace(stage, by_default=False) if isinstance(stage, SplitByRank) else stage
 
 
-class _Shuffle(Shuffle):
+class _OldShuffle(Shuffle):
     """Its windows had the buffer's size, over blocks in a plain random order."""
 
     def _input_context(self, ctx: Context) -> Context:
         return ctx
 
 
-class _SplitByRank(SplitByRank):
+class _OldSplitByRank(SplitByRank):
     """A rank took the same range in every pass, and padded it."""
 
     def _input(self, ctx: Context) -> Plan:
         return self.upstream.plan(ctx)
 
 
-class _Mix(Mix):
+class _OldMix(Mix):
     """Each pass started every input anew, unless the mix was indexed and had a length."""
 
     _restarts_streams = True
@@ -49,21 +49,21 @@ class _Mix(Mix):
         return not self.length
 
 
-class _Zip(Zip):
+class _OldZip(Zip):
     """Each pass started an endless input anew."""
 
     def _stride(self, plan: Plan, length: int) -> int:
         return plan.length
 
 
-class _Repeat(Repeat):
+class _OldRepeat(Repeat):
     """The turns of a stream were forks of one pass."""
 
     def _passes(self, ctx: Context, pass_index: int) -> Passes:
         return forked(ctx, pass_index)
 
 
-class _LimitEpoch(LimitEpoch):
+class _OldLimitEpoch(LimitEpoch):
     """Each epoch of a stream started a pass of its own."""
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
@@ -72,7 +72,7 @@ class _LimitEpoch(LimitEpoch):
         return first_elements(elements, done, quota_of(self, ctx, self.n))
 
 
-class _Iterated(Iterated):
+class _OldIterated(Iterated):
     """An iterable was not told the epoch."""
 
     def _of_pass(self, pass_index: int) -> Iterable[Any]:
@@ -81,5 +81,13 @@ class _Iterated(Iterated):
 
 _OLD_STAGES: dict[type[Node], type[Node]] = {
     old.__bases__[0]: old
-    for old in (_Shuffle, _SplitByRank, _Mix, _Zip, _Repeat, _LimitEpoch, _Iterated)
+    for old in (
+        _OldShuffle,
+        _OldSplitByRank,
+        _OldMix,
+        _OldZip,
+        _OldRepeat,
+        _OldLimitEpoch,
+        _OldIterated,
+    )
 }

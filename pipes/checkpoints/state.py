@@ -15,7 +15,7 @@ from ..storage.remote.hub_catalog import moved_from
 from . import changes, migrations
 from .elastic import Detour, ElasticLayout, Progress
 from .fingerprint import details, fingerprint, layout, shards_of
-from .history import Record, Run, Shape
+from .history import ChainShape, Record, ReplayedRun
 from .schedules import schedule_of, shares_past, with_schedule
 
 VERSION = 3
@@ -36,7 +36,7 @@ def chain_of_epoch(chain: Node, epoch: int, restored: Restored) -> Node:
 
 
 class Course:
-    """How an indexed chain runs from a step on, after the restores and the changes before it."""
+    """Plans an indexed chain from a given step, after any earlier restores and changes."""
 
     def __init__(
         self, chain: Node, ctx: Context, epoch: int, step: int, restored: Restored
@@ -66,11 +66,11 @@ class Course:
             self._elastic = ElasticLayout(self._chain, self._ctx, changed)
 
     @functools.cached_property
-    def _shape(self) -> Shape:
-        return Shape.of(self._elastic.ordered)
+    def _shape(self) -> ChainShape:
+        return ChainShape.of(self._elastic.ordered)
 
-    def run(self) -> Run:
-        return Run.of(self._shape, self._ctx, self._history, self._texts)
+    def run(self) -> ReplayedRun:
+        return ReplayedRun.of(self._shape, self._ctx, self._history, self._texts)
 
     @property
     def is_known(self) -> bool:
@@ -149,7 +149,7 @@ def load(chain: Node, ctx: Context, state: Any, loader: list[Any] | None = None)
         state = compare(state, "checkpoint", chain, ctx)
     except UsageError as error:
         if chain.traits.indexed and state.get("record"):
-            shape = Shape.of(ElasticLayout(chain, ctx).ordered)
+            shape = ChainShape.of(ElasticLayout(chain, ctx).ordered)
         elif changes.allows_changes(chain):
             error.add_note(
                 "allow_changes() needs an indexed chain. A checkpoint of release 0.1, and those "

@@ -12,11 +12,11 @@ from typing import Any
 from .._util.threads import ordered_map
 from ..errors import UsageError
 from ..storage import Shard, descriptors
-from ..storage.held import THREADS
 from ..storage.listing import list_files
 from ..storage.local import LocalFile, unreadable
 from ..storage.mounts import kind_of
 from ..storage.names import local_path
+from ..storage.read_buffers import THREADS
 from ..storage.shard import local_shard, open_file, settings_of
 from .report import in_bytes
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..device.gds import gds_status
-from ..diagnosis.gpu import DEFAULT, Trial, drop_from_cache, table
+from ..diagnosis.gpu import DEFAULT, GpuTrial, drop_from_cache, table
 from ..errors import PipeError, UsageError
 from .report import note, print_table, version_of
 
@@ -53,7 +53,7 @@ def examine(source: str | None) -> dict[str, Any]:
             return None
 
     with tempfile.TemporaryDirectory(prefix="shardpipes-", dir=place) as folder:
-        trial = Trial(Path(folder), device, **_SIZES)
+        trial = GpuTrial(Path(folder), device, **_SIZES)
         status = facts["status"] = gds_status(folder, device=device)
         if status.path == "unavailable":  # it could hang or end this process, and lose the report
             facts["failures"][DEFAULT] = f"{status.reason}\n"

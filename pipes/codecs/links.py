@@ -24,7 +24,7 @@ from .image.geometry import has_proportions
 from .image.pairs import aligned, check_pairs, find_pairs, moves_of
 from .image.read import read_header, unpaired
 from .targets.kinds import Boxes, InstanceMasks, Keypoints, Target, checked_canvas_size
-from .targets.placement import Placement
+from .targets.placement import ImagePlacement
 from .timeline import on_one_timeline
 from .video import Clip
 
@@ -106,7 +106,7 @@ class LinkedSample:
 
     def __init__(self, links: Links, image: str, sample: Mapping[str, Any]) -> None:
         self._links, self._image, self._sample = links, image, sample
-        self._placement: Placement | None = None
+        self._placement: ImagePlacement | None = None
         self._stays: dict[str, NDArray[np.bool_]] = {}
 
     def _stored(self, name: str) -> Any:
@@ -119,7 +119,7 @@ class LinkedSample:
         is_named = name in self._links.named
         return parse(value, key) if parse and (is_named or is_encoded(value)) else value
 
-    def placement(self, name: str, value: Any, key: int) -> Placement:
+    def placement(self, name: str, value: Any, key: int) -> ImagePlacement:
         """Work out how the target `name` must be moved."""
         source = self._stored(self._image)
         if self._placement is None:
@@ -140,7 +140,7 @@ class LinkedSample:
         given = self.value(given, key) if isinstance(given, str) else given
         return None if given is None else checked_canvas_size(given, DataError)
 
-    def _describes_upright(self, placement: Placement, key: int) -> bool:
+    def _describes_upright(self, placement: ImagePlacement, key: int) -> bool:
         """Whether a mask's size, or a canvas_size, shows that the targets are upright already."""
         size, history = placement.size, _history(self._stored(self._image))
         for name, target in self._links.targets.items():
@@ -173,16 +173,16 @@ def _clips_and_sounds(chosen: Mapping[str, Any]) -> tuple[dict[str, Clip], dict[
     return clips if sounds else {}, sounds
 
 
-def _placement(decoder: ImageDecoder, source: Any, key: int) -> Placement:
+def _placement(decoder: ImageDecoder, source: Any, key: int) -> ImagePlacement:
     stored, metadata = read_header(source, decoder.max_pixels)
     turn = 1 if decoder.exif_transpose is False else metadata.orientation
     size, canvas_size = upright_size(stored, turn), metadata.first_size or stored
     if decoder.exif_transpose:
         turn, canvas_size = 1, upright_size(canvas_size, turn)
-    return Placement(decoder, size, decoder._geometry_of(source, size, key), turn, canvas_size)
+    return ImagePlacement(decoder, size, decoder._geometry_of(source, size, key), turn, canvas_size)
 
 
-def _history(image: Any) -> list[tuple[set[str], Placement]]:
+def _history(image: Any) -> list[tuple[set[str], ImagePlacement]]:
     """List the earlier decodes of an image: the fields that each moved along, and how."""
     return getattr(unpaired(image), _HISTORY, [])
 

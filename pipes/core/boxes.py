@@ -217,7 +217,7 @@ class PlannedBoxes(Lazy):
         return read_padded
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """Where some uncompressed samples are stored, with a row for each. Strides count bytes."""
 
     file: Ints
@@ -233,7 +233,7 @@ class StridedBoxes(Boxes):
     """Boxes of uncompressed arrays, in any order of axes."""
 
     files: Files
-    locate: Callable[[Ints], Layout]
+    locate: Callable[[Ints], ArrayLayout]
     dtype: np.dtype[Any]
     dtypes: tuple[np.dtype[Any], ...]
     checksummed: bool = False
@@ -324,7 +324,7 @@ class StridedBoxes(Boxes):
         spans = Spans(self.files, file, offset.ravel(), np.broadcast_to(np.int64(run), offset.size))
         return Arrays(spans, len(ids), self.dtype, shape)
 
-    def _at(self, ids: Ints, corners: Ints) -> Layout:
+    def _at(self, ids: Ints, corners: Ints) -> ArrayLayout:
         layout = self.locate(ids)
         return layout._replace(offset=layout.offset + (corners * layout.strides).sum(axis=1))
 

@@ -17,7 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from .._util.arrays import Bytes, Ints, Keys, distinct, place, starts_of
-from .._util.pickling import portable
+from .._util.pickling import picklable
 from ..errors import DataError, UsageError
 from ..storage import File, Files, Shard, Spans
 from ..storage.cache import key_of
@@ -84,9 +84,9 @@ class ChunkedColumn(Column):
         self.spec = spec if fixed else replace(spec, shape=None, ragged=True)
         # Hash what `unpack` has captured, such as a reader's options, since that affects the
         # result.
-        function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(portable(unpack)))
+        function = xxhash.xxh3_128_intdigest(cloudpickle.dumps(picklable(unpack)))
         key = key_of(_LAYOUT, name, str(spec.dtype), str(self.spec.shape), function, version)
-        self._chunks = _Values(f"field {name!r}", key, shards, chunks, self.spec, unpack)
+        self._chunks = _FieldChunks(f"field {name!r}", key, shards, chunks, self.spec, unpack)
         self.cache_bytes = settings_of(shards[0]).cache().room
         self._values: Column
         if fixed:
@@ -97,7 +97,7 @@ class ChunkedColumn(Column):
             self._values = BlobColumn(name, self._chunks.locate_blobs, parse, self.spec)
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return _Packed(self, ids, keys)
+        return _ChunkedSelection(self, ids, keys)
 
 
 def _bytes_of_one(spec: FieldSpec) -> int:
@@ -110,7 +110,7 @@ def _array(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class _Packed(Selection):
+class _ChunkedSelection(Selection):
     """Selected values of a chunked column.
 
     They are located when read, so planning unpacks nothing.
@@ -240,7 +240,7 @@ def _aligned(data: memoryview) -> Bytes:
     return array
 
 
-class _Values(Chunks):
+class _FieldChunks(Chunks):
     """The chunks of one field.
 
     Each holds one array, or a table of `_PLACE`s and then the values.
@@ -259,7 +259,7 @@ class _Values(Chunks):
         self._spec, self._unpack = spec, unpack
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_unpack": portable(self._unpack)}
+        return {**super().__getstate__(), "_unpack": picklable(self._unpack)}
 
     def locate_arrays(self, ids: Ints, keys: Keys) -> Spans:
         size = _bytes_of_one(self._spec)

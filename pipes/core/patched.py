@@ -205,11 +205,11 @@ def with_origin(dataset: Dataset) -> Dataset:
     if name in dataset.columns:
         raise UsageError(f"the data has a field {name!r}; choose another name for origin")
     spec = FieldSpec(np.dtype(np.int64), (len(dataset.places.patch.size),))
-    return replace(dataset, columns={**dataset.columns, name: _Origins(dataset.places, spec)})
+    return replace(dataset, columns={**dataset.columns, name: _PatchCorners(dataset.places, spec)})
 
 
 @dataclass(frozen=True)
-class _Origins(Column):
+class _PatchCorners(Column):
     places: Places
     spec: FieldSpec
 
@@ -235,7 +235,7 @@ def repeated(items: Dataset, samples: Dataset) -> Dataset:
     index = _Numbering(counts if isinstance(counts, int) else starts_of(counts), places.is_random)
     starts = index.firsts(items.starts)
     each = math.ceil(starts[-1] / max(len(items), 1))
-    return _Repeated(
+    return _RepeatedDataset(
         shards=items.shards,
         starts=starts,
         columns={name: _RepeatedColumn(c, index, c.spec) for name, c in items.columns.items()},
@@ -276,7 +276,7 @@ class _RepeatedColumn(Column):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Repeated(Dataset):
+class _RepeatedDataset(Dataset):
     items: Dataset
     index: _Numbering
 

@@ -109,7 +109,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedOrigins:
     """Describes the origins of items that are made of other items, such as batches."""
 
     inputs: Callable[[int], list[Origin]]
@@ -162,7 +162,7 @@ class Rows:
         def inputs(number: int) -> list[Origin]:
             return list(self.origins.slice(*bounds[number : number + 2].tolist()))
 
-        describe = Derived(inputs, f"the {kind} that starts with {{}}")
+        describe = DerivedOrigins(inputs, f"the {kind} that starts with {{}}")
         return Rows.of(items, keys, describe, np.arange(len(keys)))
 
     def with_items(self, items: Lazy) -> Rows:
@@ -238,4 +238,4 @@ def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) ->
     def inputs(row: int) -> list[Origin]:
         return [parts[which[row]].origin(int(np.count_nonzero(which[:row] == which[row])))]
 
-    return Rows.of(items, keys, Derived(inputs), np.arange(len(which)))
+    return Rows.of(items, keys, DerivedOrigins(inputs), np.arange(len(which)))

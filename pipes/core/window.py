@@ -162,7 +162,7 @@ def _columns(chosen: Dataset, runs: _WindowLayout) -> dict[str, Column]:
         for name, offsets in masks.items():
             if name in columns:
                 raise UsageError(f"the data has a field {name!r}; choose another name for mask")
-            columns[name] = _Mask(runs, offsets, FieldSpec(np.dtype(bool), offsets.shape))
+            columns[name] = _PaddingMask(runs, offsets, FieldSpec(np.dtype(bool), offsets.shape))
     return columns
 
 
@@ -281,7 +281,7 @@ class _RunColumn(Column):
 
 
 @dataclass(frozen=True)
-class _Mask(Column):
+class _PaddingMask(Column):
     """Whether each of these offsets is within the run's episode."""
 
     runs: _WindowLayout
@@ -294,14 +294,14 @@ class _Mask(Column):
         padded = np.flatnonzero((low > self.offsets.min()) | (high < self.offsets.max()))
         real = np.ones((len(ids), len(self.offsets)), bool)
         real[padded] = (self.offsets >= low[padded, None]) & (self.offsets <= high[padded, None])
-        return _Rows(real)
+        return _ArrayRows(real)
 
 
-class _Rows(Numbers):
+class _ArrayRows(Numbers):
     """Arrays that are already in memory, as the rows of one array."""
 
     def slice(self, start: int, stop: int) -> Lazy:
-        return _Rows(self.values[start:stop])
+        return _ArrayRows(self.values[start:stop])
 
     def __iter__(self) -> Iterator[Any]:
         return map(np.copy, self.values)

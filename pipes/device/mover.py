@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .._util.containers import has_tensor, map_parts, tensors_in
+from .._util.tensor_tree import has_tensor, map_parts, tensors_in
 from ..core.collate import as_list
 from ..errors import UsageError
 from . import pinned

@@ -36,7 +36,7 @@ _CAPTURE = 0.1  # seconds, in which the next batch loads
 _BLOCK = 4 << 20
 
 
-class Trial:
+class GpuTrial:
     """Writes float32 volumes into `folder`, and reads them to `device` by each route."""
 
     def __init__(self, folder: Path, device: torch.device, count: int, side: int, batch: int):
@@ -205,7 +205,7 @@ def drop_from_cache(folder: Path) -> None:
 
 
 def table(measured: dict[str, Any]) -> list[list[str]]:
-    """The result of `Trial.measure`, as rows of text."""
+    """The result of `GpuTrial.measure`, as rows of text."""
     step = f"with a step of {measured['step_seconds'] * 1e3:.1f} ms"
     return [["", "alone", step, "GPU busy"]] + [
         [

@@ -19,7 +19,7 @@ def numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:
     """Leave out the user's code, and add the length of each source to `sizes`."""
     if not stage.inputs:
         sizes.append(stage.plan(ctx).length)
-        return _Numbers(stage, sum(sizes[:-1]))
+        return _SampleIds(stage, sum(sizes[:-1]))
     if isinstance(stage, Zip):
         finite = min(stage.sources, key=lambda source: source.traits.endless)
         return _ZipInput(numbered(finite, ctx, sizes), stage, stage.sources.index(finite))
@@ -39,7 +39,7 @@ def numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:
 
 
 @node
-class _Numbers(Stage):
+class _SampleIds(Stage):
     name = "numbers"
     first: int
 

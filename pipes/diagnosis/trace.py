@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..checkpoints.state import Course
-from ..core.plan import Context, Derived, Origin, Stored
+from ..core.plan import Context, DerivedOrigins, Origin, Stored
 from ..epochs.counter import Start
 from ..errors import UsageError
 from ..stages.node import Node
@@ -53,7 +53,7 @@ def trace(chain: Node, ctx: Context, start: Start) -> list[Location]:
 
 def _locations(origin: Origin, source: str | None) -> Iterator[Location]:
     describe, number = origin
-    if isinstance(describe, Derived):
+    if isinstance(describe, DerivedOrigins):
         for each in describe.inputs(number):
             yield from _locations(each, source or describe.source)
     else:

@@ -29,12 +29,12 @@ from .counter import EpochCounter, Start
 from .early import EarlyStart
 from .iteration import IterationState, Source, elements, iterate
 from .user_code import DrawWatch
-from .workers import WorkerOrders, in_messages
+from .workers import WorkerSettings, in_messages
 
 
 class Runner(callers.Observed, IterableDataset[Any]):
     _split_checked = False
-    _orders = WorkerOrders()
+    _orders = WorkerSettings()
     _pool: pool.Pool | None = None
     """Held from the second iteration on, so that later epochs reuse the batch memory."""
 

@@ -19,7 +19,7 @@ _MESSAGE_BYTES = 12 << 20
 _MOST_IN_MESSAGE = 64
 
 
-class WorkerOrders(NamedTuple):
+class WorkerSettings(NamedTuple):
     """The settings that `pipe.loader()` gives to the copies of its pipe in its workers."""
 
     in_message: int = 1

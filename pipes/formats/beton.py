@@ -50,7 +50,7 @@ _IDENTITY_BYTES = 64 << 10
 
 def open_beton(shards: Sequence[Shard]) -> Dataset:
     """The samples of beton files that have the same fields."""
-    parts = [_Part(open_file(shard)) for shard in shards]
+    parts = [_BetonFile(open_file(shard)) for shard in shards]
     for shard, part in zip(shards, parts, strict=True):
         if part.fields != parts[0].fields:
             raise DataError(
@@ -74,14 +74,14 @@ def _damaged(path: str, cause: str) -> DataError:
 
 
 @dataclass(frozen=True)
-class _Field:
+class _BetonField:
     name: str
     type: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...] = ()
 
 
-def _parse_field(path: str, type: int, label: bytes, arguments: bytes) -> _Field:
+def _parse_field(path: str, type: int, label: bytes, arguments: bytes) -> _BetonField:
     name = label.partition(b"\0")[0].decode("ascii", "replace")
     if type not in _ENTRIES:
         raise DataError(
@@ -89,7 +89,7 @@ def _parse_field(path: str, type: int, label: bytes, arguments: bytes) -> _Field
             "own class knows. Write it again with FFCV's built-in fields."
         )
     if type not in (_NDARRAY, _TENSOR):
-        return _Field(name, type, _ENTRIES[type])
+        return _BetonField(name, type, _ENTRIES[type])
     *shape, length = _ARRAY.unpack_from(arguments)
     while shape and not shape[-1]:
         shape.pop()
@@ -104,10 +104,10 @@ def _parse_field(path: str, type: int, label: bytes, arguments: bytes) -> _Field
         ) from None
     if not 0 < math.prod(shape) * dtype.itemsize < 1 << 32:  # it must fit a page
         raise _damaged(path, f"field {name!r} has the impossible shape {tuple(shape)}")
-    return _Field(name, type, dtype, tuple(shape))
+    return _BetonField(name, type, dtype, tuple(shape))
 
 
-class _Part:
+class _BetonFile:
     """The layout of one file. Its size does not grow with the samples."""
 
     def __init__(self, file: File) -> None:
@@ -141,10 +141,10 @@ class _Part:
         self.stretches = self._map_allocations(file) if has_jpeg else np.empty((3, 0), np.int64)
         self.identity = self._fingerprint(file)
 
-    def entry(self, field: _Field) -> str:
+    def entry(self, field: _BetonField) -> str:
         return f"f{self.fields.index(field)}"
 
-    def _image_sizes(self, file: File, field: _Field) -> set[tuple[int, int] | None]:
+    def _image_sizes(self, file: File, field: _BetonField) -> set[tuple[int, int] | None]:
         """A few of the sizes that an image field takes, with None for JPEG."""
         kinds: set[tuple[int, int] | None] = set()
         for _, rows in scan_rows(file, self.rows, self.count, self.row):
@@ -183,12 +183,12 @@ class _Part:
 class _FileTables:
     """Finds values through the files' own tables, which stay where they are."""
 
-    def __init__(self, shards: Sequence[Shard], parts: list[_Part]) -> None:
+    def __init__(self, shards: Sequence[Shard], parts: list[_BetonFile]) -> None:
         self.files, self.parts = Files(shards), parts
         self.starts = starts_of([part.count for part in parts])
         self.heaps = np.array([(part.pages, part.allocations) for part in parts]).T
 
-    def column(self, field: _Field) -> Column:
+    def column(self, field: _BetonField) -> Column:
         if field.type in (_FLOAT, _INT):
             return ArrayColumn(FieldSpec(field.dtype, ()), partial(self.entries, field))
         if field.type in (_BYTES, _JSON):
@@ -205,7 +205,7 @@ class _FileTables:
             return ArrayColumn(FieldSpec(np.dtype(np.uint8), (*shape, 3), kind="image"), locate)
         return _PictureColumn(self, field)
 
-    def entries(self, field: _Field, ids: Ints, keys: Keys | None = None) -> Spans:
+    def entries(self, field: _BetonField, ids: Ints, keys: Keys | None = None) -> Spans:
         """Find this field's place in the rows of the samples."""
         part = self.parts[0]
         file, row = place(self.starts, ids)
@@ -214,21 +214,21 @@ class _FileTables:
         at = part.rows + row * part.row.itemsize + offset
         return spans_of(self.files, file, at, entry.itemsize)
 
-    def read(self, field: _Field, ids: Ints) -> tuple[Ints, NDArray[Any]]:
+    def read(self, field: _BetonField, ids: Ints) -> tuple[Ints, NDArray[Any]]:
         spans = self.entries(field, ids)
         return spans.file, read_rows(self.files, spans.file, spans.offset, _ENTRIES[field.type])
 
-    def arrays(self, field: _Field, size: int, ids: Ints, keys: Keys) -> Spans:
+    def arrays(self, field: _BetonField, size: int, ids: Ints, keys: Keys) -> Spans:
         file, entries = self.read(field, ids)
         pointer = entries["pointer"] if field.type == _IMAGE else entries
         return self._in_pages(field, ids, spans_of(self.files, file, pointer, size))
 
-    def blobs(self, field: _Field, ids: Ints) -> Spans:
+    def blobs(self, field: _BetonField, ids: Ints) -> Spans:
         file, entries = self.read(field, ids)
         spans = Spans(self.files, file, entries["pointer"], entries["size"])
         return self._in_pages(field, ids, spans)
 
-    def pictures(self, field: _Field, ids: Ints) -> Spans:
+    def pictures(self, field: _BetonField, ids: Ints) -> Spans:
         file, entries = self.read(field, ids)
         pointer = entries["pointer"].astype(np.int64)
         raw_size = entries["width"].astype(np.int64) * entries["height"] * 3
@@ -257,7 +257,7 @@ class _FileTables:
         agrees = (found["pointer"] == pointers) & (found["sample"] == samples)
         return np.where(agrees, found["size"], -1)
 
-    def _in_pages(self, field: _Field, ids: Ints, spans: Spans) -> Spans:
+    def _in_pages(self, field: _BetonField, ids: Ints, spans: Spans) -> Spans:
         low, high = self.heaps[:, spans.file]
         outside = (spans.offset < low) | (spans.offset > high) | (spans.size > high - spans.offset)
         if (bad := (spans.size < 0) | (outside & (spans.size > 0))).any():
@@ -279,7 +279,7 @@ class _PictureColumn(Column):
     """Images of which each is either JPEG bytes or an HWC array of its own size."""
 
     table: _FileTables
-    field: _Field
+    field: _BetonField
     spec = FieldSpec(kind="image")
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:

@@ -85,7 +85,7 @@ def _open(
     archives = Files(shards)
     for name, parts in merged(names, merges, fields, shards[0].path).items():
         if name != KEY:
-            columns[name] = _Members(archives, index, parts, FieldSpec(kind=kind_of(parts)))
+            columns[name] = _ZipColumn(archives, index, parts, FieldSpec(kind=kind_of(parts)))
     return Dataset(shards, starts, columns)
 
 
@@ -222,7 +222,7 @@ class _ZipIndex:
 
 
 @dataclass(frozen=True)
-class _Members(Column):
+class _ZipColumn(Column):
     archives: Files
     index: _ZipIndex
     fields: list[str]

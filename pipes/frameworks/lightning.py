@@ -51,7 +51,7 @@ class PipeDataModule(LightningDataModule):
             raise UsageError("with in_order=False, training cannot resume exactly; remove it")
         self._options: dict[str, Any] = {"num_workers": num_workers, **kwargs}
         self._pipes = {"train": train, "val": val, "test": test, "predict": predict}
-        self._training: _TrainingLoader | None = None
+        self._training: _FitLoader | None = None
         self._loaded: dict[str, Any] = {}
         for name, pipe in self._pipes.items():
             if not isinstance(pipe, Pipe | None):
@@ -64,7 +64,7 @@ class PipeDataModule(LightningDataModule):
     def train_dataloader(self) -> Any:
         """The batches of `train`, whose position Lightning keeps in its checkpoints."""
         if self._training is None or self._training.trainer is not self.trainer:
-            self._training = _TrainingLoader(self._loader("train"), self.trainer)
+            self._training = _FitLoader(self._loader("train"), self.trainer)
         if self._loaded and self.trainer:
             self._training.load_state_dict(self._loaded)
             self._loaded = {}
@@ -98,7 +98,7 @@ class PipeDataModule(LightningDataModule):
             self._loaded = state_dict
 
     def _batches(self, name: str) -> Any:
-        return _Batches(self._loader(name)) if self.trainer else self._loader(name)
+        return _LoaderWithoutDataset(self._loader(name)) if self.trainer else self._loader(name)
 
     def _loader(self, name: str) -> DataLoader[Any]:
         if self.trainer:
@@ -109,7 +109,7 @@ class PipeDataModule(LightningDataModule):
         return pipe.loader(**self._options)
 
 
-class _Batches:
+class _LoaderWithoutDataset:
     """A loader without its `dataset`, since Lightning distrusts the length of an iterable one."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -122,7 +122,7 @@ class _Batches:
         return iter(self.loader)
 
 
-class _TrainingLoader(_Batches):
+class _FitLoader(_LoaderWithoutDataset):
     """Epochs of a pipe, with a position that counts the batches trained on, not those read."""
 
     def __init__(self, loader: DataLoader[Any], trainer: Any) -> None:

@@ -15,7 +15,7 @@ from .._util.randomness import scramble
 from ..core.collate import Collate, uncollate
 from ..core.lazy import Lazy
 from ..core.pad import Pad, length_along, padded_length
-from ..core.plan import Context, Derived, Element, Origin, Plan, Rows
+from ..core.plan import Context, DerivedOrigins, Element, Origin, Plan, Rows
 from ..core.sequences import SequenceCollate
 from ..errors import DataError, UsageError
 from .buffered import buffered
@@ -23,7 +23,7 @@ from .collator import Collator
 from .functions import expand
 from .node import Node, Stage, node, seeder_of
 from .shuffle import shuffled
-from .split import Repeated, SplitByRank, evaluated_split
+from .split import PaddingOrigin, SplitByRank, evaluated_split
 from .traits import Facts, Traits
 
 _LEAST_KEPT = 4  # samples kept for each one that a worker drops
@@ -148,13 +148,13 @@ class Batch(Stage):
         """Yield the same number of groups, without the padding sample at the end of the last."""
         held = next(groups, [])
         for group in groups:
-            if len(group) == 1 and isinstance(group[0].origin, Repeated):
+            if len(group) == 1 and isinstance(group[0].origin, PaddingOrigin):
                 group.insert(0, held.pop())
             if not held:
                 raise self._needs_repeats()
             yield held
             held = group
-        if held and isinstance(held[-1].origin, Repeated):
+        if held and isinstance(held[-1].origin, PaddingOrigin):
             state = held.pop().state
             if not held:
                 raise self._needs_repeats()
@@ -280,9 +280,9 @@ class Unbatch(Stage):
             batches = plan.select(wanted)
             sizes = np.minimum(size, length - wanted % plan.length * size)
             return Rows.of(
-                _Samples(batches, sizes, which, within, {}),
+                _UnbatchedSamples(batches, sizes, which, within, {}),
                 scramble(batches.keys[which] + scramble(within, 0), 0),
-                Derived(lambda n: [_member(batches.origin(which.item(n)), within.item(n))]),
+                DerivedOrigins(lambda n: [_member(batches.origin(which.item(n)), within.item(n))]),
                 np.arange(len(which)),
             )
 
@@ -295,14 +295,14 @@ class Unbatch(Stage):
 
 def _member(batch: Origin, index: int) -> Origin:
     """The origin of one sample of a batch."""
-    if not isinstance(batch.describe, Derived):
+    if not isinstance(batch.describe, DerivedOrigins):
         return batch
     inputs = batch.describe.inputs(batch.number)
     return inputs[index] if len(inputs) > 1 else _member(inputs[0], index)
 
 
 @dataclass(frozen=True)
-class _Samples(Lazy):
+class _UnbatchedSamples(Lazy):
     batches: Rows
     sizes: Ints
     which: Ints

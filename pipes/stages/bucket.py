@@ -20,7 +20,7 @@ from ..core.pad import Pad
 from ..core.plan import Context, Plan, Rows
 from ..errors import UsageError
 from .batch import batch_rows, batch_traits
-from .choose import Chosen
+from .choose import ChoosingStage
 from .collator import Collator
 from .node import Node, node, seeder_of
 from .placement import labels_of, length_of, parts_of, read_at, read_headers, read_lengths
@@ -32,7 +32,7 @@ _FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can d
 
 
 @node
-class Bucket(Chosen):
+class Bucket(ChoosingStage):
     """Batches samples from fixed buckets. Each pass shuffles every bucket, and then the batches."""
 
     name = "bucket"

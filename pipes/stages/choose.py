@@ -28,7 +28,7 @@ from .traits import Facts, Traits
 
 
 @node
-class Chosen(Stage):
+class ChoosingStage(Stage):
     """The base of stages that are planned when the chain is built, as arrays over the items."""
 
     text: str
@@ -48,7 +48,7 @@ class Chosen(Stage):
 
 
 @node
-class Select(Chosen):
+class Select(ChoosingStage):
     """The items at `indexes`, in every pass."""
 
     name = "select"
@@ -95,7 +95,7 @@ class Select(Chosen):
 
 
 @node
-class Sample(Chosen):
+class Sample(ChoosingStage):
     """Weighted random sampling, in which any position can be computed without the others.
 
     The weights are laid end to end on a line, which is cut into `n` equal slots. Each slot picks

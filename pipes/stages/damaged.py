@@ -129,7 +129,7 @@ class ReplaceDamaged(Stage):
 
     def plan(self, ctx: Context) -> Plan:
         plan = self.upstream.plan(replace(ctx, seeks=frozenset()))
-        replacer = _Replacer(plan, ctx, ValidMasks(self, ctx), set())
+        replacer = _DamageReplacer(plan, ctx, ValidMasks(self, ctx), set())
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
@@ -149,7 +149,7 @@ def damaged_files(chain: Node) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Replacer:
+class _DamageReplacer:
     plan: Plan
     ctx: Context
     masks: ValidMasks
@@ -186,7 +186,7 @@ class _Replaced(Lazy):
 
     items: Lazy
     positions: Ints
-    replacer: _Replacer
+    replacer: _DamageReplacer
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -69,7 +69,7 @@ class DocumentReader:
             for layout, values in rows:
                 yield self._document(layout, values)
                 number += 1
-        except _Misfit as error:
+        except _DocumentError as error:
             raise DataError(f"{samples.origin(number)}: pack() needs {error}") from None
 
     def narrowed(self, samples: Rows) -> Rows:
@@ -80,13 +80,15 @@ class DocumentReader:
         fields = {name: values for name, values in items.fields.items() if name in used}
         return samples.with_items(Record(fields, len(items)))
 
-    def _layout(self, names: tuple[Any, ...]) -> _Layout:
+    def _layout(self, names: tuple[Any, ...]) -> _FieldPositions:
         return _layout(names, self.name, self.keep)
 
-    def _document(self, layout: _Layout, values: tuple[Any, ...]) -> Document:
+    def _document(self, layout: _FieldPositions, values: tuple[Any, ...]) -> Document:
         tokens = labels = np.asarray(values[layout.tokens] if layout.tokens >= 0 else None)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-            raise _Misfit(f"a flat array of integers in {self.name!r}, but found {_kind(tokens)}")
+            raise _DocumentError(
+                f"a flat array of integers in {self.name!r}, but found {_kind(tokens)}"
+            )
         masks, kept = [], {}
         for name, at in layout.labelling:
             if (value := values[at]) is None or value is MISSING:
@@ -104,7 +106,7 @@ class DocumentReader:
         return Document(tokens, labels, masks, kept)
 
 
-class _Layout(NamedTuple):
+class _FieldPositions(NamedTuple):
     """The indexes of the fields among a sample's values. A missing field has -1."""
 
     tokens: int
@@ -113,7 +115,7 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _layout(names: tuple[Any, ...], tokens: str, keep: tuple[str, ...]) -> _Layout:
+def _layout(names: tuple[Any, ...], tokens: str, keep: tuple[str, ...]) -> _FieldPositions:
     for name in names:
         if "mask" in str(name) and name not in (*MASKS, *keep, "special_tokens_mask"):
             raise UsageError(
@@ -122,17 +124,19 @@ def _layout(names: tuple[Any, ...], tokens: str, keep: tuple[str, ...]) -> _Layo
             )
     places = {name: at for at, name in enumerate(names)}
     labelling = [(name, places[name]) for name in ("labels", *MASKS) if name in places]
-    return _Layout(places.get(tokens, -1), labelling, [(n, places.get(n, -1)) for n in keep])
+    return _FieldPositions(
+        places.get(tokens, -1), labelling, [(n, places.get(n, -1)) for n in keep]
+    )
 
 
-class _Misfit(Exception):
+class _DocumentError(Exception):
     """A document has a wrong value. The message says what was expected."""
 
 
 def _aligned(value: Any, name: str, shape: tuple[int, ...], kinds: str) -> NDArray[Any]:
     array = np.asarray(value)
     if array.shape != shape or array.dtype.kind not in kinds:
-        raise _Misfit(
+        raise _DocumentError(
             f"{'numbers' if 'f' in kinds else 'integers'} of shape {shape} in {name!r}, one for "
             f"each token, but found {_kind(array)}. Store this field in one type, and with the "
             "length of the tokens."

@@ -104,7 +104,9 @@ class Join(Stage):
                     if self.missing == "keep":
                         added = {n: Listed(_with_gaps(v, found)) for n, v in added.items()}
                     return rows.with_items(Record({**ours.fields, **added}, len(ours)))
-            return rows.with_items(_Joined(rows, passes, self, theirs, ctx.batch_size or _GROUP))
+            return rows.with_items(
+                _JoinedSamples(rows, passes, self, theirs, ctx.batch_size or _GROUP)
+            )
 
         ranges, nbytes = max(plan.hints.ranges, theirs.hints.ranges), theirs.hints.nbytes
         hints = replace(plan.hints, ranges=ranges, nbytes=plan.hints.nbytes + nbytes)
@@ -156,7 +158,7 @@ def _with_gaps(values: Lazy, found: Ints) -> Lazy:
 
 
 @dataclass(frozen=True)
-class _Joined(Lazy):
+class _JoinedSamples(Lazy):
     """Samples whose keys are known only once they have been computed."""
 
     rows: Rows

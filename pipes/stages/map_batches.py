@@ -56,7 +56,7 @@ class MapBatches(Stage):
         return self.upstream.scan(name, ids, measure)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, caller = self.upstream.plan(ctx), _Caller(self, ctx)
+        plan, caller = self.upstream.plan(ctx), _BatchFunction(self, ctx)
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
@@ -65,13 +65,13 @@ class MapBatches(Stage):
         return replace(plan, select=select)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        caller, source = _Caller(self, ctx), self.upstream.stream(ctx, pass_index, state)
+        caller, source = _BatchFunction(self, ctx), self.upstream.stream(ctx, pass_index, state)
         while group := list(islice(source, caller.size)):
             items = caller.on_elements(group)
             yield from (each._replace(item=item) for each, item in zip(group, items, strict=True))
 
 
-class _Caller:
+class _BatchFunction:
     """Calls the function in one iteration, and checks what it returns.
 
     Random numbers must not depend on the number of workers, but the grouping of samples does. So a
@@ -146,7 +146,7 @@ class MappedColumns(Lazy):
     """The function's results for some rows. A batch of them needs no object for each sample."""
 
     rows: Rows
-    caller: _Caller
+    caller: _BatchFunction
 
     def __len__(self) -> int:
         return len(self.rows.keys)

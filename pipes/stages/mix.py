@@ -20,7 +20,7 @@ from .._util.randomness import derive, permutation
 from .._util.validate import check_int
 from ..core.field import UNKNOWN
 from ..core.lazy import Computed, Numbers, Record, Wrapper
-from ..core.plan import Context, Derived, Element, Origin, Plan, Rows
+from ..core.plan import Context, DerivedOrigins, Element, Origin, Plan, Rows
 from ..core.shuffling import shuffle_early
 from ..errors import UsageError
 from .combine import Combined, from_inputs, joint_plan
@@ -148,7 +148,7 @@ class _Schedule:
 
 
 @dataclass(frozen=True)
-class Draws:
+class MixOrder:
     """Maps each position of an indexed mix to an item of an input. Checkpoints store it."""
 
     phases: list[tuple[int, list[int]]]
@@ -265,7 +265,7 @@ class Mix(Combined):
         # With a length, a wide window after the mix would blur the schedule.
         return [shuffle_early(plan, ctx) for plan in plans] if self.length else plans
 
-    def draws(self, plans: Sequence[Plan], ctx: Context) -> Draws:
+    def draws(self, plans: Sequence[Plan], ctx: Context) -> MixOrder:
         phases = self._phases(plans)
         for number, plan in enumerate(plans):
             if any(w[number] or (self.length and not any(w)) for w in phases.values()):
@@ -277,10 +277,10 @@ class Mix(Combined):
 
     def _draws(
         self, phases: dict[int, list[int]], length: int, plans: Sequence[Plan], ctx: Context
-    ) -> Draws:
+    ) -> MixOrder:
         units = [max(1, plan.length) if self._restarts_inputs else 1 for plan in plans]
         key, zeros = self.key(ctx, self.seed), [0] * len(plans)
-        return Draws(list(phases.items()), length, key, not self.length, units, zeros)
+        return MixOrder(list(phases.items()), length, key, not self.length, units, zeros)
 
     def plan(self, ctx: Context) -> Plan:
         plans = self.input_plans(ctx)
@@ -298,7 +298,7 @@ class Mix(Combined):
             return rows
 
         def origin(row: int) -> Origin:
-            return Origin(Derived(lambda n: [rows.origin(n)], source=names[which[row]]), row)
+            return Origin(DerivedOrigins(lambda n: [rows.origin(n)], source=names[which[row]]), row)
 
         items, name = rows.items, self.source_field
         if name is not None and isinstance(items, Record):

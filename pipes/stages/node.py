@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Ints
 from .._util.digest import details_of
-from .._util.pickling import portable
+from .._util.pickling import picklable
 from .._util.randomness import derive
 from .._util.seeding import Seeder
 from ..core.dataset import Measure
@@ -129,7 +129,7 @@ class Node:
         yield self
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {f.name: portable(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        state = {f.name: picklable(getattr(self, f.name)) for f in dataclasses.fields(self)}
         return {**state, **{name: kept for name, kept in vars(self).items() if name == "details"}}
 
 

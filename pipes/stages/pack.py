@@ -29,7 +29,7 @@ from ..memory import pool
 from .batch import Grouped
 from .documents import Document, DocumentReader, RecentDocuments, per_token_fields
 from .node import Node, Stage, node
-from .packing import Layout, Rule
+from .packing import PackLayout, Rule
 from .placement import length_of, lengths_at, read_at, values_of
 from .segments import segment_starts, selections
 from .sources import cache_of
@@ -58,7 +58,7 @@ class Pack(Stage):
     keep: tuple[str, ...] = ()
     shift: bool = False
     multiple: int = 1
-    layout: Layout = dataclasses.field(default=_UNPLANNED, repr=False, compare=False)
+    layout: PackLayout = dataclasses.field(default=_UNPLANNED, repr=False, compare=False)
     reader: DocumentReader = dataclasses.field(default=_UNPLANNED, repr=False, compare=False)
     unlabelled: Ints = dataclasses.field(
         default_factory=lambda: np.empty(0, np.int64), repr=False, compare=False
@@ -117,7 +117,7 @@ class Pack(Stage):
             cuts = segment_starts(next(documents.nodes()), selects)
         rule = Rule(self.length // self.multiple, self.mode, overflow)
         lengths_of = partial(_patched, units, known) if known else units
-        return replace(self, layout=Layout(rule, lengths_of, cuts, lambda: cache_of(documents)))
+        return replace(self, layout=PackLayout(rule, lengths_of, cuts, lambda: cache_of(documents)))
 
     def runs(self) -> tuple[list[int], list[int], list[int]]:
         """For each independently packed run of documents, give its start, row count and key."""
@@ -238,7 +238,7 @@ class Pack(Stage):
     def _rows(
         self, documents: Rows, pieces: Ints, bounds: list[int], recent: RecentDocuments
     ) -> Lazy:
-        return _Packed(self.reader.narrowed(documents), bounds, self, pieces, recent)
+        return _PackedRows(self.reader.narrowed(documents), bounds, self, pieces, recent)
 
 
 def lengths_from(documents: Node, field: str, lengths: Any) -> Callable[[Ints], Any]:
@@ -283,7 +283,7 @@ default_collate_fn_map[_Row] = _collate_rows  # torch's documented way to extend
 
 
 @dataclass(frozen=True)
-class _Packed(Grouped):
+class _PackedRows(Grouped):
     """Rows of the pieces between each two `bounds`. `samples` has the document of each."""
 
     by_field = True

@@ -164,7 +164,7 @@ def _in_runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints
     return np.transpose(bins)[runs > 0], runs[runs > 0]
 
 
-class _Source(NamedTuple):
+class _SectionInput(NamedTuple):
     """The documents of a section, the tokens skipped in the first, and the section's key."""
 
     documents: range
@@ -172,7 +172,7 @@ class _Source(NamedTuple):
     key: int
 
 
-class Layout:
+class PackLayout:
     """The rows of a whole dataset.
 
     Args:
@@ -189,9 +189,9 @@ class Layout:
         cache: Callable[[], Cache | None],
     ) -> None:
         self.rule, self._lengths_of, self._cuts = rule, lengths_of, cuts
-        self._others: dict[tuple[str, bool], Layout] = {}
+        self._others: dict[tuple[str, bool], PackLayout] = {}
         self._cache = cache() if (count := int(cuts[-1])) > _UNCACHED else None
-        self._sources: list[_Source] = []
+        self._sources: list[_SectionInput] = []
         self._sections: dict[int, Section] = {}
         self.empty = 0
         """How many documents have no tokens."""
@@ -205,7 +205,9 @@ class Layout:
         first = skip = room = 0
         while first < count:
             lengths, room = self._read_section(first, ends, room or least)
-            source = _Source(range(first, first + len(lengths)), skip, self._key(lengths, skip))
+            source = _SectionInput(
+                range(first, first + len(lengths)), skip, self._key(lengths, skip)
+            )
             self._sources.append(source)
             self._runs += [] if room else [len(self._sources)]
             section = self._section(len(counts), lengths)
@@ -241,7 +243,7 @@ class Layout:
                 return np.concatenate(found), 0
         return np.concatenate(found), room or -1
 
-    def varied(self, overflow: str, across_files: bool = False) -> Layout:
+    def varied(self, overflow: str, across_files: bool = False) -> PackLayout:
         """Return the layout with another `overflow`, or packed across the bounds of files."""
         across_files &= len(self._cuts) > 2 and self.rule.mode == "best_fit"
         if overflow == self.rule.overflow and not across_files:
@@ -249,7 +251,7 @@ class Layout:
         if (key := (overflow, across_files)) not in self._others:
             rule = replace(self.rule, overflow=overflow)
             cuts = self._cuts[[0, -1]] if across_files else self._cuts
-            self._others[key] = Layout(rule, self._lengths_of, cuts, lambda: self._cache)
+            self._others[key] = PackLayout(rule, self._lengths_of, cuts, lambda: self._cache)
         return self._others[key]
 
     def runs(self) -> tuple[list[int], Ints, list[int]]:

@@ -28,7 +28,7 @@ from .traits import Facts, Traits
 MOST_LANES = 1 << 17  # planning takes some time and memory for each
 
 
-class Repeated(Origin):
+class PaddingOrigin(Origin):
     """The origin of an item that only pads a rank's share of a stream."""
 
 
@@ -184,7 +184,7 @@ class SplitByRank(Stage):
         for element, valid in _turns(elements, rank, world, self._settled(ctx).remainder):
             if not valid:
                 key = derive("repeat", rank, element.key)
-                element = element._replace(key=key, origin=Repeated(*element.origin))
+                element = element._replace(key=key, origin=PaddingOrigin(*element.origin))
             yield (
                 element
                 if self.mask is None

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._util.arrays import Bytes
 from .cache import key_of
-from .cache.entry import Entry, Make
+from .cache.entry import CacheEntry, Make
 from .cache.maps import Maps
 from .file import File
 from .shard import Shard, open_file, settings_of
@@ -29,7 +29,7 @@ class _DerivedFile(File):
         self._original = open_file(shard)
         self._cache = settings_of(shard).cache()
         self._key = key_of("derived", label, self._original.stamp, shard.size)
-        self._maps: Maps[tuple[Entry, Bytes]] = Maps()
+        self._maps: Maps[tuple[CacheEntry, Bytes]] = Maps()
         self.stamp, self.size = self._key >> 64, len(self._load(0, 1)[1])
 
     def _read(self, offset: int, size: int) -> Bytes:
@@ -41,12 +41,12 @@ class _DerivedFile(File):
     def check(self) -> None:
         self._original.check()
 
-    def _load(self, start: int, stop: int) -> tuple[Entry, Bytes]:
+    def _load(self, start: int, stop: int) -> tuple[CacheEntry, Bytes]:
         def make(out: BinaryIO) -> None:
             self._make(out)
             self.check()  # a newer file's bytes must not be kept under the older one's key
 
-        def get() -> Entry:
+        def get() -> CacheEntry:
             return self._cache.get(self._key, make, accept=lambda old: old.is_sound(start, stop))
 
         self._maps.clear()

@@ -23,7 +23,7 @@ _ASKED_AN_ITERATION = 8
 
 
 @dataclass
-class Seen:
+class LastSeen:
     """What a listed file looked like when it was last opened. Workers get a copy."""
 
     device: int = 0
@@ -47,13 +47,13 @@ def unreadable(path: str, error: OSError) -> DataError:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedFile:
     """A file as it was listed. With `checksummed`, its reader notices any change of its bytes."""
 
     path: str
     size: int
     version: str
-    seen: Seen
+    seen: LastSeen
     checksummed: bool
 
 
@@ -63,7 +63,7 @@ class LocalFile(File):
     fragile = False
     """Whether reading it after it was cut short would kill the process."""
 
-    def __init__(self, listed: Listed, mount: Mount) -> None:
+    def __init__(self, listed: ListedFile, mount: Mount) -> None:
         self.path, self.size, self.mount = listed.path, listed.size, mount
         self._listed, self._changes, self._asked = listed, 0, 0.0
         self._status: tuple[int | str, ...] = ()

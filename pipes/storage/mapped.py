@@ -13,7 +13,7 @@ import weakref
 from .._util.arrays import Bytes, Ints
 from ..errors import DataError
 from ..memory.memory_map import MemoryMap, address_limit
-from .local import Listed, LocalFile
+from .local import ListedFile, LocalFile
 from .mounts import Mount
 
 ADVICE_BYTES = 512 << 10  # the kernel cuts longer advice down to the device's read-ahead size
@@ -66,7 +66,7 @@ class MappedFile(LocalFile):
 
     fragile = True
 
-    def __init__(self, listed: Listed, mount: Mount, descriptor: int) -> None:
+    def __init__(self, listed: ListedFile, mount: Mount, descriptor: int) -> None:
         super().__init__(listed, mount)
         self._mapping = MemoryMap(descriptor, self.size)
         self._bytes = self._mapping.array()

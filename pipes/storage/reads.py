@@ -17,10 +17,10 @@ from ..errors import DataError
 from . import descriptors, splice
 from .descriptors import Descriptor
 from .file import File
-from .held import HELD_BYTES, THREADS, Held, Task
-from .local import Listed, LocalFile, unreadable
+from .local import ListedFile, LocalFile, unreadable
 from .mapped import ADVICE_BYTES
 from .mounts import Mount
+from .read_buffers import HELD_BYTES, THREADS, ReadBuffers, Task
 
 T = TypeVar("T")
 
@@ -37,11 +37,11 @@ _keys = itertools.count()
 class ReadFile(LocalFile):
     """A file that is read with `pread`. It reopens its descriptor and buffers ranges as needed."""
 
-    def __init__(self, listed: Listed, mount: Mount, descriptor: Descriptor) -> None:
+    def __init__(self, listed: ListedFile, mount: Mount, descriptor: Descriptor) -> None:
         super().__init__(listed, mount)
         cached_fuse = mount.kind.startswith("fuse") and not mount.direct
         self._read_small = splice.spliced if cached_fuse and splice.AVAILABLE else os.preadv
-        self._key, self._held = next(_keys), Held()
+        self._key, self._held = next(_keys), ReadBuffers()
         weakref.finalize(self, _let_go, self._key, self._held).atexit = False
         self.examine(descriptor.number)
         descriptors.keep(self._key, descriptor)
@@ -142,7 +142,7 @@ def _after(buffers: list[memoryview], count: int) -> list[memoryview]:
     return [buffers[full][count:], *buffers[full + 1 :]]
 
 
-def _let_go(key: int, held: Held) -> None:
+def _let_go(key: int, held: ReadBuffers) -> None:
     descriptors.drop(key)
     held.clear()
 
@@ -185,7 +185,7 @@ def read_rows(files: Mapping[int, File], file: Ints, offset: Ints, out: Bytes) -
         task.result()
 
 
-class Stream(io.FileIO):
+class LocalStream(io.FileIO):
     """A local file as a stream. Its errors name the file, and it raises if the file changes."""
 
     def __init__(self, file: File) -> None:

@@ -13,8 +13,7 @@ from ..errors import UsageError
 from .command import CommandStream
 from .descriptors import Descriptor
 from .file import File
-from .held import HELD_BYTES
-from .local import Listed, LocalFile, Seen, unreadable, version_of
+from .local import LastSeen, ListedFile, LocalFile, unreadable, version_of
 from .mapped import MappedFile, has_room
 from .mounts import Mount, mount_of
 from .names import (
@@ -27,7 +26,8 @@ from .names import (
     split_url,
     without_queries,
 )
-from .reads import ReadFile, Stream
+from .read_buffers import HELD_BYTES
+from .reads import LocalStream, ReadFile
 from .remote.catalog import Catalog
 from .remote.file import RemoteFile, RemoteReader, RemoteStream
 from .remote.objects import Object, RefusedError
@@ -60,7 +60,7 @@ class Shard:
     _version: str | None = field(default=None, repr=False, compare=False)
     _catalog: Catalog | None = field(default=None, repr=False, compare=False)
     _address: str | Secret[str] = field(default="", repr=False)
-    _seen: Seen = field(default_factory=Seen, repr=False, compare=False)
+    _seen: LastSeen = field(default_factory=LastSeen, repr=False, compare=False)
 
     def open(self) -> BinaryIO:
         """The file as a binary stream, wherever it is stored.
@@ -78,7 +78,7 @@ class Shard:
             return io.BufferedReader(CommandStream(command, self.path), _BUFFER_BYTES)
         if is_url(self.path):
             return RemoteReader(RemoteStream(_object(self)), _BUFFER_BYTES)
-        return io.BufferedReader(Stream(_open_local(self, False, False)), _BUFFER_BYTES)
+        return io.BufferedReader(LocalStream(_open_local(self, False, False)), _BUFFER_BYTES)
 
     def __fspath__(self) -> str:
         return self.path
@@ -105,7 +105,7 @@ def local_shard(path: str, catalog: Catalog | None) -> Shard | None:
         return None
     except OSError as error:
         raise unreadable(path, error) from error
-    return Shard(path, status.st_size, version_of(status), catalog, _seen=Seen(status.st_dev))
+    return Shard(path, status.st_size, version_of(status), catalog, _seen=LastSeen(status.st_dev))
 
 
 def is_command(shard: Shard) -> bool:
@@ -166,7 +166,7 @@ def open_file(shard: Shard, *, checksummed: bool = False, mapped: bool = True) -
 
 
 def _open_local(shard: Shard, checksummed: bool, mapped: bool) -> LocalFile:
-    listed = Listed(shard.path, shard.size, shard._version or "", shard._seen, checksummed)
+    listed = ListedFile(shard.path, shard.size, shard._version or "", shard._seen, checksummed)
     try:
         descriptor = Descriptor(shard.path)
     except OSError as error:

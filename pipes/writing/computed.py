@@ -61,7 +61,7 @@ class ComputedSource(ChainSource):
         first_batch = range(min(_batch_size(self._chain), self.count))
         ids = sorted(first_batch or spread(self.count, most))
         if ids:
-            with worker_map(_Examples(ids), self, min(workers, 1)) as computed:
+            with worker_map(_KeptExamples(ids), self, min(workers, 1)) as computed:
                 (samples,) = computed([Piece(self, 0, len(ids))])
             self._known = dict(zip(ids, samples, strict=True))
 
@@ -85,7 +85,7 @@ class ComputedSource(ChainSource):
         return self.group << max(groups, 1).bit_length() - 1
 
 
-class _Examples:
+class _KeptExamples:
     def __init__(self, ids: list[int]) -> None:
         self._ids = ids
 

@@ -18,7 +18,7 @@ from ..formats.paged.manifest import MANIFEST, UNFINISHED, Manifest, read_manife
 from ..formats.paged.pages import PagedFiles
 from ..formats.paged.reader import assemble
 from ..formats.paged.schema import Schema
-from ..formats.paged.shard import Entry
+from ..formats.paged.shard import ShardEntry
 from ..stages.choose import Select
 from ..stages.sources import Read
 from ..storage import Shard, list_files
@@ -123,7 +123,7 @@ class DatasetStatus:
         storage = {"storage_options": options}
         files = list_files(source, markers=(MANIFEST,), storage=storage)
         self.problems: list[dict[str, Any]] = []
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ShardEntry] = {}
         self.schema: Schema | None = None
         self.shards: dict[str, Shard | None] = {}
         self.manifest = "missing"

@@ -32,7 +32,7 @@ from .computed import ComputedSource, check_finished
 from .encoding import Preparer
 from .inference import Inferred, infer, parse_types, read_examples
 from .inputs import IndexedSource, Piece, StreamSource
-from .shards import SHARD_BYTES, Progress, ShardWriter
+from .shards import SHARD_BYTES, ProgressBar, ShardWriter
 from .transaction import Output, Transaction, begin
 from .workers import worker_map
 
@@ -185,7 +185,7 @@ def _write_shards(
         worker_map(writer.encoder, source, workers) as blocks_of,
         _progress_bar(source.count, writer.per_shard, mine) as bar,
     ):
-        progress = Progress(bar)
+        progress = ProgressBar(bar)
         progress.warn(warnings)
         pieces = writer.missing(pieces, writer.transaction.finished_shards(mine), progress)
         if executor is None:

@@ -71,7 +71,7 @@ class _Parallel(PassThrough):
             plan = source.plan(ctx)
             plan = replace(plan, select=partial(_positions, plan))
             elements = walk(plan, ctx, pass_index, range(state or 0, plan.length))
-            works = [_Select(source, each) for each in contexts]
+            works = [_ItemReader(source, each) for each in contexts]
         else:
             maps: list[Map] = []
             for _ in range(self.maps):
@@ -95,7 +95,7 @@ def _positions(plan: Plan, positions: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Select:
+class _ItemReader:
     """Reads the items of an indexed chain, for elements that hold their positions."""
 
     chain: Node
@@ -118,7 +118,7 @@ class _Result(NamedTuple):
     seconds: float
 
 
-class _Tasks:
+class _TaskCutter:
     """Cuts a stream into tasks. Each item is pickled at once, since its buffer may be refilled."""
 
     def __init__(self, elements: Iterator[Element]) -> None:
@@ -168,7 +168,7 @@ def _on_workers(
     From the first task that workers cannot do, this process does the rest, so an error in a
     function is raised just as it is without workers.
     """
-    tasks = _Tasks(elements)
+    tasks = _TaskCutter(elements)
     try:
         with pools.enter_context(ExitStack()) as pool:
             results_of = pool.enter_context(worker_map(partial(_run, works), None, workers))

@@ -23,7 +23,7 @@ from .workers import pickled
 SHARD_BYTES = 256 << 20
 
 
-class Progress:
+class ProgressBar:
     """Tells the user how many samples are written, and gives each warning once."""
 
     def __init__(self, count: Callable[[int], object] = int, *, quiet: bool = False) -> None:
@@ -56,7 +56,7 @@ class ShardWriter:
     """The number of the field that stores the most."""
 
     def missing(
-        self, pieces: Iterable[Piece], finished: dict[int, Footer], progress: Progress
+        self, pieces: Iterable[Piece], finished: dict[int, Footer], progress: ProgressBar
     ) -> Iterator[Piece]:
         """The pieces of shards that are yet to be written. The others must match their input."""
         for number, group in itertools.groupby(pieces, self.shard_of):
@@ -78,7 +78,7 @@ class ShardWriter:
     def shard_of(self, piece: Piece) -> int:
         return piece.start // self.per_shard
 
-    def write(self, blocks: Iterator[Block], progress: Progress) -> None:
+    def write(self, blocks: Iterator[Block], progress: ProgressBar) -> None:
         """Write whole shards. Each is synced or uploaded while the next is being built."""
         storing: Future[None] | None = None
         with ThreadPoolExecutor(1, "shardpipes") as storer:
@@ -96,7 +96,7 @@ class ShardWriter:
         if storing:
             storing.result()
 
-    def submit(self, pieces: Iterable[Piece], executor: Executor, progress: Progress) -> None:
+    def submit(self, pieces: Iterable[Piece], executor: Executor, progress: ProgressBar) -> None:
         """Have `executor` write the shards, each from the input to the output on its own."""
         running: Running = {}
         try:
@@ -113,7 +113,9 @@ class ShardWriter:
             for future in running:
                 future.cancel()
 
-    def _build(self, path: Path, first: Block, rest: Iterator[Block], progress: Progress) -> None:
+    def _build(
+        self, path: Path, first: Block, rest: Iterator[Block], progress: ProgressBar
+    ) -> None:
         def one_shard() -> Iterator[Block]:
             count = 0
             for block in itertools.chain([first], rest):
@@ -137,7 +139,7 @@ def _run(task: bytes) -> set[str]:
     writer, whole = pickle.loads(task)
     starts = range(whole.start, whole.stop, writer.per_piece)
     pieces = (Piece(whole.source, n, min(n + writer.per_piece, whole.stop)) for n in starts)
-    writer.write(map(writer.encoder, pieces), progress := Progress(quiet=True))
+    writer.write(map(writer.encoder, pieces), progress := ProgressBar(quiet=True))
     return progress.warned
 
 
@@ -145,7 +147,7 @@ def _bytes(running: Running) -> int:
     return sum(size for _, _, size in running.values())
 
 
-def _collect(running: Running, progress: Progress) -> None:
+def _collect(running: Running, progress: ProgressBar) -> None:
     for future in wait(running, return_when=FIRST_COMPLETED).done:
         start, stop, _ = running.pop(future)
         try:

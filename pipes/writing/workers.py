@@ -45,7 +45,7 @@ def worker_map(
     if not workers:
         yield lambda pieces: (fn(piece, SampleNumber()) for piece in pieces)
         return
-    pool = _Pool(source if isinstance(source, IndexedSource) else None)
+    pool = _ProcessPool(source if isinstance(source, IndexedSource) else None)
     try:
         pool.start(fn, workers)
         yield pool.map
@@ -53,7 +53,7 @@ def worker_map(
         pool.stop()
 
 
-class _Pool:
+class _ProcessPool:
     """Processes that hold the source, unless its pieces bring their own samples."""
 
     def __init__(self, source: IndexedSource | None) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._util.containers import tensors_in
+from shardpipes._util.tensor_tree import tensors_in
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ import pytest
 
 import shardpipes as sp
 from shardpipes.extend import Files, Spans
-from shardpipes.storage import held, mapped, mounts, watch
+from shardpipes.storage import mapped, mounts, read_buffers, watch
 from shardpipes.storage.shard import open_file
 
 X = np.random.default_rng(0).integers(0, 256, (400, 1500), np.uint8)
@@ -70,7 +70,7 @@ def test_only_disks_are_mapped_by_default(monkeypatch, kind):
 @pytest.mark.parametrize("slow", [False, True])
 def test_any_ranges_give_their_bytes(monkeypatch, width, slow):
     """Repeated, adjoining and overlapping ones, while held bytes come and go."""
-    monkeypatch.setattr(held, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(read_buffers, "HELD_BYTES", 1 << 20)
     monkeypatch.setattr(mounts.Mount, "is_slow", slow)
     monkeypatch.setattr(mounts.Mount, "takes_advice", not slow)
     rng = np.random.default_rng(width)
@@ -87,7 +87,7 @@ def test_any_ranges_give_their_bytes(monkeypatch, width, slow):
         spans[::3].prefetch()
         spans.gather(out := np.empty_like(expected))
         assert np.array_equal(out, expected) and np.array_equal(list(spans.views()), expected)
-        assert held._State.size <= 1 << 20
+        assert read_buffers._State.size <= 1 << 20
 
 
 def test_short_reads_are_continued(monkeypatch):
@@ -234,11 +234,11 @@ def test_files_beyond_the_most_maps_are_read(monkeypatch, format):
 def test_a_dataset_takes_its_descriptors_and_memory_with_it():
     gc.collect()
     pipe = stored("paged", "read")[0]
-    before = len(os.listdir("/dev/fd")), held._State.size
+    before = len(os.listdir("/dev/fd")), read_buffers._State.size
     whole(pipe)
     del pipe
     gc.collect()
-    assert len(os.listdir("/dev/fd")) <= before[0] and held._State.size <= before[1]
+    assert len(os.listdir("/dev/fd")) <= before[0] and read_buffers._State.size <= before[1]
 
 
 _UNDER_LIMITS = """

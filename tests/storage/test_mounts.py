@@ -17,7 +17,7 @@ from support.tokens import write_megatron
 
 import shardpipes as sp
 from shardpipes import cli
-from shardpipes.storage import held, splice
+from shardpipes.storage import read_buffers, splice
 from shardpipes.storage.shard import open_file
 
 pytestmark = pytest.mark.fuse
@@ -156,7 +156,9 @@ def test_reads_are_ahead_in_parallel_and_not_repeated(mount, monkeypatch):
 def test_a_warm_epoch_on_many_shards_asks_little(mount, monkeypatch):
     if not (mount.direct_io or splice.AVAILABLE):
         pytest.skip("this kernel asks before each cached read")
-    monkeypatch.setattr(held, "HELD_BYTES", 4 << 20)  # as with data that is larger than memory
+    monkeypatch.setattr(
+        read_buffers, "HELD_BYTES", 4 << 20
+    )  # as with data that is larger than memory
     sp.write_paged({"x": np.tile(X, (7, 1))}, "source/paged", shard_bytes=21_000)
     shards = sp.list_shards(mount.path / "paged")
     pipe = shards.shuffle_shards().read_paged().shuffle(50_000).batch(256)

@@ -17,7 +17,7 @@ _FORMATS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,wav,mp3,aac,ac3,eac3,amr,wv
 _LEAD_SECONDS = 1  # before a segment, in which the decoder settles
 
 
-class Track(Sound):
+class FfmpegSound(Sound):
     """The first stream of audio in a file. Unless it is an MP4, all of it is decoded at once."""
 
     def __init__(self, source: Source, max_samples: int) -> None:

@@ -7,11 +7,11 @@ from ...errors import DataError
 from ...storage.source import Source
 from ..decoder import open_media
 from ..video.containers import is_container
-from .ffmpeg import Track
+from .ffmpeg import FfmpegSound
 from .flac import Flac
 from .mp3 import Mp3, after_tags, first_frame
 from .ogg import Ogg
-from .sound import AnySound, Sound, Stream, UnsuitedError, cut_short
+from .sound import AnySound, AudioStream, Sound, UnsuitedError, cut_short
 from .wav import Wav
 
 MAX_SAMPLES = 1 << 28
@@ -26,7 +26,7 @@ def open_sound(value: Any, max_samples: int = MAX_SAMPLES) -> Sound:
     try:
         sound = _seekable(source)
     except UnsuitedError:
-        sound = Track(source, max_samples)
+        sound = FfmpegSound(source, max_samples)
     if sound.frames <= 0:
         raise DataError("it holds no samples. Leave it out, or pass on_error= to decode().")
     if sound.frames > _MAX_FRAMES:
@@ -37,9 +37,9 @@ def open_sound(value: Any, max_samples: int = MAX_SAMPLES) -> Sound:
 
 
 def _seekable(source: Source) -> Sound:
-    stream = Stream(source)
+    stream = AudioStream(source)
     if (head := stream.at(0, 12)).startswith(b"ID3"):
-        stream = Stream(source, after_tags(stream, 0))
+        stream = AudioStream(source, after_tags(stream, 0))
         head = stream.at(0, 12)
     if len(head) < 12:
         raise cut_short("it ends before its header does")
@@ -54,5 +54,5 @@ def _seekable(source: Source) -> Sound:
         with contextlib.suppress(UnsuitedError):
             return AnySound(stream)
     if start := first_frame(stream):
-        return Mp3(Stream(source, source.size - stream.size + start), is_excerpt=True)
+        return Mp3(AudioStream(source, source.size - stream.size + start), is_excerpt=True)
     raise UnsuitedError

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .sound import Sound, Stream, cut_short
+from .sound import AudioStream, Sound, cut_short
 
 _SYNC = re.compile(rb"\xff[\xf8\xf9]").finditer
 _TAILS = (1 << 14, 1 << 17, 1 << 22)  # the last frame is usually in the first of these
@@ -13,7 +13,7 @@ _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8)))
 class Flac(Sound):
     magic = re.compile(b"fLaC")
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: AudioStream) -> None:
         super().__init__(stream)
         head = stream.at(0, 26)
         block, claimed = int.from_bytes(head[10:12]), int.from_bytes(head[21:26]) % (1 << 36)

@@ -12,7 +12,7 @@ from itertools import islice, pairwise
 
 from ...errors import DataError
 from ...storage.source import Source
-from .sound import Samples, Sound, Stream, UnsuitedError, cut_short
+from .sound import AudioStream, Samples, Sound, UnsuitedError, cut_short
 
 _RATES = {3: (44_100, 48_000, 32_000), 2: (22_050, 24_000, 16_000), 0: (11_025, 12_000, 8_000)}
 _MPEG1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
@@ -27,7 +27,7 @@ _HEADER = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _TRAILER = re.compile(rb"\0*(?:TAG|APETAGEX|LYRICSBEGIN|\Z)").match
 
 
-def after_tags(stream: Stream, offset: int) -> int:
+def after_tags(stream: AudioStream, offset: int) -> int:
     """Find where the ID3v2 tags that start here end, with the zeros that pad them."""
     for _ in range(64):
         head = stream.at(offset, 10)
@@ -51,7 +51,7 @@ def _frame_sizes(version: int, rate_code: int) -> list[int]:
     ]
 
 
-def first_frame(stream: Stream, offset: int = 0) -> int | None:
+def first_frame(stream: AudioStream, offset: int = 0) -> int | None:
     """Find the first run of frames that starts soon after `offset`."""
     data = stream.at(offset, _PIECE // 2)
     for found in _HEADER.finditer(data, 0, len(data) - 3):
@@ -70,7 +70,7 @@ def first_frame(stream: Stream, offset: int = 0) -> int | None:
 class Mp3(Sound):
     magic = _HEADER
 
-    def __init__(self, stream: Stream, is_excerpt: bool = False) -> None:
+    def __init__(self, stream: AudioStream, is_excerpt: bool = False) -> None:
         """Read the header. An excerpt of a broadcast may end within a frame."""
         self._stream, self._head = stream, stream.at(0, 256).ljust(256, b"\0")
         self._is_excerpt = is_excerpt
@@ -125,7 +125,7 @@ class Mp3(Sound):
         # After a silent frame of the smallest size, libsndfile guesses too great a length.
         header = bytes([0xFF, self._head[1] | 1, 0x10 | self._head[2] & 12, self._head[3] & 0xC0])
         silent = header.ljust(self._sizes[header[2]], b"\0")
-        excerpt = Sound(Stream(Source(silent + frames + silent)))
+        excerpt = Sound(AudioStream(Source(silent + frames + silent)))
         excerpt.read_on(start - (begin - 1) * self._samples, out)
 
     def _mute(self, frames: bytearray, offsets: list[int], leading: int) -> None:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...errors import DataError
-from .sound import Samples, Sound, Stream, UnsuitedError, cut_short
+from .sound import AudioStream, Samples, Sound, UnsuitedError, cut_short
 
 _HEADER = struct.Struct("<4sxBqIIIB")
 _MAX_PAGE = 65_307
@@ -30,7 +30,7 @@ class _Page(NamedTuple):
 class Ogg(Sound):
     magic = re.compile(b"OggS")
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: AudioStream) -> None:
         first, codec = next(_walk(stream, 0)), stream.at(28, 8)
         is_multiplexed = stream.at(first.end + 5, 1) == b"\2"  # The next page starts a stream too.
         if is_multiplexed or not codec.startswith((b"\x01vorbis", b"OpusHead")):
@@ -79,7 +79,7 @@ def _several() -> DataError:
     return DataError("this Ogg file holds several streams. Make them one with ffmpeg.")
 
 
-def _vorbis_samples(stream: Stream, page: _Page) -> int:
+def _vorbis_samples(stream: AudioStream, page: _Page) -> int:
     """Count the samples of the first page of audio. Encoders give the long block mode 1."""
     data, sizes = stream.at(page.offset, page.end - page.offset), stream.at(56, 1)[0]
     at, blocks, starts = _HEADER.size + data[26], [], not data[5] & 1
@@ -90,7 +90,7 @@ def _vorbis_samples(stream: Stream, page: _Page) -> int:
     return sum(a + b for a, b in pairwise(blocks if starts else blocks[:-1])) // 4
 
 
-def _page(stream: Stream, offset: int) -> _Page | None:
+def _page(stream: AudioStream, offset: int) -> _Page | None:
     """The page that starts here, if it is whole and has the right checksum."""
     head = stream.at(offset, _HEADER.size + 255)
     if len(head) < _HEADER.size or not head.startswith(b"OggS"):
@@ -107,7 +107,7 @@ def _page(stream: Stream, offset: int) -> _Page | None:
     return _Page(offset, offset + size, is_last, granule, serial, number)
 
 
-def _walk(stream: Stream, offset: int) -> Iterator[_Page]:
+def _walk(stream: AudioStream, offset: int) -> Iterator[_Page]:
     """The pages from here to the last, of which none may be missing."""
     before = None
     while not (before and before.is_last):
@@ -120,7 +120,7 @@ def _walk(stream: Stream, offset: int) -> Iterator[_Page]:
         before, offset = page, page.end
 
 
-def _page_in(stream: Stream, start: int, stop: int) -> _Page | None:
+def _page_in(stream: AudioStream, start: int, stop: int) -> _Page | None:
     """The first page with a time that starts between these offsets, and not far from the first."""
     for offset in range(start, min(stop, start + 2 * _MAX_PAGE), _NEAR):
         data, at = stream.at(offset, min(_NEAR, stop - offset) + 3), -1
@@ -130,7 +130,7 @@ def _page_in(stream: Stream, start: int, stop: int) -> _Page | None:
     return None
 
 
-def _last_page(stream: Stream) -> _Page:
+def _last_page(stream: AudioStream) -> _Page:
     start = max(0, stream.size - _MAX_PAGE - 128)  # a tag may follow
     tail, page = stream.at(start, stream.size), None
     at = len(tail)

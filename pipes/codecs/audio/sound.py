@@ -28,7 +28,7 @@ class UnsuitedError(Exception):
     """The file may be valid, but only FFmpeg can tell."""
 
 
-class Stream:
+class AudioStream:
     """A source from `start` on, which libsndfile reads as a file, in many small pieces."""
 
     def __init__(self, source: Source, start: int = 0) -> None:
@@ -82,7 +82,7 @@ class Sound:
     start_time: float | None = None
     """The time of the first sample, on the clock of a container that may also hold a video."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: AudioStream) -> None:
         self._stream = stream
         with self._errors():
             self._file = sound_file()(stream)
@@ -141,7 +141,7 @@ class Sound:
 class AnySound(Sound):
     """A file of any other format that libsndfile knows, such as AIFF, AU, CAF or SPHERE."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: AudioStream) -> None:
         try:
             super().__init__(stream)
         except DataError as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .sound import Samples, Sound, Stream, UnsuitedError, check_finite, cut_short, put_channels
+from .sound import AudioStream, Samples, Sound, UnsuitedError, check_finite, cut_short, put_channels
 
 _MAX_CHUNKS = 1024
 _PADDING = 4096
@@ -23,7 +23,7 @@ _PLAIN: dict[tuple[int, int], tuple[np.dtype[Any], np.float32]] = {  # by format
 class Wav(Sound):
     magic = re.compile(rb"(?:RIFF|RIFX|RF64)....WAVE", re.DOTALL)
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: AudioStream) -> None:
         head = stream.at(0, 36)
         order = ">" if head.startswith(b"RIFX") else "<"
         description, self._offset, claimed = _chunks(stream, order)
@@ -62,7 +62,7 @@ class Wav(Sound):
                 put_channels((block.astype(np.float32) * scale).reshape(-1, self.channels), part)
 
 
-def _chunks(stream: Stream, order: str) -> tuple[bytes, int, int]:
+def _chunks(stream: AudioStream, order: str) -> tuple[bytes, int, int]:
     """Find the description of the samples, their offset, and the size that the header claims."""
     offset, description = 12, b""
     for _ in range(_MAX_CHUNKS):
@@ -76,7 +76,7 @@ def _chunks(stream: Stream, order: str) -> tuple[bytes, int, int]:
     raise cut_short("it has no data chunk")
 
 
-def _size_of_sound(stream: Stream, head: bytes, offset: int, size: int) -> int:
+def _size_of_sound(stream: AudioStream, head: bytes, offset: int, size: int) -> int:
     """Check the claimed `size` against the file's, and return the bytes of audio."""
     available = stream.size - offset
     if head[12:16] == b"ds64":

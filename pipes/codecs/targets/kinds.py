@@ -22,7 +22,7 @@ from ..image.geometry import Shape, has_proportions
 from ..image.limits import check_size
 from ..image.read import read_header
 from . import outlines
-from .placement import Placement
+from .placement import ImagePlacement
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 CanvasSize = tuple[float, float] | str | None
@@ -64,7 +64,7 @@ class Target(ABC):
         return replace(self, canvas_size=None) if hasattr(self, "canvas_size") else self  # type: ignore[call-arg]
 
     @abstractmethod
-    def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]: ...
+    def _move(self, value: Any, placement: ImagePlacement, out: Any) -> NDArray[Any]: ...
 
     __repr__ = typed_repr
 
@@ -113,7 +113,7 @@ class Mask(Target):
         size, metadata = read_header(value, max_pixels)
         return size if metadata.orientation <= 1 else None
 
-    def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
+    def _move(self, value: Any, placement: ImagePlacement, out: Any) -> NDArray[Any]:
         values = placement.read(value, self.stretch, self.fill)
         if self.dtype is None:
             self._check_fill(values.dtype)
@@ -158,7 +158,7 @@ class InstanceMasks(Target):
                 return Mask()._map_size(item, max_pixels)
         return None
 
-    def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
+    def _move(self, value: Any, placement: ImagePlacement, out: Any) -> NDArray[Any]:
         if not isinstance(value, list | tuple) and getattr(value, "ndim", 0) != 3:
             raise DataError("instance masks must be an (N, H, W) array, or a list of N masks")
         visible = placement.geometry.visible
@@ -221,7 +221,9 @@ class Boxes(Target):
                 raise UsageError(f'drop_with names fields, as in ["labels"], not {names!r}')
             vars(self)["drop_with"] = (names,) if isinstance(names, str) else tuple(names)
 
-    def _corners(self, value: Any, placement: Placement) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    def _corners(
+        self, value: Any, placement: ImagePlacement
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """The clipped boxes, and which of them are still in the crop."""
         boxes = _numbers(value, "boxes")
         boxes = boxes.reshape(-1, 4) if boxes.shape in ((0,), (4,)) else boxes
@@ -246,7 +248,7 @@ class Boxes(Target):
         validate.check_choice("the format of boxes", name, *get_args(BoxFormat))
         return name
 
-    def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
+    def _move(self, value: Any, placement: ImagePlacement, out: Any) -> NDArray[Any]:
         boxes, stays = self._corners(value, placement)
         boxes[~stays] = 0
         if hasattr(value, "canvas_size"):
@@ -294,7 +296,7 @@ class Keypoints(Target):
     def _is_per_box(self, value: Any) -> bool:
         return np.ndim(value) != 2
 
-    def _move(self, value: Any, placement: Placement, out: Any) -> NDArray[Any]:
+    def _move(self, value: Any, placement: ImagePlacement, out: Any) -> NDArray[Any]:
         points = _numbers(value, "keypoints", finite=False)
         if points.shape == (0,):
             return np.empty((0, 0, 3), np.float32)
@@ -329,7 +331,7 @@ def _is_run_length_code(item: Any) -> bool:
     return isinstance(item, Mapping) and "counts" in item
 
 
-def _polygon(value: Any, placement: Placement) -> NDArray[np.float64]:
+def _polygon(value: Any, placement: ImagePlacement) -> NDArray[np.float64]:
     corners = _numbers(value, "a polygon")
     if corners.size % 2:
         raise DataError(f"a polygon must hold pairs of x and y, not {corners.size} numbers")
@@ -337,7 +339,7 @@ def _polygon(value: Any, placement: Placement) -> NDArray[np.float64]:
     return corners.reshape(-1, 2)
 
 
-def _drawn_as_coco(polygons: list[NDArray[Any]], placement: Placement) -> NDArray[Any]:
+def _drawn_as_coco(polygons: list[NDArray[Any]], placement: ImagePlacement) -> NDArray[Any]:
     """Draw polygons at the size that they were made for, or for fractions at the image's."""
     given = placement.canvas_size
     size = upright_size(placement.size, placement.orientation)
@@ -350,7 +352,7 @@ def _drawn_as_coco(polygons: list[NDArray[Any]], placement: Placement) -> NDArra
     return mask
 
 
-def _check_fractions(values: NDArray[Any], placement: Placement, what: str) -> None:
+def _check_fractions(values: NDArray[Any], placement: ImagePlacement, what: str) -> None:
     first = placement.first
     if first.is_stated or min(first.canvas_size) <= 2 or (values > _MAX_FRACTION).any():
         return
@@ -361,7 +363,7 @@ def _check_fractions(values: NDArray[Any], placement: Placement, what: str) -> N
         )
 
 
-def _check_inside(corners: NDArray[Any], placement: Placement) -> None:
+def _check_inside(corners: NDArray[Any], placement: ImagePlacement) -> None:
     """Refuse a box that starts beyond its image, unless the user has said how large that is."""
     first = placement.first
     height, width = first.canvas_size

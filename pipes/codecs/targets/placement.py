@@ -15,7 +15,7 @@ from ..image.geometry import Geometry, Shape, has_proportions
 from ..image.read import read_image
 
 
-class Placement(NamedTuple):
+class ImagePlacement(NamedTuple):
     """An image was turned upright, and then `geometry` was applied to it."""
 
     decoder: ImageDecoder
@@ -28,11 +28,11 @@ class Placement(NamedTuple):
     """The size in which the coordinates of targets are given."""
     is_stated: bool = False
     """Whether the user gave `canvas_size`."""
-    earlier: Placement | None = None
+    earlier: ImagePlacement | None = None
     """What an earlier `decode` did to the image, and not to the target."""
 
     @property
-    def first(self) -> Placement:
+    def first(self) -> ImagePlacement:
         """The placement of the image as it was stored."""
         return self.earlier.first if self.earlier else self
 

@@ -104,7 +104,7 @@ class DeviceColumn(Column):
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         self.reader.check_process()
-        take = _Take(self.source, ids, keys)
+        take = _PlannedBatches(self.source, ids, keys)
         if latest := self._latest.take():
             latest.following = weakref.ref(take)
         self._latest.take = weakref.ref(take)
@@ -119,7 +119,7 @@ class DeviceColumn(Column):
     def changes(self, count: int) -> Ints:
         return self.source.changes(count)
 
-    def read_batch(self, take: _Take, start: int, stop: int, size: int) -> Any:
+    def read_batch(self, take: _PlannedBatches, start: int, stop: int, size: int) -> Any:
         """The samples from `start` to `stop`, of a caller that takes `size` at a time."""
         self.reader.check_process()
         finish = take.early.pop((start, stop), None) or self.reader.start(take.plan(start, stop))
@@ -137,16 +137,16 @@ class _Latest(threading.local):
     """State for each thread, since the read-ahead thread plans in another order."""
 
     def __init__(self) -> None:
-        self.take: Callable[[], _Take | None] = lambda: None
+        self.take: Callable[[], _PlannedBatches | None] = lambda: None
 
 
-class _Take:
+class _PlannedBatches:
     """The samples of many batches. Batches that were started early are dropped with it."""
 
     def __init__(self, source: Column, ids: Ints, keys: Keys) -> None:
         self.source, self.ids, self.keys = source, ids, keys
         self.early: dict[tuple[int, int], Callable[[], Any]] = {}
-        self.following: Callable[[], _Take | None] = lambda: None
+        self.following: Callable[[], _PlannedBatches | None] = lambda: None
 
     def plan(self, start: int, stop: int) -> Lazy:
         ids, keys = self.ids[start:stop], self.keys[start:stop]
@@ -158,7 +158,7 @@ class _Take:
 @dataclass(frozen=True)
 class OnDevice(Lazy):
     column: DeviceColumn
-    take: _Take
+    take: _PlannedBatches
     start: int
     stop: int
 

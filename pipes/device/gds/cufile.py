@@ -25,7 +25,7 @@ _NVME, _NVME_P2P = 4, 1 << 11
 _P2PDMA_OR_C2C = 1 << 0 | 1 << 3
 
 
-class _Descriptor(ctypes.Structure):
+class _CuFileDescriptor(ctypes.Structure):
     """CUfileDescr_t."""
 
     _fields_ = (("type", c_int), ("fd", c_int64), ("operations", c_void_p))
@@ -80,7 +80,7 @@ class DirectFile:
         self._handle, self._threads = c_void_p(), threads
         fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
         weakref.finalize(self, _close, self._handle, fd, os.getpid()).atexit = False
-        descriptor = _Descriptor(_OPAQUE_FD, fd)
+        descriptor = _CuFileDescriptor(_OPAQUE_FD, fd)
         _check(_library().cuFileHandleRegister(byref(self._handle), byref(descriptor)))
 
     def pread(self, out: torch.Tensor, size: int, offset: int, task_size: int) -> Reading:

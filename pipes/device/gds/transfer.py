@@ -25,7 +25,7 @@ _PIECE = 4 << 20  # large reads are split so that several threads share them
 _SEGMENT = 2 << 20  # with expandable segments, GPU memory is mapped in multiples of this
 
 
-class _Read(NamedTuple):
+class _PendingRead(NamedTuple):
     future: Any
     handle: Any
     path: str
@@ -48,7 +48,7 @@ class Transfer:
         self.carried: Counter[Route] = Counter()
         self._buffers: list[torch.Tensor] = []
         self._staged: list[slice] = []
-        self._pending: deque[deque[_Read]] = deque()
+        self._pending: deque[deque[_PendingRead]] = deque()
         self._release = weakref.finalize(self, _drain, self._pending, self._buffers, os.getpid())
 
     @functools.cached_property
@@ -110,7 +110,7 @@ class Transfer:
             future = handle.pread(out, size, offset, _PIECE)
         except RuntimeError as error:
             raise _failed(path, offset, error) from error
-        self._pending[-1].append(_Read(future, handle, path, offset, size))
+        self._pending[-1].append(_PendingRead(future, handle, path, offset, size))
         self.carried[route] += size
         if not direct:
             joined = self._staged and self._staged[-1].stop == piece.start
@@ -139,7 +139,7 @@ def _cuts(address: int, size: int) -> list[int]:
     return [*(number * blocks // count * ALIGN for number in range(count)), size]
 
 
-def _drain(pending: deque[deque[_Read]], buffers: list[torch.Tensor], owner: int) -> None:
+def _drain(pending: deque[deque[_PendingRead]], buffers: list[torch.Tensor], owner: int) -> None:
     if os.getpid() != owner:
         return  # a forked child has none of the threads that would finish these
     for reads in pending:

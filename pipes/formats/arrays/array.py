@@ -174,7 +174,7 @@ class Scale(NamedTuple):
         return values
 
 
-class Part(NamedTuple):
+class ChunkPart(NamedTuple):
     """What a box needs of one chunk: where that starts among its decoded bytes, and its target."""
 
     array: ChunkedArray
@@ -258,14 +258,14 @@ class ChunkedArray:
         """With a new first axis, along which the values repeat."""
         return self.transposed([None, *range(len(self.shape))]).picked(0, (0,) * times)
 
-    def parts(self, corner: Sequence[int], out: Array) -> Iterator[Part]:
+    def parts(self, corner: Sequence[int], out: Array) -> Iterator[ChunkPart]:
         """Split the box at `corner`, which has the shape of `out`, among its chunks."""
         axes = map(self._along, range(out.ndim), corner, out.shape)
         for each in itertools.product(*axes):
             coords, offsets, box = zip(*each, strict=True) if each else ((), (), ())
             if self.axes is not None:
                 coords = tuple(coords[axis] for axis in self.axes)
-            yield Part(self, coords, sum(offsets), out[(*box, ...)])
+            yield ChunkPart(self, coords, sum(offsets), out[(*box, ...)])
 
     def _along(self, axis: int, low: int, size: int) -> list[tuple[int, int, slice]]:
         """Each chunk's number on one axis, with the offset in it and the slice of the box."""
@@ -283,7 +283,7 @@ class ChunkedArray:
         return [self.strides[axis] for axis in order], out.transpose(order)
 
 
-def read_part(part: Part) -> None:
+def read_part(part: ChunkPart) -> None:
     array, coords, offset, out = part
     chunk, dtype = array.store.locate(coords), array.stored_dtype
     values = np.empty(out.shape, dtype) if array.scale else out
@@ -325,7 +325,7 @@ def decoding(store: ChunkStore, coords: Shape, chunk: Chunk, decode: Callable[[]
     chunk.file.checked(named, (chunk.start, chunk.start + chunk.size))
 
 
-def is_in_memory(part: Part) -> bool:
+def is_in_memory(part: ChunkPart) -> bool:
     """Whether a byte near those of this part is in the page cache."""
     array, coords, offset, _ = part
     if not (array.store.has_ranges and isinstance(chunk := array.store.locate(coords), Chunk)):
@@ -333,7 +333,7 @@ def is_in_memory(part: Part) -> bool:
     return chunk.file.is_cached(chunk.start + chunk.size * offset // array.chunk_bytes)
 
 
-def prefetch_part(part: Part) -> None:
+def prefetch_part(part: ChunkPart) -> None:
     """Start to load the stored bytes."""
     array, coords, offset, out = part
     if not (array.store.has_ranges and isinstance(chunk := array.store.locate(coords), Chunk)):

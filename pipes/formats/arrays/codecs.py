@@ -84,7 +84,7 @@ def read_box(
             part[...] = np.ndarray(part.shape, dtype, file.read(first, reach), 0, strides)
         return None
     offset, nbytes = offset + skip, nbytes + skip
-    if nbytes > WHOLE_BYTES and (stream := _Stream.of(chunk, nbytes)):
+    if nbytes > WHOLE_BYTES and (stream := _DecodedBytes.of(chunk, nbytes)):
         parts = pieces(offset, strides, dtype.itemsize, out, lambda n, _: n <= PIECE_BYTES)
         for first, reach, part in parts:
             part[...] = np.ndarray(part.shape, dtype, stream.read(first, reach), 0, strides)
@@ -121,7 +121,7 @@ def unpacked(chunk: Chunk, nbytes: int) -> Iterator[Any]:
             out = np.empty(min(PIECE_BYTES, stop - start), np.uint8)
             read_box(chunk, nbytes, start, [1], out.dtype, out)
             yield out
-    elif stream := _Stream.of(chunk, stop):
+    elif stream := _DecodedBytes.of(chunk, stop):
         yield from (stream.read(start, min(PIECE_BYTES, stop - start)) for start in starts)
         stream.finish()
     else:
@@ -222,18 +222,18 @@ def _may_stop_early(chunk: Chunk) -> bool:
     return head[:4] == _ZSTD_MAGIC and not head[4] & _ZSTD_CHECKSUM
 
 
-class _Stream:
+class _DecodedBytes:
     """The decoded bytes of a chunk, at rising offsets."""
 
     def __init__(self, chunk: Chunk, nbytes: int) -> None:
         self._chunk, self._nbytes, self._position = chunk, nbytes, 0
-        stored = io.BufferedReader(_Stored(chunk), PIECE_BYTES // 4)
+        stored = io.BufferedReader(_StoredBytes(chunk), PIECE_BYTES // 4)
         self._inflated = decompressed(stored, _STREAMS[chunk.codecs[0].name])[0]
 
     @staticmethod
-    def of(chunk: Chunk, nbytes: int) -> _Stream | None:
+    def of(chunk: Chunk, nbytes: int) -> _DecodedBytes | None:
         streams = len(chunk.codecs) == 1 and chunk.codecs[0].name in _STREAMS
-        return _Stream(chunk, nbytes) if streams else None
+        return _DecodedBytes(chunk, nbytes) if streams else None
 
     def read(self, offset: int, size: int) -> bytes:
         while self._position < offset:
@@ -255,7 +255,7 @@ class _Stream:
         return data
 
 
-class _Stored(io.RawIOBase):
+class _StoredBytes(io.RawIOBase):
     def __init__(self, chunk: Chunk) -> None:
         self._file, self._position, self._stop = chunk.file, chunk.start, chunk.start + chunk.size
 

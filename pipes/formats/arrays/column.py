@@ -17,7 +17,7 @@ from ...core.columns import Arrays
 from ...errors import PipeError
 from ...storage import Files, Shard, Spans
 from ...storage.gather import copying_threads
-from .array import ChunkedArray, Part, Shape, is_in_memory, prefetch_part, read_part
+from .array import ChunkedArray, ChunkPart, Shape, is_in_memory, prefetch_part, read_part
 from .codecs import Chunk
 from .unpacked import CachedStore, Unpacker, stamp_of
 
@@ -70,7 +70,7 @@ class ChunkedBoxes(Boxes):
             array = self._unpacked.setdefault(row, self._unpacker(self._arrays[row]))
         return array
 
-    def _parts(self, boxes: Sequence[tuple[int, list[int]]], outs: Any) -> Iterator[Part]:
+    def _parts(self, boxes: Sequence[tuple[int, list[int]]], outs: Any) -> Iterator[ChunkPart]:
         if not (self._stacked and isinstance(outs, np.ndarray)):
             for (row, corner), out in zip(boxes, outs, strict=True):
                 yield from self._array(row).parts(corner, out[None] if self._stacked else out)
@@ -133,7 +133,7 @@ class ChunkedBoxes(Boxes):
         return Arrays(spans, len(ids), dtype, shape)
 
 
-def _unpack_ahead(parts: Iterator[Part], room: int) -> bool:
+def _unpack_ahead(parts: Iterator[ChunkPart], room: int) -> bool:
     """Decode the first chunks that nobody else is decoding. True if all were available already."""
     wanted, room = list[tuple[CachedStore, Shape]](), room // _AHEAD_SHARE
     for array, coords in dict.fromkeys((part.array, part.coords) for part in parts):
@@ -150,7 +150,7 @@ def _unpack_ahead(parts: Iterator[Part], room: int) -> bool:
     return not wanted
 
 
-def _threads(parts: Sequence[Part]) -> int:
+def _threads(parts: Sequence[ChunkPart]) -> int:
     array = parts[0].array
     if not isinstance(array.store, CachedStore) and array.store.is_distant:
         return _REQUESTS

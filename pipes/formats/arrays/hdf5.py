@@ -26,7 +26,7 @@ from ..format import Format
 from .array import ChunkedArray, ChunkStore, InFile, ListedChunks, OneChunk, Shape, describing
 from .codecs import Codec, codec_named
 from .conventions import ATTRIBUTES, along_samples, scale_of
-from .reader import Group, Shards, missing_field, open_arrays
+from .reader import ArrayGroup, Shards, missing_field, open_arrays
 
 _FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 _EPISODE = re.compile(r"(demo|ep|episode|traj|trajectory)[_-]?\d+")
@@ -49,7 +49,7 @@ def open_hdf5(
     groups: str | None = None,
     mask_and_scale: bool = True,
 ) -> Dataset:
-    def describe(shard: Shard, names: Sequence[str] | None) -> list[Group]:
+    def describe(shard: Shard, names: Sequence[str] | None) -> list[ArrayGroup]:
         found, files = [], Files([shard])
         with describing(shard.path), _opened(shard) as file:
             for path in _groups(file, groups, names, shard.path):
@@ -58,7 +58,7 @@ def open_hdf5(
                 for name, dataset in _datasets(file[path or "/"], names, stacked, where).items():
                     with describing(f"{shard.path}, {dataset.name}"):
                         arrays[name] = _array(files, dataset, mask_and_scale)
-                found.append(Group(shard.path, path, arrays))
+                found.append(ArrayGroup(shard.path, path, arrays))
         return found
 
     return open_arrays(describe, shards, fields, stacked, patch_from(patch), window, name_field)
@@ -163,7 +163,7 @@ def _array(files: Files, dataset: Any, scaled: bool) -> ChunkedArray:
         is_plain and chunks and _FILTERS.keys() >= set(filters) and not dataset.file.userblock_size
     ):
         codecs = tuple(codec_named(_FILTERS[n], {}, dtype.itemsize) for n in reversed(filters))
-        store = _Chunks(files, name, codecs, shape, chunks)
+        store = _Hdf5Chunks(files, name, codecs, shape, chunks)
     else:
         for number in filters:
             if not h5py.h5z.filter_avail(number):
@@ -179,13 +179,13 @@ def _array(files: Files, dataset: Any, scaled: bool) -> ChunkedArray:
         )
         store = _ByH5py(files, name, chunks, dtype, (Codec("h5py"),))
     attributes = {n: dataset.attrs[n] for n in ATTRIBUTES if scaled and n in dataset.attrs}
-    fill = dataset.fillvalue if isinstance(store, _Chunks) else 0
+    fill = dataset.fillvalue if isinstance(store, _Hdf5Chunks) else 0
     return replace(
         ChunkedArray(store, shape, dtype, chunks, fill), scale=scale_of(dtype, attributes)
     )
 
 
-class _Chunks(ListedChunks):
+class _Hdf5Chunks(ListedChunks):
     def __init__(
         self, files: Files, name: str, codecs: tuple[Codec, ...], shape: Shape, chunks: Shape
     ) -> None:

@@ -20,7 +20,7 @@ from ..compressed import codec_of
 from ..format import Format
 from .array import ChunkedArray, OneChunk, Scale, describing
 from .codecs import Codec
-from .reader import Group, Shards, channels_moved, open_arrays
+from .reader import ArrayGroup, Shards, channels_moved, open_arrays
 
 _MAGIC = re.compile(
     rb"(?s)(\x5c\x01\0\0|\0\0\x01\x5c).{340}n\+1\0|(\x1c\x02\0\0|\0\0\x02\x1c)n\+2\0"
@@ -43,11 +43,13 @@ def open_nifti(
 ) -> Dataset:
     patch = patch_from(patch)
 
-    def describe(shard: Shard, names: Sequence[str] | None) -> list[Group]:
+    def describe(shard: Shard, names: Sequence[str] | None) -> list[ArrayGroup]:
         with describing(shard.path):
             array = _array(shard, mask_and_scale)
         axes = "XYZ????"[: len(array.shape)]
-        return [Group(shard.path, "", {"": channels_moved(array, axes, patch, channels_first)})]
+        return [
+            ArrayGroup(shard.path, "", {"": channels_moved(array, axes, patch, channels_first)})
+        ]
 
     return open_arrays(describe, shards, fields, stacked, patch, window, name_field)
 

@@ -17,8 +17,8 @@ from ...storage.cache import key_of
 from ...storage.names import check_name
 from ...storage.shard import is_distant, open_file, settings_of
 from .array import ChunkedArray, describing
-from .reader import Group, missing_field
-from .zarr_array import Json, Store, placed
+from .reader import ArrayGroup, missing_field
+from .zarr_array import Json, ZarrStore, placed
 
 Wells = dict[str, dict[str, str]]
 """For each well, the layout of each of its positions."""
@@ -45,13 +45,13 @@ class Images:
     share one. A *well* is any group that lists images.
     """
 
-    store: Store
+    store: ZarrStore
     fields: Sequence[str] | None
     level: int
     channels: Sequence[str | int] | None
     stacked: bool
 
-    def groups(self, ome: Json) -> list[Group]:
+    def groups(self, ome: Json) -> list[ArrayGroup]:
         wells = [""]
         with describing(self.store.root):
             if "plate" in ome:
@@ -68,7 +68,7 @@ class Images:
                         name: placed(array, _joined(position, path), verify or None)
                         for name, (path, array) in models[layout].items()
                     }
-                    groups.append(Group(self.store.root, position, arrays))
+                    groups.append(ArrayGroup(self.store.root, position, arrays))
         if not groups:
             raise DataError(f"{self.store.root} holds no images. Write it again.")
         return groups

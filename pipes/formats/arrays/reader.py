@@ -25,7 +25,7 @@ from ...errors import DataError, UsageError
 from ...storage import Files, Shard
 from ...storage.shard import map_shards, settings_of
 from ..npy.chunks import ArrayChunks
-from ..npy.header import Stored
+from ..npy.header import StoredArray
 from ..npy.pairing import check_aligned
 from .array import ChunkedArray, OneChunk
 from .codecs import is_seekable
@@ -41,7 +41,7 @@ _ALWAYS_CACHED = 2 << 30  # data up to this size stays in any cache, so it is sh
 _WINDOWS_IN_BLOCK = 8
 
 
-class Group(NamedTuple):
+class ArrayGroup(NamedTuple):
     """Arrays that share their samples: those of a file, an episode or a plate's position."""
 
     path: str
@@ -58,7 +58,7 @@ class Group(NamedTuple):
 
 
 class Describe(Protocol):
-    def __call__(self, shard: Shard, names: Sequence[str] | None) -> list[Group]:
+    def __call__(self, shard: Shard, names: Sequence[str] | None) -> list[ArrayGroup]:
         """A file's groups, with these of their arrays or else with the usual ones."""
 
 
@@ -75,7 +75,7 @@ def open_arrays(
     window = window if isinstance(window, Window) else None
     wanted = None if fields is None else [n for n in fields if n != name_field]
     arrays = _fields(describe, shards, fields_to_cut(wanted or None, patch))
-    found = {name: _Field(name, rows, stacked) for name, rows in arrays.items()}
+    found = {name: _ArrayField(name, rows, stacked) for name, rows in arrays.items()}
     hint = " If each file is one sample, pass stacked=False." * stacked
     check_aligned({n: (f.starts, list(map(str, f.groups))) for n, f in found.items()}, hint)
     first, nbytes = next(iter(found.values())), sum(field.nbytes for field in found.values())
@@ -107,10 +107,10 @@ def open_arrays(
 
 def _fields(
     describe: Describe, shards: Shards, fields: Sequence[str] | None
-) -> dict[str, list[tuple[Group, ChunkedArray]]]:
+) -> dict[str, list[tuple[ArrayGroup, ChunkedArray]]]:
     """Each field's arrays. Among several sources, one with many arrays gives them a prefix."""
     sources = shards if isinstance(shards, Mapping) else {"data": shards}
-    found: dict[str, list[tuple[Group, ChunkedArray]]] = {}
+    found: dict[str, list[tuple[ArrayGroup, ChunkedArray]]] = {}
     for source, files in sources.items():
         inner, prefix = fields, f"{source}." if len(sources) > 1 else ""
         if fields is not None and prefix:
@@ -139,9 +139,9 @@ def missing_field(where: str, name: str, offered: Sequence[str]) -> UsageError:
     return UsageError(f"{where} has no field {name!r}; choose from {list(offered)!r:.1000}")
 
 
-class _Field:
+class _ArrayField:
     def __init__(
-        self, name: str, rows: Sequence[tuple[Group, ChunkedArray]], stacked: bool
+        self, name: str, rows: Sequence[tuple[ArrayGroup, ChunkedArray]], stacked: bool
     ) -> None:
         self._name, self._stacked = name, stacked
         self.groups, self.arrays = [group for group, _ in rows], [array for _, array in rows]
@@ -201,7 +201,7 @@ class _Field:
                 return None
             number = numbers.setdefault(store.shard, len(numbers))
             stored.append(
-                (number, Stored(store.start, array.stored_dtype, array.shape, array.strides))
+                (number, StoredArray(store.start, array.stored_dtype, array.shape, array.strides))
             )
         is_even = not self._stacked or len({array.shape[1:] for array in self.arrays}) == 1
         if not is_even or common_dtype([array.dtype for array in self.arrays]) is None:

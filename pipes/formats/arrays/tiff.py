@@ -20,7 +20,7 @@ from ...storage import File, Files, Shard
 from ..format import Format
 from .array import ChunkedArray, ListedChunks, OneChunk, Shape, describing
 from .codecs import Codec
-from .reader import Group, Shards, channels_moved, open_arrays
+from .reader import ArrayGroup, Shards, channels_moved, open_arrays
 
 _EQUAL_SERIES = ("generic", "ome", "shaped")  # in other kinds, later series are thumbnails
 
@@ -40,7 +40,7 @@ def open_tiff(
     patch, level = patch_from(patch), check_int("level", level, 0)
     series = None if series is None else check_int("series", series, 0)
 
-    def describe(shard: Shard, names: Sequence[str] | None) -> list[Group]:
+    def describe(shard: Shard, names: Sequence[str] | None) -> list[ArrayGroup]:
         groups, files = [], Files([shard])
         with describing(shard.path), _opened(shard) as tiff:
             _check_whole(tiff, files[0])
@@ -53,7 +53,7 @@ def open_tiff(
                 array = channels_moved(
                     _array(files, image, number, level), axes, patch, channels_first
                 )
-                groups.append(Group(shard.path, f"series {number}" * (count > 1), {"": array}))
+                groups.append(ArrayGroup(shard.path, f"series {number}" * (count > 1), {"": array}))
         return groups
 
     return open_arrays(describe, shards, fields, stacked, patch, window, name_field)
@@ -97,13 +97,13 @@ def _array(files: Files, image: Any, number: int, level: int) -> ChunkedArray:
     kept = tuple(
         int(min(pair)) for pair in zip(page.shaped[1:], (*segment, page.shaped[-1]), strict=True)
     )
-    store = _Segments(files, name, grid, (number, level), kept)
+    store = _TiffChunks(files, name, grid, (number, level), kept)
     if len(image) * math.prod(page.chunked) != math.prod(grid) or None in image.pages:
         raise ValueError("some of its planes are missing, or are in other files")
     return ChunkedArray(store, shape, image.dtype, tuple(chunks), page.nodata)
 
 
-class _Segments(ListedChunks):
+class _TiffChunks(ListedChunks):
     """The strips or tiles of all pages."""
 
     def __init__(

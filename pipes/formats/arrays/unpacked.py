@@ -55,7 +55,7 @@ class Unpacker:
         if not array.store.codecs or array.chunk_bytes > self.cache.room // 4:
             return array
         if array.chunk_bytes > WHOLE_BYTES:
-            return replace(array, store=_Streamed(self, array))
+            return replace(array, store=_LargeChunks(self, array))
         tile = self._tile(array)
         return ChunkedArray(_Tiles(self, array, tile), array.shape, array.dtype, tile)
 
@@ -126,7 +126,7 @@ class _Tiles(CachedStore):
         return self._entry(coords, make, wait).view(self._source.dtype)
 
 
-class _Streamed(CachedStore):
+class _LargeChunks(CachedStore):
     """Chunks that are too large for memory. They keep their stored layout."""
 
     def stamp(self, coords: Shape) -> int:

@@ -20,8 +20,8 @@ from ..format import Format
 from .array import describing, read_part
 from .conventions import along_samples
 from .ome import KINDS, Images, ome_of
-from .reader import Group, Shards, missing_field, open_arrays
-from .zarr_array import Json, Store
+from .reader import ArrayGroup, Shards, missing_field, open_arrays
+from .zarr_array import Json, ZarrStore
 
 _MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _EPISODE_ENDS = "meta/episode_ends"  # of diffusion-policy's replay buffers
@@ -45,12 +45,12 @@ def open_zarr(
     if channels is not None and not len(channels):
         raise UsageError("channels must name at least one channel")
 
-    def describe(shard: Shard, names: Sequence[str] | None) -> list[Group]:
+    def describe(shard: Shard, names: Sequence[str] | None) -> list[ArrayGroup]:
         if name_of(shard) not in _MARKERS:
             raise UsageError(
                 f"{shard.path} is no Zarr store. Name a folder that holds one of {_MARKERS}."
             )
-        store = Store(shard)
+        store = ZarrStore(shard)
         with describing(store.root):
             if not KINDS.isdisjoint(ome := ome_of(store.attributes(""))):
                 return Images(store, names, level, channels, stacked).groups(ome)
@@ -61,7 +61,9 @@ def open_zarr(
     return open_arrays(describe, shards, fields, stacked, patch_from(patch), window, name_field)
 
 
-def _group(store: Store, names: Sequence[str] | None, stacked: bool, scaled: bool) -> Group:
+def _group(
+    store: ZarrStore, names: Sequence[str] | None, stacked: bool, scaled: bool
+) -> ArrayGroup:
     ends = None
     if name_of(store.marker) != ".zgroup" and (lone := store.metadata("")):
         found = {"": lone}
@@ -78,19 +80,19 @@ def _group(store: Store, names: Sequence[str] | None, stacked: bool, scaled: boo
         found = {path: found[path] for path in chosen if not (ends and path.startswith("meta/"))}
     arrays = {p: store.array(p, m, attributes[p] if scaled else None) for p, m in found.items()}
     if not ends:
-        return Group(store.root, "", arrays)
+        return ArrayGroup(store.root, "", arrays)
     array = store.array(_EPISODE_ENDS, ends)
     stops = np.empty(array.shape, np.int64)
     for part in array.parts([0], stops):
         read_part(part)
-    return Group(store.root, "", arrays, [0, *stops[:-1].tolist()])
+    return ArrayGroup(store.root, "", arrays, [0, *stops[:-1].tolist()])
 
 
-def _attributes(store: Store, path: str, metadata: Json) -> Json:
+def _attributes(store: ZarrStore, path: str, metadata: Json) -> Json:
     return (metadata.get("attributes") or {}) if store.is_v3 else store.attributes(path)
 
 
-def _named(store: Store, names: Sequence[str]) -> Iterator[tuple[str, Json]]:
+def _named(store: ZarrStore, names: Sequence[str]) -> Iterator[tuple[str, Json]]:
     for name in names:
         if (metadata := store.metadata(check_name(name, "fields="))) is None:
             try:
@@ -101,7 +103,7 @@ def _named(store: Store, names: Sequence[str]) -> Iterator[tuple[str, Json]]:
         yield name, metadata
 
 
-def _walk(store: Store, folder: str) -> Iterator[tuple[str, Json]]:
+def _walk(store: ZarrStore, folder: str) -> Iterator[tuple[str, Json]]:
     """The arrays below a group."""
     if not folder and not is_local(store.marker) and (paths := _consolidated(store)):
         yield from ((path, found) for path in paths if (found := store.metadata(path)))
@@ -115,7 +117,7 @@ def _walk(store: Store, folder: str) -> Iterator[tuple[str, Json]]:
             yield from _walk(store, path)
 
 
-def _consolidated(store: Store) -> list[str]:
+def _consolidated(store: ZarrStore) -> list[str]:
     """The paths that the store's top names, which saves listing all chunks of a bucket."""
     if store.is_v3:
         listed = (store.document("", "zarr.json") or {}).get("consolidated_metadata") or {}

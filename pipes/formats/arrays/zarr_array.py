@@ -37,7 +37,7 @@ _NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _indexes: Maps[Ints] = Maps()
 
 
-class Store(Tree):
+class ZarrStore(Tree):
     """A Zarr store, given by the metadata file at its top."""
 
     def __init__(self, marker: Shard) -> None:
@@ -87,7 +87,7 @@ class Store(Tree):
             )
 
 
-def _with_fill_value(attributes: Json, metadata: Json, layout: _Layout) -> Json:
+def _with_fill_value(attributes: Json, metadata: Json, layout: _ZarrLayout) -> Json:
     """Add `_FillValue`, which xarray keeps as the fill value in Zarr 2, and in base64 in Zarr 3."""
     fill = attributes.get("_FillValue")
     if isinstance(fill, str) and layout.dtype.kind == "f":
@@ -112,7 +112,7 @@ class _Sharding(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class _Layout(NamedTuple):
+class _ZarrLayout(NamedTuple):
     dtype: np.dtype[Any]
     fill: Any
     chunks: Shape
@@ -124,7 +124,7 @@ class _Layout(NamedTuple):
     sharding: _Sharding | None = None
 
 
-def _v2(metadata: Json) -> _Layout:
+def _v2(metadata: Json) -> _ZarrLayout:
     described = metadata["dtype"]
     dtype = np.dtype(described if isinstance(described, str) else [tuple(p) for p in described])
     steps = [metadata["compressor"], *reversed(metadata.get("filters") or [])]
@@ -132,10 +132,12 @@ def _v2(metadata: Json) -> _Layout:
     chunks = tuple(metadata["chunks"])
     order = range(len(chunks))[:: {"C": 1, "F": -1}[metadata["order"]]]
     separator = _separator(metadata.get("dimension_separator") or ".")
-    return _Layout(dtype, _fill(metadata["fill_value"], dtype), chunks, order, codecs, separator)
+    return _ZarrLayout(
+        dtype, _fill(metadata["fill_value"], dtype), chunks, order, codecs, separator
+    )
 
 
-def _v3(metadata: Json) -> _Layout:
+def _v3(metadata: Json) -> _ZarrLayout:
     grid, settings = _named(metadata["chunk_grid"])
     keys, key_settings = _named(metadata["chunk_key_encoding"])
     if grid != "regular" or keys not in ("default", "v2") or metadata.get("storage_transformers"):
@@ -159,7 +161,7 @@ def _v3(metadata: Json) -> _Layout:
     dtype, order, codecs = _pipeline(steps, _dtype(*_named(metadata["data_type"])), len(chunks))
     separator = _separator(key_settings.get("separator", "/" if keys == "default" else "."))
     fill = _fill(metadata["fill_value"], dtype)
-    return _Layout(
+    return _ZarrLayout(
         dtype, fill, chunks, order, codecs, separator, ("c",) * (keys == "default"), sharding
     )
 
@@ -223,7 +225,11 @@ def _fill(value: Any, dtype: np.dtype[Any]) -> Any:
 
 class ZarrChunks(ChunkStore):
     def __init__(
-        self, store: Store, path: str, layout: _Layout, verify: Callable[[], None] | None = None
+        self,
+        store: ZarrStore,
+        path: str,
+        layout: _ZarrLayout,
+        verify: Callable[[], None] | None = None,
     ) -> None:
         self.shard, self.name, self.codecs = store.marker, store.path(path), layout.codecs
         self.store, self._path, self.layout = store, path, layout

@@ -45,7 +45,7 @@ _LONG_LIST = 32  # numbers, from which a slice for each list is faster than an i
 
 
 class ArrowColumn(Column):
-    def __init__(self, table: Values | PanelNumbers, name: str) -> None:
+    def __init__(self, table: ArrowValues | PanelNumbers, name: str) -> None:
         self._table, self._name, self.spec = table, name, table.specs[name]
         self.cache_bytes, self.unpacked_bytes = table.groups.cache_bytes, value_bytes(self.spec)
 
@@ -62,7 +62,7 @@ class ArrowColumn(Column):
     def lengths(self, ids: Ints) -> Ints:
         if self.spec.shape is not None or self.spec.dtype is None:
             return super().lengths(ids)
-        if isinstance(self._table, Runs) and len(ids) and (runs := self._table.runs(ids)):
+        if isinstance(self._table, ArrowSequences) and len(ids) and (runs := self._table.runs(ids)):
             first, stop = runs[2]
             return np.asarray(stop - first, np.int64)
         lengths = np.empty(len(ids), np.int64)
@@ -75,7 +75,7 @@ class ArrowColumn(Column):
         return lengths
 
 
-class Values(Table):
+class ArrowValues(Table):
     """Columns of any type, read a value at a time."""
 
     def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:
@@ -219,7 +219,7 @@ def _numbers(value: pa.Scalar, spec: FieldSpec) -> Any:
     return items.to_pylist() if numbers is None else numbers.reshape(shape).copy()
 
 
-class _Addressed(Values):
+class _Addressed(ArrowValues):
     """Columns whose values are looked up in the memory of their pieces, many at a time."""
 
     @abstractmethod
@@ -244,7 +244,7 @@ class _Addressed(Values):
         return opened, addresses, *place(np.concatenate([*firsts, starts[-1:]]), ids)
 
 
-class Runs(_Addressed):
+class ArrowSequences(_Addressed):
     """A column of text, of bytes or of lists of numbers, cut out of its buffers by its offsets."""
 
     def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:

@@ -36,7 +36,7 @@ _LARGE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Footer:
+class TableFooter:
     """The facts about a file that are read before its rows."""
 
     schema: bytes
@@ -60,7 +60,7 @@ class TableFiles(Files, ABC):
     """Options that change what `cast` gives, for the keys of the cache."""
 
     def __init__(
-        self, shards: Sequence[Shard], footers: Sequence[Footer], opener: Opener = open_file
+        self, shards: Sequence[Shard], footers: Sequence[TableFooter], opener: Opener = open_file
     ) -> None:
         super().__init__(shards, opener)
         self.footers = footers
@@ -74,7 +74,7 @@ class TableFiles(Files, ABC):
 
     @staticmethod
     @abstractmethod
-    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+    def read_footer(file: File, fields: Sequence[str] | None) -> TableFooter:
         """Describe a file, looking for nulls only in `fields`."""
 
     @abstractmethod

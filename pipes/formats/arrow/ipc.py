@@ -13,7 +13,7 @@ from ..._util.arrays import Ints, distinct, groups, place, starts_of
 from ...core.field import FieldSpec
 from ...storage import File
 from ...storage.cache.maps import Maps
-from .groups import Footer, Group, TableFiles, as_data_error, as_stream, fixed_size_columns
+from .groups import Group, TableFiles, TableFooter, as_data_error, as_stream, fixed_size_columns
 from .messages import dictionary_messages, read_batch
 from .schema import has_nulls, is_list, storage_type
 
@@ -26,7 +26,7 @@ class ArrowFiles(TableFiles):
     name = "arrow"
 
     @staticmethod
-    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+    def read_footer(file: File, fields: Sequence[str] | None) -> TableFooter:
         stream, is_stream = as_stream(file), _is_stream(file)
         if is_stream:
             batches = reader = pa.ipc.open_stream(stream)
@@ -41,7 +41,7 @@ class ArrowFiles(TableFiles):
             plain = plain and all(_lies_in(file, column) for column in batch.columns)
             nulls = {name: seen or _has_nulls(batch, name) for name, seen in nulls.items()}
         schema = reader.schema.serialize().to_pybytes()
-        footer = Footer(schema, counts, list(filter(nulls.get, nulls)), [], plain)
+        footer = TableFooter(schema, counts, list(filter(nulls.get, nulls)), [], plain)
         if not is_stream:
             return footer
         # Cut between two batches, a stream would pass for a shorter one.
@@ -93,7 +93,7 @@ def _checked(batch: pa.RecordBatch, name: str) -> pa.Array:
     return array
 
 
-class Mapped:
+class MappedBatches:
     """Record batches that are read in place."""
 
     cache_bytes = math.inf

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...storage import File
-from .groups import Footer, as_stream
+from .groups import TableFooter, as_stream
 
 
 def dictionary_messages(file: File) -> list[list[list[int]]]:
@@ -28,7 +28,7 @@ def dictionary_messages(file: File) -> list[list[list[int]]]:
     return list(found.values())
 
 
-def read_batch(file: File, footer: Footer, group: int) -> pa.RecordBatch:
+def read_batch(file: File, footer: TableFooter, group: int) -> pa.RecordBatch:
     start, stop = footer.offsets[group : group + 2]
     wholes, deltas = [], []  # pyarrow wants every dictionary whole before any delta
     for messages in footer.dictionaries:

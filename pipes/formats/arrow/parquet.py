@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from ...core.field import FieldSpec
 from ...storage import File, Spans
 from .footer import group_metadata, group_offsets, parse_footer, read_footer
-from .groups import RANGE, Footer, TableFiles, as_stream, fixed_size_columns, value_bytes
+from .groups import RANGE, TableFiles, TableFooter, as_stream, fixed_size_columns, value_bytes
 from .pages import LONG_VALUE, dictionary_size, value_ranges
 from .schema import as_arrow, has_nulls, is_bytes
 
@@ -26,7 +26,7 @@ class ParquetFiles(TableFiles):
     name = "parquet"
 
     @staticmethod
-    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+    def read_footer(file: File, fields: Sequence[str] | None) -> TableFooter:
         stored = read_footer(file, once=True)  # most files are other ranks' to read
         metadata = parse_footer(stored)
         groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
@@ -40,7 +40,7 @@ class ParquetFiles(TableFiles):
         schema = parquet.schema_arrow
         nulls = _with_nulls(parquet, groups, set(fixed_size_columns(schema, fields)))
         offsets = group_offsets(file, stored, metadata)
-        return Footer(schema.serialize().to_pybytes(), counts, nulls, offsets)
+        return TableFooter(schema.serialize().to_pybytes(), counts, nulls, offsets)
 
     def read(
         self, shard: int, group: int, bundles: Sequence[Mapping[str, FieldSpec]]

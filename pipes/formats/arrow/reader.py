@@ -25,19 +25,19 @@ from ...storage import Shard
 from ...storage.cache import key_of
 from ...storage.shard import REMOTE_THREADS, is_local, map_shards, open_file, settings_of
 from ..files.columns import ValueColumn
-from .columns import ArrowColumn, Numbers, Runs, Values
+from .columns import ArrowColumn, ArrowSequences, ArrowValues, Numbers
 from .groups import (
-    Footer,
     Groups,
     InMemory,
     Opener,
     TableFiles,
+    TableFooter,
     Unpacked,
     as_data_error,
     fixed_size_columns,
     parse_schema,
 )
-from .ipc import ArrowFiles, Mapped
+from .ipc import ArrowFiles, MappedBatches
 from .options import NO_OPTIONS, TableOptions
 from .panels import PanelNumbers, Panels
 from .schema import (
@@ -90,7 +90,7 @@ def dataset_of(
     specs = _listing(nulls, {name: column.spec for name, column in common.items()})
     is_changed = files.casts or files.conversions
     if isinstance(files, ArrowFiles) and not is_changed and all(f.plain for f in files.footers):
-        columns = _columns(types, specs, partial(Mapped, files))
+        columns = _columns(types, specs, partial(MappedBatches, files))
     else:
         columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
     # Also for mapped files, since the order must not depend on where the files are.
@@ -155,7 +155,7 @@ def _columns(
     # Single numbers are unpacked and gathered together, however many columns they fill.
     scalars = {name: spec for name, spec in specs.items() if spec.shape == ()}
     bundles = [scalars, *({name: spec} for name, spec in specs.items() if name not in scalars)]
-    tables: dict[str, Values | PanelNumbers] = {}
+    tables: dict[str, ArrowValues | PanelNumbers] = {}
     for bundle in filter(None, bundles):
         name, spec = next(iter(bundle.items()))
         if panels and bundle is scalars:
@@ -166,10 +166,12 @@ def _columns(
     return {name: ArrowColumn(tables[name], name) for name in specs}
 
 
-def _table_for(type: pa.DataType, spec: FieldSpec) -> Callable[..., Values]:
+def _table_for(type: pa.DataType, spec: FieldSpec) -> Callable[..., ArrowValues]:
     if spec.shape is not None:
         return Numbers
-    return Runs if offset_type(type) and (spec.dtype or not is_list(type)) else Values
+    return (
+        ArrowSequences if offset_type(type) and (spec.dtype or not is_list(type)) else ArrowValues
+    )
 
 
 def read_footers(
@@ -178,14 +180,14 @@ def read_footers(
     fields: Sequence[str] | None,
     opener: Opener = open_file,
     variant: str = "",
-) -> list[Footer]:
+) -> list[TableFooter]:
     """Read the files' footers once for each machine, and keep their facts in the cache.
 
     `opener` may give a file that is derived from a shard, in a way that `variant` names.
     """
     files = list(map(open_file, shards))
 
-    def read(shard: Shard) -> Footer:
+    def read(shard: Shard) -> TableFooter:
         file = opener(shard)
         with as_data_error(file.path, f"cannot be read as {format.name}"):
             footer = format.read_footer(file, fields)
@@ -209,7 +211,7 @@ def read_footers(
     stored = settings_of(shards[0]).cache().get(key, write).data
     texts, rows = json.loads(stored.tobytes())
     schemas = list(map(bytes.fromhex, texts))
-    return [Footer(**row | {"schema": schemas[row["schema"]]}) for row in rows]
+    return [TableFooter(**row | {"schema": schemas[row["schema"]]}) for row in rows]
 
 
 def _common_columns(

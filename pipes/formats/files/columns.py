@@ -44,7 +44,7 @@ class FileColumn(Column):
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return _Contents(self, ids, keys)
+        return _FileBytes(self, ids, keys)
 
     def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
         return map(self._read, ids.tolist())
@@ -66,7 +66,7 @@ class FileColumn(Column):
 
 
 @dataclass(frozen=True)
-class _Contents(Selection):
+class _FileBytes(Selection):
     column: FileColumn
 
     def seekable(self) -> Lazy:

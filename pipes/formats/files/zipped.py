@@ -69,19 +69,21 @@ class ZippedTree(ImageTree):
     def _dataset(self, names: list[str], label: ValueColumn, identity: int) -> Dataset:
         numbers = np.array([self._numbers[name] for name in names])
         members = self._members
-        image = _Chosen(members.columns["data"], numbers, FieldSpec(ragged=True, kind="image"))
+        image = _MemberSubset(
+            members.columns["data"], numbers, FieldSpec(ragged=True, kind="image")
+        )
         return _ZippedImages(
             members.shards,
             np.array([0, len(names)]),
             {"image": image, "label": label},
             members.shards[0].size,
             identity,
-            paths=_Chosen(members.columns[KEY], numbers, FieldSpec(ragged=True)),
+            paths=_MemberSubset(members.columns[KEY], numbers, FieldSpec(ragged=True)),
         )
 
 
 @dataclass(frozen=True)
-class _Chosen(Column):
+class _MemberSubset(Column):
     column: Column
     numbers: Ints
     spec: FieldSpec

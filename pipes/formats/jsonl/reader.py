@@ -61,10 +61,12 @@ def open_jsonl(
     bad = sum(summary.bad for summary in summaries)
     table = _LineReader(shards, starts, list(fields or kinds))
     if bad and not kinds:  # without a column, nothing else would read the bad lines and raise
-        _Field(table, "", FieldSpec(ragged=True)).read(np.arange(starts[-1]))
+        _JsonColumn(table, "", FieldSpec(ragged=True)).read(np.arange(starts[-1]))
     dtypes = {name: dtype_of(counts, int(starts[-1]) - bad) for name, counts in kinds.items()}
     columns: dict[str, Column] = {
-        name: _Field(table, name, FieldSpec(ragged=True) if dtype is None else FieldSpec(dtype, ()))
+        name: _JsonColumn(
+            table, name, FieldSpec(ragged=True) if dtype is None else FieldSpec(dtype, ())
+        )
         for name, dtype in dtypes.items()
     }
     identity = derive("jsonl", *(summary.checksum for summary in summaries))
@@ -163,20 +165,20 @@ class _LineReader:
 
 
 @dataclass(frozen=True)
-class _Field(Column):
+class _JsonColumn(Column):
     table: _LineReader
     name: str
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return _Values(self, self.table.take(ids), 0, len(ids))
+        return _JsonValues(self, self.table.take(ids), 0, len(ids))
 
 
 @dataclass(frozen=True)
-class _Values(Lazy):
+class _JsonValues(Lazy):
     """One field of `lines[start:stop]`."""
 
-    field: _Field
+    field: _JsonColumn
     lines: _Lines
     start: int
     stop: int
@@ -185,7 +187,7 @@ class _Values(Lazy):
         return self.stop - self.start
 
     def slice(self, start: int, stop: int) -> Lazy:
-        return _Values(self.field, self.lines, self.start + start, self.start + stop)
+        return _JsonValues(self.field, self.lines, self.start + start, self.start + stop)
 
     def __iter__(self) -> Iterator[Any]:
         for start in range(self.start, self.stop, _PARSED):

@@ -19,7 +19,7 @@ from ...errors import DataError, PipeError
 from ...storage import Files, Shard
 from ...storage.shard import REMOTE_THREADS, is_local
 from ...storage.source import Source, UnreadableError
-from .meta import Episodes, Info, MissingError
+from .meta import Episodes, Info, MissingFileError
 
 _AT_ONCE = 256
 
@@ -84,7 +84,7 @@ class Camera(Column):
         try:
             file = self._files[self._file_of.item(episode)]
             file.check()
-        except MissingError:
+        except MissingFileError:
             raise
         except DataError as error:
             raise UnreadableError(str(error)) from error

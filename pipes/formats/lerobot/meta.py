@@ -24,7 +24,7 @@ _EPISODES = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _SLOT = re.compile(r"\{(\w+)(?::(0?\d?)d)?\}")
 
 
-class MissingError(DataError):
+class MissingFileError(DataError):
     """A file is not there, as opposed to storage that fails."""
 
 
@@ -48,7 +48,7 @@ class Info:
 
     def find(self, name: str) -> Shard:
         if (shard := sibling(self.folder, name)) is None:
-            raise MissingError(f"{self.root}/{name} is missing. {RESTORE}")
+            raise MissingFileError(f"{self.root}/{name} is missing. {RESTORE}")
         return shard
 
     def name(self, template: str, place: Sequence[int], camera: str = "") -> str:

@@ -30,7 +30,7 @@ from .meta import (
     INFO,
     Episodes,
     Info,
-    MissingError,
+    MissingFileError,
     numbered_files,
     read_episodes,
     read_info,
@@ -47,7 +47,7 @@ class _MisplacedError(DataError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Frames(Dataset):
+class _FrameDataset(Dataset):
     root: str
     numbers: Ints
 
@@ -93,7 +93,7 @@ def open_frames(
     nbytes = sum(shard.size for shard in tables.shards) / len(tables)
     for name in videos:
         nbytes += math.prod(info.features[name].size) / _PIXELS_A_BYTE
-    frames = _Frames(
+    frames = _FrameDataset(
         shards=tables.shards,
         starts=starts[np.searchsorted(np.sort(rows), tables.starts)],
         columns=columns,
@@ -170,7 +170,7 @@ def _tables(info: Info, episodes: Episodes, which: Ints, names: list[str]) -> tu
     """Open the files that hold these episodes, and find the row at which each episode starts."""
     try:
         return _listed_tables(info, episodes, which, names)
-    except (MissingError, _MisplacedError):
+    except (MissingFileError, _MisplacedError):
         # LeRobot itself reads all files, and its converter has listed episodes under wrong ones.
         if info.is_v3 and (shards := list(numbered_files(info, partial(info.name, "data_path")))):
             tables = _open(info, shards, names)
@@ -238,7 +238,7 @@ def _check_own_frames(
         )
 
 
-def _with_windows(frames: _Frames, offsets: dict[str, list[int]]) -> Dataset:
+def _with_windows(frames: _FrameDataset, offsets: dict[str, list[int]]) -> Dataset:
     """Add the `delta_timestamps` fields and their pad masks."""
     if not offsets:
         return frames

@@ -32,7 +32,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Entry:
+class MdsEntry:
     samples: int
     columns: Columns
     compression: str
@@ -66,11 +66,11 @@ def expand(index: Shard) -> list[Shard]:
     return shards
 
 
-def entries_of(shards: Sequence[Shard]) -> list[tuple[Entry, Stored]]:
+def entries_of(shards: Sequence[Shard]) -> list[tuple[MdsEntry, Stored]]:
     """Find each shard's entry in the nearest index, and whether it is the compressed form."""
-    indexes: dict[str, dict[str, tuple[Entry, Stored]]] = {}
+    indexes: dict[str, dict[str, tuple[MdsEntry, Stored]]] = {}
 
-    def find(shard: Shard) -> tuple[Entry, Stored]:
+    def find(shard: Shard) -> tuple[MdsEntry, Stored]:
         name, below = name_of(shard), shard
         for _ in range(_MAX_DEPTH + 1):
             folder = below.path.rpartition("/")[0]
@@ -105,7 +105,7 @@ def entries_of(shards: Sequence[Shard]) -> list[tuple[Entry, Stored]]:
     return found
 
 
-def _read(index: Shard) -> list[Entry]:
+def _read(index: Shard) -> list[MdsEntry]:
     if index.size > _MAX_INDEX_BYTES:
         raise DataError(f"{index.path} is larger than the limit of {_MAX_INDEX_BYTES} bytes.")
     schemas: dict[Columns, Columns] = {}
@@ -122,7 +122,7 @@ def _read(index: Shard) -> list[Entry]:
         ) from error
 
 
-def _entry(shard: Any, schemas: dict[Columns, Columns], path: str) -> Entry:
+def _entry(shard: Any, schemas: dict[Columns, Columns], path: str) -> MdsEntry:
     if shard["format"] in ("json", "csv", "tsv", "xsv"):
         raise DataError(
             f"{path} lists shards in Streaming's {shard['format']} format, and only its MDS format "
@@ -143,7 +143,7 @@ def _entry(shard: Any, schemas: dict[Columns, Columns], path: str) -> Entry:
     if 4 * (samples + 2) > plain.size:
         raise ValueError(f"{samples} samples cannot fit the {plain.size} bytes of {plain.name}")
     packed = _stored(shard["zip_data"], path) if compression else None
-    return Entry(samples, schemas.setdefault(columns, columns), compression, plain, packed)
+    return MdsEntry(samples, schemas.setdefault(columns, columns), compression, plain, packed)
 
 
 def _stored(data: Any, path: str) -> Stored:

@@ -20,7 +20,7 @@ from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
 from .encodings import Fixed, encoding_named, value_type
-from .index import INDEX, Columns, Entry, Stored, entries_of
+from .index import INDEX, Columns, MdsEntry, Stored, entries_of
 from .unpack import check_packing, unpacked
 
 _BOUNDS = np.dtype(("<u4", (2,)))
@@ -45,7 +45,7 @@ def open_mds(
     for number, entry in enumerate(entries):
         if entry.samples or not starts[-1]:
             firsts.setdefault(entry.columns, number)
-    layouts = [_Layout(files, starts, entries, first) for first in firsts.values()]
+    layouts = [_SampleLayout(files, starts, entries, first) for first in firsts.values()]
     numbers = {columns: number for number, columns in enumerate(firsts)}
     layout_of = np.array([numbers.get(entry.columns, 0) for entry in entries])
     columns = {}
@@ -69,7 +69,7 @@ def open_mds(
     )
 
 
-def _column(name: str, layouts: list[_Layout], layout_of: Ints, allow_pickle: bool) -> Column:
+def _column(name: str, layouts: list[_SampleLayout], layout_of: Ints, allow_pickle: bool) -> Column:
     if len(layouts) == 1:
         return layouts[0].column(name, allow_pickle)
     first, parts = layouts[0], []
@@ -93,7 +93,7 @@ def _column(name: str, layouts: list[_Layout], layout_of: Ints, allow_pickle: bo
 class _ShardFiles(Files):
     """The shards in their plain form."""
 
-    def __init__(self, shards: Sequence[Shard], listed: list[tuple[Entry, Stored]]) -> None:
+    def __init__(self, shards: Sequence[Shard], listed: list[tuple[MdsEntry, Stored]]) -> None:
         super().__init__(shards, self._open_plain)
         self._listed = {shard.path: found for shard, found in zip(shards, listed, strict=True)}
         for shard, (entry, _) in zip(shards, listed, strict=True):
@@ -113,10 +113,10 @@ class _ShardFiles(Files):
         return file
 
 
-class _Layout:
+class _SampleLayout:
     """A sample is the lengths of its variable columns, followed by all its values."""
 
-    def __init__(self, files: Files, starts: Ints, entries: list[Entry], first: int) -> None:
+    def __init__(self, files: Files, starts: Ints, entries: list[MdsEntry], first: int) -> None:
         """Describe the shards that have the same columns as shard number `first`."""
         self.files, self.starts, self.columns = files, starts, entries[first].columns
         self.path = files.shards[first].path

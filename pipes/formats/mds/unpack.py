@@ -13,7 +13,7 @@ from ...errors import DataError
 from ...storage import File, Shard
 from ...storage.derived import derived_file
 from ..compressed import Inflated, undecodable
-from .index import INDEX, Entry
+from .index import INDEX, MdsEntry
 
 CODECS = ("br", "bz2", "gz", "snappy", "zstd")
 _PIECE = 1 << 20
@@ -22,7 +22,7 @@ _ANY_RATIO_BYTES, _MAX_RATIO = 256 << 20, 1000
 _QUICKEST_FIRST = ("xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32", "sha1", "sha256", "md5")
 
 
-def check_packing(shard: Shard, entry: Entry) -> None:
+def check_packing(shard: Shard, entry: MdsEntry) -> None:
     if entry.compression not in CODECS:
         raise DataError(
             f"{shard.path} has the unknown compression {entry.compression!r}. Write it again "
@@ -35,11 +35,11 @@ def check_packing(shard: Shard, entry: Entry) -> None:
         )
 
 
-def unpacked(shard: Shard, entry: Entry) -> File:
+def unpacked(shard: Shard, entry: MdsEntry) -> File:
     return derived_file(shard, "mds", partial(_unpack, shard, entry))
 
 
-def _unpack(shard: Shard, entry: Entry, out: BinaryIO) -> None:
+def _unpack(shard: Shard, entry: MdsEntry, out: BinaryIO) -> None:
     hashes = entry.plain.hashes
     known = (*_QUICKEST_FIRST, *sorted(hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}))
     algorithm = next((name for name in known if name in hashes), None)
@@ -60,7 +60,7 @@ def _unpack(shard: Shard, entry: Entry, out: BinaryIO) -> None:
         raise undecodable(shard.path, entry.compression, f"its {algorithm} differs from {INDEX}'s")
 
 
-def _pieces(stream: BinaryIO, path: str, entry: Entry) -> Iterator[Any]:
+def _pieces(stream: BinaryIO, path: str, entry: MdsEntry) -> Iterator[Any]:
     codec = entry.compression
     if codec not in ("br", "snappy"):
         yield from iter(partial(Inflated(stream, codec, path).read, _PIECE), b"")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Ints, Keys, starts_of
-from ...core.boxes import BoxColumn, Layout, StridedBoxes, spec_of
+from ...core.boxes import ArrayLayout, BoxColumn, StridedBoxes, spec_of
 from ...core.columns import ArrayColumn
 from ...core.dataset import Column
 from ...core.mixed import MixedColumn, common_dtype
 from ...errors import DataError
 from ...storage import Files, Spans
-from .header import Stored
+from .header import StoredArray
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ArrayChunks:
 
     @classmethod
     def of(
-        cls, name: str, files: Files, arrays: Sequence[tuple[int, Stored]], stacked: bool
+        cls, name: str, files: Files, arrays: Sequence[tuple[int, StoredArray]], stacked: bool
     ) -> ArrayChunks:
         """Tabulate arrays, each with its file's number, and refuse those that do not fit."""
         counts = [_count(a, files.shards[n].path) if stacked else 1 for n, a in arrays]
@@ -101,11 +101,11 @@ class ArrayChunks:
             self.files, self.file[chunk], self.origin[chunk] + ids * self.step[chunk], size
         )
 
-    def layout(self, ids: Ints) -> Layout:
+    def layout(self, ids: Ints) -> ArrayLayout:
         chunk = np.searchsorted(self.starts[1:], ids, side="right")
         offset = self.origin[chunk] + ids * self.step[chunk]
         shape, strides = self.shape.take(chunk, axis=0), self.strides.take(chunk, axis=0)
-        return Layout(self.file[chunk], offset, shape, strides, self.dtype_of[chunk])
+        return ArrayLayout(self.file[chunk], offset, shape, strides, self.dtype_of[chunk])
 
     def boxes(self) -> StridedBoxes:
         return StridedBoxes(self.files, self.layout, self.dtype, self.dtypes)
@@ -122,7 +122,7 @@ class ArrayChunks:
         return MixedColumn(spec, parts, self.starts, self.dtype_of) if parts[1:] else parts[0]
 
 
-def _count(array: Stored, path: str) -> int:
+def _count(array: StoredArray, path: str) -> int:
     if not array.shape:
         raise DataError(
             f"{path} holds a single value, with no axis of samples. Pass stacked=False to take "
@@ -132,7 +132,7 @@ def _count(array: Stored, path: str) -> int:
 
 
 def _check_alike(
-    name: str, files: Files, arrays: Sequence[tuple[int, Stored]], stacked: bool
+    name: str, files: Files, arrays: Sequence[tuple[int, StoredArray]], stacked: bool
 ) -> None:
     model, first = arrays[0]
     dtypes = [first.dtype]

@@ -26,7 +26,7 @@ _ZIP_ENTRY = 30  # bytes of a member's local header, before its name
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredArray:
     """An array in a file. `offset` and `strides` count bytes."""
 
     offset: int
@@ -34,12 +34,12 @@ class Stored:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def fields(self, name: str = "") -> Iterator[tuple[str, Stored]]:
+    def fields(self, name: str = "") -> Iterator[tuple[str, StoredArray]]:
         """The plain arrays inside a structured one, by dotted name; or else this array."""
         if self.dtype.subdtype:
             dtype, shape = self.dtype.subdtype
             strides = self.strides + c_strides(shape, dtype.itemsize)
-            yield from Stored(self.offset, dtype, self.shape + shape, strides).fields(name)
+            yield from StoredArray(self.offset, dtype, self.shape + shape, strides).fields(name)
         elif self.dtype.names and self.dtype.fields:
             for part in self.dtype.names:
                 dtype, offset = self.dtype.fields[part][:2]
@@ -53,7 +53,7 @@ def dotted(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-def read_npy(file: File, start: int, stop: int, where: str) -> Stored:
+def read_npy(file: File, start: int, stop: int, where: str) -> StoredArray:
     """The npy array between two offsets of `file`. Messages call it `where`."""
     lead = file.read(start, min(12, stop - start)).tobytes()
     if not lead.startswith(MAGIC):
@@ -86,7 +86,7 @@ def read_npy(file: File, start: int, stop: int, where: str) -> Stored:
     needed = text_start + length + math.prod(array.shape) * array.dtype.itemsize
     if start + needed > stop:
         raise _cut_short(where, needed, stop - start)
-    return Stored(start + text_start + length, array.dtype, array.shape, array.strides)
+    return StoredArray(start + text_start + length, array.dtype, array.shape, array.strides)
 
 
 def bare_dtype(dtype: Any) -> np.dtype[Any] | None:
@@ -102,7 +102,7 @@ def bare_dtype(dtype: Any) -> np.dtype[Any] | None:
     return parsed
 
 
-def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> Stored:
+def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> StoredArray:
     """A file from `offset` on, as rows of `shape`."""
     row, size = math.prod(shape) * dtype.itemsize, file.size - offset
     if size < 0:
@@ -114,7 +114,7 @@ def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: 
             "is wrong."
         )
     shape = (size // row, *shape)
-    return Stored(offset, dtype, shape, c_strides(shape, dtype.itemsize))
+    return StoredArray(offset, dtype, shape, c_strides(shape, dtype.itemsize))
 
 
 def npz_members(file: Shard) -> dict[str, zipfile.ZipInfo]:
@@ -132,7 +132,7 @@ def npz_members(file: Shard) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def read_member(file: File, entry: zipfile.ZipInfo) -> Stored:
+def read_member(file: File, entry: zipfile.ZipInfo) -> StoredArray:
     where = f"{file.path}, member {entry.filename},"
     if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 1:
         raise DataError(
@@ -147,7 +147,7 @@ def read_member(file: File, entry: zipfile.ZipInfo) -> Stored:
     return read_npy(file, start, start + entry.file_size, where)
 
 
-def retyped(array: Stored, dtype: np.dtype[Any], path: str) -> Stored:
+def retyped(array: StoredArray, dtype: np.dtype[Any], path: str) -> StoredArray:
     """Give `array` the type `dtype`, if its header agrees or says only "bytes", as for bfloat16."""
     if array.dtype not in (dtype, np.dtype(f"V{dtype.itemsize}")):
         raise UsageError(
@@ -158,7 +158,7 @@ def retyped(array: Stored, dtype: np.dtype[Any], path: str) -> Stored:
 
 
 @functools.lru_cache(maxsize=16)  # chunks mostly share one header
-def _parse(raw: bytes, encoding: str) -> Stored:
+def _parse(raw: bytes, encoding: str) -> StoredArray:
     # numpy has no public reader for version 3, which is version 2 in UTF-8.
     text = raw.decode(encoding).encode("latin-1", "backslashreplace")
     stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
@@ -167,7 +167,7 @@ def _parse(raw: bytes, encoding: str) -> Stored:
         raise ValueError(f"the shape is {shape!r}")
     _check_extent(shape, 1)
     order = -1 if fortran else 1
-    array = Stored(0, dtype, shape, c_strides(shape[::order], dtype.itemsize)[::order])
+    array = StoredArray(0, dtype, shape, c_strides(shape[::order], dtype.itemsize)[::order])
     for _, part in array.fields():
         _check_extent(part.shape, part.dtype.itemsize)
     return array

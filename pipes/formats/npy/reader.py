@@ -22,7 +22,7 @@ from ...storage.shard import is_local, name_of, open_file
 from ..token_headers import refuse_header
 from . import header
 from .chunks import ArrayChunks
-from .header import Stored, dotted
+from .header import StoredArray, dotted
 from .pairing import check_aligned
 
 _REQUESTS = 32  # headers fetched at once from remote storage
@@ -56,7 +56,7 @@ def open_npy(
     if dtype is None and (shape or offset):
         name = "shape= describes the rows" if shape else "offset= describes the start"
         raise UsageError(f"{name} of headerless files; give dtype= with it")
-    contents = _Contents(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
+    contents = _FileArrays(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
     files = Files(contents.shards)
     tables = {
         name: ArrayChunks.of(name, files, list(arrays.items()), stacked)
@@ -80,7 +80,7 @@ def open_npy(
     return replace(dataset, identity=derive("npy", *parts))
 
 
-class _Contents:
+class _FileArrays:
     """The arrays in each file."""
 
     def __init__(
@@ -100,7 +100,7 @@ class _Contents:
         self._fields = [fields] if isinstance(fields, str) else fields
         self._dtype, self._shape, self._offset, self._stacked = dtype, shape, offset, stacked
         self._empty: set[int] = set()
-        self._found: list[dict[str, Stored]] = [{} for _ in self.shards]
+        self._found: list[dict[str, StoredArray]] = [{} for _ in self.shards]
         self._keys = [0] * len(self.shards)
         self._offered: dict[str, None] = {}
         remote = not all(map(is_local, self.shards))
@@ -109,9 +109,9 @@ class _Contents:
     def identity(self) -> int:
         return derive(*self._keys, *filter(None, [self._offset]))
 
-    def arrays(self) -> dict[str, dict[int, Stored]]:
+    def arrays(self) -> dict[str, dict[int, StoredArray]]:
         """For each field, its arrays by file number."""
-        fields: dict[str, dict[int, Stored]] = {}
+        fields: dict[str, dict[int, StoredArray]] = {}
         models: dict[str, int] = {}
         filled = {source for n, source in enumerate(self._source) if n not in self._empty}
         for number, found in enumerate(self._found):
@@ -160,17 +160,19 @@ class _Contents:
             head += probe(file)
         self._keys[number] = derive(name_of(shard), shard.size, xxhash.xxh3_64_intdigest(head))
 
-    def _has_no_rows(self, array: Stored) -> bool:
+    def _has_no_rows(self, array: StoredArray) -> bool:
         """True for a chunk without rows. Its dtype is ignored, since np.array([]) is float64."""
         return self._stacked and array.shape[:1] == (0,)
 
-    def _members(self, shard: Shard, file: File, head: bytes) -> dict[str, Callable[[], Stored]]:
+    def _members(
+        self, shard: Shard, file: File, head: bytes
+    ) -> dict[str, Callable[[], StoredArray]]:
         if head.startswith(header.ZIP_MAGICS) and (self._dtype is None or ".npz" in file.path):
             entries = header.npz_members(shard)
             return {name: partial(header.read_member, file, e) for name, e in entries.items()}
         return {"": partial(self._array, file, head)}
 
-    def _array(self, file: File, head: bytes) -> Stored:
+    def _array(self, file: File, head: bytes) -> StoredArray:
         if self._dtype is not None and not head.startswith(header.MAGIC):
             if self._offset is None:
                 refuse_header(file.path, head)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._util.arrays import Ints
 from ...codecs.extensions import is_image
-from ...core.boxes import Layout, StridedBoxes
+from ...core.boxes import ArrayLayout, StridedBoxes
 from ...core.dataset import Column
 from ...errors import DataError, UsageError
 from .columns import Locator
@@ -52,7 +52,7 @@ def _heads(spans: Any, size: int) -> Any:
     return replace(spans, size=np.full(len(spans), size))
 
 
-def _layout(locator: Locator, axes: int, ids: Ints) -> Layout:
+def _layout(locator: Locator, axes: int, ids: Ints) -> ArrayLayout:
     spans, field = locator(ids), locator.field
     itemsize, offset = DTYPES[field.dtype].itemsize, spans.offset
     if field.type == "fixed":
@@ -71,4 +71,4 @@ def _layout(locator: Locator, axes: int, ids: Ints) -> Layout:
             )
     strides = np.full_like(shape, itemsize)
     strides[:, :-1] *= shape[:, :0:-1].cumprod(axis=1)[:, ::-1]
-    return Layout(spans.file, offset, shape, strides, np.zeros_like(ids))
+    return ArrayLayout(spans.file, offset, shape, strides, np.zeros_like(ids))

@@ -106,7 +106,7 @@ class _Body:
         self._hash.reset()
 
 
-class _Column:
+class _FieldBuilder:
     """The regions of one field, while a shard is being built."""
 
     def __init__(
@@ -155,7 +155,7 @@ def build_shard(path: Path, schema: Schema, blocks: Iterable[Block], largest: in
         body = _Body(file, schema.page)
         body.write(HEADER)
         columns = [
-            _Column(field, body if number == largest else spool(), spool(), spool())
+            _FieldBuilder(field, body if number == largest else spool(), spool(), spool())
             for number, field in enumerate(schema.fields)
         ]
         count, first, last = 0, b"", b""

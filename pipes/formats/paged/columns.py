@@ -93,7 +93,7 @@ class Locator:
         return DataError(f"{path}: the {what} of {self.field.name!r} is impossible. {RESTORE}")
 
 
-class _Arrays(ArrayColumn):
+class _FixedSizeColumn(ArrayColumn):
     locate: Locator
 
     def value(self, sample: int) -> Any:
@@ -103,7 +103,7 @@ class _Arrays(ArrayColumn):
         return as_sample(array.copy()) if self.shape else array.item()
 
 
-class _Blobs(BlobColumn):
+class _VariableSizeColumn(BlobColumn):
     locate: Locator
 
     def value(self, sample: int) -> Any:
@@ -114,7 +114,7 @@ class _Blobs(BlobColumn):
         return super().value(sample)  # which names the place in its error
 
 
-class _Runs(Column):
+class _ColumnWithRuns(Column):
     """Tells where the value changes without reading every value."""
 
     def changes(self, count: int) -> Ints:
@@ -143,11 +143,11 @@ class _Runs(Column):
         return differs
 
 
-class _ArrayRuns(_Runs, _Arrays):
+class _FixedSizeWithRuns(_ColumnWithRuns, _FixedSizeColumn):
     pass
 
 
-class _BlobRuns(_Runs, _Blobs):
+class _VariableSizeWithRuns(_ColumnWithRuns, _VariableSizeColumn):
     pass
 
 
@@ -179,7 +179,7 @@ class _RaggedParser:
         return lengths, (rest == 0) & (lengths >= 0)
 
 
-class _RaggedColumn(_Blobs):
+class _RaggedColumn(_VariableSizeColumn):
     """The index holds a value's size in bytes; only the value itself holds its shape.
 
     So in a large field, a few values show the shape of a row, and the parser checks the others.
@@ -251,9 +251,9 @@ def values_in_memory(field: Field, packed: PackedValues, count: int, spec: Field
 def column_of(locator: Locator, classes: Names | None) -> Column:
     field, spec = locator.field, spec_of(locator.field, classes)
     if field.type == "fixed":
-        arrays = _ArrayRuns if field.has_runs else _Arrays
+        arrays = _FixedSizeWithRuns if field.has_runs else _FixedSizeColumn
         return arrays(spec, locator, in_order=True)
     if field.type == "ragged":
         return _RaggedColumn(field.name, locator, _RaggedParser(field.dtype), spec)
-    blobs = _BlobRuns if field.has_runs else _Blobs
+    blobs = _VariableSizeWithRuns if field.has_runs else _VariableSizeColumn
     return blobs(field.name, locator, PARSERS[field.type], spec)

@@ -14,7 +14,7 @@ from ...storage import File
 from ...storage.shard import Shard, open_file
 from .pages import damaged_pages
 from .schema import Field, Schema
-from .shard import ABSENT, Entry, Regions, read_footer, table_bytes
+from .shard import ABSENT, Regions, ShardEntry, read_footer, table_bytes
 
 _ROWS = 1 << 18
 _AHEAD_BYTES = 32 << 20
@@ -30,7 +30,7 @@ class Damage:
     fields: tuple[str, ...] = ()
 
 
-def examine(shard: Shard, schema: Schema, entry: Entry) -> list[Damage]:
+def examine(shard: Shard, schema: Schema, entry: ShardEntry) -> list[Damage]:
     """All that is wrong with `shard`, which `entry` should describe."""
     everything, faults = [(0, entry.count)], dict[int, str]()
     if shard.size != entry.size:
@@ -78,7 +78,7 @@ def _among(file: File, body: int, page: int, pages: range, faults: dict[int, str
 
 
 def _lost_samples(
-    file: File, schema: Schema, entry: Entry, pages: Ints, faults: dict[int, str]
+    file: File, schema: Schema, entry: ShardEntry, pages: Ints, faults: dict[int, str]
 ) -> list[Damage]:
     hits: list[list[tuple[str, Range]]] = [[] for _ in pages]
     for field, at in zip(schema.fields, entry.regions, strict=True):

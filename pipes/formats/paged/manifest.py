@@ -11,7 +11,7 @@ from ...errors import DataError
 from ...storage.shard import Shard, name_of, open_file, sibling
 from .document import Damaged, require, seal, text, unsealed
 from .schema import Schema
-from .shard import RESTORE, Entry
+from .shard import RESTORE, ShardEntry
 
 MANIFEST = "paged-manifest.json"
 UNFINISHED = "paged-unfinished.json"
@@ -31,7 +31,7 @@ class MissingShardsError(DataError):
 @dataclass(frozen=True)
 class Manifest:
     schema: Schema
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, ShardEntry]
     """By file name, in the order of the samples."""
 
     def to_bytes(self) -> bytes:
@@ -43,7 +43,7 @@ class Manifest:
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
         with unsealed("manifest", data, path, _REBUILD) as content:
             schema, shards = Schema.from_json(content), content["shards"]
-            entries = {text(shard["name"]): Entry.from_json(shard, schema) for shard in shards}
+            entries = {text(shard["name"]): ShardEntry.from_json(shard, schema) for shard in shards}
             require(0 < len(entries) == len(shards), "it lists no shard, or one twice")
             require(sum(e.count for e in entries.values()) < 1 << 60, "too many samples")
             for name in entries:

@@ -28,7 +28,7 @@ def with_joined_numbers(dataset: Dataset, page: int) -> Dataset:
     if len(numbers) < _FEWEST:
         return dataset
     given = {field.name: getattr(dataset, field.name) for field in fields(Dataset)}
-    return _Joined(**given, table=_Numbers(numbers, page))
+    return _WideDataset(**given, table=_PagedNumbers(numbers, page))
 
 
 def _is_number(column: ArrayColumn) -> bool:
@@ -42,8 +42,8 @@ def _is_number(column: ArrayColumn) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Joined(Dataset):
-    table: _Numbers
+class _WideDataset(Dataset):
+    table: _PagedNumbers
 
     def take(self, ids: Ints, keys: Keys) -> Record:
         own = self.table.columns  # others may have taken their place, as on a GPU
@@ -59,7 +59,7 @@ class _Joined(Dataset):
         return super()._fields_alone() - len(self.columns.keys() & self.table.columns.keys())
 
 
-class _Numbers(Table):
+class _PagedNumbers(Table):
     def __init__(self, columns: Mapping[str, ArrayColumn], page: int) -> None:
         self.columns, self.specs = columns, {name: c.spec for name, c in columns.items()}
         locators: list[Any] = [column.locate for column in columns.values()]

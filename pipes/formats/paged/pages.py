@@ -15,7 +15,7 @@ from ...errors import DataError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
 from .document import Damaged
-from .shard import ALIGN, RESTORE, TRAILER, Entry, read_trailer
+from .shard import ALIGN, RESTORE, TRAILER, ShardEntry, read_trailer
 
 _SLOTS = 1 << 22
 _MASK = _SLOTS - 1
@@ -49,7 +49,7 @@ class PagedFiles(Files):
     """Shards whose bytes are handed out only from pages that match their checksums."""
 
     def __init__(
-        self, shards: Sequence[Shard], entries: Sequence[Entry], page: int, salt: int = 0
+        self, shards: Sequence[Shard], entries: Sequence[ShardEntry], page: int, salt: int = 0
     ) -> None:
         super().__init__(shards, functools.partial(open_file, checksummed=True))
         self._shift = page.bit_length() - 1

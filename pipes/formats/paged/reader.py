@@ -21,7 +21,7 @@ from .manifest import MANIFEST, UNFINISHED, Manifest, read_manifest, unfinished
 from .numbers import with_joined_numbers
 from .pages import PagedFiles
 from .schema import Schema
-from .shard import RESTORE, Entry, read_footer
+from .shard import RESTORE, ShardEntry, read_footer
 
 
 def open_paged(
@@ -46,7 +46,7 @@ def open_paged(
 
 
 def assemble(
-    files: PagedFiles, schema: Schema, entries: Sequence[Entry], classes: Names | None
+    files: PagedFiles, schema: Schema, entries: Sequence[ShardEntry], classes: Names | None
 ) -> Dataset:
     """The Dataset of shards whose entries are known."""
     starts = starts_of([entry.count for entry in entries])
@@ -63,7 +63,7 @@ def assemble(
     return with_joined_numbers(dataset, schema.page)
 
 
-def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, Entry]]:
+def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, ShardEntry]]:
     """Each shard's schema and entry: from its folder's manifest, or else from its footer."""
     folders = list(map(_folder, shards))
     manifests = {
@@ -92,7 +92,7 @@ def _manifest_beside(shard: Shard) -> Manifest | None:
     return None
 
 
-def _listed(manifest: Manifest, shard: Shard) -> Entry:
+def _listed(manifest: Manifest, shard: Shard) -> ShardEntry:
     entry = manifest.entries.get(name_of(shard))
     if entry is None:
         raise DataError(

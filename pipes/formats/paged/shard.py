@@ -33,7 +33,7 @@ class Regions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShardEntry:
     """All that a reader needs to know of a shard. The footer and the manifest both tell it."""
 
     count: int
@@ -47,7 +47,7 @@ class Entry:
         return {**vars(self), "digest": f"{self.digest:016x}"}
 
     @classmethod
-    def from_json(cls, content: Any, schema: Schema) -> Entry:
+    def from_json(cls, content: Any, schema: Schema) -> ShardEntry:
         count, body, size = (natural(content[key]) for key in ("count", "body", "size"))
         regions = tuple(Regions(*map(natural, sizes)) for sizes in content["regions"])
         digest = int(text(content["digest"]), 16)
@@ -68,7 +68,7 @@ class Entry:
 @dataclass(frozen=True)
 class Footer:
     schema: Schema
-    entry: Entry
+    entry: ShardEntry
     table: str
     """The hash of the page checksums, through which the digest depends on every byte."""
     edges: str
@@ -106,6 +106,8 @@ def _read_footer(file: File) -> Footer:
     with unsealed("footer", data, file.path, RESTORE) as content:
         require(xxhash.xxh3_64_intdigest(data) == digest, "its digest does not match")
         schema = Schema.from_json(content)
-        entry = Entry.from_json({**content, "size": file.size, "digest": f"{digest:x}"}, schema)
+        entry = ShardEntry.from_json(
+            {**content, "size": file.size, "digest": f"{digest:x}"}, schema
+        )
         require(entry.body + table_bytes(entry.body, schema.page) == start, "it is misplaced")
         return Footer(schema, entry, text(content["table"]), text(content["edges"]))

@@ -36,7 +36,7 @@ class NoIndex(Exception):
 
 
 @dataclass(frozen=True)
-class Index:
+class TarIndex:
     """One tar's index: a file of ours, the bytes of one, or a DALI file yet to be converted."""
 
     tar: Shard
@@ -72,7 +72,7 @@ class Index:
         out.write(self.converted())
 
 
-def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool) -> list[Index]:
+def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool) -> list[TarIndex]:
     """An index for each shard, or NoIndex. The answer is the same on every rank."""
     for shard in shards:
         _check_seekable(shard)
@@ -99,7 +99,7 @@ def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool)
     return indexes
 
 
-def without_links(index: Index) -> Index:
+def without_links(index: TarIndex) -> TarIndex:
     """The index of a tar's plain files alone. A tar with an index file is not read."""
     if not isinstance(index.source, bytes) or index.left_out is None:
         return index
@@ -162,15 +162,15 @@ def _scan(shard: Shard, dotted_keys: bool) -> bytes:
     return scan(file, dotted_keys)
 
 
-def _held(shard: Shard, data: bytes) -> Index:
+def _held(shard: Shard, data: bytes) -> TarIndex:
     return _ours(shard, data, summary_of(MemoryFile(shard.path, data)))
 
 
-def _ours(shard: Shard, source: Shard | bytes, s: Summary) -> Index:
-    return Index(shard, source, s.samples, s.fields, s.identity, s.dotted_keys, s.left_out)
+def _ours(shard: Shard, source: Shard | bytes, s: Summary) -> TarIndex:
+    return TarIndex(shard, source, s.samples, s.fields, s.identity, s.dotted_keys, s.left_out)
 
 
-def _beside(shard: Shard, dotted_keys: bool) -> Index | None:
+def _beside(shard: Shard, dotted_keys: bool) -> TarIndex | None:
     name = name_of(shard)
     if ours := sibling(shard, name + SUFFIX):
         summary = summary_of(open_file(ours))
@@ -185,5 +185,5 @@ def _beside(shard: Shard, dotted_keys: bool) -> Index | None:
     for candidate in dict.fromkeys([name.removesuffix(".tar") + ".idx", name + ".idx"]):
         if (theirs := sibling(shard, candidate)) and dali.is_dali(file := open_file(theirs)):
             identity = xxhash.xxh3_64_intdigest(reader_of(file)(0, 4096), shard.size)
-            return Index(shard, theirs, dali.stated_count(file), (), identity, dotted_keys)
+            return TarIndex(shard, theirs, dali.stated_count(file), (), identity, dotted_keys)
     return None

@@ -24,7 +24,7 @@ from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
-from .catalog import Index, NoIndex, indexes_of
+from .catalog import NoIndex, TarIndex, indexes_of
 from .gaps import unlisted
 from .index import CELL, Summary, cells_of, checks_of, unusable
 from .left_out import Reporter
@@ -64,7 +64,7 @@ def open_tar(
 
 
 def dataset_of(
-    indexes: list[Index], fields: Sequence[str] | None, merges: dict[str, tuple[str, ...]]
+    indexes: list[TarIndex], fields: Sequence[str] | None, merges: dict[str, tuple[str, ...]]
 ) -> Dataset:
     """The samples that `indexes` list."""
     shards, stored = [each.tar for each in indexes], stored_fields(fields, merges)
@@ -91,7 +91,7 @@ class _MemberIndex:
     """Finds members through the indexes. A tar is first opened when one of its members is read."""
 
     def __init__(
-        self, indexes: list[Index], wanted: Sequence[str], expected: frozenset[str] | None
+        self, indexes: list[TarIndex], wanted: Sequence[str], expected: frozenset[str] | None
     ) -> None:
         self._wanted, self._reporter = wanted, Reporter()
         self._reporter.report({each.tar.path: each.left_out for each in indexes if each.left_out})
@@ -199,7 +199,7 @@ class _MemberColumn(Column):
             return _Keys(Spans(self.table.indexes, file, offset, size), cells["seal"])
         # Each member is read with its header, so that a stale index never delivers wrong bytes.
         size = np.where(size < 0, -1, size + BLOCK)
-        return _Members(Spans(self.table.tars, file, offset - BLOCK, size), cells["seal"])
+        return _MemberBytes(Spans(self.table.tars, file, offset - BLOCK, size), cells["seal"])
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class _Keys(_Sealed):
             yield key.decode("utf-8", "surrogateescape")
 
 
-class _Members(_Sealed):
+class _MemberBytes(_Sealed):
     def __iter__(self) -> Iterator[Any]:
         return (view if view is MISSING else view.tobytes() for view in self.borrow())
 
@@ -252,7 +252,7 @@ class _Members(_Sealed):
 class _MemberSources(_Sealed):
     def __iter__(self) -> Iterator[Any]:
         spans = self.spans
-        headers = _Members(replace(spans, size=np.minimum(spans.size, BLOCK)), self.seals)
+        headers = _MemberBytes(replace(spans, size=np.minimum(spans.size, BLOCK)), self.seals)
         bodies = Sources(replace(spans, offset=spans.offset + BLOCK, size=spans.size - BLOCK))
         return (body for _, body in zip(headers.borrow(), bodies, strict=True))
 

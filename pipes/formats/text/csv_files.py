@@ -19,7 +19,7 @@ from ...core.dataset import Dataset
 from ...errors import DataError, UsageError
 from ...storage import File, Shard
 from ...storage.derived import derived_file
-from ..arrow.groups import Footer, as_stream, parse_schema
+from ..arrow.groups import TableFooter, as_stream, parse_schema
 from ..arrow.ipc import ArrowFiles
 from ..arrow.options import TableOptions
 from ..arrow.reader import dataset_of, read_footers
@@ -154,7 +154,7 @@ class CsvFiles(ArrowFiles):
     """The decimal mark."""
 
     @staticmethod
-    def read_footer(file: File, fields: Sequence[str] | None) -> Footer:
+    def read_footer(file: File, fields: Sequence[str] | None) -> TableFooter:
         """Note the facts of each column in the schema."""
         reader = pa.ipc.open_stream(as_stream(file))
         facts: dict[str, set[str]] = {name: set() for name in reader.schema.names}

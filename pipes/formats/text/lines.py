@@ -30,12 +30,12 @@ def open_lines(shards: Sequence[Shard], encoding: str | None) -> Dataset:
     texts = Files(shards, partial(_as_utf8, encoding))
     indexes = Files(shards, partial(_index, encoding))
     starts = starts_of([indexes[n].size // 8 - 1 for n in range(len(shards))])
-    column = BlobColumn("text", _Lines(texts, indexes, starts), _text)
+    column = BlobColumn("text", _LineLocator(texts, indexes, starts), _text)
     return Dataset(shards, starts, {"text": column})
 
 
 @dataclass(frozen=True)
-class _Lines:
+class _LineLocator:
     """Finds lines through the indexes."""
 
     texts: Files

@@ -13,15 +13,17 @@ from ...errors import DataError
 from ...storage import File, Files, Shard, Spans
 from ...storage.derived import derived_file
 from ...storage.shard import open_file
-from ..npy.header import Stored
+from ..npy.header import StoredArray
 
 _SCAN_BYTES = 8 << 20
 
 
-class Documents:
+class MarkedDocuments:
     """Finds the bytes of documents by their numbers. A machine scans each file once."""
 
-    def __init__(self, shards: Sequence[Shard], arrays: Sequence[Stored], token: int, ends: bool):
+    def __init__(
+        self, shards: Sequence[Shard], arrays: Sequence[StoredArray], token: int, ends: bool
+    ):
         self._data = Files(shards)
         opener = partial(_table, dict(zip(shards, arrays, strict=True)), token, ends)
         self._tables = Files(shards, opener)
@@ -34,7 +36,7 @@ class Documents:
         return Spans(self._data, file, bounds[:, 0], bounds[:, 1] - bounds[:, 0])
 
 
-def _table(arrays: Mapping[Shard, Stored], token: int, ends: bool, shard: Shard) -> File:
+def _table(arrays: Mapping[Shard, StoredArray], token: int, ends: bool, shard: Shard) -> File:
     """The offset at which each document of a file starts, followed by the end of the last."""
     array = arrays[shard]
     itemsize = array.dtype.itemsize

@@ -32,7 +32,7 @@ def index_of(shard: Shard) -> Shard | None:
     return sibling(shard, name.removesuffix("bin") + "idx") if name.endswith(".bin") else None
 
 
-class Index(NamedTuple):
+class MegatronIndex(NamedTuple):
     shard: Shard
     dtype: np.dtype[Any]
     sequences: int
@@ -40,7 +40,7 @@ class Index(NamedTuple):
     """0 if the writer ended no document. Each sequence then counts as one."""
 
 
-def read_index(index: Shard, data: Shard) -> Index:
+def read_index(index: Shard, data: Shard) -> MegatronIndex:
     file = open_file(index)
 
     def number(dtype: str, offset: int) -> int:
@@ -76,13 +76,13 @@ def read_index(index: Shard, data: Shard) -> Index:
             f"the documents of {index.path} cover sequences {covered[0]} to {covered[1]} of "
             f"{sequences}. Write it again, with end_document() after the last sequence."
         )
-    return Index(index, dtype, sequences, bounds - 1)
+    return MegatronIndex(index, dtype, sequences, bounds - 1)
 
 
 class Documents:
     """Finds the bytes of documents by their numbers."""
 
-    def __init__(self, shards: Sequence[Shard], indexes: Sequence[Index]) -> None:
+    def __init__(self, shards: Sequence[Shard], indexes: Sequence[MegatronIndex]) -> None:
         self._data, self._indexes = Files(shards), indexes
         self._files = Files([index.shard for index in indexes])
         self.starts = starts_of([index.documents or index.sequences for index in indexes])

@@ -19,7 +19,7 @@ from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
 from ...storage.shard import map_shards, open_file
 from ..npy import header
-from ..npy.header import Stored
+from ..npy.header import StoredArray
 from ..token_headers import LLMC_BYTES, LLMC_MAGIC, llmc_dtype, refuse_header
 from . import markers, megatron
 
@@ -46,27 +46,31 @@ def open_tokens(
             )
     if dtype.kind not in "iu":
         raise DataError(f"{shards[0].path} is read as {dtype}, but tokens are integers")
-    arrays = [each for each in found if isinstance(each, Stored)]
-    indexes = [each for each in found if isinstance(each, megatron.Index)]
+    arrays = [each for each in found if isinstance(each, StoredArray)]
+    indexes = [each for each in found if isinstance(each, megatron.MegatronIndex)]
     marks = [(n, t) for n, t in (("bos_id", bos_id), ("eos_id", eos_id)) if t is not None]
     if len(marks) + bool(indexes) > 1:
         raise UsageError("documents are marked by one of bos_id=, eos_id= and an .idx file")
-    locate: megatron.Documents | markers.Documents
+    locate: megatron.Documents | markers.MarkedDocuments
     if indexes:
         locate = megatron.Documents(shards, indexes)
     elif marks:
-        locate = markers.Documents(shards, arrays, check_int(*marks[0], 0), eos_id is not None)
+        locate = markers.MarkedDocuments(
+            shards, arrays, check_int(*marks[0], 0), eos_id is not None
+        )
     else:
         starts = starts_of([array.shape[0] for array in arrays])
         offsets = np.array([array.offset for array in arrays])
         tokens = partial(_locate_tokens, Files(shards), starts, offsets, dtype.itemsize)
         column = ArrayColumn(FieldSpec(dtype, ()), tokens, in_order=True)
         return Dataset(shards, starts, {_FIELD: column})
-    documents = _Documents(_FIELD, locate, partial(_copy, dtype), FieldSpec(dtype, ragged=True))
+    documents = _DocumentColumn(
+        _FIELD, locate, partial(_copy, dtype), FieldSpec(dtype, ragged=True)
+    )
     return Dataset(shards, locate.starts, {_FIELD: documents})
 
 
-def _describe(dtype: np.dtype[Any] | None, shard: Shard) -> megatron.Index | Stored:
+def _describe(dtype: np.dtype[Any] | None, shard: Shard) -> megatron.MegatronIndex | StoredArray:
     if index := megatron.index_of(shard):
         return megatron.read_index(index, shard)
     file = open_file(shard)
@@ -87,8 +91,8 @@ def _describe(dtype: np.dtype[Any] | None, shard: Shard) -> megatron.Index | Sto
     return header.read_bare(file, dtype, (), 0)
 
 
-def _kind(found: megatron.Index | Stored, dtype: np.dtype[Any] | None = None) -> str:
-    index = "without" if isinstance(found, Stored) else "with"
+def _kind(found: megatron.MegatronIndex | StoredArray, dtype: np.dtype[Any] | None = None) -> str:
+    index = "without" if isinstance(found, StoredArray) else "with"
     return f"{found.dtype if dtype is None else dtype} {index} an index"
 
 
@@ -103,7 +107,7 @@ def _copy(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
     return data.view(dtype).astype(dtype.newbyteorder("="))
 
 
-class _Documents(BlobColumn):
+class _DocumentColumn(BlobColumn):
     def lengths(self, ids: Ints) -> Ints:
         return self.locate(ids).size // np.dtype(self.spec.dtype).itemsize
 

@@ -43,7 +43,7 @@ class TooLargeError(DataError):
     """An entry is larger than its caller's limit."""
 
 
-class Entry:
+class CacheEntry:
     """The bytes of a cache entry. They do not change while they are in use."""
 
     def __init__(self, data: memoryview, checksums: bytes = b"", tag: int | None = None) -> None:
@@ -61,7 +61,7 @@ class Entry:
                     _sound[tag % _SLOTS] = tag
         return True
 
-    def _trust(self) -> Entry:
+    def _trust(self) -> CacheEntry:
         if self._tag is not None:
             for tag in range(self._tag, self._tag + len(self._checksums) // 8):
                 _sound[tag % _SLOTS] = tag
@@ -76,7 +76,7 @@ def _seal(key: int, checksums: bytes, size: int) -> int:
     return xxh3_64_intdigest(checksums, key >> 64 ^ size)
 
 
-def read(space: Space, key: int) -> Entry | None:
+def read(space: Space, key: int) -> CacheEntry | None:
     """Open an entry. Return None if it is missing, unreadable, or of the wrong length."""
     try:
         with open(space.path(key, "made"), "rb", buffering=0) as file:
@@ -85,7 +85,7 @@ def read(space: Space, key: int) -> Entry | None:
         return None
 
 
-def _opened(space: Space, key: int, descriptor: int) -> Entry | None:
+def _opened(space: Space, key: int, descriptor: int) -> CacheEntry | None:
     status = os.fstat(descriptor)
     if (end := status.st_size - _TRAILER.size) < 0:
         return None
@@ -98,10 +98,10 @@ def _opened(space: Space, key: int, descriptor: int) -> Entry | None:
         os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
     if size <= _COPIED:
         data = memoryview(os.pread(descriptor, size, 0))
-        return Entry(data) if not size or _checksum(data, 0) == checksums else None
+        return CacheEntry(data) if not size or _checksum(data, 0) == checksums else None
     hold(space.root, descriptor)
     tag = xxh3_64_intdigest(b"%d %d" % (status.st_ino, status.st_mtime_ns), seal) >> 1
-    return Entry(_map(descriptor, size), checksums, tag + 1)
+    return CacheEntry(_map(descriptor, size), checksums, tag + 1)
 
 
 def _map(descriptor: int, size: int) -> memoryview:
@@ -120,7 +120,7 @@ def _map(descriptor: int, size: int) -> memoryview:
         ) from None
 
 
-def write(space: Space, key: int, make: Make, most: float) -> Entry:
+def write(space: Space, key: int, make: Make, most: float) -> CacheEntry:
     """Store what `make` writes, atomically. If the cache has no room, keep it in memory."""
     stored = space.path(key, "made")
     # Use a unique name, since locks may not work between machines.
@@ -135,7 +135,7 @@ def write(space: Space, key: int, make: Make, most: float) -> Entry:
         out.flush()
         size = writer.finish(key)
         if writer.memory is not None:
-            return Entry(memoryview(writer.memory)[:size].toreadonly())
+            return CacheEntry(memoryview(writer.memory)[:size].toreadonly())
         assert descriptor is not None
         entry = _opened(space, key, descriptor)
         if entry is None:

@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from . import entry
-from .entry import Entry, Make
+from .entry import CacheEntry, Make
 from .locks import locked, make_private
 from .maps import MEMORY_BYTES
 from .space import Space, is_full, warn_full
@@ -38,7 +38,7 @@ class Cache(Space):
         """How many bytes of entries can be kept, on the disk or else in memory."""
         return self.limit or MEMORY_BYTES
 
-    def room_to_map(self, found: Entry) -> int | None:
+    def room_to_map(self, found: CacheEntry) -> int | None:
         """Return the `room` for `Maps.put`. A process maps at most half of the cache."""
         return self.limit // 2 if found.on_disk else None
 
@@ -47,10 +47,10 @@ class Cache(Space):
         key: int,
         make: Make,
         *,
-        accept: Callable[[Entry], bool] = Entry.is_sound,
+        accept: Callable[[CacheEntry], bool] = CacheEntry.is_sound,
         wait: bool = True,
         most: float = math.inf,
-    ) -> Entry:
+    ) -> CacheEntry:
         """Get an entry, or create it with `make`. One process creates it while the others wait.
 
         Args:

@@ -13,8 +13,8 @@ from ..._util.validate import import_optional
 from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from .clouds import resolved
-from .objects import Facts, MissingError, Object, missing, options_of, refused, version_of
-from .retry import Unavailable, may_pass, retried
+from .objects import MissingError, Object, SizeAndVersion, missing, options_of, refused, version_of
+from .retry import Unavailable, is_temporary, retried
 
 obstore = import_optional("obstore", "remote", "Remote storage")
 
@@ -56,14 +56,14 @@ class BucketStore:
                 "from_url takes."
             ) from None
 
-    def stat(self, url: str) -> Facts:
+    def stat(self, url: str) -> SizeAndVersion:
         with _asking(url) as key:
             if not key:
                 raise missing(url)
             return _facts(self._store.head(key))
 
-    def list(self, url: str, deep: bool) -> dict[str, Facts]:
-        files: dict[str, Facts] = {}
+    def list(self, url: str, deep: bool) -> dict[str, SizeAndVersion]:
+        files: dict[str, SizeAndVersion] = {}
         last = None
 
         def go_on() -> None:
@@ -124,7 +124,7 @@ class BucketStore:
             self._store.delete(key)
 
 
-def _facts(meta: Any) -> Facts:
+def _facts(meta: Any) -> SizeAndVersion:
     # obstore gives 0 for no date.
     return meta["size"], version_of(meta["e_tag"], int(meta["last_modified"].timestamp()))
 
@@ -157,7 +157,7 @@ def _reworded(error: Exception, url: str) -> Exception:
         return missing(url)
     if kind in ("PermissionDeniedError", "UnauthenticatedError") or status in (401, 403):
         return refused(url, cause)
-    if may_pass(status) or (not status and _NO_ANSWER.search(str(error))):
+    if is_temporary(status) or (not status and _NO_ANSWER.search(str(error))):
         return Unavailable(cause, absent=bool(_ABSENT.search(str(error))))
     return PipeError(f"{url}: the request failed ({cause}). Check the address and the region.")
 

@@ -24,7 +24,7 @@ from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from ..names import is_web, origin_of, redact
 from .objects import is_on
-from .retry import Unavailable, may_pass
+from .retry import Unavailable, is_temporary
 
 urllib3 = import_optional("urllib3", "remote", "Reading from a web server")
 
@@ -97,7 +97,7 @@ class Client:
                     decode_content=False,
                 )
             answer.url = url
-            if may_pass(answer.status):
+            if is_temporary(answer.status):
                 finish(answer)
                 raise Unavailable(status_of(answer), wait=_wait(answer.headers))
             if not ((location := answer.get_redirect_location()) and follow(answer)):

@@ -14,9 +14,9 @@ from ..cache import maps
 from ..file import File, FileStream
 from ..names import redact
 from . import link
+from .mapped_segments import MappedSegments
 from .objects import MissingError, Object, RefusedError
 from .segments import SEGMENT, cut, widen
-from .views import Views
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class RemoteFile(File):
             raise PipeError(source.cache.problem)
         self.path, self.size = redact(source.url), source.size
         self._source = self._versioned = source
-        self._views = None if source.version is None else Views(source.segments())
+        self._views = None if source.version is None else MappedSegments(source.segments())
         self._damaged: set[tuple[Range, ...]] = set()
 
     @property
@@ -103,7 +103,7 @@ class RemoteFile(File):
                 _send_hints()
                 link.call("request", self._source, runs)
 
-    def _fill(self, views: Views, start: int, out: Bytes) -> None:
+    def _fill(self, views: MappedSegments, start: int, out: Bytes) -> None:
         stop, fetched = start + len(out), False
         for low, high in cut(start, stop, SEGMENT):
             part = views.view(low, high)
@@ -124,10 +124,10 @@ class RemoteFile(File):
             if size > 0 and 0 <= offset < self.size
         )
 
-    def _resolve(self) -> Views:
+    def _resolve(self) -> MappedSegments:
         if self._views is None:
             self._versioned = link.call("resolve", self._source)
-            self._views = Views(self._versioned.segments())
+            self._views = MappedSegments(self._versioned.segments())
         return self._views
 
 

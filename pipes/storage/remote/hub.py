@@ -21,7 +21,15 @@ from ..names import origin_of, redact
 from .client import Client, body_of, finish, status_of
 from .hub_downloads import Downloads, OfflineError, offline
 from .hub_names import HubPath
-from .objects import Facts, MissingError, Object, RefusedError, missing, options_of, version_of
+from .objects import (
+    MissingError,
+    Object,
+    RefusedError,
+    SizeAndVersion,
+    missing,
+    options_of,
+    version_of,
+)
 from .retry import Unavailable, retried
 from .web import MOST_ADDRESSES, Address, get_at, parts_of, range_of
 
@@ -73,7 +81,7 @@ class HubStore:
             readme = _downloads.snapshot(HubPath.parse(url)) / "README.md"
             return (hf.metadata_load(readme) or {}) if readme.exists() else {}
 
-    def files_of(self, url: str, deep: bool, cache: Cache) -> dict[str, Facts]:
+    def files_of(self, url: str, deep: bool, cache: Cache) -> dict[str, SizeAndVersion]:
         """`list`, through the cache."""
         key = key_of("tree", self._endpoint, url, str(deep))
         try:
@@ -82,8 +90,8 @@ class HubStore:
             return _downloads.files_of(HubPath.parse(url), deep)
         return {name: (size, version) for name, (size, version) in files.items()}
 
-    def list(self, url: str, deep: bool) -> dict[str, Facts]:
-        place, files = HubPath.parse(url), dict[str, Facts]()
+    def list(self, url: str, deep: bool) -> dict[str, SizeAndVersion]:
+        place, files = HubPath.parse(url), dict[str, SizeAndVersion]()
         where = {"revision": place.revision, "repo_type": "dataset", "recursive": deep}
         with contextlib.suppress(MissingError), self._asking(place):
             for entry in self._api.list_repo_tree(place.repository, place.path or None, **where):
@@ -95,7 +103,7 @@ class HubStore:
             raise self._not_the_hub()
         return {}
 
-    def stat(self, url: str) -> Facts:
+    def stat(self, url: str) -> SizeAndVersion:
         folder, _, name = url.rpartition("/")
         if facts := self.list(folder, deep=False).get(name):
             return facts

@@ -21,7 +21,7 @@ from . import link
 from .catalog import Catalog
 from .hub_names import HubPath
 from .hub_splits import split_files
-from .objects import Facts
+from .objects import SizeAndVersion
 
 _CHOICE = re.compile(r"(.*?)(\?(?:split|config)=.*)?", re.DOTALL)
 
@@ -38,13 +38,13 @@ class HubCatalog(Catalog):
     def knows(self, url: str) -> bool:
         return True  # one listing serves all files of a folder
 
-    def find(self, url: str) -> Facts | None:
+    def find(self, url: str) -> SizeAndVersion | None:
         place = HubPath.parse(url)
         folder, _, name = place.path.rpartition("/")
         return self.list(str(replace(place, path=folder))).get(name) if name else None
 
-    def _list_folder(self, folder: str, deep: bool) -> dict[str, Facts]:
-        found: dict[str, Facts] = self._ask("files_of", folder, deep)
+    def _list_folder(self, folder: str, deep: bool) -> dict[str, SizeAndVersion]:
+        found: dict[str, SizeAndVersion] = self._ask("files_of", folder, deep)
         return found
 
     def _ask(self, question: str, url: str, *more: Any) -> Any:
@@ -61,7 +61,7 @@ class HubCatalog(Catalog):
         self.endings[root.repository] = "/..." if root.repository in self.endings else ending
         return f"{replace(root, revision=self._commits[root])}{ending}"
 
-    def split(self, url: str, markers: Sequence[str]) -> Iterator[tuple[str, Facts]]:
+    def split(self, url: str, markers: Sequence[str]) -> Iterator[tuple[str, SizeAndVersion]]:
         """The files of the split that a pinned `url` names. None if it names a path instead."""
         address, query = _CHOICE.fullmatch(url).groups("")  # type: ignore[union-attr]
         place, choice = HubPath.parse(address), dict(parse_qsl(query[1:], keep_blank_values=True))
@@ -91,7 +91,7 @@ class HubCatalog(Catalog):
         return agreed or commit
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HubCatalog, (self.settings, self.endings), {"_way": link.WayToFetcher()}
+        return HubCatalog, (self.settings, self.endings), {"_way": link.FetcherSocket()}
 
 
 def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ...errors import PipeError
 from ..names import check_name
 from .hub_names import HubPath
-from .objects import Facts, version_of
+from .objects import SizeAndVersion, version_of
 
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})[^/]*")
 
@@ -42,14 +42,14 @@ class Downloads:
             return (self._repository(place) / "refs" / place.revision).read_text().strip()
         raise offline(place)
 
-    def files_of(self, place: HubPath, deep: bool) -> dict[str, Facts]:
+    def files_of(self, place: HubPath, deep: bool) -> dict[str, SizeAndVersion]:
         """The files in a folder, as the Hub would list them."""
         prefix = f"{place.path}/".lstrip("/")
         files = self._listed(place) or self._found(place)
         inside = {name[len(prefix) :]: files[name] for name in files if name.startswith(prefix)}
         return {name: facts for name, facts in inside.items() if deep or "/" not in name}
 
-    def _listed(self, place: HubPath) -> dict[str, Facts]:
+    def _listed(self, place: HubPath) -> dict[str, SizeAndVersion]:
         """The listing that newer tools keep, which names files that were not downloaded too."""
         with contextlib.suppress(OSError, ValueError, LookupError):
             path = self._repository(place) / "trees" / f"{place.revision}.json"
@@ -57,10 +57,10 @@ class Downloads:
             return {name: (f["size"], version_of(f["blob_id"])) for name, f in files.items()}
         return {}
 
-    def _found(self, place: HubPath) -> dict[str, Facts]:
+    def _found(self, place: HubPath) -> dict[str, SizeAndVersion]:
         """List the downloaded files. Raise if a numbered series of shards is incomplete."""
         folder = self.snapshot(place)
-        files: dict[str, Facts] = {
+        files: dict[str, SizeAndVersion] = {
             str(path.relative_to(folder)): (path.stat().st_size, version_of(path.resolve().name))
             for path in folder.rglob("*")
             if path.is_file()

@@ -152,12 +152,12 @@ def _retire(fetcher: _Fetcher) -> None:
             fetcher.stop()
 
 
-class WayToFetcher:
+class FetcherSocket:
     """Passes this process's fetcher socket to a spawned worker, as part of a pickle."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (child := get_spawning_popen()) is None or not (_fetcher or _parents):
-            return WayToFetcher, ()
+            return FetcherSocket, ()
         if child not in _passed:  # a descriptor may be passed only once
             _passed[child] = DupFd(_running().control.fileno())
         return _inherit, (_passed[child],)

@@ -11,7 +11,7 @@ from ..shard import Shard, distant_shard
 from . import link
 from .catalog import Catalog
 from .hub_catalog import HubCatalog, open_hub
-from .objects import Facts, RefusedError
+from .objects import RefusedError, SizeAndVersion
 
 _THREADS = 16
 _IN_PARTITION = re.compile(r"([^/=]+=[^/]*/)+[^/=]+")
@@ -35,7 +35,7 @@ def list_urls(urls: Sequence[str], markers: Sequence[str], catalog: Catalog) -> 
     return [shard for found in ordered_map(shards, sources, threads) for shard in found]
 
 
-def _list(url: str, markers: Sequence[str], catalog: Catalog) -> dict[str, Facts]:
+def _list(url: str, markers: Sequence[str], catalog: Catalog) -> dict[str, SizeAndVersion]:
     url = url.replace(" ", "%20") if is_web(url) else url
     if isinstance(catalog, HubCatalog) and (files := dict(catalog.split(url, markers))):
         return files
@@ -54,7 +54,9 @@ def _list(url: str, markers: Sequence[str], catalog: Catalog) -> dict[str, Facts
     raise refusal or UsageError(f"no file matches {redact(url)}{hint if is_web(url) else ''}")
 
 
-def _as_file(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:
+def _as_file(
+    url: str, markers: Sequence[str], catalog: Catalog
+) -> Iterator[tuple[str, SizeAndVersion]]:
     if url.endswith("/") or ("*" in url and not is_web(url)):
         return
     facts = catalog.find(url)
@@ -63,7 +65,9 @@ def _as_file(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
         yield url, facts
 
 
-def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:
+def _as_glob(
+    url: str, markers: Sequence[str], catalog: Catalog
+) -> Iterator[tuple[str, SizeAndVersion]]:
     # Brackets in the leading folders are first taken as they stand.
     for wildcard in () if is_web(url) else (r"[*?]", r"[*?[]"):
         if first := re.search(wildcard, url):
@@ -84,7 +88,9 @@ def _as_glob(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tup
                 return
 
 
-def _as_folder(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[tuple[str, Facts]]:
+def _as_folder(
+    url: str, markers: Sequence[str], catalog: Catalog
+) -> Iterator[tuple[str, SizeAndVersion]]:
     files = {} if is_web(url) else catalog.list(url)
     names = [name for name in markers if name in files][:1]
     if not (names or is_web(url)) and holds_only_markers(files):
@@ -98,7 +104,7 @@ def _as_folder(url: str, markers: Sequence[str], catalog: Catalog) -> Iterator[t
 
 def _as_marked_folder(
     url: str, markers: Sequence[str], catalog: Catalog
-) -> Iterator[tuple[str, Facts]]:
+) -> Iterator[tuple[str, SizeAndVersion]]:
     refusal = None
     for marker in markers:
         try:

@@ -14,7 +14,7 @@ from ..cache import Cache, key_of
 from ..names import SIGNATURE, is_hub, is_web, redact
 from .segments import Segments
 
-Facts = tuple[int, str | None]
+SizeAndVersion = tuple[int, str | None]
 """An object's size, and its version as `Object` holds it."""
 Sink = Callable[[int, memoryview], None]
 """Takes the parts of a download, in order: the offset and bytes of each, in whole grains."""

@@ -36,7 +36,7 @@ class Unavailable(Exception):
         self.absent, self.wait = absent, wait
 
 
-def may_pass(status: int) -> bool:
+def is_temporary(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 

@@ -18,7 +18,16 @@ from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from .aws import Account, botocore
 from .client import Client, body_of, finish, urllib3
-from .objects import Facts, Object, RefusedError, is_on, missing, options_of, refused, version_of
+from .objects import (
+    Object,
+    RefusedError,
+    SizeAndVersion,
+    is_on,
+    missing,
+    options_of,
+    refused,
+    version_of,
+)
 from .retry import Unavailable, retried
 from .web import MOST_ADDRESSES, parts_of, range_of
 
@@ -63,7 +72,7 @@ class S3Store:
         self._s3.meta.events.register("before-send.s3", self._send)
         self._s3.list_objects_v2 = self._list_page(self._s3.list_objects_v2)  # for its paginator
 
-    def stat(self, url: str) -> Facts:
+    def stat(self, url: str) -> SizeAndVersion:
         if not _key(url):
             raise missing(url)
         found = self._call("head_object", url)
@@ -72,7 +81,7 @@ class S3Store:
         date = found.get("LastModified")
         return found["ContentLength"], version_of(found.get("ETag"), date and int(date.timestamp()))
 
-    def list(self, url: str, deep: bool) -> dict[str, Facts]:
+    def list(self, url: str, deep: bool) -> dict[str, SizeAndVersion]:
         prefix, files = f"{_key(url)}/".lstrip("/"), {}
         arguments = self._account.arguments("list_objects_v2") | (
             {} if deep else {"Delimiter": "/"}

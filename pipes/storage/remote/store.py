@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from .objects import Facts, Object
+from .objects import Object, SizeAndVersion
 
 
 class Store(Protocol):
@@ -14,7 +14,7 @@ class Store(Protocol):
     a missing file, and another `PipeError` for anything else.
     """
 
-    def stat(self, url: str) -> Facts:
+    def stat(self, url: str) -> SizeAndVersion:
         """The size and version of a file."""
 
     def get(self, wanted: Object, start: int, stop: int) -> Iterator[bytes]:
@@ -22,7 +22,7 @@ class Store(Protocol):
 
 
 class ListingStore(Store, Protocol):
-    def list(self, url: str, deep: bool) -> dict[str, Facts]:
+    def list(self, url: str, deep: bool) -> dict[str, SizeAndVersion]:
         """The files in a folder, or with `deep` all below it, by relative name.
 
         Each page is `retried` by itself, so that a fault does not start a long listing again.

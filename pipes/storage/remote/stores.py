@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from ..._util.wording import option
 from ...errors import PipeError, UsageError
 from ..names import is_hub, is_web, redact
-from .objects import Facts, MissingError, Object, PageError, Sink, options_of
+from .objects import MissingError, Object, PageError, Sink, SizeAndVersion, options_of
 from .retry import Unavailable, retried, trust
 from .segments import GRAIN
 from .store import ListingStore, Store, WritableStore
@@ -51,7 +51,7 @@ def _ask(url: str, options: bytes, request: Callable[[Any], T]) -> T:
     return retried(lambda: request(store_for(url, options)), url, options)
 
 
-def stat(url: str, options: bytes, strict: bool = False) -> Facts | None:
+def stat(url: str, options: bytes, strict: bool = False) -> SizeAndVersion | None:
     """The facts of the file at `url`, or None if there is none.
 
     With `strict`, a web page in its place, such as a login page, is an error.
@@ -64,12 +64,12 @@ def stat(url: str, options: bytes, strict: bool = False) -> Facts | None:
     return None
 
 
-def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, Facts]:
+def list_folder(url: str, options: bytes, deep: bool = False) -> dict[str, SizeAndVersion]:
     files = cast(ListingStore, _ask(url, options, lambda store: store)).list(url, deep)
     return {name: _as_asked(url, options, facts) for name, facts in files.items()}
 
 
-def _as_asked(url: str, options: bytes, facts: Facts) -> Facts:
+def _as_asked(url: str, options: bytes, facts: SizeAndVersion) -> SizeAndVersion:
     checked = is_hub(url) or options_of(options).get("check_versions", True)
     return facts if checked else (facts[0], "")
 

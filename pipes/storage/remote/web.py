@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import PipeError
 from ..names import origin_of, redact
 from .client import Client, finish, login_of, network_faults, status_of
-from .objects import Facts, Object, PageError, missing, options_of, refused, version_of
+from .objects import Object, PageError, SizeAndVersion, missing, options_of, refused, version_of
 from .retry import Unavailable
 
 CHUNK = 512 << 10  # it stays in the processor's cache until it is stored
@@ -31,7 +31,7 @@ class WebStore:
         own = self._headers if origin_of(url) == self._home else {}
         return self._client.send(method, url, {**own, **headers})
 
-    def stat(self, url: str) -> Facts:
+    def stat(self, url: str) -> SizeAndVersion:
         finish(answer := self._head(url) or self._send("GET", url, {"range": "bytes=0-0"}))
         if answer.status == 416:  # an empty file has no first byte
             return 0, _version(answer)

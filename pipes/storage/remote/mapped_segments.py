@@ -11,8 +11,8 @@ from .segments import ABSENT, GRAIN, SEGMENT, TABLE, Segments
 _LIMIT_SHARE = 16  # a mapped segment cannot be evicted, so a process maps few
 
 
-class _Mapped:
-    def __init__(self, segments: Segments, offset: int, earlier: "_Mapped | None") -> None:
+class _MappedSegment:
+    def __init__(self, segments: Segments, offset: int, earlier: "_MappedSegment | None") -> None:
         descriptor = os.open(segments.path(offset), os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
@@ -45,12 +45,12 @@ class _Mapped:
         return self.data[low:high]
 
 
-class Views:
+class MappedSegments:
     """The mapped segments of one version of an object."""
 
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
-        self._maps: Maps[_Mapped] = Maps()
+        self._maps: Maps[_MappedSegment] = Maps()
 
     def holds(self, start: int, stop: int) -> bool:
         """Whether whole grains seem to be cached. It runs for every sample, and checks no bytes."""
@@ -73,7 +73,7 @@ class Views:
         if not segments.cache.limit:
             return None
         try:
-            fresh = _Mapped(segments, start, mapped)  # it may have grown, or been replaced
+            fresh = _MappedSegment(segments, start, mapped)  # it may have grown, or been replaced
         except OSError:
             return None
         room = segments.cache.limit // _LIMIT_SHARE

@@ -59,11 +59,11 @@ def _has_spare_addresses() -> bool:
 
 def _attempt(task: Task) -> None:
     with contextlib.suppress(Exception):
-        if not isinstance(task, Run) or task in _State.runs:
+        if not isinstance(task, BufferedRange) or task in _State.runs:
             task.result()
 
 
-class Run(Task):
+class BufferedRange(Task):
     """A range of a file, which is read on first use or ahead of it."""
 
     __slots__ = ("start", "stop")
@@ -76,18 +76,18 @@ class Run(Task):
 class _State:
     lock = threading.RLock()  # the collector may drop a file's runs at any moment
     readers = Executor(THREADS)
-    runs: OrderedDict[Run, Held] = OrderedDict()  # noqa: RUF012
+    runs: OrderedDict[BufferedRange, ReadBuffers] = OrderedDict()  # noqa: RUF012
     size = 0
 
 
-class Held:
+class ReadBuffers:
     """The buffered ranges of one file, which do not overlap. All files share one LRU budget."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
-        self._runs: list[Run] = []
+        self._runs: list[BufferedRange] = []
 
-    def find(self, start: int, stop: int) -> list[Run] | None:
+    def find(self, start: int, stop: int) -> list[BufferedRange] | None:
         """The runs that cover a range, if they leave no gap."""
         if not self._runs:
             return None
@@ -104,7 +104,9 @@ class Held:
                 start, at = run.stop, at + 1
         return found
 
-    def cover(self, start: int, stop: int, fetch: Callable[[int, int], Bytes]) -> list[Run]:
+    def cover(
+        self, start: int, stop: int, fetch: Callable[[int, int], Bytes]
+    ) -> list[BufferedRange]:
         """Add unread runs for the gaps in a range, and return the new runs."""
         added = []
         with _State.lock:
@@ -113,7 +115,7 @@ class Held:
                 if at and start < (run := self._runs[at - 1]).stop:
                     _State.runs.move_to_end(run)
                 else:
-                    run = Run(
+                    run = BufferedRange(
                         fetch, start, min(stop, start + _RUN_BYTES, *self._starts[at : at + 1])
                     )
                     self._starts.insert(at, start)
@@ -132,7 +134,7 @@ class Held:
             for run in self._runs[::-1]:
                 self._drop(run)
 
-    def _drop(self, run: Run) -> None:
+    def _drop(self, run: BufferedRange) -> None:
         if _State.runs.pop(run, None) is not None:
             at = bisect_right(self._starts, run.start) - 1
             del self._starts[at], self._runs[at]
