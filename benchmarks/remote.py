@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import command, machine, page_cache, race
+from .contenders.remote import SERVER_PID
 from .process import Process
 from .rows import Contender, Row, Setting
 from .workloads import Workload, workloads
@@ -18,7 +19,7 @@ LATENCY = 0.030
 OURS, LOCAL = "shardpipes", "shardpipes, local files"
 
 Rounds = dict[str, list[list[float]]]
-"""By a setting's JSON, the rates of both epochs in each round."""
+"""By a setting's JSON, what `two_epochs` returned in each round."""
 
 
 def contenders(workload: Workload, quick: bool) -> list[Contender]:
@@ -72,11 +73,16 @@ def summary(field: list[Contender], rounds: Rounds) -> list[dict[str, Any]]:
             median, rates = best(contender, epoch)
             line[title] = f"{median:,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
             line[f"ours / this, {title.split()[0]}"] = ours / median
+    for line, contender in zip(lines, field, strict=True):
+        tried = [rounds[key] for key in map(json.dumps, contender.settings) if key in rounds]
+        turns = max(tried, key=lambda turns: statistics.median(turn[0] for turn in turns))
+        for place, who in enumerate(["client", "server"], 2):
+            line[f"first epoch, {who}'s CPU µs"] = round(statistics.median(t[place] for t in turns))
     return lines
 
 
 def _rounded(rates: list[float]) -> str:
-    return " then ".join(f"{rate:,.0f}" for rate in rates)
+    return " then ".join(f"{rate:,.0f}" for rate in rates[:2])
 
 
 def serve(workload: Workload, stack: ExitStack) -> None:
@@ -90,6 +96,7 @@ def serve(workload: Workload, stack: ExitStack) -> None:
     server.latency = LATENCY
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
+    os.environ[SERVER_PID] = str(os.getpid())
     os.environ.update(
         AWS_ENDPOINT_URL=server.url,
         S3_ENDPOINT_URL=server.url,

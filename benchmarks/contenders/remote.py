@@ -7,32 +7,47 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 from torch.utils.data import DataLoader
 
 from ..workloads import CROP, Epochs, Workload
 from .plain import photo_decoder, worker_options
 
 BUCKET = "data"
+SERVER_PID = "BENCHMARK_SERVER_PID"
 
 
 def two_epochs(workload: Workload, folder: Path, *, library: str, **setting: Any) -> list[float]:
-    """Samples a second in two epochs. The first includes building the loader."""
+    """Samples a second in two epochs, then the CPU µs a sample of client and server in the first.
+
+    The first epoch includes building the loader.
+    """
     importlib.import_module(library)
     if workload.photos and library != "shardpipes":
         photo_decoder(setting["decoder"])  # imports are not timed
     load = globals()[f"_{library}"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        start = time.perf_counter()
+        before, start = _cpu_seconds(), time.perf_counter()
         epochs = load(workload, folder, cache, **setting)
-        rates = []
+        rates, costs = [], []
         for _ in range(2):
             count = sum(len(batch[workload.fields[0]]) for batch in epochs())
             if count != workload.count:
                 raise ValueError(f"an epoch held {count} samples, not {workload.count}")
             now = time.perf_counter()
             rates.append(count / (now - start))
+            costs = costs or [
+                1e6 * (b - a) / count for a, b in zip(before, _cpu_seconds(), strict=True)
+            ]
             start = now
-    return rates
+    return rates + costs
+
+
+def _cpu_seconds() -> tuple[float, float]:
+    """Those of the client, which is all else on the machine, and those of the server."""
+    machine = psutil.cpu_times()
+    server = sum(psutil.Process(int(os.environ[SERVER_PID])).cpu_times()[:2])
+    return machine.user + machine.nice + machine.system + machine.softirq - server, server
 
 
 def _url(folder: Path) -> str:

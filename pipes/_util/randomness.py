@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from hashlib import shake_128
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from .arrays import Ints, Keys
 
@@ -22,6 +22,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
 LARGEST_TABLE = 1 << 20
 _FEISTEL_ROUNDS = 6
+_QUICK_WORDS = 4
 _PAIR = struct.Struct("<QQ")
 
 
@@ -42,23 +43,23 @@ def seed_sequence(root: int, key: int) -> Any:
 
 def generator(root: int, key: int) -> np.random.Generator:
     """Make the generator of one item."""
-    return np.random.Generator(np.random.PCG64(seed_sequence(root, key)))
+    return np.random.Generator(np.random.PCG64(_Seed(_PAIR.pack(root, key))))  # type: ignore[arg-type]
 
 
-class _Seed(ISpawnableSeedSequence):
-    """A seed that is hashed in one call."""
+@ISpawnableSeedSequence.register
+class _Seed(bytes):
+    """A seed that gives the four words of a PCG64 quickly."""
 
     _spawned = 0
 
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
-        return np.frombuffer(shake_128(self._data).digest(8 * n_words), dtype, n_words)
+        if n_words > _QUICK_WORDS:
+            return np.random.SeedSequence(list(self)).generate_state(n_words, dtype)
+        return np.ndarray(n_words, dtype, xxh3_128_digest(self, 0) + xxh3_128_digest(self, 1))
 
     def spawn(self, n_children: int) -> list[_Seed]:
         first, self._spawned = self._spawned, self._spawned + n_children
-        return [_Seed(self._data + _PAIR.pack(0, n)) for n in range(first, self._spawned)]
+        return [_Seed(self + _PAIR.pack(0, n)) for n in range(first, self._spawned)]
 
 
 def scramble(values: NDArray[Any], key: int) -> Keys:

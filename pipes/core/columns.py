@@ -116,8 +116,6 @@ class ArrayColumn(Column):
 
 @dataclass(frozen=True)
 class Arrays(Lazy):
-    complete = True
-
     spans: Spans
     count: int
     dtype: np.dtype[Any]

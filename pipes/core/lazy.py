@@ -10,7 +10,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise, repeat
+from itertools import islice, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -82,11 +82,6 @@ class Lazy(ABC):
         """Whether `stack` gives a list, whatever the values are."""
         return False
 
-    @property
-    def complete(self) -> bool:
-        """Whether it is known that no value is `MISSING`."""
-        return False
-
     def joined(self, parts: Sequence[Self], order: Ints) -> Lazy | None:
         """Concatenate `parts`, of which `self` is the first, and reorder their values by `order`.
 
@@ -112,8 +107,6 @@ def prefetch_all(parts: Iterable[Lazy]) -> bool:
 @dataclass(frozen=True)
 class Numbers(Lazy):
     """Scalars that are at hand, as an array."""
-
-    complete = True
 
     values: NDArray[Any]
 
@@ -183,10 +176,6 @@ class Forwarding(Wrapper):
     @property
     def listed(self) -> bool:
         return self.source.listed
-
-    @property
-    def complete(self) -> bool:
-        return self.source.complete
 
     def flat(self) -> Flat | None:
         return next(self.through(values.flat() for values in [self.source]))  # type: ignore[no-any-return]
@@ -306,11 +295,13 @@ class Record(Lazy):
         return Record({name: v.slice(start, stop) for name, v in self.fields.items()}, stop - start)
 
     def __iter__(self) -> Iterator[Any]:
-        rows = zip(*self.fields.values(), strict=True) if self.fields else repeat((), self.count)
-        samples = map(dict, map(zip, repeat(tuple(self.fields)), rows))
-        if all(values.complete for values in self.fields.values()):
-            return samples
-        return ({n: v for n, v in sample.items() if v is not MISSING} for sample in samples)
+        columns = [(name, iter(values)) for name, values in self.fields.items()]
+        for _ in range(self.count):
+            sample = {}
+            for name, values in columns:  # a comprehension would cost a call for each sample
+                if (value := next(values)) is not MISSING:
+                    sample[name] = value
+            yield sample
 
     def stack(self) -> Any:
         return next(self.stacks([0, self.count]))

@@ -31,8 +31,6 @@ _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kep
 class _Mapped(Applied):
     seeder: Seeder = argument(kw_only=True)
 
-    complete = True
-
     def __iter__(self) -> Iterator[Any]:
         fn = self.fn
         if self.threads:
