@@ -132,8 +132,10 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
     def __getitem__(self, index: SupportsIndex) -> Sample: ...
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int and 0 <= index < self._length and self._reads_singly:
-            values = [(name, c.value(index)) for name, c in self._dataset.columns.items()]
-            return {name: value for name, value in values if value is not MISSING}
+            columns = self._dataset.columns.items()
+            return {
+                name: v for name, column in columns if (v := column.value(index)) is not MISSING
+            }
         return self._nest(self._ids(index))
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Sample]:

@@ -11,14 +11,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .randomness import combine, seed_sequence
-
-T = TypeVar("T")
 
 _MT19937_BYTES = 625 * 4
 _MOST_OBJECTS = 1000  # that are searched for generators
@@ -180,34 +178,34 @@ def _captured(function: Any) -> Iterator[Any]:
 _GLOBALS = global_generators()
 
 
-def call_seeded(rngs: list[Rng], key: int, fn: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    """Call `fn` with `rngs` seeded from a 64-bit key, and put their states back afterwards."""
-    saved = []
+def borrow(rngs: list[Rng]) -> list[Any]:
+    """`acquire` the generators, and return the states that `give_back` must restore."""
     acquire()
     try:
-        for _, seed, get, put, _ in rngs:
-            saved.append((put, get()))
-            seed(key)
-        return fn(*arguments)
+        return [rng.get() for rng in rngs]
+    except BaseException:
+        release()
+        raise
+
+
+def give_back(rngs: list[Rng], states: list[Any]) -> None:
+    try:
+        for rng, state in zip(rngs, states, strict=True):
+            rng.set(state)
     finally:
-        for put, state in saved:
-            put(state)
         release()
 
 
 @contextmanager
 def seeded(key: int) -> Iterator[None]:
     """Seed the global generators from a 64-bit key, and put their states back afterwards."""
-    acquire()
-    states = [rng.get() for rng in _GLOBALS]
+    states = borrow(_GLOBALS)
     try:
         for rng in _GLOBALS:
             rng.seed(key)
         yield
     finally:
-        for rng, state in zip(_GLOBALS, states, strict=True):
-            rng.set(state)
-        release()
+        give_back(_GLOBALS, states)
 
 
 def snapshot() -> dict[str, object]:

@@ -22,7 +22,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64)
 LARGEST_TABLE = 1 << 20
 _FEISTEL_ROUNDS = 6
-_QUICK_WORDS = 4
+_PCG64_WORDS, _UINT64 = 4, np.dtype(np.uint64)
 _PAIR = struct.Struct("<QQ")
 
 
@@ -53,9 +53,9 @@ class _Seed(bytes):
     _spawned = 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
-        if n_words > _QUICK_WORDS:
+        if n_words != _PCG64_WORDS or dtype is not np.uint64:
             return np.random.SeedSequence(list(self)).generate_state(n_words, dtype)
-        return np.ndarray(n_words, dtype, xxh3_128_digest(self, 0) + xxh3_128_digest(self, 1))
+        return np.frombuffer(xxh3_128_digest(self, 0) + xxh3_128_digest(self, 1), _UINT64)
 
     def spawn(self, n_children: int) -> list[_Seed]:
         first, self._spawned = self._spawned, self._spawned + n_children

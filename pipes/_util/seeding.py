@@ -86,13 +86,35 @@ class Seeder:
         if not self.active:
             return fn(*arguments)
         if self._watched <= 0:
-            consumer_waits(True)
-            return global_rng.call_seeded(self._in_use, combine(self._root, key), fn, arguments)
+            results: list[T] = []
+            self.call_each(lambda *_: fn(*arguments), [None], [key], results)
+            return results[0]
         session = self._enter(key, {})
         try:
             return fn(*arguments)
         finally:
             self._exit(session)
+
+    def call_each(
+        self, fn: Callable[[Any, int], T], values: list[Any], keys: list[int], results: list[T]
+    ) -> None:
+        """Append `fn(value, key)` to `results` for each item, and save the generators only once."""
+        pairs = zip(values, keys, strict=True)
+        if not self.active:
+            results.extend(fn(value, key) for value, key in pairs)
+        elif self._watched > 0:
+            results.extend(self.call(key, fn, value, key) for value, key in pairs)
+        else:
+            consumer_waits(block=True)
+            states = global_rng.borrow(rngs := self._in_use)
+            try:
+                for value, key in pairs:
+                    seed = combine(self._root, key)
+                    for rng in rngs:
+                        rng.seed(seed)
+                    results.append(fn(value, key))
+            finally:
+                global_rng.give_back(rngs, states)
 
     def each(
         self, key: int, fn: Callable[[Iterator[Any]], Iterable[T]], source: Iterable[Any] = ()

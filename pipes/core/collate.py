@@ -1,7 +1,9 @@
 """From a list of samples to a batch, and back."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import ml_dtypes
@@ -59,14 +61,11 @@ def collate(
     """
     first, kinds = items[0], set(map(type, items))
     if _all_are(kinds, Mapping):
-        names = dict.fromkeys(chain.from_iterable(items))
         return {
             name: _collate_field(
-                [item.get(name) for item in items],
-                _LISTED if name in lists else (specs or {}).get(name, UNKNOWN),
-                lists,
+                values, _LISTED if name in lists else (specs or {}).get(name, UNKNOWN), lists
             )
-            for name in names
+            for name, values in columns_of(items).items()
         }
     if _all_are(kinds, tuple) and len(set(map(len, items))) == 1:
         parts = [collate(part, None, lists) for part in zip(*items, strict=True)]
@@ -83,6 +82,15 @@ def collate(
     return values
 
 
+def columns_of(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """List the values of each field, with None where a sample lacks it."""
+    if set(map(type, items)) == {dict} and len(set(map(len, items))) == 1:
+        with contextlib.suppress(KeyError):
+            return {name: list(map(itemgetter(name), items)) for name in items[0]}
+    names = dict.fromkeys(chain.from_iterable(items))
+    return {name: [item.get(name) for item in items] for name in names}
+
+
 def _all_are(kinds: set[type], base: Any) -> bool:
     return all(issubclass(kind, base) for kind in kinds)
 
@@ -92,10 +100,13 @@ def _stack_arrays(arrays: Sequence[NDArray[Any]]) -> torch.Tensor | None:
     shape, dtype = arrays[0].shape, arrays[0].dtype
     if not (shape and dtype.isnative and has_tensor_type(dtype)):
         return None
-    if any(array.shape != shape or array.dtype != dtype for array in arrays):
+    try:
+        if len(set(map(len, arrays))) > 1:
+            return None
+        out = pool.empty((len(arrays), *shape), dtype)
+        np.concatenate(arrays, out=out.reshape(len(arrays) * shape[0], *shape[1:]), casting="no")
+    except (TypeError, ValueError):  # their types or their other axes differ
         return None
-    out = pool.empty((len(arrays), *shape), dtype)
-    np.concatenate(arrays, out=out.reshape(len(arrays) * shape[0], *shape[1:]))
     return to_tensor(out)
 
 
@@ -182,7 +193,8 @@ def _tensor_if_array(item: Any) -> Any:
 
 def alike(tensors: Sequence[torch.Tensor], axis: int) -> bool:
     """Whether tensors agree in type, in device, and in shape from `axis` on."""
-    return len({(t.dtype, t.device, t.shape[axis:]) for t in tensors}) == 1
+    kinds = set(map(attrgetter("dtype", "device", "shape"), tensors))
+    return len({(dtype, device, shape[axis:]) for dtype, device, shape in kinds}) == 1
 
 
 def empty_like_rows(row: torch.Tensor, count: int) -> torch.Tensor | None:

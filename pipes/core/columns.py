@@ -25,6 +25,7 @@ from .lazy import MISSING, Lazy
 from .seekable import Sources
 
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
+_SHARED_BYTES = 2 << 10  # how much a kept sample may hold; smaller ones are copied together
 _READ_BLOBS = 64
 _GROUP_BYTES = 4 << 20
 _ALL_GROUPS_BYTES = 8 << 20
@@ -131,13 +132,15 @@ class Arrays(Lazy):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        step = max(1, _READ_BYTES // max(1, math.prod(self.shape) * self.dtype.itemsize))
+        size = max(1, math.prod(self.shape) * self.dtype.itemsize)
+        step, few = max(1, _READ_BYTES // size), max(1, _SHARED_BYTES // size)
         starts = range(0, self.count, step)
         blocks = (self.slice(start, min(start + step, self.count)).read() for start in starts)
         if not self.shape:
             return chain.from_iterable(map(np.ndarray.tolist, blocks))
+        if step > 1:
+            blocks = (b[at : at + few].copy() for b in blocks for at in range(0, len(b), few))
         rows: Iterator[Any] = chain.from_iterable(blocks)
-        rows = rows if step == 1 else map(np.ndarray.copy, rows)
         return map(as_sample, rows) if self.dtype == BFLOAT16 else rows
 
     def stack(self) -> Any:

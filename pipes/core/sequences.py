@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from .collate import as_list, has_tensor_type
+from .collate import as_list, columns_of, has_tensor_type
 from .field import FieldSpec
 
 Columns = dict[Any, Any]
@@ -45,11 +45,6 @@ class SequenceCollate(ABC):
     @abstractmethod
     def _of_values(self, values: list[Any]) -> Any:
         """Make a batch from items that are sequences, not dicts."""
-
-
-def columns_of(items: Sequence[Mapping[Any, Any]]) -> Columns:
-    names = dict.fromkeys(name for item in items for name in item)
-    return {name: [item.get(name) for item in items] for name in names}
 
 
 def is_sequence(value: Any) -> bool:

@@ -8,13 +8,13 @@ from itertools import islice, pairwise
 from typing import Any
 
 from .._util.seeding import Seeder
-from ..core.collate import Collate, as_list, collate, is_json_object
+from ..core.collate import Collate, as_list, collate, columns_of, is_json_object
 from ..core.field import UNKNOWN
 from ..core.jagged import Jagged
 from ..core.lazy import MISSING, Flat, Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element, Rows
-from ..core.sequences import Columns, SequenceCollate, columns_of
+from ..core.sequences import Columns, SequenceCollate
 from ..core.tokens import with_boundaries
 from .traits import Traits
 

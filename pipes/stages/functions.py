@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from dataclasses import field as argument
 from functools import partial
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 from numpy.typing import NDArray
@@ -24,18 +26,56 @@ from .node import Node, PassThrough, Stage, node, seeder_of
 from .split import share_key
 from .traits import Facts, Traits
 
+_GROUP = 32
+_QUICK = 1e-4  # seconds an item; a slower one may be too large to hold several
 _MOST_DROPPED = 1_000_000  # from an endless input, before the first item is kept
 
 
 @dataclass(frozen=True)
+class _Call:
+    """A stage's function of a value and its key, seeded, with errors that name the item."""
+
+    fn: Callable[[Any, int], Any]
+    seeder: Seeder
+    stage: Callable[[], str]
+
+    def __call__(self, value: Any, key: int, origin: Origin) -> Any:
+        try:
+            if self.seeder.active:
+                return self.seeder.call(key, self.fn, value, key)
+            return self.fn(value, key)
+        except Exception as error:
+            error.add_note(f"in {self.stage()}, on {origin}")
+            raise
+
+    def on_rows(self, rows: Rows, most: int) -> Iterator[Any]:
+        """Yield the results. Quick items go in groups of up to `most`, which is a power of two."""
+        values, keys, done, size = iter(rows.items), rows.keys.tolist(), 0, 1
+        while group := keys[done : done + size]:
+            start, inputs = perf_counter(), list(islice(values, len(group)))
+            results: list[Any] = []
+            try:
+                self.seeder.call_each(self.fn, inputs, group, results)
+            except Exception as error:
+                error.add_note(f"in {self.stage()}, on {rows.origin(done + len(results))}")
+                raise
+            done += size
+            is_quick = perf_counter() - start < _QUICK * size
+            size = min(most, done & -done) if is_quick else 1  # so that none spans two batches
+            del inputs
+            yield from results
+
+
+@dataclass(frozen=True)
 class _Mapped(Applied):
-    seeder: Seeder = argument(kw_only=True)
+    fn: _Call
+    group: int = 1
 
     def __iter__(self) -> Iterator[Any]:
         fn = self.fn
-        if self.threads:
-            return self.seeder.map(lambda call: fn(*call), self._calls(), self.threads)
-        return (fn(value, key, origin) for value, key, origin in self._calls())
+        if self.group > 1 and not self.threads:
+            return fn.on_rows(self.rows, self.group)
+        return fn.seeder.map(lambda call: fn(*call), self._calls(), self.threads)
 
 
 @node
@@ -72,15 +112,15 @@ class Map(Stage):
         return seeder_of(self, replace(ctx, drawn=ALL) if self.seed_globals else ctx)
 
     def plan(self, ctx: Context) -> Plan:
-        plan, seeder = self.upstream.plan(ctx), self._seeder(ctx)
-        on_value = self._on_value(self._bound(ctx), seeder)
-        mapped = partial(_Mapped, threads=self.threads, seeder=seeder)
+        plan, on_item = self.upstream.plan(ctx), self._on_item(ctx)
+        on_value = replace(on_item, fn=partial(self._on_value, self._bound(ctx)))
+        mapped = partial(_Mapped, threads=self.threads, group=math.gcd(ctx.batch_size or 1, _GROUP))
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)
             items = rows.items
             if not (isinstance(items, Record) and self.field in items.fields):
-                return rows.with_items(mapped(rows, self._on_item(on_value)))
+                return rows.with_items(mapped(rows, on_item))
             # The other fields can still be gathered a batch at a time.
             values = mapped(rows.with_items(items.fields[self.field]), on_value)
             return rows.with_items(Record({**items.fields, self.field: values}, len(items)))
@@ -88,14 +128,14 @@ class Map(Stage):
         return replace(plan, select=select)
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
-        seeder = self._seeder(ctx)
-        on_item = self._on_item(self._on_value(self._bound(ctx), seeder))
+        on_item = self._on_item(ctx)
 
         def on_element(element: Element) -> Element:
             item, key, origin, state = element
             return as_element((on_item(item, key, origin), key, origin, state))
 
-        return seeder.map(on_element, self.upstream.stream(ctx, pass_index, state), self.threads)
+        elements = self.upstream.stream(ctx, pass_index, state)
+        return on_item.seeder.map(on_element, elements, self.threads)
 
     def _bound(self, ctx: Context) -> Callable[[Any, int], Any]:
         if isinstance(fn := self.fn, Decoder):
@@ -109,30 +149,23 @@ class Map(Stage):
 
         It does not hold the stages before it, which may be impossible to pickle.
         """
-        alone = replace(self, upstream=Node())
-        return alone._on_item(alone._on_value(self._bound(ctx), self._seeder(ctx)))
+        return replace(self, upstream=Node())._call(self._bound(ctx), self._seeder(ctx))
 
-    def _on_value(
-        self, fn: Callable[[Any, int], Any], seeder: Seeder
-    ) -> Callable[[Any, int, Origin], Any]:
-        def on_value(value: Any, key: int, origin: Origin) -> Any:
-            if value is MISSING:
-                raise self._no_field(f"other fields in {origin}")
-            try:
-                return seeder.call(key, fn, value, key) if seeder.active else fn(value, key)
-            except Exception as error:
-                error.add_note(f"in {self.call()}, on {origin}")
-                raise
+    def _on_item(self, ctx: Context) -> _Call:
+        return self._call(self._bound(ctx), self._seeder(ctx))
 
-        return on_value
+    def _call(self, fn: Callable[[Any, int], Any], seeder: Seeder) -> _Call:
+        return _Call(fn if self.field is None else partial(self._on_field, fn), seeder, self.call)
 
-    def _on_item(self, on_value: Callable[..., Any]) -> Callable[[Any, int, Origin], Any]:
-        return on_value if self.field is None else partial(self._on_field, on_value)
-
-    def _on_field(self, on_value: Callable[..., Any], item: Any, key: int, origin: Origin) -> Any:
+    def _on_field(self, fn: Callable[[Any, int], Any], item: Any, key: int) -> Any:
         if not isinstance(item, Mapping):
             raise self._no_field(f"{type(item).__name__} items, not dicts")
-        return {**item, self.field: on_value(item.get(self.field, MISSING), key, origin)}
+        return {**item, self.field: self._on_value(fn, item.get(self.field, MISSING), key)}
+
+    def _on_value(self, fn: Callable[[Any, int], Any], value: Any, key: int) -> Any:
+        if value is MISSING:
+            raise self._no_field("only other fields")
+        return fn(value, key)
 
     def _no_field(self, found: object) -> UsageError:
         return UsageError(f"{self.name}() finds no field {self.field!r}, but {found}")

@@ -69,7 +69,10 @@ class LocalFile(File):
         self._status: tuple[int | str, ...] = ()
 
     def check(self) -> None:
-        check_all((self,))
+        _Rounds.checks += 1
+        is_due = _Rounds.checks >= _ASK_EVERY or self._asked < _Rounds.began
+        if is_due or self._changes != changes():
+            check_all((self,))
 
     def examine(self, descriptor: int | None = None) -> None:
         """Check the file with `stat`, by its path or by a descriptor that was just opened."""
@@ -170,8 +173,11 @@ def check_all(files: Collection[File]) -> None:
             _Rounds.credit -= 1
             file.examine()
     _Rounds.checks += 1
-    if local and _Rounds.checks >= _ASK_EVERY and (now := time.monotonic()) > _Rounds.due:
-        _Rounds.due, _Rounds.checks = now + _ASK_SECONDS, 0
+    if not local or _Rounds.checks < _ASK_EVERY:
+        return
+    _Rounds.checks = 0
+    if (now := time.monotonic()) > _Rounds.due:
+        _Rounds.due = now + _ASK_SECONDS
         oldest = min(local, key=attrgetter("_asked"))
         if now - oldest._asked > _ASK_SECONDS:
             oldest.examine()

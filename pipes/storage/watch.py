@@ -15,6 +15,7 @@ import sys
 import termios
 import time
 import weakref
+from array import array
 from pathlib import Path
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _DELETE_SELF, _MOVE_SELF = 0x2, 0x4, 0x8, 0x400, 0x800
@@ -45,9 +46,8 @@ class _Queue:
     def length(self) -> int:
         if self.descriptor < 0:
             return 0
-        return int.from_bytes(
-            fcntl.ioctl(self.descriptor, termios.FIONREAD, b"1234"), sys.byteorder
-        )
+        fcntl.ioctl(self.descriptor, termios.FIONREAD, length := array("i", (0,)))
+        return length[0]
 
 
 _queue: _Queue | None = None

@@ -1,5 +1,6 @@
 """What should be random is, and belongs to the item."""
 
+import pickle
 import random
 from functools import partial
 from operator import itemgetter
@@ -214,3 +215,27 @@ def test_repeat_each_draws_anew_in_the_stages_before_it(tmp_path):
         assert len(set(map(str, run(pipe.repeat_each(4))))) == 12
     with pytest.raises(sp.UsageError, match=r"Put repeat_each\(\) first"):
         images.filter(bool).random_map(slice).repeat_each(2)
+
+
+def test_the_generator_of_random_map_spawns_pickles_and_is_uniform():
+    def draw(n, rng):
+        first, second = rng.spawn(2)
+        assert pickle.loads(pickle.dumps(rng)).random() == (own := rng.random())
+        return [own, first.random(), second.random(), rng.spawn(1)[0].random()]
+
+    draws = np.array(list(sp.from_iterable(range(2000)).random_map(draw)))
+    assert len(np.unique(draws)) == draws.size
+    assert np.abs(draws.mean(0) - 0.5).max() < 0.03
+    assert np.abs(np.corrcoef([*draws[1:].T, *draws[:-1].T]) - np.eye(8)).max() < 0.1
+
+
+@pytest.mark.parametrize("size", [7, 64])
+def test_samples_that_are_mapped_in_groups_draw_as_they_do_alone_and_fail_by_name(size):
+    pipe = sp.from_iterable(range(300)).map(lambda n: torch.rand(()).item() + random.random())
+    before = torch.get_rng_state()
+    assert torch.cat(list(pipe.batch(size))).tolist() == list(pipe)
+    assert torch.equal(before, torch.get_rng_state())
+    seen = []
+    with pytest.raises(ZeroDivisionError) as caught:
+        seen.extend(sp.from_iterable(range(300)).map(lambda n: 1 / (n - 200)).batch(size))
+    assert len(seen) == 200 // size and "item 200" in caught.value.__notes__[0]

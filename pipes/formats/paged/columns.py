@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,7 +66,7 @@ class Locator:
 
     def read(self, sample: int) -> Bytes | None:
         """Read the bytes of one sample's value. None if it is absent, or its index impossible."""
-        shard = int(self.starts.searchsorted(sample, "right")) - 1
+        shard = bisect_right(self.starts.data, sample) - 1
         row, first = sample - self.starts.item(shard), self.data.item(shard)
         if self.row_bytes:
             return self.files.read(shard, first + row * self.row_bytes, self.row_bytes)
@@ -96,11 +98,16 @@ class Locator:
 class _FixedSizeColumn(ArrayColumn):
     locate: Locator
 
+    @cached_property
+    def _layout(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        return self.dtype, self.shape
+
     def value(self, sample: int) -> Any:
-        if not self.dtype.isnative or (data := self.locate.read(sample)) is None:
+        dtype, shape = self._layout
+        if not dtype.isnative or (data := self.locate.read(sample)) is None:
             return super().value(sample)
-        array = np.ndarray(self.shape, self.dtype, data)
-        return as_sample(array.copy()) if self.shape else array.item()
+        values = data.view(dtype)
+        return as_sample(values.reshape(shape).copy()) if shape else values.item()
 
 
 class _VariableSizeColumn(BlobColumn):

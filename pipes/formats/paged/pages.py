@@ -85,8 +85,10 @@ class PagedFiles(Files):
         if number in self._whole:
             return True
         first, tags = self._first_tags.item(number), _verified()
-        pages = range(offset >> self._shift, ((offset + size - 1) >> self._shift) + 1)
-        return all(tags.item((first + page) & _MASK) == first + page for page in pages)
+        tag, last = first + (offset >> self._shift), first + ((offset + size - 1) >> self._shift)
+        while tag <= last and tags.item(tag & _MASK) == tag:
+            tag += 1
+        return tag > last
 
     def are_verified(self, numbers: Sequence[int]) -> bool:
         """Whether these shards were found good as a whole, so that no span needs verifying."""
