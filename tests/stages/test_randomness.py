@@ -220,7 +220,8 @@ def test_repeat_each_draws_anew_in_the_stages_before_it(tmp_path):
 def test_the_generator_of_random_map_spawns_pickles_and_is_uniform():
     def draw(n, rng):
         first, second = rng.spawn(2)
-        assert pickle.loads(pickle.dumps(rng)).random() == (own := rng.random())
+        copied, own = pickle.loads(pickle.dumps(rng)).random(), rng.random()
+        assert copied == own
         return [own, first.random(), second.random(), rng.spawn(1)[0].random()]
 
     draws = np.array(list(sp.from_iterable(range(2000)).random_map(draw)))
