@@ -14,6 +14,7 @@ import xxhash
 
 from .._util.arrays import Ints
 from .._util.randomness import derive
+from .._util.wording import option
 from ..core.dataset import Dataset, Streamed
 from ..core.window import Window
 from ..errors import DataError, UsageError
@@ -211,8 +212,8 @@ def detect(shards: Shards, options: Mapping[str, Any]) -> Format:
             return format
     raise UsageError(
         f"{shards[0].path} is in none of the formats {', '.join(_formats)}. List only the data "
-        "files, with a pattern. For bare numbers, such as tokens, pass dtype=; for a folder of "
-        "images, use image_folder."
+        f"files, with a pattern. For bare numbers, such as tokens, pass {option('dtype')}; for a "
+        "folder of images, use image_folder."
     )
 
 

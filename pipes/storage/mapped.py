@@ -9,6 +9,7 @@ import re
 import resource
 import sys
 import weakref
+from collections.abc import Iterator
 
 from .._util.arrays import Bytes, Ints
 from ..errors import DataError
@@ -16,7 +17,7 @@ from ..memory.memory_map import MemoryMap, address_limit
 from .local import ListedFile, LocalFile
 from .mounts import Mount
 
-ADVICE_BYTES = 512 << 10  # the kernel cuts longer advice down to the device's read-ahead size
+_ADVICE_BYTES = 512 << 10  # the kernel cuts longer advice down to the device's read-ahead size
 _MADV_POPULATE_READ = 22
 _PAGE_TABLE_KIB = 16 << 10  # enough for 8 GiB of files
 _TRIM_EVERY = 64
@@ -28,6 +29,13 @@ _mappings: weakref.WeakValueDictionary[int, MemoryMap] = weakref.WeakValueDictio
 _mapped_bytes = [0]
 _uses = itertools.count(1)
 _least_page_tables = [1 << 62]
+
+
+def advised_ranges(offsets: Ints, sizes: Ints) -> Iterator[tuple[int, int]]:
+    """Cut ranges into (offset, size) pieces that the kernel reads ahead in full."""
+    for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+        for start in range(offset, offset + size, _ADVICE_BYTES):
+            yield start, min(_ADVICE_BYTES, offset + size - start)
 
 
 def has_room(size: int) -> bool:
@@ -93,10 +101,8 @@ class MappedFile(LocalFile):
             )
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
-        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-            for start in range(offset, offset + size, ADVICE_BYTES):
-                length = min(ADVICE_BYTES, offset + size - start)
-                self._mapping.advise(mmap.MADV_WILLNEED, start, length)
+        for start, length in advised_ranges(offsets, sizes):
+            self._mapping.advise(mmap.MADV_WILLNEED, start, length)
 
     def is_cached(self, offset: int) -> bool:
         # mincore would say yes for every file that this user may not write.

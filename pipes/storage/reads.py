@@ -18,7 +18,7 @@ from . import descriptors, splice
 from .descriptors import Descriptor
 from .file import File
 from .local import ListedFile, LocalFile, unreadable
-from .mapped import ADVICE_BYTES
+from .mapped import advised_ranges
 from .mounts import Mount
 from .read_buffers import HELD_BYTES, THREADS, ReadBuffers, Task
 
@@ -82,10 +82,8 @@ class ReadFile(LocalFile):
             return self._begin(offsets, sizes)
         with contextlib.suppress(DataError, OSError):
             descriptor = self._descriptor()
-            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-                for start in range(offset, offset + size, ADVICE_BYTES):
-                    length = min(ADVICE_BYTES, offset + size - start)
-                    os.posix_fadvise(descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
+            for start, length in advised_ranges(offsets, sizes):
+                os.posix_fadvise(descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
 
     def _begin(self, offsets: Ints, sizes: Ints) -> None:
         room, ranges = HELD_BYTES // 4, []

@@ -10,12 +10,13 @@ import numpy as np
 
 from .._util.arrays import Bytes, Ints
 from .._util.randomness import derive
+from .._util.wording import option
 from ..errors import DataError
 from .cache.maps import Maps
 from .descriptors import Descriptor
 from .file import File
 from .local import unreadable
-from .mapped import ADVICE_BYTES
+from .mapped import advised_ranges
 from .names import is_hub, is_url, is_web, join_url, split_url
 from .patterns import tree_of, visible
 from .remote import link
@@ -81,7 +82,9 @@ class Tree:
     @cached_property
     def _listing(self) -> dict[str, set[str]]:
         if is_web(self.root):
-            raise DataError(f"{self.root} is on a web server, which lists nothing. Pass fields=.")
+            raise DataError(
+                f"{self.root} is on a web server, which lists nothing. Pass {option('fields')}."
+            )
         keys = catalog_of(self.marker).walk(split_url(address_of(self.marker))[0])
         return dict(tree_of({key.rpartition("/")[0] + "/." for key in keys if "/" in key}))
 
@@ -112,10 +115,8 @@ class _UnlistedFile(File):
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         with contextlib.suppress(OSError, AttributeError):
-            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-                for start in range(offset, offset + size, ADVICE_BYTES):
-                    length = min(ADVICE_BYTES, offset + size - start)
-                    os.posix_fadvise(self._descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
+            for start, length in advised_ranges(offsets, sizes):
+                os.posix_fadvise(self._descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
 
     def is_cached(self, offset: int) -> bool:
         with contextlib.suppress(OSError, AttributeError):

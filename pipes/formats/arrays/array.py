@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util.arrays import Ints
+from ..._util.wording import option
 from ...core.boxes import Array, c_strides, pieces, shaped
 from ...errors import DataError, PipeError
 from ...storage import Files, Shard
@@ -150,7 +151,7 @@ def describing(name: str) -> Iterator[None]:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DataError(
             f"{name} cannot be read: {cause:.400}. Restore it from a copy, write it again, or "
-            "choose other arrays with fields=."
+            f"choose other arrays with {option('fields')}."
         ) from error
 
 

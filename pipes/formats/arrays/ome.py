@@ -15,7 +15,7 @@ from ..._util.threads import ordered_map
 from ...errors import DataError, UsageError
 from ...storage.cache import key_of
 from ...storage.names import check_name
-from ...storage.shard import is_distant, open_file, settings_of
+from ...storage.shard import REMOTE_THREADS, is_distant, open_file, settings_of
 from .array import ChunkedArray, describing
 from .reader import ArrayGroup, missing_field
 from .zarr_array import Json, ZarrStore, placed
@@ -26,7 +26,6 @@ Wells = dict[str, dict[str, str]]
 IMAGE = "image"
 KINDS = frozenset(["plate", "well", "multiscales", "bioformats2raw.layout"])
 
-_REQUESTS = 64
 _FEW = 256  # positions that are quicker to read again than to remember
 _PROBES = 16
 _TYPES = {"t": "time", "c": "channel"}
@@ -120,7 +119,7 @@ class Images:
             )
 
     def _threads(self) -> int:
-        return _REQUESTS if is_distant(self.store.marker) else 0
+        return REMOTE_THREADS if is_distant(self.store.marker) else 0
 
     def _scan(self, wells: list[str]) -> Wells:
         positions = list(ordered_map(self._positions, wells, self._threads()))

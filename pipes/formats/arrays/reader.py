@@ -14,6 +14,7 @@ import xxhash
 from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.randomness import derive
 from ..._util.validate import check_choice
+from ..._util.wording import option
 from ...core.boxes import BoxColumn, Boxes, spec_of
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
@@ -76,7 +77,7 @@ def open_arrays(
     wanted = None if fields is None else [n for n in fields if n != name_field]
     arrays = _fields(describe, shards, fields_to_cut(wanted or None, patch))
     found = {name: _ArrayField(name, rows, stacked) for name, rows in arrays.items()}
-    hint = " If each file is one sample, pass stacked=False." * stacked
+    hint = f" If each file is one sample, pass {option('stacked', False)}." * stacked
     check_aligned({n: (f.starts, list(map(str, f.groups))) for n, f in found.items()}, hint)
     first, nbytes = next(iter(found.values())), sum(field.nbytes for field in found.values())
     columns, boxes, blocks = {}, {}, [0]
@@ -123,7 +124,7 @@ def _fields(
             if not group.arrays or group.arrays.keys() != groups[0].arrays.keys():
                 raise DataError(
                     f"{group} has the arrays {list(group.arrays)}, but {groups[0]} has "
-                    f"{list(groups[0].arrays)}. Choose what they share with fields=."
+                    f"{list(groups[0].arrays)}. Choose what they share with {option('fields')}."
                     if group.arrays or groups[0].arrays
                     else f"{group} holds no arrays. Name the file or group that does."
                 )

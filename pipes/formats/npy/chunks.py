@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Ints, Keys, starts_of
+from ..._util.wording import option
 from ...core.boxes import ArrayLayout, BoxColumn, StridedBoxes, spec_of
 from ...core.columns import ArrayColumn
 from ...core.dataset import Column
@@ -125,8 +126,9 @@ class ArrayChunks:
 def _count(array: StoredArray, path: str) -> int:
     if not array.shape:
         raise DataError(
-            f"{path} holds a single value, with no axis of samples. Pass stacked=False to take "
-            "each file as one sample, or leave that array out with fields=."
+            f"{path} holds a single value, with no axis of samples. Pass "
+            f"{option('stacked', False)} to take each file as one sample, or leave that array out "
+            f"with {option('fields')}."
         )
     return array.shape[0]
 

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..._util.wording import option
 from ...core.boxes import c_strides
 from ...errors import DataError, UsageError
 from ...storage import File, Shard
@@ -110,8 +111,8 @@ def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: 
     if size % row:
         raise DataError(
             f"{file.path} has {size} bytes{' after the offset' * bool(offset)}, which is no whole "
-            f"number of {row}-byte rows of {dtype} {shape}. It is cut short, or dtype= or shape= "
-            "is wrong."
+            f"number of {row}-byte rows of {dtype} {shape}. It is cut short, or {option('dtype')} "
+            "or shape= is wrong."
         )
     shape = (size // row, *shape)
     return StoredArray(offset, dtype, shape, c_strides(shape, dtype.itemsize))
@@ -151,8 +152,8 @@ def retyped(array: StoredArray, dtype: np.dtype[Any], path: str) -> StoredArray:
     """Give `array` the type `dtype`, if its header agrees or says only "bytes", as for bfloat16."""
     if array.dtype not in (dtype, np.dtype(f"V{dtype.itemsize}")):
         raise UsageError(
-            f"{path} holds {array.dtype}, not {dtype}. dtype= describes files without a header "
-            "and converts nothing: leave it out, and convert with map."
+            f"{path} holds {array.dtype}, not {dtype}. {option('dtype')} describes files without a "
+            "header and converts nothing: leave it out, and convert with map."
         )
     return replace(array, dtype=dtype)
 

@@ -7,6 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from ..._util.arrays import Ints
+from ..._util.wording import option
 from ...errors import DataError
 
 _WORDS = re.compile(r"[0-9]+|[^\W\d_]+")
@@ -20,7 +21,8 @@ def check_aligned(fields: Mapping[str, tuple[Ints, Sequence[str]]], hint: str = 
             raise DataError(
                 f"field {other!r} ({other_paths[0]} and on) has {other_starts[-1]} samples, but "
                 f"{name!r} ({paths[0]} and on) has {starts[-1]}. Aligned fields need the "
-                f"same count: look for a missing file, or choose some with fields=.{hint}"
+                "same count: look for a missing file, or choose some with "
+                f"{option('fields')}.{hint}"
             )
         if np.array_equal(starts, other_starts):  # else they are chunked differently
             _check_paired(paths, other_paths)

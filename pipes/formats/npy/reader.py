@@ -13,19 +13,19 @@ import xxhash
 from ..._util.randomness import derive
 from ..._util.threads import for_each
 from ..._util.validate import check_choice, check_int
+from ..._util.wording import option
 from ...core.dataset import Dataset
 from ...core.patch import Patch, fields_to_cut, patch_from, sizes_of
 from ...core.patched import cut
 from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard
-from ...storage.shard import is_local, name_of, open_file
+from ...storage.shard import REMOTE_THREADS, is_distant, name_of, open_file
 from ..token_headers import refuse_header
 from . import header
 from .chunks import ArrayChunks
 from .header import StoredArray, dotted
 from .pairing import check_aligned
 
-_REQUESTS = 32  # headers fetched at once from remote storage
 _HEAD = 512
 _PROBED_FILES = 4
 _PROBE_BYTES = 256
@@ -55,7 +55,7 @@ def open_npy(
     offset = None if offset is None else check_int("offset", offset, 0)
     if dtype is None and (shape or offset):
         name = "shape= describes the rows" if shape else "offset= describes the start"
-        raise UsageError(f"{name} of headerless files; give dtype= with it")
+        raise UsageError(f"{name} of headerless files; give {option('dtype')} with it")
     contents = _FileArrays(sources, fields, header.bare_dtype(dtype), shape, offset, stacked)
     files = Files(contents.shards)
     tables = {
@@ -103,8 +103,8 @@ class _FileArrays:
         self._found: list[dict[str, StoredArray]] = [{} for _ in self.shards]
         self._keys = [0] * len(self.shards)
         self._offered: dict[str, None] = {}
-        remote = not all(map(is_local, self.shards))
-        for_each(self._visit, len(self.shards), _REQUESTS if remote else 1)
+        remote = any(map(is_distant, self.shards))
+        for_each(self._visit, len(self.shards), REMOTE_THREADS if remote else 1)
 
     def identity(self) -> int:
         return derive(*self._keys, *filter(None, [self._offset]))
@@ -122,7 +122,7 @@ class _FileArrays:
                 raise DataError(
                     f"{self.shards[number].path} has the fields {list(found)}, but "
                     f"{self.shards[model].path} has {list(self._found[model])}. List files of one "
-                    "kind, or choose what they share with fields=."
+                    f"kind, or choose what they share with {option('fields')}."
                 )
             for name, array in found.items():
                 if model == number and name in fields:
