@@ -99,7 +99,7 @@ class DerivedMethods(PlanningMethods):
             return Join(chain, on, missing, other=index.chain, index=index)
 
         def matched(fixed: Node) -> Node:
-            _ = joined(fixed).traits  # which names a wrong field
+            _ = joined(fixed).traits  # raises for a wrong field
             mask = has_match(fixed, on, index)
             if missing == "raise" or not mask.any():
                 check_matches(fixed, on, index, mask)

@@ -1,4 +1,4 @@
-"""Fields of arrays from which any box can be read by itself."""
+"""Fields of arrays, of which any box can be read separately."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class BoxColumn(Column):
         return PlannedBoxes(self, ids, corners, shapes, extents)
 
     def _shapes(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Of the samples, and of what is read of them."""
+        """Return the shapes of the samples, and of the parts of them that are read."""
         extents = self.boxes.shapes(ids)
         shapes = extents.copy()
         shapes[:, shapes.shape[1] - len(self.size) :] = self.size
@@ -330,7 +330,7 @@ class StridedBoxes(Boxes):
 
 
 def shaped(shape: Sequence[int]) -> Array:
-    """An array without memory, to plan a read with."""
+    """Make an array that has a shape but no memory, for planning a read."""
     return np.ndarray(shape, np.uint8, b"\0", 0, [0] * len(shape))
 
 

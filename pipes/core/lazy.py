@@ -106,7 +106,7 @@ def prefetch_all(parts: Iterable[Lazy]) -> bool:
 
 @dataclass(frozen=True)
 class Numbers(Lazy):
-    """Scalars that are at hand, as an array."""
+    """Scalars that are already in memory, as an array."""
 
     values: NDArray[Any]
 

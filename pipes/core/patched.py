@@ -42,7 +42,7 @@ class Places:
         self._points: Ints | None = None
         self._foreground: Foreground | None = None
         self.key = str(patch.size)
-        """Changes with all that decides the patches. Checkpoints store a hash of it."""
+        """A text of everything that determines the patches. Checkpoints store a hash of it."""
         if (points := patch.centers if patch.around is None else patch.around) is not None:
             self._list(points, "centers" if patch.around is None else "around")
         if patch.foreground is not None:
@@ -253,7 +253,7 @@ class _Numbering:
     """The patches of all samples, laid end to end."""
 
     counts: Ints | int
-    """How many each sample has, or else where each sample's start."""
+    """The number of patches per sample or, if that varies, where the patches of each start."""
     is_random: bool
 
     def firsts(self, samples: Ints) -> Ints:

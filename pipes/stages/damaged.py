@@ -40,7 +40,7 @@ _log = logging.getLogger("shardpipes")
 
 
 def damage_in(action: Callable[[], object]) -> DataError | None:
-    """The error of `action`, if damage causes one. An outage or a refused request is raised."""
+    """Return the error of `action` if it is due to damage. Raise outages and refusals."""
     try:
         action()
     except _NO_DAMAGE:
@@ -156,7 +156,7 @@ class _DamageReplacer:
     logged: set[str]
 
     def __call__(self, position: int) -> int:
-        """`position`, or another of its pass if that item is damaged."""
+        """Return `position`, or another one in its pass if that item is damaged."""
         if not (error := self._damage_at(position)):
             return position
         self.ctx.count_bad()

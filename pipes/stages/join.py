@@ -29,7 +29,10 @@ _GROUP = 64  # samples that are looked up together where no batch tells
 
 @node
 class Join(Stage):
-    """The other chain is no input: only this stage's own input decides order and length."""
+    """Adds the fields of another chain.
+
+    That is not an input: it affects neither order nor length.
+    """
 
     name = "join"
     on: str

@@ -70,7 +70,7 @@ HASHES = Measure(_hash_column)
 
 
 class KeyIndex:
-    """Takes 12 bytes a key, which the processes of a machine share.
+    """An index from keys to positions. It takes 12 bytes a key, shared by a machine's processes.
 
     One sorted array holds each key's position under the top bits of its hash. Another holds more
     bits of each position's hash.

@@ -1,4 +1,4 @@
-"""A chain's samples, without the stages that only order, share out, repeat or batch them."""
+"""Strips a chain of the stages that only order, split, repeat or batch its samples."""
 
 from .batch import Batch, BatchByLength
 from .bucket import Bucket

@@ -10,10 +10,10 @@ import tifffile
 import torch
 import zarr
 from support.arrays import assert_reads, noise
+from support.cli import main
 from support.servers import file_server
 
 import shardpipes as sp
-from shardpipes import cli
 
 CHUNKS = {"chunks": (2, 5, 9, 20)}
 
@@ -227,6 +227,6 @@ def test_all_are_read_from_a_server(tmp_path, files):
 def test_the_commands_know_them(tmp_path, files):
     for name in files[1]:
         source, out = str(tmp_path / name), str(tmp_path / f"{name}.paged")
-        assert not any(cli.main(words) for words in (["info", source], ["verify", source]))
-        assert not cli.main(["convert", "--file-per-sample", source, out])
+        assert not any(main(words) for words in (["info", source], ["verify", source]))
+        assert not main(["convert", "--file-per-sample", source, out])
         np.testing.assert_array_equal(sp.open_dataset(out)[0]["data"], files[0])

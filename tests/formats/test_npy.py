@@ -7,19 +7,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.npy import chunks, take, values
+from support.npy import chunks, open_npy, take, values
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import DataError, UsageError, write_npy
 from shardpipes.extend import ArrayColumn
-from shardpipes.formats.npy import open_npy
-from shardpipes.storage import File, list_files
 from shardpipes.storage.reads import ReadFile
 
 
 def opened(path, **options):
-    return open_npy({"data": list_files(path)}, **options)
+    return open_npy({"data": path}, **options)
 
 
 def assert_reads_as(dataset, expected, field="data"):
@@ -40,11 +38,11 @@ def assert_reads_as(dataset, expected, field="data"):
 @pytest.fixture(params=["mapped", "ranges"])
 def reads(request, monkeypatch):
     """Local files, and files that have no address, as remote ones. Lists the sizes read."""
-    sizes = []
+    sizes, original = [], ReadFile.read
 
     def read(self, offset, size):
         sizes.append(size)
-        return File.read(self, offset, size)
+        return original(self, offset, size)
 
     if request.param == "ranges":
         monkeypatch.setenv("SHARDPIPES_ACCESS", "read")
@@ -109,7 +107,7 @@ def test_npz_members_are_fields(tmp_path, reads):
     np.savez(tmp_path / "b.npz", y=y[4:], x=x[4:])
     assert_reads_as(opened(tmp_path), x, "x")
     assert_reads_as(opened(tmp_path), y, "y")
-    both = open_npy({"p": list_files(tmp_path), "q": chunks(tmp_path / "q", y, [7])}, ["p.x", "q"])
+    both = open_npy({"p": tmp_path, "q": chunks(tmp_path / "q", y, [7])}, ["p.x", "q"])
     assert_reads_as(both, x, "p.x")
 
 

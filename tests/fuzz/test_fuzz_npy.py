@@ -6,11 +6,9 @@ import random
 
 import numpy as np
 import pytest
-from support.npy import take, values
+from support.npy import open_npy, take, values
 
 from shardpipes import DataError
-from shardpipes.formats.npy import open_npy
-from shardpipes.storage import list_files
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore")]
 
@@ -57,7 +55,7 @@ def read(path, data):
     path.unlink(missing_ok=True)
     path.write_bytes(data)
     try:
-        dataset = open_npy({"data": list_files(path)})
+        dataset = open_npy({"data": path})
         lazy = take(dataset, range(min(len(dataset), 8)))
         lazy.prefetch()
         lazy.stack()

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from shardpipes._util.randomness import scramble
-from shardpipes.storage import list_files
+import shardpipes as sp
+from support.internals import dataset_of
 
 
 def values(shape, dtype="f4"):
@@ -24,8 +24,13 @@ def chunks(folder, array, counts, order="C"):
     folder.mkdir(exist_ok=True)
     for number, part in enumerate(np.split(array, np.cumsum(counts)[:-1])):
         np.save(folder / f"{number}.npy", np.asarray(part, order=order))
-    return list_files(folder)
+    return list(sp.list_shards(folder))
+
+
+def open_npy(source, *arguments, **options):
+    return dataset_of(sp.list_shards(source).read_npy(*arguments, **options))
 
 
 def take(dataset, ids):
-    return dataset.take(np.array(ids, np.int64), scramble(np.arange(len(ids)), 1))
+    keys = np.random.default_rng(1).integers(1 << 64, size=len(ids), dtype=np.uint64)
+    return dataset.take(np.array(ids, np.int64), keys)
