@@ -29,25 +29,25 @@ RANKS, WORKERS = 8, 4  # of the machine whose memory is added up
 Batches = Callable[[], Iterable[Any]]  # gives the ids of each batch of an epoch
 
 
-def lengths_of(count: int) -> np.ndarray:
+def lengths_of(count: int, seed: int = 0) -> np.ndarray:
     """Like web text: a median of 600 tokens, a mean of 1,100, and 1% longer than a row."""
-    return np.ceil(np.random.default_rng(0).lognormal(np.log(600), 1.1, count)).astype("<i4")
+    return np.ceil(np.random.default_rng(seed).lognormal(np.log(600), 1.1, count)).astype("<i4")
+
+
+def write_megatron(stem: Path, lengths: np.ndarray, sparse: bool) -> None:
+    """Megatron's two files. Sparse tokens take no room on the disk."""
+    ends, count = 2 * np.cumsum(lengths, dtype="<i8"), len(lengths)
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1)
+    with open(f"{stem}.idx", "wb") as index, open(f"{stem}.bin", "wb") as tokens:
+        index.writelines([head, lengths, ends - 2 * lengths, np.arange(count + 1)])
+        tokens.truncate(ends[-1])
+        if not sparse:
+            np.random.default_rng(1).integers(1, 50_000, ends[-1] // 2, "u2").tofile(tokens)
 
 
 def megatron(data: Path, count: int, sparse: bool) -> Path:
-    """Megatron's two files. Sparse tokens take no room on the disk."""
-
-    def write(folder: Path) -> None:
-        lengths = lengths_of(count)
-        ends = 2 * np.cumsum(lengths, dtype="<i8")
-        head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1)
-        with open(folder / "web.idx", "wb") as index, open(folder / "web.bin", "wb") as tokens:
-            index.writelines([head, lengths, ends - 2 * lengths, np.arange(count + 1)])
-            tokens.truncate(ends[-1])
-            if not sparse:
-                np.random.default_rng(1).integers(1, 50_000, ends[-1] // 2, "u2").tofile(tokens)
-
-    return synthetic.kept(data / f"documents-{count}{'-sparse' * sparse}", write)
+    folder = data / f"documents-{count}{'-sparse' * sparse}"
+    return synthetic.kept(folder, lambda to: write_megatron(to / "web", lengths_of(count), sparse))
 
 
 def rows_of(folder: Path, cache: str) -> sp.Pipe:

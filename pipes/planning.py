@@ -23,11 +23,18 @@ from .stages.calls import typed_call
 from .stages.choose import Sample, Select
 from .stages.damaged import ReplaceDamaged, without_unreadable
 from .stages.durations import seconds_of
-from .stages.hashing import hashed_parts
 from .stages.node import Node, Stage, rebase
 from .stages.pack import Pack, lengths_from
-from .stages.placement import as_array, fixed_part, labels_of, length_of, read_at, read_headers
-from .stages.random_split import split_parts
+from .stages.placement import (
+    as_array,
+    fixed_part,
+    labels_of,
+    length_of,
+    parts_of,
+    read_at,
+    read_headers,
+)
+from .stages.random_split import hashed_parts, split_parts
 from .stages.where import mask_of
 
 P = TypeVar("P", bound="PlanningMethods")
@@ -149,7 +156,9 @@ class PlanningMethods(ReaderMethods):
                 fixed, shares.tolist(), derive(seed, "random_split"), group, stratum
             )
         elif by is None and stratify is None:
-            parts = hashed_parts(fixed, shares.tolist(), derive(seed, "random_split"), key)
+            parts = hashed_parts(
+                shares.tolist(), derive(seed, "random_split"), parts_of(fixed, key)
+            )
         else:
             raise UsageError("key= keeps equal values together by itself; remove by= and stratify=")
         given = {"fractions": shares.tolist(), "seed": seed, "by": _named(by), "key": _named(key)}

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints, starts_of
 from .._util.parts import Parts, count_each, id_parts, stable_order
 from .._util.randomness import derive, scramble, uniform
+from ..errors import UsageError
 from .node import Node
 from .placement import length_of
 from .shared_plans import Arrays, shared_plan
@@ -80,3 +82,25 @@ def _cut(order: Array, sizes: Ints | None, bounds: Array) -> Array:
         ends = done + size.cumsum()
         parts[units], done = np.searchsorted(bounds, ends - size / 2), ends[-1]
     return parts
+
+
+def hashed_parts(fractions: list[float], key: int, values: Parts) -> Array:
+    """The part that each sample falls in, by a hash of its value alone."""
+    bounds, dtype = np.cumsum(fractions[:-1]), np.min_scalar_type(len(fractions))
+
+    def parts(some: Array) -> Array:
+        if some.dtype.kind not in "iu" or some.ndim > 1:
+            some = np.fromiter(map(_as_number, some.tolist()), np.uint64, len(some))
+        return bounds.searchsorted(uniform(some, key), "right").astype(dtype)
+
+    return values.map(parts).joined()
+
+
+def _as_number(value: Any) -> int:
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return xxhash.xxh3_64_intdigest(value)
+    if isinstance(value, int | np.integer):
+        return int(value) % (1 << 64)
+    raise UsageError(f"key= needs an integer or a text for every sample, but finds {value!r:.80}")

@@ -10,23 +10,27 @@ TESTS = Path(__file__).parents[1]
 EXAMPLES = TESTS.with_name("examples")
 
 
-def torchrun(ranks, script, *arguments, log, fails=False):
-    """Run `script` on the CPU and on loopback, and return all that it printed."""
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+def environment():
+    """That of this process, for programs that run on the CPU and on loopback."""
     paths = [str(TESTS), str(EXAMPLES), os.environ.get("PYTHONPATH")]
-    environment = {
+    return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
     }
+
+
+def torchrun(ranks, script, *arguments, log, fails=False):
+    """Run `script` on the CPU and on loopback, and return all that it printed."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     # A file, since the workers of a killed rank would hold a pipe open.
     with open(log, "w") as output:
         launcher = subprocess.Popen(
             [*command, script, *map(str, arguments)],
-            env=environment,
+            env=environment(),
             cwd=log.parent,
             stdout=output,
             stderr=output,

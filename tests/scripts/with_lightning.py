@@ -27,8 +27,8 @@ def indexed(batch_size=BATCH_SIZE, **pipes):
 
 
 def stream(limit=None):
-    pipe = sp.list_shards(f"{FOLDER}/train").read_paged().split_by_rank().split_by_worker()
-    pipe = pipe.filter(bool).shuffle(30).batch(5)
+    pipe = sp.list_shards(f"{FOLDER}/train").read_paged().split_by_rank(remainder="keep")
+    pipe = pipe.split_by_worker().filter(bool).shuffle(30).batch(5)
     return PipeDataModule(pipe.limit_epoch(limit) if limit else pipe, num_workers=2)
 
 

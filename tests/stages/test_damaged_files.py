@@ -20,7 +20,7 @@ from shardpipes._util import ranks
 def paths(tmp_path):
     for part in range(3):
         ids = range(40 * part, 40 * part + 40)
-        rows = [{"id": n, "input_ids": np.full(500 + n, n, "i4")} for n in ids]
+        rows = [{"id": n, "size": 500 + n, "input_ids": np.full(500 + n, n, "i4")} for n in ids]
         sp.write_paged(rows, tmp_path / "data", append=part > 0)
     return [shard.path for shard in sp.list_shards(tmp_path / "data")]
 
@@ -30,7 +30,7 @@ def build(paths, rank=0, world=1, pack=False, mask=None, on_error="skip"):
     pipe = (
         files.split_by_rank(rank=rank, world_size=world, mask=mask).split_by_worker().read_paged()
     )
-    return (pipe.pack(1280, keep="id") if pack else pipe).shuffle(50).batch(4)
+    return (pipe.pack(1280, keep="id", lengths="size") if pack else pipe).shuffle(50).batch(4)
 
 
 def ids_of(batches):
@@ -68,7 +68,7 @@ def test_a_file_that_is_lost_in_a_run_is_left_out(damage, pack, paths, caplog):
 @pytest.mark.parametrize(("pack", "mask"), [(False, None), (True, None), (False, "ok")])
 def test_damage_that_a_read_finds_is_replaced_and_counted(pack, mask, paths, caplog):
     steps = [len(build(paths, rank, 2, pack)) for rank in range(2)]
-    overwrite(paths[1], 45_000, 10)
+    overwrite(paths[1], 45_000, 10)  # in the tokens, far from their lengths
     pipes = [build(paths, rank, 2, pack, mask) for rank in range(2)]
     epochs = [run(pipe) for pipe in pipes]
     assert list(map(len, epochs)) == steps and "replace" in caplog.text
