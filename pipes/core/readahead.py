@@ -42,6 +42,7 @@ _CACHED_WINDOWS = 2  # the one in use, and the next
 _LONGEST_WINDOW = 1 << 21
 _PROBES = 8  # samples that tell whether a window is already in memory
 _HEAD_START = 1.0  # seconds, at most
+_PASS_BYTES, _PASS_RANGES = 2 << 30, 1 << 18
 _REQUEST_RANGES = 1 << 15
 _REQUEST_BYTES = 64 << 20
 
@@ -149,6 +150,11 @@ class ReadHints:
         room = min(memory / 4, self.cache_bytes / _CACHED_WINDOWS) if self.remote else memory / 4
         return 1 < self.block < size <= _LONGEST_WINDOW and size * self.nbytes <= room
 
+    def suit_pass(self, count: int) -> bool:
+        """Whether to request all `count` items at once, so that neighbours share a request."""
+        room = min(_PASS_BYTES, self.cache_bytes / _CACHED_WINDOWS, self.held_bytes)
+        return self.remote and count * self.nbytes <= room and count * self.ranges <= _PASS_RANGES
+
     def suit_chunks(self) -> bool:
         """Tell whether to prefetch the next chunk: no stage does so, and it fits in memory."""
         return not self.requested and self._held_items() >= 1
@@ -186,6 +192,7 @@ def request_window(
             return
         ordered = np.sort(positions(np.arange(slots.start, slots.stop)))
         step = max(1, min(_REQUEST_RANGES // hints.ranges, _REQUEST_BYTES // hints.nbytes))
+        step = len(ordered) if hints.suit_pass(len(ordered)) else step
         for start in range(0, len(ordered), step):
             items(ordered[start : start + step]).prefetch()
             yield

@@ -122,11 +122,13 @@ def shuffle_windows(plan: Plan, ctx: Context, size: int, key: int) -> Plan:
         nonlocal latest
         if not read_ahead or window * size >= count or (pass_index, window) <= latest:
             return
-        latest, first = (pass_index, window), pass_index * plan.length + window * size
+        # A window alone has few neighbours, so the rest of a short pass is requested with it.
+        last = (count - 1) // size if plan.hints.suit_pass(count - window * size) else window
+        latest, first = (pass_index, last), pass_index * plan.length
         job = request_window(
             plan.hints,
-            range(start, min(size, count - window * size)),
-            lambda slots: first + order_of(pass_index, window)(slots),
+            range(window * size + start, min((last + 1) * size, count)),
+            lambda at: first + within_runs(at, size, lambda n, i: order_of(pass_index, n)(i)),
             lambda positions: plan.select(positions).items,
         )
         if due and plan.hints.remote:

@@ -227,3 +227,11 @@ def test_ten_thousand_shards_with_few_descriptors(tmp_path):
         child.start()
         child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_the_windows_of_a_short_pass_share_long_requests(remote, data, world_size):
+    batches = epoch(chain(remote.shards("large"), buffer=64, world_size=world_size))
+    assert batches == epoch(chain(sp.list_shards(data / "large"), buffer=64, world_size=world_size))
+    assert remote.server.fetched() < 1.1 * size_of(batches)
+    assert len(remote.server.log) < 56  # one for each block would be more

@@ -21,7 +21,7 @@ from .segments import SEGMENT, cut, widen
 T = TypeVar("T")
 
 _STRIDE = 32 * SEGMENT
-_MOST_GATHERED = 512 * SEGMENT
+_MOST_GATHERED = 4096 * SEGMENT
 _MOST_DAMAGED = 16  # a file that is wrong in so many places is wrong at its source
 
 
