@@ -21,7 +21,7 @@ class _MappedSegment:
         finally:
             os.close(descriptor)
         self.table, self.data = stored.data[:TABLE], stored[TABLE:]
-        self.inode = status.st_ino
+        self.inode, self.is_full = status.st_ino, False
         # A bit for each grain that has matched its checksum. A mapped inode cannot be reused.
         self.sound: int = earlier.sound if earlier and earlier.inode == self.inode else 0
 
@@ -58,6 +58,9 @@ class MappedSegments:
             base = number * SEGMENT
             low, high = start - base if start > base else 0, stop - base
             if mapped := self._maps.get(number):
+                if mapped.is_full:
+                    continue
+                mapped.is_full = ABSENT not in mapped.table[: SEGMENT // GRAIN * 8].tobytes()
                 entries = -(-high // GRAIN) if high < SEGMENT else SEGMENT // GRAIN
                 if ABSENT in mapped.table[low // GRAIN * 8 : entries * 8].tobytes():
                     return False
