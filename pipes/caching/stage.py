@@ -22,7 +22,7 @@ from ..core.collate import as_list
 from ..core.dataset import Column, Dataset, Measure
 from ..core.field import UNKNOWN, FieldSpec
 from ..core.lazy import MISSING, Computed, Forwarding, Lazy, Record
-from ..core.plan import Context, Origin, Plan, Rows, Stored
+from ..core.plan import Context, Origin, Plan, Rows, StoredOrigins
 from ..core.readahead import ReadHints
 from ..errors import PipeError, UsageError
 from ..formats.paged.columns import spec_of, values_in_memory
@@ -173,7 +173,7 @@ class _CachedDataset(Dataset):
 
     def locate(self, sample: int) -> tuple[str | None, int]:
         describe, number = self._origin(sample)
-        return describe.locate(number) if isinstance(describe, Stored) else (None, sample)
+        return describe.locate(number) if isinstance(describe, StoredOrigins) else (None, sample)
 
     def _origin(self, sample: int) -> Origin:
         return self.store.chain.plan(Context()).select(np.array([sample])).origin(0)

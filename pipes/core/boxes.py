@@ -37,7 +37,7 @@ _GROUP_BYTES = 8 << 20
 _GROUP_SAMPLES = 64
 
 
-class Boxes(ABC):
+class ArrayBoxes(ABC):
     """Reads boxes that lie inside their samples. Corners and shapes have a row for each box."""
 
     dtype: np.dtype[Any]
@@ -79,7 +79,7 @@ class Boxes(ABC):
 class BoxColumn(Column):
     """Whole samples, or with `size` a box of their last axes from the corner that `place` gives."""
 
-    boxes: Boxes
+    boxes: ArrayBoxes
     spec: FieldSpec
     size: tuple[int, ...] = ()
     place: Callable[[Ints, Keys], Ints] | None = None
@@ -229,7 +229,7 @@ class ArrayLayout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StridedBoxes(Boxes):
+class StridedBoxes(ArrayBoxes):
     """Boxes of uncompressed arrays, in any order of axes."""
 
     files: Files

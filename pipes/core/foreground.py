@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Ints
 from ..storage.cache import Cache, key_of
 from ..storage.cache.maps import Maps
-from .boxes import Boxes, c_strides, pieces, shaped
+from .boxes import ArrayBoxes, c_strides, pieces, shaped
 
 _POINTS = 1000
 _SLAB = 32 << 20  # voxels that are in memory at a time
@@ -19,7 +19,7 @@ _SLAB = 32 << 20  # voxels that are in memory at a time
 class Foreground:
     """For each sample, up to 1,000 points spread evenly over its voxels above 0."""
 
-    def __init__(self, mask: Boxes, axes: int, cache: Cache) -> None:
+    def __init__(self, mask: ArrayBoxes, axes: int, cache: Cache) -> None:
         self._mask, self._axes, self._cache = mask, axes, cache
         self._known: Maps[Ints] = Maps()
 

@@ -19,7 +19,7 @@ from .._util.digest import digest
 from .._util.randomness import derive, scramble, uniform
 from ..errors import DataError, UsageError
 from ..storage.shard import settings_of
-from .boxes import BoxColumn, Boxes, spec_of
+from .boxes import ArrayBoxes, BoxColumn, spec_of
 from .collate import to_tensor
 from .dataset import Column, Dataset
 from .field import FieldSpec
@@ -35,7 +35,7 @@ _RANGES = 16  # a patch takes about as long to plan as this many ranges
 class Places:
     """Places the patches of a dataset. `boxes` holds the fields that are cut."""
 
-    def __init__(self, patch: Patch, boxes: Mapping[str, Boxes], dataset: Dataset) -> None:
+    def __init__(self, patch: Patch, boxes: Mapping[str, ArrayBoxes], dataset: Dataset) -> None:
         self.patch, self._boxes = replace(patch, around=None, centers=None), boxes
         self.is_random, self._samples = patch.is_random, len(dataset)
         self._size = np.array(patch.size)
@@ -139,7 +139,7 @@ class Places:
         return points
 
 
-def _described(boxes: Boxes, sample: int) -> str:
+def _described(boxes: ArrayBoxes, sample: int) -> str:
     shape = tuple(boxes.shapes(np.array([sample]))[0].tolist())
     return f"{boxes.path(sample)} has samples of shape {shape}"
 
@@ -153,7 +153,7 @@ class CutDataset(Dataset):
         return _RANGES, min(super().cost()[1], _WASTE * self.patch_bytes)
 
 
-def cut(dataset: Dataset, patch: Patch, boxes: Mapping[str, Boxes]) -> CutDataset:
+def cut(dataset: Dataset, patch: Patch, boxes: Mapping[str, ArrayBoxes]) -> CutDataset:
     """Cut those of the fields `boxes` that have enough axes."""
     filled = dataset.starts[:-1][np.diff(dataset.starts) > 0]
     spread = np.arange(0, len(dataset), len(dataset) // _PROBED + 1)

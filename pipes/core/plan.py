@@ -98,7 +98,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredOrigins:
     """Describes the origins of stored samples, and finds the file and the row of each."""
 
     describe: Callable[[int], str]

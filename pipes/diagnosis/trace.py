@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..checkpoints.state import Course
-from ..core.plan import Context, DerivedOrigins, Origin, Stored
+from ..core.plan import Context, DerivedOrigins, Origin, StoredOrigins
 from ..epochs.counter import Start
 from ..errors import UsageError
 from ..stages.node import Node
@@ -57,5 +57,7 @@ def _locations(origin: Origin, source: str | None) -> Iterator[Location]:
         for each in describe.inputs(number):
             yield from _locations(each, source or describe.source)
     else:
-        path, row = describe.locate(number) if isinstance(describe, Stored) else (None, number)
+        path, row = (
+            describe.locate(number) if isinstance(describe, StoredOrigins) else (None, number)
+        )
         yield Location(path, number, row, source)

@@ -67,7 +67,7 @@ class _Call:
 
 
 @dataclass(frozen=True)
-class _Mapped(Applied):
+class _MappedItems(Applied):
     fn: _Call
     group: int = 1
 
@@ -114,7 +114,9 @@ class Map(Stage):
     def plan(self, ctx: Context) -> Plan:
         plan, on_item = self.upstream.plan(ctx), self._on_item(ctx)
         on_value = replace(on_item, fn=partial(self._on_value, self._bound(ctx)))
-        mapped = partial(_Mapped, threads=self.threads, group=math.gcd(ctx.batch_size or 1, _GROUP))
+        mapped = partial(
+            _MappedItems, threads=self.threads, group=math.gcd(ctx.batch_size or 1, _GROUP)
+        )
 
         def select(positions: Ints) -> Rows:
             rows = plan.select(positions)

@@ -23,7 +23,7 @@ from ..core.bad import Tolerant
 from ..core.dataset import Dataset, Measure
 from ..core.field import FieldSpec
 from ..core.lazy import Computed, Lazy, Numbers
-from ..core.plan import Context, Element, Origin, Plan, Rows, Stored
+from ..core.plan import Context, Element, Origin, Plan, Rows, StoredOrigins
 from ..errors import UsageError
 from ..storage import Shard
 from ..storage.cache import Cache
@@ -272,7 +272,7 @@ class Read(Node):
 
     def plan(self, ctx: Context) -> Plan:
         dataset, key = self.dataset, self.key(ctx, self.seed)
-        describe = Stored(dataset.describe, dataset.locate)
+        describe = StoredOrigins(dataset.describe, dataset.locate)
 
         def select(positions: Ints) -> Rows:
             ids = divide(positions, len(dataset))[1]

@@ -69,8 +69,8 @@ class LocalFile(File):
         self._status: tuple[int | str, ...] = ()
 
     def check(self) -> None:
-        _Rounds.checks += 1
-        is_due = _Rounds.checks >= _ASK_EVERY or self._asked < _Rounds.began
+        _CheckSchedule.checks += 1
+        is_due = _CheckSchedule.checks >= _ASK_EVERY or self._asked < _CheckSchedule.began
         if is_due or self._changes != changes():
             check_all((self,))
 
@@ -145,7 +145,7 @@ class LocalFile(File):
         return xxhash.xxh3_64_intdigest(b"".join(parts))
 
 
-class _Rounds:
+class _CheckSchedule:
     """The schedule of periodic checks, since inotify misses changes from other machines."""
 
     due = 0.0
@@ -156,7 +156,7 @@ class _Rounds:
 
 def begin_iteration() -> None:
     """Have the first few files checked again, since data is often replaced between epochs."""
-    _Rounds.began, _Rounds.credit = time.monotonic(), _ASKED_AN_ITERATION
+    _CheckSchedule.began, _CheckSchedule.credit = time.monotonic(), _ASKED_AN_ITERATION
 
 
 def check_all(files: Collection[File]) -> None:
@@ -169,15 +169,15 @@ def check_all(files: Collection[File]) -> None:
         local.append(file)
         if file._changes != count:
             file.examine()
-        elif _Rounds.credit > 0 and file._asked < _Rounds.began:
-            _Rounds.credit -= 1
+        elif _CheckSchedule.credit > 0 and file._asked < _CheckSchedule.began:
+            _CheckSchedule.credit -= 1
             file.examine()
-    _Rounds.checks += 1
-    if not local or _Rounds.checks < _ASK_EVERY:
+    _CheckSchedule.checks += 1
+    if not local or _CheckSchedule.checks < _ASK_EVERY:
         return
-    _Rounds.checks = 0
-    if (now := time.monotonic()) > _Rounds.due:
-        _Rounds.due = now + _ASK_SECONDS
+    _CheckSchedule.checks = 0
+    if (now := time.monotonic()) > _CheckSchedule.due:
+        _CheckSchedule.due = now + _ASK_SECONDS
         oldest = min(local, key=attrgetter("_asked"))
         if now - oldest._asked > _ASK_SECONDS:
             oldest.examine()

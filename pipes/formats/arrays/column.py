@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._util.arrays import Ints, place
 from ..._util.threads import for_each
-from ...core.boxes import Array, Boxes, Read, shaped
+from ...core.boxes import Array, ArrayBoxes, Read, shaped
 from ...core.columns import Arrays
 from ...errors import PipeError
 from ...storage import Files, Shard, Spans
@@ -29,7 +29,7 @@ _THREAD_BYTES = 32 << 10  # smaller parts would have threads wait for the GIL
 _AHEAD_SHARE = 8  # of the cache
 
 
-class ChunkedBoxes(Boxes):
+class ChunkedBoxes(ArrayBoxes):
     """With `stacked`, each array holds samples along its first axis. Otherwise it is one."""
 
     def __init__(

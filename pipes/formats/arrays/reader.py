@@ -15,7 +15,7 @@ from ..._util.arrays import Ints, Keys, place, starts_of
 from ..._util.randomness import derive
 from ..._util.validate import check_choice
 from ..._util.wording import option
-from ...core.boxes import BoxColumn, Boxes, spec_of
+from ...core.boxes import ArrayBoxes, BoxColumn, spec_of
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
 from ...core.mixed import common_dtype
@@ -182,7 +182,7 @@ class _ArrayField:
 
     def read(
         self, patch: Patch | None, window: Window | None, nbytes: int
-    ) -> tuple[Column, Boxes, int]:
+    ) -> tuple[Column, ArrayBoxes, int]:
         """The column, its boxes, and how many samples should be read together."""
         if table := self._table():
             return table.column(), table.boxes(), 0

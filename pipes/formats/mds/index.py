@@ -23,7 +23,7 @@ Columns = tuple[tuple[str, str, int | None], ...]
 
 
 @dataclass(frozen=True)
-class Stored:
+class ShardFile:
     """One form of a shard: plain or compressed."""
 
     name: str
@@ -36,11 +36,11 @@ class MdsEntry:
     samples: int
     columns: Columns
     compression: str
-    plain: Stored
-    packed: Stored | None
+    plain: ShardFile
+    packed: ShardFile | None
 
     @property
-    def forms(self) -> list[Stored]:
+    def forms(self) -> list[ShardFile]:
         return [self.packed, self.plain] if self.packed else [self.plain]
 
 
@@ -66,11 +66,11 @@ def expand(index: Shard) -> list[Shard]:
     return shards
 
 
-def entries_of(shards: Sequence[Shard]) -> list[tuple[MdsEntry, Stored]]:
+def entries_of(shards: Sequence[Shard]) -> list[tuple[MdsEntry, ShardFile]]:
     """Find each shard's entry in the nearest index, and whether it is the compressed form."""
-    indexes: dict[str, dict[str, tuple[MdsEntry, Stored]]] = {}
+    indexes: dict[str, dict[str, tuple[MdsEntry, ShardFile]]] = {}
 
-    def find(shard: Shard) -> tuple[MdsEntry, Stored]:
+    def find(shard: Shard) -> tuple[MdsEntry, ShardFile]:
         name, below = name_of(shard), shard
         for _ in range(_MAX_DEPTH + 1):
             folder = below.path.rpartition("/")[0]
@@ -91,7 +91,7 @@ def entries_of(shards: Sequence[Shard]) -> list[tuple[MdsEntry, Stored]]:
         )
 
     found = [find(shard) for shard in shards]
-    forms: dict[int, Stored] = {}
+    forms: dict[int, ShardFile] = {}
     for shard, (entry, form) in zip(shards, found, strict=True):
         if shard.size != form.size:
             raise DataError(
@@ -146,9 +146,9 @@ def _entry(shard: Any, schemas: dict[Columns, Columns], path: str) -> MdsEntry:
     return MdsEntry(samples, schemas.setdefault(columns, columns), compression, plain, packed)
 
 
-def _stored(data: Any, path: str) -> Stored:
+def _stored(data: Any, path: str) -> ShardFile:
     name = check_name(data["basename"], path)
-    return Stored(name, _count(data["bytes"]), _typed(data["hashes"], dict))
+    return ShardFile(name, _count(data["bytes"]), _typed(data["hashes"], dict))
 
 
 def _count(value: Any) -> int:

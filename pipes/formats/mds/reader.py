@@ -20,7 +20,7 @@ from ...errors import DataError, UsageError
 from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
 from .encodings import Fixed, encoding_named, value_type
-from .index import INDEX, Columns, MdsEntry, Stored, entries_of
+from .index import INDEX, Columns, MdsEntry, ShardFile, entries_of
 from .unpack import check_packing, unpacked
 
 _BOUNDS = np.dtype(("<u4", (2,)))
@@ -93,7 +93,7 @@ def _column(name: str, layouts: list[_SampleLayout], layout_of: Ints, allow_pick
 class _ShardFiles(Files):
     """The shards in their plain form."""
 
-    def __init__(self, shards: Sequence[Shard], listed: list[tuple[MdsEntry, Stored]]) -> None:
+    def __init__(self, shards: Sequence[Shard], listed: list[tuple[MdsEntry, ShardFile]]) -> None:
         super().__init__(shards, self._open_plain)
         self._listed = {shard.path: found for shard, found in zip(shards, listed, strict=True)}
         for shard, (entry, _) in zip(shards, listed, strict=True):

@@ -18,7 +18,7 @@ from ...storage.folder import open_folder
 from ...storage.names import is_url, split_url
 from ...storage.shard import is_command, map_shards, name_of, open_file, sibling
 from . import dali
-from .index import SUFFIX, Summary, build, scan, summary_of, unusable
+from .index import SUFFIX, TarSummary, build, scan, summary_of, unusable
 from .left_out import LeftOut, Reporter
 from .members import BLOCK, members, reader_of
 from .stream import compression_of
@@ -48,7 +48,7 @@ class TarIndex:
     dotted_keys: bool
     left_out: LeftOut | None = None
 
-    def open(self) -> tuple[File, Summary]:
+    def open(self) -> tuple[File, TarSummary]:
         if isinstance(self.source, bytes):
             file: File = MemoryFile(self.tar.path, self.source)
         elif self.fields:
@@ -166,7 +166,7 @@ def _held(shard: Shard, data: bytes) -> TarIndex:
     return _ours(shard, data, summary_of(MemoryFile(shard.path, data)))
 
 
-def _ours(shard: Shard, source: Shard | bytes, s: Summary) -> TarIndex:
+def _ours(shard: Shard, source: Shard | bytes, s: TarSummary) -> TarIndex:
     return TarIndex(shard, source, s.samples, s.fields, s.identity, s.dotted_keys, s.left_out)
 
 

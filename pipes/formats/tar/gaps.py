@@ -6,7 +6,7 @@ import numpy as np
 
 from ...storage import File
 from ...storage.local import LocalFile
-from .index import Summary, cells_of
+from .index import TarSummary, cells_of
 from .left_out import LeftOut
 from .members import BLOCK, Member, members, reader_of
 from .names import split_name, why_no_sample
@@ -14,7 +14,7 @@ from .names import split_name, why_no_sample
 _LOCAL_GAPS, _REMOTE_GAPS = 4096, 16  # how many are read in one tar
 
 
-def unlisted(tar: File, index: File, summary: Summary) -> LeftOut:
+def unlisted(tar: File, index: File, summary: TarSummary) -> LeftOut:
     """Look at the headers that are between the listed members, and after the last."""
     cells = cells_of(index, summary, *summary.fields[1:])
     cells = np.sort(cells[cells["size"] >= 0], order="offset")

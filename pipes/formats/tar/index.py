@@ -37,7 +37,7 @@ _IDENTITY_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
-class Summary:
+class TarSummary:
     """The header of an index: facts about the whole tar."""
 
     samples: int
@@ -66,7 +66,7 @@ def checks_of(cells: NDArray[Any], numbers: Ints) -> NDArray[np.uint32]:
     return state.astype(np.uint32)
 
 
-def cells_of(index: File, summary: Summary, *fields: str) -> NDArray[Any]:
+def cells_of(index: File, summary: TarSummary, *fields: str) -> NDArray[Any]:
     """All the verified cells of these fields, one field after the other."""
     parts = [np.empty(0, CELL)]
     for first in map(summary.cell, fields):
@@ -166,7 +166,7 @@ def _runs(
         yield key, run
 
 
-def summary_of(index: File) -> Summary:
+def summary_of(index: File) -> TarSummary:
     head = index.read(0, min(index.size, _HEAD.size)).tobytes()
     if len(head) < _HEAD.size or not head.startswith(_MAGIC):
         raise unusable(index.path, "it is no tar index")
@@ -189,7 +189,7 @@ def summary_of(index: File) -> Summary:
         raise unusable(index.path, "its header is damaged")
     left_out = None if version == 1 else _note_of(index) if flags & _HAS_NOTE else LeftOut()
     dotted_keys = bool(flags & _DOTTED_KEYS)
-    return Summary(samples, fields, dotted_keys, tar_size, end, identity, cells, left_out)
+    return TarSummary(samples, fields, dotted_keys, tar_size, end, identity, cells, left_out)
 
 
 def _note_of(index: File) -> LeftOut:

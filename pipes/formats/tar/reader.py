@@ -26,7 +26,7 @@ from ...storage import File, Files, Shard, Spans
 from ...storage.shard import open_file
 from .catalog import NoIndex, TarIndex, indexes_of
 from .gaps import unlisted
-from .index import CELL, Summary, cells_of, checks_of, unusable
+from .index import CELL, TarSummary, cells_of, checks_of, unusable
 from .left_out import Reporter
 from .members import BLOCK, MAX_NAME, has_seal, header_hash, members, reader_of
 from .merge import checked, merged, stored_fields, stream_merged
@@ -97,7 +97,7 @@ class _MemberIndex:
         self._reporter.report({each.tar.path: each.left_out for each in indexes if each.left_out})
         self._indexes = {each.tar.path: each for each in indexes}
         self._expected = expected
-        self._summaries: dict[str, Summary] = {}
+        self._summaries: dict[str, TarSummary] = {}
         shards = [each.tar for each in indexes]
         self.starts = starts_of([each.samples for each in indexes])
         self.tars, self.indexes = Files(shards, self._open_tar), Files(shards, self._open_index)
@@ -127,7 +127,7 @@ class _MemberIndex:
         cells[has] = stored
         return file, cells
 
-    def _summary(self, shard: Shard) -> Summary:
+    def _summary(self, shard: Shard) -> TarSummary:
         if shard.path not in self._summaries:
             self._open_index(shard)
         return self._summaries[shard.path]
@@ -164,7 +164,7 @@ class _MemberIndex:
         return file
 
 
-def _check_dots(path: str, index: File, summary: Summary, wanted: Sequence[str]) -> None:
+def _check_dots(path: str, index: File, summary: TarSummary, wanted: Sequence[str]) -> None:
     """Show `DottedKeys` each set of fields that a sample of this index has."""
     names = [name for name in summary.fields if name != KEY]
     known = wanted or names
