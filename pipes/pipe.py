@@ -17,6 +17,7 @@ from .core.collate import Collate
 from .derived import DerivedMethods
 from .device.mover import as_device
 from .diagnosis import Check, Profile, check, profile
+from .diagnosis.show import Shown, show
 from .diagnosis.trace import Location, trace
 from .epochs.counter import Start
 from .errors import UsageError
@@ -559,6 +560,24 @@ class Pipe(DerivedMethods):
         ([{'x': 1}], 1)
         """
         return damaged_files(self._chain)
+
+    def show(self, count: int = 8, *, size: int = 192) -> Shown:
+        """The first samples of the coming epoch, as a picture or else as a table.
+
+        Images are drawn with their labels, masks, boxes and keypoints. A notebook displays the
+        result. Elsewhere, print it or call its `save(path)`. This counts as no iteration.
+
+        Args:
+            count: How many samples, up to 256. Batches are taken apart.
+            size: The longer side of each picture, in pixels.
+
+        >>> import shardpipes as sp
+        >>> sp.from_iterable([{"text": "a cat", "label": 0}]).batch(4).show()
+        #  text   label
+        0  a cat  0
+        """
+        count, size = check_int("count", count, most=256), check_int("size", size, 32, most=1024)
+        return show(self._chain, self._coming(), count, size)
 
     def profile(self, items: int = 50) -> Profile:
         """Time each stage in this process, and name the slowest. This counts as no iteration.

@@ -372,7 +372,8 @@ class ReaderMethods(Runner):
         """The samples of WebDataset shards, each member as bytes under its extension.
 
         Args:
-            fields: Read only these fields.
+            fields: Read only these fields. A pattern, such as "*.jpg", takes "jpg" and "left.jpg",
+                and leaves out the samples that have none of the fields.
             index: True to read by position, scanning tars that have no index; False to stream.
                 "auto" scans only when that is cheap.
             dotted_keys: A key ends at the last dot of a member's name, not the first.

@@ -88,6 +88,7 @@ def image_folder(
     *,
     classes: ClassNames | None = None,
     extra_extensions: Sequence[str] = (),
+    path_field: str | None = None,
 ) -> Pipe:
     """`{"image": bytes, "label": int}` for each image in `root/CLASS/`.
 
@@ -100,6 +101,7 @@ def image_folder(
         classes: The names of labels 0, 1, 2..., or a file with one on each line. Classes may then
             be empty or absent. By default, label `i` is the `i`-th folder in sorted order.
         extra_extensions: Take these files too, such as `[".heic"]` for a decoder of your own.
+        path_field: Add each file's path, such as "dog/1.png", under this name.
 
     >>> import shardpipes as sp
     >>> from PIL import Image
@@ -111,7 +113,9 @@ def image_folder(
     known = None if classes is None else Classes.given(classes)
     path = os.path.abspath(os.path.expanduser(root))
     zipped = IN_ZIP.fullmatch(path) and not os.path.isdir(path)
-    tree = (ZippedTree if zipped else ImageTree)(path, known, extra_extensions)
+    tree = (ZippedTree if zipped else ImageTree)(
+        path, known, extra_extensions, path_field=path_field
+    )
     return Pipe(Read(tree.open_classes()), (f"image_folder({os.fspath(root)!r})",))
 
 

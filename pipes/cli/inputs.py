@@ -112,6 +112,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--extra-extensions", type=options.names, default=(), metavar=".A,.B", help="take these too"
     )
+    add("--path-field", metavar="NAME", help="keep each file's path in a field of this name")
     add = parser.add_argument_group("lists of files (CSV, TSV, JSON Lines)").add_argument
     add("--root", metavar="DIR", help="where relative paths start (default: the list's folder)")
     add("--file-column", metavar="NAME", help="the column of files; without a header, its number")
@@ -139,10 +140,10 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
             raise type(error)(f"{error} If its lines are the samples, pass --rows.") from None
     else:
         root = os.path.abspath(path)
-        format, dataset = (
-            "images",
-            ImageTree(root, classes or Classes(), args.extra_extensions).open(),
+        tree = ImageTree(
+            root, classes or Classes(), args.extra_extensions, path_field=args.path_field
         )
+        format, dataset = "images", tree.open()
     if unknown := [name for name in args.fields or () if name not in dataset.columns]:
         raise UsageError(f"{path} has no field {unknown[0]!r}, only {list(dataset.columns)}")
     dataset = dataset.only(args.fields)

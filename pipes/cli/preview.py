@@ -10,31 +10,26 @@ import ast
 import contextlib
 import importlib
 import inspect
-import math
 import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image
 
 from .._util.wording import counted
 from ..codecs import FullImage, RandomResizedCrop
-from ..core.collate import uncollate
 from ..core.dataset import Dataset
+from ..diagnosis.drawing import CAPTION_LINES, Tile, alarm, captions, fitted, sheet_of, tiles_of
+from ..diagnosis.show import samples_in
 from ..errors import DataError, UsageError
 from ..sources import list_shards
 from . import inputs, options
 from .report import note
 
-_GAP, _LINE, _CAPTION_LINES = 8, 15, 3
-_PAPER, _INK, _ALARM = (32, 32, 36), (230, 230, 230), (170, 30, 30)
 _RECIPES = "shardpipes.recipes"
-
-Tile = tuple[Image.Image, list[str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     tiles, group, bad = _augmented(args) if args.recipe else _stored(args)
     if not tiles:
         raise DataError("these samples hold no images")
-    _sheet(tiles, args.size, group).save(out, "PNG")
+    sheet_of(tiles, args.size, group).save(out, "PNG")
     print(f"Drew {counted(len(tiles), 'image')} in {out}.")
     return 1 if bad else 0
 
@@ -95,9 +90,9 @@ def _stored(args: argparse.Namespace) -> tuple[list[Tile], int, int]:
                 data = source.data
                 place = data.describe(number) if isinstance(data, Dataset) else f"sample {number}"
                 note(f"shardpipes: error: {place}, field {field!r}: {error}")
-                picture, bad = Image.new("RGB", (args.size, args.size), _ALARM), bad + 1
+                picture, bad = alarm(args.size), bad + 1
             title = f"#{number}" + f" {field}" * (len(fields) > 1)
-            tiles.append((picture, [title, *_captions(rest, source.classes)][:_CAPTION_LINES]))
+            tiles.append((picture, [title, *captions(rest, source.classes)][:CAPTION_LINES]))
     return tiles, len(fields), bad
 
 
@@ -114,29 +109,16 @@ def _picture(value: Any, key: int, args: argparse.Namespace) -> Image.Image:
     image = Image.fromarray(
         decoder.decode(value[0] if isinstance(value, list) and value else value, key)
     )
-    return _fitted(image, args.size)
-
-
-def _fitted(image: Image.Image, side: int) -> Image.Image:
-    scale = side / max(image.size)
-    shape = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-    return image.resize(shape, Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BICUBIC)
+    return fitted(image, args.size)
 
 
 def _augmented(args: argparse.Namespace) -> tuple[list[Tile], int, int]:
     """Like `_stored`, for the samples that a recipe trains on."""
     pipe = _recipe_pipe(args)
-    tiles, views = [], []
-    for number, (sample,) in enumerate(map(uncollate, islice(pipe, args.count))):
-        sample |= sample.pop("target", {})
-        # Without a field of this name, as with a robot's cameras, all pictures are drawn.
-        views = list(_views(sample.pop("image") if "image" in sample else _pictures(sample)))
-        for name, image in views:
-            rest = dict(sample)
-            picture = _annotated(image, rest, args.size)
-            lines = [f"#{number}{name}", *_captions(rest, getattr(pipe, "classes", None) or [])]
-            tiles.append((picture, lines[:_CAPTION_LINES]))
-    return tiles, len(views), 0
+    samples = enumerate(islice(samples_in(pipe, batched=True), args.count))
+    classes = getattr(pipe, "classes", None) or []
+    tiles = [tiles_of(sample, f"#{number}", classes, args.size) for number, sample in samples]
+    return [tile for each in tiles for tile in each], max(map(len, tiles), default=0), 0
 
 
 def _recipe_pipe(args: argparse.Namespace) -> Any:
@@ -158,81 +140,3 @@ def _recipe_pipe(args: argparse.Namespace) -> Any:
     except TypeError as error:
         raise UsageError(f"{args.recipe}.train() {error}; see --recipe-option") from error
     return train(source, 1, **given)
-
-
-def _pictures(sample: dict[str, Any]) -> dict[str, Any]:
-    """Take the images and clips out of `sample`."""
-    names = [n for n, value in sample.items() if getattr(value, "shape", ())[-3:-2] == (3,)]
-    return {name: sample.pop(name) for name in names if np.asarray(sample[name]).dtype == np.uint8}
-
-
-def _views(images: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """Each (H, W, 3) image among views or frames, with its name."""
-    if isinstance(images, dict) or np.ndim(images) == 4:
-        for key, part in images.items() if isinstance(images, dict) else enumerate(images):
-            yield from _views(part, f"{name} {key}")
-    elif (image := np.asarray(images)).dtype == np.uint8 and image.shape[:-2] == (3,):
-        yield name, image.transpose(1, 2, 0)
-
-
-def _annotated(pixels: np.ndarray, fields: dict[str, Any], side: int) -> Image.Image:
-    """The image under its masks and boxes, which are taken out of `fields`."""
-    painted = pixels.copy()
-    for name, value in list(fields.items()):
-        if getattr(value, "shape", ())[-2:] == pixels.shape[:2]:
-            masks = np.asarray(fields.pop(name))
-            # A class for each pixel, where 0 is the background; or a mask for each object.
-            classes = ((n, masks == n) for n in np.unique(masks).tolist() if n)
-            for number, mask in classes if masks.ndim == 2 else enumerate(masks != 0):
-                painted[mask] = (painted[mask] + np.array(_color(number))) // 2
-    picture = _fitted(Image.fromarray(painted), side)
-    draw, scale = ImageDraw.Draw(picture), picture.width / pixels.shape[1]
-    boxes = (scale * np.asarray(fields.pop("boxes", []))).tolist()
-    for number, box in enumerate(boxes):
-        draw.rectangle(box, outline=_color(number), width=2)
-    return picture
-
-
-def _color(number: int) -> tuple[int, ...]:
-    """Choose a distinct colour for a class, by steps of the golden angle. 255 is white."""
-    return ImageColor.getrgb(f"hsv({number * 137.5 % 360:.0f}, {80 * (number != 255)}%, 100%)")
-
-
-def _captions(fields: dict[str, Any], classes: list[str]) -> Iterable[str]:
-    for name, value in sorted(fields.items(), key=lambda item: item[0].startswith("__")):
-        if isinstance(value, bytes) and len(value) < 4096 and name.endswith(("cls", "txt", "json")):
-            value = value.decode(errors="replace")
-        elif isinstance(value, bytes):
-            value = counted(len(value), "byte")
-        elif isinstance(value, torch.Tensor):
-            value = value.tolist()
-        elif isinstance(value, np.ndarray):
-            value = f"{value.dtype} {value.shape}"
-        elif name == "label" and isinstance(value, int) and 0 <= value < len(classes):
-            value = f"{value} ({classes[value]})"
-        yield " ".join(f"{name}: {value}"[:200].split())
-
-
-def _sheet(tiles: list[Tile], side: int, group: int) -> Image.Image:
-    """Tiles in a wide grid, whose rows hold whole groups."""
-    columns = min(len(tiles), math.ceil(math.sqrt(1.5 * len(tiles)) / group) * group)
-    width = side + _GAP
-    height = width + _LINE * max(len(lines) for _, lines in tiles)
-    shape = _GAP + columns * width, _GAP + math.ceil(len(tiles) / columns) * height
-    sheet, font = Image.new("RGB", shape, _PAPER), _font()
-    draw = ImageDraw.Draw(sheet)
-    for number, (picture, lines) in enumerate(tiles):
-        left, top = _GAP + number % columns * width, _GAP + number // columns * height
-        sheet.paste(picture, (left + (side - picture.width) // 2, top + side - picture.height))
-        for row, line in enumerate(lines):
-            while draw.textlength(line, font) > side:
-                line = line.removesuffix("...")[:-1] + "..."
-            draw.text((left, top + side + 2 + row * _LINE), line, _INK, font)
-    return sheet
-
-
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in ("DejaVuSans.ttf", "Arial.ttf"):  # Pillow's own font lacks accents
-        with contextlib.suppress(OSError):
-            return ImageFont.truetype(name, 12)
-    return ImageFont.load_default(12)

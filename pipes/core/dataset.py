@@ -18,8 +18,8 @@ from ..storage import Shard
 from ..storage.names import is_url
 from ..storage.shard import cache_bytes_of, held_bytes_of
 from .collate import to_array
-from .field import FieldSpec
-from .lazy import MISSING, Lazy, Record, stacked
+from .field import FieldSpec, chosen_fields
+from .lazy import MISSING, Flat, Lazy, Record, stacked
 from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints
 
 _MIN_BLOCKS = 64
@@ -86,6 +86,10 @@ class Column:
     def read_with_nans(self, ids: Ints) -> NDArray[Any]:
         """Like `read`. An override may return nulls as NaN in a float array, which is faster."""
         return self.read(ids)
+
+    def read_as_bytes(self, ids: Ints) -> Flat | None:
+        """Lay texts, as UTF-8, or bytes end to end, if that needs no object for each."""
+        return None
 
     def lengths(self, ids: Ints) -> Ints:
         """`len(value)` for the samples `ids`. Override this if the files tell it without a read."""
@@ -238,6 +242,7 @@ class Dataset:
         """The same samples with just these fields."""
         if fields is None:
             return self
+        fields = chosen_fields(fields, self.columns)
         if unknown := [name for name in fields if name not in self.columns]:
             raise UsageError(
                 f"{self.shards[0].path} has no field {unknown[0]!r}; "

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -59,3 +61,26 @@ def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
 def classes_in(specs: Iterable[FieldSpec]) -> list[str] | None:
     """The names of the labels, if one of these fields has any."""
     return next((list(spec.classes) for spec in specs if spec.classes), None)
+
+
+def is_pattern(name: Any) -> bool:
+    return isinstance(name, str) and ("*" in name or "?" in name)
+
+
+@lru_cache(4096)
+def is_chosen(name: str, wanted: str) -> bool:
+    """Whether `wanted` is this name or a pattern for it. "*.jpg" takes "jpg" and "left.jpg"."""
+    if name == wanted or not is_pattern(wanted) or str(name).startswith("__"):
+        return name == wanted
+    return any(fnmatchcase(f"{dot}{name}".lower(), wanted.lower()) for dot in ("", "."))
+
+
+def chosen_fields(wanted: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Put the names that each pattern takes in its place. What takes none stays as it is."""
+    known = dict.fromkeys(names)
+
+    def taken(each: str) -> list[str]:
+        is_plain = each in known or not is_pattern(each)
+        return [each] if is_plain else [name for name in known if is_chosen(name, each)] or [each]
+
+    return list(dict.fromkeys(name for each in wanted for name in taken(each)))

@@ -16,7 +16,7 @@ import numpy as np
 from .._util.arrays import Ints, Keys, place, starts_of
 from ..core.columns import BlobColumn
 from ..core.dataset import Column, Dataset
-from ..core.field import FieldSpec
+from ..core.field import FieldSpec, chosen_fields
 from ..core.lazy import MISSING, Computed, Lazy, Numbers, Record
 from ..core.tables import read_rows
 from ..errors import DataError
@@ -36,6 +36,7 @@ from .tar.names import (
     split_name,
     why_no_sample,
 )
+from .tar.patterns import with_chosen_members
 from .text.stream import without_notes
 
 KeyEnd = Literal["first dot", "last dot", "end"]
@@ -86,7 +87,13 @@ def _open(
     for name, parts in merged(names, merges, fields, shards[0].path).items():
         if name != KEY:
             columns[name] = _ZipColumn(archives, index, parts, FieldSpec(kind=kind_of(parts)))
-    return Dataset(shards, starts, columns)
+    patterns = stored_fields(fields, merges)
+    return with_chosen_members(
+        Dataset(shards, starts, columns),
+        patterns,
+        chosen_fields(patterns or (), names),
+        lambda name, ids: index.cells(name, ids)[1]["span"] >= 0,
+    )
 
 
 def _index(key_end: KeyEnd, shard: Shard) -> File:

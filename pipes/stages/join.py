@@ -101,7 +101,10 @@ class Join(Stage):
             rows, passes = plan.select(positions), positions // max(1, plan.length)
             ours = rows.items
             if isinstance(ours, Record) and self.on in ours.fields:
-                found = self._find(list(ours.fields[self.on]), rows.origins)
+                found = self._find(keys := list(ours.fields[self.on]), rows.origins)
+                if ours.fields[self.on].listed:  # texts are not read twice
+                    read = Listed(Computed(Numbers(np.arange(len(keys))), keys.__getitem__))
+                    ours = Record({**ours.fields, self.on: read}, len(ours))
                 if isinstance(other := _take(theirs, found, passes), Record):
                     added = self._added(ours.fields, other.fields)
                     if self.missing == "keep":
@@ -141,8 +144,7 @@ class Join(Stage):
             yield item if other is MISSING else {**item, **self._added(item, other)}
 
     def _find(self, keys: list[Any], origins: Any) -> Ints:
-        is_ints = set(map(type, keys)) == {int} and -(2**63) <= min(keys) <= max(keys) < 2**63
-        found = self.index.find(hashes_of_keys(np.array(keys) if is_ints else keys))
+        found = self.index.find(hashes_of_keys(keys))
         if self.missing != "keep" and len(lost := np.flatnonzero(found < 0)):
             origin = next(islice(origins, lost.item(0), None))
             raise no_match(self.index, self.on, [keys[lost.item(0)]], origin, "a sample has")

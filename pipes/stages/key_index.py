@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from xxhash import xxh3_128_digest
 
-from .._util.arrays import Ints, Keys
+from .._util.arrays import Ints, Keys, starts_of
 from .._util.parts import PART, id_parts
 from .._util.randomness import scramble
 from ..core.dataset import Column, Measure
@@ -22,6 +21,9 @@ from .node import Node
 from .placement import length_of, read_at
 from .shared_plans import UNSHARED, Arrays, shared_plan
 
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_FACTORS = np.array([[1], [0xD6E8FEB86659FD93]], np.uint64)
+_MOST_TWINS = 64  # different keys with the same top bits
 _NARROW = 1 << 26  # up to so many keys, checks of 32 bits leave 70 bits of hash in all
 
 
@@ -31,9 +33,13 @@ def hashes_of_keys(keys: NDArray[Any] | Sequence[Any]) -> NDArray[np.uint64]:
         mixed = scramble(keys, 1)  # one to one, so different integers never match
         return np.stack([mixed, mixed], 1)
     values = keys.tolist() if isinstance(keys, np.ndarray) else keys
-    if (kinds := set(map(type, values))) <= {str, bytes}:
-        data = values if kinds == {bytes} else _encoded(values)
-        return np.frombuffer(b"".join(map(xxh3_128_digest, data)), np.uint64).reshape(-1, 2)
+    if (kinds := set(map(type, values))) == {int} and max(map(abs, values)) < 2**63:
+        return hashes_of_keys(np.array(values))
+    if kinds == {str} and (text := "".join(values)).isascii():
+        return _hashes_of_bytes(text.encode(), starts_of(list(map(len, values))))
+    if kinds <= {str, bytes}:
+        data = [v.encode(errors="surrogatepass") if type(v) is str else v for v in values]
+        return _hashes_of_bytes(b"".join(data), starts_of(list(map(len, data))))
     plain: list[Any] = list(map(_plain, values))
     hashes = np.zeros((len(plain), 2), np.uint64)
     if texts := [n for n, key in enumerate(plain) if isinstance(key, str | bytes)]:
@@ -43,11 +49,23 @@ def hashes_of_keys(keys: NDArray[Any] | Sequence[Any]) -> NDArray[np.uint64]:
     return hashes
 
 
-def _encoded(texts: Sequence[Any]) -> list[bytes]:
-    try:
-        return list(map(str.encode, texts))
-    except (TypeError, UnicodeError):
-        return [t.encode(errors="surrogatepass") if isinstance(t, str) else t for t in texts]
+def _hashes_of_bytes(data: Any, offsets: Ints) -> NDArray[np.uint64]:
+    """Hash all keys together, eight bytes of each at a time."""
+    padded = np.append(np.frombuffer(data, np.uint8), np.zeros(8, np.uint8))
+    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    rows, at, left = np.arange(len(offsets) - 1), offsets[:-1], np.diff(offsets)
+    hashes, state = (
+        np.empty((len(rows), 2), np.uint64),
+        np.stack([scramble(left, n) for n in (2, 3)]),
+    )
+    while len(rows):
+        word = words[at] & _LOW_BYTES.take(left, mode="clip")
+        state = scramble(state + word * _FACTORS, 0)
+        if (done := left <= 8).any():
+            hashes[rows[done]] = state.T[done]
+            rows, at, left, state = rows[~done], at[~done], left[~done], state[:, ~done]
+        at, left = at + 8, left - 8
+    return hashes
 
 
 def _plain(key: Any) -> int | str | bytes | None:
@@ -63,7 +81,8 @@ def _plain(key: Any) -> int | str | bytes | None:
 
 
 def _hash_column(column: Column, ids: Ints) -> NDArray[np.uint64]:
-    return hashes_of_keys(column.read(ids))
+    flat = column.read_as_bytes(ids)
+    return _hashes_of_bytes(*flat) if flat else hashes_of_keys(column.read(ids))
 
 
 HASHES = Measure(_hash_column)
@@ -136,12 +155,13 @@ class KeyIndex:
     def _refuse_repeats(self, order: Keys) -> None:
         """Compare the keys of the entries that have the same top bits."""
         for start in range(0, len(order), PART):
-            part = order[start : start + 2 * PART]
+            part = order[start : start + PART + _MOST_TWINS]
             twins = np.flatnonzero((part[1:] ^ part[:-1]) <= self._low)
             ids = np.unique(part[np.append(twins, twins + 1)] & self._low).view(np.int64)
             seen: dict[Any, int] = {}
             for at, key in zip(ids.tolist(), self.keys_at(ids), strict=True):
-                if (first := seen.setdefault(hashes_of_keys([key]).tobytes(), at)) != at:
+                plain = key.encode(errors="surrogatepass") if isinstance(key, str) else _plain(key)
+                if (first := seen.setdefault(plain, at)) != at:
                     rows = self.chain.plan(Context()).select(np.array([first, at]))
                     raise DataError(
                         f"the key {self.name}={key!r:.80} is repeated: in {rows.origin(0)} and in "

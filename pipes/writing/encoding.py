@@ -19,7 +19,7 @@ from ..formats.paged.builder import Block, PackedValues
 from ..formats.paged.schema import DTYPES, Field, Schema
 from .images import image_file
 from .inputs import Piece, rows_of, sample_error
-from .values import FieldError, as_image, has_gaps, pack_column, packer
+from .values import FieldError, as_image, has_gaps, is_json, pack_column, packer
 
 SampleNumber = ctypes.c_int64
 """The number of the current sample. A worker's is in shared memory, to be read after a crash."""
@@ -119,7 +119,9 @@ class BlockEncoder:
         for row in rows:
             for field, pack, packed in packing:
                 value = row.pop(field.name, MISSING)
-                absent = value is MISSING or (value is None and field.type != "json")
+                absent = value is MISSING or (
+                    value is None and field.type not in ("json", "nested")
+                )
                 if absent and field.name not in self.optional:
                     what = "it lacks" if value is MISSING else "it has None in"
                     raise FieldError(f"{what} the field {field.name!r}. {_make_optional(field)}")
@@ -187,7 +189,8 @@ def wrong_type(field: Field, value: Any, description: str) -> FieldError:
     elif field.shape:
         fix = f"Declare {declared('ragged')} if lengths vary, 'json' for any numbers"
     else:
-        fix = f"Fix the sample, or declare a type that holds all, as in {declared('json')}"
+        word = "json" if field.type != "json" and is_json(value) else "nested"
+        fix = f"Fix the sample, or declare a type that holds all, as in {declared(word)}"
     return FieldError(f"field {name!r} holds {field}, which does not fit {description}. {fix}.")
 
 

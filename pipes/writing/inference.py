@@ -5,7 +5,6 @@ Nothing here depends on workers, machines or earlier runs, so any shard can be m
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +23,16 @@ from ..formats.paged.schema import DTYPES, MAX_FIELDS, Field, Schema
 from .encoding import BlockEncoder, Preparer, SampleNumber, with_origin, wrong_type
 from .images import looks_like_image
 from .inputs import IndexedSource, Piece, StreamSource, memory_size, rows_of, snapshot
-from .values import FieldError, as_array, describe, field_for, has_gaps, packer
+from .values import (
+    FieldError,
+    as_array,
+    describe,
+    field_for,
+    has_gaps,
+    is_image_list,
+    is_json,
+    packer,
+)
 from .workers import worker_map
 
 _SAMPLES = 64
@@ -33,7 +41,7 @@ _WORKERS = 4
 _BYTES = 64 << 20
 _SCALARS = {"int": "int64", "float": "float64", **{name: name for name in DTYPES}}
 _RAGGED = {f"ragged {word}": dtype for word, dtype in _SCALARS.items()}
-_TYPES = ("str", "bytes", "image", "json", "ragged", "array", "mixed")
+_TYPES = ("str", "bytes", "image", "json", "ragged", "array", "mixed", "nested")
 
 
 @dataclass(frozen=True)
@@ -147,9 +155,6 @@ def _check_storable(name: str, value: Any) -> None:
         if not isinstance(value, Image.Image):
             packer(field_for(name, value))(value)
     except FieldError as error:
-        with contextlib.suppress(FieldError):  # such as a list of arrays, which may be declared one
-            as_array(value)
-            return
         fix = f"Convert it with encode={{{name!r}: fn}}"
         fix = "Leave it out with --fields" if in_command() else fix
         raise FieldError(f"field {name!r} cannot store {error}. {fix}.") from None
@@ -171,15 +176,18 @@ def _infer_schema(
         values = {index: sample[name] for index, sample in samples.items() if name in sample}
         word, optional = types.get(name, ("", False))
         given = {index: value for index, value in values.items() if value is not None}
-        if len(given) < len(values) and not word and all(map(_is_json, given.values())):
+        if len(given) < len(values) and not word and all(map(is_json, given.values())):
             word = "json"
         if not word and (name in source.nullable or any(map(has_gaps, given.values()))):
             word = "json"
+        if word == "json" and name not in types and not all(map(_fits_json, given.values())):
+            word = "nested"
         values = given  # in any other type, None means that the sample lacks the field
         if not values and not optional and name not in later:
             raise UsageError(f"types names {name!r}, but the fields are {list(first)}")
         kind = "" if name in prepare.encode else source.kinds.get(name, "")
-        dtypes = {as_array(v).dtype for v in values.values() if getattr(v, "shape", ())}
+        arrays = (v for v in values.values() if getattr(v, "shape", ()))
+        dtypes = {found for v in arrays if (found := field_for(name, v).dtype)}
         if source.sparse and not word and len(dtypes) > 1:  # as MDS files may hold
             word = "mixed"
         if not word and kind == "image" and any(isinstance(v, bytes) for v in values.values()):
@@ -187,14 +195,14 @@ def _infer_schema(
         field = _declared(name, word, values) if word else _common(name, values)
         if field.type == "fixed" and (optional or (source.sparse and len(values) < len(samples))):
             field = Field(name, "ragged", field.dtype)  # only an index can say "absent"
+        if field.type == "nested" and any(map(is_image_list, values.values())):
+            kind = kind or "image"
         fields.append(replace(field, kind=field.kind or kind))
     return Schema(tuple(fields))
 
 
-def _is_json(value: Any) -> bool:
-    with contextlib.suppress(FieldError):
-        return not isinstance(value, np.ndarray) and bool(packer(Field("", "json"))(value))
-    return False
+def _fits_json(value: Any) -> bool:
+    return is_json(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
 def _declared(name: str, word: str, values: dict[int, Any]) -> Field:
@@ -231,7 +239,9 @@ def _common(name: str, values: dict[int, Any], *, numeric: bool = False) -> Fiel
                 field = new
             elif field.dtype and new.dtype:
                 field = _widened(field, new, value)
-            elif field.type not in ("json", new.type):
+            elif (field.type, new.type) == ("json", "nested"):
+                field = new
+            elif field.type not in ("json", "nested", new.type):
                 raise wrong_type(field, value, describe(value))
     return field or Field(name, "bytes")
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import datetime
 import gzip
 import itertools
 import json
@@ -11,13 +13,16 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
 
 from .._util import validate
+from .._util.hf_datasets import embedded_bytes
 from .._util.wording import option
 from ..core.collate import to_array
 from ..errors import DataError, UsageError
@@ -32,6 +37,7 @@ from .computed import ComputedSource
 from .images import image_extension
 from .inputs import Piece, memory_size, rows_of
 from .shards import SHARD_BYTES
+from .values import is_image_list
 
 _OURS = re.compile(rf"shard-\d{{6,}}\.tar(?:{re.escape(SUFFIX)})?").fullmatch
 _IMAGES = ("jpg", "png", "webp")
@@ -168,7 +174,7 @@ class _Encoder:
 
     def _encode(self, number: int, key: str, sample: Mapping[str, Any]) -> dict[str, bytes]:
         encoded = {}
-        for field, value in sample.items():
+        for field, value in _members_of(sample):
             if value is None or re.fullmatch("__.*__", str(field)):
                 continue
             try:
@@ -208,7 +214,7 @@ class _Encoder:
         if isinstance(value, str) and (known or extension != "json"):
             return name, value.encode()
         if extension == "json":
-            return name, json.dumps(value, default=lambda item: item.tolist()).encode()
+            return name, json.dumps(value, default=_for_json).encode()
         if isinstance(value, torch.Tensor) and extension != "pth":
             channels_first = extension in ("jpg", "jpeg", "png") and value.ndim == 3
             value = to_array(value.permute(1, 2, 0) if channels_first else value).copy()
@@ -241,6 +247,31 @@ class _Encoder:
                 sample[f"{name}.json{gz}"] = gzip.compress(data, mtime=0) if gz else data
         self._extensions[name + gz] = "json"
         return "json"
+
+
+def _members_of(sample: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Give each image of a list a field of its own, such as "frames.0.jpg"."""
+    for field, value in sample.items():
+        if is_image_list(value):
+            for number, image in enumerate(map(embedded_bytes, value)):
+                extension = image_extension(image) if isinstance(image, bytes) else "png"
+                yield f"{field}.{number}.{extension}", image
+        else:
+            yield field, value
+
+
+def _for_json(value: Any) -> Any:
+    """Convert what JSON lacks to what other tools expect in it."""
+    match value:
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case datetime.timedelta():
+            return value.total_seconds()
+        case Decimal() | UUID():
+            return str(value)
+        case bytes():
+            return base64.b64encode(value).decode()
+    return value.tolist()
 
 
 def _plain(value: Any) -> Any:

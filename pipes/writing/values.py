@@ -1,5 +1,6 @@
 """From one Python value to its stored bytes."""
 
+import contextlib
 import json
 import struct
 from collections.abc import Callable
@@ -13,10 +14,10 @@ from PIL import Image
 
 from .._util.hf_datasets import embedded_bytes
 from ..core.collate import BFLOAT16, keeps_integers, to_array
+from ..formats.paged.nested import MAX_DEPTH, pack_nested
 from ..formats.paged.schema import DTYPES, MAX_AXES, Field, pack_mixed, pack_ragged
-from .images import image_file
+from .images import image_file, looks_like_image
 
-MAX_JSON_DEPTH = 100
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PLAIN = {"int64": (int, "<q"), "float64": (float, "<d"), "bool": (bool, "?")}
 
@@ -32,8 +33,11 @@ def field_for(name: str, value: Any) -> Field:
     if isinstance(embedded_bytes(value), bytes | bytearray | memoryview | Image.Image):
         return Field(name, "bytes")
     if value is None or isinstance(value, dict | list | tuple):
-        return Field(name, "json")
-    array = as_array(value)
+        return Field(name, "json" if is_json(value) else "nested")
+    try:
+        array = as_array(value)
+    except FieldError:
+        return Field(name, "nested")
     if not array.size:
         return Field(name, "ragged", _NAMES[array.dtype])
     return Field(name, "fixed", _NAMES[array.dtype], array.shape)
@@ -50,7 +54,23 @@ def packer(field: Field) -> Callable[[Any], bytes]:
         return partial(_pack_numbers, field)
     if field.type == "mixed":
         return lambda value: pack_mixed(as_array(value))
-    return {"bytes": _pack_bytes, "str": _pack_str, "json": _pack_json}[field.type]
+    packers = {"bytes": _pack_bytes, "str": _pack_str, "json": _pack_json, "nested": _pack_nested}
+    return packers[field.type]
+
+
+def is_json(value: Any) -> bool:
+    with contextlib.suppress(FieldError):
+        return not isinstance(value, np.ndarray) and bool(_pack_json(value))
+    return False
+
+
+def is_image_list(value: Any) -> bool:
+    """Whether a value is a list of PIL images or of image files."""
+    parts = map(embedded_bytes, value) if isinstance(value, list | tuple) and value else [None]
+    files = (
+        isinstance(p, Image.Image) or (type(p) is bytes and looks_like_image(p)) for p in parts
+    )
+    return all(files)
 
 
 def pack_column(field: Field, values: list[Any]) -> list[bytes]:
@@ -164,14 +184,30 @@ def _pack_json(value: Any) -> bytes:
     return _pack_str(json.dumps(_plain(value, 0), ensure_ascii=False, separators=(",", ":")))
 
 
+def _pack_nested(value: Any) -> bytes:
+    def convert(part: Any) -> Any:
+        if isinstance(part, Image.Image):
+            return image_file(part)[0]
+        if isinstance(part, torch.Tensor):
+            return as_array(part)
+        if type(part) is memoryview or (type(part) is np.ndarray and part.dtype == object):
+            return part.tobytes() if type(part) is memoryview else part.tolist()
+        raise FieldError(describe(part) + " inside a list or dict" * (part is not value))
+
+    try:
+        return pack_nested(value, convert)
+    except RecursionError as error:
+        raise FieldError(str(error)) from None
+
+
 def _plain(value: Any, depth: int) -> Any:
     """Convert `value` to JSON's types. Unlike `json`, refuse to turn keys into strings."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, np.integer | np.float16 | np.float32 | np.bool_):
         return value.item()
-    if depth >= MAX_JSON_DEPTH:
-        raise FieldError(f"a value nested more than {MAX_JSON_DEPTH} deep")
+    if depth >= MAX_DEPTH:
+        raise FieldError(f"a value nested more than {MAX_DEPTH} deep")
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     if not isinstance(value, dict):

@@ -132,7 +132,7 @@ def test_a_value_of_another_type_names_its_index_and_field(tmp_path, workers, ch
 
 @pytest.mark.parametrize(
     "value",
-    [object(), {1: 2}, {"a": np.zeros(2)}, np.array(["a"]), np.ma.masked_all(2), 2**70, {2}],
+    [object(), {"a": object()}, np.ma.masked_all(2), {2}],
 )
 def test_values_that_cannot_be_stored(tmp_path, value):
     with pytest.raises(DataError, match="sample 0: field 'x'"):

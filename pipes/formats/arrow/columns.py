@@ -59,6 +59,10 @@ class ArrowColumn(Column):
                 return floats if nulls is None else np.where(nulls[0], np.nan, floats)
         return self.read(ids)
 
+    def read_as_bytes(self, ids: Ints) -> Flat | None:
+        table = self._table
+        return table.end_to_end(ids) if isinstance(table, Runs) and not self.spec.dtype else None
+
     def lengths(self, ids: Ints) -> Ints:
         if self.spec.shape is not None or self.spec.dtype is None:
             return super().lengths(ids)
@@ -260,9 +264,12 @@ class ArrowSequences(_Addressed):
         return chain.from_iterable(self._cut(name, ids[at : at + _STEP_ROWS]) for at in steps)
 
     def flat(self, name: str, ids: Ints) -> Flat | None:
-        if not (self._dtype and len(ids) and (found := self.runs(ids))):
+        return self.end_to_end(ids) if self._dtype else None
+
+    def end_to_end(self, ids: Ints) -> Flat | None:
+        if not (len(ids) and (found := self.runs(ids))):
             return None
-        buffers, part, (first, stop) = found
+        buffers, (_, part, (first, stop)) = list(map(np.asarray, found[0])), found
         offsets = starts_of(stop - first)
         # Neighbours are cut out together.
         lasts = np.flatnonzero(np.append((first[1:] != stop[:-1]) | (part[1:] != part[:-1]), True))

@@ -1,7 +1,7 @@
 """The columns of a dataset that has one file for each sample."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,21 @@ class ValueColumn(Column):
             return Numbers(self.held[ids])
         values = Computed(Numbers(ids), self.held.__getitem__)
         return Listed(values) if self.spec.ragged else values
+
+
+@dataclass(frozen=True)
+class PathColumn(Column):
+    """Each sample's path, as text."""
+
+    names: NDArray[np.bytes_]
+    spec = FieldSpec(ragged=True)
+
+    @staticmethod
+    def of(names: list[str]) -> "PathColumn":
+        return PathColumn(np.array(list(map(os.fsencode, names))))
+
+    def values(self, ids: Ints, keys: Keys) -> Iterator[Any]:
+        return map(os.fsdecode, self.names[ids].tolist())
 
 
 @dataclass(frozen=True)
@@ -89,7 +104,7 @@ def label_column(labels: NDArray[Any], classes: Sequence[str] = ()) -> ValueColu
 
 
 def file_set(
-    root: str, names: list[str], kind: str, columns: dict[str, ValueColumn], identity: int
+    root: str, names: list[str], kind: str, columns: Mapping[str, Column], identity: int
 ) -> Dataset:
     """The files `names` under `root`, in the field that `kind` names or else in "data"."""
     spec = FieldSpec(ragged=True, kind=kind)

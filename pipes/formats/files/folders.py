@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,10 @@ from PIL import Image
 
 from ..._util.wording import option
 from ...codecs import is_image
-from ...core.dataset import Dataset
+from ...core.dataset import Column, Dataset
 from ...errors import DataError, UsageError
 from ...storage.patterns import natural
-from .columns import FileSet, ValueColumn, file_set, from_paths, label_column
+from .columns import FileSet, PathColumn, ValueColumn, file_set, from_paths, label_column
 from .labels import Classes, class_name
 
 _OTHER_IMAGES = (".heic", ".heif", ".jxl")
@@ -50,6 +50,7 @@ class ImageTree:
     classes: Classes | None = None
     extra_extensions: Sequence[str] = ()
     takes: Callable[[str], bool] = is_image_file
+    path_field: str | None = None
 
     def open_classes(self) -> Dataset:
         """Open the images in the class folders, in torchvision's order and with its labels."""
@@ -83,10 +84,15 @@ class ImageTree:
                 numbers, labels = classes.numbered(labels, lambda n: os.path.join(root, folders[n]))
             identity = xxhash.xxh3_64_intdigest(numbers.tobytes(), identity)
         column = label_column(np.repeat(numbers, [len(found[each]) for each in folders]), labels)
-        return self._dataset(names, column, identity)
+        return self._dataset(names, {"label": column, **self._paths(names)}, identity)
 
-    def _dataset(self, names: list[str], label: ValueColumn, identity: int) -> Dataset:
-        files = file_set(self.root, names, "image", {"label": label}, identity)
+    def _paths(self, names: list[str]) -> dict[str, Column]:
+        if self.path_field in ("image", "label"):
+            raise UsageError(f"samples have a field {self.path_field!r}; name the paths otherwise")
+        return {} if self.path_field is None else {self.path_field: PathColumn.of(names)}
+
+    def _dataset(self, names: list[str], columns: dict[str, Column], identity: int) -> Dataset:
+        files = file_set(self.root, names, "image", columns, identity)
         return ClassFolders(**vars(files), tree=self)
 
     def open(self) -> Dataset:
@@ -98,7 +104,8 @@ class ImageTree:
             raise DataError(f"{self.root} holds no image")
         images.sort(key=natural)
         names = ValueColumn([os.fsencode(name).decode(errors="replace") for name in images])
-        return from_paths([os.path.join(self.root, name) for name in images], {"name": names})
+        files = from_paths([os.path.join(self.root, name) for name in images], {"name": names})
+        return replace(files, columns=files.columns | self._paths(images))
 
     def _list(self, folder: str) -> list[tuple[str, bool]]:
         """List the names directly inside `folder`, each with whether it is a folder."""

@@ -8,16 +8,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ..._util.arrays import Ints, Keys
 from ...core.dataset import Column, Dataset
 from ...core.field import FieldSpec
-from ...core.lazy import Lazy
 from ...errors import UsageError
 from ...storage import list_files
 from ...storage.patterns import tree_of
 from ..tar.names import KEY
+from ..tar.patterns import ChosenColumn
 from ..zip import open_members
-from .columns import ValueColumn
 from .folders import ImageTree
 
 IN_ZIP = re.compile(r"(.+?\.zip)(?:/(.*?)/?)?", re.IGNORECASE)
@@ -66,30 +64,18 @@ class ZippedTree(ImageTree):
         names = self._tree[folder]
         return [(name, f"{folder}/{name}".lstrip("/") in self._tree) for name in names]
 
-    def _dataset(self, names: list[str], label: ValueColumn, identity: int) -> Dataset:
+    def _dataset(self, names: list[str], columns: dict[str, Column], identity: int) -> Dataset:
         numbers = np.array([self._numbers[name] for name in names])
         members = self._members
-        image = _MemberSubset(
-            members.columns["data"], numbers, FieldSpec(ragged=True, kind="image")
-        )
+        image = ChosenColumn(members.columns["data"], numbers, FieldSpec(ragged=True, kind="image"))
         return _ZippedImages(
             members.shards,
             np.array([0, len(names)]),
-            {"image": image, "label": label},
+            {"image": image, **columns},
             members.shards[0].size,
             identity,
-            paths=_MemberSubset(members.columns[KEY], numbers, FieldSpec(ragged=True)),
+            paths=ChosenColumn(members.columns[KEY], numbers, FieldSpec(ragged=True)),
         )
-
-
-@dataclass(frozen=True)
-class _MemberSubset(Column):
-    column: Column
-    numbers: Ints
-    spec: FieldSpec
-
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return self.column.take(self.numbers[ids], keys)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from ...core.collate import as_sample
 from ...core.columns import ArrayColumn, Arrays, BlobColumn, Blobs
 from ...core.dataset import Column
 from ...core.field import FieldSpec
-from ...core.lazy import Lazy
+from ...core.lazy import Flat, Lazy
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
 from ...storage.file import MemoryFile
@@ -119,6 +119,14 @@ class _VariableSizeColumn(BlobColumn):
                 value = self.parse(data) if self.parse else data.tobytes()
                 return as_sample(value) if isinstance(value, np.ndarray) else value
         return super().value(sample)  # which names the place in its error
+
+    def read_as_bytes(self, ids: Ints) -> Flat | None:
+        if self.locate.field.type not in ("str", "bytes") or not (ids[1:] > ids[:-1]).all():
+            return None
+        if (spans := self.locate(ids)).size.min(initial=0) < 0:
+            return None
+        data = np.concatenate([np.empty(0, np.uint8), *spans.coalesced().views()])
+        return Flat(data, starts_of(spans.size))
 
 
 class _ColumnWithRuns(Column):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..._util.arrays import Bytes
 from ...core.collate import BFLOAT16
 from .document import natural, require, text
+from .nested import parse_nested
 
 PAGE = 32 << 10
 MAX_FIELDS = 4096
@@ -130,4 +131,5 @@ PARSERS: dict[str, Callable[[Bytes], Any] | None] = {
     "str": _parse_str,
     "json": _parse_json,
     "mixed": _parse_mixed,
+    "nested": parse_nested,
 }

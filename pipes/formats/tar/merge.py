@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ...core.field import chosen_fields
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from .names import KEY
@@ -29,6 +30,8 @@ def merged(
     stored: Mapping[str, Any], merge: Merges, fields: Sequence[str] | None, path: str
 ) -> dict[str, list[str]]:
     """Map each field to the stored fields that it is read from, in order of preference."""
+    merge = {name: tuple(chosen_fields(parts, stored)) for name, parts in merge.items()}
+    fields = fields and chosen_fields(fields, stored)
     used = {part for parts in merge.values() for part in parts}.difference(fields or ())
     found = {name: [name] for name in stored if name not in used}
     for name, parts in merge.items():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ..._util.wording import option
 from ...codecs import is_image
+from ...core.field import is_chosen
 from ...errors import DataError
 from .left_out import LeftOut
 from .members import Member
@@ -55,6 +56,10 @@ def sample_members(
             yield *parts, target
 
 
+def is_wanted(field: str, wanted: Collection[str]) -> bool:
+    return field in wanted or any(is_chosen(field, each) for each in wanted)
+
+
 class DottedKeys:
     """Raises where a dot in a key hides a sample's wanted fields or, without any, joins samples."""
 
@@ -65,7 +70,7 @@ class DottedKeys:
 
     def check(self, fields: Collection[str]) -> None:
         """Take note of the fields of one sample."""
-        usual = [name for name in fields if "." not in name or name in self._wanted]
+        usual = [name for name in fields if "." not in name or is_wanted(name, self._wanted)]
         if set(usual) <= {KEY}:
             counts = Counter(name.rpartition(".")[2] for name in fields)
             for name in set(fields).difference(usual):

@@ -17,7 +17,7 @@ from ..._util.randomness import derive
 from ..._util.wording import option
 from ...core.columns import BlobColumn, Blobs
 from ...core.dataset import Column, Dataset, Streamed
-from ...core.field import FieldSpec
+from ...core.field import FieldSpec, chosen_fields
 from ...core.lazy import MISSING, Lazy
 from ...core.seekable import Sources
 from ...core.tables import read_rows
@@ -31,6 +31,7 @@ from .left_out import Reporter
 from .members import BLOCK, MAX_NAME, has_seal, header_hash, members, reader_of
 from .merge import checked, merged, stored_fields, stream_merged
 from .names import KEY, MAX_FIELDS, DottedKeys, kind_of, split_name, too_many_fields
+from .patterns import with_chosen_members
 from .stream import stream_samples
 
 
@@ -71,6 +72,7 @@ def dataset_of(
     names = dict.fromkeys([KEY, *(name for each in indexes for name in each.fields)])
     if len(names) > MAX_FIELDS:
         raise too_many_fields(shards[0].path)
+    patterns, stored = stored, stored and chosen_fields(stored, names)
     table = _MemberIndex(indexes, stored or (), expected=None if stored else frozenset(names))
     if stored and names.keys() & stored and not all(each.fields for each in indexes):
         names |= dict.fromkeys(stored)  # an index that is yet to be parsed may have the others
@@ -78,13 +80,16 @@ def dataset_of(
         name: _MemberColumn(table, parts, FieldSpec(kind=kind_of(parts)))
         for name, parts in merged(names, merges, fields, shards[0].path).items()
     }
-    return Dataset(
+    dataset = Dataset(
         shards,
         table.starts,
         columns,
         nbytes=sum(shard.size for shard in shards),
         identity=derive("tar", *(each.identity for each in indexes), *map(str, merges.items())),
     ).only(fields)
+    return with_chosen_members(
+        dataset, patterns, stored or (), lambda name, ids: table.cells(name, ids)[1]["size"] >= 0
+    )
 
 
 class _MemberIndex:

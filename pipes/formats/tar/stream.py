@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any, BinaryIO
 
+from ...core.field import chosen_fields, is_pattern
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from ..compressed import Inflated, codec_of
 from .left_out import LeftOut, Reporter
 from .links import targets_of
 from .members import BLOCK, Member, cut_short, is_header, members
-from .names import KEY, MAX_FIELDS, DottedKeys, check_new_field, sample_members
+from .names import KEY, MAX_FIELDS, DottedKeys, check_new_field, is_wanted, sample_members
 
 _MAX_SAMPLE_BYTES = 2 << 30
 _PIECE = 4 << 20  # limits the memory that a header's claimed size can take
@@ -34,7 +35,7 @@ def stream_samples(
     seen: set[str] = set()
     dots = DottedKeys(shard.path, fields)
     previous: tuple[str, ...] = ()
-    left_out = LeftOut()
+    left_out, has_pattern = LeftOut(), any(map(is_pattern, fields or ()))
     with ExitStack() as stack:
         stack.callback(reporter.report, {shard.path: left_out})
         for sample in _samples(_Archive(shard, stack), fields, dotted_keys, left_out):
@@ -43,9 +44,11 @@ def stream_samples(
             if (shape := tuple(sample)) != previous:
                 dots.check(previous := shape)
             if fields is not None:
-                sample = {name: sample[name] for name in fields if name in sample}
-            yield sample
-    if fields and seen and seen.isdisjoint(fields):
+                names = chosen_fields(fields, sample) if has_pattern else fields
+                sample = {name: sample[name] for name in names if name in sample}
+            if not has_pattern or sample.keys() - {KEY}:
+                yield sample
+    if fields and seen and seen.isdisjoint(chosen_fields(fields, seen)):
         raise UsageError(
             f"{shard.path} has no field {fields[0]!r}; choose from "
             f"{', '.join(map(repr, sorted(seen)))}"
@@ -68,7 +71,7 @@ def _samples(
             sample, held = {KEY: key}, 0
         check_new_field(path, key, field, sample)
         sample[field] = None
-        if fields is None or field in fields:
+        if fields is None or is_wanted(field, fields):
             held += member.size
             if held > _MAX_SAMPLE_BYTES:
                 raise DataError(
