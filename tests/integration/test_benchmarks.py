@@ -144,7 +144,19 @@ def test_a_quick_run_measures_and_checks(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "name", ["changes", "choosing", "hub", "resume", "inputs", "jobs", "mixing", "packing", "scale"]
+    "name",
+    [
+        "changes",
+        "choosing",
+        "derived",
+        "hub",
+        "resume",
+        "inputs",
+        "jobs",
+        "mixing",
+        "packing",
+        "scale",
+    ],
 )
 def test_the_small_benchmarks_run(tmp_path, name):
     run_quickly(f"benchmarks.{name}", tmp_path)

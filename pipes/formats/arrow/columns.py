@@ -61,7 +61,11 @@ class ArrowColumn(Column):
 
     def read_as_bytes(self, ids: Ints) -> Flat | None:
         table = self._table
-        return table.end_to_end(ids) if isinstance(table, Runs) and not self.spec.dtype else None
+        return (
+            table.end_to_end(ids)
+            if isinstance(table, ArrowSequences) and not self.spec.dtype
+            else None
+        )
 
     def lengths(self, ids: Ints) -> Ints:
         if self.spec.shape is not None or self.spec.dtype is None:
