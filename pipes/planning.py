@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Literal, TypeVar
@@ -31,11 +30,10 @@ from .stages.placement import (
     labels_of,
     length_of,
     parts_of,
-    read_at,
     read_headers,
 )
 from .stages.random_split import hashed_parts, split_parts
-from .stages.where import mask_of
+from .stages.where import mask_of, refuse_undecoded
 
 P = TypeVar("P", bound="PlanningMethods")
 Values = str | int | ArrayLike
@@ -110,13 +108,9 @@ class PlanningMethods(ReaderMethods):
                     f"the function of {text} must return a boolean mask, as "
                     f"lambda c: c['label'] < 10 does; not {mask!r:.80}"
                 )
-            stage, first = Select.of(fixed, text, mask), np.zeros(1, np.int64)
-            raw = [n for n in names if len(mask) and isinstance(read_at(fixed, n, first)[0], bytes)]
-            if not mask.any() or (raw and mask.all()):
-                hint = f": {raw} hold bytes, so put decode() before it" if raw else ""
-                kept = "every" if mask.any() else "no"
-                warnings.warn(f"{text} keeps {kept} sample{hint}", stacklevel=4)
-            return stage
+            if mask.size and (mask.all() or not mask.any()):
+                refuse_undecoded(fixed, text, fn, names)
+            return Select.of(fixed, text, mask)
 
         return self._planned("where", make)
 

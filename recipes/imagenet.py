@@ -1,8 +1,8 @@
 """ImageNet, and other photos in class folders. Batches hold `image` and `label`."""
 
 import json
+import mimetypes
 import re
-import warnings
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -189,9 +189,9 @@ def _labelled(folder: Path, labels: Path) -> sp.Pipe:
     images = sorted(folder.glob("[!.]*.[jJ][pP]*[gG]"))
     if not images:
         raise sp.DataError(f"there are no JPEGs in {folder}; with labels, it must hold them itself")
-    if others := sorted(set(folder.glob("[!.]*")) - {*images, labels}):
-        message = f"{folder}: left out {len(others):,} that are not JPEGs, such as {others[0].name}"
-        warnings.warn(message, stacklevel=3)
+    for other in sorted(set(folder.glob("[!.]*")) - set(images)):
+        if (mimetypes.guess_type(other.name)[0] or "").startswith("image/"):
+            raise sp.DataError(f"{other} is no JPEG, and would be left out. Convert or move it.")
     rows = _words(labels)
     classes = _by_name(rows, images, labels) or _in_order(rows, images, labels)
     # The file may list more classes than the folder holds, and they all have a place.

@@ -5,7 +5,7 @@ Batches hold `image` of shape (batch, frames, 3, size, size), and `episode` and 
 field of a video, such as its label, does not.
 """
 
-import warnings
+import mimetypes
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -165,17 +165,20 @@ def prepare(
     files = [Path(shard) for shard in sp.list_shards(f"{source}/*/*")]
     files = [file for file in files if file.suffix.lower() in _IMAGES]
     used = {root / file.parent.name / name for file in files for name in ("", file.name)}
-    if others := sorted(entries - used):
-        warnings.warn(
-            f"left out {len(others):,} files or folders, such as {others[0]}. Frames must be "
-            "JPEG, PNG or WebP files, directly inside the folder of their episode.",
-            stacklevel=2,
-        )
+    place = "directly inside the folder of their episode"
+    _refuse_media(entries - used, f"Frames must be JPEG, PNG or WebP files, {place}")
     episodes = {folder: n for n, folder in enumerate(dict.fromkeys(f.parent for f in files))}
     frames = sp.from_iterable([{"image": f, "episode": episodes[f.parent]} for f in files])
     samples = frames.map(Path.read_bytes, field="image")
     encode = None if max_side is None else {"image": sp.Jpeg(quality=90, max_side=max_side)}
     return sp.write_paged(samples, out_dir, encode=encode, types={"image": "image"}, **options)
+
+
+def _refuse_media(unused: set[Path], rule: str, kind: str = "image/") -> None:
+    """Raise if images or videos would be left out. Notes and other files do not count."""
+    for file in sorted(file for entry in unused for file in (entry, *entry.rglob("[!.]*"))):
+        if (mimetypes.guess_type(file.name)[0] or "").startswith(kind):
+            raise sp.DataError(f"{file} would be left out. {rule}. Convert it, or move it.")
 
 
 class _Rows(list[dict[str, Any]]):
@@ -193,12 +196,9 @@ def _prepare_videos(
     folders = {file.parent for file in files}
     if root in folders and len(folders) > 1:
         raise sp.UsageError(f"{root} holds both videos and folders of them; move each to its class")
-    if others := sorted(entries - {*files, *folders}):
-        warnings.warn(
-            f"left out {len(others):,} files or folders, such as {others[0]}. Videos must end in "
-            f"{', '.join(_VIDEOS)}, and lie directly inside {root} or the folder of their class.",
-            stacklevel=3,
-        )
+    place = f"directly inside {root} or the folder of their class"
+    rule = f"Videos must end in {', '.join(_VIDEOS)}, and be {place}"
+    _refuse_media(entries - {*files, *folders}, rule, "video/")
     labels = {folder: {"label": n} for n, folder in enumerate(sorted(folders - {root}))}
     rows = _Rows(
         {"video": f, "episode": n, **labels.get(f.parent, {})} for n, f in enumerate(files)

@@ -30,7 +30,7 @@ class Collator:
         self, fn: Collate | None, traits: Traits, seeder: Seeder, lists: tuple[str, ...] = ()
     ) -> None:
         self._fn, self._specs, self._seeder, self._lists = fn, traits.fields, seeder, lists
-        self._types: dict[Path, Any] | None = None
+        self._types: dict[Path, Any] = {}
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
         self._watches = isinstance(fn, SequenceCollate) or (
             fn is None and not (traits.closed and all(fixed))
@@ -101,12 +101,7 @@ class Collator:
         return with_boundaries(batch) if self._packed else batch
 
     def _watch(self, batch: Any) -> Any:
-        types = dict(_types_in(batch))
-        if self._types is None:
-            self._types = types
-            for name in set(self._lists).difference(*types):
-                warnings.warn(f"lists names {name!r}, which the first batch lacks", stacklevel=2)
-        for path, new in types.items():
+        for path, new in _types_in(batch):
             if (old := self._types.setdefault(path, new)) not in (new, None):
                 self._types[path] = None  # once is enough
                 warnings.warn(_type_change(path, old, new), stacklevel=2)

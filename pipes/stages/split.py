@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field, replace
 from typing import Any
@@ -205,12 +204,11 @@ class SplitByRank(Stage):
                 f"mask={self.mask!r} adds a field, so items must be dicts, not "
                 f"{type(item).__name__}. Map them to dicts before split_by_rank()."
             )
-        if self.mask not in item and self._follows_replacing:
-            warnings.warn(
+        if self.mask not in item and self._may_lose_marks:
+            raise UsageError(
                 f'decode(on_error="replace") marks its replacements in the field {self.mask!r}, '
-                "but an item reaches split_by_rank() without it, so they may count as valid. "
-                "Put split_by_rank() before decode(), or keep that field.",
-                stacklevel=1,
+                "but an item reaches split_by_rank() without it, so they would count as valid. "
+                "Put split_by_rank() before decode(), or keep that field."
             )
         flag: Any = valid
         earlier = item.get(self.mask, True)
@@ -221,8 +219,10 @@ class SplitByRank(Stage):
         return {**item, self.mask: flag & earlier}
 
     @functools.cached_property
-    def _follows_replacing(self) -> bool:
-        return any(stage.facts.replaces for stage in self.nodes())
+    def _may_lose_marks(self) -> bool:
+        """True if the user's code stands between this stage and one that replaces samples."""
+        sources = (source for stage in self.nodes() if stage.functions for source in stage.inputs)
+        return any(stage.facts.replaces for source in sources for stage in source.nodes())
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

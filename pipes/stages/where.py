@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from .._util.arrays import exact_floats
 from ..core.dataset import Measure
+from ..errors import UsageError
 from .node import Node
-from .placement import as_array, length_of, measure_all
+from .placement import as_array, length_of, measure_all, read_at
 
 _WHOLE = 1 << 22  # longer columns are processed in parts, if possible
 _PART = 1 << 18
@@ -81,3 +82,31 @@ def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[A
             if (as_array(again) != kept).any():
                 return True
     return False
+
+
+class _StrictBytes(bytes):
+    """Bytes that refuse to be compared with text or numbers, to which they are never equal."""
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | int | float):
+            raise BytesWarning
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = bytes.__hash__
+
+
+def refuse_undecoded(fixed: Node, text: str, fn: Callable[[Any], Any], names: list[Any]) -> None:
+    """Raise if `fn` compares stored bytes with text or numbers."""
+    columns = {name: read_at(fixed, name, np.zeros(1, np.int64)).copy() for name in names}
+    if raw := [name for name, column in columns.items() if isinstance(column[0], bytes)]:
+        for name in raw:
+            columns[name][0] = _StrictBytes(columns[name][0])
+        try:
+            fn(columns)
+        except BytesWarning:
+            raise UsageError(
+                f"{text} compares the bytes of {raw}; put decode() before it"
+            ) from None

@@ -55,8 +55,6 @@ def test_listed_fields_are_lists_on_every_path(tmp_path):
     assert pipe.batch(2, lists=[]).checkpoint(0, 0) == pipe.batch(2).checkpoint(0, 0)
     with pytest.raises(sp.UsageError, match="lists names 'box'"):
         pipe.batch(2, lists=["box"])
-    with pytest.warns(UserWarning, match="lists names 'box'"):
-        pipe.map(dict).batch(2, lists=["box"]).peek()
 
 
 def annotated(n, canvas=(200, 200)):

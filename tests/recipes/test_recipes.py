@@ -366,9 +366,13 @@ def test_prepare_overwrites_only_when_asked(tmp_path):
         assert len(sp.open_dataset(data)) == count
 
 
-def test_video_clips_count_what_is_no_frame(tmp_path):
-    for name in ("a/0.jpg", "a/1.bmp", "b/deeper/0.jpg", "stray.jpg"):
+def test_video_clips_refuse_to_leave_out_a_frame(tmp_path):
+    for name in ("a/0.jpg", "a/notes.txt"):
         put(tmp_path / "frames" / name, grey(0))
-    with pytest.warns(UserWarning, match="left out 4 files or folders, such as .*1.bmp"):
-        video_clips.prepare(tmp_path / "frames", tmp_path / "out")
+    for name in ("a/1.bmp", "b/deeper/0.jpg", "stray.jpg"):
+        stray = put(tmp_path / "frames" / name, grey(0))
+        with pytest.raises(sp.DataError, match=f"{name} would be left out"):
+            video_clips.prepare(tmp_path / "frames", tmp_path / "out")
+        stray.unlink()
+    video_clips.prepare(tmp_path / "frames", tmp_path / "out")
     assert len(sp.open_dataset(tmp_path / "out")) == 1

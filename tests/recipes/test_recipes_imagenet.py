@@ -134,12 +134,12 @@ def test_labels_in_other_encodings(encoding, paged, tmp_path):
 
 def test_a_part_of_the_validation_set_keeps_its_labels(tmp_path):
     put(tmp_path / "few/ILSVRC2012_val_00000002.JPEG", grey(1))
-    put(tmp_path / "few/ILSVRC2012_val_00000003.png", grey(2))
-    with pytest.warns(UserWarning) as told:
-        imagenet.prepare(
-            tmp_path / "few", tmp_path / "val", labels=write_labels(tmp_path, "kaggle")
-        )
-    assert "left out 1 that are not JPEGs" in str(told[0].message)
+    other = put(tmp_path / "few/ILSVRC2012_val_00000003.png", grey(2))
+    labels = write_labels(tmp_path, "kaggle")
+    with pytest.raises(sp.DataError, match=r"3\.png is no JPEG"):
+        imagenet.prepare(tmp_path / "few", tmp_path / "val", labels=labels)
+    other.rename(other.with_name("notes.txt"))
+    imagenet.prepare(tmp_path / "few", tmp_path / "val", labels=labels)
     assert [sample["label"] for sample in sp.open_dataset(tmp_path / "val")] == [VAL_LABELS[1]]
 
 

@@ -24,8 +24,7 @@ def root(tmp_path):
 
 def test_prepared_videos_give_labels_padding_and_the_middle_clip(root, tmp_path):
     (root / "a/notes.txt").touch()
-    with pytest.warns(UserWarning, match="left out 1 files or folders, such as .*notes.txt"):
-        video_clips.prepare(root, tmp_path / "data")
+    video_clips.prepare(root, tmp_path / "data")
     assert sp.open_dataset(tmp_path / "data").classes == ["a", "b"]
     for make in (video_clips.train, video_clips.val):
         assert make(tmp_path / "data", 1).classes == ["a", "b"]

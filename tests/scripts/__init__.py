@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,7 @@ def torchrun(ranks, script, *arguments, log, fails=False):
             launcher.terminate()
             launcher.wait()
     assert bool(launcher.returncode) == fails, log.read_text()
+    assert not re.search(r"(pipes|examples)/\S*: UserWarning", log.read_text()), log.read_text()
     return log.read_text()
 
 

@@ -122,8 +122,9 @@ def test_where_takes_long_columns_in_parts_unless_rows_are_compared(monkeypatch,
 def test_where_on_a_field_that_is_not_decoded_names_decode():
     samples = sp.from_iterable([{"cls": b"1"}, {"cls": b"2"}])
     for fn in (lambda c: c["cls"] == 1, lambda c: c["cls"] != 1):
-        with pytest.warns(UserWarning, match=r"sample: \['cls'\] hold bytes, so put decode"):
+        with pytest.raises(sp.UsageError, match=r"bytes of \['cls'\]; put decode"):
             samples.where(fn, fields=["cls"])
+    assert len(samples.where(lambda c: c["cls"] != b"", fields=["cls"])) == 2
     assert list(samples.decode().where(lambda c: c["cls"] == 1, fields=["cls"])) == [{"cls": 1}]
 
 

@@ -189,7 +189,7 @@ def test_a_mask_that_cannot_be_kept_true_is_reported(unsplit):
     def renamed(sample):
         return {"image": sample["image"], "ok": sample.get("valid")}
 
-    with pytest.warns(UserWarning, match="field 'valid'"):
+    with pytest.raises(sp.UsageError, match="field 'valid'"):
         list(unsplit.decode(CROP, on_error="replace").map(renamed).split_by_rank(mask="valid"))
     with pytest.raises(sp.UsageError, match="field 'valid'"):
         list(unsplit.split_by_rank(mask="valid").map(renamed).decode(CROP, on_error="replace"))

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import struct
 from fractions import Fraction
 
@@ -46,6 +47,8 @@ def encode(codec="libx264", container="mp4", count=40, size=(48, 64), *, pix_fmt
             frame.sample_rate, frame.pts = 8000, 0
             packets += audio.encode(frame) + audio.encode(None)
         file.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    if hasattr(os, "sched_setscheduler"):  # under root, SVT-AV1 takes a real-time priority
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return buffer.getvalue()
 
 
