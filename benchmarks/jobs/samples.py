@@ -119,3 +119,25 @@ def padded_windows(inputs: Inputs) -> Contenders:
     episodes = np.arange(0, inputs.count, synthetic.EPISODE)
     window = sp.Window(16, within=episodes, edge="repeat", mask="real")
     return Contenders(plain, shuffled(paged(inputs), window=window).batch(BATCH))
+
+
+@job(400, "a numpy loop, from memory")
+def npy_patches(inputs: Inputs) -> Contenders:
+    """Random 64³ patches of 8 float32 volumes of 128³."""
+    volumes, labels, rng = np.ones((8, 128, 128, 128), "f4"), np.arange(8), np.random.default_rng(0)
+
+    def write(folder: Path) -> None:
+        np.save(folder / "x.npy", volumes)
+        np.save(folder / "label.npy", labels)
+
+    def plain() -> Any:
+        for ids in (rng.permutation(inputs.count) % 8).reshape(-1, 4):
+            batch = np.empty((4, 64, 64, 64), "f4")
+            for out, n, (z, y, x) in zip(batch, ids, rng.integers(65, size=(4, 3)), strict=True):
+                out[:] = volumes[n, z : z + 64, y : y + 64, x : x + 64]
+            yield {"x": torch.from_numpy(batch), "label": torch.from_numpy(labels[ids])}
+
+    folder = inputs.kept("volumes", write)
+    source = {name: folder / f"{name}.npy" for name in ("x", "label")}
+    patch = sp.Patch((64, 64, 64), count=inputs.count // 8)
+    return Contenders(plain, shuffled(source, "npy", patch=patch).batch(4))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,7 @@ Read = Callable[[int, Sequence[Array] | Array], None]
 _SPARE_BYTES = 64 << 10  # unwanted bytes that cost less to fetch than a second request
 _LONGEST_READ = 8 << 20
 _GATHERED_BYTES = 8 << 10  # smaller boxes are quicker to gather row by row, all in one call
+_SHORT_ROW = 1024
 _GROUP_BYTES = 8 << 20
 _GROUP_SAMPLES = 64
 
@@ -270,9 +272,7 @@ class StridedBoxes(ArrayBoxes):
             def copy(index: int) -> None:
                 (file, offset, strides, dtype), out = wanted[index], outs[index]
                 if out.size:
-                    out[...] = np.ndarray(
-                        out.shape, self.dtypes[dtype], data[file], offset, strides
-                    )
+                    copy_box(data[file], offset, strides, self.dtypes[dtype], out)
 
             threads = copying_threads(len(outs) * outs[0].nbytes) if len(outs) else 1
             return for_each(copy, len(outs), threads)
@@ -282,7 +282,7 @@ class StridedBoxes(ArrayBoxes):
     def _read_pieces(self, rows: Sequence[Any], outs: Sequence[Array] | Array) -> None:
         found, spans = self._pieces(rows, outs)
         for (strides, dtype, out), data in zip(found, spans.views(), strict=True):
-            out[...] = np.ndarray(out.shape, dtype, data, 0, strides)
+            copy_box(data, 0, strides, dtype, out)
 
     def _pieces(self, rows: Sequence[Any], outs: Sequence[Array] | Array) -> tuple[Any, Spans]:
         found, ranges = [], []
@@ -327,6 +327,23 @@ class StridedBoxes(ArrayBoxes):
     def _at(self, ids: Ints, corners: Ints) -> ArrayLayout:
         layout = self.locate(ids)
         return layout._replace(offset=layout.offset + (corners * layout.strides).sum(axis=1))
+
+
+def copy_box(
+    data: Any, offset: int, strides: Sequence[int], dtype: np.dtype[Any], out: Array
+) -> None:
+    """Fill `out` from a strided array in a buffer."""
+    has_rows = out.ndim > 1 and strides[-1] == out.strides[-1] == dtype.itemsize
+    if has_rows and dtype == out.dtype and out.shape[-1] <= _SHORT_ROW:
+        # numpy's loop is quicker with each row as one element.
+        dtype = _row_type(out.shape[-1] * dtype.itemsize)
+        out, strides = out.view(dtype)[..., 0], strides[:-1]
+    out[...] = np.ndarray(out.shape, dtype, data, offset, strides)
+
+
+@functools.lru_cache(256)
+def _row_type(size: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size))
 
 
 def shaped(shape: Sequence[int]) -> Array:

@@ -28,7 +28,6 @@ from .lazy import Lazy
 from .patch import Patch, grid_counts, grid_starts
 
 _PROBED = 64  # samples whose shapes are read when the pipe is built, if that takes a read
-_WASTE = 8  # about how many bytes around a patch are read for each of its own
 _RANGES = 16  # a patch takes about as long to plan as this many ranges
 
 
@@ -148,9 +147,10 @@ def _described(boxes: ArrayBoxes, sample: int) -> str:
 class CutDataset(Dataset):
     places: Places
     patch_bytes: int
+    """About what a patch takes to read: its rows are fetched whole."""
 
     def cost(self) -> tuple[int, int]:
-        return _RANGES, min(super().cost()[1], _WASTE * self.patch_bytes)
+        return _RANGES, min(super().cost()[1], self.patch_bytes)
 
 
 def cut(dataset: Dataset, patch: Patch, boxes: Mapping[str, ArrayBoxes]) -> CutDataset:
@@ -172,11 +172,12 @@ def cut(dataset: Dataset, patch: Patch, boxes: Mapping[str, ArrayBoxes]) -> CutD
     places.extents(filled if all(each.has_shapes for each in boxes.values()) else spread)
     for name, each in boxes.items():
         shapes = each.shapes(filled if each.has_shapes else spread).copy()
+        width = int(shapes[:, -1].max(initial=1))
         shapes[:, -axes:] = patch.size
         spec = spec_of(each.dtype, shapes) if len(shapes) else FieldSpec(each.dtype)
         pad = _fill(patch, name, each.dtype)
         columns[name] = BoxColumn(each, spec, patch.size, places, pad, bool(patch.foreground))
-        nbytes += int(shapes.prod(axis=1).max(initial=1)) * each.dtype.itemsize
+        nbytes += int(shapes[:, :-1].prod(axis=1).max(initial=1)) * width * each.dtype.itemsize
     given = {field.name: getattr(dataset, field.name) for field in fields(Dataset)}
     given |= {"columns": columns, "is_random": patch.is_random}
     given["identity"] = derive(dataset.identity, places.key)

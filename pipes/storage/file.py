@@ -29,6 +29,10 @@ class File(ABC):
             raise self.out_of_bounds(offset, size)
         return self._read(offset, size)
 
+    def copy_to(self, offset: int, out: Bytes) -> None:
+        """Fill `out` with the bytes from `offset` on."""
+        out[:] = self.read(offset, len(out))
+
     def read_once(self, offset: int, size: int) -> Bytes:
         """Like `read`, for bytes that are not worth a place in the cache."""
         return self.read(offset, size)

@@ -102,16 +102,19 @@ class _UnlistedFile(File):
         return derive(self.path, self.size, self._status.st_mtime_ns, self._status.st_ctime_ns)
 
     def _read(self, offset: int, size: int) -> Bytes:
-        data, done = np.empty(size, np.uint8), 0
-        while done < size:
+        self.copy_to(offset, data := np.empty(size, np.uint8))
+        return data
+
+    def copy_to(self, offset: int, out: Bytes) -> None:
+        done = 0
+        while done < len(out):
             try:
-                count = os.preadv(self._descriptor.number, [data.data[done:]], offset + done)
+                count = os.preadv(self._descriptor.number, [out.data[done:]], offset + done)
             except OSError as error:
                 raise unreadable(self.path, error) from error
             if not count:
                 raise DataError(f"{self.path} was cut short while it was read. Read it again.")
             done += count
-        return data
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:
         with contextlib.suppress(OSError, AttributeError):

@@ -13,6 +13,7 @@ from support.servers import file_server
 from zarr import codecs
 
 import shardpipes as sp
+from shardpipes.storage.cache import entry
 from shardpipes.testing import check_laws
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
@@ -292,3 +293,18 @@ def test_write_paged_takes_a_zarr_array(tmp_path):
     sp.write_paged(sp.list_shards(tmp_path / "a.zarr").read_zarr(), tmp_path / "piped")
     assert_reads(tmp_path / "direct", array[:], (2, 3), "t")
     assert_reads(tmp_path / "piped", array[:], (2, 3))
+
+
+@pytest.mark.parametrize(("cache_bytes", "least", "most"), [(64 << 20, 40, 40), (5 << 20, 5, 80)])
+def test_chunks_are_cached_once_unless_they_do_not_stay(
+    tmp_path, monkeypatch, cache_bytes, least, most
+):
+    values = np.arange(40, dtype="u1")[:, None, None] + np.zeros((1024, 1024), "u1")
+    path, made, write = stored(tmp_path / "a.zarr", values, chunks=(1, 1024, 1024)), [], entry.write
+    monkeypatch.setattr(entry, "write", lambda *given: made.append(1) or write(*given))
+    shards = sp.list_shards(path, cache_dir=tmp_path / "cache", cache_bytes=cache_bytes)
+    pipe = shards.shuffle_shards(block=1).read_zarr(
+        patch=sp.Patch((2, 2), count=8), index_field="id"
+    )
+    assert all((item["data"] == item["id"]).all() for item in pipe)
+    assert least <= len(made) <= most

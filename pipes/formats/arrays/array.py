@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -123,7 +124,7 @@ class ListedChunks(InFile):
         (file := self.files[0]).check()
         if (table := _tables.get((file.stamp, self._label))) is None:
             table = self._load(file.stamp)
-        start, size, number = table[sum(map(int.__mul__, coords, self._steps))].tolist()
+        start, size, number = table[sum(map(operator.mul, coords, self._steps))].tolist()
         return Chunk(file, start, size, self.codecs_of(number)) if size else None
 
     def _load(self, stamp: int) -> Ints:
@@ -291,8 +292,7 @@ def read_part(part: ChunkPart) -> None:
     if chunk is None:
         values[...] = array.fill
     elif isinstance(chunk, np.ndarray):
-        flat = chunk.reshape(-1)[offset // dtype.itemsize :]
-        values[...] = np.lib.stride_tricks.as_strided(flat, out.shape, array.strides)
+        values[...] = np.ndarray(out.shape, dtype, chunk, offset, array.strides)
     else:
         strides, target = array.in_stored_order(values)
         nbytes = array.chunk_bytes

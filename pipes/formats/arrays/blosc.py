@@ -7,6 +7,7 @@ some blocks can be put behind a new header and table, and decoded by the library
 from __future__ import annotations
 
 import struct
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from ..._util.arrays import Bytes, Ints
 from ..._util.validate import import_optional
-from ...core.boxes import Array, pieces
+from ...core.boxes import Array, copy_box, pieces
 from ...storage import File
 
 _HEADER = struct.Struct("<4sIII")  # versions, flags and item size; raw, block and stored size
@@ -23,6 +24,8 @@ _SMALLEST_BLOCK = 32
 _FIRST_READ = 4096
 _DECODED_AT_ONCE = 4 << 20
 _GAP = 32 << 10  # unwanted bytes that cost less than another read
+
+_kept = threading.local()
 
 
 class Frame:
@@ -56,24 +59,21 @@ class Frame:
     ) -> None:
         """Fill `out` from the strided box at `offset`. Strides must fall."""
         for part, rows, blocks in self._plan(offset, strides, dtype.itemsize, out):
-            data = self._decode(blocks)
-            inner, steps = part.shape[rows.ndim :], strides[rows.ndim :]
-            first = rows // self._block
-            rows = rows + (blocks.searchsorted(first) - first) * self._block
-            if not rows.ndim:
-                part[...] = np.ndarray(inner, dtype, data, int(rows), steps)
+            missing = max(0, (blocks[-1] + 1) * self._block - self._nbytes)
+            nbytes, frame = len(blocks) * self._block - missing, self._frame(blocks, missing)
+            is_all = part.nbytes == nbytes and part.dtype == dtype and part.flags.c_contiguous
+            if is_all:
+                decode(frame, part.reshape(-1).view(np.uint8))
                 continue
-            # In this view a row starts at every byte.
-            windows = np.ndarray((rows.max() + 1, *inner), dtype, data, 0, (1, *steps))
-            if (
-                rows.ndim == 1
-                and rows[-1] - rows[0] == (step := rows[1 % len(rows)] - rows[0]) * (len(rows) - 1)
-                and step
-                and not (np.diff(rows) != step).any()
-            ):
-                part[...] = windows[rows[0] :: step]
-            else:
-                part[...] = windows[rows]
+            data = decode(frame, _scratch("values", nbytes))
+            first = rows // self._block
+            rows = rows + (np.searchsorted(blocks, first) - first) * self._block
+            steps = set(np.diff(rows).tolist()) if rows.ndim == 1 else set()
+            if not rows.ndim or len(steps) == 1:
+                copy_box(data, rows.item(0), [*steps, *strides[rows.ndim :]], dtype, part)
+            else:  # in this view a row starts at every byte
+                shape = (rows.max() + 1, *part.shape[rows.ndim :])
+                part[...] = np.ndarray(shape, dtype, data, 0, (1, *strides[rows.ndim :]))[rows]
 
     def ranges(self, offset: int, strides: Sequence[int], itemsize: int, out: Array) -> Ints:
         """The start and size of each read that `read_box` would make."""
@@ -83,7 +83,7 @@ class Frame:
 
     def _plan(
         self, offset: int, strides: Sequence[int], itemsize: int, out: Array
-    ) -> Iterator[tuple[Array, Ints, Ints]]:
+    ) -> Iterator[tuple[Array, Ints, list[int]]]:
         """Parts of `out`, each with the offsets of its rows and the blocks that those need.
 
         A row takes in the last axes for as long as its gaps are shorter than a block.
@@ -102,9 +102,9 @@ class Frame:
                 needed.update(range(row // block, (row + reach - 1) // block + 1))
             if min(needed) == self._nbytes // block:  # a short last block does not decode alone
                 needed.add(min(needed) - 1)
-            yield part, rows, np.array(sorted(needed))
+            yield part, rows, sorted(needed)
 
-    def _runs(self, blocks: Ints) -> tuple[list[list[int]], list[int]]:
+    def _runs(self, blocks: list[int]) -> tuple[list[list[int]], list[int]]:
         """The stored ranges that hold these blocks, and each block's place in their join."""
         starts = self._starts[blocks]
         stops = self._bounds[self._bounds.searchsorted(starts, "right")]
@@ -119,15 +119,27 @@ class Frame:
             runs[-1][1], places[index] = stop, before + start - runs[-1][0]
         return runs, places
 
-    def _decode(self, blocks: Ints) -> Bytes:
+    def _frame(self, blocks: list[int], missing: int) -> Bytes:
+        """A chunk of only these blocks, of which the last is short by `missing` bytes."""
         runs, places = self._runs(blocks)
-        parts = [self._file.read(self._start + start, stop - start) for start, stop in runs]
         end = _HEADER.size + 4 * len(blocks)
-        missing = max(0, (blocks.item(-1) + 1) * self._block - self._nbytes)
+        frame = _scratch("frame", end + sum(stop - start for start, stop in runs))
         nbytes = len(blocks) * self._block - missing
-        head = _HEADER.pack(self._lead, nbytes, self._block, end + sum(map(len, parts)))
-        head += struct.pack(f"<{len(places)}I", *(end + place for place in places))
-        return decode(np.concatenate([np.frombuffer(head, np.uint8), *parts]), nbytes)
+        _HEADER.pack_into(frame.data, 0, self._lead, nbytes, self._block, len(frame))
+        struct.pack_into(f"<{len(places)}I", frame.data, _HEADER.size, *(end + at for at in places))
+        for start, stop in runs:
+            self._file.copy_to(self._start + start, frame[end : (end := end + stop - start)])
+        return frame
+
+
+def _scratch(name: str, size: int) -> Bytes:
+    """Memory that this thread uses again. Fresh pages would cost as much as quick codecs do."""
+    kept: Bytes | None = vars(_kept).get(name)
+    if kept is None or len(kept) < size:
+        kept = np.empty(size, np.uint8)
+        if size <= 2 * _DECODED_AT_ONCE:
+            setattr(_kept, name, kept)
+    return kept[:size]
 
 
 def checked_header(head: Bytes, size: int, nbytes: int | None) -> tuple[bytes, int, int]:
@@ -144,8 +156,8 @@ def checked_header(head: Bytes, size: int, nbytes: int | None) -> tuple[bytes, i
     return lead, block, stored
 
 
-def decode(frame: Bytes, most: int) -> Bytes:
-    """Decode a whole frame whose header is valid, to at most this many bytes."""
+def decode(frame: Bytes, out: Bytes) -> Bytes:
+    """Decode a whole frame whose header is valid into the start of `out`."""
     imagecodecs = import_optional("imagecodecs", "volumes", "Blosc")
-    data: Bytes = imagecodecs.blosc_decode(frame, numthreads=1, out=np.empty(most, np.uint8))
+    data: Bytes = imagecodecs.blosc_decode(frame, numthreads=1, out=out)
     return data

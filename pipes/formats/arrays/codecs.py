@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._util.arrays import Bytes
 from ..._util.validate import import_optional
-from ...core.boxes import Array, pieces
+from ...core.boxes import Array, copy_box, pieces
 from ...storage import File
 from ..compressed import ZSTD_MODULE, decompressed
 from . import blosc
@@ -81,18 +81,18 @@ def read_box(
         if size != nbytes:
             raise ValueError(f"it has {size} bytes, not {nbytes}")
         for first, reach, part in pieces(start + offset, strides, dtype.itemsize, out):
-            part[...] = np.ndarray(part.shape, dtype, file.read(first, reach), 0, strides)
+            copy_box(file.read(first, reach), 0, strides, dtype, part)
         return None
     offset, nbytes = offset + skip, nbytes + skip
     if nbytes > WHOLE_BYTES and (stream := _DecodedBytes.of(chunk, nbytes)):
         parts = pieces(offset, strides, dtype.itemsize, out, lambda n, _: n <= PIECE_BYTES)
         for first, reach, part in parts:
-            part[...] = np.ndarray(part.shape, dtype, stream.read(first, reach), 0, strides)
+            copy_box(stream.read(first, reach), 0, strides, dtype, part)
         return stream.finish()
     needed = (
         offset + dtype.itemsize + sum(s * (n - 1) for s, n in zip(strides, out.shape, strict=True))
     )
-    out[...] = np.ndarray(out.shape, dtype, _decode(chunk, nbytes, needed), offset, strides)
+    copy_box(_decode(chunk, nbytes, needed), offset, strides, dtype, out)
     return None
 
 
@@ -161,7 +161,7 @@ def _undo(codec: Codec, data: Bytes, most: int) -> Any:
         return getattr(imagecodecs, name.removeprefix("imagecodecs_") + "_decode")(data)
     if name == "blosc":
         blosc.checked_header(data, len(data), None)
-        return blosc.decode(data, most)
+        return blosc.decode(data, np.empty(most, np.uint8))
     if name == "lz4":
         return imagecodecs.lz4_decode(data, header=True, out=np.empty(most, np.uint8))
     if name == "shuffle":

@@ -64,7 +64,7 @@ class ChunkedBoxes(ArrayBoxes):
         return list(zip(rows.tolist(), corners.tolist(), strict=True))
 
     def _array(self, row: int) -> ChunkedArray:
-        if self._unpacker is None:
+        if self._unpacker is None or self._unpacker.is_thrashing:
             return self._arrays[row]
         if (array := self._unpacked.get(row)) is None:
             array = self._unpacked.setdefault(row, self._unpacker(self._arrays[row]))
@@ -95,7 +95,7 @@ class ChunkedBoxes(ArrayBoxes):
         outs: Any = list(map(shaped, shapes.tolist()))
         if self._stacked and (shapes == shapes[0]).all():
             outs = shaped([len(ids), *outs[0].shape])
-        if self._unpacker:
+        if self._unpacker and isinstance(self._array(boxes[0][0]).store, CachedStore):
             return _unpack_ahead(self._parts(boxes, outs), self._unpacker.cache.room)
         with contextlib.suppress(PipeError, ValueError):  # the read will raise them
             step = -(-len(ids) // _PROBES)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import math
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -198,8 +199,8 @@ class _Hdf5Chunks(ListedChunks):
         rows = table.reshape(*self.grid, 3)
 
         def note(chunk: Any) -> None:
-            coords = tuple(map(int.__floordiv__, chunk.chunk_offset, self._chunks))
-            if all(map(int.__lt__, coords, self.grid)):
+            coords = tuple(map(operator.floordiv, chunk.chunk_offset, self._chunks))
+            if all(map(operator.lt, coords, self.grid)):
                 rows[coords] = chunk.byte_offset, chunk.size, chunk.filter_mask
 
         with _opened(self.shard) as file:

@@ -21,6 +21,7 @@ from .array import ChunkedArray, ChunkStore, Shape, decoding, prefetch_part, rea
 from .codecs import WHOLE_BYTES, Chunk, is_seekable, unpacked
 
 _BLOSC_BLOCK = 128 << 10  # a usual size; the real one is known only from a chunk
+_LEAST_READS = 1.5  # of each chunk that is written
 _SMALLEST_TILE = 1 << 20
 
 
@@ -50,6 +51,12 @@ class Unpacker:
         """`box` is the shape of what an item reads, with None where it takes a whole axis."""
         self.cache, self._box = cache, box
         self.maps: Maps[Bytes] = Maps()
+        self.reads = self.writes = self.written_bytes = 0
+
+    @property
+    def is_thrashing(self) -> bool:
+        """Whether chunks leave the cache before they are read again, so that it only costs time."""
+        return self.written_bytes > 2 * self.cache.room and self.reads < _LEAST_READS * self.writes
 
     def __call__(self, array: ChunkedArray) -> ChunkedArray:
         if not array.store.codecs or array.chunk_bytes > self.cache.room // 4:
@@ -73,7 +80,7 @@ class CachedStore(ChunkStore):
     """Chunks that are made from those of `source`."""
 
     def __init__(self, unpacker: Unpacker, source: ChunkedArray) -> None:
-        self._cache, self._maps, self._source = unpacker.cache, unpacker.maps, source
+        self._unpacker, self._maps, self._source = unpacker, unpacker.maps, source
         self.shard, self.name = source.store.shard, source.store.name
 
     @abstractmethod
@@ -84,18 +91,22 @@ class CachedStore(ChunkStore):
         return self._maps.get((self, coords)) is not None
 
     def _entry(self, coords: Shape, make: Callable[[BinaryIO], None], wait: bool) -> Bytes:
+        unpacker = self._unpacker
+        unpacker.reads += wait
         if (data := self._maps.get((self, coords))) is not None:
             return data
         key = self.stamp(coords)
 
         def make_current(out: BinaryIO) -> None:
             make(out)
+            unpacker.writes += 1
+            unpacker.written_bytes += out.tell()
             if self.stamp(coords) != key:  # newer values must not be kept under the older key
                 raise DataError(f"{self.name} was written to while it was read. Read it again.")
 
-        entry = self._cache.get(key, make_current, wait=wait)
+        entry = unpacker.cache.get(key, make_current, wait=wait)
         data = np.frombuffer(entry.data, np.uint8)
-        return self._maps.put((self, coords), data, len(data), self._cache.room_to_map(entry))
+        return self._maps.put((self, coords), data, len(data), unpacker.cache.room_to_map(entry))
 
 
 class _Tiles(CachedStore):
@@ -115,7 +126,10 @@ class _Tiles(CachedStore):
 
     def locate(self, coords: Shape, wait: bool = True) -> Any:
         def make(out: BinaryIO) -> None:
-            (corner, shape), tile = self._box(coords), np.zeros(self._tile, self._source.dtype)
+            corner, shape = self._box(coords)
+            tile = (np.empty if tuple(shape) == self._tile else np.zeros)(
+                self._tile, self._source.dtype
+            )
             parts = list(self._source.parts(corner, tile[tuple(map(slice, shape)) or ...]))
             for part in parts if self._source.store.is_distant else ():
                 prefetch_part(part)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -148,7 +149,7 @@ def _v3(metadata: Json) -> _ZarrLayout:
         outer, chunks, steps = chunks, tuple(inner["chunk_shape"]), inner["codecs"]
         counts = tuple(n // size for n, size in zip(outer, chunks, strict=True))
         if (
-            any(map(int.__mod__, outer, chunks))
+            any(map(operator.mod, outer, chunks))
             or not 0 < min(counts, default=1) <= math.prod(counts) <= MOST_CHUNKS
         ):
             raise ValueError(f"its shards of {outer} cannot hold chunks of {chunks}")
@@ -238,7 +239,7 @@ class ZarrChunks(ChunkStore):
     def _key(self, coords: Shape) -> str:
         layout = self.layout
         if layout.sharding:
-            coords = tuple(map(int.__floordiv__, coords, layout.sharding.chunks))
+            coords = tuple(map(operator.floordiv, coords, layout.sharding.chunks))
         key = layout.separator.join([*layout.prefix, *map(str, coords)]) or "0"
         return f"{self._path}/{key}" if self._path else key
 
@@ -268,7 +269,7 @@ class ZarrChunks(ChunkStore):
         if (sharding := self.layout.sharding) is None:
             return Chunk(file, 0, file.size, self.codecs)
         index = self._index(file, coords, sharding)
-        start, size = index[tuple(map(int.__mod__, coords, sharding.chunks))].tolist()
+        start, size = index[tuple(map(operator.mod, coords, sharding.chunks))].tolist()
         if start == size == -1:
             return None
         return Chunk(file, start, size, self.codecs)

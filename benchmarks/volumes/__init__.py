@@ -1,0 +1,1 @@
+"""Patches, windows and augmentation of volumes, beside the libraries that read them."""
