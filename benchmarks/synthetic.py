@@ -78,10 +78,6 @@ class Blobs:
         return {"blob": np.random.default_rng(index).bytes(self.size), "number": index}
 
 
-def blobs(data: Path, count: int) -> Path:
-    return kept(data / f"blobs-{count}", lambda folder: sp.write_paged(Blobs(count), folder))
-
-
 def many_shards(data: Path, shards: int) -> Path:
     """About as many paged shards as asked for, of a few small samples each."""
     samples = Blobs(16 * shards, 1000)

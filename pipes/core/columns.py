@@ -27,8 +27,8 @@ from .seekable import Sources
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
 _SHARED_BYTES = 2 << 10  # how much a kept sample may hold; smaller ones are copied together
 _READ_BLOBS = 64
-_GROUP_BYTES = 4 << 20
-_ALL_GROUPS_BYTES = 8 << 20
+_GROUP_BYTES = 8 << 20
+_ALL_GROUPS_BYTES = 16 << 20
 _FEW_ROWS = 1 << 14
 
 
