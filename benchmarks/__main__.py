@@ -17,6 +17,7 @@ def parse() -> argparse.Namespace:
     parser = command.parser("benchmarks", __doc__)
     add = parser.add_argument
     add("--only", metavar="ROW,...", help=f"rows or prefixes: {' '.join(r.name for r in ROWS)}")
+    add("--peers", metavar="A,B", help="only these of the peers, such as FFCV,DALI")
     add("--rounds", type=int, metavar="N", help="default: 3, or 1 with --quick")
     add("--seconds", type=float, help="of a loader's turn; default: 2, or 0.5 if quick or tuning")
     add("--prepare", action="store_true", help="only write the datasets")
@@ -42,7 +43,7 @@ def parse() -> argparse.Namespace:
     if needs_photos and not (options.photos or options.quick):
         parser.error("give --photos DIR, or --quick")
     missing = [name for name in machine.PEERS if name not in machine.describe()["versions"]]
-    if missing and not options.quick and options.tune is None:
+    if missing and not options.quick and options.tune is None and not options.peers:
         parser.error(f"{missing} are missing: install benchmarks/requirements-peers.txt")
     return options
 
@@ -55,6 +56,8 @@ def narrowed(row: Row, options: argparse.Namespace) -> Row:
             for each in contenders
             if (options.tune in each.name if each.ours else each.limit or each.name == MAP_STYLE)
         ]
+    if options.peers:
+        contenders = [c for c in contenders if not c.needs_peers or c.name in options.peers]
     if options.quick:
         contenders = [
             replace(each, settings=each.settings[:1]) for each in contenders if not each.needs_peers

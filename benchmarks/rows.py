@@ -192,7 +192,8 @@ def _clips() -> list[Row]:
 def _cores() -> list[Row]:
     ffcv = [{"threads": 2, "parallel": True}, {"threads": 1, "parallel": False}]
     alone = _ours("ours, one thread", "paged", ranks=2)
-    ours = [_ours(PAGED, "paged"), _ours(WORKERS, "paged", workers=2)]
+    own = _ours("ours, pipe.loader(2)", "paged", workers=2, stock=False)
+    ours = [_ours(PAGED, "paged"), _ours(WORKERS, "paged", workers=2), own]
     contenders = [*ours, alone, Contender("FFCV", "ffcv.load", "beton", ffcv)]
     compared = [*_each_against_each(ours, contenders[-1:]), Comparison(PAGED, [alone.name])]
     return [

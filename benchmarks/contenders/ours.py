@@ -68,8 +68,9 @@ def load(
     decode: bool = True,
     cache: str | Path = "cache",
     ranks: int = 0,
+    stock: bool = True,
 ) -> Epochs:
-    """Through `pipe.loader()`, or with `workers` through a stock DataLoader.
+    """Through `pipe.loader()`, or with `workers` and `stock` through a stock DataLoader.
 
     With `ranks`, on the share of the cores that one of so many ranks has.
     """
@@ -81,7 +82,7 @@ def load(
     pipe = getattr(shards, f"read_{reader}")().shuffle(workload.buffer)
     if decode and (decoders := _decoders(workload, reader)):
         pipe = pipe.decode(decoders)
-    return _epochs(pipe.batch(workload.batch), workers)
+    return _epochs(pipe.batch(workload.batch), workers, stock)
 
 
 def load_robot(workload: Workload, folder: Path, *, workers: int = 0) -> Epochs:
@@ -91,11 +92,11 @@ def load_robot(workload: Workload, folder: Path, *, workers: int = 0) -> Epochs:
     return _epochs(lerobot.train(folder, workload.batch, **options), workers)
 
 
-def _epochs(pipe: sp.Pipe, workers: int) -> Epochs:
-    if workers:
+def _epochs(pipe: sp.Pipe, workers: int, stock: bool = True) -> Epochs:
+    if workers and stock:
         loader = DataLoader(pipe, batch_size=None, num_workers=workers, persistent_workers=True)
     else:
-        loader = pipe.loader()
+        loader = pipe.loader(workers)
     return lambda: loader
 
 
