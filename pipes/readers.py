@@ -647,7 +647,9 @@ class ReaderMethods(Runner):
             return type(self)(stream, calls)._following([self], False)
         if gds:
             data = on_device(data, **gds)
-        reopen = Reopener(shards, format, options, window) if fields is not None else None
+        reopen = (
+            Reopener(shards, format, options, window, fields or ()) if fields is not None else None
+        )
         source = Read(view(data, fields, index_field, window), seed, bool(gds), reopen)
         return type(self)(rebase(source, stages), calls)._following([self], False)
 

@@ -15,10 +15,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
+
 import shardpipes as sp
 
 from .. import command
-from ..isolated import first_batch_seconds, isolated, private_bytes
+from ..isolated import first_batch_seconds, isolated, over_tree, rollup
 from . import augmenting, data, reading
 from .reading import CACHED, OURS, Contenders
 
@@ -99,6 +101,17 @@ def plate(folder: Path, quick: bool) -> Table:
     return [{"Positions": positions, "First run, s": first, "Later runs, s": median(later)}]
 
 
+def anonymous_bytes(fn: Callable[[], Any]) -> int:
+    """The peak beyond the imports. Mapped pages of the cache's files belong to the page cache."""
+
+    def size(process: psutil.Process) -> int:
+        return rollup(process).get("Anonymous", 0)
+
+    seen = [imports := size(psutil.Process())]
+    isolated(fn, lambda pid: seen.extend(over_tree(pid, size)))
+    return max(seen) - imports
+
+
 def memory(folder: Path, quick: bool) -> Table:
     side = 256 if quick else 2048
     shape, lines = (60, side, side), []
@@ -106,7 +119,7 @@ def memory(folder: Path, quick: bool) -> Table:
         path, line = data.stack(folder, codec, shape, shape, 2), {"Codec": codec}
         for count, cache_bytes in [(1, 0), (16, None)]:
             patch = sp.Patch((16, 256, 256), count=count)
-            most = private_bytes(partial(reading.ours, path, 2 * count, cache_bytes, patch=patch))
+            most = anonymous_bytes(partial(reading.ours, path, 2 * count, cache_bytes, patch=patch))
             line[f"{count} of each volume, MB"] = round(most / 1e6)
         lines.append(line)
     return lines

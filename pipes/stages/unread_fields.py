@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,11 +22,15 @@ class Reopener:
     format: Format | str | None
     options: Mapping[str, Any]
     window: Window | None
+    fields: Sequence[str]
+    """Those that are read. Patches are placed in them."""
     opened: dict[Any, Dataset] = field(default_factory=dict)
 
     def __call__(self, name: Any) -> Dataset:
         if name not in self.opened:
-            fields = fields_to_open([name], self.window)
+            fields = fields_to_open([name], self.window) or []
+            if self.options.get("patch") is not None:
+                fields += fields_to_open(self.fields, None) or []
             dataset = open_any(self.shards, self.format, fields=fields, **self.options)
             assert isinstance(dataset, Dataset)
             window = self.window and replace(self.window, offsets=None, mask=None)
@@ -35,7 +39,7 @@ class Reopener:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A user's format may hold lambdas.
-        arguments = self.shards, self.format, self.options, self.window
+        arguments = self.shards, self.format, self.options, self.window, self.fields
         return _loads, (cloudpickle.dumps(arguments),)
 
 

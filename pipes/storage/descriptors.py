@@ -15,8 +15,8 @@ class Descriptor:
 
     number = -1
 
-    def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
+    def __init__(self, path: str, flags: int = 0, folder: int | None = None) -> None:
+        self.number = os.open(path, os.O_RDONLY | flags, dir_fd=folder)
 
     def __del__(self, close: object = os.close) -> None:
         if self.number >= 0:

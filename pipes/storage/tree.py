@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import errno
 import os
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -32,6 +35,17 @@ class Tree:
         self.marker, self.root = marker, marker.path.rpartition("/")[0]
         self._is_remote = is_url(marker.path)
         self._remote: Maps[list[File]] = Maps()
+        self._start = ""
+        self._folder: Descriptor | None = None
+
+    def near(self, folder: str) -> Self:
+        """The same tree, for a few opens in `folder`. A mount may look up each part of a path."""
+        tree = copy.copy(self)
+        if folder and not self._is_remote:
+            with contextlib.suppress(OSError):  # the opens will say why
+                tree._folder = Descriptor(self.path(folder), getattr(os, "O_PATH", 0))
+                tree._start = f"{folder}/"
+        return tree
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root
@@ -42,14 +56,19 @@ class Tree:
             if (found := self._remote.get(name)) is None:
                 found = self._remote.put(name, self._open_remote(name), _REMOTE_COST, None)
             return found[0] if found else None
+        path = f"{self.root}/{name}"
+        folder = self._folder.number if self._folder and name.startswith(self._start) else None
+        where = path if folder is None else name.removeprefix(self._start)
         try:
-            return _UnlistedFile(f"{self.root}/{name}")
-        except (FileNotFoundError, NotADirectoryError) as error:
-            if os.path.islink(self.path(name)):  # as in an annex whose content was not fetched
-                raise unreadable(self.path(name), error) from error
-            return None
+            try:
+                return _UnlistedFile(path, Descriptor(where, os.O_NOFOLLOW, folder))
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ENOTDIR):
+                    return None
+            # A broken link, as in an annex whose content was not fetched, is no absent file.
+            return _UnlistedFile(path, Descriptor(path))
         except OSError as error:
-            raise unreadable(self.path(name), error) from error
+            raise unreadable(path, error) from error
 
     def _open_remote(self, name: str) -> list[File]:
         url, catalog = (
@@ -92,8 +111,8 @@ class Tree:
 class _UnlistedFile(File):
     """A local file that is open only briefly, so it is neither mapped nor watched."""
 
-    def __init__(self, path: str) -> None:
-        self.path, self._descriptor = path, Descriptor(path)
+    def __init__(self, path: str, descriptor: Descriptor) -> None:
+        self.path, self._descriptor = path, descriptor
         self._status = os.fstat(self._descriptor.number)
         self.size = self._status.st_size
 

@@ -308,3 +308,21 @@ def test_chunks_are_cached_once_unless_they_do_not_stay(
     )
     assert all((item["data"] == item["id"]).all() for item in pipe)
     assert least <= len(made) <= most
+
+
+def test_a_link_is_followed_and_a_broken_one_is_no_fill(tmp_path):
+    path = stored(tmp_path / "a.zarr", np.array([[1], [2]]), chunks=(1, 1))
+    (path / "c/1/0").rename(tmp_path / "content")
+    (path / "c/1/0").symlink_to(tmp_path / "content")
+    dataset = sp.open_dataset(path)
+    assert dataset[1]["data"].tolist() == [2]
+    (tmp_path / "content").unlink()
+    with pytest.raises(sp.DataError, match="c/1/0 cannot be read"):
+        dataset[1]
+
+
+def test_patches_are_chosen_by_a_field_that_is_not_read(tmp_path):
+    group = zarr.open_group(tmp_path)
+    group["image"], group["dose"] = noise((3, 4, 4)), np.array([5, 6, 5], "f4")
+    pipe = sp.list_shards(tmp_path).read_zarr(["image"], patch=sp.Patch((2, 2), count=2))
+    assert pipe.column("dose").tolist() == [5, 5, 6, 6, 5, 5]

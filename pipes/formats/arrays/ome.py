@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count, takewhile
 from typing import Any
@@ -140,6 +140,9 @@ class Images:
             return list(takewhile(self.store.attributes, map(str, count())))  # from bioformats2raw
 
     def _layout(self, position: str) -> str:
+        return replace(self, store=self.store.near(position))._read_layout(position)
+
+    def _read_layout(self, position: str) -> str:
         with describing(self.store.path(position)):
             ome, labels = ome_of(self.store.attributes(position)), _joined(position, "labels")
             arrays = {IMAGE: self._level(position, "", ome)}
