@@ -7,7 +7,6 @@ positions are replayed to find the items of the files, and the rest of each pass
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 
 from .._util.arrays import Ints, divide, groups, place, starts_of
 from ..core.plan import Context, Plan, Rows, gather
+from ..core.readahead import ReadHints
 from ..core.shuffling import shuffle_early
 from ..errors import UsageError
 from ..stages.batch import Batch
@@ -94,7 +94,7 @@ class Corpus:
     def start_at(self, ctx: Context, index: int) -> None:
         """Let the order begin where the input's own chain has `index`."""
         if not self.input.times:
-            (position,) = endless_positions(np.array([index]), self._whole(ctx).length).tolist()
+            (position,) = endless_positions(np.array([index]), self._starts(ctx)[1]).tolist()
             self._unused = Marks(position - index).unused()
 
     def begin_epoch(self, ctx: Context, index: int) -> None:
@@ -106,12 +106,9 @@ class Corpus:
     def join_epoch(self, ctx: Context) -> int:
         """Return `goal`. An input that joins an epoch finishes its pass in it."""
         if self.goal is None:
-            (starts, length), position = self._starts(ctx), self._position(0)
-            passes = [
-                *self._open,
-                self._next + max(0, position - int(starts[-1])) // max(1, length),
-            ]
-            self.goal = passes[starts.searchsorted(position, "right") - 1] + (self.input.times or 0)
+            number, passes = _pass_at(self._position(0), *self._starts(ctx)), list(self._open)
+            current = passes[number] if number < len(passes) else self._next + number - len(passes)
+            self.goal = current + (self.input.times or 0)
         return self.goal
 
     def change(self, data: str, inventory: Inventory | None, counts: Any, anew: bool) -> None:
@@ -144,28 +141,32 @@ class Corpus:
 
     def _mark_items(self, catalog: FixedChain, inventory: Inventory) -> None:
         """Replay the used positions, and note in each pass which of its items they were."""
-        count, masks = int(inventory.starts[-1]), dict[int, Mask]()
+        masks: dict[int, Mask] = {}
 
-        def record(number: int, length: int, positions: Ints) -> None:
-            if number not in masks:
-                masks[number] = np.zeros(length, bool)
-            masks[number][positions] = True
-
-        def record_whole(positions: Ints) -> None:
-            passes, indexes = divide(positions, count)
+        def record(first: int, length: int, positions: Ints) -> None:
+            passes, indexes = divide(positions, length)
             for number, where in groups(passes):
-                record(number, count, indexes[where] if len(where) < len(passes) else indexes)
+                if first + number not in masks:
+                    masks[first + number] = np.zeros(length, bool)
+                masks[first + number][indexes[where] if len(where) < len(passes) else indexes] = (
+                    True
+                )
 
-        finished = []
-        for ctx, marks in self._used.values():
-            starts, length = self._starts(ctx)
-            whole = max(0, marks.start - int(starts[-1])) // max(1, length)
-            finished.append(int(starts[1:].searchsorted(marks.start, "right")) + whole)
-        done = min(finished, default=0)
-        for ctx, marks in self._used.values():
-            (starts, length), plan = self._starts(ctx), self._order(ctx, record, record_whole)
-            first = starts[min(done, len(starts) - 1)] + max(0, done - len(self._open)) * length
-            for positions in marks.chunks(int(first)):
+        used = [(ctx, marks, self._starts(ctx)) for ctx, marks in self._used.values()]
+        done = min((_pass_at(marks.start, *sizes) for _, marks, sizes in used), default=0)
+        chains = self._chains(record)
+        for ctx, marks, sizes in used:
+            first, current = _start_of(done, *sizes), _pass_at(marks.start, *sizes)
+            # Whole windows of a last shuffle hold the same items without it, which is much quicker.
+            if shuffle := _last_shuffle(chains[min(current, len(chains) - 1)]):
+                size = shuffle.window_size(replace(ctx, shares=self.shares or ctx.shares))
+                stop = marks.start - (marks.start - _start_of(current, *sizes)) % size
+                plan = self._order(list(map(_without_last_shuffle, chains)), ctx)
+                for positions in Marks(stop).chunks(first):
+                    plan.select(positions)
+                first = stop
+            plan = self._order(chains, ctx)
+            for positions in marks.chunks(first):
                 plan.select(positions)
         self._next += max(0, done - len(self._open))
         self._open = dict(list(self._open.items())[done:])
@@ -177,47 +178,36 @@ class Corpus:
 
     # The order.
 
-    def _order(
-        self,
-        ctx: Context,
-        record: Callable[[int, int, Ints], object] = lambda *_: None,
-        record_whole: Callable[[Ints], object] = lambda _: None,
-    ) -> Plan:
-        """The leftovers and then the whole passes. Until `finish`, they only report their items."""
-        starts, length = self._starts(ctx)
-        plans = [*self._open_plans(ctx, record), self._whole(ctx, record_whole)]
-        bounds = np.append(starts, 1 << 62)
+    def _chains(self, record: Any = None) -> list[Node]:
+        """Those of the leftovers, and then that of the whole passes.
+
+        Until `finish` they read nothing, and give `record` a pass, its length and positions.
+        """
+
+        def past(first: int, length: int, hints: ReadHints) -> Node:
+            plan = recording(
+                Plan(length, NotImplemented, hints=hints), lambda at: record(first, length, at)
+            )
+            return Planned(self.input.fixed, lambda ctx: plan)
+
+        if self._leftovers is not None or not (self.input.catalog and self._inventory):
+            fixed = [*(self._leftovers or ()), self.input.fixed]
+        else:
+            fixed = [past(number, len(each), each.hints) for number, each in self._open.items()]
+            fixed.append(past(0, int(self._inventory.starts[-1]), self._inventory.hints))
+        return [rebase(each, self.input.stages) for each in fixed]
+
+    def _order(self, chains: list[Node], ctx: Context) -> Plan:
+        """The plans of `_chains`, laid end to end."""
+        *leftovers, whole = plans = [self._ordered(chain, ctx) for chain in chains]
+        bounds = np.append(starts_of([plan.length for plan in leftovers]), 1 << 62)
+        shifts = np.append(np.zeros(len(leftovers), np.int64), self._next * whole.length)
 
         def select(positions: Ints) -> Rows:
             which, within = place(bounds, positions)
-            within[which == len(plans) - 1] += self._next * length
-            return gather(which, within, lambda number, at: plans[number].select(at))
+            return gather(which, within + shifts[which], lambda n, at: plans[n].select(at))
 
-        return replace(plans[-1], select=select) if self._open or self._next else plans[-1]
-
-    def _open_plans(self, ctx: Context, record: Any = None) -> list[Plan]:
-        def past(number: int, each: OpenPass, ctx: Context) -> Plan:
-            plan = Plan(len(each), NotImplemented, hints=each.hints(ctx))
-            return recording(plan, lambda positions: record(number, plan.length, positions))
-
-        fixed = self._leftovers
-        if fixed is None:
-            fixed = [Planned(self.input.fixed, partial(past, *x)) for x in self._open.items()]
-        return [self._ordered(rebase(each, self.input.stages), ctx) for each in fixed]
-
-    def _whole(self, ctx: Context, record: Any = None) -> Plan:
-        catalog, inventory = self.input.catalog, self._inventory
-        if self._leftovers is not None or not (catalog and inventory):
-            return self._ordered(self.input.chain, ctx)
-
-        def past(ctx: Context) -> Plan:
-            plan = catalog.fixed.plan(ctx)
-            plan = replace(
-                plan, length=int(inventory.starts[-1]), hints=inventory.hints(plan.hints)
-            )
-            return recording(plan, record)
-
-        return self._ordered(rebase(Planned(catalog.fixed, past), self.input.stages), ctx)
+        return replace(whole, select=select) if self._open or self._next else whole
 
     def _ordered(self, chain: Node, ctx: Context) -> Plan:
         ctx = replace(ctx, shares=self.shares or ctx.shares)
@@ -229,7 +219,8 @@ class Corpus:
 
     def _starts(self, ctx: Context) -> tuple[Ints, int]:
         """Where each leftover and the whole passes start, and the length of one of those."""
-        return starts_of([plan.length for plan in self._open_plans(ctx)]), self._whole(ctx).length
+        *lengths, whole = (self._ordered(chain, ctx).length for chain in self._chains())
+        return starts_of(lengths), whole
 
     def _position(self, index: int) -> int:
         return int(self._unused.at(np.array([index]))[0])
@@ -243,7 +234,7 @@ class Corpus:
 
     def plan(self, ctx: Context) -> Plan:
         """Plan the unused items, without an end. The plan has the length of the input's pass."""
-        plan, unused = self._order(ctx), self._unused
+        plan, unused = self._order(self._chains(), ctx), self._unused
         times = self.input.times
         length = plan.length * times if times else endless_length(plan.length)
         plan = replace(plan, length=length)
@@ -260,7 +251,9 @@ class Corpus:
             and self.input.times
             and not self._unused.end
         ):
-            return self._open_plans(ctx)[0]  # with its padding, which a restore can drop
+            return self._ordered(
+                self._chains()[0], ctx
+            )  # with its padding, which a restore can drop
         plan, (starts, length) = self.plan(ctx), self._starts(ctx)
         if not self.input.times:
             return plan
@@ -277,3 +270,29 @@ class Corpus:
 
 def _selected(plan: Plan, unused: Unused, indexes: Ints) -> Rows:
     return plan.select(unused.at(indexes))
+
+
+def _pass_at(position: int, starts: Ints, length: int) -> int:
+    """How many passes of an order end before or at `position`."""
+    whole = max(0, position - int(starts[-1])) // max(1, length)
+    return int(starts[1:].searchsorted(position, "right")) + whole
+
+
+def _start_of(number: int, starts: Ints, length: int) -> int:
+    return int(starts[min(number, len(starts) - 1)]) + max(0, number - len(starts) + 1) * length
+
+
+def _last_shuffle(chain: Node) -> Shuffle | None:
+    stages = linearize(chain)[1]
+    last = next((stage for stage in reversed(stages) if not stage.facts.one_to_one), None)
+    return last if isinstance(last, Shuffle) else None
+
+
+def _without_last_shuffle(chain: Node) -> Node:
+    shuffle = _last_shuffle(chain)
+    assert shuffle is not None
+    return Planned(shuffle, lambda ctx: _unmixed(shuffle.input_plan(ctx)))
+
+
+def _unmixed(plan: Plan) -> Plan:
+    return replace(plan, hints=plan.hints.scattered())

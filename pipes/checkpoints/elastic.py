@@ -24,7 +24,7 @@ from ..stages.node import Node, Stage, linearize, node, rebase
 from ..stages.split import SplitByRank, count_ranks, rank_split
 from ..stages.traits import Facts
 
-_REPLAYED = 1 << 17  # items at a time
+_REPLAYED = 1 << 16  # items at a time
 
 
 class Progress(NamedTuple):
@@ -166,8 +166,12 @@ def _rest_of(ordered: Node, progress: Progress, ctx: Context) -> Stage:
     return _RestOfPass(ordered, progress.pass_index, used)
 
 
-def replay(ordered: Node, progress: Progress, ctx: Context) -> None:
-    """Select, and do not read, all items that `progress` has used on any rank."""
+def replay(ordered: Node, progress: Progress, ctx: Context, skipped: int = 0) -> None:
+    """Select, and do not read, all items that `progress` has used on any rank.
+
+    Args:
+        skipped: Leave out this many first items of each rank of the first layout.
+    """
     assert ctx.rank is not None
     for number, (world, count) in enumerate(progress.used or [(ctx.rank[1], 0)]):
         places = [replace(ctx, rank=(rank, world)) for rank in range(world)]
@@ -180,7 +184,7 @@ def replay(ordered: Node, progress: Progress, ctx: Context) -> None:
         step = max(
             1, step // math.prod(s.size for s in linearize(ordered)[1] if isinstance(s, Batch))
         )
-        for start in range(0, count, step):
+        for start in range(0 if number else skipped, count, step):
             for plan in plans:
                 if start < (stop := min(start + step, count, plan.length)):
                     plan.select(np.arange(start, stop))

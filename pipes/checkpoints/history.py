@@ -210,12 +210,14 @@ class ReplayedRun:
         if not is_rest:
             corpus.goal = first + ((self.shape.repeat and self.shape.repeat.times) or 1)
 
+        prefix = progress.used[0][1] if progress.used and not self.shape.top else 0
+
         def plan(ctx: Context) -> Plan:
             plan = joint.plan(ctx)
-            corpus.use_below(ctx, first * plan.length)
+            corpus.use_below(ctx, first * plan.length + min(prefix, plan.length))
             return recording(plan, partial(corpus.use, ctx))
 
-        replay(self.shape.with_top(replace(joint, make=plan), is_rest), progress, ctx)
+        replay(self.shape.with_top(replace(joint, make=plan), is_rest), progress, ctx, prefix)
 
     def _alone(self, corpus: Corpus) -> Planned:
         is_endless = self.shape.repeat and not self.shape.repeat.times

@@ -126,11 +126,11 @@ class Inventory:
         """The first item of each part, and the count of all."""
         return starts_of([part.length for part in self.parts])
 
-    def hints(self, others: ReadHints) -> ReadHints:
+    @cached_property
+    def hints(self) -> ReadHints:
+        """Those of the items that decide their order."""
         starts = None if self.blocks is None else starts_of(self.blocks)
-        return replace(
-            others, block=self.block, stored_bytes=self.stored_bytes, block_starts=starts
-        )
+        return ReadHints(self.block, starts, stored_bytes=self.stored_bytes)
 
 
 class FixedChain:

@@ -223,9 +223,9 @@ class OpenPass:
             else:
                 items.left = int(np.count_nonzero(items.unseen(inventory)))
 
-    def hints(self, ctx: Context) -> ReadHints:
-        hints = self._inventory.hints(self._catalog.fixed.plan(ctx).hints)
-        return replace(hints, block_starts=None)
+    @property
+    def hints(self) -> ReadHints:
+        return replace(self._inventory.hints, block_starts=None)
 
     def items(self, pass_index: int) -> Node:
         """Return the remaining items, as a fixed chain on the current data."""
@@ -238,6 +238,7 @@ class OpenPass:
             table.append((numbers.setdefault(chain, len(numbers)), first))
             packed.append(np.packbits(mask))
         starts, bits = 8 * starts_of(list(map(len, packed[1:]))), Bits(np.concatenate(packed))
+        hints = replace(self._catalog.fixed.plan(Context()).hints, block_starts=None)
         which, offsets = np.array(table, np.int64).reshape(-1, 2).T
 
         def plan(ctx: Context) -> Plan:
@@ -248,6 +249,6 @@ class OpenPass:
                 part, within = place(starts, bits.at(positions))
                 return from_inputs(plans, which[part], bases[part] + within)
 
-            return Plan(len(bits), select, hints=self.hints(ctx))
+            return Plan(len(bits), select, hints=hints)
 
         return Planned(self._catalog.fixed, plan)

@@ -11,7 +11,7 @@ from .._util.arrays import Bytes, Ints, groups
 
 Mask = NDArray[np.bool_]
 
-_PAGE_BITS = 17
+_PAGE_BITS = 16
 _PAGE = 1 << _PAGE_BITS
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 _COUNTS = _BITS.sum(axis=1, dtype=np.uint8)

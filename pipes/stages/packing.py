@@ -25,7 +25,7 @@ from ..storage.cache import Cache, key_of
 
 _VERSION = 1  # of the cached form
 _SECTION = 1 << 17  # documents
-_SCAN = 1 << 12  # lengths read at once
+_SCAN = 1 << 14  # lengths read at once
 _RUN_ROWS = (8, 4096)  # smaller files are packed together; the bound grows with their number
 _UNCACHED = 1 << 15  # so few documents are planned by each rank, and pickled to its workers
 _FEW = 1 << 13  # pieces

@@ -75,10 +75,13 @@ class Shuffle(Stage):
         return lanes * even_window(count, most, wanted)
 
     def window_size(self, ctx: Context) -> int:
-        return self._window(self.upstream.plan(self._input_context(ctx)))
+        return self._window(self.input_plan(ctx))
+
+    def input_plan(self, ctx: Context) -> Plan:
+        return self.upstream.plan(self._input_context(ctx))
 
     def plan(self, ctx: Context) -> Plan:
-        plan = self.upstream.plan(self._input_context(ctx))
+        plan = self.input_plan(ctx)
         return shuffle_windows(plan, ctx, self._window(plan), self.key(ctx, self.seed))
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:

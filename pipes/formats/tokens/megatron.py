@@ -94,6 +94,32 @@ class Documents:
             start[where], end[where] = self._in_file(number, documents[where])
         return Spans(self._data, file, start, end - start)
 
+    def lengths_of_run(self, ids: Ints) -> Ints | None:
+        """The lengths of documents that are close together in one file, and one sequence each.
+
+        None for any others, and for a bad index.
+        """
+        first = int(ids.min())
+        number, low = (found.item() for found in place(self.starts, np.array([first])))
+        index, count = self._indexes[number], int(ids.max()) - first + 1
+        if count > 2 * len(ids) or first + count > self.starts[number + 1]:
+            return None
+        (file := self._files[number]).check()
+
+        def entries(array: int, dtype: str, count: int) -> NDArray[Any]:
+            size, start = np.dtype(dtype).itemsize, _HEADER.size + array * index.sequences
+            return file.read(start + low * size, count * size).view(dtype)
+
+        if index.documents:
+            low = int((bounds := entries(12, "<i8", count + 1))[0])
+            if not 0 <= low <= index.sequences - count or (np.diff(bounds) != 1).any():
+                return None
+        lengths = entries(0, "<i4", count).astype(np.int64)
+        offsets = entries(4, "<i8", count + (low + count < index.sequences))
+        sizes = np.diff(offsets, append=self._data.shards[number].size)[:count]
+        in_order = lengths.min() >= 0 and (sizes == lengths * index.dtype.itemsize).all()
+        return lengths.take(ids - first) if in_order else None
+
     def _in_file(self, number: int, documents: Ints) -> tuple[Ints, Ints]:
         """Where these documents of one file start and end."""
         index, data = self._indexes[number], self._data.shards[number]

@@ -109,6 +109,9 @@ def _copy(dtype: np.dtype[Any], data: Bytes) -> NDArray[Any]:
 
 class _DocumentColumn(BlobColumn):
     def lengths(self, ids: Ints) -> Ints:
+        documents = self.locate if isinstance(self.locate, megatron.Documents) else None
+        if documents and len(ids) and (lengths := documents.lengths_of_run(ids)) is not None:
+            return lengths
         return self.locate(ids).size // np.dtype(self.spec.dtype).itemsize
 
     def view(self, data: Bytes) -> Any:
