@@ -29,10 +29,9 @@ def allows_changes(chain: Node) -> bool:
 def compare_calls(saved: list[str], ours: list[str], method: str, holder: str = "it") -> None:
     for theirs, here in zip_longest(saved, ours, fillvalue="nothing"):
         if theirs != here:
-            is_selection = any(c.startswith(("select(", "where(")) for c in (theirs, here))
             raise UsageError(
                 f"the {method} is of another chain: {holder} has {theirs} where this has {here}. "
-                f"Build the same chain, {_advice(is_selection)}"
+                f"Build the same chain, {_advice(theirs, here)}"
             )
 
 
@@ -42,19 +41,29 @@ def compare_details(saved: Stages, ours: Stages, method: str) -> None:
             if here[name] != theirs[name]:
                 raise UsageError(
                     f"the {method} is of other data or other arguments: {call} differs in {name}. "
-                    f"Build the same chain, {_advice(call.startswith(('select(', 'where(')))}"
+                    f"Build the same chain, {_advice(call)}"
                 )
 
 
-def _advice(is_selection: bool) -> str:
+def _advice(*calls: str) -> str:
+    if any(call.startswith("random_split(") and "key=" not in call for call in calls):
+        return f"{WAY_OUT} A split survives a change of the data only with key=."
+    is_selection = any(call.startswith(("select(", "where(")) for call in calls)
     return "or add allow_changes() to drop samples on purpose." if is_selection else WAY_OUT
 
 
 def outline(chain: Node, shape: ChainShape) -> dict[str, Any]:
     """How many of the fingerprint's stages each input of the mix has, and which ones select."""
     counts = [[label, len(_compared(each.whole))] for label, each in shape.inputs.items()]
-    selects = [n for n, stage in enumerate(_compared(chain)) if isinstance(stage, Select)]
+    selects = [n for n, stage in enumerate(_compared(chain)) if _may_change(stage)]
     return {"inputs": counts if shape.mix else [], "selects": selects}
+
+
+def _may_change(stage: Node) -> bool:
+    """A split without a key must not: it would move samples between training and validation."""
+    if not isinstance(stage, Select):
+        return False
+    return "key=" in stage.text or not stage.text.startswith("random_split(")
 
 
 def _compared(chain: Node) -> list[Node]:

@@ -232,7 +232,7 @@ class FixedChain:
         raise UsageError(
             f"the checkpoint chose other samples of {segment.name or 'the data'}, too many to "
             "list. Keep its select(), where() and random_split() stages as they were, and drop "
-            "more with another stage after them. If files come or go, random_split() needs key=."
+            "more with another stage after them."
         )
 
     def check_follows(self, old: Inventory) -> None:

@@ -66,6 +66,9 @@ STAGES = {
     "mix first": lambda source: sp.mix([source(), other(source)], [1, 1]),
     "mix all": lambda source: sp.mix([source(7), other(source)], [1, 2], until="all"),
     "mix schedule": lambda s: sp.mix([s(4), other(s)], {0: [3, 1], 6: [1, 2]}, length=13),
+    "named mix": lambda s: sp.mix({"a": s(), "b": other(s)}, {"a": 2, "b": 1}, source_field="of"),
+    "allow_changes": lambda source: source().allow_changes(),
+    "split by key": lambda source: PLAIN.random_split([0.6, 0.4], key="x")[0].shuffle_shards(),
     "concat": lambda source: sp.concat([source(3), source(0), other(source)]),
     "zip": lambda source: sp.zip(
         [source().with_seed(1), source().map(lambda s: {"y": s["x"]}).with_seed(2)]

@@ -116,6 +116,10 @@ def test_the_parts_of_one_model_get_equal_batches(runs):
     assert all("equal batches" in message for message in runs["split among all"])
 
 
+def test_accelerate_saves_and_loads_a_registered_loader(runs):
+    assert sorted(x for rank in runs["registered"] for x in rank) == list(range(SAMPLES))
+
+
 def test_the_accelerate_example_covers_the_data_and_reshuffles(runs):
     assert_covered_and_reshuffled(runs["accelerate"])
 

@@ -10,12 +10,12 @@ from support.chains import epoch_of, flat, on_workers, run
 import shardpipes as sp
 
 
-def npy_shards(folder, counts):
+def npy_shards(folder, counts, on_error):
     start = 0
     for number, count in enumerate(counts):
         np.save(folder / f"{number}.npy", np.arange(start, start + count))
         start += count
-    return sp.list_shards(folder)
+    return sp.list_shards(folder, on_error=on_error)
 
 
 def with_noise(sample, rng):
@@ -29,7 +29,10 @@ class Case:
         rng = random.Random(seed)
         counts = [rng.choice([0, 1, 2, 7, 30, 61]) for _ in range(rng.randint(0, 5))]
         counts.insert(rng.randint(0, len(counts)), rng.choice([1, 3, 50]))
-        self.total, self.shards = sum(counts), npy_shards(folder, counts)
+        self.total, self.shards = (
+            sum(counts),
+            npy_shards(folder, counts, ("raise", "skip")[seed % 2]),
+        )
         self.world = rng.choice([1, 2, 3, 5, 8, 64])
         self.size = rng.choice([1, 2, 5, 16])
         self.remainder = rng.choice(["pad", "drop", "keep"])
@@ -37,6 +40,14 @@ class Case:
         self.split_at = rng.choice(["shards", "samples", "shuffled", "batches"])
         self.places = ["shards", "samples", "shuffled", "batches"]
         self.worker_at = rng.choice(self.places[self.places.index(self.split_at) :])
+        self.is_mixed = self.total > 30 and self.split_at != "shards" and rng.random() < 0.5
+
+    def samples(self, shards):
+        """All samples once: as they are stored, or split by a key and mixed again."""
+        if not self.is_mixed:
+            return shards.read_npy()
+        parts = shards.read_npy().random_split([0.5, 0.5], key="data")
+        return sp.mix(dict(zip("ab", parts, strict=True)), source_field="part").allow_changes()
 
     def pipe(self, rank, world=None, size=None, worker_at=None):
         def splits(pipe, place):
@@ -50,7 +61,7 @@ class Case:
             return pipe.split_by_worker() if place == (worker_at or self.worker_at) else pipe
 
         pipe = splits(self.shards.shuffle_shards(block=self.block), "shards")
-        pipe = splits(pipe.read_npy(), "samples")
+        pipe = splits(self.samples(pipe), "samples")
         pipe = splits(pipe.shuffle(self.buffer).random_map(with_noise), "shuffled")
         return splits(pipe.batch(size or self.size), "batches")
 
@@ -86,6 +97,17 @@ def test_workers_and_their_split_change_nothing(seed, tmp_path):
         assert on_workers(case.pipe(0), workers, 2) == expected
         step = len(expected) // 2
         assert on_workers(case.pipe(0, worker_at="batches"), workers, 2, step) == expected[step:]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_trace_names_the_samples_of_its_step(seed, tmp_path):
+    case = Case(seed, tmp_path)
+    pipe = case.pipe(seed % case.world)
+    for step, batch in enumerate(epoch_of(pipe, 1)[:8]):
+        trace = pipe.trace(1, step)
+        assert [each.index for each in trace] == batch["data"]
+        assert [np.load(each.path)[each.row] for each in trace] == batch["data"]
+        assert [each.source for each in trace] == batch.get("part", [None] * len(trace))
 
 
 @pytest.mark.parametrize("seed", range(30))

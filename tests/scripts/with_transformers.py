@@ -9,6 +9,7 @@ import accelerate_train
 import numpy as np
 import torch
 import transformers
+from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
 from support.frameworks import BATCH_SIZE, SAMPLES, labels_of
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
@@ -155,6 +156,15 @@ def refusal_of(run):
 
 
 def naive_uses():
+    accelerator, loaders = Accelerator(cpu=True), [SPLIT.batch(size).loader() for size in (4, 2)]
+    accelerator.register_for_checkpointing(loaders[0])
+    seen = next(iter(loaders[0]))["x"].tolist()
+    accelerator.save_state(FOLDER / "registered")
+    accelerator.wait_for_everyone()
+    (accelerator := Accelerator(cpu=True)).register_for_checkpointing(loaders[1])
+    accelerator.load_state(FOLDER / "registered")
+    yield "registered", seen + [x for batch in loaders[1] for x in batch["x"].tolist()]
+
     def prepared(pipe, dispatch, workers):
         loader = pipe.loader(workers, batch_size=5)
         options = {"put_on_device": True, "dispatch_batches": dispatch}

@@ -318,7 +318,7 @@ def test_bad_input_is_refused(tmp_path):
         (lambda: listed([3]).pack(4, mode="bfd"), "best_fit"),
         (lambda: listed([3]).pack(4, field="ids"), "'ids'"),
         (lambda: listed([3]).shuffle(2).pack(4), r"pack\(\) first"),
-        (lambda: listed([3]).map(dict).pack(4), "write_paged"),
+        (lambda: listed([3]).map(dict).pack(4), "cache"),
     ]:
         with pytest.raises(sp.UsageError, match=message):
             build()
