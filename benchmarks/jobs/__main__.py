@@ -16,7 +16,7 @@ import shardpipes as sp
 
 from .. import command, machine
 from ..workloads import photo_files
-from . import media, samples, tables, writing  # noqa: F401  (they fill JOBS)
+from . import media, others, samples, tables, writing  # noqa: F401  (they fill JOBS)
 from .job import JOBS, Contenders, Epoch, Inputs
 
 OURS = ("DataLoader", "pipe.loader()")

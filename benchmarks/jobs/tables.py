@@ -72,7 +72,7 @@ def pad(inputs: Inputs) -> Contenders:
     return Contenders(plain, shuffled(folder, "parquet").batch(BATCH, collate=sp.Pad()))
 
 
-def _listing(samples: list[dict[str, Any]]) -> dict[str, Any]:
+def listing(samples: list[dict[str, Any]]) -> dict[str, Any]:
     batch: dict[str, Any] = {name: [sample[name] for sample in samples] for name in samples[0]}
     return batch | {"label": torch.tensor(batch["label"])}
 
@@ -87,7 +87,7 @@ def nested_parquet(inputs: Inputs) -> Contenders:
         return {"messages": [[{"role": r, "content": c} for r, c in each] for each in turns]}
 
     folder = parquet(inputs, "chats", chats)
-    plain = DataLoader(hugging_face(folder, "parquet"), BATCH, shuffle=True, collate_fn=_listing)
+    plain = DataLoader(hugging_face(folder, "parquet"), BATCH, shuffle=True, collate_fn=listing)
     return Contenders(plain.__iter__, shuffled(folder, "parquet").batch(BATCH))
 
 
@@ -104,6 +104,12 @@ def json_lines_gzip(inputs: Inputs) -> Contenders:
     plain = DataLoader(hugging_face(folder, "json"), BATCH, shuffle=True)
     ours = synthetic.chain(folder, "jsonl").shuffle(1000).batch(BATCH)
     return Contenders(plain.__iter__, ours)
+
+
+@job(10_000, "`datasets`, converted beforehand")
+def json_lines_gzip_indexed(inputs: Inputs) -> Contenders:
+    ours = shuffled(jsonl(inputs, "texts.jsonl.gz"), "jsonl", index=True)
+    return Contenders(json_lines_gzip(inputs).plain, ours.batch(BATCH))
 
 
 @job(40_000, "a pyarrow loop")

@@ -149,6 +149,7 @@ def test_a_quick_run_measures_and_checks(tmp_path):
         "changes",
         "choosing",
         "derived",
+        "growth",
         "hub",
         "resume",
         "inputs",
