@@ -53,7 +53,7 @@ def test_the_golden_file_is_still_read_by_its_index(no_search):
     no_search()
     data, box = GOLDEN.read_bytes(), Box(20, 35, 25, 20)
     part, out = part_of(data, box), np.empty((25, 20, 3), np.uint8)
-    assert (part.height, part.width) == (32, 32) and part.resize_into(out)
+    assert (part.height, part.width) == (31, 25) and part.resize_into(out)
     assert psnr(out, box.of(np.asarray(opened(data)))) > 38
     assert len(index_as_documented(data)) == 12
 
@@ -97,14 +97,26 @@ def test_noise_at_the_highest_quality_fits_the_index(no_search):
     ids=range(9),
 )
 def test_an_excerpt_has_exactly_the_pixels_of_a_full_decode(data):
-    whole = simplejpeg.decode_jpeg(data, fastdct=True, fastupsample=True)
+    whole = simplejpeg.decode_jpeg(data)
     height, width, _ = whole.shape
     corners = [Box(0, 0, 1, 1), Box(height - 1, width - 1, 1, 1), Box(0, 0, height, width)]
     crop = RandomResizedCrop(224, scale=(0.001, 1))
     for box in corners + [crop.box(height, width, key) for key in range(60)]:
         out = np.empty((box.height, box.width, 3), np.uint8)
         assert part_of(data, box).resize_into(out)
-        assert np.array_equal(out, box.of(whole))
+        # The outermost pixels may lack the neighbour from which their colour is interpolated.
+        assert np.array_equal(out[1:-1, 1:-1], box.of(whole)[1:-1, 1:-1])
+        assert np.abs(out - box.of(whole).astype(int)).max() < 16
+
+
+@pytest.mark.parametrize("shape", [(384, 384), (333, 501), (600, 600), (900, 900)])
+@pytest.mark.parametrize("options", [{}, {"mode": "L"}, {"interpolation": "bicubic"}])
+def test_large_results_have_no_seams(shape, options):
+    data = saved(photo(370, 400), quality=95)
+    how = Image.Resampling[options.get("interpolation", "bilinear").upper()]
+    expected = opened(data).convert(options.get("mode", "RGB")).resize(shape[::-1], how)
+    errors = np.abs(Resize(shape, **options).decode(data) - np.atleast_3d(expected).astype(int))
+    assert errors.mean(axis=(0, 2)).max() < 1.5 > errors.mean(axis=(1, 2)).max()
 
 
 @pytest.mark.parametrize("side", range(1, 9))
@@ -121,8 +133,8 @@ def test_an_end_marker_in_the_header_is_not_taken_for_the_unused_tail():
 
 def test_little_more_than_the_box_is_decoded():
     box = Box(40, 70, 30, 50)
-    assert part_of(Jpeg()(PHOTO), box)[1:3] == (48, 64)
-    assert part_of(saved(PHOTO, restart_marker_rows=1), box)[1:3] == (48, 224)
+    assert part_of(Jpeg()(PHOTO), box)[1:3] == (40, 58)
+    assert part_of(saved(PHOTO, restart_marker_rows=1), box)[1:3] == (40, 209)
     assert part_of(saved(PHOTO), box)[1:3] == (70, 215)
     assert part_of(saved(PHOTO), Box(0, 0, 128, 128), (32, 32))[1:3] == (32, 54)
 

@@ -14,6 +14,8 @@ Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
 # OpenCV hands larger outputs to a thread pool, which only a process-wide setting turns off.
 LINEAR_PIXELS = 3 << 15
+# By the code of `cv2.flip` that takes it to the top left: whether a corner is low, and right.
+_CORNERS = {0: (True, False), 1: (False, True), -1: (True, True)}
 
 
 @functools.cache
@@ -50,11 +52,43 @@ def within(pixels: Bytes, max_side: int | None) -> Bytes:
     return antialiased(pixels, (max(1, round(height * factor)), max(1, round(width * factor))))
 
 
+def suits_quick(size: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether `quick` can resize an image of `size` to `shape` on this thread alone."""
+    if shape[0] * shape[1] < LINEAR_PIXELS:
+        return True
+    rows, columns = (_needed(size[axis], shape[axis]) * shape[axis] / size[axis] for axis in (0, 1))
+    return (rows + 1) * (columns + 1) < LINEAR_PIXELS
+
+
+def _needed(side: int, target: int) -> int:
+    """How many pixels of a side make up one half of `target`, with the filter's reach."""
+    return min(side, (target + 1) // 2 * side // target + 3)
+
+
 def quick(pixels: Bytes, out: Bytes, interpolation: Interpolation = "bilinear") -> None:
     """Resize without antialiasing, which suits pixels that are enlarged or already softened."""
-    cv2 = _opencv()
+    cv2, (height, width, _) = _opencv(), out.shape
     flag = cv2.INTER_CUBIC if interpolation == "bicubic" else cv2.INTER_LINEAR
-    cv2.resize(pixels, out.shape[1::-1], out, interpolation=flag)
+    if height * width < LINEAR_PIXELS:
+        cv2.resize(pixels, (width, height), out, 0, 0, flag)
+        return
+    # A quarter at a time. OpenCV aligns only the top left corner, so each is mirrored to there.
+    factors = width / pixels.shape[1], height / len(pixels)
+    needed = _needed(len(pixels), height), _needed(pixels.shape[1], width)
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    out[:rows, :columns] = np.atleast_3d(
+        cv2.resize(pixels[: needed[0], : needed[1]], None, None, *factors, flag)[:rows, :columns]
+    )
+    for code, corner in _CORNERS.items():
+        mirrored = cv2.flip(_corner(pixels, corner, *needed), code)
+        quarter = cv2.resize(mirrored, None, None, *factors, flag)[:rows, :columns]
+        cv2.flip(quarter, code, _corner(out, corner, rows, columns))
+
+
+def _corner(pixels: Bytes, corner: tuple[bool, bool], rows: int, columns: int) -> Bytes:
+    is_bottom, is_right = corner
+    band = pixels[-rows:] if is_bottom else pixels[:rows]
+    return band[:, -columns:] if is_right else band[:, :columns]
 
 
 def pick(pixels: NDArray[Any], rows: Ints, columns: Ints) -> NDArray[Any]:

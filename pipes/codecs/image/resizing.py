@@ -50,32 +50,34 @@ class ResizingDecoder(ImageDecoder):
 
     def prepare(self, source: Any, key: int | None = None) -> Job:
         key = key_for(self, key)
-        whole = functools.partial(self._from_whole, source, key)
         data = file_bytes(source)
         if data is None or not (layout := self._layout(data)):
-            return whole
-        turn = 1
+            return functools.partial(self._from_whole, source, key)
+        turn, size = 1, (layout.height, layout.width)
         if layout.app1 and self.exif_transpose is not False:
             turn = orientation_in(*exif_and_xmp(layout.app1))
-        size = upright_size((layout.height, layout.width), turn)
+            size = upright_size(size, turn)
         try:
             check_size(*size, self.max_pixels)
             geometry = self._geometry_of(source, size, key)
         except DataError:
-            return whole
-        box, shape = geometry.box, upright_size(geometry.shape, turn)
-        box = stored_box(box, size, turn) if turn > 1 else box
+            return functools.partial(self._from_whole, source, key)
+        box, shape, canvas, flip, _, _ = geometry
+        is_padded = shape != canvas
+        if turn > 1:
+            box, shape = stored_box(box, size, turn), upright_size(shape, turn)
         part = excerpt(data, layout, box, shape, self.interpolation)
+        full_shape = (*canvas, CHANNELS[self.mode])
 
         def partly(out: Bytes | None) -> Bytes:
-            out = output(out, (*geometry.canvas, CHANNELS[self.mode]))
-            visible = geometry.pad(out, getattr(self, "fill", 0))
+            out = output(out, full_shape)
+            visible = geometry.pad(out, getattr(self, "fill", 0)) if is_padded else out
             resized = np.empty((*shape, out.shape[2]), np.uint8) if turn > 1 else visible
             if not part.resize_into(resized):
-                return whole(out)
+                return self._from_whole(source, key, out)
             if turn > 1:
                 visible[...] = upright(resized, turn)
-            if geometry.flip:
+            if flip:
                 resize.mirror(visible)
             return out
 
@@ -114,6 +116,6 @@ class ResizingDecoder(ImageDecoder):
             not self.is_exact
             and self.mode != "keep"
             and self.interpolation == "bilinear"
-            and height * width < resize.LINEAR_PIXELS
             and max(box.height / height, box.width / width) <= UNSOFTENED_SHRINK
+            and resize.suits_quick(box[2:], geometry.shape)
         )

@@ -12,22 +12,30 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from ...._util.arrays import Bytes
+from ...._util.arrays import Bytes, Ints
 from .. import resize
 from ..geometry import Box
-from .layout import END, SIZE, Layout, interval_ends
+from .layout import END, SIZE, Layout, intervals
 
 # Blurring within 8 x 8 blocks stands in for antialiasing up to this reduction.
 _MAX_LINEAR_SHRINK = 2
+# Large results are chosen for their detail, so they take that route only where little shrinks.
+_MAX_LARGE_SHRINK = 1.35
+# Beyond this, the resize hides most of the error of libjpeg's quick inverse DCT and upsampling.
+_ROUGH_SHRINK = 1.6
 # How far, in output pixels, an edge of the box may move so that libjpeg can shrink the image.
 _MAX_SHIFT = 0.125
 _SCRATCH_BYTES = 4 << 20
 _COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 
-_RESTARTS = np.resize(np.arange(0xD0, 0xD8, dtype=np.uint8), 4096)
+_RESTARTS = np.arange(0xD0, 0xD8, dtype=np.uint8)
+_INT64 = np.dtype(np.int64)
 # The vertical and horizontal frequency of each entry of a quantisation table.
 _ZIGZAG = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[1 - sum(at) % 2]))
 _DOWN, _ACROSS = np.array(_ZIGZAG).T
+
+Covered = tuple[int, int, int, int]
+"""A `Box` as a plain tuple, which is quicker to make."""
 
 
 class _Scratch(threading.local):
@@ -51,11 +59,12 @@ class Excerpt(NamedTuple):
     columns: slice
     has_tail: bool  # data below the box that the decoder will skip
     is_softened: bool
+    is_rough: bool  # whether libjpeg may take its short cuts
     interpolation: resize.Interpolation
 
     def resize_into(self, out: Bytes) -> bool:
         """False if libjpeg complains. The caller then decodes the whole file, to find out why."""
-        jpeg, height, width, rows, columns, has_tail, is_softened, interpolation = self
+        jpeg, height, width, rows, columns, has_tail, is_softened, is_rough, interpolation = self
         channels = out.shape[2]
         size = height * width * channels
         buffer = _scratch.bytes if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
@@ -63,8 +72,8 @@ class Excerpt(NamedTuple):
             simplejpeg.decode_jpeg(
                 jpeg,
                 _COLOURS[channels],
-                fastdct=is_softened,
-                fastupsample=True,
+                fastdct=is_rough,
+                fastupsample=is_rough,
                 min_height=height,
                 min_width=width,
                 min_factor=2,  # Else a tiny image may come out at 7/8, rounded up.
@@ -91,13 +100,14 @@ def excerpt(
 ) -> Excerpt:
     """Cut out the part of a JPEG that is needed to resize `box` to `shape`."""
     down, across = box.height / shape[0], box.width / shape[1]
-    step = _step(box, down, across)
+    step = _step(box, down, across) if down >= 2 <= across else 1
     jpeg, (top, left, height, width), has_tail = _cut(data, layout, box)
     SIZE.pack_into(jpeg, layout.size_at, height, width)
 
-    soften = step == 1 and max(down, across) <= _MAX_LINEAR_SHRINK
-    soften &= shape[0] * shape[1] < resize.LINEAR_PIXELS and interpolation != "nearest"
-    if soften:
+    most = _MAX_LINEAR_SHRINK if shape[0] * shape[1] < resize.LINEAR_PIXELS else _MAX_LARGE_SHRINK
+    soften = step == 1 and down <= most >= across and interpolation != "nearest"
+    soften = soften and resize.suits_quick(box[2:], shape)
+    if soften and (down > 1 or across > 1):
         table = slice(layout.luma_table_at, layout.luma_table_at + 64)
         eighths = max(8, round(8 * down)), max(8, round(8 * across))
         jpeg[table] = _softened(data[table].tobytes(), *eighths, interpolation)
@@ -106,7 +116,8 @@ def excerpt(
     rows = slice(top // step, (top + box.height) // step)
     columns = slice(left // step, (left + box.width) // step)
     height, width = -(-height // step), -(-width // step)
-    return Excerpt(jpeg, height, width, rows, columns, has_tail, soften, interpolation)
+    is_rough = soften and (down > _ROUGH_SHRINK or across > _ROUGH_SHRINK)
+    return Excerpt(jpeg, height, width, rows, columns, has_tail, soften, is_rough, interpolation)
 
 
 def pixels_decoded(layout: Layout, box: Box) -> int:
@@ -122,7 +133,7 @@ def pixels_decoded(layout: Layout, box: Box) -> int:
 def _step(box: Box, down: float, across: float) -> int:
     """The largest of libjpeg's quick reductions that suits the box."""
     shrink = min(down, across)
-    if shrink >= 2 and min(box.height, box.width) >= 64:
+    if min(box.height, box.width) >= 64:
         edges = (box.top, box.left, box.top + box.height, box.left + box.width)
         for step in (8, 4, 2):
             shift = max(min(edge % step, -edge % step) for edge in edges)
@@ -131,37 +142,39 @@ def _step(box: Box, down: float, across: float) -> int:
     return 1
 
 
-def _cut(data: memoryview, layout: Layout, box: Box) -> tuple[bytearray, Box, bool]:
+def _cut(data: memoryview, layout: Layout, box: Box) -> tuple[bytearray, Covered, bool]:
     """Return a copy that covers `box`, the part that it covers, and whether unused data follow."""
     if layout.one_scan:
         if not layout.interval:
-            return bytearray(data), Box(0, 0, box.top + box.height, layout.width), True
-        if (ends := interval_ends(data, layout)) is not None:
-            return *_splice(data, layout, ends, box), False
-    return bytearray(data), Box(0, 0, layout.height, layout.width), False
+            return bytearray(data), (0, 0, box.top + box.height, layout.width), True
+        if found := intervals(data, layout):
+            return *_splice(data, layout, *found, box), False
+    return bytearray(data), (0, 0, layout.height, layout.width), False
 
 
 def _splice(
-    data: memoryview, layout: Layout, ends: NDArray[np.int64], box: Box
-) -> tuple[bytearray, Box]:
-    """Join the header and the restart intervals under `box`."""
-    tall, wide = layout.tile_height, layout.tile_width * layout.interval
-    across = -(-layout.width // wide)
-    top, bottom = box.top // tall, -(-(box.top + box.height) // tall)
-    left, right = box.left // wide, -(-(box.left + box.width) // wide)
+    data: memoryview, layout: Layout, sizes: Ints, ends: Ints, box: Box
+) -> tuple[bytearray, Covered]:
+    """Join the header and the restart intervals under `box`.
 
-    starts = ends[:-1].reshape(-1, across)[top:bottom, left:right]
-    stops = ends[1:].reshape(-1, across)[top:bottom, left:right]
-    rows = map(slice, starts[:, 0].tolist(), stops[:, -1].tolist())
-    jpeg = bytearray().join([data[: layout.scan_at], *map(data.__getitem__, rows)])
+    This runs for every photo with the GIL held, so it makes as few calls of numpy as it can.
+    """
+    (y, x, height, width), tall = box, layout.tile_height
+    wide = layout.tile_width * layout.interval
+    top, left, across = y // tall, x // wide, -(-layout.width // wide)
+    rows, columns = -(-(y + height) // tall) - top, -(-(x + width) // wide) - left
+    first = 8 * (top * across + left)  # in bytes, as the strides are
+    bounds = np.ndarray((rows, 2), _INT64, ends, first, (8 * across, 8 * columns)).tolist()
+    jpeg = bytearray().join([data[: layout.scan_at], *[data[start:stop] for start, stop in bounds]])
 
     # Restart markers must count from 0 to 7 and round again, and the last must end the file.
-    marks = (stops - starts).cumsum()
-    count = len(marks)
-    numbers = _RESTARTS[:count] if count <= len(_RESTARTS) else np.resize(_RESTARTS, count)
-    np.frombuffer(jpeg, np.uint8, offset=layout.scan_at - 1)[marks] = numbers
+    marks = np.ndarray((rows, columns), _INT64, sizes, first + 8, (8 * across, 8)).cumsum()
+    np.frombuffer(jpeg, np.uint8, -1, layout.scan_at - 1).put(marks, _RESTARTS)
     jpeg[-1] = END[1]
-    return jpeg, Box(top * tall, left * wide, (bottom - top) * tall, (right - left) * wide)
+    # The last tiles are converted to RGB only as far as the box and its neighbours reach.
+    top, left, full = top * tall, left * wide, columns * wide
+    width = min(full, max(x + width + 2 - left, full - layout.tile_width + 1))
+    return jpeg, (top, left, min(rows * tall, y + height + 2 - top), width)
 
 
 @functools.lru_cache(maxsize=4096)

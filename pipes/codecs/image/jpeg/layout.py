@@ -4,22 +4,26 @@ import struct
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+
+from ...._util.arrays import Ints
 
 SIZE = struct.Struct(">HH")
 START, END = memoryview(b"\xff\xd8"), memoryview(b"\xff\xd9")
 FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 _SEGMENT = struct.Struct(">BBH")
-_SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
+_FRAME = struct.Struct(">BHHBBBB")
+_ORDINARY_FRAMES, _PROGRESSIVE = (0xC0, 0xC1, 0xC2), 0xC2
 _SCAN, _QUANTISATION, _RESTART_INTERVAL, _EXIF, _INDEX = 0xDA, 0xDB, 0xDD, 0xE1, 0xE9
 _WITH_LENGTH = frozenset([*range(0xC0, 0xD0), *range(0xDA, 0xFF)])
+_PASSED = _WITH_LENGTH - {*_ORDINARY_FRAMES, _SCAN, _QUANTISATION, _RESTART_INTERVAL, _EXIF, _INDEX}
 _SAMPLINGS = (0x11, 0x12, 0x21, 0x22)  # of brightness; colour must have one block a tile
 _MAX_SEGMENTS = 1024
 
 _SIGNATURE = b"shardpipes\0\x01"  # The last byte is the version.
 _INDEX_HEAD = len(_SIGNATURE) + SIZE.size
 _INDEX_BYTES = 64_000
+_INDEX_ENTRY = np.dtype(">u2")
 
 
 @dataclass(slots=True)
@@ -53,67 +57,78 @@ def layout_of(data: memoryview) -> Layout | None:
 
 
 def _parse(data: memoryview) -> Layout | None:
-    layout, tables, parts = Layout(), {}, []
-    frame = end = 2
+    layout, end, parts = Layout(), 2, []
+    tables: dict[int, int] = {}
+    frame, size, unpack = 0, len(data), _SEGMENT.unpack_from
     for _ in range(_MAX_SEGMENTS):
-        lead, marker, length = _SEGMENT.unpack_from(data, end)
+        lead, marker, length = unpack(data, end)
         start, end = end + 4, end + 2 + length
-        if lead != 0xFF or marker not in _WITH_LENGTH or length < 2 or end > len(data):
+        if lead != 0xFF or length < 2 or end > size:
             return None
+        if marker in _PASSED:
+            continue
         if marker == _QUANTISATION:
             for at in range(start, end, 65):
                 if data[at] > 3 or at + 65 > end:  # 16-bit tables are not ordinary
                     return None
                 tables[data[at]] = at + 1
-        elif marker in _SEQUENTIAL or marker == _PROGRESSIVE:
+        elif marker == _INDEX:
+            parts.append(data[start:end])
+        elif marker in _ORDINARY_FRAMES:
             frame, layout.one_scan = start, marker != _PROGRESSIVE
         elif marker == _RESTART_INTERVAL:
             layout.interval = data[start] << 8 | data[start + 1]
-        elif marker == _INDEX:
-            parts.append(data[start:end])
-        elif marker == _EXIF:
-            layout.app1 += (data[start:end],)
         elif marker == _SCAN:
             break
+        elif marker == _EXIF:
+            layout.app1 += (data[start:end],)
+        else:
+            return None
     else:
         return None
 
-    bits, layout.height, layout.width, channels, _, sampling, table = struct.unpack_from(
-        ">BHHBBBB", data, frame
-    )
-    if frame == 2 or bits != 8 or channels not in (1, 3) or table not in tables:
+    bits, height, width, channels, _, sampling, table = _FRAME.unpack_from(data, frame)
+    if (
+        not (frame and height and width)
+        or bits != 8
+        or channels not in (1, 3)
+        or table not in tables
+    ):
         return None
     if channels == 3:
         if sampling not in _SAMPLINGS or not data[frame + 10] == data[frame + 13] == 0x11:
             return None
         layout.tile_height, layout.tile_width = 8 * (sampling & 15), 8 * (sampling >> 4)
-    layout.channels = channels
+    layout.height, layout.width, layout.channels = height, width, channels
     layout.one_scan &= length > 2 and data[start] == channels
     layout.size_at, layout.luma_table_at, layout.scan_at = frame + 1, tables[table], end
-    head = _SIGNATURE + SIZE.pack(layout.height, layout.width)
-    layout.index = b"".join([part[_INDEX_HEAD:] for part in parts if part[:_INDEX_HEAD] == head])
-    return layout if layout.height and layout.width else None
+    head = _SIGNATURE + SIZE.pack(height, width)
+    for part in map(bytes, parts):
+        layout.index += part[_INDEX_HEAD:] if part.startswith(head) else b""
+    return layout
 
 
-def interval_ends(data: memoryview, layout: Layout) -> NDArray[np.int64] | None:
-    """Find where the scan starts, then where each restart interval ends, its marker included.
+def intervals(data: memoryview, layout: Layout) -> tuple[Ints, Ints] | None:
+    """Find the size of each restart interval, its marker included, and where it ends.
 
-    None unless every row of tiles is a whole number of intervals and all of them are there.
+    Both arrays start with one more value: where the scan starts. None unless every row of tiles is
+    a whole number of intervals and all of them are there.
     """
     rows, columns = layout.tiles
     if not layout.interval or columns % layout.interval:
         return None
     count = rows * columns // layout.interval
     if len(layout.index) == 2 * count:
-        ends = np.empty(count + 1, np.int64)
-        ends[0], ends[1:] = layout.scan_at, np.frombuffer(layout.index, ">u2")
-        if np.add.accumulate(ends, out=ends)[-1] == len(data):
-            return ends
+        sizes = np.frombuffer(b"\0\0" + layout.index, _INDEX_ENTRY).astype(np.int64)
+        sizes[0] = layout.scan_at
+        if (ends := np.add.accumulate(sizes)).item(-1) == len(data):
+            return sizes, ends
     ends = _search_ends(data, layout.scan_at)
-    return ends if len(ends) == count + 1 and ends[-1] == len(data) else None
+    is_whole = len(ends) == count + 1 and ends[-1] == len(data)
+    return (np.diff(ends, prepend=0), ends) if is_whole else None
 
 
-def _search_ends(data: memoryview, scan_at: int) -> NDArray[np.int64]:
+def _search_ends(data: memoryview, scan_at: int) -> Ints:
     scan = np.frombuffer(data, np.uint8, offset=scan_at)
     marks = np.flatnonzero(scan[:-1] == 0xFF)
     return np.concatenate([[scan_at], marks[scan[marks + 1] != 0] + scan_at + 2])
@@ -128,7 +143,7 @@ def with_index(jpeg: bytes, metadata: bytes) -> bytes:
     data = memoryview(jpeg)
     layout = layout_of(data)
     assert layout is not None
-    index = np.diff(_search_ends(data, layout.scan_at)).astype(">u2").tobytes()
+    index = np.diff(_search_ends(data, layout.scan_at)).astype(_INDEX_ENTRY).tobytes()
     head = _SIGNATURE + SIZE.pack(layout.height, layout.width)
     parts = [head + index[at : at + _INDEX_BYTES] for at in range(0, len(index), _INDEX_BYTES)]
     segments = [segment(_INDEX, part) for part in parts]
