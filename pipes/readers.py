@@ -506,12 +506,12 @@ class ReaderMethods(Runner):
         index_field: str | None = None,
         window: Window | None = None,
     ) -> P:
-        """The objects of JSON Lines files. Compressed files are streamed.
+        """The objects of JSON Lines files. By default, compressed files are streamed.
 
         Args:
             fields: Give only these fields.
             index: If false, stream the files, and do not read them whole to find their lines.
-                If true, refuse files that can only be streamed.
+                If true, compressed files are unpacked into the machine's cache, and indexed too.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
 

@@ -21,7 +21,7 @@ from ..storage.joined import joined
 from .collate import BFLOAT16, as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
-from .lazy import MISSING, Lazy
+from .lazy import MISSING, Flat, Lazy
 from .seekable import Sources
 
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
@@ -151,15 +151,13 @@ class Arrays(Lazy):
         if len(bounds) == 2 or not sample_bytes or not has_tensor_type(self.dtype):
             yield from super().stacks(bounds)
             return
-        first, each = bounds[0], len(self.spans) // self.count
-        copy = self.slice(first, bounds[-1]).spans.copier(sample_bytes // each)
+        first, read = bounds[0], self.slice(bounds[0], bounds[-1]).reader()
         # Small batches are read several at a time, since a read has a cost of its own.
         batch_bytes = (bounds[1] - first) * sample_bytes
         step = max(1, min(_GROUP_BYTES, _ALL_GROUPS_BYTES // fields) // batch_bytes)
         for at in range(0, len(bounds) - 1, step):
             group = bounds[at : at + step + 1]
-            low, high = group[0] - first, group[-1] - first
-            rows = self._filled(high - low, partial(copy, low * each, high * each))
+            rows = read(group[0] - first, group[-1] - first)
             for start, stop in pairwise(group):
                 batch = rows[start - group[0] : stop - group[0]]
                 # Copy small batches, so that keeping one does not keep the whole group's memory.
@@ -175,6 +173,12 @@ class Arrays(Lazy):
     def read(self) -> NDArray[Any]:
         """All the values as one array, in native byte order."""
         return self._filled(self.count, self.spans.gather)
+
+    def reader(self) -> Callable[[int, int], NDArray[Any]]:
+        """Prepare to `read` one slice after another, each given by its start and stop."""
+        each = len(self.spans) // self.count
+        copy = self.spans.copier(math.prod(self.shape) * self.dtype.itemsize // each)
+        return lambda a, b: self._filled(b - a, partial(copy, a * each, b * each))
 
     def _filled(self, count: int, fill: Callable[[Bytes], None]) -> NDArray[Any]:
         out = pool.empty((count, *self.shape), self.dtype)
@@ -237,6 +241,10 @@ class BlobColumn(Column):
         """Parse a value for a caller that does not keep it. An override may return a view."""
         return self.parse(data) if self.parse else data
 
+    def _flat(self, spans: Spans) -> Flat | None:
+        """The values in these ranges, as `Lazy.flat` gives them."""
+        return None
+
     def take(self, ids: Ints, keys: Keys) -> Blobs:
         return Blobs(self, self.locate(ids))
 
@@ -260,6 +268,9 @@ class Blobs(Lazy):
     def borrow(self) -> Iterator[Any]:
         return self._values(self.column.view)
 
+    def flat(self) -> Flat | None:
+        return self.column._flat(self.spans)
+
     def seekable(self) -> Lazy:
         return self if self.column.parse else Sources(self.spans)
 
@@ -272,17 +283,19 @@ class Blobs(Lazy):
     def _values(self, parse: Callable[[Bytes], Any]) -> Iterator[Any]:
         for start in range(0, len(self), _READ_BLOBS):
             spans = self.spans[start : start + _READ_BLOBS]
-            present = spans.size >= 0
-            views = (spans if present.all() else spans[np.flatnonzero(present)]).views()
-            for index, there in enumerate(present.tolist()):
-                yield self._parse(parse, next(views), start + index) if there else MISSING
+            present = (spans.size >= 0).tolist()
+            views = (spans if all(present) else spans[np.flatnonzero(present)]).views()
+            for index, there in enumerate(present, start):
+                if not there:
+                    yield MISSING
+                    continue
+                view = next(views)
+                try:
+                    value = parse(view)
+                except (DataError, ValueError, RecursionError) as error:
+                    raise DataError(f"{self._place(index)}: {error}") from error
+                yield as_sample(value) if isinstance(value, np.ndarray) else value
 
-    def _parse(self, parse: Callable[[Bytes], Any], view: Bytes, index: int) -> Any:
-        try:
-            value = parse(view)
-        except (DataError, ValueError, RecursionError) as error:
-            path = self.spans.files.shards[self.spans.file[index]].path
-            raise DataError(
-                f"{path}, field {self.column.name!r} at offset {self.spans.offset[index]}: {error}"
-            ) from error
-        return as_sample(value) if isinstance(value, np.ndarray) else value
+    def _place(self, index: int) -> str:
+        path = self.spans.files.shards[self.spans.file[index]].path
+        return f"{path}, field {self.column.name!r} at offset {self.spans.offset[index]}"

@@ -60,7 +60,7 @@ class Jagged(SequenceCollate):
 def _joined(job: str, values: list[Any] | Flat, required: bool) -> tuple[Any, Any] | None:
     """All values as one tensor, and their offsets. None if they are not sequences."""
     if isinstance(values, Flat):
-        return torch.from_numpy(values.values), torch.from_numpy(values.offsets)
+        return torch.from_numpy(values.joined()), torch.from_numpy(values.offsets)
     present = [value for value in values if value is not None]
     if rows := flat_arrays(present):
         flat = torch.from_numpy(np.concatenate(rows))

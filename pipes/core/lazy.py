@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, groups, sort_order
+from .._util.arrays import Bytes, Ints, groups, sort_order
 from .._util.threads import serial_torch
 from .collate import alike, as_list, collate, empty_like_rows, to_tensor, uncollate
 from .field import FieldSpec
@@ -30,14 +30,37 @@ class _Missing:
 
 MISSING: Any = _Missing()
 """Stands for a field that a sample lacks. Its dict is then without that key."""
+READ_AHEAD_BYTES = 4 << 20
+"""Small batches of sequences are read together, up to about this size."""
 
 
 class Flat(NamedTuple):
-    """Sequences of numbers, laid end to end in an array of their own."""
+    """Sequences of numbers, without an array for each. Their memory may be read-only."""
 
-    values: NDArray[Any]
+    values: NDArray[Any] | list[memoryview]
+    """All numbers end to end or, which saves a copy of long sequences, the bytes of each."""
     offsets: Ints
     """Where each starts, and where the last one ends."""
+    dtype: np.dtype[Any]
+
+    def slice(self, start: int, stop: int) -> Flat:
+        offsets = self.offsets[start : stop + 1]
+        low, high = (start, stop) if isinstance(self.values, list) else (offsets[0], offsets[-1])
+        return Flat(self.values[low:high], offsets - offsets[0], self.dtype)
+
+    def joined(self) -> NDArray[Any]:
+        """All numbers end to end, in an array of their own."""
+        if isinstance(self.values, list):
+            return np.frombuffer(bytearray().join(self.values), self.dtype)
+        return self.values.copy()
+
+    def detached(self) -> Flat:
+        """Copy views of a file, which may change, unless they are too large to be read ahead."""
+        is_large = self.offsets[-1] * self.dtype.itemsize > 2 * READ_AHEAD_BYTES
+        return self if is_large else Flat(self.joined(), self.offsets, self.dtype)
+
+    def rows(self) -> list[NDArray[Any]]:
+        return np.split(self.joined(), self.offsets[1:-1])
 
 
 class Lazy(ABC):
@@ -224,6 +247,10 @@ class Table(ABC):
         """Like `values`, but concatenated. See `Lazy.flat`."""
         return None
 
+    def stored_bytes(self, name: str, ids: Ints, as_text: bool) -> tuple[Bytes, Ints] | None:
+        """The joined UTF-8 of a field of text, or a field of bytes, and the size of each value."""
+        return None
+
     def seekable(self) -> Table:
         """Adapt the table for a decoder that seeks. See `Lazy.seekable`."""
         return self
@@ -243,6 +270,8 @@ class Table(ABC):
 @dataclass(frozen=True)
 class TableField(Lazy):
     """A field of the samples `ids[start:stop]`. A `Record` reads those of one table together."""
+
+    complete = True
 
     table: Table
     name: str

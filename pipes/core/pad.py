@@ -14,12 +14,14 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from .._util.arrays import Ints
 from .._util.threads import serial_torch
 from .._util.validate import check_choice, check_int
 from ..errors import DataError, UsageError
 from ..memory import pool
 from .collate import alike, collate, same_metadata, wrap_like
 from .field import FieldSpec
+from .lazy import Flat
 from .sequences import Columns, SequenceCollate, check_exact, flat_arrays, is_sequence, tensors_of
 from .tokens import IGNORED, MASKS, has_packed_rows
 
@@ -71,14 +73,18 @@ class Pad(SequenceCollate):
         padded = {}
         for name in self.fields or columns:
             values = columns.get(name, [None])
-            if rows := flat_arrays(values):
+            if rows := values if isinstance(values, Flat) else flat_arrays(values):
                 padded[name] = self._pad_arrays(name, rows)
             elif self.fields or all(map(is_sequence, values)):
                 padded[name] = self._pad(name, values)
         named = self.value if isinstance(self.value, Mapping) else {}
         if unknown := [name for name in named if name not in padded]:
             raise UsageError(f"Pad has a value for {unknown[0]!r}, but pads only {list(padded)}")
-        batch = {name: collate(values) for name, values in columns.items() if name not in padded}
+        batch = {
+            name: collate(values.rows() if isinstance(values, Flat) else values)
+            for name, values in columns.items()
+            if name not in padded
+        }
         for name, pair in padded.items():
             batch[name], batch[f"{name}_length"] = pair
         return batch | self._attention_masks(batch, list(padded))
@@ -113,34 +119,42 @@ class Pad(SequenceCollate):
             if not name.endswith("input_ids") or mask in batch or has_packed_rows(batch):
                 continue
             width, lengths = batch[name].shape[self.axis or 1], batch[f"{name}_length"].numpy()
-            left = self.side == "left"
-            windows = _windows(left, 1 << width.bit_length())
-            middle = len(windows) - 1
-            masks[mask] = torch.from_numpy(
-                windows[middle - (width - lengths if left else lengths), :width]
-            )
+            masks[mask] = torch.from_numpy(self._mask(lengths, width, "int64"))
         return masks
 
     def _rounded(self, length: int) -> int:
         return -(-length // self.multiple) * self.multiple
 
-    def _pad_arrays(self, name: Any, rows: list[NDArray[Any]]) -> tuple[Any, torch.Tensor]:
+    def _mask(self, lengths: Ints, width: int, dtype: str) -> NDArray[Any]:
+        """Mark where padded rows hold values."""
+        left = self.side == "left"
+        windows = _windows(left, 1 << width.bit_length(), dtype)
+        return windows[len(windows) - 1 - (width - lengths if left else lengths), :width]
+
+    def _pad_arrays(self, name: Any, rows: list[NDArray[Any]] | Flat) -> tuple[Any, torch.Tensor]:
         """`_pad` for flat arrays of one type, without a tensor for each."""
-        fill = self._fill(name, _torch_dtype(rows[0].dtype))
-        if (dtype := _array_dtype_for(fill, rows[0].dtype)) is None:
-            return self._pad(name, rows)
-        lengths = list(map(len, rows))
-        width = self._rounded(max(lengths))
-        out = pool.empty((len(rows), width), dtype)
+        if isinstance(rows, Flat):
+            stored, lengths = rows.dtype, rows.offsets[1:] - rows.offsets[:-1]
+        else:
+            stored, lengths = rows[0].dtype, np.fromiter(map(len, rows), np.int64, len(rows))
+        fill = self._fill(name, _torch_dtype(stored))
+        if (dtype := _array_dtype_for(fill, stored)) is None:
+            return self._pad(name, rows.rows() if isinstance(rows, Flat) else rows)
+        width = self._rounded(int(lengths.max()))
+        out = pool.empty((len(lengths), width), dtype)
         out.fill(fill)
-        flat, left = out.reshape(-1), self.side == "left"
-        edges = range(left * width, (len(rows) + left) * width, width) if width else ()
-        for edge, length, row in zip(edges, lengths, rows, strict=False):
-            if left:
-                flat[edge - length : edge] = row
-            else:
-                flat[edge : edge + length] = row
-        return torch.from_numpy(out), torch.from_numpy(np.array(lengths))
+        target: Any = out.reshape(-1)
+        if isinstance(rows, Flat) and (dtype != stored or not isinstance(rows.values, list)):
+            out[self._mask(lengths, width, "bool")] = rows.joined()
+        else:
+            parts, unit = (rows.values, dtype.itemsize) if isinstance(rows, Flat) else (rows, 1)
+            target = target.view(np.uint8).data if isinstance(rows, Flat) else target
+            starts = np.arange(len(lengths)) * width + (
+                width - lengths if self.side == "left" else 0
+            )
+            for start, part in zip((starts * unit).tolist(), parts, strict=True):
+                target[start : start + len(part)] = part
+        return torch.from_numpy(out), torch.from_numpy(lengths)
 
     @serial_torch()
     def _pad(self, name: Any, values: Sequence[Any]) -> tuple[Any, torch.Tensor]:
@@ -191,10 +205,10 @@ def length_along(collate: Any, value: Any) -> int:
     return int(value.shape[-1]) if is_last else len(value)
 
 
-@functools.lru_cache(8)
-def _windows(left: bool, size: int) -> NDArray[np.int64]:
+@functools.lru_cache(16)
+def _windows(left: bool, size: int, dtype: str) -> NDArray[Any]:
     """Every row of a mask, as a window on a run of ones and one of zeros, which copies fastest."""
-    return sliding_window_view(np.repeat(np.array([not left, left], np.int64), size), size)
+    return sliding_window_view(np.repeat(np.array([not left, left], dtype), size), size)
 
 
 def _number(value: Any) -> Any:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints, Keys, place, starts_of
@@ -16,10 +15,10 @@ from .._util.randomness import derive
 from .._util.validate import check_choice, check_int
 from ..errors import DataError, UsageError
 from .collate import as_sample, to_array
-from .columns import ArrayColumn
+from .columns import ArrayColumn, Arrays
 from .dataset import Column, Dataset
 from .field import INDEX, FieldSpec
-from .lazy import MISSING, Lazy, Numbers, prefetch_all
+from .lazy import MISSING, Lazy, Numbers
 from .patched import repeated, with_origin
 
 _CHECKED_AT_ONCE = 1 << 16
@@ -215,12 +214,16 @@ class _WindowLayout:
         overhang = 0 if window.edge == "repeat" else int(self.offsets[-1]) - window.pad_after
         room = np.diff(episodes) + window.pad_before - overhang
         self.starts = starts_of(np.maximum(0, -(-room // window.stride)))
+        self._latest: tuple[Ints, Ints, Ints, Ints] | None = None
 
     def bounds(self, ids: Ints) -> tuple[Ints, Ints, Ints]:
         """Where each run starts, padding included, and its episode's first and last sample."""
-        episode, number = place(self.starts, ids)
-        first, last = self.episodes[episode], self.episodes[episode + 1] - 1
-        return first + number * self.window.stride - self.window.pad_before, first, last
+        if (latest := self._latest) is None or latest[0] is not ids:  # all fields ask in turn
+            episode, number = place(self.starts, ids)
+            first, last = self.episodes.take(episode), self.episodes[1:].take(episode) - 1
+            start = first + number * self.window.stride - self.window.pad_before
+            latest = self._latest = ids, start, first, last
+        return latest[1:]
 
     def identity(self) -> int:
         window = self.window
@@ -252,9 +255,9 @@ class _Windowed(Dataset):
         ranges, size = self.samples.cost()
         window = self.runs.window
         frames = max([window.size, *map(len, (window.offsets or {}).values())])
-        padded = window.pad_before or window.pad_after or window.offsets
         # Neighbours are mostly planned as one range.
-        return ranges * (1 + frames // (1 if padded or window.dilation > 1 else 16)), size * frames
+        apart = window.offsets or window.dilation > 1 or window.pad_before + window.pad_after > 32
+        return ranges * (1 + frames // (1 if apart else 32)), size * frames
 
 
 @dataclass(frozen=True)
@@ -267,17 +270,25 @@ class _RunColumn(Column):
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         (start, first, last), size = self.runs.bounds(ids), len(self.offsets)
 
-        def by_sample(at: Ints | slice) -> _Windows:
-            samples = (start[at, None] + self.offsets).clip(first[at, None], last[at, None])
-            values = self.column.take(samples.ravel(), np.repeat(keys[at], size))
-            return _Windows(values, size, self.spec.ragged)
+        def samples(at: Ints | slice) -> tuple[Ints, Keys]:
+            inside = _clip(start[at, None] + self.offsets, first[at, None], last[at, None])
+            return inside.ravel(), np.repeat(keys[at], size)
 
         if isinstance(self.column, ArrayColumn) and (np.diff(self.offsets) == 1).all():
-            low, high = (np.clip(start + self.offsets[end], first, last) for end in (0, -1))
+            low, high = (_clip(start + self.offsets[end], first, last) for end in (0, -1))
             if found := self.column.take_runs_where_whole(low, high, size, keys):
                 runs, broken = found
-                return _Mended(runs, broken, by_sample(broken)) if len(broken) else runs
-        return by_sample(slice(None))
+                if not len(broken):
+                    return runs
+                others = self.column.take(*samples(broken))
+                others = replace(others, count=len(broken), shape=runs.shape)
+                return _Mended(runs.spans, len(ids), runs.dtype, runs.shape, broken, others)
+        return _Windows(self.column.take(*samples(slice(None))), size, self.spec.ragged)
+
+
+def _clip(values: Ints, low: Ints, high: Ints) -> Ints:
+    """`np.clip` in place, which is several times as quick for arrays of bounds."""
+    return np.minimum(np.maximum(values, low, out=values), high, out=values)
 
 
 @dataclass(frozen=True)
@@ -311,43 +322,41 @@ class _ArrayRows(Numbers):
 
 
 @dataclass(frozen=True)
-class _Mended(Lazy):
+class _Mended(Arrays):
     """Windows that are each read as one range. Those at `broken` are then replaced by `others`."""
 
-    runs: Lazy
     broken: Ints
-    others: _Windows
-
-    def __len__(self) -> int:
-        return len(self.runs)
+    others: Arrays
 
     def slice(self, start: int, stop: int) -> _Mended:
         low, high = self.broken.searchsorted([start, stop]).tolist()
         broken, others = self.broken[low:high] - start, self.others.slice(low, high)
-        return _Mended(self.runs.slice(start, stop), broken, others)
+        return _Mended(self.spans[start:stop], stop - start, self.dtype, self.shape, broken, others)
 
-    def __iter__(self) -> Iterator[Any]:
-        broken, others = set(self.broken.tolist()), iter(self.others)
-        return (next(others) if at in broken else run for at, run in enumerate(self.runs))
+    def read(self) -> NDArray[Any]:
+        rows = super().read()
+        if len(self.broken):
+            rows[self.broken] = self.others.read()
+        return rows
 
-    def stack(self) -> Any:
-        return next(self.stacks([0, len(self)]))
+    def reader(self) -> Callable[[int, int], NDArray[Any]]:
+        if not len(self.broken):
+            return super().reader()
+        runs, others = super().reader(), self.others.reader()
 
-    def stacks(self, bounds: Sequence[int], fields: int = 1) -> Iterator[Any]:
-        cuts = self.broken.searchsorted(bounds).tolist()
-        others = self.others.stacks(list(dict.fromkeys(cuts)), 4 * fields)
-        batches = self.runs.stacks(bounds, fields)
-        for start, (low, high), batch in zip(bounds, pairwise(cuts), batches, strict=False):
+        def read(start: int, stop: int) -> NDArray[Any]:
+            rows, (low, high) = runs(start, stop), self.broken.searchsorted([start, stop]).tolist()
             if low < high:
-                _array_of(batch)[self.broken[low:high] - start] = _array_of(next(others))
-            yield batch
+                rows[self.broken[low:high] - start] = others(low, high)
+            return rows
+
+        return read
+
+    def joined(self, parts: Sequence[Arrays], order: Ints) -> Lazy | None:
+        return None
 
     def prefetch(self) -> bool:
-        return prefetch_all([self.runs, self.others] if len(self.broken) else [self.runs])
-
-
-def _array_of(batch: Any) -> Any:
-    return to_array(batch) if batch.dtype == torch.bfloat16 else batch.numpy()
+        return all([super().prefetch(), not len(self.broken) or self.others.prefetch()])
 
 
 @dataclass(frozen=True)

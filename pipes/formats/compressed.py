@@ -1,16 +1,19 @@
 """Compressed files, read in pieces so that the caller can bound what they unpack to."""
 
 import bz2
+import contextlib
 import io
 import lzma
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from isal import igzip, isal_zlib
 
 from .._util.validate import import_optional
 from ..errors import DataError
+from ..storage import Shard
 
 ENDINGS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _MAGIC = re.compile(
@@ -19,6 +22,7 @@ _MAGIC = re.compile(
 )
 ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _ZSTD_WINDOW_LOG = 31  # the most that `zstd --long` writes
+_BUFFER_BYTES = 256 << 10
 _PIECE = 64 << 10
 _ERRORS: tuple[Any, ...] = (OSError, EOFError, MemoryError, isal_zlib.error, lzma.LZMAError)
 
@@ -38,6 +42,16 @@ def decompressed(
     zstd = import_optional(ZSTD_MODULE, "mds", f"{path}, compressed with zstd,")
     options = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
     return zstd.open(stream, options=options), (*_ERRORS, zstd.ZstdError)
+
+
+@contextlib.contextmanager
+def open_inflated(shard: Shard) -> Iterator[Any]:
+    """Open a file as a buffered stream, which is decompressed if its first bytes say so."""
+    with shard.open() as stored:
+        stream: Any = stored
+        if codec := codec_of(stream.peek(6)):
+            stream = io.BufferedReader(Inflated(stored, codec, shard.path), _BUFFER_BYTES)
+        yield stream
 
 
 class Inflated(io.RawIOBase):

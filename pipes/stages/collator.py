@@ -10,15 +10,12 @@ from typing import Any
 from .._util.seeding import Seeder
 from ..core.collate import Collate, as_list, collate, columns_of, is_json_object
 from ..core.field import UNKNOWN
-from ..core.jagged import Jagged
-from ..core.lazy import MISSING, Flat, Lazy, Listed, Record
+from ..core.lazy import MISSING, READ_AHEAD_BYTES, Lazy, Listed, Record
 from ..core.pad import Pad
 from ..core.plan import Element, Rows
 from ..core.sequences import Columns, SequenceCollate
 from ..core.tokens import with_boundaries
 from .traits import Traits
-
-_GROUP_BYTES = 1 << 20
 
 Path = tuple[Any, ...]
 
@@ -31,6 +28,8 @@ class Collator:
     ) -> None:
         self._fn, self._specs, self._seeder, self._lists = fn, traits.fields, seeder, lists
         self._types: dict[Path, Any] = {}
+        self._together: dict[Any, int] = {}
+        """For each field of sequences, how many batches to read at once."""
         fixed = (spec.ragged or spec.shape is not None for spec in self._specs.values())
         self._watches = isinstance(fn, SequenceCollate) or (
             fn is None and not (traits.closed and all(fixed))
@@ -92,9 +91,20 @@ class Collator:
         spec = self._specs.get(name, UNKNOWN)
         if spec.dtype is None or spec.shape == () or spec.kind:
             return _lists(iter(values.slice(bounds[0], bounds[-1])), bounds)
-        if isinstance(self._fn, Jagged):
-            return _flats(values, bounds)
-        return _lists(values.slice(bounds[0], bounds[-1]).borrow(), bounds)
+        return self._flats(name, values, bounds)
+
+    def _flats(self, name: Any, values: Lazy, bounds: list[int]) -> Iterator[Any]:
+        """Each batch as a `Flat`. Small ones are read together, as a read has a cost."""
+        at = 0
+        while len(group := bounds[at : at + self._together.get(name, 1) + 1]) > 1:
+            if (flat := values.slice(group[0], group[-1]).flat()) is None:
+                break
+            at += len(group) - 1
+            size = flat.offsets.item(-1) * flat.dtype.itemsize + flat.offsets.nbytes
+            self._together[name] = max(1, READ_AHEAD_BYTES * (len(group) - 1) // size)
+            for start, stop in pairwise(group):
+                yield flat.slice(start - group[0], stop - group[0])
+        yield from _lists(values.slice(bounds[at], bounds[-1]).borrow(), bounds[at:])
 
     def _finish(self, batch: Any) -> Any:
         batch = self._watch(batch) if self._watches else batch
@@ -115,20 +125,6 @@ def _lists(values: Iterator[Any], bounds: list[int]) -> Iterator[list[Any] | Non
             yield column
         else:
             yield [None if v is MISSING else v for v in column] if len(kinds) > 1 else None
-
-
-def _flats(values: Lazy, bounds: list[int]) -> Iterator[Flat | list[Any] | None]:
-    """Each batch laid end to end. Small ones are read together, as a read has a cost of its own."""
-    at, step = 0, 1
-    while len(group := bounds[at : at + step + 1]) > 1:
-        at, some = at + step, values.slice(group[0], group[-1])
-        if (flat := some.flat()) is None:
-            yield from _lists(some.borrow(), group)
-            continue
-        for start, stop in pairwise(group):
-            offsets = flat.offsets[start - group[0] : stop - group[0] + 1]
-            yield Flat(flat.values[offsets[0] : offsets[-1]].copy(), offsets - offsets[0])
-        step = max(1, _GROUP_BYTES * (len(group) - 1) // (flat.values.nbytes + flat.offsets.nbytes))
 
 
 def _types_in(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -82,7 +82,11 @@ def _plain(key: Any) -> int | str | bytes | None:
 
 def _hash_column(column: Column, ids: Ints) -> NDArray[np.uint64]:
     flat = column.read_as_bytes(ids)
-    return _hashes_of_bytes(*flat) if flat else hashes_of_keys(column.read(ids))
+    return (
+        _hashes_of_bytes(np.asarray(flat.values), flat.offsets)
+        if flat
+        else hashes_of_keys(column.read(ids))
+    )
 
 
 HASHES = Measure(_hash_column)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._util.arrays import Bytes, Ints
+from .._util.arrays import Bytes, Ints, ranges
 from .._util.threads import fair_share, for_each, serial_torch
 
 Copy = Callable[[int, int, Bytes], None]
@@ -86,6 +86,20 @@ def gather_columns(bases: Ints, part: Ints, row: Ints, out: NDArray[Any]) -> Non
         if changed[column]:
             index = firsts[column].take(part) + row
         memory[shift:].take(index, out=out[column], mode="wrap")  # "raise" would copy twice
+
+
+def gather_runs(arrays: list[NDArray[Any]], part: Ints, first: Ints, offsets: Ints) -> NDArray[Any]:
+    """Lay the runs that start at `arrays[part[i]][first[i]]` end to end, at `offsets`.
+
+    The caller has checked that the arrays are aligned, of one dtype, and hold those runs.
+    """
+    dtype, bases = arrays[0].dtype, np.array([array.ctypes.data for array in arrays])
+    low = int(bases.min())
+    size = (
+        max(base + array.nbytes for base, array in zip(bases.tolist(), arrays, strict=True)) - low
+    )
+    index = ranges(((bases - low) // dtype.itemsize).take(part) + first, offsets)
+    return _memory(low, size, arrays).view(dtype).take(index)
 
 
 def _memory(address: int, size: int, owner: object) -> Bytes:

@@ -103,8 +103,7 @@ class BlockEncoder:
             values = samples.fields.get(field.name)
             if isinstance(values, TableField | Blobs) and field.name not in self.prepare.encode:
                 with suppress(DataError, FieldError):
-                    packed = pack_column(field, list(values))
-                    found[field.name] = _joined(field, packed)
+                    found[field.name] = _pack_column(field, values)
         return found
 
     def _pack(
@@ -152,6 +151,14 @@ class BlockEncoder:
             return data
 
         return pack_file if field.type == "bytes" else pack
+
+
+def _pack_column(field: Field, values: TableField | Blobs) -> PackedValues:
+    if isinstance(values, TableField) and field.type in ("str", "bytes"):
+        found = values.table.stored_bytes(values.name, values.samples, field.type == "str")
+        if found is not None:
+            return PackedValues(*found)
+    return _joined(field, pack_column(field, list(values)))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import sys
@@ -20,7 +21,7 @@ from PIL import Image
 from .._util.arrays import Ints
 from ..core.boxes import PlannedBoxes
 from ..core.collate import has_tensor_type, to_array
-from ..core.columns import Arrays
+from ..core.columns import Arrays, Blobs
 from ..core.field import UNKNOWN
 from ..core.lazy import Lazy, Numbers, Record, TableField
 from ..core.plan import Context, Plan
@@ -34,6 +35,7 @@ from .images import reduce_image
 Columns = dict[str, NDArray[Any]]
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_SMALL_SAMPLE = 16 << 10
 _HASHED_BYTES = 1 << 30  # of each array; about a tenth of a second
 
 
@@ -53,6 +55,8 @@ class IndexedSource(ABC):
     """True if samples may lack fields that are not declared optional, as those of tars do."""
     by_block = False
     """True if `read` gives only whole arrays, so that no sample needs an object."""
+    is_stored = False
+    """True if all values come straight from files, so that reading runs no code of the user's."""
 
     @abstractmethod
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any] | None]:
@@ -157,6 +161,8 @@ class ChainSource(IndexedSource):
         if self.count and isinstance(first := self.take(np.arange(1)), Record):
             self.names = list(first.fields)
             self.by_block = all(map(_is_block, first.fields.values()))
+            stored = (TableField, Blobs, Arrays, Numbers)
+            self.is_stored = all(isinstance(values, stored) for values in first.fields.values())
 
     @cached_property
     def _plan(self) -> Plan:
@@ -170,6 +176,13 @@ class ChainSource(IndexedSource):
 
     def take(self, ids: Ints) -> Lazy:
         return self._plan.select(self._epoch * self.count + ids).items
+
+    def examples(self) -> Iterator[Piece]:
+        if self.is_stored and self._plan.hints.nbytes <= _SMALL_SAMPLE:  # one read is much quicker
+            with contextlib.suppress(DataError):  # single reads name the sample
+                ids = [piece.start for piece in super().examples()]
+                return map(Piece.of, ([sample] for sample in self.samples_at(np.array(ids))), ids)
+        return super().examples()
 
     def samples_at(self, ids: Ints) -> list[Any]:
         """Compute these samples. Stored numbers keep their dtypes."""
@@ -196,7 +209,7 @@ class StreamSource:
     count = schema = None
     names: Sequence[str] = ()
     nullable: Collection[str] = ()
-    by_block = False
+    by_block = is_stored = False
 
     def __init__(
         self,

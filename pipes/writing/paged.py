@@ -260,7 +260,9 @@ def _piece_size(source: IndexedSource | StreamSource, inferred: Inferred, worker
     size = _PIECE_BYTES / sum(inferred.stored)
     fixed = all(field.type == "fixed" for field in inferred.encoder.schema.fields)
     if not (source.by_block and fixed) or inferred.encoder.prepare.encode:
-        size = min(size, _PIECE_SAMPLES, 8 * _PIECE_BYTES / inferred.memory_size)
+        is_quick = source.is_stored and not inferred.encoder.prepare.encode
+        most = 8 * _PIECE_SAMPLES if is_quick else _PIECE_SAMPLES
+        size = min(size, most, 8 * _PIECE_BYTES / inferred.memory_size)
         if workers and source.count:
             size = min(size, source.count / (8 * workers))
     group = source.group if isinstance(source, ComputedSource) else 1

@@ -112,3 +112,28 @@ def test_only_ragged_or_named_fields_are_joined(tmp_path):
         sp.Jagged("box")(samples)
     with pytest.raises(sp.DataError, match="list of numbers"):
         sp.Jagged("text")([{"text": "a"}])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("longest", [1, 5, 150])
+@pytest.mark.parametrize("form", ["paged", "parquet", "arrow"])
+def test_stored_columns_are_padded_as_their_samples_are(form, longest, side, tmp_path):
+    pa = pytest.importorskip("pyarrow")
+    rows = [np.arange(n * 7 % longest) + n for n in range(100)]
+    dtypes = {"input_ids": "i4", "labels": "u2", "weights": "f2", "left_alone": "i8"}
+    columns = {name: [row.astype(dtype) for row in rows] for name, dtype in dtypes.items()}
+    if form == "paged":
+        sp.write_paged(columns, tmp_path, types=dict.fromkeys(columns, "ragged"))
+    elif form == "parquet":
+        pytest.importorskip("pyarrow.parquet").write_table(
+            pa.table(columns), tmp_path / "a.parquet", 30
+        )
+    else:
+        with pa.ipc.new_file(tmp_path / "a.arrow", (table := pa.table(columns)).schema) as writer:
+            writer.write_table(table, 30)
+    pad = sp.Pad(["input_ids", "labels", "weights"], value=7, multiple=4, side=side)
+    pipe = sp.list_shards(tmp_path).read().shuffle(100)
+    for ours, plain in zip(
+        pipe.batch(16, collate=pad), pipe.map(dict).batch(16, collate=pad), strict=True
+    ):
+        torch.testing.assert_close(ours, plain)

@@ -113,3 +113,23 @@ def test_a_huge_file_of_episodes_opens_at_once(tmp_path):
 def test_wrong_windows_raise_when_built(shards, options, message):
     with pytest.raises(sp.UsageError, match=message):
         shards.read_paged(window=sp.Window(4, **options))
+
+
+@pytest.mark.parametrize("before", [0, 3])
+def test_few_padded_windows_among_many_that_cross_no_edge(tmp_path, before):
+    frames, starts = np.arange(3000), np.array([0, 2, 700, 1500, 1503, 2990])
+    sp.write_paged({"x": np.stack([frames, -frames], 1), "n": frames}, tmp_path, shard_bytes=20_000)
+    window = sp.Window(8, within=starts, pad_before=before, pad_after=5, mask="real")
+    pipe = sp.list_shards(tmp_path).read_paged(window=window).shuffle(3000)
+    expected = [
+        np.arange(first, first + 8).clip(start, stop - 1).tolist()
+        for start, stop in pairwise([*starts, 3000])
+        for first in range(start - before, stop - 2)
+    ]
+    pipe.set_epoch(0)
+    samples, batches = list(pipe), list(pipe.batch(50))
+    assert sorted(sample["n"].tolist() for sample in samples) == sorted(expected)
+    assert all(np.array_equal(sample["x"][:, 1], -sample["n"]) for sample in samples)
+    for name in ("x", "n", "real"):
+        joined = np.concatenate([batch[name] for batch in batches])
+        assert np.array_equal(joined, [sample[name] for sample in samples])

@@ -75,8 +75,9 @@ def test_the_laws_hold_over_several_files():
 def test_compressed_files_stream(name, pack):
     data = pack(TEXT[:100]) + pack(TEXT[100:])
     assert list(read(data, name, fields=["id"])) == [{"id": row["id"]} for row in ROWS]
-    with pytest.raises(sp.UsageError, match="can only be streamed"):
+    with pytest.raises(sp.UsageError, match="pass index=True"):
         sp.open_dataset(name)
+    assert sp.open_dataset(name, index=True)[::-1] == ROWS[::-1]
     with pytest.raises(sp.DataError, match=r"a\.jsonl is compressed"):
         read(data)
     with pytest.raises(sp.DataError, match="cut short"):

@@ -186,3 +186,19 @@ def test_nested_values_come_in_any_order(read):
     pipe = read({"chat": chats[:25]}, {"chat": chats[25:]}, index_field="at").shuffle(60)
     assert all(sample["chat"] == chats[sample["at"]] for sample in pipe)
     assert all(batch["chat"] == [chats[n] for n in batch["at"]] for batch in pipe.batch(24))
+
+
+def test_converted_text_and_bytes_keep_their_values_and_their_runs(read, tmp_path):
+    texts = ["", "é", "é", "ab", "ac", ""] * 3
+    columns = {"text": texts, "data": [text.encode() for text in texts], "episode": sorted(texts)}
+    sp.write_paged(read(columns), tmp_path / "paged")
+    assert list(sp.open_dataset(tmp_path / "paged")) == pa.table(columns).to_pylist()
+    windows = sp.open_dataset(tmp_path / "paged", window=sp.Window(3, within="episode"))
+    assert [window["episode"][0] for window in windows] == [""] * 4 + ["ab", "ac"] + ["é"] * 4
+
+
+def test_a_character_that_is_split_between_two_rows_is_not_converted(read, tmp_path):
+    cells = [b"a"] * 1000
+    cells[900:902] = b"\xc3", b"\xa9"
+    with pytest.raises(sp.DataError, match=r"sample 90[01]|UTF8"):
+        sp.write_paged(read({"text": pa.array(cells).view(pa.string())}), tmp_path / "paged")

@@ -13,13 +13,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..._util.arrays import (
+    Bytes,
     Ints,
     Keys,
     distinct,
     exact_floats,
     groups,
     place,
-    ranges,
     renumbered,
     starts_of,
 )
@@ -32,9 +32,9 @@ from ...core.seekable import ends
 from ...errors import DataError
 from ...memory import pool
 from ...storage import File
-from ...storage.gather import copier, gather_columns
+from ...storage.gather import copier, gather_columns, gather_runs
 from ...storage.source import Source
-from .groups import ERRORS, RANGE, Group, Groups, Unpacked, as_data_error, value_bytes
+from .groups import ERRORS, RANGE, Group, Groups, InMemory, Unpacked, as_data_error, value_bytes
 from .json_values import json_parser
 from .panels import PanelNumbers
 from .schema import as_arrow, as_numbers, is_bytes, is_list, offset_type, stored_numbers
@@ -60,12 +60,8 @@ class ArrowColumn(Column):
         return self.read(ids)
 
     def read_as_bytes(self, ids: Ints) -> Flat | None:
-        table = self._table
-        return (
-            table.end_to_end(ids)
-            if isinstance(table, ArrowSequences) and not self.spec.dtype
-            else None
-        )
+        found = self._table.end_to_end(ids) if isinstance(self._table, ArrowSequences) else None
+        return found and Flat(*found, found[0].dtype)
 
     def lengths(self, ids: Ints) -> Ints:
         if self.spec.shape is not None or self.spec.dtype is None:
@@ -268,25 +264,33 @@ class ArrowSequences(_Addressed):
         return chain.from_iterable(self._cut(name, ids[at : at + _STEP_ROWS]) for at in steps)
 
     def flat(self, name: str, ids: Ints) -> Flat | None:
-        return self.end_to_end(ids) if self._dtype else None
-
-    def end_to_end(self, ids: Ints) -> Flat | None:
-        if not (len(ids) and (found := self.runs(ids))):
+        if not (self._dtype and len(ids) and (found := self.runs(ids))):
             return None
-        buffers, (_, part, (first, stop)) = list(map(np.asarray, found[0])), found
-        offsets = starts_of(stop - first)
+        buffers, part, bounds = found
+        offsets = starts_of(bounds[1] - bounds[0])
+        if 0 < offsets[-1] <= _LONG_LIST * len(ids):
+            return Flat(gather_runs(buffers, part, bounds[0], offsets), offsets, self._dtype)
+        views = [buffer.view(np.uint8).data for buffer in buffers]
+        rows = _slices(views, part, bounds * np.int64(self._dtype.itemsize))
+        flat = Flat(list(rows), offsets, self._dtype)
+        return flat if isinstance(self.groups, Unpacked | InMemory) else flat.detached()
+
+    def end_to_end(self, ids: Ints) -> tuple[Bytes, Ints] | None:
+        """Join the bytes of a column of text or bytes, and give their offsets."""
+        if self._dtype or not (len(ids) and (found := self.runs(ids))):
+            return None
+        buffers, part, (first, stop) = found
         # Neighbours are cut out together.
         lasts = np.flatnonzero(np.append((first[1:] != stop[:-1]) | (part[1:] != part[:-1]), True))
-        if offsets[-1] > _LONG_LIST * len(lasts):
-            bounds = np.array([first[np.append(0, lasts[:-1] + 1)], stop[lasts]])
-            return Flat(np.concatenate(list(_slices(buffers, part[lasts], bounds))), offsets)
-        if len(buffers) == 1:
-            return Flat(buffers[0][ranges(first, offsets)], offsets)
-        values = np.empty(offsets[-1], buffers[0].dtype)
-        for number, where in groups(part):
-            within = starts_of(stop[where] - first[where])
-            values[ranges(offsets[where], within)] = buffers[number][ranges(first[where], within)]
-        return Flat(values, offsets)
+        bounds = np.array([first[np.append(0, lasts[:-1] + 1)], stop[lasts]])
+        data = bytearray().join(_slices(buffers, part[lasts], bounds))
+        return np.frombuffer(data, np.uint8), starts_of(stop - first)
+
+    def stored_bytes(self, name: str, ids: Ints, as_text: bool) -> tuple[Bytes, Ints] | None:
+        if self._bytes == as_text or not (found := self.end_to_end(ids)):
+            return None
+        data, sizes = found[0], np.diff(found[1])
+        return None if as_text and not _is_utf8(data, sizes) else (data, sizes)
 
     def _cut(self, name: str, ids: Ints) -> Iterator[Any]:
         if (found := self.runs(ids)) is None:
@@ -327,6 +331,15 @@ class ArrowSequences(_Addressed):
             addresses.append(0 if piece.null_count or data is None or address % size else address)
         group.buffers = buffers
         return np.array([addresses])
+
+
+def _is_utf8(texts: Bytes, sizes: Ints) -> bool:
+    try:
+        str(texts.data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+    firsts = texts[starts_of(sizes)[:-1][sizes > 0]]
+    return not (firsts >> 6 == 0b10).any()  # no text starts within a character
 
 
 def _slices(buffers: list[Any], part: Ints, bounds: Ints) -> Iterator[Any]:

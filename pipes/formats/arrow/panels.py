@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ from .groups import TableFiles, Unpacking
 from .schema import bits, stored_numbers
 
 _WIDEST = 64
-_STEP_ROWS = 1024  # how many are looked up at once for single samples
-_TOGETHER = 1 << 14  # small batches are gathered so many values at a time
+_TOGETHER = 1 << 16  # small batches and single samples are gathered so many values at a time
+_FEWEST_ROWS = 1024  # that are gathered at once for single samples
 _BLOCK_ROWS = 4096  # so many rows of a panel are transposed within the processor's cache
 
 
@@ -84,9 +84,9 @@ class PanelNumbers(Table):
         }
 
     def values(self, name: str, ids: Ints) -> Iterator[Any]:
-        for start in range(0, len(ids), _STEP_ROWS):
-            (batch,) = self.stack([name], ids[start : start + _STEP_ROWS])
-            yield from batch if isinstance(batch, list) else batch.tolist()
+        step = max(_FEWEST_ROWS, _TOGETHER // len(self.specs))
+        batches = (self.stack([name], ids[at : at + step])[0] for at in range(0, len(ids), step))
+        return chain.from_iterable(b if isinstance(b, list) else b.tolist() for b in batches)
 
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
         return self.groups.read_ahead(ids)
@@ -98,12 +98,15 @@ class PanelNumbers(Table):
             joined = self.stack(names, ids[some[0] : some[-1]])
             if len(some) == 2:
                 yield joined
-            elif any(isinstance(values, list) for values in joined):
-                yield from super().stacks(names, ids, some)
+            elif sum(isinstance(values, list) for values in joined) > len(self._listed & {*names}):
+                yield from super().stacks(
+                    names, ids, some
+                )  # there are nulls that no footer told of
             else:
-                arrays = [values.numpy() for values in joined]
-                for start, stop in pairwise(some):
-                    yield [to_tensor(a[start - some[0] : stop - some[0]].copy()) for a in arrays]
+                columns = [values if type(values) is list else values.numpy() for values in joined]
+                for start, stop in pairwise(bound - some[0] for bound in some):
+                    parts = (values[start:stop] for values in columns)
+                    yield [p if isinstance(p, list) else to_tensor(p.copy()) for p in parts]
 
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
         """A tensor for each field, or a list if the column has a null anywhere."""

@@ -1,9 +1,11 @@
 """The index of one JSON Lines file. docs/formats.md gives its layout."""
 
 import json
+import shutil
 import struct
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -14,7 +16,8 @@ from ..._util.arrays import Ints
 from ...errors import DataError
 from ...storage import File, Shard
 from ...storage.derived import derived_file
-from ...storage.shard import open_file
+from ...storage.shard import name_of, open_file
+from ..compressed import ENDINGS, open_inflated
 from .lines import lines, parse
 
 VERSION = 1
@@ -39,6 +42,25 @@ class Summary:
     checksum: int
 
 
+def is_compressed(shard: Shard) -> bool:
+    return name_of(shard).lower().endswith(ENDINGS)
+
+
+def open_lines(shard: Shard) -> File:
+    """Open the file, or a copy in the machine's cache that is not compressed."""
+
+    def write(out: BinaryIO) -> None:
+        with open_inflated(shard) as stream:
+            shutil.copyfileobj(stream, out)
+        out.write(b"\n")  # the cache holds no empty entry
+
+    return derived_file(shard, "inflated 1", write) if is_compressed(shard) else open_file(shard)
+
+
+def _stream(shard: Shard) -> AbstractContextManager[BinaryIO]:
+    return open_inflated(shard) if is_compressed(shard) else shard.open()
+
+
 def open_index(shard: Shard) -> File:
     """The index, which one process of the machine makes for each version of the file."""
     return derived_file(shard, f"jsonl index {VERSION}", lambda out: write_index(shard, out))
@@ -47,9 +69,9 @@ def open_index(shard: Shard) -> File:
 def write_index(shard: Shard, out: BinaryIO) -> None:
     kinds: Counter[tuple[str, str]] = Counter()
     rows, bad, content = 0, 0, xxhash.xxh3_64()
-    file = open_file(shard)
+    file = open_lines(shard)
     out.write(HEAD)
-    with shard.open() as stream:
+    with _stream(shard) as stream:
         for offset, number, line in lines(stream, shard.path):
             out.write(_PACK(offset, number, len(line)))
             content.update(line)
@@ -80,7 +102,7 @@ def bad_rows_of(shard: Shard) -> Ints:
     """Find the rows that hold no JSON object, once for each machine."""
 
     def write(out: BinaryIO) -> None:
-        with shard.open() as stream:
+        with _stream(shard) as stream:
             for row, (_, _, line) in enumerate(lines(stream, shard.path)):
                 try:
                     parse(line)

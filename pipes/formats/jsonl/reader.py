@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,14 +24,23 @@ from ...core.lazy import MISSING, Lazy
 from ...core.tables import read_rows
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
-from ...storage.shard import is_command, is_local, name_of
-from ..compressed import ENDINGS, Inflated, codec_of
-from .index import HEAD, ROW, Summary, bad_rows_of, dtype_of, open_index, summary_of
+from ...storage.shard import is_command, is_local
+from ..compressed import open_inflated
+from .index import (
+    HEAD,
+    ROW,
+    Summary,
+    bad_rows_of,
+    dtype_of,
+    is_compressed,
+    open_index,
+    open_lines,
+    summary_of,
+)
 from .lines import bad_line, lines, parse
 
 _PARSED = 64  # lines that are read at once when samples are taken one by one
 _REMOTE_SCANS = 16
-_BUFFER_BYTES = 256 << 10
 
 
 def open_jsonl(
@@ -43,11 +51,12 @@ def open_jsonl(
 ) -> Dataset | Streamed:
     """The lines of these files as samples. Without `index`, they are streamed."""
     check_choice("index", index, "auto", True, False)
-    packed = (s for s in shards if is_command(s) or name_of(s).lower().endswith(ENDINGS))
-    if (first := next(packed, None)) or not index:
-        why = (
-            f"{first.path} can only be streamed. Unpack it." if first else "Leave out index=False."
-        )
+    why = "" if index else "Leave out index=False."
+    if index == "auto" and (first := next(filter(is_compressed, shards), None)):
+        why = f"{first.path} is compressed. Unpack it, or pass index=True to have that done."
+    if first := next(filter(is_command, shards), None):
+        why = f"{first.path} can only be streamed. Save its output to a file."
+    if why:
         if index is True:
             raise UsageError(f"index=True is impossible: {why}")
         return Streamed(shards, partial(_stream, fields=fields), why, _object_fields(shards[0]))
@@ -132,7 +141,7 @@ class _LineReader:
     """Reads lines through the indexes, and parses each once for all fields."""
 
     def __init__(self, shards: Sequence[Shard], starts: Ints, names: list[str]) -> None:
-        self._files, self._indexes = Files(shards), Files(shards, open_index)
+        self._files, self._indexes = Files(shards, open_lines), Files(shards, open_index)
         self._starts, self._names = starts, names
         self._taken: _Lines | None = None
         self._latest: tuple[bytes, list[Any], dict[str, bool]] = b"", [], {}
@@ -209,10 +218,7 @@ class _JsonValues(Lazy):
 
 def _stream(shard: Shard, fields: Sequence[str] | None) -> Iterator[dict[Any, Any]]:
     unseen, row = set(fields or ()), None
-    with shard.open() as stored:
-        stream: Any = stored
-        if codec := codec_of(stream.peek(6)):
-            stream = io.BufferedReader(Inflated(stored, codec, shard.path), _BUFFER_BYTES)
+    with open_inflated(shard) as stream:
         for _, number, line in lines(stream, shard.path):
             try:
                 row = parse(line)

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -134,12 +133,15 @@ class _FieldBuilder:
     def _run_starts(self, values: PackedValues) -> Ints:
         if values.sizes is None:
             items = values.data.view(f"u{self.field.row_bytes}")
+            first, last, differs = items.item(0), items.item(-1), items[1:] != items[:-1]
         else:
-            data, bounds = values.data.tobytes(), starts_of(np.maximum(values.sizes, 0)).tolist()
-            items = np.array([data[start:stop] for start, stop in pairwise(bounds)], object)
-            items[values.sizes < 0] = None
-        starts = np.concatenate([[items.item(0) != self._last], items[1:] != items[:-1]])
-        self._last = items.item(-1)
+            sizes, data = values.sizes, values.data.tobytes()
+            at, differs = starts_of(np.maximum(sizes, 0)).tolist(), sizes[1:] != sizes[:-1]
+            alike = np.flatnonzero(~differs).tolist()  # only values of one size can be equal
+            differs[alike] = [data[at[n] : at[n + 1]] != data[at[n + 1] : at[n + 2]] for n in alike]
+            first = None if sizes[0] < 0 else data[: at[1]]
+            last = None if sizes[-1] < 0 else data[at[-2] :]
+        starts, self._last = np.append(first != self._last, differs), last
         return np.flatnonzero(starts)
 
 

@@ -126,7 +126,7 @@ class _VariableSizeColumn(BlobColumn):
         if (spans := self.locate(ids)).size.min(initial=0) < 0:
             return None
         data = np.concatenate([np.empty(0, np.uint8), *spans.coalesced().views()])
-        return Flat(data, starts_of(spans.size))
+        return Flat(data, starts_of(spans.size), data.dtype)
 
 
 class _ColumnWithRuns(Column):
@@ -208,6 +208,17 @@ class _RaggedColumn(_VariableSizeColumn):
         count, rest = divmod(len(data) - 16, dtype.itemsize)
         flat = not rest and count >= 0 and struct.unpack_from("<qq", data.data) == (1, count)
         return data[16:].view(dtype) if flat and dtype.kind in "iuf" else self.parse(data)
+
+    def _flat(self, spans: Spans) -> Flat | None:
+        dtype: Any = self.spec.dtype
+        counts, rest = np.divmod(spans.size - 16, dtype.itemsize)
+        if dtype.kind not in "iuf" or not len(spans) or rest.any() or counts.min() < 0:
+            return None
+        stored = [view.data for view in spans.views()]
+        shapes = np.frombuffer(b"".join([data[:16] for data in stored]), "<i8")
+        if (shapes[::2] != 1).any() or (shapes[1::2] != counts).any():
+            return None
+        return Flat([data[16:] for data in stored], starts_of(counts), dtype).detached()
 
     def lengths(self, ids: Ints) -> Ints:
         if not self.parse.examined:

@@ -5,16 +5,14 @@ import contextlib
 import io
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from ..._util.wording import option
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from ...storage.shard import is_command, name_of
-from ..compressed import ENDINGS, Inflated, codec_of
+from ..compressed import ENDINGS, open_inflated
 from ..not_data import NOTES
-
-_BUFFER_BYTES = 256 << 10
 
 
 def named(shard: Shard, endings: Sequence[str]) -> bool:
@@ -40,10 +38,7 @@ def encoding_of(head: bytes, given: str | None) -> str:
 
 @contextlib.contextmanager
 def open_text(shard: Shard, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
-    with shard.open() as stored:
-        stream: Any = stored
-        if codec := codec_of(stream.peek(6)):
-            stream = io.BufferedReader(Inflated(stored, codec, shard.path), _BUFFER_BYTES)
+    with open_inflated(shard) as stream:
         try:
             yield io.TextIOWrapper(stream, encoding_of(stream.peek(4), encoding), newline=newline)
         except UnicodeError as error:
