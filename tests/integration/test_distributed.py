@@ -129,5 +129,6 @@ def test_the_script_scores_alike_alone_and_on_two_ranks(killed, folder):
     script = runpy.run_path(str(EXAMPLES / "train.py"))
     model = script["make_model"](3)
     model.load_state_dict(torch.load(folder / "unbroken.pt")["model"])
-    right, seen = script["validate"](model, imagenet.val(folder / "val", 4, size=32), "cpu")
+    loader = imagenet.val(folder / "val", 4, size=32).loader(then=imagenet.batch_operations())
+    right, seen = script["validate"](model, loader, "cpu")
     assert seen == 17 and f"epoch 2: {right} of 17 right" in killed
