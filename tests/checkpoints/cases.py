@@ -1,6 +1,6 @@
 """The chains of the golden checkpoints, and the identities of their samples.
 
-`record.py` ran these with the release that wrote version 2. A checkpoint holds the text of its
+`record.py` ran these with the releases that wrote versions 2 and 3. A checkpoint holds the text of its
 chain and the names of its functions, so add cases, and change none.
 """
 
@@ -404,3 +404,63 @@ RECIPES = {
 }
 for (name, (build, field)), worlds in product(RECIPES.items(), [(1,), (2,), (2, 3)]):
     CASES[f"recipe {name}: ranks {worlds}"] = Case(build, worlds, field)
+
+VERSION_2 = list(CASES)
+
+
+def _job():
+    """Each job of the following cases has another number of ranks, and so other data."""
+    return int(os.environ["WORLD_SIZE"])
+
+
+def _files(folder, ending):
+    return [f"{folder}/{n}.{ending}" for n in {2: (0, 1, 2), 3: (0, 2, 3), 1: (2, 3)}[_job()]]
+
+
+def _changing_rows():
+    rows = sp.list_shards(_files("parquet", "parquet")).shuffle_shards().read_parquet(["id"])
+    return rows.select(np.arange(len(rows)) % 500 != 7) if _job() == 3 else rows
+
+
+def _changing_documents(mode):
+    documents = sp.list_shards("megatron.bin").shuffle_shards().read_tokens()
+    kept = np.arange(len(documents)) % 100 >= {2: 0, 3: 1, 1: 3}[_job()]
+    return documents.select(kept).pack(128, mode=mode, shift=True)
+
+
+def _named(weighted, **options):
+    inputs = {"a": numbers().shuffle(50), "b": numbers(300, 5000), "rows": _changing_rows()}
+    weights = {2: {"a": 2, "rows": 5}, 3: {"b": 1, "rows": 3}, 1: {"a": 1, "b": 1, "rows": 9}}[
+        _job()
+    ]
+    return sp.mix(
+        {name: inputs[name] for name in weights}, weights if weighted else None, **options
+    )
+
+
+CHANGING = {
+    "files": lambda: split(_changing_rows()).shuffle(300).batch(50),
+    "files, repeated": lambda: split(_changing_rows().repeat(2)).batch(50),
+    "files, limited": lambda: split(_changing_rows()).batch(50).limit_epoch(9),
+    "pack, best_fit": lambda: split(_changing_documents("best_fit")).shuffle(30).batch(4),
+    "pack, concat": lambda: split(_changing_documents("concat")).batch(4),
+    "named mix": lambda: split(_named(False, source_field="of")).shuffle(30).batch(50),
+    "named mix, weighted": lambda: split(_named(True)).batch(50),
+    "named mix, until all": lambda: split(_named(True, until="all")).batch(50),
+    "named mix, length": lambda: split(_named(True, length=3000)).batch(50),
+    "split by key": lambda: split(
+        sp.list_shards(_files("parquet", "parquet"), on_error="skip")
+        .read_parquet(["id"])
+        .random_split([0.7, 0.3], key="id")[0]
+        .shuffle_shards()
+    ).batch(50),
+}
+
+
+def _allowing(build):
+    return build().allow_changes()
+
+
+for (name, build), worlds in product(CHANGING.items(), [(2,), (2, 3), (2, 3, 1)]):
+    field = "input_ids" if "pack" in name else "id"
+    CASES[f"changing {name}: ranks {worlds}"] = Case(partial(_allowing, build), worlds, field)

@@ -1,6 +1,6 @@
 """Record golden checkpoints and their datasets with the installed version of shardpipes.
 
-    python -m checkpoints.record tests/golden/checkpoints-v2
+    python -m checkpoints.record tests/golden/checkpoints-v3
 
 Run it with a release, from a path that has `tests`. It keeps the datasets and cases that are there.
 """
@@ -170,7 +170,8 @@ def _write_media():
 
 
 def main(stem):
-    archive, golden = Path(f"{stem}-data.tar.xz").absolute(), Path(f"{stem}.json").absolute()
+    golden = Path(f"{stem}.json").absolute()
+    archive = golden.with_name("checkpoints-v2-data.tar.xz")  # all versions share the datasets
     recorded = json.loads(golden.read_text()) if golden.exists() else {}
     os.environ["SHARDPIPES_CACHE_DIR"] = tempfile.mkdtemp()
     if not archive.exists():

@@ -2,14 +2,15 @@
 
 import json
 import tarfile
+from itertools import product
 from pathlib import Path
 
 import pytest
-from checkpoints.cases import CASES
+from checkpoints.cases import CASES, VERSION_2
 from checkpoints.record import rest_of_epoch
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-RECORDED = json.loads((GOLDEN / "checkpoints-v2.json").read_text())
+RECORDED = {n: json.loads((GOLDEN / f"checkpoints-v{n}.json").read_text()) for n in (2, 3)}
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +22,9 @@ def datasets(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error:the (checkpoint|state_dict)")
-@pytest.mark.parametrize("name", CASES)
-def test_the_rest_of_the_epoch_follows(name, datasets, monkeypatch):
+@pytest.mark.parametrize(("version", "name"), [*product([2], VERSION_2), *product([3], CASES)])
+def test_the_rest_of_the_epoch_follows(version, name, datasets, monkeypatch):
     monkeypatch.chdir(datasets / "data")
     monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(datasets / "cache"))
-    for saved in RECORDED[name]:
+    for saved in RECORDED[version][name]:
         assert rest_of_epoch(CASES[name], saved["state"]) == saved["rest"]
