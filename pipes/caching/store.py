@@ -22,6 +22,7 @@ from ..formats.paged.pages import PagedFiles, new_salt
 from ..formats.paged.reader import assemble
 from ..stages.node import Node
 from ..stages.placement import length_of
+from ..storage import Spans
 from ..storage.cache import key_of
 from ..storage.cache.locks import locked
 from ..storage.folder import LocalFolder
@@ -34,6 +35,7 @@ from .journal import SUFFIX, Journal, block_of
 
 _PREFIX, _DESCRIPTION, _KEY = ".cache-", "description.json", "key"
 _PIECE_BYTES, _PIECE_SAMPLES = 2 << 20, 1024
+_VERIFIED_BYTES = 4 << 30
 _MOST_LEFT = 4096  # samples that are computed unasked, to finish what `drop_last` has left
 _PAUSE_SECONDS = 30.0  # of copying between two batches; other ranks must not time out
 _FREE_SECONDS, _LOOKING_SHARE = 1.0, 0.1  # for looking at other processes' journals
@@ -115,6 +117,7 @@ class SampleStore:
         self.output = Output(folder.parent if in_dataset else folder, None)
         self._salt = new_salt()  # so that pages which one worker has verified count for all
         self._dataset: Dataset | None = None
+        self._files: PagedFiles | None = None
         self._process: _Process | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,7 +134,7 @@ class SampleStore:
                 if len(found) == len(entries):
                     files = PagedFiles([*found.values()], entries, manifest.schema.page, self._salt)
                     self._dataset = assemble(files, manifest.schema, entries, None)
-                    self._process = None
+                    self._files, self._process = files, None
         return self._dataset
 
     def block(self, ids: Ints) -> Block | None:
@@ -241,6 +244,7 @@ class SampleStore:
             with self._lock("dataset"):
                 if not self.dataset and transaction.commit(shards):
                     self._clean_up()
+                    self._verify()
         except (OSError, PipeError):
             if not self.dataset:  # else a process that our locks do not reach was quicker
                 raise
@@ -273,6 +277,13 @@ class SampleStore:
         for pattern in (f"*{SUFFIX}", "piece-*.lock", "shard-*.lock"):
             for file in self.folder.glob(pattern):
                 file.unlink(missing_ok=True)
+
+    def _verify(self) -> None:
+        """Check the first pages while they are in memory, so that the next epoch need not."""
+        if self.dataset and (files := self._files):
+            numbers = np.flatnonzero(files.sizes.cumsum() <= _VERIFIED_BYTES)
+            for number in numbers[:, None]:
+                files.verify(Spans(files, number, 0 * number, files.bodies[number]))
 
     def _clean_up(self) -> None:
         """Delete the journals, and the stores whose dataset this one has replaced."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -259,7 +259,7 @@ class Blobs(Lazy):
     def __len__(self) -> int:
         return len(self.spans)
 
-    def slice(self, start: int, stop: int) -> Blobs:
+    def slice(self, start: int, stop: int) -> Self:
         return replace(self, spans=self.spans[start:stop])
 
     def __iter__(self) -> Iterator[Any]:

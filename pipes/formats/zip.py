@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 import struct
 import zipfile
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+from isal import isal_zlib as zlib
 
 from .._util.arrays import Ints, Keys, place, starts_of
-from ..core.columns import BlobColumn
+from ..core.columns import BlobColumn, Blobs
 from ..core.dataset import Column, Dataset
 from ..core.field import FieldSpec, chosen_fields
-from ..core.lazy import MISSING, Computed, Lazy, Numbers, Record
+from ..core.lazy import MISSING, Lazy
 from ..core.tables import read_rows
 from ..errors import DataError
 from ..storage import File, Files, Shard, Spans
@@ -50,6 +50,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8 = 1, 1 << 11
 _END = b"PK\5\6"
 _END_BYTES = 22 + 0xFFFF  # the last record, with the longest comment
+_ERRORS: tuple[Any, ...] = (struct.error, zlib.error)
 _MAX_RATIO = 1040  # what deflate can reach
 
 
@@ -242,25 +243,41 @@ class _ZipColumn(Column):
             lacking = cells["span"] < 0
             cells[lacking] = self.index.cells(field, ids[lacking])[1]
         spans = Spans(self.archives, file, cells["offset"].copy(), cells["span"].copy())
-        stored = BlobColumn(self.fields[0], spans.__getitem__).take(np.arange(len(ids)), keys)
-        parts = {"stored": stored, "cell": Numbers(cells), "file": Numbers(file)}
-        return Computed(Record(parts, len(ids)), self._unpack)
+        return _Members(BlobColumn(self.fields[0], spans.__getitem__), spans, cells)
 
-    def _unpack(self, member: dict[str, Any]) -> Any:
-        if (stored := member.get("stored")) is None:
+
+@dataclass(frozen=True)
+class _Members(Blobs):
+    cells: Any
+
+    def slice(self, start: int, stop: int) -> _Members:
+        return _Members(self.column, self.spans[start:stop], self.cells[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (data if data is MISSING else data.tobytes() for data in self.borrow())
+
+    def borrow(self) -> Iterator[Any]:
+        return map(self._unpack, super().borrow(), self.cells.tolist(), self.spans.file)
+
+    def seekable(self) -> Lazy:
+        return self
+
+    def _unpack(self, stored: Any, cell: tuple[int, ...], file: int) -> Any:
+        if stored is MISSING:
             return MISSING
-        offset, _, packed, size, crc, method, name_crc = member["cell"]
+        offset, _, packed, size, crc, method, name_crc = cell
         try:
             magic, name, extra = _LOCAL_HEADER.unpack_from(stored)
             data = stored[(start := _LOCAL_HEADER.size + name + extra) : start + packed]
-            data = zlib.decompressobj(-15).decompress(data, size + 1) if method else data
+            if method:
+                data = np.frombuffer(zlib.decompressobj(-15).decompress(data, size + 1), np.uint8)
             named = zlib.crc32(stored[_LOCAL_HEADER.size : start - extra]) == name_crc
             if magic == b"PK\3\4" and named and len(data) == size and zlib.crc32(data) == crc:
                 return data
-        except (struct.error, zlib.error):
+        except _ERRORS:
             pass
         raise UnreadableError(
-            f"{self.archives.shards[member['file']].path}: the {self.fields[0]!r} member at offset "
+            f"{self.spans.files.shards[file].path}: the {self.column.name!r} member at offset "
             f"{offset} does not match its checksum. Restore the file from a copy."
         )
 

@@ -19,11 +19,12 @@ from ..core.plan import Context
 from ..errors import DataError
 from .node import Node
 from .placement import length_of, read_at
-from .shared_plans import UNSHARED, Arrays, shared_plan
+from .shared_plans import Arrays, shared_plan
 
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _FACTORS = np.array([[1], [0xD6E8FEB86659FD93]], np.uint64)
 _MOST_TWINS = 64  # different keys with the same top bits
+_UNSHARED = 1 << 17
 _NARROW = 1 << 26  # up to so many keys, checks of 32 bits leave 70 bits of hash in all
 
 
@@ -104,14 +105,14 @@ class KeyIndex:
 
     def __init__(self, chain: Node, name: str, inputs: Callable[[], Any]) -> None:
         self.chain, self.name, self.count = chain, name, length_of(chain)
-        self._inputs = "key index 1", name, inputs() if self.count > UNSHARED else None
+        self._inputs = "key index 1", name, inputs() if self.count > _UNSHARED else None
         self._low = np.uint64((1 << self.count.bit_length()) - 1)
         self._check = np.uint32 if self.count < _NARROW else np.uint64
         _ = self._arrays
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker maps a large index from the machine's cache."""
-        return {n: v for n, v in vars(self).items() if n != "_arrays" or self.count <= UNSHARED}
+        return {n: v for n, v in vars(self).items() if n != "_arrays" or self.count <= _UNSHARED}
 
     @property
     def key_count(self) -> int:
@@ -137,7 +138,7 @@ class KeyIndex:
 
     @cached_property
     def _arrays(self) -> list[NDArray[Any]]:
-        return shared_plan(self.chain, self.count, self._inputs, self._make)
+        return shared_plan(self.chain, self.count, self._inputs, self._make, _UNSHARED)
 
     def _make(self) -> Arrays:
         order, filled = np.empty(self.count, np.uint64), 0

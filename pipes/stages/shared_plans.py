@@ -21,7 +21,11 @@ _ALIGN = 8
 
 
 def shared_plan(
-    fixed: Node, count: int, inputs: Iterable[Any], make: Callable[[], Arrays]
+    fixed: Node,
+    count: int,
+    inputs: Iterable[Any],
+    make: Callable[[], Arrays],
+    unshared: int = UNSHARED,
 ) -> list[NDArray[Any]]:
     """Join the arrays that `make` gives. For many items, keep them in the machine's cache.
 
@@ -30,8 +34,9 @@ def shared_plan(
         count: The number of items.
         inputs: All that decides the arrays: `Parts`, and values with a whole `repr`.
         make: Runs in the first process that asks, while the others wait.
+        unshared: Up to so many items, each process makes its own.
     """
-    if count <= UNSHARED:
+    if count <= unshared:
         return [np.concatenate(list(parts)) for parts in make()]
 
     def write(out: BinaryIO) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,18 @@ class Spans:
         opened = self._validate(request=True)
         for number, offset, size in self._rows():
             yield opened[number].read(offset, size)
+
+    def memoryviews(self) -> Iterator[memoryview]:
+        """Like `views`, and several times as fast for small ranges of mapped files."""
+        opened = self._validate(request=True)
+        ends, sizes = self.offset + self.size, {n: file.size for n, file in opened.items()}
+        is_mapped = opened and all(file.address for file in opened.values())
+        if not is_mapped or ((self.offset < 0) | (ends > self._of_file(sizes))).any():
+            return (opened[number].read(at, size).data for number, at, size in self._rows())
+        whole = {number: file.read(0, file.size).data for number, file in opened.items()}
+        slices = map(slice, self.offset.tolist(), ends.tolist())
+        views: Any = map(whole.__getitem__, self.file.tolist())
+        return map(getitem, views, slices)
 
     def gather(self, out: Bytes) -> None:
         """Copy the verified bytes of ranges of one size into the rows of `out`."""

@@ -133,7 +133,7 @@ def test_tar_keys_join_a_list_and_its_labels_can_be_planned_from():
 
 
 def test_many_keys_are_exact_and_follow_their_files():
-    count = (1 << 20) + 5
+    count = 200_000
     for step in (3, 5):
         np.savez("many.npz", id=np.arange(count) * step, y=np.arange(count))
         many = sp.list_shards("many.npz").read_npy()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, repeat
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -308,12 +309,10 @@ class ArrowSequences(_Addressed):
         return [buffer for group in opened for buffer in group.buffers], part, bounds
 
     def _texts(self, name: str, ids: Ints, runs: Iterator[memoryview]) -> Iterator[str]:
-        for index, run in enumerate(runs):
-            try:
-                text = str(run, "utf-8")
-            except UnicodeDecodeError:
-                (text,) = super().borrow(name, ids[index : index + 1])  # which names the sample
-            yield text
+        try:
+            return iter(list(map(str, runs, repeat("utf-8"))))
+        except UnicodeDecodeError:
+            return self._one_by_one(name, ids, None)  # which names the sample
 
     def _addresses(self, group: Group) -> Ints:
         """Find the address of each piece's offsets, or 0 if the piece holds a null."""
@@ -343,7 +342,7 @@ def _is_utf8(texts: Bytes, sizes: Ints) -> bool:
 
 
 def _slices(buffers: list[Any], part: Ints, bounds: Ints) -> Iterator[Any]:
-    return (buffers[n][a:b] for n, a, b in zip(part.tolist(), *bounds.tolist(), strict=True))
+    return map(getitem, map(buffers.__getitem__, part.tolist()), map(slice, *bounds.tolist()))
 
 
 class Numbers(_Addressed):

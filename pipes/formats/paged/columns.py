@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ...core.columns import ArrayColumn, Arrays, BlobColumn, Blobs
 from ...core.dataset import Column
 from ...core.field import FieldSpec
 from ...core.lazy import Flat, Lazy
+from ...core.texts import Texts
 from ...errors import DataError, UsageError
 from ...storage import Files, Shard, Spans
 from ...storage.file import MemoryFile
@@ -119,6 +121,10 @@ class _VariableSizeColumn(BlobColumn):
                 value = self.parse(data) if self.parse else data.tobytes()
                 return as_sample(value) if isinstance(value, np.ndarray) else value
         return super().value(sample)  # which names the place in its error
+
+    def take(self, ids: Ints, keys: Keys) -> Blobs:
+        is_text = self.locate.field.type == "str"
+        return Texts(self, self.locate(ids), _texts) if is_text else super().take(ids, keys)
 
     def read_as_bytes(self, ids: Ints) -> Flat | None:
         if self.locate.field.type not in ("str", "bytes") or not (ids[1:] > ids[:-1]).all():
@@ -255,6 +261,10 @@ class _RaggedColumn(_VariableSizeColumn):
         if not heads[:, 0].all():
             raise UsageError(f"field {self.name!r} holds single numbers, which have no length")
         return heads[:, 1]
+
+
+def _texts(stored: Iterator[memoryview], count: int) -> list[str]:
+    return list(map(str, stored, repeat("utf-8")))
 
 
 def spec_of(field: Field, classes: Names | None) -> FieldSpec:

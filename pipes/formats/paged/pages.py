@@ -53,7 +53,7 @@ class PagedFiles(Files):
     ) -> None:
         super().__init__(shards, functools.partial(open_file, checksummed=True))
         self._shift = page.bit_length() - 1
-        self._bodies, self.sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
+        self.bodies, self.sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
         self._digests = [entry.digest for entry in entries]
         # Timestamps are coarse and disks decay, so a dataset opened anew trusts nothing.
         self._salt = salt or new_salt()
@@ -131,7 +131,7 @@ class PagedFiles(Files):
         """Whether every page of a shard was found good, so that no span needs looking up."""
         if number not in self._whole:
             first = self._first_tags.item(number)
-            count = -(-self._bodies.item(number) >> self._shift)
+            count = -(-self.bodies.item(number) >> self._shift)
             # A few pages tell quickly that most shards are not.
             steps = (1 + count // _PROBES, 1)
             if all(_known(np.arange(first, first + count, step)) for step in steps):
@@ -155,9 +155,9 @@ class PagedFiles(Files):
     def _needed(self, spans: Spans) -> Spans:
         """The pages under `spans`, their checksums, and the tails of shards not yet seen."""
         pages = spans.coalesced(align=1 << self._shift)
-        file, body = pages.file, self._bodies[pages.file]
+        file, body = pages.file, self.bodies[pages.file]
         new = np.array([n for n in distinct(file) if n not in self._stamps], np.int64)
-        tail = np.minimum(self.sizes[new] - self._bodies[new], _TAIL_BYTES)
+        tail = np.minimum(self.sizes[new] - self.bodies[new], _TAIL_BYTES)
         parts = (
             (file, pages.offset, np.minimum(pages.size, body - pages.offset)),
             (file, body + 8 * (pages.offset >> self._shift), 8 * (pages.size >> self._shift)),
@@ -179,7 +179,7 @@ class PagedFiles(Files):
         for number, page in zip(owner.tolist(), numbers.tolist(), strict=True):
             pages[number].append(page)
         for number in sorted(pages):
-            file, body, size = self[number], self._bodies.item(number), 1 << self._shift
+            file, body, size = self[number], self.bodies.item(number), 1 << self._shift
             for bad in damaged_pages(file, body, size, pages[number]):
                 raise DataError(
                     f"{file.path}: page {bad}, at offset {bad * size}, does not match its "

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
-from ..._util.arrays import Bytes, Ints, place, starts_of
+from ..._util.arrays import Bytes, Ints, Keys, place, starts_of
 from ...core.columns import BlobColumn
 from ...core.dataset import Dataset
 from ...core.tables import read_rows
+from ...core.texts import Texts
 from ...errors import DataError
 from ...storage import File, Files, Shard, Spans
 from ...storage.derived import derived_file
@@ -30,7 +31,7 @@ def open_lines(shards: Sequence[Shard], encoding: str | None) -> Dataset:
     texts = Files(shards, partial(_as_utf8, encoding))
     indexes = Files(shards, partial(_index, encoding))
     starts = starts_of([indexes[n].size // 8 - 1 for n in range(len(shards))])
-    column = BlobColumn("text", _LineLocator(texts, indexes, starts), _text)
+    column = _LineColumn("text", _LineLocator(texts, indexes, starts), _text)
     return Dataset(shards, starts, {"text": column})
 
 
@@ -46,6 +47,21 @@ class _LineLocator:
         file, row = place(self.starts, ids)
         start, stop = read_rows(self.indexes, file, row * 8, _BOUNDS).T
         return Spans(self.texts, file, start, stop - start)
+
+
+class _LineColumn(BlobColumn):
+    def take(self, ids: Ints, keys: Keys) -> Texts:
+        return Texts(self, self.locate(ids), _texts)
+
+
+def _texts(lines: Iterator[memoryview], count: int) -> list[str]:
+    joined = b"".join(lines).decode()
+    *texts, rest = joined.split("\n")
+    if rest or len(texts) != count:
+        raise ValueError("the last line of a file has no line break")
+    if "\r" in joined or "\ufeff" in joined:
+        return [text.rstrip("\r").removeprefix("\ufeff") for text in texts]
+    return texts
 
 
 def _text(line: Bytes) -> str:
