@@ -15,7 +15,7 @@ from .decoder import CHANNELS, ImageDecoder, Job, output
 from .exif import orientation_in, stored_box, upright, upright_size
 from .geometry import Geometry
 from .jpeg.crop import excerpt
-from .jpeg.layout import END, Layout, layout_of
+from .jpeg.layout import END, JpegLayout, layout_of
 from .jpeg.metadata import exif_and_xmp
 from .limits import check_size
 from .read import file_bytes, is_stored_decoded
@@ -83,7 +83,7 @@ class ResizingDecoder(ImageDecoder):
 
         return partly
 
-    def _layout(self, data: memoryview) -> Layout | None:
+    def _layout(self, data: memoryview) -> JpegLayout | None:
         """The layout of a JPEG of which only the crop needs decoding; None for other files."""
         if self.is_exact or self.mode == "keep" or self.interpolation == "nearest":
             return None

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...._util.arrays import Bytes, Ints
 from .. import resize
 from ..geometry import Box
-from .layout import END, SIZE, Layout, intervals
+from .layout import END, SIZE, JpegLayout, intervals
 
 # Blurring within 8 x 8 blocks stands in for antialiasing up to this reduction.
 _MAX_LINEAR_SHRINK = 2
@@ -93,7 +93,7 @@ class Excerpt(NamedTuple):
 
 def excerpt(
     data: memoryview,
-    layout: Layout,
+    layout: JpegLayout,
     box: Box,
     shape: tuple[int, int],
     interpolation: resize.Interpolation = "bilinear",
@@ -120,7 +120,7 @@ def excerpt(
     return Excerpt(jpeg, height, width, rows, columns, has_tail, soften, is_rough, interpolation)
 
 
-def pixels_decoded(layout: Layout, box: Box) -> int:
+def pixels_decoded(layout: JpegLayout, box: Box) -> int:
     """About how many pixels libjpeg decodes for the excerpt of `box`."""
     if not layout.one_scan or layout.tiles[1] % (layout.interval or 1):
         return layout.height * layout.width
@@ -142,7 +142,7 @@ def _step(box: Box, down: float, across: float) -> int:
     return 1
 
 
-def _cut(data: memoryview, layout: Layout, box: Box) -> tuple[bytearray, Covered, bool]:
+def _cut(data: memoryview, layout: JpegLayout, box: Box) -> tuple[bytearray, Covered, bool]:
     """Return a copy that covers `box`, the part that it covers, and whether unused data follow."""
     if layout.one_scan:
         if not layout.interval:
@@ -153,7 +153,7 @@ def _cut(data: memoryview, layout: Layout, box: Box) -> tuple[bytearray, Covered
 
 
 def _splice(
-    data: memoryview, layout: Layout, sizes: Ints, ends: Ints, box: Box
+    data: memoryview, layout: JpegLayout, sizes: Ints, ends: Ints, box: Box
 ) -> tuple[bytearray, Covered]:
     """Join the header and the restart intervals under `box`.
 

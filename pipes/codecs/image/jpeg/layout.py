@@ -27,7 +27,7 @@ _INDEX_ENTRY = np.dtype(">u2")
 
 
 @dataclass(slots=True)
-class Layout:
+class JpegLayout:
     """A JPEG's header. A tile is what the standard calls a minimum coded unit."""
 
     height: int = 0
@@ -48,7 +48,7 @@ class Layout:
         return -(-self.height // self.tile_height), -(-self.width // self.tile_width)
 
 
-def layout_of(data: memoryview) -> Layout | None:
+def layout_of(data: memoryview) -> JpegLayout | None:
     """The layout of an ordinary grey or colour JPEG; None for anything else, damaged or not."""
     try:
         return _parse(data) if data[:2] == START else None
@@ -56,8 +56,8 @@ def layout_of(data: memoryview) -> Layout | None:
         return None
 
 
-def _parse(data: memoryview) -> Layout | None:
-    layout, end, parts = Layout(), 2, []
+def _parse(data: memoryview) -> JpegLayout | None:
+    layout, end, parts = JpegLayout(), 2, []
     tables: dict[int, int] = {}
     frame, size, unpack = 0, len(data), _SEGMENT.unpack_from
     for _ in range(_MAX_SEGMENTS):
@@ -108,7 +108,7 @@ def _parse(data: memoryview) -> Layout | None:
     return layout
 
 
-def intervals(data: memoryview, layout: Layout) -> tuple[Ints, Ints] | None:
+def intervals(data: memoryview, layout: JpegLayout) -> tuple[Ints, Ints] | None:
     """Find the size of each restart interval, its marker included, and where it ends.
 
     Both arrays start with one more value: where the scan starts. None unless every row of tiles is
