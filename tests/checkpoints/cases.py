@@ -1,7 +1,7 @@
 """The chains of the golden checkpoints, and the identities of their samples.
 
-`record.py` ran these with the releases that wrote versions 2 and 3. A checkpoint holds the text of its
-chain and the names of its functions, so add cases, and change none.
+`record.py` ran these with the releases that wrote versions 2 and 3. A checkpoint holds its chain's
+arguments and the names of its functions, so add cases, and change none.
 """
 
 import os
