@@ -24,3 +24,8 @@ def fetcher_of_its_own():
 def mapped(monkeypatch):
     """For what holds only of maps, when the suite runs with SHARDPIPES_ACCESS=read."""
     monkeypatch.setenv("SHARDPIPES_ACCESS", "map")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes may hold the time, and xdist needs the same ids in all its processes."""
+    return argname if isinstance(val, bytes) else None
