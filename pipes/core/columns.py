@@ -28,7 +28,6 @@ _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken o
 _SHARED_BYTES = 2 << 10  # how much a kept sample may hold; smaller ones are copied together
 _READ_BLOBS = 64
 _GROUP_BYTES = 8 << 20
-_ALL_GROUPS_BYTES = 16 << 20
 _FEW_ROWS = 1 << 14
 
 
@@ -154,7 +153,7 @@ class Arrays(Lazy):
         first, read = bounds[0], self.slice(bounds[0], bounds[-1]).reader()
         # Small batches are read several at a time, since a read has a cost of its own.
         batch_bytes = (bounds[1] - first) * sample_bytes
-        step = max(1, min(_GROUP_BYTES, _ALL_GROUPS_BYTES // fields) // batch_bytes)
+        step = max(1, _GROUP_BYTES // max(1, fields - 1) // batch_bytes)  # one is mostly a label
         for at in range(0, len(bounds) - 1, step):
             group = bounds[at : at + step + 1]
             rows = read(group[0] - first, group[-1] - first)

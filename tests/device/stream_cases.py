@@ -108,7 +108,13 @@ def test_every_route_loads_ahead_on_one_side_stream_from_pinned_memory(shards, r
     assert not calls("breaks_capture")
     # kvikio's own streams and copies would wait for the model.
     assert not calls("cuStreamCreate", "cuMemcpyAsync", "cuStreamSynchronize", "wait_stream")
-    assert {call.name for call in calls() if call.thread == MAIN} <= {"record_stream"}
+    # A loop that finds no batch ready copies one itself, and waits only for the side stream.
+    copying = (
+        set()
+        if route in SETTINGS
+        else {"context", "pin", "cuMemHostRegister", "copy", "synchronize"}
+    )
+    assert {call.name for call in calls() if call.thread == MAIN} <= {"record_stream", *copying}
     for thread in {call.thread for call in calls("copy", "gather")}:
         own = [c.name for c in calls("copy", "gather", "synchronize") if c.thread == thread]
         assert own[-1] == "synchronize"

@@ -114,7 +114,8 @@ def test_tokens_give_their_lengths_to_pack_and_bucket():
     tokens = numbers().map_batches(tokenize)
     sp.write_paged(sp.list_shards("numbers").read_paged().map_batches(tokenize), "written")
     written = sp.list_shards("written").read_paged()
-    assert sorted(map(str, run(tokens.cache().pack(16)))) == sorted(map(str, run(written.pack(16))))
+    ours, expected = (run(each.pack(16, mode="concat")) for each in (tokens.cache(), written))
+    assert sorted(map(str, ours)) == sorted(map(str, expected))
     buckets = tokens.cache().bucket("input_ids", max_tokens=64, collate=sp.Pad())
     assert sum(len(batch["input_ids"]) for batch in buckets) == COUNT
 
