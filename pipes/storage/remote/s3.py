@@ -187,8 +187,9 @@ class S3Store:
             raise RefusedError(f"{self._root}: {cause}. Log in again.") from None
 
     def _cannot_open(self, error: Exception) -> UsageError:
+        cause = str(error).removeprefix(f"{self._root}: ").rstrip(".")
         return UsageError(
-            f"{self._root} cannot be opened: {error!s:.300}. Check its name, the "
+            f"{self._root} cannot be opened: {cause:.300}. Check its name, the "
             f"{option('storage_options')} and the AWS profile."
         )
 
