@@ -1,4 +1,4 @@
-"""Every check of the project. Plain `nox` runs lint, types and one cell of the test matrix."""
+"""Every check of the project. Plain `nox` runs lint, types, the site and one cell of the tests."""
 
 import os
 import shutil
@@ -13,7 +13,8 @@ EXTRAS = ".[audio,gcs,hub,mds,parquet,remote,tiff,torchdata,video,volumes,webdat
 # Without their CUDA libraries these are 17 MB, and enough to read into host buffers.
 KVIKIO = ["kvikio-cu13==26.10.*", "libkvikio-cu13==26.10.*", "rapids-logger==0.3.*"]
 KVIKIO += ["cuda-pathfinder", "nvidia-cufile"]  # for its loader; only newer torch brings them
-TESTING = nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), "test")
+PROJECT = nox.project.load_toml("pyproject.toml")
+TESTING = nox.project.dependency_groups(PROJECT, "test")
 
 _running = f"{sys.version_info.major}.{sys.version_info.minor}"
 nox.options.default_venv_backend = "uv"
@@ -21,6 +22,7 @@ nox.options.error_on_missing_interpreters = True
 nox.options.sessions = [
     "lint",
     "typecheck",
+    "docs",
     f"tests-{_running if _running in PYTHONS else PYTHONS[-1]}(torch='newest')",
 ]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -51,6 +53,13 @@ def typecheck(session: nox.Session) -> None:
     """mypy, on the installed package."""
     install(session, "mypy==2.5.0", "types-tqdm")
     session.run("mypy", "-p", "shardpipes")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """The manual as a site, in build/site. A broken link or docstring fails it."""
+    install(session, *nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("sphinx-build", "-q", "--fresh-env", "--fail-on-warning", "docs", "build/site")
 
 
 @nox.session(python=PYTHONS)

@@ -236,7 +236,7 @@ class PlanningMethods(ReaderMethods):
             by: A field, or a value for each sample.
             size: The most samples in a batch. Without `max_tokens`, they have equal values of `by`.
             max_tokens: Batch samples of similar length, so that count times longest is at most
-                this. `by` holds sequences, sound that `Audio` decodes, or numbers such as
+                this. `by` holds sequences, audio that `Audio` decodes, or numbers such as
                 durations.
             collate: Such as `Pad()`, whose `multiple` counts towards `max_tokens`.
             seed: By default, the chain's seed.

@@ -150,7 +150,7 @@ class ReaderMethods(Runner):
             seed: For the places of patches; by default the pipe's.
             dtype: The element type of files that have no header.
             shape: The shape of one sample in such files.
-            offset: How many bytes to pass over at the start of each such file.
+            offset: How many bytes to skip at the start of each such file.
             fields: Read only these fields.
             index_field: Add each sample's position in the dataset under this name.
             window: Make runs of consecutive samples the items.
@@ -252,7 +252,7 @@ class ReaderMethods(Runner):
         Args:
             fields: Read only these arrays, given by their paths.
             stacked: Each index of the first axis is a sample. If false, each file or group is one.
-            groups: A pattern for groups that are each read like a file, such as "trials/*". By
+            groups: A pattern for groups that are each read like a file, such as `"trials/*"`. By
                 default those named as episodes, such as "data/demo_0".
             patch, mask_and_scale, seed, name_field, index_field, window, device: As for
                 `read_zarr`.
@@ -372,8 +372,8 @@ class ReaderMethods(Runner):
         """The samples of WebDataset shards, each member as bytes under its extension.
 
         Args:
-            fields: Read only these fields. A pattern, such as "*.jpg", takes "jpg" and "left.jpg",
-                and leaves out the samples that have none of the fields.
+            fields: Read only these fields. A pattern, such as `"*.jpg"`, takes "jpg" and
+                "left.jpg", and leaves out the samples that have none of the fields.
             index: True to read by position, scanning tars that have no index; False to stream.
                 "auto" scans only when that is cheap.
             dotted_keys: A key ends at the last dot of a member's name, not the first.

@@ -40,7 +40,7 @@ def list_shards(
     access: str | None = None,
     on_error: Literal["raise", "skip"] = "raise",
 ) -> Pipe:
-    """The files that `source` names, as `Shard`s in natural order.
+    """The files that `source` names, each as a `Shard`, in natural order.
 
     Args:
         source: A file, folder, glob, brace pattern, URL, or a list of those. For aligned npy

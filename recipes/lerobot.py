@@ -90,7 +90,7 @@ def frames(
             all frames of a window. By default frames stay whole.
         tolerance_s: How far a video's frame may lie from its timestamp.
         on_error: What to do if a camera's frame cannot be had, as in `decode`.
-        max_errors: How many such frames a worker passes over, as in `decode`.
+        max_errors: How many such frames a worker skips, as in `decode`.
 
     >>> from shardpipes.recipes import lerobot
     >>> *_, last = lerobot.frames("arm", delta_timestamps={"action": [-0.1, 0.0, 0.1]})

@@ -44,11 +44,11 @@ def train(
     Args:
         source: Tars, Parquet files, their folder, or a split on the Hub.
         batch_size: The most samples in a batch of one rank.
-        batch_seconds: The most sound in a batch, with its padding.
+        batch_seconds: The most audio in a batch, with its padding.
         max_seconds: Leave out longer utterances, with a warning.
         rate: The samples a second.
         tokenize: Takes a batch's transcripts. It runs in the workers.
-        audio: The column of the sound, by default "audio"; or its extension, by default any.
+        audio: The column of the audio, by default "audio"; or its extension, by default any.
         text: The column of the transcripts, by default "text"; or their extension, by default
             "txt". Of "json", the entry "text" is taken.
         duration: A Parquet column of seconds. It saves reading every header at the first start.

@@ -31,7 +31,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, typecheck, slow, frameworks, writers]
+        session: [lint, typecheck, docs, slow, frameworks, writers]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,4 +1,4 @@
-# We rely on a few of torch's internals (docs/architecture.md), so each release is tried early.
+# We rely on a few of torch's internals (docs/contributing/architecture.md), so each release is tried early.
 name: Newest torch
 
 on:

@@ -79,7 +79,7 @@ def continuing(
         known, state = ctx.bookmarks.latest(name, pass_index)
         if pass_index - known > 1:
             logging.getLogger("shardpipes").warning(
-                f"{stage.call()} goes on where the epoch before stopped, so it first passes over "
+                f"{stage.call()} continues where the epoch before stopped, so it first skips "
                 f"{pass_index - known} epochs of its stream. To start at once, restore this rank's "
                 "own checkpoint or state_dict, or index the chain."
             )

@@ -36,14 +36,6 @@ def test_help_and_version():
         assert f"usage: shardpipes {name}" in run(f"{name} --help").out
 
 
-def test_every_option_is_documented():
-    docs = Path(__file__).parents[2] / "docs"
-    page = (docs / "commands.md").read_text() + (docs / "files.md").read_text()
-    (commands,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
-    flags = {f for p in commands.choices.values() for a in p._actions for f in a.option_strings}
-    assert [f for f in flags if f.startswith("--") and f not in page] == []
-
-
 @pytest.mark.parametrize(
     ("command", "code", "message"),
     [

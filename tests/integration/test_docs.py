@@ -3,20 +3,45 @@
 import doctest
 import importlib
 import multiprocessing
+import os
 import pkgutil
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from support import downloads
 
 import shardpipes
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"(?:<!-- ([^\n]*) -->\s*)?^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def run_examples(page, frameworks):
+    """A comment before a block says what to do with it. Without one, only Python is run."""
+    text, names = page.read_text(), vars(sys.modules["manual"])
+    for block in BLOCK.finditer(text):
+        comment, language, source = block.groups("")
+        if language == "sh":
+            if comment == "run":
+                path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+                subprocess.run(["bash", "-ec", source], check=True, env=os.environ | {"PATH": path})
+            continue
+        code = compile("\n" * text.count("\n", 0, block.start(3)) + source, page, "exec")
+        if not comment or (frameworks and comment == "needs frameworks"):
+            exec(code, names)
+        elif comment.startswith("file: "):
+            Path(comment.removeprefix("file: ")).write_text(source)
+        else:
+            assert comment in ("needs frameworks", "needs a GPU", "needs a service")
 
 
 @pytest.fixture
@@ -28,21 +53,35 @@ def forking():
     multiprocessing.set_start_method(before, force=True)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, forking):
+@pytest.fixture
+def script(tmp_path, monkeypatch, forking):
+    """An empty folder, and a module from which what a page defines can be pickled."""
     monkeypatch.chdir(tmp_path)
-    script = types.ModuleType("manual")  # so that what a page defines can be pickled
-    monkeypatch.setitem(sys.modules, "manual", script)
-    text, names = page.read_text(), vars(script)
-    for block in BLOCK.finditer(text):
-        code = compile("\n" * text.count("\n", 0, block.start(2)) + block[2], page, "exec")
-        if not block[1]:
-            exec(code, names)
+    monkeypatch.setitem(sys.modules, "manual", types.ModuleType("manual"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text()], ids=name_of)
+def test_the_examples_of_a_page_run(page, script):
+    if page.name == "recipes.md":
+        downloads.write()
+    run_examples(page, frameworks=False)
+    if page.name == "tutorial.md":
+        assert Path("run.log").read_text() == Path("whole.log").read_text() != ""
+
+
+def test_the_example_of_the_readme_runs_as_a_script(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    run_examples(ROOT / "README.md", frameworks=False)
+    printed = subprocess.check_output([sys.executable, "example.py"], text=True)
+    assert printed == "torch.Size([32, 3, 64, 64])\n" * 8
+
+
+@pytest.mark.frameworks
+def test_the_examples_of_the_frameworks_run(script):
+    run_examples(ROOT / "docs/training.md", frameworks=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     broken = []
@@ -60,23 +99,22 @@ def anchors(page):
 
 def test_the_architecture_page_names_every_folder():
     folders = {path.parent.relative_to(ROOT / "pipes") for path in ROOT.glob("pipes/*/**/*.py")}
-    text = (ROOT / "docs" / "architecture.md").read_text()
+    text = (ROOT / "docs/contributing/architecture.md").read_text()
     assert [folder for folder in folders if f"`{folder}/`" not in text] == []
 
 
-def test_the_example_of_the_readme_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for number in range(260):
-        (folder := tmp_path / "imagenet" / "train" / str(number % 2)).mkdir(
-            parents=True, exist_ok=True
-        )
-        Image.new("RGB", (32, 24), (number % 256, 0, 0)).save(folder / f"{number}.jpg")
-    code, names = BLOCK.search((ROOT / "README.md").read_text())[2], {}
-    for full, small in [("range(90)", "range(2)"), ("(500)", "(2)"), ("workers=8", "workers=2")]:
-        assert full in code
-        code = code.replace(full, small)
-    exec(code, names)
-    assert names["batch"]["image"].shape == (256, 3, 224, 224) and len(names["loader"]) == 2
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.rst"))
+    recipes = [f"recipes.{path.stem}" for path in ROOT.glob("recipes/[!_]*.py")]
+    listed = re.findall(r":: shardpipes\.([\w.]+)", text)
+    assert {*shardpipes.__all__, *recipes} - {*listed} == set()
+
+
+def test_the_page_of_variables_has_all_of_ours():
+    source = "".join(path.read_text() for path in ROOT.glob("pipes/**/*.py"))
+    page = (ROOT / "docs/reference/environment.md").read_text()
+    read, listed = (set(re.findall(r"SHARDPIPES_\w+", text)) for text in (source, page))
+    assert read - {"SHARDPIPES_IN_COMMAND"} == listed  # which the commands set themselves
 
 
 def test_the_examples_in_docstrings_run(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def resolved(*wanted):
 
 @pytest.mark.slow
 def test_the_gds_extras_resolve_as_documented_and_in_the_gpu_session():
-    manual = (ROOT / "docs" / "gpu.md").read_text()
+    manual = (ROOT / "docs/reference/gpu.md").read_text()
     rows = re.findall(r"`pip install '(\S+)' (torch==\S+)` \| (\d+) \| ([\d.]+) \|", manual)
     assert {row[0] for row in rows} == {".[gds]", ".[gds-cu12]"}
     for extra, torch, cuda, kvikio in rows:

@@ -1,4 +1,4 @@
-"""Decoded pixels as stored: a binary PPM file with a comment of ours (docs/image-storage.md)."""
+"""Pixels as a binary PPM file with a comment of ours (docs/contributing/file-formats.md)."""
 
 import re
 

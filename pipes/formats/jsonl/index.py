@@ -1,4 +1,4 @@
-"""The index of one JSON Lines file. docs/formats.md gives its layout."""
+"""The index of one JSON Lines file. docs/contributing/file-formats.md gives its layout."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The project's own format. docs/paged-format.md is its specification."""
+"""The project's own format. docs/contributing/file-formats.md is its specification."""
 
 from .manifest import MANIFEST, UNFINISHED, expand
 from .reader import open_paged

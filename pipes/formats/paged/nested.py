@@ -1,6 +1,7 @@
 """The type "nested": values that JSON cannot hold, such as timestamps and lists of images.
 
-A value is stored as JSON text and the bytes that it refers to. docs/paged-format.md has the tags.
+A value is stored as JSON text and the bytes that it refers to.
+docs/contributing/file-formats.md has the tags.
 """
 
 from __future__ import annotations

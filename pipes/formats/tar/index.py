@@ -1,4 +1,4 @@
-"""Our index of one tar file, as docs/formats.md specifies it."""
+"""Our index of one tar file, as docs/contributing/file-formats.md specifies it."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class Account:
             plain = name.lower().removeprefix("aws_")
             if not _OPTIONS.fullmatch(plain := _ALIASES.get(plain, plain)):
                 raise UsageError(
-                    f"{option('storage_options')} for S3 has no {name!r}. See docs/remote.md."
+                    f"{option('storage_options')} for S3 has no {name!r}. See docs/storage.md."
                 )
             self.options[plain] = value
         self.session = botocore.session.Session()

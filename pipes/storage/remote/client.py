@@ -49,7 +49,7 @@ class Client:
     def __init__(self, options: Mapping[str, Any]) -> None:
         for name in options:
             if not _OPTIONS.fullmatch(name):
-                raise UsageError(f"client_options has no {name!r}. See docs/remote.md.")
+                raise UsageError(f"client_options has no {name!r}. See docs/reference/storage.md.")
         self._options = options
         self.headers = {
             name.lower(): value.decode("latin-1") if isinstance(value, bytes) else value

@@ -1,4 +1,4 @@
-"""The structure of a JPEG file, and the index that `Jpeg` adds (docs/image-storage.md)."""
+"""The structure of a JPEG file, and `Jpeg`'s index (docs/contributing/file-formats.md)."""
 
 import struct
 from dataclasses import dataclass
