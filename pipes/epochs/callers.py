@@ -12,13 +12,14 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, default_convert, get_worker_info
 
 from .._util import ranks
 from ..core.plan import Context
 from ..errors import UsageError
 from ..stages.node import Node
 from ..stages.split import count_ranks
+from .conversion import convert
 from .counter import EpochCounter
 
 _LIGHTNING = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
@@ -76,6 +77,14 @@ def observe(pipe: Observed) -> None:
     mistakes = [*_follow_trainers(pipe, frames), *_mistakes(pipe, loaders, unordered)]
     ahead = max((((x.prefetch_factor or 0) + 1) * (x.batch_size or 1) for x in loaders), default=1)
     pipe._caller = Caller(any(map(_splits_by_rank, loaders)), unordered, ahead, *mistakes[:1])
+
+
+def speed_up_conversion(pipe: Observed) -> None:
+    """If a stock DataLoader is about to convert this pipe's batches, give it our quicker form."""
+    for names in _frames(("torch.utils.data._utils.fetch",), "__init__"):
+        state = getattr(names.get("self"), "__dict__", {})
+        if state.get("dataset") is pipe and state.get("collate_fn") is default_convert:
+            state["collate_fn"] = convert
 
 
 def is_prepared_loader(pipe: Observed) -> bool:

@@ -49,6 +49,8 @@ class Runner(callers.Observed, IterableDataset[Any]):
         self._bookmarks, self._draws = Bookmarks(self._counter.marks), DrawWatch()
 
     def __iter__(self) -> Iterator[Any]:
+        if self._chain.traits.batched:
+            callers.speed_up_conversion(self)
         return self._iterate(ahead=False)
 
     def _iterate(self, ahead: bool) -> Iterator[Any]:
