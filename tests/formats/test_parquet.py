@@ -5,6 +5,7 @@ import decimal
 import io
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -484,3 +485,11 @@ def test_json_columns_are_parsed_as_datasets_does(tmp_path):
     pq.write_table(pa.table({"x": pa.array(["{"], pa.json_())}), tmp_path / "b.parquet")
     with pytest.raises(DataError, match=r"b.parquet, field 'x' of sample 0.*is JSON"):
         list(read(tmp_path / "b.parquet"))
+
+
+def test_many_text_columns_keep_their_values_in_every_group_and_copy(tmp_path):
+    table = pa.table({f"c{n}": [f"{n}.{row}" for row in range(30)] for n in range(40)})
+    pq.write_table(table, tmp_path / "wide.parquet", row_group_size=10)
+    pipe = sp.list_shards(tmp_path / "wide.parquet", cache_dir=tmp_path / "cache").read_parquet()
+    assert pipe.peek() == table.to_pylist()[0]
+    assert list(pickle.loads(pickle.dumps(pipe))) == list(pipe) == table.to_pylist()

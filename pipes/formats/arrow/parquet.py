@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,21 @@ from .schema import as_arrow, has_nulls, is_bytes
 
 _PIECE_BYTES = 4 << 20
 _VARYING_ROWS = 1 << 13
+_WIDE = 32  # columns
 _REPEATED_BYTES = 16 << 20  # of a piece, if all its values are the longest of their dictionary
 _RANGE_BYTES = 1024  # smaller values are quicker to copy than to find
+
+
+class _OpenGroup:
+    """A reader for one row group, and the numbers of each column's leaves."""
+
+    def __init__(self, file: File, metadata: pq.FileMetaData, group: int) -> None:
+        self.file, self.parquet, self.group = file, _open(file, metadata), group
+        self.metadata = metadata.row_group(group)
+        # By path, since names may hold dots.
+        self.leaves: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
+        for number, (name, *path) in enumerate(self.parquet.reader.column_paths):
+            self.leaves[name][tuple(path)] = number
 
 
 class ParquetFiles(TableFiles):
@@ -47,14 +62,31 @@ class ParquetFiles(TableFiles):
     ) -> Iterator[Iterator[list[pa.Array]]]:
         file = self[shard]
         file.check()
-        metadata, group = group_metadata(file, self.footers[shard].offsets, group)
-        parquet, row_group = _open(file, metadata), metadata.row_group(group)
-        # By path, since names may hold dots.
-        leaves: dict[str, dict[tuple[str, ...], int]] = {n: {} for specs in bundles for n in specs}
-        for number, path in enumerate(parquet.reader.column_paths):
-            if path[0] in leaves:
-                leaves[path[0]][tuple(path[1:])] = number
-        chunks = {n: row_group.column(n) for found in leaves.values() for n in found.values()}
+        # Opening takes time for each column of the file, so the columns of a group share that.
+        opened = self._idle.pop((file, group), None) or _OpenGroup(
+            file, *group_metadata(file, self.footers[shard].offsets, group)
+        )
+        try:
+            yield from self._read(shard, opened, bundles)
+        finally:
+            if len(opened.leaves) >= _WIDE:
+                self._idle = {(file, group): opened}
+
+    @cached_property
+    def _idle(self) -> dict[tuple[File, int], _OpenGroup]:
+        """The group that was read last, while no thread uses it."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_idle"}
+
+    def _read(
+        self, shard: int, opened: _OpenGroup, bundles: Sequence[Mapping[str, FieldSpec]]
+    ) -> Iterator[Iterator[list[pa.Array]]]:
+        file, parquet, group, leaves = opened.file, opened.parquet, opened.group, opened.leaves
+        row_group = opened.metadata
+        wanted_leaves = (n for specs in bundles for name in specs for n in leaves[name].values())
+        chunks = {n: row_group.column(n) for n in wanted_leaves}
         extents = np.array([_extent(chunk) for chunk in chunks.values()], np.int64).reshape(-1, 2)
         if (extents < 0).any() or (extents.sum(axis=1) > file.size).any():
             raise ValueError("a column lies outside the file")
@@ -82,7 +114,7 @@ class ParquetFiles(TableFiles):
                 n for n in numbers if spec.shape is None or chunks[n].physical_type == "BYTE_ARRAY"
             ]
             if varying:
-                repeated = sum(_repeated_bytes(file, metadata, group, n) for n in varying)
+                repeated = sum(_repeated_bytes(opened, n) for n in varying)
                 most = _REPEATED_BYTES * row_group.num_rows // max(repeated, 1)
                 rows = min(rows, _VARYING_ROWS, most)
             batches = parquet.reader.iter_batches(max(rows, 1), [group], numbers, use_threads=False)
@@ -107,15 +139,15 @@ def _with_nulls(parquet: pq.ParquetFile, groups: Sequence[Any], names: Container
     ]
 
 
-def _repeated_bytes(file: File, metadata: pq.FileMetaData, group: int, leaf: int) -> int:
+def _repeated_bytes(opened: _OpenGroup, leaf: int) -> int:
     """At most how much a column grows by repeating values, which its stated size hides."""
-    chunk = metadata.row_group(group).column(leaf)
+    file, group, chunk = opened.file, opened.group, opened.metadata.column(leaf)
     if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
         return 8 * int(chunk.num_values)
     count, size = dictionary_size(file, _extent(chunk)[0])
     if (most := (chunk.num_values - count) * size) <= _REPEATED_BYTES:
         return int(most)
-    reader = _open(file, metadata, read_dictionary=[chunk.path_in_schema]).reader
+    reader = _open(file, opened.parquet.metadata, read_dictionary=[chunk.path_in_schema]).reader
     array = next(reader.iter_batches(1, [group], [leaf], use_threads=False)).column(0)
     while pa.types.is_nested(array.type):
         array = array.field(0) if pa.types.is_struct(array.type) else array.values
