@@ -1,6 +1,6 @@
 """How close the image decoders come to Pillow's decode and antialiased resize.
 
-python benchmarks/image_quality.py FOLDER_OF_PHOTOS [--timm resnet18.a1_in1k]
+python -m benchmarks.image_quality FOLDER_OF_PHOTOS [--timm resnet18.a1_in1k]
 """
 
 import argparse
