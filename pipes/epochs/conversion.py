@@ -19,7 +19,7 @@ def convert(batch: Any) -> Any:
         return {name: convert(value) for name, value in batch.items()}
     if type(batch) is torch.Tensor or (type(batch) is list and _is_plain(batch)):
         return batch
-    return default_convert(batch)
+    return default_convert(batch)  # type: ignore[no-untyped-call]
 
 
 def _is_plain(values: list[Any]) -> bool:
