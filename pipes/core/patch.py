@@ -98,6 +98,7 @@ class Patch:
         predictions: ArrayLike | torch.Tensor,
         origins: ArrayLike | torch.Tensor,
         *,
+        index: ArrayLike | torch.Tensor | None = None,
         weights: Literal["gaussian", "constant"] = "gaussian",
     ) -> None:
         """Add a batch of predictions for this grid to `out`, which starts as zeros.
@@ -109,6 +110,8 @@ class Patch:
                 array, or anything else that can be sliced and assigned to.
             predictions: For each patch, the leading axes of `out` and then the patch's size.
             origins: The batch's `origin` field.
+            index: If `out` holds many samples, each patch's place on its first axis, such as the
+                batch's `index_field`. Do not pass `out[n]`, which Zarr and h5py give as a copy.
             weights: "gaussian" trusts the middle of a patch most.
 
         >>> import numpy as np, shardpipes as sp
@@ -124,7 +127,9 @@ class Patch:
         if not (out.is_floating_point() if is_tensor else np.dtype(out.dtype).kind == "f"):
             raise UsageError(f"out must hold floats, not {out.dtype}; round it afterwards")
         values, corners = torch.as_tensor(predictions).detach(), torch.as_tensor(origins).tolist()
-        leading, extents = tuple(out.shape[: -len(self.size)]), out.shape[-len(self.size) :]
+        places = [()] * len(corners) if index is None else _places(index, len(corners), out.shape)
+        shape = tuple(out.shape)[index is not None :]
+        leading, extents = shape[: -len(self.size)], shape[-len(self.size) :]
         wanted = (len(corners), *leading, *self.size)
         if values.shape != wanted or np.shape(corners) != (len(values), len(extents)):
             raise UsageError(
@@ -133,14 +138,23 @@ class Patch:
                 f"{np.shape(corners)}"
             )
         exact = torch.float64 if out.dtype.itemsize > 4 else torch.float32
-        for value, corner in zip(values, corners, strict=True):
+        for value, corner, place in zip(values, corners, places, strict=True):
             axes = zip(corner, extents, self.size, self.stride, strict=True)
             shares = [_shares(*axis, weights) for axis in axes]
             value = value[(..., *(slice(len(share)) for share in shares))].to(exact)
             for axis, share in enumerate(reversed(shares)):
                 value = value * torch.from_numpy(share).to(value).view(-1, *[1] * axis)
             box = (..., *(slice(at, at + len(s)) for at, s in zip(corner, shares, strict=True)))
-            out[box] += value.to(out.device) if is_tensor else value.cpu().numpy()
+            out[(*place, *box)] += value.to(out.device) if is_tensor else value.cpu().numpy()
+
+
+def _places(index: Any, count: int, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    numbers = torch.as_tensor(index).tolist()
+    if np.shape(numbers) != (count,) or not all(n in range(shape[0]) for n in numbers):
+        raise UsageError(
+            f"index needs a number below {shape[0]} for each patch, not {numbers!r:.80}"
+        )
+    return [(int(number),) for number in numbers]
 
 
 def _shares(start: int, extent: int, size: int, stride: int, weights: str) -> NDArray[np.float64]:

@@ -1,5 +1,6 @@
 """Where patches lie, and blending them."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -98,6 +99,29 @@ def test_a_grid_covers_each_sample_and_blends_back(read, weights, tmp_path):
         patch.blend(outs[item["id"]], item["image"][None], item["at"][None], weights=weights)
     for out, image in zip(outs, IMAGES, strict=True):
         np.testing.assert_allclose(out[:], image, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch", "zarr", "h5py"])
+def test_one_array_takes_the_patches_of_many_samples(kind, tmp_path):
+    images = np.random.default_rng(0).random((3, 2, 9, 7), "f4")
+    np.save(tmp_path / "images.npy", images)
+    patch = sp.Patch((4, 4), stride=3, origin="at")
+    pipe = sp.list_shards({"image": tmp_path / "images.npy"}).read_npy(
+        patch=patch, index_field="id"
+    )
+    with h5py.File(tmp_path / "out.h5", "w") as file:
+        out = {
+            "numpy": np.zeros_like(images),
+            "torch": torch.zeros(images.shape),
+            "zarr": zarr.zeros(images.shape, dtype="f4"),
+            "h5py": file.create_dataset("out", images.shape, "f4"),
+        }[kind]
+        for batch in pipe.shuffle(100).batch(5):
+            patch.blend(out, batch["image"], batch["at"], index=batch["id"])
+        np.testing.assert_allclose(out[:], images, rtol=1e-5)
+        for index in ([3], [-1], [0, 1], [0.5]):
+            with pytest.raises(sp.UsageError, match="index needs a number below 3"):
+                patch.blend(out, np.ones((1, 2, 4, 4)), [[0, 0]], index=index)
 
 
 def test_blending_weighs_the_middle_of_a_patch_most():
