@@ -43,8 +43,9 @@ class DerivedMethods(PlanningMethods):
         """Compute each sample once, and keep it for later epochs, workers, ranks and jobs.
 
         A few samples are computed now, and the others when they are first needed. The chain before
-        it must be indexed, and must not shuffle, split or draw random numbers. If its data, its
-        functions or the values that they hold change, the samples are computed anew.
+        it must be indexed, and must not draw random numbers. Shuffles and splits that are typed
+        before the reader apply to the cached samples. If the data, the functions or the values
+        that they hold change, the samples are computed anew.
 
         Args:
             path: A folder, which becomes a paged dataset. By default, one in the machine's cache.

@@ -29,6 +29,7 @@ from ..formats.paged.columns import spec_of, values_in_memory
 from ..stages.map_batches import DEFAULT_SIZE, MapBatches
 from ..stages.node import Node, node
 from ..stages.placement import length_of
+from ..stages.segments import file_starts, selections
 from ..stages.sources import Read, cache_of
 from ..stages.traits import Facts, Traits
 from ..storage.cache import key_of
@@ -78,7 +79,9 @@ class Cached(Read):
 
     @property
     def facts(self) -> Facts:
-        return Facts(fixed=True, side_effects=self.dataset.store.dataset is None)
+        store = self.dataset.store
+        allowed = any(stage.facts.allows_changes for stage in store.chain.nodes())
+        return Facts(fixed=True, side_effects=store.dataset is None, allows_changes=allowed)
 
     def _traits(self) -> Traits:
         store = self.dataset.store
@@ -115,6 +118,11 @@ class Cached(Read):
         return replace(plan, select=select)
 
 
+def _starts(chain: Node, count: int) -> Ints:
+    """Keep the files apart if each sample is still in its place, so that they may come and go."""
+    return file_starts(next(chain.nodes())) if selections(chain) == [] else np.array([0, count])
+
+
 def _root(chain: Node, path: str | os.PathLike[str] | None) -> Path:
     if path is not None:
         if is_url(os.fspath(path)):
@@ -148,7 +156,7 @@ class _CachedDataset(Dataset):
         known = {**fingerprint(chain, ctx), "hub": None}
         return _CachedDataset(
             shards_of(chain),
-            np.array([0, store.count]),
+            _starts(chain, store.count),
             columns,
             int(store.count * sum(description.stored)),
             derive(str(known), str(details(chain)), repr(version)),

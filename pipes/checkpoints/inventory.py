@@ -245,8 +245,8 @@ class FixedChain:
         if "" in (*old.names, *new.names) and gone:
             raise UsageError(
                 "the data has changed, and its items do not belong to single files, as with "
-                "windows, lists and folders of images. Keep it as it was, and drop items with "
-                "select(). Add new data as another named input of mix()."
+                "windows, lists, folders of images and a cache() of chosen samples. Keep it as it "
+                "was, and drop items with select(). Add new data as another named input of mix()."
             )
         if gone == before or (old.identity != new.identity and old.files == new.files):
             raise UsageError(

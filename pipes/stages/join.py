@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -83,6 +84,10 @@ class Join(Stage):
 
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         ours, theirs = self.upstream.traits, self.other.traits
+        if ours.lacks(name) and theirs.lacks(name):
+            with contextlib.suppress(UsageError):  # the reader may have left it out
+                return self.upstream.scan(name, ids, measure)
+            raise UsageError(f"there is no field {name!r}; choose from {list(self.traits.fields)}")
         if name == self.on or theirs.lacks(name) or (name in ours.fields and ours.closed):
             return self.upstream.scan(name, ids, measure)
         if not (ours.lacks(name) or name in theirs.fields):

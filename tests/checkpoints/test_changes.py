@@ -1,6 +1,7 @@
 """Restores after a change of the data or the mix: what they give, and what they refuse."""
 
 import json
+import os
 from collections import Counter
 from itertools import islice
 
@@ -96,6 +97,51 @@ def test_workers_go_on_after_an_append(start, data):
     write(data, 3)
     (other := build().loader(2, multiprocessing_context=start)).load_state_dict(loader.state_dict())
     assert sorted(seen + ids_of(other)) == sorted(ids_of(build()))
+
+
+def _doubled(sample):
+    return {**sample, "input_ids": np.tile(sample["input_ids"], 2)}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("path", [None, "cached"])
+@pytest.mark.parametrize("allowed", ["before", "after", "skip"])
+def test_files_come_and_go_before_a_cache(allowed, path, packed, data, tmp_path):
+    def build():
+        shards = sp.list_shards(data, on_error="skip" if allowed == "skip" else "raise")
+        if allowed != "skip":
+            shards = shards.filter(lambda shard: shard.path not in lost)
+        pipe = shards.shuffle_shards().read_paged().map(_doubled)
+        pipe = (pipe.allow_changes() if allowed == "before" else pipe).cache(
+            path and tmp_path / path
+        )
+        pipe = pipe.pack(64, keep="id").shuffle(50).batch(3) if packed else pipe.shuffle(50)
+        return pipe.allow_changes() if allowed == "after" else pipe
+
+    def ids(items):
+        return ids_of(items) if packed else [item["id"] for item in items]
+
+    lost = []
+    seen = ids(islice(loader := build().loader(), 20))
+    state = loader.state_dict()
+    lost.append([shard.path for shard in sp.list_shards(data)][1])
+    write(data, 3)
+    if allowed == "skip":
+        os.remove(lost[0])
+    (loader := build().loader()).load_state_dict(state)
+    left = {1000 * part + n for part in (0, 2, 3) for n in range(100)}
+    assert sorted(ids(loader)) == sorted(left - {*seen})
+
+
+def test_a_cache_of_chosen_samples_refuses_other_files(data):
+    def build():
+        chosen = sp.list_shards(data).read_paged().where(lambda c: c["id"] % 2 == 0, fields=["id"])
+        return chosen.map(_doubled).cache().allow_changes()
+
+    state = build().checkpoint(0, 5)
+    write(data, 3)
+    with pytest.raises(sp.UsageError, match=r"cache\(\) of chosen samples"):
+        build().restore(state)
 
 
 @pytest.mark.parametrize("repeat", [False, True])

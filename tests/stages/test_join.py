@@ -162,3 +162,11 @@ def test_column_gives_one_field_in_stored_order():
         pipe.column("id")
     with pytest.raises(sp.UsageError, match="column"):
         left().shuffle(9).take(5).column("x")
+
+
+def test_an_unknown_column_lists_the_joined_fields_too(tmp_path):
+    sp.write_paged({"id": np.arange(3), "x": np.arange(3)}, tmp_path / "a")
+    sp.write_paged({"id": np.arange(3), "price": np.arange(3)}, tmp_path / "b")
+    ours, theirs = (sp.list_shards(tmp_path / name).read_paged() for name in "ab")
+    with pytest.raises(sp.UsageError, match=r"choose from \['id', 'x', 'price'\]"):
+        ours.join(theirs, on="id").column("prize")
