@@ -1,10 +1,11 @@
-"""Keeps shared batch memory from being reused while a forked child may still read it.
+"""Keeps memory that a forked child inherits from being reused or freed.
 
 A child's copy of a batch is a view of the same shared memory, and the parent cannot tell when the
 child drops it. So every batch that is alive at a fork is held until that child exits. The parent
 sees the exit when a pipe closes.
 """
 
+import gc
 import os
 import select
 import threading
@@ -52,6 +53,8 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     global _lock
+    # The parent's garbage is not the child's to free: FFmpeg's would wait for ever for its threads.
+    gc.freeze()
     _lock = threading.RLock()
     _child_ends.clear()  # left open until this process ends
     _live.clear()

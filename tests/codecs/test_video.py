@@ -1,5 +1,6 @@
 """Clips hold the frames of a plain decode, and cost only what they need."""
 
+import gc
 import io
 import logging
 import os
@@ -450,6 +451,20 @@ def test_a_clip_and_its_sound_start_together(clip, tmp_path):
         for name in ["own", "wav"]:
             assert (5 * batch[name][:, 0, 0] - starts).abs().max() < 0.045
         assert batch["own"][:, 0, -1].min() > 0.19  # There is room for all of the sound.
+
+
+def test_a_forked_worker_leaves_the_garbage_of_its_parent_alone():
+    """FFmpeg's resampler has threads, for which a child that freed it would wait for ever."""
+    sounds = sp.from_iterable([{"v": film("matroska", "flac", seconds=1)}]).decode(
+        {"v": sp.Audio()}
+    )
+    options = {"multiprocessing_context": "fork", "worker_init_fn": lambda _: gc.collect()}
+    gc.disable()
+    try:
+        expected = run(sounds)
+        assert run(DataLoader(sounds, None, num_workers=1, timeout=20, **options)) == expected
+    finally:
+        gc.enable()
 
 
 def test_video_refuses_sound_of_an_unknown_codec():
