@@ -135,6 +135,7 @@ def test_a_web_server_and_the_hub_give_the_same_values(root, monkeypatch):
         assert_same(everything(f"{server.url}/robot/?key=1", delta_timestamps=DELTAS), local)
     with Hub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         hub.push("lab/robot", root)
         options = {"endpoint": hub.url, "token": TOKEN}
         info = list(
