@@ -66,9 +66,12 @@ def test_training_resumes_from_every_checkpoint(variant, steps, updates, runs):
 
 def test_the_batch_size_may_change(runs):
     assert_covered_and_reshuffled(runs["resized at an end"], epochs=2)
-    for size in (5, 20):
-        pairs = zip(runs["plain"], runs[f"resized to {size}"], strict=True)
-        assert_covered_and_reshuffled([before[:4] + after for before, after in pairs])
+    # The recipe drops a short last batch, so a whole epoch in batches of 20 has only one.
+    for size, steps, whole, epochs in [(5, 10, 10, 3), (20, 2, 1, 2)]:
+        pairs = list(zip(runs["plain"], runs[f"resized to {size}"], strict=True))
+        assert [len(after) for _, after in pairs] == [steps, steps]
+        covering = [before[:4] + after[:whole] for before, after in pairs]
+        assert_covered_and_reshuffled(covering, epochs)
 
 
 @pytest.mark.parametrize("step", [1, 5])
