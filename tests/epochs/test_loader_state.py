@@ -56,16 +56,16 @@ def test_the_state_goes_through_dcp_to_other_ranks_workers_and_sizes(tmp_path):
         for rank in range(world):
             loader = build(rank, world, size).loader(workers)
             if job:
-                dcp.load({"data": loader}, checkpoint_id=tmp_path / str(job - 1), no_dist=True)
+                dcp.load({"data": loader}, checkpoint_id=tmp_path / str(job - 1))
             seen += flat(islice(loader, steps))
-        dcp.save({"data": loader}, checkpoint_id=tmp_path / str(job), no_dist=True)
+        dcp.save({"data": loader}, checkpoint_id=tmp_path / str(job))
     assert sorted(seen) == list(range(50))
 
 
 def test_a_checkpoint_goes_through_dcp(tmp_path):
-    dcp.save({"data": build().checkpoint(0, 5)}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"data": build().checkpoint(0, 5)}, checkpoint_id=tmp_path)
     state = {"data": (pipe := build()).checkpoint(0, 0)}
-    dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(state, checkpoint_id=tmp_path)
     pipe.restore(state["data"])
     assert run(pipe) == run(build())[5:]
 
