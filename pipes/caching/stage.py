@@ -27,7 +27,7 @@ from ..core.readahead import ReadHints
 from ..errors import PipeError, UsageError
 from ..formats.paged.columns import spec_of, values_in_memory
 from ..stages.map_batches import DEFAULT_SIZE, MapBatches
-from ..stages.node import Node, node
+from ..stages.node import Node, allows_changes, node
 from ..stages.placement import length_of
 from ..stages.segments import file_starts, selections
 from ..stages.sources import Read, cache_of
@@ -80,7 +80,7 @@ class Cached(Read):
     @property
     def facts(self) -> Facts:
         store = self.dataset.store
-        allowed = any(stage.facts.allows_changes for stage in store.chain.nodes())
+        allowed = allows_changes(store.chain)
         return Facts(fixed=True, side_effects=store.dataset is None, allows_changes=allowed)
 
     def _traits(self) -> Traits:

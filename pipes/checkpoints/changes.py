@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..stages.choose import Select
-from ..stages.node import Node
+from ..stages.node import Node, allows_changes
 from .fingerprint import calls_of, details
 from .history import ChainShape, calls_key
 from .schedules import schedule_of
@@ -20,10 +20,6 @@ OTHER_DATA = (
 
 Stages = list[tuple[str, dict[str, str]]]
 """The call and the details of each stage."""
-
-
-def allows_changes(chain: Node) -> bool:
-    return any(stage.facts.allows_changes for stage in chain.nodes())
 
 
 def compare_calls(saved: list[str], ours: list[str], method: str, holder: str = "it") -> None:

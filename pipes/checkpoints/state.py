@@ -10,7 +10,7 @@ from typing import Any
 from .._util.randomness import derive
 from ..core.plan import Context, Plan
 from ..errors import DataError, UsageError
-from ..stages.node import Node, linearize
+from ..stages.node import Node, allows_changes, linearize
 from ..storage.remote.hub_catalog import moved_from
 from . import changes, migrations
 from .elastic import Detour, ElasticLayout, Progress
@@ -150,7 +150,7 @@ def load(chain: Node, ctx: Context, state: Any, loader: list[Any] | None = None)
     except UsageError as error:
         if chain.traits.indexed and state.get("record"):
             shape = ChainShape.of(ElasticLayout(chain, ctx).ordered)
-        elif changes.allows_changes(chain):
+        elif allows_changes(chain):
             error.add_note(
                 "allow_changes() needs an indexed chain. A checkpoint of release 0.1, and those "
                 "of the rest of its pass, allow no change."

@@ -127,8 +127,10 @@ class Patch:
         if not (out.is_floating_point() if is_tensor else np.dtype(out.dtype).kind == "f"):
             raise UsageError(f"out must hold floats, not {out.dtype}; round it afterwards")
         values, corners = torch.as_tensor(predictions).detach(), torch.as_tensor(origins).tolist()
-        places = [()] * len(corners) if index is None else _places(index, len(corners), out.shape)
-        shape = tuple(out.shape)[index is not None :]
+        shape: tuple[int, ...] = tuple(out.shape)
+        places: list[tuple[int, ...]] = [()] * len(corners)
+        if index is not None:
+            places, shape = _places(index, len(corners), shape[0]), shape[1:]
         leading, extents = shape[: -len(self.size)], shape[-len(self.size) :]
         wanted = (len(corners), *leading, *self.size)
         if values.shape != wanted or np.shape(corners) != (len(values), len(extents)):
@@ -148,11 +150,11 @@ class Patch:
             out[(*place, *box)] += value.to(out.device) if is_tensor else value.cpu().numpy()
 
 
-def _places(index: Any, count: int, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _places(index: Any, count: int, samples: int) -> list[tuple[int, ...]]:
     numbers = torch.as_tensor(index).tolist()
-    if np.shape(numbers) != (count,) or not all(n in range(shape[0]) for n in numbers):
+    if np.shape(numbers) != (count,) or not all(n in range(samples) for n in numbers):
         raise UsageError(
-            f"index needs a number below {shape[0]} for each patch, not {numbers!r:.80}"
+            f"index needs a number below {samples} for each patch, not {numbers!r:.80}"
         )
     return [(int(number),) for number in numbers]
 

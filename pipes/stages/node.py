@@ -195,6 +195,10 @@ def seeder_of(stage: Node, ctx: Context) -> Seeder:
     return Seeder(stage.functions, stage.key(ctx, None), ctx.drawn)
 
 
+def allows_changes(chain: Node) -> bool:
+    return any(stage.facts.allows_changes for stage in chain.nodes())
+
+
 def linearize(end: Node) -> tuple[Node, list[Stage]]:
     """The source of a chain, and the stages that follow it up to `end`."""
     stages: list[Stage] = []

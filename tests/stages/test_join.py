@@ -164,9 +164,7 @@ def test_column_gives_one_field_in_stored_order():
         left().shuffle(9).take(5).column("x")
 
 
-def test_an_unknown_column_lists_the_joined_fields_too(tmp_path):
-    sp.write_paged({"id": np.arange(3), "x": np.arange(3)}, tmp_path / "a")
-    sp.write_paged({"id": np.arange(3), "price": np.arange(3)}, tmp_path / "b")
-    ours, theirs = (sp.list_shards(tmp_path / name).read_paged() for name in "ab")
+def test_an_unknown_column_lists_the_joined_fields_too():
+    prices = stored([{"id": n, "price": n} for n in range(COUNT)], "prices")
     with pytest.raises(sp.UsageError, match=r"choose from \['id', 'x', 'price'\]"):
-        ours.join(theirs, on="id").column("prize")
+        left().join(prices, on="id").column("prize")
