@@ -36,7 +36,7 @@ from .formats.tar import index_tar
 from .map_style import open_dataset
 from .pipe import Pipe
 from .sources import concat, file_list, from_iterable, image_folder, list_shards, mix, zip
-from .stages.pack import flatten_packed
+from .stages.packed_rows import flatten_packed
 from .storage import Shard
 from .writing import write_paged
 from .writing.npy import write_npy

@@ -15,7 +15,8 @@ from ._util.randomness import derive, scramble
 from .core.dataset import Column, Dataset, Streamed
 from .core.field import classes_in
 from .core.lazy import MISSING
-from .core.window import Window, fields_to_open, view
+from .core.view import fields_to_open, view
+from .core.window import Window
 from .errors import UsageError
 from .formats.format import Format
 from .formats.registry import find_sources, open_any

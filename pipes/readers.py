@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from ._util.validate import check_seed
 from .core.dataset import Dataset, Streamed
 from .core.patch import Patch
-from .core.window import Window, fields_to_open, view
+from .core.view import fields_to_open, view
+from .core.window import Window
 from .device.gds import on_device
 from .epochs.runner import Runner
 from .errors import UsageError

@@ -22,7 +22,8 @@ from ..core.plan import Context, Plan
 from ..core.readahead import ReadHints
 from ..stages.choose import Select
 from ..stages.limit import Repeat
-from ..stages.mix import Mix, MixOrder
+from ..stages.mix import Mix
+from ..stages.mix_order import MixOrder
 from ..stages.node import Node, Stage, linearize, node, rebase
 from ..stages.shuffle import Shuffle, ShuffleShards
 from ..stages.split import SplitByRank

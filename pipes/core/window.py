@@ -1,4 +1,4 @@
-"""Views of a dataset: a subset of its fields, an index field, and windows of samples."""
+"""Windows of consecutive samples, as the items of a dataset."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from ..errors import DataError, UsageError
 from .collate import as_sample, to_array
 from .columns import ArrayColumn, Arrays
 from .dataset import Column, Dataset
-from .field import INDEX, FieldSpec
+from .field import FieldSpec
 from .lazy import MISSING, Lazy, Numbers
-from .patched import repeated, with_origin
 
 _CHECKED_AT_ONCE = 1 << 16
 _LONGEST, _LONGEST_PADDED = 1 << 28, 1 << 22  # each sample of a padded run is placed by itself
@@ -100,31 +99,7 @@ def _checked_offsets(offsets: Any) -> dict[str, tuple[int, ...]]:
     }
 
 
-def fields_to_open(fields: Sequence[str] | None, window: Window | None) -> list[str] | None:
-    """List the requested fields, and the field that marks the window's episodes."""
-    if fields is None:
-        return None
-    names = [fields] if isinstance(fields, str) else list(fields)
-    within = getattr(window, "within", None)
-    return [*names, within] if isinstance(within, str) and within not in names else names
-
-
-def view(
-    dataset: Dataset,
-    fields: Sequence[str] | None = None,
-    index_field: str | None = None,
-    window: Window | None = None,
-) -> Dataset:
-    """Apply the keywords that every indexed reader takes."""
-    chosen = with_origin(dataset.only([fields] if isinstance(fields, str) else fields))
-    if index_field is not None:
-        if index_field in chosen.columns:
-            raise UsageError(f"the data has a field {index_field!r}; choose another index_field")
-        chosen = replace(chosen, columns={**chosen.columns, index_field: _Positions()})
-    return repeated(chosen if window is None else _windowed(dataset, chosen, window), dataset)
-
-
-def _windowed(dataset: Dataset, chosen: Dataset, window: Window) -> Dataset:
+def windowed(dataset: Dataset, chosen: Dataset, window: Window) -> Dataset:
     if not isinstance(window, Window):
         raise UsageError(f"window must be a shardpipes.Window, as in Window(8), not {window!r}")
     runs = _WindowLayout(
@@ -163,13 +138,6 @@ def _columns(chosen: Dataset, runs: _WindowLayout) -> dict[str, Column]:
                 raise UsageError(f"the data has a field {name!r}; choose another name for mask")
             columns[name] = _PaddingMask(runs, offsets, FieldSpec(np.dtype(bool), offsets.shape))
     return columns
-
-
-class _Positions(Column):
-    spec = INDEX
-
-    def take(self, ids: Ints, keys: Keys) -> Lazy:
-        return Numbers(ids)
 
 
 def _episodes(dataset: Dataset, within: Any) -> Ints:

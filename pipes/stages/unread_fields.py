@@ -9,7 +9,8 @@ from typing import Any
 import cloudpickle
 
 from ..core.dataset import Dataset
-from ..core.window import Window, fields_to_open, view
+from ..core.view import fields_to_open, view
+from ..core.window import Window
 from ..formats.format import Format
 from ..formats.registry import Shards, open_any
 

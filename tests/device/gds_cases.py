@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import DataError, PipeError, UsageError, Window, gds_status, write_npy, write_paged
-from shardpipes.core.window import view
+from shardpipes.core.view import view
 from shardpipes.device.gds import cufile, driver, on_device
 from shardpipes.device.gds.reader import Reader
 from shardpipes.formats.npy import open_npy

@@ -17,7 +17,8 @@ from ..._util.randomness import derive
 from ..._util.threads import ordered_map
 from ..._util.validate import check_int
 from ...core.dataset import Column, Dataset
-from ...core.window import Window, view
+from ...core.view import view
+from ...core.window import Window
 from ...errors import DataError, UsageError
 from ...storage import Shard
 from ...storage.shard import REMOTE_THREADS, is_local, name_of
