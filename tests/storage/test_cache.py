@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support.servers import file_server
 
@@ -140,8 +141,11 @@ def test_hints_that_touch_share_a_request(remote, server, busy):
 
 def test_the_prefetches_of_an_ended_thread_give_way(remote, server, busy):
     file = remote()
+    (fetcher,) = [p for p in psutil.Process().children() if "fetcher.py" in " ".join(p.cmdline())]
     with ThreadPoolExecutor(1) as epoch:
-        epoch.submit(file.prefetch, *blocks(0, 2, 4))
+        epoch.submit(file.prefetch, *blocks(0, 2, 4)).result()
+        serving = fetcher.num_threads()
+    until(lambda: fetcher.num_threads() < serving)  # it has seen the thread's connection close
     file.prefetch(*blocks(6))
     busy.set()
     until(lambda: server.fetched("data") >= MIB)
