@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import xxhash
 
@@ -33,6 +35,21 @@ class LastSeen:
     sample: int = 0
     mark: Mark | None = None
     """Detects writes since then that the sampled bytes would miss."""
+    path: str = ""
+    """The file that `mark` is of."""
+    written: bool = False
+    """Whether the process that pickled this had seen such a write."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that is not forked cannot ask its parent's queue, so it gets the answer.
+        state = vars(self).copy()
+        if self.mark:
+            with contextlib.suppress(OSError), open(self.path, "rb", buffering=0) as file:
+                state["written"] = self.was_written(file.fileno(), os.fstat(file.fileno()))
+        return state
+
+    def was_written(self, descriptor: int, status: os.stat_result) -> bool:
+        return self.written or written_since(self.mark, descriptor, status)
 
 
 def version_of(status: os.stat_result) -> str:
@@ -125,8 +142,9 @@ class LocalFile(File):
             before = str(seen.times[0]) if seen.times else listed.version
             if before not in ("", version_of(status)) and self._keeps_times(status):
                 raise self.changed("it has a new modification time, and no checksums to go by")
-            if seen.times != times and written_since(seen.mark, descriptor, status):
+            if seen.times != times and seen.was_written(descriptor, status):
                 raise self.changed("it was written to")
+            seen.path = self.path
             seen.mark = mark(descriptor, status) if self.size > _WHOLE else None
         seen.sample, seen.times = sample, times
 

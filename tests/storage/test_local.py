@@ -129,9 +129,9 @@ def test_the_same_bytes_are_no_change(access, format, event, used):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (1, "fork"), (1, "spawn")])
 @pytest.mark.parametrize("keep_time", [False, True])
-def test_a_write_between_the_sampled_bytes_is_an_error(access, keep_time, workers):
+def test_a_write_between_the_sampled_bytes_is_an_error(access, keep_time, workers, start):
     pipe, path = stored("npy", access)
     assert np.array_equal(whole(pipe), X)
     before = path.stat()
@@ -142,7 +142,7 @@ def test_a_write_between_the_sampled_bytes_is_an_error(access, keep_time, worker
     if keep_time:
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(sp.DataError, match=r"x\.npy has changed"):
-        whole(pipe.loader(workers))
+        whole(pipe.loader(workers, multiprocessing_context=start))
 
 
 def test_a_streamed_file_that_is_written_to_is_an_error():
