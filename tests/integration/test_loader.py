@@ -116,7 +116,10 @@ def test_an_error_in_a_worker_comes_after_the_batches_before_it(stored, bad):
     files = Files(list(shards := sp.list_shards(stored)))
     column = OneByOne(FieldSpec(np.dtype("u1"), ()), locate)
     format = Format("bytes", [], None, lambda shards: Dataset(shards, [0, 300], {"n": column}))
-    loader, seen = shards.split_by_worker().read(format).loader(2), []
+    loader, seen = (
+        shards.split_by_worker().read(format).loader(2, multiprocessing_context="fork"),
+        [],
+    )
     with pytest.raises(sp.DataError, match="outside"):
         seen.extend(loader)
     assert len(seen) == loader.step == bad

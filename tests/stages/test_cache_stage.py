@@ -248,9 +248,10 @@ def encode(columns):
 
 shards = sp.list_shards("numbers").shuffle_shards().split_by_rank().split_by_worker()
 pipe = shards.read_paged().map_batches(encode).cache("cached").shuffle(1000).batch(10)
-for step, batch in enumerate(pipe.loader(2)):
-    if step == int(sys.argv[1]):
-        os.killpg(0, signal.SIGKILL)
+if __name__ == "__main__":
+    for step, batch in enumerate(pipe.loader(2)):
+        if step == int(sys.argv[1]):
+            os.killpg(0, signal.SIGKILL)
 """
 
 
