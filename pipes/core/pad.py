@@ -143,16 +143,18 @@ class Pad(SequenceCollate):
         width = self._rounded(int(lengths.max()))
         out = pool.empty((len(lengths), width), dtype)
         out.fill(fill)
-        target: Any = out.reshape(-1)
         if isinstance(rows, Flat) and (dtype != stored or not isinstance(rows.values, list)):
             out[self._mask(lengths, width, "bool")] = rows.joined()
         else:
-            parts, unit = (rows.values, dtype.itemsize) if isinstance(rows, Flat) else (rows, 1)
-            target = target.view(np.uint8).data if isinstance(rows, Flat) else target
-            starts = np.arange(len(lengths)) * width + (
-                width - lengths if self.side == "left" else 0
-            )
-            for start, part in zip((starts * unit).tolist(), parts, strict=True):
+            target: Any = out.reshape(-1)
+            parts: Any = rows
+            starts = np.arange(len(lengths)) * width
+            if self.side == "left":
+                starts += width - lengths
+            if isinstance(rows, Flat):  # its parts are bytes
+                target, parts = target.view(np.uint8).data, rows.values
+                starts *= dtype.itemsize
+            for start, part in zip(starts.tolist(), parts, strict=True):
                 target[start : start + len(part)] = part
         return torch.from_numpy(out), torch.from_numpy(lengths)
 
