@@ -8,12 +8,13 @@ from .core.field import FieldSpec
 from .formats.format import Format
 from .formats.registry import register_format
 from .robots import open_lerobot
-from .stages.reindex import IndexedStage
+from .stages.samplers import BatchSampler, IndexedStage, Pass, Sampler
 from .storage import Files, Spans
 from .storage.source import Source
 
 __all__ = [
     "ArrayColumn",
+    "BatchSampler",
     "BlobColumn",
     "ChunkedColumn",
     "Column",
@@ -23,6 +24,8 @@ __all__ = [
     "Files",
     "Format",
     "IndexedStage",
+    "Pass",
+    "Sampler",
     "Source",
     "Spans",
     "open_lerobot",

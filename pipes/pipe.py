@@ -28,7 +28,8 @@ from .stages.decode import Decoders, OnError
 from .stages.files import whole_files
 from .stages.map_batches import MapBatches
 from .stages.node import Node
-from .stages.reindex import IndexedStage, Reindex
+from .stages.reindex import Rebatch, Reindex
+from .stages.samplers import BatchSampler, IndexedStage, Sampler
 from .stages.sources import ShardList
 
 if TYPE_CHECKING:
@@ -319,11 +320,19 @@ class Pipe(DerivedMethods):
         """
         return self._then(limit.RepeatEach(self._chain, check_int("times", times)))
 
-    def reindex(self, stage: IndexedStage) -> Self:
+    def reindex(
+        self,
+        stage: IndexedStage | Sampler | BatchSampler,
+        *,
+        collate: Collate | None = None,
+        seed: int | None = None,
+    ) -> Self:
         """The items in the order that a stage of your own gives. The chain stays indexed.
 
         Args:
-            stage: A `shardpipes.extend.IndexedStage`.
+            stage: An `IndexedStage`, a `Sampler` or a `BatchSampler` of `shardpipes.extend`.
+            collate: For a `BatchSampler`, as in `batch`.
+            seed: By default, the chain's seed.
 
         >>> import shardpipes as sp
         >>> from shardpipes.extend import IndexedStage
@@ -333,9 +342,17 @@ class Pipe(DerivedMethods):
         >>> list(sp.from_iterable(range(5)).reindex(EveryOther()))
         [0, 2, 4]
         """
-        if not isinstance(stage, IndexedStage):
-            raise UsageError(f"reindex() takes a shardpipes.extend.IndexedStage, not {stage!r}")
-        return self._then(Reindex(self._chain, stage))
+        if isinstance(stage, BatchSampler):
+            collate = collate and check_callable("collate", collate)
+            return self._then(Rebatch(self._chain, stage, check_seed(seed), collate))
+        if not isinstance(stage, IndexedStage | Sampler):
+            raise UsageError(
+                "reindex() takes an IndexedStage, a Sampler or a BatchSampler of "
+                f"shardpipes.extend, not {stage!r}"
+            )
+        if collate is not None:
+            raise UsageError("only a BatchSampler makes batches; give collate= to batch()")
+        return self._then(Reindex(self._chain, stage, check_seed(seed)))
 
     def map(
         self,

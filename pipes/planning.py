@@ -17,9 +17,8 @@ from .core.field import classes_in
 from .errors import DataError, UsageError
 from .readers import ReaderMethods
 from .stages.bad_rows import without_bad_rows
-from .stages.bucket import Bucket, equal_buckets, similar_buckets
+from .stages.bucket import equal_buckets, similar_buckets
 from .stages.calls import typed_call
-from .stages.choose import Sample, Select
 from .stages.damaged import ReplaceDamaged, without_unreadable
 from .stages.durations import seconds_of
 from .stages.node import Node, Stage, rebase
@@ -33,6 +32,9 @@ from .stages.placement import (
     read_headers,
 )
 from .stages.random_split import hashed_parts, split_parts
+from .stages.reindex import Rebatch, Reindex
+from .stages.sample import Sample
+from .stages.selection import Select
 from .stages.where import mask_of, refuse_undecoded
 
 P = TypeVar("P", bound="PlanningMethods")
@@ -186,7 +188,9 @@ class PlanningMethods(ReaderMethods):
         text = typed_call(
             PlanningMethods.sample, {"weights": _named(weights), "n": n, "seed": seed}
         )
-        return self._planned("sample", lambda fixed: Sample.of(fixed, text, weights, n, seed))
+        return self._planned(
+            "sample", lambda f: Reindex(f, Sample.of(f, text, weights, n), seed, text=text)
+        )
 
     def balance(self: P, field: Values, n: int | None = None, *, seed: int | None = None) -> P:
         """Like `sample`, with weights that make every value of a field as likely.
@@ -203,7 +207,9 @@ class PlanningMethods(ReaderMethods):
         """
         n, seed = None if n is None else check_int("n", n), check_seed(seed)
         text = typed_call(PlanningMethods.balance, {"field": _named(field), "n": n, "seed": seed})
-        return self._planned("balance", lambda fixed: Sample.balanced(fixed, text, field, n, seed))
+        return self._planned(
+            "balance", lambda f: Reindex(f, Sample.balanced(f, text, field, n), seed, text=text)
+        )
 
     def durations(self, field: str) -> NDArray[np.float64]:
         """The duration of each sample's audio in seconds, for `bucket` and `select`. NaN if bad.
@@ -262,9 +268,10 @@ class PlanningMethods(ReaderMethods):
 
         def make(fixed: Node) -> Stage:
             if max_tokens is None:
-                return Bucket(fixed, text, collate, seed, *equal_buckets(fixed, by, size or 0))
-            buckets = similar_buckets(fixed, by, max_tokens, size, collate)
-            return Bucket(fixed, text, collate, seed, *buckets)
+                buckets = equal_buckets(fixed, by, size or 0)
+            else:
+                buckets = similar_buckets(fixed, by, max_tokens, size, collate)
+            return Rebatch(fixed, buckets, seed, collate, text=text)
 
         return self._planned("bucket", make, replacing=True)
 

@@ -86,6 +86,14 @@ def digest_whole(array: np.ndarray[Any, Any], dtype: type[np.generic] | None = N
     return found.intdigest()
 
 
+def details_of_plan(plan: Any) -> dict[str, int]:
+    """Hash all the arrays of a stage or sampler that was planned while the chain was built."""
+    arrays = (item for item in sorted(vars(plan).items()) if type(item[1]) is np.ndarray)
+    # Checkpoints hold the digest of a bucket's members as int64.
+    digests = (digest_whole(a, np.int64 if name == "members" else None) for name, a in arrays)
+    return {"the samples that it chooses": derive(*digests)}
+
+
 def details_of(functions: Iterable[Any], chooses: bool) -> dict[str, int]:
     """Hash the arguments that distinguish each function from others of the same name.
 

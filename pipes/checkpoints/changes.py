@@ -6,8 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from ..errors import UsageError
-from ..stages.choose import Select
 from ..stages.node import Node, allows_changes
+from ..stages.selection import Select
 from .fingerprint import calls_of, details
 from .history import ChainShape, calls_key
 from .schedules import schedule_of

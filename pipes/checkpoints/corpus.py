@@ -19,10 +19,10 @@ from ..core.readahead import ReadHints
 from ..core.shuffling import shuffle_early
 from ..errors import UsageError
 from ..stages.batch import Batch
-from ..stages.choose import Select
 from ..stages.limit import Repeat, endless_length, endless_positions
 from ..stages.node import Node, Stage, linearize, rebase
 from ..stages.pack import Pack
+from ..stages.selection import Select
 from ..stages.shuffle import Shuffle, ShuffleShards
 from ..stages.split import SplitByRank
 from .elastic import Planned

@@ -20,11 +20,11 @@ from .._util.arrays import Ints, groups
 from .._util.randomness import derive
 from ..core.plan import Context, Plan
 from ..core.readahead import ReadHints
-from ..stages.choose import Select
 from ..stages.limit import Repeat
 from ..stages.mix import Mix
 from ..stages.mix_order import MixOrder
 from ..stages.node import Node, Stage, linearize, node, rebase
+from ..stages.selection import Select
 from ..stages.shuffle import Shuffle, ShuffleShards
 from ..stages.split import SplitByRank
 from ..stages.traits import Traits

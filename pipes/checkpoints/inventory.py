@@ -19,10 +19,10 @@ from .._util.randomness import derive
 from ..core.plan import Context
 from ..core.readahead import ReadHints
 from ..errors import UsageError
-from ..stages.choose import Select
 from ..stages.node import Node, linearize, rebase
 from ..stages.pack import Pack
 from ..stages.segments import ROWS, file_starts, segment_starts, selections
+from ..stages.selection import Select
 from ..stages.sources import Items, Read, ShardList
 from ..storage.shard import name_of
 

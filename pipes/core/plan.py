@@ -54,7 +54,7 @@ class Context:
     """Whether items are selected in the same groups for any number of workers, as by the writer."""
     in_blocks: bool = False
     """Whether `shuffle_shards` follows, so that a sampling stage may keep neighbours together."""
-    peers: Callable[[int], Ints] | None = None
+    peers: Callable[[int], Ints | None] = lambda index: None
     """Gives the indexes of the samples that may replace a bad one. None allows any sample."""
     worker: int = 0
     workers: int = 1

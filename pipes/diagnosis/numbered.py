@@ -8,9 +8,9 @@ from .._util.arrays import Ints
 from ..core.lazy import Numbers
 from ..core.plan import Context, Plan, Rows
 from ..stages.batch import Batch
-from ..stages.bucket import Bucket
 from ..stages.node import Node, PassThrough, Stage, node
 from ..stages.pack import Pack, PackedNumbers
+from ..stages.reindex import Rebatch
 from ..stages.split import SplitByRank
 from ..stages.zip import Zip
 
@@ -27,7 +27,7 @@ def numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:
     match stage:
         case Batch():
             return Batch(inputs[0], stage.size, stage.drop_last)
-        case Bucket():
+        case Rebatch():
             return replace(stage, upstream=inputs[0], collate=None)
         case SplitByRank():
             return replace(stage, upstream=inputs[0], mask=None)

@@ -24,7 +24,7 @@ from ..pipe import Pipe
 from ..stages.limit import LimitEpoch, Take
 from ..stages.node import Node, linearize, rebase, rewrite
 from ..stages.pack import Pack
-from ..stages.reindex import IndexedStage
+from ..stages.samplers import IndexedStage
 from ..stages.split import SplitByRank, count_ranks
 from ._evaluation import EvaluationLoader
 from ._packed import Separator, refusal, takes

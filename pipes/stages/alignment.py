@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..core.plan import Context
-from .bucket import Bucket
-from .choose import Sample, Select
 from .limit import RepeatEach, Take
 from .node import Node
 from .pack import Pack
-from .reindex import Reindex
+from .reindex import Rebatch, Reindex, SamplerStage
+from .selection import Select
 from .shuffle import Shuffle, ShuffleShards
 from .sources import Iterated
 from .split import SplitByRank, SplitByWorker, count_ranks
@@ -72,13 +71,15 @@ def _reordering(stage: Node, chain: Node, ctx: Context) -> Reordering | None:
             return Reordering("take()", "a rank's first samples")  # which keeps the rank's range
         case RepeatEach():
             return Reordering(stage.call(), _unit(stage.upstream, ctx, in_turn=True))
-        case Reindex():
+        case SamplerStage(text=None):
             return Reordering(stage.call(), _unit(stage.upstream, ctx))
         case Select() if stage.text != "select(...)":  # the user's own positions may align inputs
             return Reordering(f"select({stage.details})", "samples")
-        case Sample():
-            return Reordering(f"sample({stage.details}, n={stage.n})", "samples", True, stage.seed)
-        case Bucket():
+        case Reindex():
+            return Reordering(
+                f"sample({stage.details}, n={stage.plan(ctx).length})", "samples", True, stage.seed
+            )
+        case Rebatch():
             return Reordering(stage.call(), "samples", True, stage.seed)
         case Pack():
             return Reordering(stage.call(), f"the documents {stage.identity():x}")

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import DataError
-from .choose import Select
 from .decode import Decode
 from .decode.bad_samples import error_limit
 from .node import Node, linearize, rebase, rewrite
+from .selection import Select
 from .sources import Read
 
 

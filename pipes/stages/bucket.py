@@ -5,94 +5,73 @@ from __future__ import annotations
 import functools
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Ints, divide, groups, place, ranges, starts_of
+from .._util.arrays import Ints, groups, place, ranges, starts_of
 from .._util.parts import Parts, count_each, narrowed, stable_order
 from .._util.randomness import LARGEST_TABLE, derive, permutation
 from ..core.collate import Collate
 from ..core.field import UNKNOWN
 from ..core.pad import Pad
-from ..core.plan import Context, Plan, Rows
 from ..errors import UsageError
-from .batch import batch_rows, batch_traits
-from .choose import ChoosingStage
-from .collator import Collator
-from .node import Node, node, seeder_of
+from .node import Node
 from .placement import labels_of, length_of, parts_of, read_at, read_headers, read_lengths
+from .samplers import BatchSampler, Pass
 from .shared_plans import Arrays, shared_plan
-from .traits import Traits
 
 _SHORTEST = 0.95  # of a bucket's longest sample, where there are enough samples
 _FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can differ
 
 
-@node
-class Bucket(ChoosingStage):
+@dataclass(frozen=True, eq=False)
+class Bucket(BatchSampler):
     """Batches samples from fixed buckets. Each pass shuffles every bucket, and then the batches."""
 
-    name = "bucket"
-    collate: Collate | None
-    seed: int | None
-    members: Ints = field(compare=False)
+    distinct = True
+    members: Ints
     """The samples of one bucket after another."""
-    starts: Ints = field(compare=False)
+    starts: Ints
     """Where each bucket starts in `members`, followed by the count of all."""
-    sizes: Ints = field(compare=False)
+    sizes: Ints
     """The size of each bucket's batches."""
 
-    def _traits(self) -> Traits:
-        return replace(batch_traits(self.upstream.traits), bucketed=True)
+    def _firsts(self) -> Ints:
+        """Number the first batch of each bucket, and count all batches."""
+        return starts_of(-(-np.diff(self.starts) // self.sizes))
 
-    def _details(self) -> dict[str, Any]:
-        return {**Node._details(self), **super()._details()}
+    def length(self, count: int) -> int:
+        return int(self._firsts()[-1])
 
-    def plan(self, ctx: Context) -> Plan:
-        counts, key = np.diff(self.starts), self.key(ctx, self.seed)
-        firsts = starts_of(-(-counts // self.sizes))
-        length = int(firsts[-1])
-        usual = max(1, len(self.members) // max(1, length))
-        plan = self.upstream.plan(replace(ctx, batch_size=usual, peers=self._peers))
-        collator = Collator(self.collate, self.upstream.traits, seeder_of(self, ctx))
+    def order(self, this: Pass) -> Callable[[Ints], tuple[Ints, Ints]]:
+        counts, firsts = np.diff(self.starts), self._firsts()
+        batches = _narrow_permutation(int(firsts[-1]), derive(this.key, this.number, -1))
+        samples_of = functools.cache(
+            lambda n: _narrow_permutation(int(counts[n]), derive(this.key, this.number, n))
+        )
 
-        @functools.lru_cache(2)
-        def orders(pass_index: int) -> Callable[[int], Callable[[Ints], Ints]]:
-            """The order of each bucket's samples and, under -1, of all batches."""
-            return functools.cache(
-                lambda n: _narrow_permutation(
-                    length if n < 0 else int(counts[n]), derive(key, pass_index, n)
-                )
-            )
-
-        def select(positions: Ints) -> Rows:
-            passes, batches = divide(positions, length)
-            for pass_index, where in groups(passes):
-                batches[where] = orders(pass_index)(-1)(batches[where])
-            buckets, numbers = place(firsts, batches)
+        def choose(places: Ints) -> tuple[Ints, Ints]:
+            buckets, numbers = place(firsts, batches(places).astype(np.int64))
             first = numbers * self.sizes[buckets]
             sizes = np.minimum(self.sizes[buckets], counts[buckets] - first)
-            bounds = starts_of(sizes)
-            slots = ranges(first, bounds)
-            for label, where in groups(np.repeat(passes * len(counts) + buckets, sizes)):
-                pass_index, bucket = divmod(label, len(counts))
-                chosen = self.starts[bucket] + orders(pass_index)(bucket)(slots[where])
-                slots[where] = self.members[chosen] + np.int64(pass_index * plan.length)
-            return batch_rows(plan.select(slots), bounds, collator)
+            slots = ranges(first, starts_of(sizes))
+            for bucket, where in groups(np.repeat(buckets, sizes)):
+                slots[where] = self.members[self.starts[bucket] + samples_of(bucket)(slots[where])]
+            return slots, sizes
 
-        return Plan(length, select, hints=plan.hints.grouped(usual))
+        return choose
 
-    def _peers(self, index: int) -> Ints:
+    def peers(self, index: int) -> Ints:
         """The samples of the bucket that holds sample `index`."""
         (bucket,), _ = place(self.starts, np.flatnonzero(self.members == index))
         return self.members[self.starts[bucket] : self.starts[bucket + 1]].astype(np.int64)
 
 
-def equal_buckets(fixed: Node, by: Any, size: int) -> list[Ints]:
-    """Make `members`, `starts` and `sizes`, with one bucket for each distinct value."""
+def equal_buckets(fixed: Node, by: Any, size: int) -> Bucket:
+    """Make one bucket for each distinct value."""
     labels = labels_of(fixed, by)
 
     def make() -> Arrays:
@@ -100,12 +79,12 @@ def equal_buckets(fixed: Node, by: Any, size: int) -> list[Ints]:
         members = stable_order(len(held), held.take)
         return [members], [starts_of(counts)], [np.full(len(counts), size)]
 
-    return shared_plan(fixed, len(labels), ["equal buckets", labels, size], make)
+    return Bucket(*shared_plan(fixed, len(labels), ["equal buckets", labels, size], make))
 
 
 def similar_buckets(
     fixed: Node, by: Any, max_tokens: float, size: int | None, collate: Collate | None
-) -> list[Ints]:
+) -> Bucket:
     """Like `equal_buckets`, for similar lengths. Only the last bucket has a short batch."""
     multiple = collate.multiple if isinstance(collate, Pad) else 1
     lengths = _lengths(fixed, by, collate).map(functools.partial(_padded, multiple))
@@ -131,7 +110,7 @@ def similar_buckets(
             sizes.append(fits)
         return [members], [np.array(starts)], [np.array(sizes, np.int64)]
 
-    return shared_plan(fixed, count, ["similar buckets", lengths, max_tokens, size], make)
+    return Bucket(*shared_plan(fixed, count, ["similar buckets", lengths, max_tokens, size], make))
 
 
 def _padded(multiple: int, lengths: NDArray[Any]) -> NDArray[Any]:

@@ -25,10 +25,10 @@ from ..storage import Shard
 from ..storage.cache.entry import TooLargeError
 from ..storage.remote.objects import RefusedError
 from ..storage.shard import name_of
-from .choose import Select
 from .decode.replacing import ValidMasks
 from .node import Node, Stage, linearize, node
 from .segments import segment_starts, selections
+from .selection import Select
 from .sources import Read
 from .traits import Facts
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from .._util.arrays import Ints, ranges, starts_of
 from ..core.plan import Context
-from .choose import Select
 from .node import Node, linearize
+from .selection import Select
 from .sources import Items, Read
 
 ROWS = 1 << 17

@@ -1,14 +1,14 @@
 """Strips a chain of the stages that only order, split, repeat or batch its samples."""
 
 from .batch import Batch, BatchByLength
-from .bucket import Bucket
 from .limit import LimitEpoch, Repeat, RepeatEach, Take
 from .node import Node, rewrite
+from .reindex import Rebatch
 from .shuffle import Shuffle, ShuffleShards
 from .split import SplitByRank
 
 _ORDERING = Shuffle | ShuffleShards | SplitByRank | Repeat | RepeatEach | LimitEpoch
-_BATCHING = Batch | BatchByLength | Bucket
+_BATCHING = Batch | BatchByLength | Rebatch
 
 
 def without_order(chain: Node) -> Node:

@@ -19,7 +19,7 @@ from ..formats.paged.pages import PagedFiles
 from ..formats.paged.reader import assemble
 from ..formats.paged.schema import Schema
 from ..formats.paged.shard import ShardEntry
-from ..stages.choose import Select
+from ..stages.selection import Select
 from ..stages.sources import Read
 from ..storage import Shard, list_files
 from ..storage.shard import map_shards, name_of, open_file, sibling

@@ -1,7 +1,7 @@
 """Stages of users' own, and the check of the laws."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,8 +9,17 @@ from support.chains import assert_resumes_everywhere, epoch_of, flat, run
 from torch.utils.data import get_worker_info
 
 import shardpipes as sp
-from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, IndexedStage, Spans
-from shardpipes.stages.node import Stage, node
+from shardpipes.extend import (
+    ArrayColumn,
+    BatchSampler,
+    Dataset,
+    FieldSpec,
+    Files,
+    Format,
+    IndexedStage,
+    Sampler,
+    Spans,
+)
 from shardpipes.testing import check_laws
 
 NUMBERS = sp.from_iterable(range(20))
@@ -62,20 +71,106 @@ def test_wrong_indexes_are_refused(make, message):
         run(NUMBERS.reindex(Given(make)))
 
 
-def test_a_stage_without_a_streamed_form_refuses_to_follow_a_stream():
-    @node
-    class Reverse(Stage):
-        name = "reverse"
+@dataclass(frozen=True)
+class Stride(Sampler):
+    """Goes through the input twice, from a random start."""
 
-        def plan(self, ctx):
-            plan = self.upstream.plan(ctx)
-            return replace(plan, select=lambda at: plan.select(plan.length - 1 - at), padding=0)
+    step: int
 
-    assert run(NUMBERS._then(Reverse(NUMBERS._chain))) == list(range(20))[::-1]
-    stream = NUMBERS.filter(bool)
-    for build in (lambda: stream._then(Reverse(stream._chain)), lambda: stream.reindex(Draw(1))):
-        with pytest.raises(sp.UsageError, match="the chain before it is a stream"):
-            build()
+    def length(self, count):
+        return 2 * count
+
+    def order(self, this):
+        start = np.random.default_rng([this.key, this.number]).integers(this.count)
+        return lambda places: (start + places * self.step) % this.count
+
+
+@dataclass(frozen=True)
+class Runs(BatchSampler):
+    """Batches of 1, 2 and 3 neighbours in turn, which overlap."""
+
+    def length(self, count):
+        return count // 2
+
+    def order(self, this):
+        def batches(places):
+            runs = [(this.number + at + np.arange(1 + at % 3)) % this.count for at in places]
+            return np.concatenate(runs), list(map(len, runs))
+
+        return batches
+
+
+def test_a_sampler_keeps_the_laws():
+    pipe = NUMBERS.reindex(Stride(3)).random_map(lambda x, rng: (x, rng.random()))
+    numbers, draws = zip(*pipe, strict=True)
+    assert sorted(numbers) == sorted([*range(20)] * 2) and len(set(draws)) == 40
+    check_laws(pipe)
+    assert_resumes_everywhere(lambda: NUMBERS.reindex(Stride(3)).batch(3))
+    assert len({NUMBERS.reindex(Stride(3), seed=seed).peek() for seed in range(9)}) > 1
+    with pytest.raises(sp.UsageError, match="differs in step"):
+        NUMBERS.reindex(Stride(7)).restore(NUMBERS.reindex(Stride(3)).checkpoint(0, 1))
+
+
+def test_a_sampler_needs_no_memory_for_a_pass():
+    pipe = sp.from_iterable(range(10**12)).reindex(Stride(7))
+    first, second = run(pipe.take(2))
+    assert (len(pipe), (second - first) % 10**12) == (2 * 10**12, 7)
+
+
+def test_a_batch_sampler_keeps_the_laws():
+    def build():
+        return sp.from_iterable(range(8)).reindex(Runs(), collate=list)
+
+    first, second = [[0], [1, 2], [2, 3, 4], [3]], [[1], [2, 3], [3, 4, 5], [4]]
+    assert run(build().repeat(2)) == first + second
+    assert sorted(run(build().repeat(2).shuffle(8))) == sorted(first + second)
+    check_laws(build())
+    assert_resumes_everywhere(build)
+    assert (build().check().steps, build().check().repeated) == ([4], 2)
+
+
+def test_repeats_in_the_batches_of_a_sampler_get_new_random_numbers():
+    pipe = NUMBERS.random_map(lambda x, rng: rng.random()).reindex(Runs(), collate=list)
+    draws = [draw for batch in pipe for draw in batch]
+    assert len(draws) == len(set(draws)) == 19
+
+
+def test_a_batch_sampler_names_the_items_that_may_replace_a_bad_one():
+    class OfOneParity(Runs):
+        def peers(self, index):
+            return np.arange(index % 2, 20, 2)
+
+    samples = sp.from_iterable([{"json": b"%d" % n if n % 3 else b"{"} for n in range(20)])
+    pipe = samples.decode(on_error="replace").reindex(OfOneParity())
+    numbers = np.array(flat(run(pipe), "json"))
+    assert (numbers % 3).all()
+    assert (numbers % 2).tolist() == [n % 2 for b in run(NUMBERS.reindex(Runs())) for n in b]
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "message"),
+    [
+        (Sampler, lambda places: places + 19, "from 0 to 19"),
+        (Sampler, lambda places: places[1:], r"list of \d+ whole numbers"),
+        (BatchSampler, lambda places: (places, 0 * places), "numbers from 1 to"),
+        (BatchSampler, lambda places: (places, 0 * places + 2), r"list of \d+ whole numbers"),
+    ],
+)
+def test_wrong_answers_of_a_sampler_are_refused(kind, answer, message):
+    wrong = type("Wrong", (kind,), {"length": lambda _, n: n, "order": lambda _, this: answer})
+    with pytest.raises(sp.UsageError, match=message):
+        run(NUMBERS.reindex(wrong()))
+
+
+def test_only_a_batch_sampler_takes_a_collate_function():
+    with pytest.raises(sp.UsageError, match="give collate= to batch"):
+        NUMBERS.reindex(Stride(1), collate=list)
+
+
+@pytest.mark.parametrize("stage", [Draw(1), Stride(1), Runs()])
+def test_no_sampler_follows_a_stream(stage):
+    with pytest.raises(sp.UsageError, match="the chain before it is a stream"):
+        NUMBERS.filter(bool).reindex(stage)
 
 
 @pytest.mark.parametrize("world", [1, 3])

@@ -100,13 +100,14 @@ class Replacer:
     errors: ErrorCount
     masks: ValidMasks
     specs: Mapping[str, FieldSpec]
-    peers: Callable[[int], Ints] | None
+    peers: Callable[[int], Ints | None]
 
     def __call__(self, position: int) -> tuple[int, dict[Any, Any]]:
         """Find a good sample for `position`, and its own position. Every worker finds the same."""
         pass_index, index = divmod(position, self.plan.length)
-        pool = self.peers(index) if self.peers else range(self.plan.length)
-        start, reach = derive(index) if self.peers else index, min(_NEAR, len(pool))
+        peers = self.peers(index)
+        pool = range(self.plan.length) if peers is None else peers
+        start, reach = index if peers is None else derive(index), min(_NEAR, len(pool))
         tries = _TRIES if reach > 4 * _TRIES else reach
         near = ((derive(position) + attempt) % reach for attempt in range(tries))
         # One bad file may spoil all the neighbours, as a video does the frames of its episode.
