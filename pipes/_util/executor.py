@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 JOIN_TIMEOUT = 5.0  # seconds to wait for a thread that may be stuck in user code or on the network
 _LINGER = 1.0  # seconds before an idle thread ends
+
+
+class _Task(Future[T]):
+    def __init__(self, call: Callable[[], T]) -> None:
+        super().__init__()
+        self._call = [call]
+
+    def __call__(self) -> None:
+        try:
+            self.set_result(self._call.pop()())  # so that a kept future does not keep the arguments
+        except BaseException as error:
+            self.set_exception(error)
 
 
 class Executor:
@@ -39,10 +56,18 @@ class Executor:
                     self._calls.clear()
                     raise
 
+    def start(self, fn: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Like `submit`, for a call whose result or error is wanted."""
+        self.submit(task := _Task(functools.partial(fn, *arguments)))
+        return task
+
     def close(self) -> None:
         """Drop the calls that have not begun."""
-        self.closed = True
-        self._calls.clear()
+        with self._lock:
+            self.closed, dropped, self._calls = True, self._calls, deque()
+        for call in dropped:
+            if isinstance(call, _Task):
+                call.cancel()
 
     def run_all(self) -> None:
         while call := self._next():

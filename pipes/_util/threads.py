@@ -78,21 +78,13 @@ def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Itera
                 pending.append(Future())
                 pending[-1].set_exception(error)
                 break
-            pending.append(Future())
-            executor.submit(functools.partial(_settle, pending[-1], fn, item))
+            pending.append(executor.start(fn, item))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
         executor.close()
-
-
-def _settle(future: Future[U], fn: Callable[[T], U], item: T) -> None:
-    try:
-        future.set_result(fn(item))
-    except BaseException as error:
-        future.set_exception(error)
 
 
 def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:

@@ -7,10 +7,12 @@ import pickle
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from concurrent import futures
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._util.executor import Executor
 from .._util.wording import call_or_command
 from ..errors import PipeError
 from ..formats.paged.builder import Block, build_shard, edges_of
@@ -81,7 +83,7 @@ class ShardWriter:
     def write(self, blocks: Iterator[Block], progress: ProgressBar) -> None:
         """Write whole shards. Each is synced or uploaded while the next is being built."""
         storing: Future[None] | None = None
-        with ThreadPoolExecutor(1, "shardpipes") as storer:
+        try:
             for block in blocks:
                 number = block.start // self.per_shard
                 path = self.transaction.scratch_file(number)
@@ -92,11 +94,15 @@ class ShardWriter:
                 except BaseException:
                     path.unlink(missing_ok=True)
                     raise
-                storing = storer.submit(self.transaction.store, number, path)
+                storing = Executor(1).start(self.transaction.store, number, path)
+        finally:
+            wait([storing] if storing else [])  # also after an error, so that the shard is kept
         if storing:
             storing.result()
 
-    def submit(self, pieces: Iterable[Piece], executor: Executor, progress: ProgressBar) -> None:
+    def submit(
+        self, pieces: Iterable[Piece], executor: futures.Executor, progress: ProgressBar
+    ) -> None:
         """Have `executor` write the shards, each from the input to the output on its own."""
         running: Running = {}
         try:

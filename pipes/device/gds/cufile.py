@@ -10,12 +10,13 @@ import ctypes
 import functools
 import os
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from ctypes import byref, c_int, c_int64, c_size_t, c_ssize_t, c_uint, c_void_p
 from typing import NamedTuple
 
 import torch
 
+from ..._util.executor import Executor
 from ..streams import libcuda, working_on
 
 # These are from cufile.h.
@@ -85,7 +86,7 @@ class DirectFile:
 
     def pread(self, out: torch.Tensor, size: int, offset: int, task_size: int) -> Reading:
         """Start one read. No work on any stream may still use the memory of `out`."""
-        return Reading(_pool(out.device, self._threads).submit(self._read, out, size, offset))
+        return Reading(_executor(out.device, self._threads).start(self._read, out, size, offset))
 
     def _read(self, out: torch.Tensor, size: int, offset: int) -> int:
         with working_on(out.device):
@@ -111,8 +112,8 @@ def _context(index: int) -> c_void_p:
 
 
 @functools.cache
-def _pool(device: torch.device, threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "cufile")
+def _executor(device: torch.device, threads: int) -> Executor:
+    return Executor(threads)
 
 
 def _close(handle: c_void_p, fd: int, owner: int) -> None:

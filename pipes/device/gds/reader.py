@@ -7,13 +7,14 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from ..._util.executor import Executor
 from ...core.collate import to_tensor
 from ...core.columns import Arrays
 from ...core.lazy import Lazy
@@ -43,7 +44,7 @@ class Reader:
     """The settings of one dataset. It starts CUDA and kvikio on first use, in the using process.
 
     One thread issues reads and another finishes batches, so the drive works on the next batch
-    meanwhile, and the caller waits for no stream. They end with this object.
+    meanwhile, and the caller waits for no stream.
     """
 
     def __init__(self, device: torch.device, output: str, fallback: bool, verify: bool) -> None:
@@ -51,8 +52,8 @@ class Reader:
         self._owner = os.getpid()
         self._obstacle = driver.obstacle()
         self.uses_page_cache = self._obstacle is not None
-        self._issuer = ThreadPoolExecutor(1, "shardpipes")
-        self._finisher = ThreadPoolExecutor(1, "shardpipes")
+        self._issuer = Executor(1)
+        self._finisher = Executor(1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker starts on the first GPU, whichever its parent has chosen by now.
@@ -89,8 +90,8 @@ class Reader:
     def start(self, values: Lazy) -> Callable[[], Any]:
         """Start to read. The function that is returned waits, once, and gives the batch."""
         self.check_process()
-        issued = self._issuer.submit(self._issue, values, self._device)
-        return functools.partial(self._deliver, self._finisher.submit(self._finish, issued, values))
+        issued = self._issuer.start(self._issue, values, self._device)
+        return functools.partial(self._deliver, self._finisher.start(self._finish, issued, values))
 
     def _issue(self, values: Lazy, device: torch.device) -> Transfer | Route:
         """Start the reads, or return the reason why the host must read."""

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -144,7 +145,7 @@ def _drain(pending: deque[deque[_PendingRead]], buffers: list[torch.Tensor], own
         return  # a forked child has none of the threads that would finish these
     for reads in pending:
         for read in reads:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError, CancelledError):
                 read.future.get()
     pending.clear()
 

@@ -7,11 +7,11 @@ import functools
 import logging
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ..._util.executor import Executor
 from ...errors import PipeError
 from .locks import is_held, lock, locked
 
@@ -59,7 +59,7 @@ class Space:
                     raise
                 return False
             if self.limit * _HIGH_WATER < used <= self.limit:
-                threading.Thread(target=self._evict_ahead, daemon=True).start()
+                Executor(1).submit(self._evict_ahead)
             return used <= self.limit
 
         try:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ..._util.arrays import Range
+from ..._util.executor import Executor
 from ...errors import DataError, PipeError
 from ..cache import key_of
 from ..cache.space import is_full
@@ -46,19 +47,17 @@ class Transfers:
     """The download queues. Ranges that a reader waits for come before hints."""
 
     def __init__(self) -> None:
-        self._wake = threading.Condition()
+        self._lock = threading.RLock()
+        self._executor = Executor(_THREADS)
         self._urgent: _Queue = OrderedDict()
         self._hints: _Queue = OrderedDict()
-        self._contested: _Queue = (
-            OrderedDict()
-        )  # hints near which another thread or rank was at work
+        self._contested: _Queue = OrderedDict()  # hints that another thread or rank was near
         self._places: dict[tuple[Object, int], dict[_Job, _Queue]] = {}
-        self._threads = 0
         self._owners: set[int] = set()
 
     def hint(self, source: Object, ranges: list[Range]) -> None:
         """Queue ranges that will be read later. If there are too many, drop the oldest."""
-        with self._wake:
+        with self._lock:
             self._owners.add(owner := threading.get_ident())
             for job in _jobs(source, ranges, owner):
                 self._add(job, self._hints)
@@ -67,7 +66,7 @@ class Transfers:
 
     def request(self, source: Object, ranges: list[Range]) -> None:
         """Start on ranges that are about to be read, and on the whole of the hints around them."""
-        with self._wake:
+        with self._lock:
             for wanted in _jobs(source, ranges):
                 for job in self._promote(wanted):
                     self._add(job, self._urgent)
@@ -77,7 +76,7 @@ class Transfers:
         pieces = _jobs(source, [(start, stop)])
         self.request(source, [(piece.start, piece.stop) for piece in pieces[1:]])
         for piece in pieces:
-            with self._wake:
+            with self._lock:
                 jobs = self._promote(piece)
             for job in jobs:
                 _fill(job)
@@ -90,7 +89,7 @@ class Transfers:
             self._drop(lambda job: job.owner == owner)
 
     def _drop(self, unwanted: Callable[[_Job], bool]) -> None:
-        with self._wake:
+        with self._lock:
             for job in filter(unwanted, [*self._urgent, *self._hints, *self._contested]):
                 self._remove(job)
 
@@ -107,10 +106,7 @@ class Transfers:
         queued = self._places.setdefault(job.place, {})
         if job not in queued:
             queued[job], queue[job] = queue, None
-            self._wake.notify()
-            if self._threads < _THREADS:  # a fetcher that only lists or writes needs none
-                threading.Thread(target=self._work, daemon=True).start()
-                self._threads += 1
+            self._executor.submit(self._run_next)
 
     def _remove(self, job: _Job) -> None:
         queued = self._places[job.place]
@@ -127,23 +123,21 @@ class Transfers:
                 start, stop = min(start, each.start), max(stop, each.stop)
         return replace(job, start=start, stop=stop)
 
-    def _next_queue(self) -> _Queue:
-        return self._urgent or self._hints or self._contested
-
-    def _work(self) -> None:
-        while True:
-            with self._wake:
-                queue = self._wake.wait_for(self._next_queue)
-                job = self._take(next(iter(queue)))
-            try:
-                _fill(job, wait=queue is not self._hints)
-            except BlockingIOError:
-                # Moving on keeps this thread at work, and spreads the ranks over the queue.
-                with self._wake:
-                    self._add(job, self._contested)
-            except PipeError:
-                # The read that needs these bytes will try again, and raise.
-                self._drop(job.is_beside)
+    def _run_next(self) -> None:
+        """Fetch the most urgent job. There may be none, since jobs are joined and dropped."""
+        with self._lock:
+            if not (queue := self._urgent or self._hints or self._contested):
+                return
+            job = self._take(next(iter(queue)))
+        try:
+            _fill(job, wait=queue is not self._hints)
+        except BlockingIOError:
+            # Moving on keeps this thread at work, and spreads the ranks over the queue.
+            with self._lock:
+                self._add(job, self._contested)
+        except PipeError:
+            # The read that needs these bytes will try again, and raise.
+            self._drop(job.is_beside)
 
 
 def _jobs(source: Object, ranges: list[Range], owner: int = 0) -> list[_Job]:
