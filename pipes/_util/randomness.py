@@ -7,7 +7,7 @@ generators, whose streams may differ between releases.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,11 @@ _PAIR = struct.Struct("<QQ")
 def derive(*parts: int | str) -> int:
     """Hash names and numbers into a 64-bit key. Similar inputs give unrelated keys."""
     return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode(errors="replace"))
+
+
+def derive_each(key: int, indexes: Iterable[int]) -> Iterator[int]:
+    """Give `derive(key, index)` for each index, several times as fast."""
+    return map(xxhash.xxh3_64_intdigest, map((b"%d\0%%d" % key).__mod__, indexes))
 
 
 def combine(root: int, key: int) -> int:

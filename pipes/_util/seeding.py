@@ -120,6 +120,9 @@ class Seeder:
         self, key: int, fn: Callable[[Iterator[Any]], Iterable[T]], source: Iterable[Any] = ()
     ) -> Iterator[T]:
         """Yield the items of `fn(source)`, with generators that are seeded once for all of them."""
+        if not self.active:
+            yield from fn(iter(source))
+            return
         states: dict[int, Any] = {}
         session: _Session | None = None
 
@@ -132,7 +135,7 @@ class Seeder:
 
         def resume() -> None:
             nonlocal session
-            session = self._enter(key, states) if self.active else None
+            session = self._enter(key, states)
 
         def inputs() -> Iterator[Any]:
             pause()

@@ -21,7 +21,7 @@ from ..storage.joined import joined
 from .collate import BFLOAT16, as_list, as_sample, has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
-from .lazy import MISSING, Flat, Lazy
+from .lazy import MISSING, Flat, Lazy, batch_groups
 from .seekable import Sources
 
 _READ_BYTES = 256 << 10  # how much is gathered at once when samples are taken one by one
@@ -153,9 +153,8 @@ class Arrays(Lazy):
         first, read = bounds[0], self.slice(bounds[0], bounds[-1]).reader()
         # Small batches are read several at a time, since a read has a cost of its own.
         batch_bytes = (bounds[1] - first) * sample_bytes
-        step = max(1, _GROUP_BYTES // max(1, fields - 1) // batch_bytes)  # one is mostly a label
-        for at in range(0, len(bounds) - 1, step):
-            group = bounds[at : at + step + 1]
+        most = _GROUP_BYTES // max(1, fields - 1) // sample_bytes  # one field is mostly a label
+        for group in batch_groups(bounds, most):
             rows = read(group[0] - first, group[-1] - first)
             for start, stop in pairwise(group):
                 batch = rows[start - group[0] : stop - group[0]]

@@ -122,6 +122,12 @@ def stacked(values: Iterable[Any]) -> Any:
     return collate([None if value is MISSING else value for value in values])
 
 
+def batch_groups(bounds: Sequence[int], samples: int) -> Iterator[Sequence[int]]:
+    """Cut the bounds of batches into groups that hold about `samples`, and at least one batch."""
+    step = max(1, samples // max(1, bounds[1] - bounds[0]))
+    return (bounds[at : at + step + 1] for at in range(0, len(bounds) - 1, step))
+
+
 def prefetch_all(parts: Iterable[Lazy]) -> bool:
     """Prefetch every one of `parts`."""
     return sum(not part.prefetch() for part in parts) == 0
@@ -270,8 +276,6 @@ class Table(ABC):
 @dataclass(frozen=True)
 class TableField(Lazy):
     """A field of the samples `ids[start:stop]`. A `Record` reads those of one table together."""
-
-    complete = True
 
     table: Table
     name: str

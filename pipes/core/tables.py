@@ -21,7 +21,7 @@ def read_rows(files: Files, file: Ints, offset: Ints, dtype: np.dtype[Any]) -> N
     """Read one value of `dtype` at each (file, offset)."""
     out = np.empty((len(file), dtype.itemsize), np.uint8)
     spans = spans_of(files, file, offset, dtype.itemsize)
-    if out.size and files[int(file[0])].address is None:
+    if out.size and not files[int(file[0])].is_mapped:
         spans.prefetch()  # puts the requests in flight together
     spans.gather(out)
     return np.frombuffer(out, dtype) if dtype.itemsize else np.zeros(len(file), dtype)

@@ -74,7 +74,7 @@ class ReadStreamed(Stage):
             samples = (
                 up_to_damage(self.files.read, shard, ctx) if self.skips else self.files.read(shard)
             )
-            return samples if ctx.keep_bad else (raise_if_bad(sample) for sample in samples)
+            return samples if ctx.keep_bad else map(raise_if_bad, samples)
 
         return expand(self, read, ctx, pass_index, state)
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from dataclasses import field as argument
 from functools import partial
-from itertools import islice
+from itertools import count, islice, repeat
 from time import perf_counter
 from typing import Any
 
 from numpy.typing import NDArray
 
 from .._util.arrays import Ints
-from .._util.randomness import derive, generator
+from .._util.randomness import derive, derive_each, generator
 from .._util.seeding import ALL, Seeder
 from ..codecs import Decoder
 from ..core.dataset import Measure
@@ -228,28 +228,32 @@ def expand(
     def parts(element: Element) -> Iterator[Element]:
         nonlocal before, done
         describe = partial("{}, sample {}".format, element.origin)
-        index = done - 1
+        indexes = count(done)
+        keys = derive_each(element.key, indexes)
+        origins = map(tuple.__new__, repeat(Origin), zip(repeat(describe), count(done)))
+        states = zip(repeat(before), count(done + 1))
         try:
             items = seeder.each(element.key, lambda _: fn(element.item))
-            for index, item in islice(enumerate(items), done, None):
-                key, origin = derive(element.key, index), Origin(describe, index)
-                yield as_element((item, key, origin, (before, index + 1)))
+            yield from map(
+                as_element, zip(islice(items, done, None), keys, origins, states, strict=False)
+            )
         except Exception as error:
             if stage.functions:  # our own readers name the place themselves
-                error.add_note(f"in {stage.call()}, on {describe(index + 1)}")
+                error.add_note(f"in {stage.call()}, on {describe(next(indexes))}")
             raise
         before, done = element.state, 0
 
     return _guard_empty_endless(source, map(parts, source.stream(ctx, pass_index, before)))
 
 
-def _guard_empty_endless(source: Node, results: Iterator[Iterable[Element]]) -> Iterator[Element]:
+def _guard_empty_endless(source: Node, results: Iterator[Iterator[Element]]) -> Iterator[Element]:
     """Flatten `results`. Raise if an endless source gives nothing for too long."""
     waiting = source.traits.endless
     for dropped, elements in enumerate(results, 1):
-        for element in elements:
+        for element in islice(elements, 1) if waiting else ():
             waiting = False
             yield element
+        yield from elements
         if waiting and dropped == _MOST_DROPPED:
             raise _all_dropped()
 

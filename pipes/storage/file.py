@@ -37,6 +37,15 @@ class File(ABC):
         """Like `read`, for bytes that are not worth a place in the cache."""
         return self.read(offset, size)
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether `mapping` works, so that no read needs a request."""
+        return self.address is not None
+
+    def mapping(self, offsets: Ints, ends: Ints) -> Bytes:
+        """View the whole of a mapped file. Only the given ranges of it are sure to be sound."""
+        return self.read(0, self.size)
+
     @abstractmethod
     def _read(self, offset: int, size: int) -> Bytes: ...
 

@@ -21,6 +21,7 @@ _MAX_OPEN = 16_384  # a process may hold 65,530 maps, and a mapped file takes no
 _GAP = 4096  # a gap this small is cheaper to read than to skip
 _FEW = 4
 _PROBES = 16
+_AHEAD, _AHEAD_BYTES = 2048, 256 << 10  # what is made of them should stay in the CPU's cache
 
 
 def check(files: Collection[File]) -> None:
@@ -110,13 +111,22 @@ class Spans:
         """Like `views`, and several times as fast for small ranges of mapped files."""
         opened = self._validate(request=True)
         ends, sizes = self.offset + self.size, {n: file.size for n, file in opened.items()}
-        is_mapped = opened and all(file.address for file in opened.values())
+        is_mapped = opened and all(file.is_mapped for file in opened.values())
         if not is_mapped or ((self.offset < 0) | (ends > self._of_file(sizes))).any():
             return (opened[number].read(at, size).data for number, at, size in self._rows())
-        whole = {number: file.read(0, file.size).data for number, file in opened.items()}
+        whole = {number: data.data for number, data in self._mappings(opened, ends).items()}
         slices = map(slice, self.offset.tolist(), ends.tolist())
         views: Any = map(whole.__getitem__, self.file.tolist())
         return map(getitem, views, slices)
+
+    def count_ahead(self) -> int:
+        """How many ranges to read at a time, since each read has a cost of its own.
+
+        It is 0 for files that are not mapped, where no batch must wait for the bytes of later ones.
+        """
+        if not len(self) or not self.files[self.file.item(0)].is_mapped:
+            return 0
+        return max(1, min(_AHEAD, _AHEAD_BYTES * len(self) // max(1, int(self.size.sum()))))
 
     def gather(self, out: Bytes) -> None:
         """Copy the verified bytes of ranges of one size into the rows of `out`."""
@@ -151,6 +161,10 @@ class Spans:
         mapped = {number: file.address for number, file in opened.items() if file.address}
         if len(mapped) == len(opened):
             return copier(self._of_file(mapped) + self.offset, width, opened)
+        if all(file.is_mapped for file in opened.values()):
+            whole = self._mappings(opened, self.offset + width)
+            mapped = {number: data.ctypes.data for number, data in whole.items()}
+            return copier(self._of_file(mapped) + self.offset, width, whole)
         if width >= SMALL and any(isinstance(file, ReadFile) for file in opened.values()):
             return lambda a, b, out: read_rows(opened, self.file[a:b], self.offset[a:b], out)
         runs = replace(self, size=np.full(len(self), width)).coalesced(gap=_GAP)
@@ -159,6 +173,12 @@ class Spans:
         run, _ = place(runs.file * stride + runs.offset, self.file * stride + self.offset)
         origins = np.array([part.ctypes.data for part in parts]) - runs.offset
         return copier(origins[run] + self.offset, width, parts)
+
+    def _mappings(self, opened: dict[int, File], ends: Ints) -> dict[int, Bytes]:
+        """View the whole of each mapped file, to read these ranges up to `ends` from it."""
+        if all(file.address for file in opened.values()):
+            return {number: file.read(0, file.size) for number, file in opened.items()}
+        return {n: opened[n].mapping(self.offset[at], ends[at]) for n, at in groups(self.file)}
 
     def _of_file(self, values: dict[int, int]) -> Ints:
         """For each range, the value that belongs to its file."""
@@ -199,7 +219,7 @@ class Spans:
         """Open and verify the files. Without `request`, do not buffer the bytes of local ones."""
         opened = {number: self.files[number] for number in distinct(self.file)}
         check(opened.values())
-        distant = [file for file in opened.values() if file.address is None]
+        distant = [file for file in opened.values() if not file.is_mapped]
         if distant and (request or not all(isinstance(file, ReadFile) for file in distant)):
             for number, where in groups(self.file):
                 opened[number].request(self.offset[where], self.size[where])

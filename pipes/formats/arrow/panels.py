@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..._util.arrays import Ints, distinct, groups, place, renumbered, starts_of
 from ...core.collate import to_tensor
 from ...core.field import FieldSpec
-from ...core.lazy import Table
+from ...core.lazy import Table, batch_groups
 from ...memory import pool
 from ...storage.gather import gather_columns
 from .groups import TableFiles, Unpacking
@@ -92,9 +92,7 @@ class PanelNumbers(Table):
         return self.groups.read_ahead(ids)
 
     def stacks(self, names: Sequence[str], ids: Ints, bounds: Sequence[int]) -> Iterator[list[Any]]:
-        step = max(1, _TOGETHER // (len(names) * max(1, bounds[1] - bounds[0])))
-        for at in range(0, len(bounds) - 1, step):
-            some = bounds[at : at + step + 1]
+        for some in batch_groups(bounds, _TOGETHER // len(names)):
             joined = self.stack(names, ids[some[0] : some[-1]])
             if len(some) == 2:
                 yield joined

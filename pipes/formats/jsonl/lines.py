@@ -20,7 +20,7 @@ _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|$)")
 _BRACE = ord("{")
 _LONE_RETURN = re.compile(rb"\}\r+\{")
 _decode = json.JSONDecoder().decode
-_decode_strictly = msgspec.json.Decoder(dict[str, Any]).decode
+parse_strictly = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def lines(stream: BinaryIO, path: str) -> Iterator[tuple[int, int, bytes]]:
@@ -70,7 +70,7 @@ def _check_text(first: bytes, path: str) -> None:
 def parse(line: Any) -> dict[str, Any]:
     """The object in a line's bytes, or a ValueError that says what is wrong with it."""
     try:
-        return _decode_strictly(line)
+        return parse_strictly(line)
     except (ValueError, RecursionError):
         return _parse_leniently(bytes(line))
 

@@ -29,7 +29,7 @@ from .space import BLOCK, Space, is_full, write_at
 
 Make = Callable[[BinaryIO], object]
 
-_PART = 256 << 10
+PART = 256 << 10
 _TRAILER = struct.Struct("<QQ")
 _COPIED = 64 << 10  # smaller entries are not worth a map
 _MOST_IN_MEMORY = 1 << 30
@@ -48,17 +48,18 @@ class CacheEntry:
 
     def __init__(self, data: memoryview, checksums: bytes = b"", tag: int | None = None) -> None:
         self.data, self._checksums, self._tag = data, checksums, tag
-        self.on_disk = tag is not None
+        self.on_disk, self._is_whole = tag is not None, False
 
     def is_sound(self, start: int = 0, stop: int = sys.maxsize) -> bool:
         """Whether these bytes match their checksums. A job hashes each part once."""
-        if self._tag is not None:
-            for part in range(start // _PART, -(-min(stop, len(self.data)) // _PART)):
+        if self._tag is not None and not self._is_whole:
+            for part in range(start // PART, -(-min(stop, len(self.data)) // PART)):
                 if _sound[(tag := self._tag + part) % _SLOTS] != tag:
-                    data = self.data[part * _PART : (part + 1) * _PART]
+                    data = self.data[part * PART : (part + 1) * PART]
                     if _checksum(data, part) != self._checksums[8 * part : 8 * part + 8]:
                         return False
                     _sound[tag % _SLOTS] = tag
+            self._is_whole = start == 0 and stop >= len(self.data)
         return True
 
     def _trust(self) -> CacheEntry:
@@ -90,7 +91,7 @@ def _opened(space: Space, key: int, descriptor: int) -> CacheEntry | None:
     if (end := status.st_size - _TRAILER.size) < 0:
         return None
     size, seal = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size, end).ljust(_TRAILER.size))
-    if size + 8 * -(-size // _PART) != end:
+    if size + 8 * -(-size // PART) != end:
         return None
     if _seal(key, checksums := os.pread(descriptor, end - size, size), size) != seal:
         return None
@@ -131,7 +132,7 @@ def write(space: Space, key: int, make: Make, most: float) -> CacheEntry:
             descriptor = stack.enter_context(locked(path)) if space.limit else None
         writer = stack.enter_context(_Writer(space, descriptor, most))
         stack.callback(lambda: space.remove(path, writer.admitted))
-        make(out := io.BufferedWriter(writer, _PART))
+        make(out := io.BufferedWriter(writer, PART))
         out.flush()
         size = writer.finish(key)
         if writer.memory is not None:
@@ -167,7 +168,7 @@ class _Writer(io.RawIOBase):
             raise TooLargeError(f"it unpacks to over {int(self._most) >> 20:,} MiB")
         at = 0
         while at < len(data):
-            stop = at + _PART - (self._size + at) % _PART
+            stop = at + PART - (self._size + at) % PART
             self._hash.update(data[at:stop])
             if (at := stop) <= len(data):
                 self._end_part()
@@ -176,7 +177,7 @@ class _Writer(io.RawIOBase):
 
     def finish(self, key: int) -> int:
         """Add the checksums and the trailer, and return the count of bytes before them."""
-        if (size := self._size) % _PART:
+        if (size := self._size) % PART:
             self._end_part()
         checksums = bytes(self._checksums)
         self._append(memoryview(checksums + _TRAILER.pack(size, _seal(key, checksums, size))))
