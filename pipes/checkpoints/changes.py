@@ -49,14 +49,17 @@ def _advice(*calls: str) -> str:
 
 
 def outline(chain: Node, shape: ChainShape) -> dict[str, Any]:
-    """How many of the fingerprint's stages each input of the mix has, and which ones select."""
+    """Count the fingerprint's stages in each input of the mix, and list the selecting stages."""
     counts = [[label, len(_compared(each.whole))] for label, each in shape.inputs.items()]
     selects = [n for n, stage in enumerate(_compared(chain)) if _may_change(stage)]
     return {"inputs": counts if shape.mix else [], "selects": selects}
 
 
 def _may_change(stage: Node) -> bool:
-    """A split without a key must not: it would move samples between training and validation."""
+    """Whether `stage` is a selection that may change between a checkpoint and its restore.
+
+    A split without a key may not: it would move samples between training and validation.
+    """
     if not isinstance(stage, Select):
         return False
     return "key=" in stage.text or not stage.text.startswith("random_split(")
@@ -67,7 +70,7 @@ def _compared(chain: Node) -> list[Node]:
 
 
 def _by_input(stages: Stages, where: dict[str, Any], with_selects: bool) -> dict[Any, Stages]:
-    """The stages of each input of the mix, and under None all those after it."""
+    """Group the stages by input of the mix. The stages after the mix have the key None."""
     labels = [label for label, count in where["inputs"] for _ in range(count)]
     found: dict[Any, Stages] = {None: []}
     for number, (label, stage) in enumerate(zip_longest(labels, stages)):
@@ -121,7 +124,7 @@ def check_change(state: dict[str, Any], chain: Node, shape: ChainShape) -> None:
 
 
 def check_past_weights(state: dict[str, Any], shape: ChainShape, done: float) -> None:
-    """Raise unless a mix without names has the weights of the checkpoint for `done` items."""
+    """Raise if a mix without names has other weights than the checkpoint for its `done` items."""
     theirs, ours = state["schedule"], schedule_of(shape.ordered)
     assert ours is not None
     pasts = [

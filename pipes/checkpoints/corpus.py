@@ -1,8 +1,9 @@
 """Tracks which items of one dataset, or one input of a mix, are used while a run's data changes.
 
-Its order is the leftovers of some unfinished passes, and then whole passes. While its data stays
-the same, it continues with the unused positions of that order. When the data changes, the used
-positions are replayed to find the items of the files, and the rest of each pass is ordered anew.
+The input's order is the leftovers of some unfinished passes, and then whole passes. While its data
+stays the same, it continues with the unused positions of that order. When the data changes, the
+used positions are replayed to find the items of the files, and the rest of each pass is ordered
+anew.
 """
 
 from __future__ import annotations
@@ -66,18 +67,18 @@ class Corpus:
     ) -> None:
         self.input, self._data, self._inventory = of, data, inventory
         self.shares = shares
-        """Stands for `Context.shares`, so that the order does not change with the ranks."""
+        """Overrides `Context.shares`, so that the order does not change with the ranks."""
         self.is_early = True
-        """Whether each pass mixes its own blocks, and does not leave that to a later shuffle."""
+        """Whether each pass shuffles its own blocks, instead of leaving that to a later shuffle."""
         self._open: dict[int, OpenPass] = {}
         self._next = 0  # the first whole pass
         self.goal: int | None = None
-        """The first pass after the current epoch. None if that began without this input."""
+        """The first pass after the current epoch. None if the epoch began without this input."""
         self._used: dict[Any, tuple[Context, Marks]] = {}
         self._unused = Marks().unused()
         self._leftovers: list[Node] | None = None
 
-    # The past.
+    # Recording the used items.
 
     def used(self, ctx: Context) -> Marks:
         """The used positions of the order that `ctx` plans."""
@@ -85,20 +86,20 @@ class Corpus:
         return self._used.setdefault(rank, (ctx, Marks()))[1]
 
     def use(self, ctx: Context, indexes: Ints) -> None:
-        """Note items as used, by their indexes in what `plan` gives."""
+        """Mark items as used, by their indexes in the result of `plan`."""
         self.used(ctx).add(self._unused.at(indexes))
 
     def use_below(self, ctx: Context, index: int) -> None:
         self.used(ctx).add_below(self._position(index))
 
     def start_at(self, ctx: Context, index: int) -> None:
-        """Let the order begin where the input's own chain has `index`."""
+        """Start an endless input's order at item `index` of its own chain."""
         if not self.input.times:
             (position,) = endless_positions(np.array([index]), self._starts(ctx)[1]).tolist()
             self._unused = Marks(position - index).unused()
 
     def begin_epoch(self, ctx: Context, index: int) -> None:
-        """Note that an epoch began at `index`, and may take one more whole pass."""
+        """Set `goal` for an epoch that began at `index`, and may take one more whole pass."""
         starts, length = self._starts(ctx)
         begun = -(-max(0, self._position(index) - starts[-1]) // max(1, length))
         self.goal = self._next + int(begun) + (self.input.times or 0)
@@ -140,7 +141,7 @@ class Corpus:
         return {str(number): each.counts() for number, each in self._open.items()}
 
     def _mark_items(self, catalog: FixedChain, inventory: Inventory) -> None:
-        """Replay the used positions, and note in each pass which of its items they were."""
+        """Replay the used positions, and mark the items that they select in each pass."""
         masks: dict[int, Mask] = {}
 
         def record(first: int, length: int, positions: Ints) -> None:
@@ -157,7 +158,8 @@ class Corpus:
         chains = self._chains(record)
         for ctx, marks, sizes in used:
             first, current = _start_of(done, *sizes), _pass_at(marks.start, *sizes)
-            # Whole windows of a last shuffle hold the same items without it, which is much quicker.
+            # A last shuffle only permutes within windows, so replay whole windows without it. That
+            # is much quicker.
             if shuffle := _last_shuffle(chains[min(current, len(chains) - 1)]):
                 size = shuffle.window_size(replace(ctx, shares=self.shares or ctx.shares))
                 stop = marks.start - (marks.start - _start_of(current, *sizes)) % size
@@ -179,9 +181,9 @@ class Corpus:
     # The order.
 
     def _chains(self, record: Any = None) -> list[Node]:
-        """Those of the leftovers, and then that of the whole passes.
+        """Return a chain for each unfinished pass, and then one for the whole passes.
 
-        Until `finish` they read nothing, and give `record` a pass, its length and positions.
+        Until `finish`, the chains read nothing and call `record(pass, length, positions)`.
         """
 
         def past(first: int, length: int, hints: ReadHints) -> Node:
@@ -198,7 +200,7 @@ class Corpus:
         return [rebase(each, self.input.stages) for each in fixed]
 
     def _order(self, chains: list[Node], ctx: Context) -> Plan:
-        """The plans of `_chains`, laid end to end."""
+        """Concatenate the plans of `chains`, the result of `_chains`."""
         *leftovers, whole = plans = [self._ordered(chain, ctx) for chain in chains]
         bounds = np.append(starts_of([plan.length for plan in leftovers]), 1 << 62)
         shifts = np.append(np.zeros(len(leftovers), np.int64), self._next * whole.length)
@@ -218,14 +220,14 @@ class Corpus:
         return replace(plan, hints=replace(plan.hints, window=0))
 
     def _starts(self, ctx: Context) -> tuple[Ints, int]:
-        """Where each leftover and the whole passes start, and the length of one of those."""
+        """Return the starts of the leftovers and of the whole passes, and a whole pass's length."""
         *lengths, whole = (self._ordered(chain, ctx).length for chain in self._chains())
         return starts_of(lengths), whole
 
     def _position(self, index: int) -> int:
         return int(self._unused.at(np.array([index]))[0])
 
-    # What comes next.
+    # Planning the remaining items.
 
     def finish(self) -> None:
         """End the replay. From now on, plans read their items."""
@@ -233,7 +235,7 @@ class Corpus:
         self._used = {}
 
     def plan(self, ctx: Context) -> Plan:
-        """Plan the unused items, without an end. The plan has the length of the input's pass."""
+        """Plan the unused items. Positions may go beyond the length, which is that of a pass."""
         plan, unused = self._order(self._chains(), ctx), self._unused
         times = self.input.times
         length = plan.length * times if times else endless_length(plan.length)
@@ -244,7 +246,7 @@ class Corpus:
         return replace(plan, select=partial(_selected, plan, unused), padding=0, hints=hints)
 
     def rest_of_epoch(self, ctx: Context) -> Plan:
-        """The first items of `plan`, up to the end of the passes that belong to this epoch."""
+        """Plan the unused items up to the end of the passes that belong to this epoch."""
         goal = self.join_epoch(ctx)
         if (
             list(self._open) == [goal - 1] == [self._next - 1]
@@ -253,7 +255,7 @@ class Corpus:
         ):
             return self._ordered(
                 self._chains()[0], ctx
-            )  # with its padding, which a restore can drop
+            )  # this plan keeps its padding, which a restore can drop
         plan, (starts, length) = self.plan(ctx), self._starts(ctx)
         if not self.input.times:
             return plan

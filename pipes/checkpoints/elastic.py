@@ -24,7 +24,7 @@ from ..stages.node import Node, Stage, linearize, node, rebase
 from ..stages.split import SplitByRank, count_ranks, rank_split
 from ..stages.traits import Facts
 
-_REPLAYED = 1 << 16  # items at a time
+_REPLAYED = 1 << 16  # items replayed at a time
 
 
 class Progress(NamedTuple):
@@ -81,7 +81,7 @@ class ElasticLayout:
         return rebase(ordered, [*self._middle, *filter(None, [self._limit]), *self._top])
 
     def layout(self) -> list[int]:
-        """The sizes that may change between a checkpoint and its restore."""
+        """List the rank count, epoch length and batch sizes, which a restore may change."""
         factors = [items_per_output(stage, self._ctx) for stage in self._middle + self._top]
         return [
             count_ranks(self.ordered, self._ctx),
@@ -116,7 +116,7 @@ class ElasticLayout:
         )
 
     def last_epoch_of_pass(self, epoch: int, progress: list[Any] | None) -> int:
-        """The epoch in which the pass of `progress` ends, or else the first pass of `epoch`."""
+        """Find the epoch in which the pass of `progress` (default: `epoch`'s first pass) ends."""
         if self._limit is None:
             return epoch
         length = max(1, self._passes.plan(self._ctx).length)
@@ -155,7 +155,7 @@ class ElasticLayout:
 
 
 def _rest_of(ordered: Node, progress: Progress, ctx: Context) -> Stage:
-    """This rank's share of what `progress` leaves of its pass."""
+    """Make a stage for this rank's share of the unused items in the pass of `progress`."""
     split = rank_split(ordered)
     used, uneven = sum(count for _, count in progress.used), len(progress.used)
     if split and split.lanes:  # all layouts used a prefix of one order, so continue it
@@ -205,7 +205,7 @@ def items_per_output(stage: Stage, ctx: Context) -> int:
 
 
 def is_dealt_in_turn(stage: Node) -> bool:
-    """Tell whether the rest is split round-robin, to keep passes, phases and lanes in order."""
+    """Tell whether leftovers are split round-robin, to keep passes, phases and lanes in order."""
     return stage.traits.repeats or stage.traits.scheduled or bool(stage.traits.lanes)
 
 
@@ -247,7 +247,7 @@ class _RemainingShares:
         self.length = int(self._starts[-1])
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The rank whose share holds each item, and its index there."""
+        """Return the rank whose share holds each position, and its index in that share."""
         indexes, ranks = np.divmod(positions, len(self._starts) - 1)
         late = np.flatnonzero(positions >= self._starts[0])
         ranks[late], within = place(self._starts, positions[late])
@@ -257,10 +257,10 @@ class _RemainingShares:
 
 @node
 class _Leftover(Stage):
-    """What all ranks together have left of a pass, after each layout of `used` took its part.
+    """The items of a pass that are unused on all ranks, after every layout in `used`.
 
-    Only the first layout's shares are planned. Each later one split what was left before it, which
-    is arithmetic, so that the cost is the sum of the world sizes and not their product.
+    Only the first layout's shares are planned. Each later layout split the items left before it,
+    which is arithmetic. So the cost is the sum of the world sizes, not their product.
     """
 
     name = "leftover"
@@ -307,7 +307,7 @@ class _Resplit(Stage):
 
 @node
 class _Detoured(Stage):
-    """From position `start`, `rest` takes the place of what remained of pass `pass_index`."""
+    """Replaces the remainder of pass `pass_index` with `rest`, from position `start` on."""
 
     name = "detour"
     facts = Facts(keeps_lanes=True)

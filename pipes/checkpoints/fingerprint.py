@@ -18,7 +18,7 @@ from .elastic import ElasticLayout
 
 
 def fingerprint(chain: Node, ctx: Context) -> dict[str, Any]:
-    """The data, and every argument that decides the order, except for those of `layout`."""
+    """Identify the data and every argument that decides the order, except those in `layout`."""
     calls = calls_of(chain, ElasticLayout(chain, ctx).ordered if chain.traits.indexed else chain)
     hub = {"hub": commits} if (commits := commits_of(shards_of(chain))) else {}
     return {"data": data_of(chain), "chain": calls, **hub}
@@ -47,7 +47,7 @@ def shards_of(chain: Node) -> list[Shard]:
 
 
 def details(chain: Node) -> list[dict[str, str]]:
-    """Hash, for each stage of the fingerprint, what its text does not show."""
+    """Hash the details of each fingerprinted stage, which its call text does not show."""
     return [
         {name: f"{key:016x}"[:12] for name, key in stage.details.items()}
         for stage in chain.nodes()

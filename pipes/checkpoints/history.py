@@ -76,11 +76,11 @@ class ChainShape:
         return next(others, None) or next((s for s in splits if s.remainder == "keep"), None)
 
     def outlasts(self, record: Record) -> bool:
-        """Whether the pass of `record` still depends on the history before it."""
+        """Whether the pass of `record` depends on earlier history, which must then be kept."""
         return bool(record["is_rest"] or (self.mix and not self.repeat))
 
     def with_top(self, joint: Node, once: bool = False) -> Node:
-        """`top` on another input. With `once`, a `repeat` that ends makes a single pass."""
+        """Rebuild the `top` stages on `joint`. With `once`, a finite `repeat` makes one pass."""
         if not (once and self.repeat and self.repeat.times):
             return rebase(joint, self.top)
         return rebase(joint, [replace(self.repeat, times=1), *self.top[1:]])
@@ -104,10 +104,10 @@ class ReplayedRun:
         self.shape, self._texts = shape, texts
         self._corpora: dict[str, Corpus] = {}
         self.pass_index = -1
-        """The pass in which the latest change came."""
+        """The pass during which the latest change happened."""
         self._has_rest = False
         self.done = 0
-        """How many items of that pass a mix had given."""
+        """How many items of pass `pass_index` the mix had yielded."""
         self.rest: Node | None = None
         """A chain whose pass 0 is the rest of pass `pass_index`, if that was partly used."""
         self.after = shape.ordered
@@ -129,7 +129,7 @@ class ReplayedRun:
     # Saving.
 
     def record(self, ctx: Context, progress: Progress, world: int) -> tuple[Record, dict[str, str]]:
-        """How the pass of `progress` draws from the inputs, and the texts of their inventories."""
+        """Record how the pass of `progress` uses the inputs. Also return the inventory texts."""
         inputs, texts = {}, dict[str, str]()
         for label, each in self.shape.inputs.items():
             inventory = each.inventory
@@ -192,7 +192,7 @@ class ReplayedRun:
             self._replay_alone(progress, ctx, is_rest)
 
     def _first_position(self, joint: Planned, pass_index: int, ctx: Context) -> int:
-        """Where in `joint` a pass of the chain starts."""
+        """Find the position in `joint` at which a pass of the chain starts."""
         found: list[Ints] = []
         probe = replace(joint, make=lambda ctx: recording(joint.make(ctx), found.append))
         if not (pass_index and (repeat := self.shape.repeat)):
@@ -288,7 +288,7 @@ class ReplayedRun:
         arguments = {f.name: getattr(shape.mix, f.name) for f in fields(shape.mix)}
         arguments["sources"] = tuple(Planned(each.input.whole, each.plan) for each in corpora)
         later = partial(_LaterMix, corpora=corpora, **arguments)
-        if shape.repeat:  # its one pass never ends
+        if shape.repeat:  # the repeated mix has one endless pass
             self.rest = shape.with_top(later(is_repeated=True)) if self._has_rest else None
         elif self._has_rest:
             rest = _RestOfMix(corpora=corpora, done=self.done, **arguments)
@@ -320,7 +320,7 @@ class _ContinuedMix(Mix):
     corpora: Sequence[Corpus] = field(default=(), repr=False, compare=False)
 
     def input_plans(self, ctx: Context) -> list[Plan]:
-        return self._plans(ctx)  # which have mixed their own blocks
+        return self._plans(ctx)  # the inputs have already shuffled their own blocks
 
 
 @node

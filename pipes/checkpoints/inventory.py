@@ -1,4 +1,4 @@
-"""What a checkpoint stores of a dataset, to repeat its order when files or samples are gone."""
+"""The files and selections in a checkpoint, to replay its order when some of them are gone."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from ..stages.selection import Select
 from ..stages.sources import Items, Read, ShardList
 from ..storage.shard import name_of
 
-_MOST_RUNS = 1024  # of dropped samples that a checkpoint lists
+_MOST_RUNS = 1024  # the most runs of dropped samples that a checkpoint lists
 _KEY = (1 << 32) - 1
 
 
 class FileSegment(NamedTuple):
-    """Some samples of a file, in terms that do not depend on the other files."""
+    """A range of a file's samples, identified independently of the other files."""
 
     name: str
     size: int
@@ -42,7 +42,7 @@ class FileSegment(NamedTuple):
 
 
 class SegmentGroup(NamedTuple):
-    """Segments whose items depend on no other segment: one, or those that were packed together."""
+    """One segment, or several that were packed together. Its items depend on no others."""
 
     segments: tuple[FileSegment, ...]
     length: int | None
@@ -62,14 +62,14 @@ class Inventory:
     kept: list[int]
     """For each segment, how many of its samples are selected."""
     digests: list[int]
-    """For each segment of which only some are selected, a key of their rows."""
+    """For each partly selected segment, a hash of the selected rows."""
     dropped: list[list[int]]
-    """The segment, first row and count of each run that the last selections drop, if few."""
+    """The segment, first row and count of each run that the last selections drop, if few runs."""
     block: int
     stored_bytes: int
     blocks: list[int] | None
     overflow: str | None = None
-    """How long documents were packed. None without packing."""
+    """The `overflow` rule with which documents were packed. None without packing."""
     has_prompts: bool = False
     runs: list[list[int]] = field(default_factory=list)
     """For each packed part: its number of segments, its number of rows, and its key."""
@@ -96,7 +96,7 @@ class Inventory:
 
     @cached_property
     def segments(self) -> dict[FileSegment, int]:
-        """The number of each segment."""
+        """A map from each segment to its index."""
         found: dict[FileSegment, int] = {}
         twins: Counter[tuple[str, int, int]] = Counter()
         for file in self.files:
@@ -106,7 +106,7 @@ class Inventory:
         return found
 
     def selection(self, segment: FileSegment) -> tuple[int, int]:
-        """How many samples of a segment are selected, and a key of which."""
+        """Return the number of selected samples in a segment, and a hash of their rows."""
         number = self.segments.get(segment)
         return (0, 0) if number is None else (self.kept[number], self.digests[number])
 
@@ -123,12 +123,12 @@ class Inventory:
 
     @cached_property
     def starts(self) -> Ints:
-        """The first item of each part, and the count of all."""
+        """The index of each part's first item, followed by the total number of items."""
         return starts_of([part.length for part in self.parts])
 
     @cached_property
     def hints(self) -> ReadHints:
-        """Those of the items that decide their order."""
+        """The read hints that decide the order of the items."""
         starts = None if self.blocks is None else starts_of(self.blocks)
         return ReadHints(self.block, starts, stored_bytes=self.stored_bytes)
 

@@ -30,7 +30,7 @@ from .marks import Bits, Mask
 
 
 def recording(plan: Plan, record: Callable[[Ints], object]) -> Plan:
-    """A plan that reads nothing, and reports the positions which are asked of it."""
+    """Replace `plan` with one that reads nothing and passes the selected positions to `record`."""
 
     def select(positions: Ints) -> Rows:
         record(positions)
@@ -75,11 +75,11 @@ class _PartItems:
     part: SegmentGroup
     seen: Bytes | None = None
     left: int = 0
-    """How many of them the pass has still to give."""
+    """How many of these items the pass has not yet yielded."""
 
     @cached_property
     def is_gone(self) -> bool:
-        """Whether none of its samples is selected now. Only its count then matters."""
+        """Whether none of the part's samples is selected now. Only its count then matters."""
         return not any(self.catalog.inventory.selection(s)[0] for s in self.part.segments)
 
     def is_whole(self, inventory: Inventory) -> bool:
@@ -90,7 +90,7 @@ class _PartItems:
         return self._packed.plan(Context()).length if length is None else length
 
     def unseen(self, inventory: Inventory) -> Mask:
-        """Which items are unseen, and hold a sample that `inventory` selects."""
+        """Mask the items that are unseen and hold a sample that `inventory` selects."""
         mask = np.ones(len(self), bool)
         if self.seen is not None:
             mask = ~np.unpackbits(self.seen, count=len(self)).view(bool)
@@ -100,7 +100,7 @@ class _PartItems:
         return mask
 
     def mark(self, inventory: Inventory, used: Mask) -> None:
-        """Note which of the items that `unseen` gave have been used."""
+        """Mark items as seen. `used` has one entry for each true entry of `unseen`."""
         if not self.is_gone and used.any():
             mask = self.unseen(inventory)
             mask[mask.copy()] = used
@@ -122,7 +122,7 @@ class _PartItems:
         return catalog.samples, catalog.first_sample(segment), spread
 
     def _kept(self, inventory: Inventory) -> Mask:
-        """Which of its samples `inventory` selects."""
+        """Mask the part's samples that `inventory` selects."""
         masks = []
         for segment in self.part.segments:
             ours, theirs = self.origin.selection(segment), inventory.selection(segment)
@@ -161,7 +161,7 @@ class _PartItems:
         return pack
 
     def _ids(self) -> Iterator[Ints]:
-        """Yield its samples' ids in the source. Those of lost files are 0, and are never read."""
+        """Yield the source ids of the part's samples. Lost files get 0, and are never read."""
         for segment in self.part.segments:
             if segment in self.catalog.inventory.segments:
                 yield self.catalog.first_sample(segment) + self.catalog.rows(self.origin, segment)
@@ -190,7 +190,7 @@ def _needed(segment: FileSegment) -> UsageError:
 
 
 class OpenPass:
-    """One pass that has begun, through all changes of its data."""
+    """An unfinished pass. It tracks its unused items across changes of the data."""
 
     def __init__(self, catalog: FixedChain, inventory: Inventory) -> None:
         self._catalog, self._inventory = catalog, inventory
@@ -205,7 +205,7 @@ class OpenPass:
         return [items.left for items in self._parts]
 
     def mark(self, used: Mask) -> None:
-        """Note which of the items that were left have been used."""
+        """Mark items as used. `used` has one entry for each remaining item."""
         for items, span in zip(self._parts, pairwise(starts_of(self.counts())), strict=True):
             items.mark(self._inventory, used[slice(*span)])
 

@@ -1,4 +1,4 @@
-"""Large sets of positions, in a byte or less for each."""
+"""Large sets of positions, stored in at most a byte per position."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Marks:
             del self._pages[number]
 
     def chunks(self, first: int) -> Iterator[Ints]:
-        """The used positions from `first` on, a bounded number at a time."""
+        """Yield the used positions from `first` on, in chunks of bounded size."""
         for at in range(first, self.start, _PAGE):
             yield np.arange(at, min(at + _PAGE, self.start))
         for number, page in sorted(self._pages.items()):

@@ -29,7 +29,7 @@ from .schedules import as_json
 
 
 def checksummed(state: dict[str, Any]) -> list[Any]:
-    """What the checksum of versions 1 and 2 covers."""
+    """List the values that the checksum of versions 1 and 2 covers."""
     position = "layout start state" if "start" in state else "epoch step layout progress detour"
     names = ["version", "data", "chain", *position.split(), "details", "hub"]
     return [state[name] for name in names if name in state]
@@ -53,7 +53,7 @@ def upgrade(state: dict[str, Any], chain: Node, ctx: Context) -> dict[str, Any]:
 
 
 def as_released(chain: Node, reader: str | None) -> Node:
-    """The same chain, made of stages that choose and order their items as release 0.1 did."""
+    """Rebuild the chain with stages that choose and order their items as release 0.1 did."""
     return rewrite(rewrite(chain, _OLD_READERS[reader][1]) if reader else chain, old_stage)
 
 
@@ -98,7 +98,7 @@ def _last_old_epoch(state: dict[str, Any], chain: Node, ctx: Context) -> int:
 
 
 def _old_reader(state: dict[str, Any], chain: Node) -> str | None:
-    """The name of the old reader under which the chain has the state's data, if there is one."""
+    """Find the name of the old reader that gives the chain the checkpoint's data, if any."""
     for name, (version, old) in _OLD_READERS.items():
         if state["version"] <= version and data_of(rewrite(chain, old)) == state["data"]:
             return name
@@ -135,7 +135,7 @@ def _folder_of_fewer_images(stage: Node) -> Node:
     tree = replace(stage.dataset.tree, takes=_had_image_extension)
     try:
         return replace(stage, dataset=tree.open_classes())
-    except DataError:  # that release refused this folder, so the checkpoint is of another
+    except DataError:  # release 0.1 refused this folder, so the checkpoint is of other data
         return stage
 
 

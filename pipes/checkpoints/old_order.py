@@ -1,4 +1,4 @@
-"""The stages as release 0.1 had them, for the epochs that its checkpoints began."""
+"""The stages of release 0.1, used to finish the epochs that its checkpoints began."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..stages.zip import Zip
 
 
 def old_stage(stage: Node) -> Node:
-    """The stage that orders its items as `stage` did."""
+    """Convert a stage to one that orders its items as in release 0.1."""
     if (old := _OLD_STAGES.get(type(stage))) is None:
         return stage
     stage = old(**{f.name: getattr(stage, f.name) for f in fields(stage)})
@@ -26,21 +26,21 @@ def old_stage(stage: Node) -> Node:
 
 
 class _OldShuffle(Shuffle):
-    """Its windows had the buffer's size, over blocks in a plain random order."""
+    """The old shuffle: windows of the buffer's size, over blocks in a plain random order."""
 
     def _input_context(self, ctx: Context) -> Context:
         return ctx
 
 
 class _OldSplitByRank(SplitByRank):
-    """A rank took the same range in every pass, and padded it."""
+    """The old split: a rank takes the same range in every pass, and pads it."""
 
     def _input(self, ctx: Context) -> Plan:
         return self.upstream.plan(ctx)
 
 
 class _OldMix(Mix):
-    """Each pass started every input anew, unless the mix was indexed and had a length."""
+    """The old mix: each pass restarts every input, unless the mix is indexed and has a length."""
 
     _restarts_streams = True
 
@@ -50,21 +50,21 @@ class _OldMix(Mix):
 
 
 class _OldZip(Zip):
-    """Each pass started an endless input anew."""
+    """The old zip: each pass restarts an endless input."""
 
     def _stride(self, plan: Plan, length: int) -> int:
         return plan.length
 
 
 class _OldRepeat(Repeat):
-    """The turns of a stream were forks of one pass."""
+    """The old repeat: the repetitions of a stream are forks of one pass."""
 
     def _passes(self, ctx: Context, pass_index: int) -> Passes:
         return forked(ctx, pass_index)
 
 
 class _OldLimitEpoch(LimitEpoch):
-    """Each epoch of a stream started a pass of its own."""
+    """The old `limit_epoch`: each epoch of a stream starts a new pass."""
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
         done, inner = state or (0, None)
@@ -73,7 +73,7 @@ class _OldLimitEpoch(LimitEpoch):
 
 
 class _OldIterated(Iterated):
-    """An iterable was not told the epoch."""
+    """The old iterable source, which does not tell the iterable the epoch."""
 
     def _of_pass(self, pass_index: int) -> Iterable[Any]:
         return self.items

@@ -31,7 +31,7 @@ def as_json(
 
 
 def with_schedule(chain: Node, saved: dict[str, Any] | None) -> Node | None:
-    """The chain with the checkpoint's schedule, if it starts with a mix that has another."""
+    """Rebuild the chain with the saved schedule, if its leading mix has a different one."""
     mix, stages = linearize(chain)
     if not (saved and isinstance(mix, Mix) and chain.traits.indexed):
         return None
@@ -45,7 +45,7 @@ def with_schedule(chain: Node, saved: dict[str, Any] | None) -> Node | None:
     try:
         earlier = rebase(mix, stages)
         return earlier if earlier.traits.indexed else None
-    except UsageError:  # it cannot have existed; comparing the calls will say so
+    except UsageError:  # the saved chain cannot have existed; comparing the calls reports that
         return None
 
 

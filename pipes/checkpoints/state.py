@@ -28,7 +28,7 @@ Restored = dict[str, Any] | None
 
 
 def chain_of_epoch(chain: Node, epoch: int, restored: Restored) -> Node:
-    """Return the chain for `epoch`. After an old checkpoint, that has the old order."""
+    """Return the chain for `epoch`, in the old order while an old checkpoint still needs it."""
     migrated = restored and restored["migrated"]
     if migrated and epoch <= migrated["until"]:
         return migrations.as_released(chain, migrated["reader"])
@@ -193,7 +193,7 @@ def _checksum(state: dict[str, Any]) -> str:
 
 
 def unseal(saved: Any, method: str) -> dict[str, Any]:
-    """Check that `saved` is what `method` returned, and return its contents."""
+    """Check that `saved` is an intact result of `pipe.<method>()`, and return its contents."""
     if isinstance(saved, dict) and type(saved.get("version")) is int and saved["version"] > VERSION:
         raise DataError(f"the {method} has version {saved['version']}; upgrade shardpipes")
     try:
