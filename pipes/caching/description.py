@@ -37,7 +37,7 @@ class Description:
     item: str
     """What the items are: "dict", "tuple" or "value"."""
     restored: dict[str, str]
-    """The fields that were a "tensor" or a PIL "image", which paged files do not tell."""
+    """The fields that were a "tensor" or a PIL "image". Paged files do not record this."""
     stored: list[float]
     """The mean bytes of each field."""
 
@@ -62,7 +62,7 @@ class Description:
         samples = [_as_dict(item, self.item) for item in items]
         try:
             return self.encoder(Piece.of(samples, 0))
-        except DataError:  # it names a place in this list, and not the sample's number
+        except DataError:  # its message has an index in this list, not the sample's number
             pass
         try:
             for number, sample in zip(ids.tolist(), samples, strict=True):
@@ -76,7 +76,7 @@ class Description:
 def examine(
     chain: Node, before: Hashes, functions: bool, types: dict[str, tuple[str, bool]]
 ) -> tuple[Description, Ints, Block]:
-    """Compute a few samples, and return what they tell, their numbers and their bytes."""
+    """Compute a few samples. Return the inferred description, their ids and their bytes."""
     items, states = [], []
     with collected_seeders() as seeders, serial_torch():  # workers are forked next
         source = ChainSource(chain)
@@ -86,7 +86,7 @@ def examine(
             states.append(hashes_of(chain, functions=functions))
     if any(seeder.draws for seeder in seeders):
         raise is_random("one of its functions draws random numbers")
-    # What changes with every call, such as a counter, is no input.
+    # A value that changes with every call, such as a counter, does not count as an input.
     once, twice = states
     inputs = {path: [before.get(path), key] for path, key in once.items() if twice.get(path) == key}
     first = items[0]
@@ -94,7 +94,7 @@ def examine(
     samples = {n: _as_dict(each, item) for n, each in zip(ids.tolist(), items, strict=True)}
     inferred = infer(Examples(samples, 0), source, Preparer(None, {}), types, None)
     for text in sorted(inferred.warnings):
-        if "without the" in text:  # storing PIL images without loss is what a cache must do
+        if "without the" in text:  # skip the warning about lossless PIL images: a cache needs that
             warnings.warn(text, stacklevel=2)
     schema, restored = inferred.encoder.schema, _restored(samples.values())
     description = Description(inputs, schema, item, restored, inferred.stored)

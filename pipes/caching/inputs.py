@@ -1,4 +1,7 @@
-"""Hashes of all that a chain's samples depend on: files, code, and the values that code holds.
+"""Hashes everything that a chain's samples depend on: files, code, and values held by code.
+
+Unlike a checkpoint's fingerprint, the hashes may change between releases. A needless change only
+costs time, and a missed one would serve stale samples.
 
 Unlike a checkpoint's fingerprint, they may change between releases. A needless change only costs
 time, and a missed one would serve stale samples.
@@ -37,7 +40,7 @@ Parts = Iterable[tuple[str, Any]]
 
 _NAMED_DEPTH = 5  # deeper values count towards the path above them
 _NAMED_KEYS = 32
-_WHOLE_BYTES = 256 << 20  # of one array; a larger one is sampled
+_WHOLE_BYTES = 256 << 20  # the most bytes hashed of one array; a larger one is sampled
 _RUN_BYTES = 1 << 20
 _ITEMS = 1024
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
@@ -77,7 +80,7 @@ def _is_own_rank(name: str, value: Any) -> bool:
 
 
 def _content(value: Any, functions: bool) -> tuple[Iterable[Any], Parts]:
-    """A value's own texts and bytes, and the values that it holds, with a name if they have one."""
+    """Return a value's own texts and bytes to hash, and its children as (name, value) pairs."""
     kind = type(value).__qualname__
     match value:
         case torch.device():
@@ -132,7 +135,7 @@ def _of_items(items: Any) -> Parts:
         return
     for start in range(0, len(items), _ITEMS):
         some = items[start : start + _ITEMS]
-        try:  # plain data, many times as fast
+        try:  # marshal is many times faster, but takes only plain data
             yield "", xxhash.xxh3_64_digest(marshal.dumps(some, 2))
         except ValueError:
             yield from _unnamed(some)
@@ -156,7 +159,7 @@ def _of_array(array: Any) -> Iterator[Any]:
 
 
 def _of_stage(stage: Node, functions: bool) -> Parts:
-    held = (value for value in vars(stage).values() if isinstance(value, Node))  # as by a join
+    held = (value for value in vars(stage).values() if isinstance(value, Node))  # e.g. by a join
     for number, source in enumerate(dict.fromkeys([*stage.inputs, *held])):
         yield f"{source.name}{number}", source
     if isinstance(stage, Read):
@@ -181,7 +184,7 @@ def _of_dataset(dataset: Dataset) -> Iterator[str]:
 
 def _of_function(fn: types.FunctionType) -> Parts:
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is not assigned yet
+        with contextlib.suppress(ValueError):  # the cell is not assigned yet
             yield name, cell.cell_contents
     if _is_library(fn.__globals__.get("__name__")):
         return
@@ -206,7 +209,7 @@ def _of_class(cls: type) -> Parts:
 
 
 def _of_object(value: Any) -> Parts:
-    """What pickle would store, or else the attributes."""
+    """Yield the state that pickle would store, or else the object's attributes."""
     yield "class", type(value)
     try:
         reduced = value.__reduce_ex__(4)
@@ -222,7 +225,7 @@ def _of_object(value: Any) -> Parts:
 
 @functools.cache
 def _is_library(module: str | None) -> bool:
-    """Whether a module is installed. Its code then counts by name alone."""
+    """Whether a module is an installed library. Its code is then hashed by name alone."""
     if str(module).partition(".")[0] in (*sys.builtin_module_names, __name__.partition(".")[0]):
         return True
     path = getattr(sys.modules.get(module or ""), "__file__", None) or ""

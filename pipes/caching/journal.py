@@ -39,7 +39,7 @@ class Journal:
         self.missing = count
         """How many samples are in no journal, as far as this process has seen."""
         self._folder, self._own = folder, uuid.uuid4().hex + SUFFIX
-        self._places = np.zeros(count, _PLACE)  # of size 0 where a sample is missing
+        self._places = np.zeros(count, _PLACE)  # the size is 0 for a missing sample
         self._names: list[str] = []
         self._scanned: dict[str, int] = {}
 
@@ -48,7 +48,7 @@ class Journal:
         return lacking
 
     def read(self, ids: Ints) -> dict[int, bytes]:
-        """Read the rows of those among these distinct samples that have a good one."""
+        """Read the rows of these distinct samples, skipping missing and damaged ones."""
         ids = ids[self._places["size"][ids] > 0]
         rows, places = {}, self._places[ids]
         for number, where in groups(places["file"].astype(np.int64)):
@@ -71,7 +71,8 @@ class Journal:
         rows = dict(zip(ids.tolist(), _rows_of(ids, block), strict=True))
         table = np.array([ids, list(map(len, rows.values()))], "<i8").T.tobytes()
         record = b"".join([_HEAD.pack(len(ids), xxh3_64_digest(table)), table, *rows.values()])
-        name, self._own = self._own, uuid.uuid4().hex + SUFFIX  # nothing may follow a cut record
+        # If the write fails, switch to a new file: nothing may follow a truncated record.
+        name, self._own = self._own, uuid.uuid4().hex + SUFFIX
         with open(self._folder / name, "ab") as file:
             file.write(record)
         self._own = name
@@ -79,7 +80,7 @@ class Journal:
         return rows
 
     def refresh(self) -> None:
-        """Take note of what other processes have stored."""
+        """Scan the records that other processes have appended."""
         for name in os.listdir(self._folder):
             if name.endswith(SUFFIX) and name != self._own:
                 self._scan(name)
@@ -130,7 +131,7 @@ def _cut(data: bytes, bounds: Ints) -> list[bytes]:
 
 
 def block_of(rows: Sequence[bytes], schema: Schema, start: int = 0) -> Block:
-    """Join rows field by field."""
+    """Convert journal rows to a block, which stores its values field by field."""
     first = 8 + 8 * len(schema.fields)
     sizes = np.frombuffer(b"".join([row[8:first] for row in rows]), "<i8").reshape(len(rows), -1)
     ends = first + np.maximum(sizes, 0).cumsum(1)

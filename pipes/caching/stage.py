@@ -57,7 +57,10 @@ class Cached(Read):
         types: Mapping[str, str] | None,
         readers: list[str],
     ) -> Cached:
-        """Open the store of a fixed chain. `readers` holds the calls whose options it lacks."""
+        """Open the store of a fixed chain.
+
+        `readers` holds the reader calls, whose options the chain itself does not record.
+        """
         for stage in chain.nodes():
             if stage.facts.draws or stage.traits.by_epoch:
                 raise is_random(f"{stage.call()} gives others")
@@ -119,7 +122,10 @@ class Cached(Read):
 
 
 def _starts(chain: Node, count: int) -> Ints:
-    """Keep the files apart if each sample is still in its place, so that they may come and go."""
+    """Return the files' first samples if no sample has moved, so files can be added or removed.
+
+    Otherwise all samples count as one file.
+    """
     return file_starts(next(chain.nodes())) if selections(chain) == [] else np.array([0, count])
 
 
@@ -143,7 +149,7 @@ class _CachedDataset(Dataset):
     store: SampleStore
     hints: ReadHints
     inputs: str
-    """Changes with all that the samples depend on, for a later `cache()`."""
+    """A key of everything that the samples depend on, for a later `cache()` to hash."""
 
     @staticmethod
     def of(store: SampleStore, version: str | int | None) -> _CachedDataset:
@@ -189,7 +195,7 @@ class _CachedDataset(Dataset):
     def read_hints(self) -> ReadHints:
         if (paged := self.store.dataset) is None:
             return self.hints
-        # These decide the order, which must not change when the store is full.
+        # These hints decide the order, which must not change when the store becomes full.
         names = ("block", "block_starts", "stored_bytes", "window")
         return replace(paged.read_hints(), **{name: getattr(self.hints, name) for name in names})
 
@@ -220,14 +226,14 @@ class _CachedColumn(Column):
 
     @cached_property
     def _step(self) -> int:
-        """Choose how many samples to compute at a time without a `batch`. A kill loses them."""
+        """The number of samples to compute at a time without a `batch`. A kill loses that many."""
         sizes = [s.size or 0 for s in self.store.chain.nodes() if isinstance(s, MapBatches)]
         return max(1, *sizes, min(DEFAULT_SIZE, self.store.count // 64))
 
 
 @dataclass(frozen=True)
 class _Tensors(Forwarding):
-    """Arrays that were tensors when they were computed."""
+    """Converts stored arrays back to the tensors that they were when computed."""
 
     def __iter__(self) -> Iterator[Any]:
         return (as_list([value])[0] for value in self.source)

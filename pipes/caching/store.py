@@ -36,9 +36,9 @@ from .journal import SUFFIX, Journal, block_of
 _PREFIX, _DESCRIPTION, _KEY = ".cache-", "description.json", "key"
 _PIECE_BYTES, _PIECE_SAMPLES = 2 << 20, 1024
 _VERIFIED_BYTES = 4 << 30
-_MOST_LEFT = 4096  # samples that are computed unasked, to finish what `drop_last` has left
-_PAUSE_SECONDS = 30.0  # of copying between two batches; other ranks must not time out
-_FREE_SECONDS, _LOOKING_SHARE = 1.0, 0.1  # for looking at other processes' journals
+_MOST_LEFT = 4096  # the most samples computed unasked, to fill the gap that `drop_last` leaves
+_PAUSE_SECONDS = 30.0  # the longest copying between two batches; other ranks must not time out
+_FREE_SECONDS, _LOOKING_SHARE = 1.0, 0.1  # time budget for scanning others' journals
 
 
 def open_store(
@@ -66,7 +66,7 @@ def open_store(
         return None
 
     if (store := find()) and store.dataset:
-        with contextlib.suppress(OSError):  # after a kill; the folder may be read-only
+        with contextlib.suppress(OSError):  # a kill can leave journals; the folder may be read-only
             store.delete_journals()
         return store
     keys = tuple(f"-{file.read_text()}.pages" for file in root.glob(f"{_PREFIX}*/{_KEY}"))
@@ -88,14 +88,14 @@ def open_store(
 
 
 class _Process:
-    """What each process has for itself while it fills a store."""
+    """The state of one process that fills a store."""
 
     def __init__(self, chain: Node, folder: Path) -> None:
         self.pid, self.lock = os.getpid(), threading.RLock()
         self.source = ChainSource(chain)
         self.journal = Journal(folder, self.source.count)
         self.latest: tuple[bytes, Block | None] = (b"", None)
-        """The samples that were asked for last, since each field asks for them."""
+        """The last requested ids and their block, kept because each field requests them."""
         self._began, self._looked = time.monotonic(), 0.0
 
     def look(self) -> None:
@@ -107,7 +107,7 @@ class _Process:
 
 
 class SampleStore:
-    """The samples of a fixed chain. Any number of processes may use and fill one at a time."""
+    """The stored samples of a fixed chain. Many processes may read and fill it at once."""
 
     def __init__(
         self, chain: Node, description: Description, folder: Path, in_dataset: bool
@@ -115,7 +115,7 @@ class SampleStore:
         self.chain, self.description, self.folder = chain, description, folder
         self.count = length_of(chain)
         self.output = Output(folder.parent if in_dataset else folder, None)
-        self._salt = new_salt()  # so that pages which one worker has verified count for all
+        self._salt = new_salt()  # shared, so a page that one worker verified counts for all
         self._dataset: Dataset | None = None
         self._files: PagedFiles | None = None
         self._process: _Process | None = None
@@ -149,14 +149,14 @@ class SampleStore:
             return process.latest[1]
 
     def prefetch(self, ids: Ints) -> bool:
-        """Start to load what the missing ones among these samples are computed from."""
+        """Prefetch the inputs of the samples among `ids` that are not stored yet."""
         if (process := self._process) is None or process.pid != os.getpid():
             return False
         missing = process.journal.lacking(ids)
         return not len(missing) or process.source.take(missing).prefetch()
 
     def fill(self) -> Dataset:
-        """Compute all that is missing, together with any other process that does so."""
+        """Compute all missing samples, sharing the work with other processes that call this."""
         if self.dataset is None:
             process, size = self._own(), self._piece_size()
 
@@ -206,7 +206,8 @@ class SampleStore:
     def _finish(self, process: _Process) -> None:
         """Compute the last few samples, and begin or continue to write the dataset."""
         if process.journal.missing:
-            with self._lock("computing"):  # which waits for the batches that others are computing
+            # Waits for the batches that other processes are computing.
+            with self._lock("computing"):
                 process.journal.refresh()
                 missing, size = process.journal.lacking(np.arange(self.count)), self._piece_size()
                 for start in range(0, 0 if self.dataset else len(missing), size):
@@ -246,7 +247,8 @@ class SampleStore:
                     self._clean_up()
                     self._verify()
         except (OSError, PipeError):
-            if not self.dataset:  # else a process that our locks do not reach was quicker
+            # If it exists, a process that does not see our locks finished first.
+            if not self.dataset:
                 raise
 
     def _begin(self) -> Transaction | None:
@@ -259,7 +261,11 @@ class SampleStore:
         return transaction
 
     def _share(self, name: str, count: int, work: Callable[[int], None], *, wait: bool) -> None:
-        """Do the tasks that nobody else is doing. With `wait`, then wait for the others."""
+        """Run the tasks that no other process has locked.
+
+        With `wait`, then also run the locked ones as they are released. Without it, stop after
+        `_PAUSE_SECONDS`.
+        """
         due, busy = time.monotonic() + _PAUSE_SECONDS, []
         for number in range(count):
             if not wait and time.monotonic() > due:
