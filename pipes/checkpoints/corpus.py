@@ -116,7 +116,7 @@ class Corpus:
         """Drop the used items from the order, and switch to this data.
 
         Args:
-            counts: For data of the past, what `counts()` gave then.
+            counts: During a replay, the recorded result of `counts()`.
             anew: Order what is left anew even if the data is the same.
         """
         if data == self._data and not anew:
