@@ -206,7 +206,7 @@ class SampleStore:
     def _finish(self, process: _Process) -> None:
         """Compute the last few samples, and begin or continue to write the dataset."""
         if process.journal.missing:
-            # Waits for the batches that other processes are computing.
+            # This lock waits for the batches that other processes are computing.
             with self._lock("computing"):
                 process.journal.refresh()
                 missing, size = process.journal.lacking(np.arange(self.count)), self._piece_size()
@@ -247,7 +247,7 @@ class SampleStore:
                     self._clean_up()
                     self._verify()
         except (OSError, PipeError):
-            # If it exists, a process that does not see our locks finished first.
+            # If the dataset exists, a process that does not see our locks finished first.
             if not self.dataset:
                 raise
 
