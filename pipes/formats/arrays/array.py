@@ -30,11 +30,11 @@ Shape = tuple[int, ...]
 
 MOST_AXES = 32
 MOST_CHUNK_BYTES = 2 << 30
-"""For chunks that are compressed. It is Blosc's own limit."""
+"""The size limit for a compressed chunk. It is Blosc's own limit."""
 MOST_CHUNKS = 1 << 26
-"""In an array of one file, whose chunks are listed in a table."""
+"""The most chunks in a single-file array, whose chunks are listed in a table."""
 _MOST_BYTES = 1 << 60
-_PLANNED_BYTES = 2 << 20  # of smaller Blosc chunks, all blocks are read ahead
+_PLANNED_BYTES = 2 << 20  # a smaller Blosc chunk is prefetched whole
 
 _tables: Maps[Ints] = Maps()
 
@@ -45,18 +45,18 @@ class ChunkStore(ABC):
     shard: Shard
     """The array's file, or its store's metadata."""
     name: str
-    """The array, for messages."""
+    """The array's name, for error messages."""
     codecs: tuple[Codec, ...] = ()
     has_ranges = True
     """False if `locate` itself reads the values."""
 
     @abstractmethod
     def locate(self, coords: Shape) -> Chunk | Array | None:
-        """The chunk at this place of the grid, or its values. None if it was never written."""
+        """Return the chunk at these grid coordinates, or its values. None if never written."""
 
     @abstractmethod
     def stamp(self, coords: Shape) -> int:
-        """A key that changes whenever the chunk may have."""
+        """Return a key that changes whenever the chunk may have changed."""
 
     def glimpse(self, coords: Shape) -> bytes:
         """Return a few stored bytes, by which a checkpoint identifies the data."""
@@ -87,7 +87,7 @@ class InFile(ChunkStore):
 
 
 class OneChunk(InFile):
-    """An array that is one run of bytes, or a compressed file from `start` on."""
+    """An array stored as one byte range, or in a compressed file from decoded offset `start`."""
 
     def __init__(
         self, files: Files, name: str, start: int, nbytes: int, codecs: tuple[Codec, ...] = ()
@@ -115,7 +115,7 @@ class ListedChunks(InFile):
 
     @abstractmethod
     def fill_table(self, table: Ints) -> None:
-        """Give each written chunk its row: its offset, its size and a number for `codecs_of`."""
+        """Fill in each written chunk's row: its offset, its size and a number for `codecs_of`."""
 
     def codecs_of(self, number: int) -> tuple[Codec, ...]:
         return self.codecs
@@ -143,7 +143,7 @@ class ListedChunks(InFile):
 
 @contextlib.contextmanager
 def describing(name: str) -> Iterator[None]:
-    """Name the file in the errors of whatever reads its metadata."""
+    """Turn errors from reading metadata into a `DataError` that names the file."""
     try:
         yield
     except PipeError:
@@ -177,7 +177,7 @@ class Scale(NamedTuple):
 
 
 class ChunkPart(NamedTuple):
-    """What a box needs of one chunk: where that starts among its decoded bytes, and its target."""
+    """The part of one chunk that a box needs: its offset in the decoded bytes, and its output."""
 
     array: ChunkedArray
     coords: Shape
@@ -187,9 +187,9 @@ class ChunkPart(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ChunkedArray:
-    """An array in chunks of one shape, those at its edges too.
+    """An array stored in chunks that all have the same shape, also at the edges.
 
-    Its axes may be those of the stored array in another order, with some added or thinned out.
+    It may be a view of the stored array, with axes reordered, added, or limited to some entries.
     """
 
     store: ChunkStore
@@ -198,10 +198,10 @@ class ChunkedArray:
     chunks: Shape
     fill: Any = 0
     strides: Shape = ()
-    """Within a decoded chunk. By default those of C order."""
+    """The byte strides within a decoded chunk. The default is C order."""
     scale: Scale | None = None
     axes: Shape | None = None
-    """For each stored axis, which of this array's it is."""
+    """For each stored axis, its index among this array's axes."""
     picks: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """For some axes, the stored index of each of their entries."""
 
@@ -235,7 +235,7 @@ class ChunkedArray:
         return b"".join(self.store.glimpse(part.coords) for part in middle)
 
     def transposed(self, order: Sequence[int | None]) -> ChunkedArray:
-        """With the axes in this order. None adds an axis of size 1."""
+        """Return a view with the axes in this order. None adds an axis of size 1."""
 
         def ordered(sizes: Shape, new: int) -> Shape:
             return tuple(new if axis is None else sizes[axis] for axis in order)
@@ -252,12 +252,12 @@ class ChunkedArray:
         )
 
     def picked(self, axis: int, indexes: Sequence[int]) -> ChunkedArray:
-        """With only these entries of an axis."""
+        """Return a view with only these entries of an axis."""
         shape = (*self.shape[:axis], len(indexes), *self.shape[axis + 1 :])
         return replace(self, shape=shape, picks={**self.picks, axis: indexes})
 
     def repeated(self, times: int) -> ChunkedArray:
-        """With a new first axis, along which the values repeat."""
+        """Return a view with a new first axis, along which the values repeat."""
         return self.transposed([None, *range(len(self.shape))]).picked(0, (0,) * times)
 
     def parts(self, corner: Sequence[int], out: Array) -> Iterator[ChunkPart]:
@@ -270,7 +270,7 @@ class ChunkedArray:
             yield ChunkPart(self, coords, sum(offsets), out[(*box, ...)])
 
     def _along(self, axis: int, low: int, size: int) -> list[tuple[int, int, slice]]:
-        """Each chunk's number on one axis, with the offset in it and the slice of the box."""
+        """List the chunks that a box covers on one axis, as (number, byte offset, box slice)."""
         step, stride = self.chunks[axis], self.strides[axis]
         if axis in self.picks:
             picked = enumerate(self.picks[axis][low : low + size])
@@ -327,7 +327,7 @@ def decoding(store: ChunkStore, coords: Shape, chunk: Chunk, decode: Callable[[]
 
 
 def is_in_memory(part: ChunkPart) -> bool:
-    """Whether a byte near those of this part is in the page cache."""
+    """Probe the page cache for this part, by checking one byte near its stored bytes."""
     array, coords, offset, _ = part
     if not (array.store.has_ranges and isinstance(chunk := array.store.locate(coords), Chunk)):
         return True
@@ -335,7 +335,7 @@ def is_in_memory(part: ChunkPart) -> bool:
 
 
 def prefetch_part(part: ChunkPart) -> None:
-    """Start to load the stored bytes."""
+    """Start loading the stored bytes of a part."""
     array, coords, offset, out = part
     if not (array.store.has_ranges and isinstance(chunk := array.store.locate(coords), Chunk)):
         return

@@ -23,13 +23,16 @@ _VERSION, _STORED_RAW = 2, 0x02
 _SMALLEST_BLOCK = 32
 _FIRST_READ = 4096
 _DECODED_AT_ONCE = 4 << 20
-_GAP = 32 << 10  # unwanted bytes that cost less than another read
+_GAP = 32 << 10  # reading this many unwanted bytes costs less than another read
 
 _kept = threading.local()
 
 
 class Frame:
-    """The chunk of `size` bytes at `start`, which must hold `nbytes`. Damage is a ValueError."""
+    """A Blosc chunk of `size` bytes at `start` that decodes to `nbytes`.
+
+    Damage raises ValueError.
+    """
 
     def __init__(self, file: File, start: int, size: int, nbytes: int) -> None:
         head = file.read(start, min(size, _FIRST_READ))
@@ -57,7 +60,7 @@ class Frame:
     def read_box(
         self, offset: int, strides: Sequence[int], dtype: np.dtype[Any], out: Array
     ) -> None:
-        """Fill `out` from the strided box at `offset`. Strides must fall."""
+        """Fill `out` from the strided box at `offset`. Strides must be in descending order."""
         for part, rows, blocks in self._plan(offset, strides, dtype.itemsize, out):
             missing = max(0, (blocks[-1] + 1) * self._block - self._nbytes)
             nbytes, frame = len(blocks) * self._block - missing, self._frame(blocks, missing)
@@ -84,9 +87,9 @@ class Frame:
     def _plan(
         self, offset: int, strides: Sequence[int], itemsize: int, out: Array
     ) -> Iterator[tuple[Array, Ints, list[int]]]:
-        """Parts of `out`, each with the offsets of its rows and the blocks that those need.
+        """Split `out` into parts. Yield each with its rows' offsets and the blocks they need.
 
-        A row takes in the last axes for as long as its gaps are shorter than a block.
+        A row spans as many trailing axes as keep its gaps shorter than a block.
         """
         block, limit = self._block, max(_DECODED_AT_ONCE, 4 * self._block)
         for first, _, part in pieces(offset, strides, itemsize, out, lambda n, _: n <= limit):
@@ -105,7 +108,7 @@ class Frame:
             yield part, rows, sorted(needed)
 
     def _runs(self, blocks: list[int]) -> tuple[list[list[int]], list[int]]:
-        """The stored ranges that hold these blocks, and each block's place in their join."""
+        """Return the stored ranges of these blocks, and each block's offset in the joined bytes."""
         starts = self._starts[blocks]
         stops = self._bounds[self._bounds.searchsorted(starts, "right")]
         runs: list[list[int]] = []
@@ -120,7 +123,7 @@ class Frame:
         return runs, places
 
     def _frame(self, blocks: list[int], missing: int) -> Bytes:
-        """A chunk of only these blocks, of which the last is short by `missing` bytes."""
+        """Build a chunk of only these blocks. The last block is `missing` bytes short."""
         runs, places = self._runs(blocks)
         end = _HEADER.size + 4 * len(blocks)
         frame = _scratch("frame", end + sum(stop - start for start, stop in runs))
@@ -133,7 +136,7 @@ class Frame:
 
 
 def _scratch(name: str, size: int) -> Bytes:
-    """Memory that this thread uses again. Fresh pages would cost as much as quick codecs do."""
+    """Return a reused per-thread buffer. Fresh pages would cost as much as a fast codec."""
     kept: Bytes | None = vars(_kept).get(name)
     if kept is None or len(kept) < size:
         kept = np.empty(size, np.uint8)
@@ -143,7 +146,10 @@ def _scratch(name: str, size: int) -> Bytes:
 
 
 def checked_header(head: Bytes, size: int, nbytes: int | None) -> tuple[bytes, int, int]:
-    """The first four bytes, the block size and the stored size. The library trusts the last."""
+    """Validate a header. Return its first four bytes, the block size and the stored size.
+
+    The library trusts the stored size, so it must be checked here.
+    """
     if size < _HEADER.size:
         raise ValueError(f"it has only {size} bytes")
     lead, raw, block, stored = _HEADER.unpack_from(head.data)

@@ -19,7 +19,7 @@ from . import blosc
 WHOLE_BYTES = 32 << 20
 """Larger chunks are decoded as a stream, if their codec allows."""
 PIECE_BYTES = 4 << 20
-_GROWTH = 8  # the most by which a filter widens values
+_GROWTH = 8  # the largest factor by which a filter widens values
 _ZSTD_MAGIC, _ZSTD_CHECKSUM = b"\x28\xb5\x2f\xfd", 0x04
 _STREAMS = {"gzip": "gz", "zlib": "zlib", "zstd": "zstd", "bz2": "bz2"}
 _INTO_BUFFER = {"gzip": "gzip", "zlib": "deflate", "zstd": "zstd", "lzf": "lzf"}
@@ -36,13 +36,13 @@ _NUMCODECS = [
 ]
 _OTHERS = ("blosc", "crc32c", "fletcher32", "lz4", "shuffle")
 ALLOWED = frozenset([*_STREAMS, *_INTO_BUFFER, *_PICTURES, *_NUMCODECS, *_OTHERS])
-"""What a file may name. numcodecs would also offer pickle."""
+"""The codecs that a file may name. numcodecs would also allow pickle."""
 
 
 class Codec(NamedTuple):
     name: str
     config: Mapping[str, Any] = {}
-    """A format may give its own function from bytes to values, as "decode"."""
+    """The codec's settings. A format may put its own decoding function under "decode"."""
 
 
 class Chunk(NamedTuple):
@@ -64,7 +64,7 @@ def is_seekable(codecs: Sequence[Codec]) -> bool:
 def read_box(
     chunk: Chunk, nbytes: int, offset: int, strides: Sequence[int], dtype: np.dtype[Any], out: Array
 ) -> None:
-    """Fill `out` from a chunk that decodes to `nbytes`. Strides must fall."""
+    """Fill `out` from a chunk that decodes to `nbytes`. Strides must be in descending order."""
     if chunk.codecs and chunk.codecs[0].name == "crc32c" and len(chunk.codecs) < 3:
         chunk = _without_crc32c(chunk)
     file, start, size, codecs, skip = chunk
@@ -111,7 +111,7 @@ def _read_shuffled(
 
 
 def unpacked(chunk: Chunk, nbytes: int) -> Iterator[Any]:
-    """A chunk's decoded bytes, a few megabytes at a time if its codec allows."""
+    """Yield a chunk's decoded bytes, a few megabytes at a time if its codec allows."""
     if chunk.codecs and chunk.codecs[0].name == "crc32c":
         chunk = _without_crc32c(chunk)
     stop = chunk.skip + nbytes
@@ -129,7 +129,7 @@ def unpacked(chunk: Chunk, nbytes: int) -> Iterator[Any]:
 
 
 def _decode(chunk: Chunk, nbytes: int, needed: int) -> Bytes:
-    """At least the first `needed` of the chunk's bytes."""
+    """Decode at least the first `needed` bytes of a chunk."""
     data = chunk.file.read(chunk.start, chunk.size)
     if needed < 0.9 * nbytes and _may_stop_early(chunk):
         zstd = import_optional(ZSTD_MODULE, "volumes", "zstd")
@@ -180,7 +180,7 @@ def numcodec(codec: Codec) -> Any:
 
 
 def codec_named(name: Any, config: Mapping[str, Any], itemsize: int) -> Codec:
-    """A codec that a file names. ValueError unless it is allowed."""
+    """Build the codec that a file names. Raise ValueError unless it is allowed."""
     if name not in ALLOWED:
         raise ValueError(
             f"it has the codec {name!r:.80}; only {', '.join(sorted(ALLOWED))} are read"
@@ -215,7 +215,7 @@ def _compare(checksum: int, stored: Bytes) -> None:
 
 
 def _may_stop_early(chunk: Chunk) -> bool:
-    """Whether the chunk is zstd without a checksum, so that its end tells nothing of its start."""
+    """Whether decoding may stop before the chunk's end: true for zstd without a checksum."""
     if len(chunk.codecs) > 1 or chunk.codecs[0].name != "zstd" or chunk.size < 5:
         return False
     head = chunk.file.read(chunk.start, 5).tobytes()
@@ -223,7 +223,7 @@ def _may_stop_early(chunk: Chunk) -> bool:
 
 
 class _DecodedBytes:
-    """The decoded bytes of a chunk, at rising offsets."""
+    """Decodes a chunk as a stream. Reads must come at increasing offsets."""
 
     def __init__(self, chunk: Chunk, nbytes: int) -> None:
         self._chunk, self._nbytes, self._position = chunk, nbytes, 0
@@ -241,7 +241,7 @@ class _DecodedBytes:
         return self._next(size)
 
     def finish(self) -> None:
-        """Reach the checksum, if there is one."""
+        """Decode to the end of the chunk, to verify its checksum if it has one."""
         if self._position == self._nbytes or not _may_stop_early(self._chunk):
             self.read(self._nbytes, 0)
             if self._inflated.read(PIECE_BYTES) and not self._chunk.skip:

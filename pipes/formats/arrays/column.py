@@ -22,15 +22,18 @@ from .codecs import Chunk
 from .unpacked import CachedStore, Unpacker, stamp_of
 
 _REQUESTS = 16  # chunks of distant storage that are read at once
-_TILES = 4  # groups of such chunks
+_TILES = 4  # groups of distant chunks that are unpacked at once
 _PROBES = 4
 _SLOWER = 16  # decoding a byte takes about as long as copying this many
 _THREAD_BYTES = 32 << 10  # smaller parts would have threads wait for the GIL
-_AHEAD_SHARE = 8  # of the cache
+_AHEAD_SHARE = 8  # unpacking ahead fills at most 1/8 of the cache
 
 
 class ChunkedBoxes(ArrayBoxes):
-    """With `stacked`, each array holds samples along its first axis. Otherwise it is one."""
+    """Reads boxes of the samples in chunked arrays.
+
+    With `stacked`, each array holds samples along its first axis. Otherwise each is one sample.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class ChunkedBoxes(ArrayBoxes):
         return self._arrays[place(self._starts, np.array([sample]))[0].item()].store.name
 
     def _located(self, ids: Ints, corners: Ints) -> list[tuple[int, list[int]]]:
-        """The array of each box, and its corner there."""
+        """Return the index of each box's array, and the box's corner in that array."""
         rows, indexes = place(self._starts, ids)
         corners = np.column_stack([indexes, corners]) if self._stacked else corners
         return list(zip(rows.tolist(), corners.tolist(), strict=True))
@@ -97,7 +100,7 @@ class ChunkedBoxes(ArrayBoxes):
             outs = shaped([len(ids), *outs[0].shape])
         if self._unpacker and isinstance(self._array(boxes[0][0]).store, CachedStore):
             return _unpack_ahead(self._parts(boxes, outs), self._unpacker.cache.room)
-        with contextlib.suppress(PipeError, ValueError):  # the read will raise them
+        with contextlib.suppress(PipeError, ValueError):  # the real read raises these errors
             step = -(-len(ids) // _PROBES)
             probes = (
                 self._parts([boxes[n]], [shaped(shapes[n])]) for n in range(0, len(ids), step)
@@ -110,12 +113,15 @@ class ChunkedBoxes(ArrayBoxes):
         return False
 
     def ranges(self, ids: Ints, corners: Ints, shape: tuple[int, ...]) -> Arrays | None:
-        """Uncompressed chunks give ranges where none of them ends inside the box's last axis."""
+        """Return the boxes as byte ranges, or None.
+
+        The chunks must be uncompressed, and none may end inside the box's last axis.
+        """
         arrays = [self._arrays[row] for row, _ in self._located(ids, corners)]
         dtype = arrays[0].stored_dtype
         if not shape or any(a.store.codecs or a.scale or a.stored_dtype != dtype for a in arrays):
             return None
-        # Stand-ins for the rows of the batch, of which each part takes its own.
+        # `rows` stands in for the batch: each part's `out` holds the numbers of its rows.
         files = np.full((len(ids), *shape[:-1], 1), -1)
         offsets, shards = np.zeros_like(files), dict[Shard, int]()
         rows = np.broadcast_to(np.arange(files.size).reshape(files.shape), (len(ids), *shape))

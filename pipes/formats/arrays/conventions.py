@@ -1,4 +1,4 @@
-"""What the attributes of NetCDF and xarray say about arrays."""
+"""Interprets the array attributes of NetCDF and xarray."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 def scale_of(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> Scale | None:
-    """How packed and missing values become floats. Integers that are not packed are kept."""
+    """Make the `Scale` that turns packed and missing values into floats, if one is needed.
+
+    Integers that are not packed stay as they are.
+    """
     if dtype.kind not in "iuf":
         return None
     given = {n: np.ravel(attributes[n]) for n in ATTRIBUTES if attributes.get(n) is not None}
@@ -28,9 +31,10 @@ def scale_of(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> Scale | Non
 
 
 def along_samples(arrays: Mapping[str, tuple[Sequence[int], Sequence[Any]]]) -> list[str]:
-    """Of arrays with these shapes and dimensions, those that start as the largest one does.
+    """Name the arrays whose first dimension is the same as the largest array's.
 
-    That leaves out coordinates such as latitudes, even if there are as many as times.
+    `arrays` gives each array's shape and dimension names. This leaves out coordinates such as
+    latitudes, even if there are as many latitudes as times.
     """
     largest = max(arrays.values(), key=lambda array: math.prod(array[0]), default=((), ()))[1]
     if not largest or largest[0] is None:

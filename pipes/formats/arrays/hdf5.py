@@ -32,9 +32,9 @@ from .reader import ArrayGroup, Shards, missing_field, open_arrays
 _FILTERS = {1: "zlib", 2: "shuffle", 3: "fletcher32", 32000: "lzf", 32001: "blosc", 32015: "zstd"}
 _EPISODE = re.compile(r"(demo|ep|episode|traj|trajectory)[_-]?\d+")
 _NO_VARIABLE = b"This is a netCDF dimension but not a netCDF variable"
-_PIECE_BYTES = 1 << 20  # of an array without chunks that h5py must read
+_PIECE_BYTES = 1 << 20  # read at a time from an unchunked array that needs h5py
 _PIECE_OBJECTS = 64
-_COST, _LEAST_COST = 8, 64 << 10  # a chunk counts as more in the process's budget, so few are kept
+_COST, _LEAST_COST = 8, 64 << 10  # overstate a chunk's size in the budget, so few are cached
 
 _read: Maps[Array] = Maps()
 
@@ -76,7 +76,7 @@ def _opened(shard: Shard) -> Iterator[Any]:
 
 
 def _groups(file: Any, pattern: str | None, names: Sequence[str] | None, where: str) -> list[str]:
-    """The groups that match. By default those named as episodes, or else the file's root."""
+    """List the groups that match `pattern`. Default: groups named like episodes, or the root."""
 
     def inside(path: str) -> list[str]:
         group = file.get(path or "/")
@@ -155,7 +155,7 @@ def _array(files: Files, dataset: Any, scaled: bool) -> ChunkedArray:
         raise ValueError("its values are in other files, which must be listed in its place")
     filters = [plist.get_filter(number)[0] for number in range(plist.get_nfilters())]
     is_plain = dtype.kind in "biufc" and dataset.id.get_type() == h5py.h5t.py_create(dtype, True)
-    dtype = np.dtype(dtype.str if dtype.kind != "V" else dtype.descr)  # without h5py's notes
+    dtype = np.dtype(dtype.str if dtype.kind != "V" else dtype.descr)  # drops h5py's metadata
     nbytes, start = math.prod(shape) * dtype.itemsize, dataset.id.get_offset()
     store: ChunkStore
     if is_plain and start is not None and dataset.id.get_storage_size() == nbytes > 0:
@@ -207,13 +207,13 @@ class _Hdf5Chunks(ListedChunks):
             file[self._dataset].id.chunk_iter(note)
 
     def codecs_of(self, number: int) -> tuple[Codec, ...]:
-        """Each set bit stands for a filter that the writer skipped."""
+        """Return a chunk's codecs. Each set bit of `number` is a filter that the writer skipped."""
         last = len(self.codecs) - 1
         return tuple(c for n, c in enumerate(self.codecs) if not number >> (last - n) & 1)
 
 
 class _ByH5py(InFile):
-    """Strings, records and other filters. The file is open only during a read."""
+    """Reads strings, records and unknown filters with h5py. The file is open only during a read."""
 
     has_ranges = False
 
@@ -241,7 +241,7 @@ class _ByH5py(InFile):
             values = (dataset.asstr() if is_text else dataset)[box]
             chunk[tuple(map(slice, np.shape(values))) if box else ()] = values
         if self._dtype.hasobject and not is_text:
-            return chunk  # the caller may change its arrays
+            return chunk  # not cached, since the caller may change the arrays in it
         return _read.put(key, chunk, _COST * chunk.nbytes + _LEAST_COST, None)
 
 

@@ -26,7 +26,7 @@ Wells = dict[str, dict[str, str]]
 IMAGE = "image"
 KINDS = frozenset(["plate", "well", "multiscales", "bioformats2raw.layout"])
 
-_FEW = 256  # positions that are quicker to read again than to remember
+_FEW = 256  # up to this many positions, scanning again is quicker than the cache
 _PROBES = 16
 _TYPES = {"t": "time", "c": "channel"}
 
@@ -40,8 +40,8 @@ def ome_of(attributes: Json) -> Json:
 class Images:
     """Finds the images of a store.
 
-    A *layout* is JSON text that says all about an image but its place. A plate's positions mostly
-    share one. A *well* is any group that lists images.
+    A *layout* is JSON text that describes an image completely, except for its path. A plate's
+    positions mostly share one. A *well* is any group that lists images.
     """
 
     store: ZarrStore
@@ -73,9 +73,10 @@ class Images:
         return groups
 
     def _remembered(self, wells: list[str]) -> tuple[Wells, int | None]:
-        """A large plate is scanned once for each machine. With a key, it was not scanned now.
+        """Scan a plate, or get a large plate's scan from the machine's cache.
 
-        A few positions are compared here, and each of the others when it is first read.
+        For a cached scan, also return its cache key. A few of its positions are verified here, and
+        each of the others when it is first read.
         """
         cache, scanned = settings_of(self.store.marker).cache(), list[Wells]()
         stamp = open_file(self.store.marker).stamp
@@ -159,7 +160,7 @@ class Images:
         return json.dumps({"arrays": arrays, "channels": channels})
 
     def _level(self, position: str, folder: str, ome: Json) -> tuple[str, Json, list[str]]:
-        """The path, the metadata and the kinds of axes of an image's array."""
+        """Return the path, the metadata and the axis kinds of an image's array at `self.level`."""
         scales, where = ome["multiscales"][0], self.store.path(_joined(position, folder))
         if self.level >= len(levels := scales["datasets"]):
             raise UsageError(f"{where} has {len(levels)} levels, so no level={self.level}")
@@ -173,7 +174,7 @@ class Images:
         return path, {**metadata, "attributes": None}, kinds
 
     def _arrays(self, position: str, layout: Json) -> dict[str, tuple[str, ChunkedArray]]:
-        """Each field with time as its first axis, if `stacked`, and space as its last."""
+        """Open each field's array, with time as the first axis if `stacked`, and space last."""
         arrays, times = {}, 1
         for name, (path, metadata, kinds) in layout["arrays"].items():
             array = self.store.array(_joined(position, path), metadata)

@@ -1,4 +1,4 @@
-"""From the arrays that a format describes to a dataset."""
+"""Builds a dataset from the arrays that a format describes."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ from .unpacked import Unpacker, decoded_share
 Shards = Sequence[Shard] | Mapping[str, Sequence[Shard]]
 
 _PROBED = 4
-_REUSE = 2.5  # from this many decodes of a chunk in a pass on, keeping it is quicker
-_WASTE = 4  # decoded bytes for each wanted one, from which later passes gain much by the cache
+_REUSE = 2.5  # cache a chunk if a pass decodes it at least this many times
+_WASTE = 4  # decoded bytes for each wanted byte, from which caching helps later passes
 _ALWAYS_CACHED = 2 << 30  # data up to this size stays in any cache, so it is shuffled freely
 _WINDOWS_IN_BLOCK = 8
 
@@ -46,11 +46,11 @@ class ArrayGroup(NamedTuple):
     """Arrays that share their samples: those of a file, an episode or a plate's position."""
 
     path: str
-    """Of the file or the store."""
+    """The path of the file or the store."""
     name: str
-    """Where the group is in there."""
+    """The group's path inside the file or the store."""
     arrays: Mapping[str, ChunkedArray]
-    """By field. A lone array has the name ""."""
+    """The arrays by field name. A lone array has the name ""."""
     episodes: Sequence[int] = (0,)
     """The samples at which episodes start."""
 
@@ -60,7 +60,7 @@ class ArrayGroup(NamedTuple):
 
 class Describe(Protocol):
     def __call__(self, shard: Shard, names: Sequence[str] | None) -> list[ArrayGroup]:
-        """A file's groups, with these of their arrays or else with the usual ones."""
+        """List a file's groups, with the arrays `names` or else with the default ones."""
 
 
 def open_arrays(
@@ -109,7 +109,10 @@ def open_arrays(
 def _fields(
     describe: Describe, shards: Shards, fields: Sequence[str] | None
 ) -> dict[str, list[tuple[ArrayGroup, ChunkedArray]]]:
-    """Each field's arrays. Among several sources, one with many arrays gives them a prefix."""
+    """Collect each field's arrays.
+
+    If there are several sources, a source with several arrays prefixes their names with its own.
+    """
     sources = shards if isinstance(shards, Mapping) else {"data": shards}
     found: dict[str, list[tuple[ArrayGroup, ChunkedArray]]] = {}
     for source, files in sources.items():
@@ -172,7 +175,7 @@ class _ArrayField:
         self.nbytes = sum(math.prod(array.shape) for array in self.arrays) * self._dtype.itemsize
 
     def identity(self) -> int:
-        """A key for names, shapes and a few bytes, which is the same wherever they are copied."""
+        """Hash the names, shapes and a few bytes. The key is the same for a copy of the data."""
         rows = zip(self.groups, self.arrays, strict=True)
         names = (
             f"{g.path.rpartition('/')[2]} {g.name} {a.shape} {a.axes} {a.picks}" for g, a in rows
@@ -183,7 +186,7 @@ class _ArrayField:
     def read(
         self, patch: Patch | None, window: Window | None, nbytes: int
     ) -> tuple[Column, ArrayBoxes, int]:
-        """The column, its boxes, and how many samples should be read together."""
+        """Build the column and its boxes, and say how many samples should be read together."""
         if table := self._table():
             return table.column(), table.boxes(), 0
         unpacker, block = self._unpacker(patch, window, nbytes)
@@ -193,7 +196,7 @@ class _ArrayField:
         return BoxColumn(boxes, spec), boxes, block
 
     def _table(self) -> ArrayChunks | None:
-        """The arrays as those of npy files, if each is a plain run of bytes."""
+        """Describe the arrays like those of npy files, if each is one plain byte range."""
         numbers: dict[Shard, int] = {}
         stored = []
         for array in self.arrays:
@@ -212,7 +215,10 @@ class _ArrayField:
     def _unpacker(
         self, patch: Patch | None, window: Window | None, nbytes: int
     ) -> tuple[Unpacker | None, int]:
-        """Decide whether decoded chunks are kept. Only the block may not depend on the machine."""
+        """Decide whether to cache decoded chunks. Return the unpacker, if any, and the block size.
+
+        The unpacker may depend on the machine, but the block size must not.
+        """
         array = next((a for a in self.arrays if a.store.codecs and all(a.shape)), None)
         if array is None:
             return None, 0
@@ -251,7 +257,7 @@ class _Names(Column):
 def channels_moved(
     array: ChunkedArray, axes: str, patch: Patch | None, always: bool
 ) -> ChunkedArray:
-    """Put the axes X, Y and Z last, if that is asked for or the patch would cut another."""
+    """Move the axes X, Y and Z last, if `always` or if the patch would cut another axis."""
     check_choice("channels_first", always, True, False)
     spatial = [n for n, axis in enumerate(axes) if axis in "XYZ"]
     others = [n for n in range(len(axes)) if n not in spatial]

@@ -49,7 +49,7 @@ def open_tiff(
                 if number >= len(tiff.series) or level >= len(tiff.series[number].levels):
                     raise UsageError(f"{shard.path} has no level {level} of a series {number}")
                 image = tiff.series[number].levels[level]
-                axes = image.axes.replace("Q", "Z").replace("I", "Z")  # planes without a name
+                axes = image.axes.replace("Q", "Z").replace("I", "Z")  # treat unnamed axes as Z
                 array = channels_moved(
                     _array(files, image, number, level), axes, patch, channels_first
                 )
@@ -139,7 +139,7 @@ class _TiffChunks(ListedChunks):
             return values
         values = values[
             tuple(map(slice, self._kept))
-        ]  # a short last strip, or a tile that juts out
+        ]  # a short last strip, or a tile past the edge
         return np.pad(values, [(0, n - k) for n, k in zip(self._kept, values.shape, strict=True)])
 
 

@@ -1,4 +1,4 @@
-"""Decoding a chunk once into the machine's cache, where a pass would decode it several times."""
+"""Keeps decoded chunks in the machine's cache, if a pass would decode them several times."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from .array import ChunkedArray, ChunkStore, Shape, decoding, prefetch_part, rea
 from .codecs import WHOLE_BYTES, Chunk, is_seekable, unpacked
 
 _BLOSC_BLOCK = 128 << 10  # a usual size; the real one is known only from a chunk
-_LEAST_READS = 1.5  # of each chunk that is written
+_LEAST_READS = 1.5  # reads for each written chunk, below which the cache is thrashing
 _SMALLEST_TILE = 1 << 20
 
 
 def decoded_share(array: ChunkedArray, box: Sequence[int]) -> float:
-    """The share of an array that is decoded to read a box at a random place."""
+    """Estimate the fraction of an array that is decoded to read a box at a random place."""
     if not array.store.codecs or array.stored_dtype.hasobject:
         return 0
     unit = list(array.chunks)
@@ -37,7 +37,7 @@ def decoded_share(array: ChunkedArray, box: Sequence[int]) -> float:
 
 
 def stamp_of(array: ChunkedArray, corner: Sequence[int], shape: Sequence[int]) -> int:
-    """A key that changes whenever the values of a box may have."""
+    """Return a key that changes whenever the values of a box may have changed."""
     stamps = [array.store.stamp(part.coords) for part in array.parts(corner, shaped(shape))]
     layout = (array.shape, array.stored_dtype, array.chunks, array.strides, array.axes, array.picks)
     meaning = (array.store.name, array.store.codecs, array.fill, array.scale, corner, shape)
@@ -45,17 +45,17 @@ def stamp_of(array: ChunkedArray, corner: Sequence[int], shape: Sequence[int]) -
 
 
 class Unpacker:
-    """Gives arrays whose chunks come from the cache. One process decodes each."""
+    """Wraps arrays so that their decoded chunks come from the cache. One process decodes each."""
 
     def __init__(self, cache: Cache, box: Sequence[int | None]) -> None:
-        """`box` is the shape of what an item reads, with None where it takes a whole axis."""
+        """Take `box`, the shape that an item reads, with None where it reads a whole axis."""
         self.cache, self._box = cache, box
         self.maps: Maps[Bytes] = Maps()
         self.reads = self.writes = self.written_bytes = 0
 
     @property
     def is_thrashing(self) -> bool:
-        """Whether chunks leave the cache before they are read again, so that it only costs time."""
+        """Whether chunks are evicted before they are read again, so the cache only costs time."""
         return self.written_bytes > 2 * self.cache.room and self.reads < _LEAST_READS * self.writes
 
     def __call__(self, array: ChunkedArray) -> ChunkedArray:
@@ -67,7 +67,7 @@ class Unpacker:
         return ChunkedArray(_Tiles(self, array, tile), array.shape, array.dtype, tile)
 
     def _tile(self, array: ChunkedArray) -> Shape:
-        """Join the chunks that are always read together, and those that are small."""
+        """Choose a tile shape that joins small chunks, and chunks that are always read together."""
         tile = [max(1, min(pair)) for pair in zip(array.chunks, array.shape, strict=True)]
         for axis in reversed(range(len(tile))):
             most = WHOLE_BYTES if self._box[axis] is None else _SMALLEST_TILE
@@ -77,7 +77,7 @@ class Unpacker:
 
 
 class CachedStore(ChunkStore):
-    """Chunks that are made from those of `source`."""
+    """A store of cached chunks, decoded from the chunks of `source`."""
 
     def __init__(self, unpacker: Unpacker, source: ChunkedArray) -> None:
         self._unpacker, self._maps, self._source = unpacker, unpacker.maps, source
@@ -85,7 +85,10 @@ class CachedStore(ChunkStore):
 
     @abstractmethod
     def locate(self, coords: Shape, wait: bool = True) -> Chunk | Array | None:
-        """Without `wait`, raise BlockingIOError if another process is decoding the chunk."""
+        """Get a decoded chunk from the cache, decoding it first if needed.
+
+        Without `wait`, raise BlockingIOError if another process is decoding it.
+        """
 
     def is_mapped(self, coords: Shape) -> bool:
         return self._maps.get((self, coords)) is not None
@@ -110,7 +113,7 @@ class CachedStore(ChunkStore):
 
 
 class _Tiles(CachedStore):
-    """Groups of chunks, with their final values in C order."""
+    """Caches groups of chunks as tiles, with their final values in C order."""
 
     def __init__(self, unpacker: Unpacker, source: ChunkedArray, tile: Shape) -> None:
         super().__init__(unpacker, source)
@@ -141,7 +144,7 @@ class _Tiles(CachedStore):
 
 
 class _LargeChunks(CachedStore):
-    """Chunks that are too large for memory. They keep their stored layout."""
+    """Caches chunks that are too large for memory, decoded but in their stored layout."""
 
     def stamp(self, coords: Shape) -> int:
         store = self._source.store
@@ -151,7 +154,7 @@ class _LargeChunks(CachedStore):
         store, nbytes = self._source.store, self._source.chunk_bytes
         if not isinstance(chunk := store.locate(coords), Chunk):
             return chunk
-        # Undoing a shuffle takes the whole chunk, unless it is left to the read of a box.
+        # Undoing a byte shuffle needs the whole chunk, so leave it to the read of each box.
         left = chunk.codecs[-1:] if chunk.codecs and chunk.codecs[-1].name == "shuffle" else ()
         stored = chunk._replace(codecs=chunk.codecs[: len(chunk.codecs) - len(left)])
 

@@ -104,7 +104,7 @@ def _named(store: ZarrStore, names: Sequence[str]) -> Iterator[tuple[str, Json]]
 
 
 def _walk(store: ZarrStore, folder: str) -> Iterator[tuple[str, Json]]:
-    """The arrays below a group."""
+    """Yield the path and metadata of each array below a group."""
     if not folder and not is_local(store.marker) and (paths := _consolidated(store)):
         yield from ((path, found) for path in paths if (found := store.metadata(path)))
         return
@@ -118,7 +118,7 @@ def _walk(store: ZarrStore, folder: str) -> Iterator[tuple[str, Json]]:
 
 
 def _consolidated(store: ZarrStore) -> list[str]:
-    """The paths that the store's top names, which saves listing all chunks of a bucket."""
+    """List the paths in the consolidated metadata. That avoids listing all chunks of a bucket."""
     if store.is_v3:
         listed = (store.document("", "zarr.json") or {}).get("consolidated_metadata") or {}
         paths = list(listed.get("metadata", ()))

@@ -99,7 +99,7 @@ def _with_fill_value(attributes: Json, metadata: Json, layout: _ZarrLayout) -> J
 
 
 def placed(array: ChunkedArray, path: str, verify: Callable[[], None] | None) -> ChunkedArray:
-    """An array like this one at another path. `verify` runs before its first read."""
+    """Copy an array's description to another path. `verify` runs before its first read."""
     chunks = array.store
     assert isinstance(chunks, ZarrChunks)
     return replace(array, store=ZarrChunks(chunks.store, path, chunks.layout, verify))
@@ -194,7 +194,7 @@ def _dtype(name: str, settings: Json) -> np.dtype[Any]:
 def _pipeline(
     steps: Sequence[Any], dtype: np.dtype[Any], axes: int
 ) -> tuple[np.dtype[Any], list[int], tuple[Codec, ...]]:
-    """The stored dtype, the stored order of axes, and the codecs to undo."""
+    """Parse Zarr 3 codecs into the stored dtype, the stored axis order and the codecs to undo."""
     order, codecs = list(range(axes)), list[Codec]()
     for name, settings in map(_named, steps):
         if name == "transpose" and not codecs and sorted(settings["order"]) == sorted(order):
