@@ -1,4 +1,4 @@
-"""Gets an index for every tar: from beside it, or by a scan if that is cheap."""
+"""Gets an index for every tar: from a file beside it, or by a scan if that is cheap."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from .stream import compression_of
 
 # A scan is cheap if the unindexed files cost no more than this, by their listed sizes alone.
 _SCAN_BUDGET = 1 << 30
-_FILE_COST = 1 << 20  # at least
+_FILE_COST = 1 << 20  # the least that a file costs
 _REMOTE_FACTOR = 32
-_DALI_BUDGET = 1 << 20  # bytes of DALI's text that are parsed at once; the rest waits to be read
+_DALI_BUDGET = 1 << 20  # bytes of DALI indexes parsed up front; the rest is parsed on first read
 _COMPRESSED = (".gz", ".tgz", ".bz2", ".tbz", ".tbz2", ".xz", ".txz", ".zst", ".zstd", ".tzst")
 
 
@@ -37,13 +37,13 @@ class NoIndex(Exception):
 
 @dataclass(frozen=True)
 class TarIndex:
-    """One tar's index: a file of ours, the bytes of one, or a DALI file yet to be converted."""
+    """One tar's index: our index file, the same in memory, or a DALI file not yet converted."""
 
     tar: Shard
     source: Shard | bytes
     samples: int
     fields: tuple[str, ...]
-    """Empty if not yet known."""
+    """The field names. Empty until a DALI file is converted."""
     identity: int
     dotted_keys: bool
     left_out: LeftOut | None = None
@@ -73,7 +73,7 @@ class TarIndex:
 
 
 def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool) -> list[TarIndex]:
-    """An index for each shard, or NoIndex. The answer is the same on every rank."""
+    """Get an index for each shard, or raise NoIndex. The result is the same on every rank."""
     for shard in shards:
         _check_seekable(shard)
     found, cost = [], 0
@@ -100,7 +100,7 @@ def indexes_of(shards: Sequence[Shard], *, always_scan: bool, dotted_keys: bool)
 
 
 def without_links(index: TarIndex) -> TarIndex:
-    """The index of a tar's plain files alone. A tar with an index file is not read."""
+    """Rebuild a scanned index without the tar's links. An index from a file is returned as is."""
     if not isinstance(index.source, bytes) or index.left_out is None:
         return index
     tar = index.tar

@@ -31,7 +31,7 @@ def stated_count(index: File) -> int:
 
 
 def convert(index: File, tar_path: str, tar_size: int, dotted_keys: bool) -> bytes:
-    """The same members in an index of our own, grouped by our rules."""
+    """Convert a DALI index to our format, grouping its members by our rules."""
     count = stated_count(index)
     text = index.read(0, index.size).tobytes().rstrip(b"\r\n") + b"\n"
     if text.count(b"\n") != count + 1:
@@ -48,7 +48,7 @@ def _members(text: bytes, path: str, tar_size: int) -> Iterator[Member]:
         if offset % BLOCK or offset < end + BLOCK or offset + size > tar_size:
             raise unusable(path, f"it is stale, or the tar is cut short: {name!r} does not fit")
         end = offset + padded(size)
-        # Only a short, plain name is sure to stand in the member's own header.
+        # Only a short ASCII name is sure to be stored in the member's own header.
         known = name if len(name) < 100 and name.isascii() else b""
         sealed = seal_of_parts(known, size)
         yield Member(name.decode("utf-8", "surrogateescape"), offset, size, sealed)

@@ -1,4 +1,4 @@
-"""Finds out what an index left out, where it does not say: version 1 of ours, and DALI's."""
+"""Finds the members that an index omits, for indexes that do not say: DALI's and our version 1."""
 
 from itertools import takewhile
 
@@ -11,11 +11,11 @@ from .left_out import LeftOut
 from .members import BLOCK, Member, members, reader_of
 from .names import split_name, why_no_sample
 
-_LOCAL_GAPS, _REMOTE_GAPS = 4096, 16  # how many are read in one tar
+_LOCAL_GAPS, _REMOTE_GAPS = 4096, 16  # the most gaps that are read in one tar
 
 
 def unlisted(tar: File, index: File, summary: TarSummary) -> LeftOut:
-    """Look at the headers that are between the listed members, and after the last."""
+    """Count the unlisted members, from the headers between and after the listed ones."""
     cells = cells_of(index, summary, *summary.fields[1:])
     cells = np.sort(cells[cells["size"] >= 0], order="offset")
     starts = np.append(0, cells["offset"] - (-cells["size"] // BLOCK) * BLOCK)
@@ -27,7 +27,8 @@ def unlisted(tar: File, index: File, summary: TarSummary) -> LeftOut:
         return list(takewhile(lambda member: member.offset <= stops[gap], found))
 
     gaps = np.flatnonzero(stops > starts)
-    # Some writers put a PAX header before every member. One more member makes a gap longer.
+    # Some writers put a PAX header before every member. If the usual gap holds no member, check
+    # only the gaps of other sizes.
     sizes = (stops - starts)[gaps]
     usual = sizes == np.median(sizes)
     if 2 * usual.sum() > len(cells) and not within(gaps[usual.argmax()]):

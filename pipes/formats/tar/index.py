@@ -42,7 +42,7 @@ class TarSummary:
 
     samples: int
     fields: tuple[str, ...]
-    """The key, then the members' fields."""
+    """The field names: `__key__` first, then those of the members."""
     dotted_keys: bool
     tar_size: int
     end: int
@@ -54,7 +54,7 @@ class TarSummary:
     """The members that belong to no sample, or None if the index does not record them."""
 
     def cell(self, field: str) -> int:
-        """The number of the first sample's cell for this field, or -1."""
+        """Return the number of the first sample's cell for this field, or -1 if it is absent."""
         return self.fields.index(field) * self.samples if field in self.fields else -1
 
 
@@ -67,7 +67,7 @@ def checks_of(cells: NDArray[Any], numbers: Ints) -> NDArray[np.uint32]:
 
 
 def cells_of(index: File, summary: TarSummary, *fields: str) -> NDArray[Any]:
-    """All the verified cells of these fields, one field after the other."""
+    """Read and verify all cells of these fields, one field after the other."""
     parts = [np.empty(0, CELL)]
     for first in map(summary.cell, fields):
         data = index.read(summary.cells + first * CELL.itemsize, summary.samples * CELL.itemsize)
@@ -78,7 +78,7 @@ def cells_of(index: File, summary: TarSummary, *fields: str) -> NDArray[Any]:
 
 
 def scan(tar: File, dotted_keys: bool) -> bytes:
-    """The index of `tar`, from its headers."""
+    """Build the index of `tar` from its headers."""
     read = reader_of(tar)
     content = xxhash.xxh3_64_intdigest(read(0, _IDENTITY_BYTES))
     return build(list(members(read, tar.path)), tar.path, tar.size, dotted_keys, content)
@@ -87,7 +87,7 @@ def scan(tar: File, dotted_keys: bool) -> bytes:
 def build(
     found: Sequence[Member], path: str, tar_size: int, dotted_keys: bool, content: int | None = None
 ) -> bytes:
-    """An index. Without `content`, `found` may lack members, so it is of version 1."""
+    """Build an index's bytes. Without `content`, `found` may lack members, so write version 1."""
     targets = targets_of(found) if any(member.link for member in found) else {}
     left_out = LeftOut()
     named = sample_members(found, dotted_keys, targets.get, left_out)
@@ -108,7 +108,7 @@ def build(
 
 
 def _tabulate(named: Iterable[tuple[str, str, Member]], path: str) -> tuple[bytes, bytes, int, int]:
-    """The field names, the cells and keys, the count of samples, and the last member's end."""
+    """Return the field names, the cells and keys, the sample count and the last member's end."""
     fields, keys, table = _group(named, path)
     sample, column, offset, size, sealed = np.frombuffer(table, np.int64).reshape(-1, 5).T
     names = "".join(f"{name}\0" for name in fields).encode("utf-8", "surrogateescape")
@@ -134,7 +134,10 @@ def _tabulate(named: Iterable[tuple[str, str, Member]], path: str) -> tuple[byte
 def _group(
     named: Iterable[tuple[str, str, Member]], path: str
 ) -> tuple[list[str], list[bytes], array[int]]:
-    """The fields, the keys, and for each member its sample, field, offset, size and seal."""
+    """Group members into samples. Return the fields, the keys and a table of the members.
+
+    Each member's row holds its sample, field, offset, size and seal.
+    """
     columns, table = {KEY: 0}, array("q")
     keys: list[bytes] = []
     latest: dict[str, tuple[int, int]] = {}  # a key's sample, and its fields as bits
@@ -143,7 +146,8 @@ def _group(
         if len(columns) > MAX_FIELDS:
             raise too_many_fields(path)
         sample, present = latest.get(key, (0, bits))
-        if present == bits:  # a new key, or a whole sample under an old one, as WebDataset has it
+        # A new key, or a repeated key with a whole new sample, as in WebDataset.
+        if present == bits:
             sample, present = len(keys), 0
             keys.append(key.encode("utf-8", "surrogateescape"))
         for field, member in run.items():
@@ -157,7 +161,7 @@ def _group(
 def _runs(
     named: Iterable[tuple[str, str, Member]], path: str
 ) -> Iterator[tuple[str, dict[str, Member]]]:
-    """Adjacent members of one key, by field."""
+    """Yield each run of adjacent members with one key, as the key and the members by field."""
     for key, adjacent in groupby(named, itemgetter(0)):
         run: dict[str, Member] = {}
         for _, field, member in adjacent:

@@ -1,4 +1,4 @@
-"""Counts the members that reach no sample, and tells the user."""
+"""Counts the members that belong to no sample, and warns about them."""
 
 import logging
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ class LeftOut(dict[str, tuple[int, str]]):
 
 
 class Reporter:
-    """Warns of each file of one dataset once; of many files, ever more rarely, with totals."""
+    """Warns about left-out members, once per file.
+
+    For many files it logs totals, ever more rarely.
+    """
 
     def __init__(self) -> None:
         self._seen: set[tuple[str, str]] = set()

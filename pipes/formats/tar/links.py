@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from .members import Member
 
-_MAX_HOPS = 40  # as in Linux
+_MAX_HOPS = 40  # the limit of Linux
 
 
 def targets_of(found: Iterable[Member]) -> dict[Member, Member]:
@@ -14,7 +14,7 @@ def targets_of(found: Iterable[Member]) -> dict[Member, Member]:
     links = []
     for member in found:
         entry = member
-        if member.type == "hard link":  # to the latest member of that name so far
+        if member.type == "hard link":  # links to the latest member of that name so far
             entry = named.get(posixpath.normpath(member.link), member)
             if entry.type == "symlink":  # a relative path starts from the new place
                 entry = entry._replace(name=member.name)

@@ -27,7 +27,7 @@ _RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=").match
 header_hash = xxhash.xxh32_intdigest
 
 Read = Callable[[int, int], bytes]
-"""Bytes by offset and size; fewer only at the end. Offsets never go back."""
+"""Reads `size` bytes at `offset`, fewer only at the end. Offsets must never decrease."""
 
 Type = Literal["file", "hard link", "symlink", "special"]
 _TYPES: dict[int, Type] = {ord("1"): "hard link", ord("2"): "symlink"}
@@ -40,7 +40,7 @@ class Member(NamedTuple):
     """Where its data starts, right after its header."""
     size: int
     seal: int
-    """A hash of its header, by which an index knows that it is not stale."""
+    """A hash of the member's header, by which a stale index is detected."""
     type: Type = "file"
     link: str = ""
 
@@ -58,7 +58,7 @@ def reader_of(file: File) -> Read:
 
 
 def seal_of_parts(name: bytes, size: int) -> int:
-    """A seal for a header of which only the size is known, and the name unless it is empty."""
+    """Make a seal for a header of which only the size and the name (unless empty) are known."""
     return header_hash(b"%d %b" % (size, name))
 
 
@@ -165,7 +165,7 @@ def _check_end(read: Read, path: str, marker: int) -> None:
 
 
 def _number(field: bytes) -> int:
-    """Octal digits, or base 256 after a first byte of 0x80. Anything else gives -1."""
+    """Parse a header's number: octal, or base 256 after a first byte of 0x80. Otherwise -1."""
     try:
         return int(field.partition(b"\0")[0].strip() or b"0", 8)
     except ValueError:

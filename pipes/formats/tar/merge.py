@@ -22,7 +22,7 @@ def checked(merge: Any) -> Merges:
 
 
 def stored_fields(fields: Sequence[str] | None, merge: Merges) -> list[str] | None:
-    """The extensions that these fields are read from."""
+    """List the extensions that these fields are read from."""
     return None if fields is None else [part for n in fields for part in merge.get(n, [n])]
 
 

@@ -1,4 +1,4 @@
-"""From members' names to samples' keys and fields, by WebDataset's rules."""
+"""Derives samples' keys and fields from members' names, by WebDataset's rules."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ _METADATA = re.compile(r"__[^/]*__(?:$|/)").match
 
 
 def split_name(name: str, dotted_keys: bool) -> tuple[str, str] | None:
-    """The key and the field, or None for a member that belongs to no sample."""
+    """Split a name into key and field. Return None for a member that belongs to no sample."""
     base = name.rfind("/") + 1
     dot = name.rfind(".", base) if dotted_keys else name.find(".", base)
     if dot < 0 or name[base] == ".":  # hidden files: .DS_Store, and the ._* of macOS
@@ -29,7 +29,7 @@ def split_name(name: str, dotted_keys: bool) -> tuple[str, str] | None:
 
 
 def why_no_sample(name: str) -> str:
-    """The reason for which `split_name` gave None."""
+    """Return the reason why `split_name` rejected a name."""
     return "hidden" if "." in name.rpartition("/")[2] else "dotless"
 
 
@@ -39,7 +39,7 @@ def sample_members(
     target_of: Callable[[Member], Member | None],
     left_out: LeftOut,
 ) -> Iterator[tuple[str, str, Member]]:
-    """Each member's key and field, and the file that holds its bytes. The rest is counted.
+    """Yield each member's key, field, and the file with its bytes. Count others in `left_out`.
 
     `target_of` gives the file to which a link leads.
     """
@@ -52,7 +52,8 @@ def sample_members(
             left_out.add("special", member.name)
         elif not (target := target_of(member)):
             left_out.add("dangling", member.name)
-        elif split_name(target.name, dotted_keys) != parts:  # tar links a file given twice
+        # Skips a link to itself, which tar makes of a file given twice.
+        elif split_name(target.name, dotted_keys) != parts:
             yield *parts, target
 
 
@@ -61,7 +62,10 @@ def is_wanted(field: str, wanted: Collection[str]) -> bool:
 
 
 class DottedKeys:
-    """Raises where a dot in a key hides a sample's wanted fields or, without any, joins samples."""
+    """Raises if keys seem to hold dots.
+
+    Such a dot hides a sample's wanted fields or, if no fields are named, joins samples.
+    """
 
     def __init__(self, path: str, wanted: Collection[str] | None) -> None:
         self._path, self._wanted = path, wanted or ()
@@ -69,7 +73,7 @@ class DottedKeys:
         self._suspects: dict[str, str] = {}  # by their last extension
 
     def check(self, fields: Collection[str]) -> None:
-        """Take note of the fields of one sample."""
+        """Record the fields of one sample, and raise if a key seems to hold a dot."""
         usual = [name for name in fields if "." not in name or is_wanted(name, self._wanted)]
         if set(usual) <= {KEY}:
             counts = Counter(name.rpartition(".")[2] for name in fields)

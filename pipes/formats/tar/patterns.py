@@ -20,7 +20,7 @@ from .names import KEY
 
 @dataclass(frozen=True)
 class ChosenColumn(Column):
-    """The samples `numbers` of another column."""
+    """A view of the samples `numbers` of another column."""
 
     column: Column
     numbers: Ints

@@ -43,7 +43,7 @@ def open_tar(
     dotted_keys: bool = False,
     merge: Mapping[str, Sequence[str]] | None = None,
 ) -> Dataset | Streamed:
-    """The samples of WebDataset shards, with `__key__` and the bytes of each member.
+    """Open WebDataset shards. A sample has `__key__` and the bytes of each member.
 
     `index=True` scans every file that has no index, however long that takes; False streams.
     """
@@ -67,7 +67,7 @@ def open_tar(
 def dataset_of(
     indexes: list[TarIndex], fields: Sequence[str] | None, merges: dict[str, tuple[str, ...]]
 ) -> Dataset:
-    """The samples that `indexes` list."""
+    """Build the dataset of the samples that `indexes` list."""
     shards, stored = [each.tar for each in indexes], stored_fields(fields, merges)
     names = dict.fromkeys([KEY, *(name for each in indexes for name in each.fields)])
     if len(names) > MAX_FIELDS:
@@ -75,7 +75,8 @@ def dataset_of(
     patterns, stored = stored, stored and chosen_fields(stored, names)
     table = _MemberIndex(indexes, stored or (), expected=None if stored else frozenset(names))
     if stored and names.keys() & stored and not all(each.fields for each in indexes):
-        names |= dict.fromkeys(stored)  # an index that is yet to be parsed may have the others
+        # A DALI index that is not parsed yet may have the other fields.
+        names |= dict.fromkeys(stored)
     columns: dict[str, Column] = {
         name: _MemberColumn(table, parts, FieldSpec(kind=kind_of(parts)))
         for name, parts in merged(names, merges, fields, shards[0].path).items()
@@ -107,11 +108,11 @@ class _MemberIndex:
         self.starts = starts_of([each.samples for each in indexes])
         self.tars, self.indexes = Files(shards, self._open_tar), Files(shards, self._open_index)
         for each in indexes:
-            if not each.samples:  # no read would ever find out that this is stale
+            if not each.samples:  # never read later, so check now that its index is not stale
                 self._open_tar(each.tar)
 
     def cells(self, field: str, ids: Ints) -> tuple[Ints, NDArray[Any]]:
-        """Each sample's shard, and its verified cell for this field."""
+        """Return each sample's shard, and its verified cell for this field."""
         file, row = place(self.starts, ids)
         numbers, which = np.unique(file, return_inverse=True)
         summaries = [self._summary(self.tars.shards[number]) for number in numbers.tolist()]
@@ -170,7 +171,7 @@ class _MemberIndex:
 
 
 def _check_dots(path: str, index: File, summary: TarSummary, wanted: Sequence[str]) -> None:
-    """Show `DottedKeys` each set of fields that a sample of this index has."""
+    """Run `DottedKeys` on each distinct set of fields among this index's samples."""
     names = [name for name in summary.fields if name != KEY]
     known = wanted or names
     if any("." in name and name.rpartition(".")[2] in known for name in names):
@@ -191,7 +192,7 @@ def _stale(path: str, cause: str) -> DataError:
 class _MemberColumn(Column):
     table: _MemberIndex
     fields: list[str]
-    """Each sample gives the first of these that it has."""
+    """The stored fields to try. Each sample uses the first one that it has."""
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:

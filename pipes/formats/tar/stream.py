@@ -24,14 +24,17 @@ _REMEMBERED_KEYS = 1 << 18
 
 
 def compression_of(head: bytes) -> str | None:
-    """The codec of a file that starts with this block. A member's name may look like a magic."""
+    """Detect the codec from a file's first block.
+
+    A valid tar header means none, even if the member's name looks like a codec's magic number.
+    """
     return None if len(head) == BLOCK and is_header(head) else codec_of(head)
 
 
 def stream_samples(
     shard: Shard, *, fields: Sequence[str] | None, dotted_keys: bool, reporter: Reporter
 ) -> Iterator[dict[str, Any]]:
-    """Each sample as soon as the next one's first header shows that it is complete."""
+    """Yield each sample as soon as the next one's first header shows that it is complete."""
     seen: set[str] = set()
     dots = DottedKeys(shard.path, fields)
     previous: tuple[str, ...] = ()
@@ -87,7 +90,7 @@ def _samples(
 
 
 class _Archive:
-    """Gives the members in order, and the bytes of the current one or of a link's target.
+    """A streamed tar. It yields members in order, and reads the current one or a link's target.
 
     A stream cannot go back. So at the first link, the file is read twice more: to find where all
     links lead, and to copy those members to a temporary file.
@@ -135,7 +138,7 @@ class _Archive:
 
 
 class _History:
-    """Notices a key that comes back with other fields: its members were not adjacent."""
+    """Detects a key that reappears with other fields, so its members were not adjacent."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -164,7 +167,7 @@ class _History:
 
 
 class _Forward:
-    """Reads by rising offsets from a stream, which is decompressed if it needs to be."""
+    """Reads a stream at increasing offsets, decompressing it if needed."""
 
     def __init__(self, stream: BinaryIO, path: str) -> None:
         self._at = 0
@@ -190,7 +193,7 @@ class _Forward:
 
 
 class _Rewound(io.BufferedIOBase):
-    """A stream with the bytes put back that were already taken from it."""
+    """A stream with its already consumed first bytes put back."""
 
     def __init__(self, head: bytes, rest: BinaryIO) -> None:
         self._head, self._rest = head, rest
