@@ -37,7 +37,7 @@ def boxes_of(column: Column) -> StridedBoxes | None:
 
 
 def _axes(locator: Locator) -> int:
-    """The axes of the first value of a ragged field."""
+    """Return the number of axes in the first value of a ragged field."""
     spans = locator(np.arange(min(locator.starts[-1], 1024)))
     return next(
         (

@@ -17,7 +17,7 @@ from .schema import Field, Schema
 from .shard import ABSENT, ALIGN, HEADER, Regions, pack_footer
 
 _COPY_BYTES = 1 << 20
-_SPOOL_BYTES = 4 << 20  # of all fields together; the rest waits on disk
+_SPOOL_BYTES = 4 << 20  # memory for all fields together; the rest is spooled to disk
 _MEAN_RUN = 8  # shorter runs are found about as quickly by reading the values
 
 
@@ -35,14 +35,14 @@ class Block:
     """Consecutive samples, field by field."""
 
     start: int
-    """The number of the first, in the whole input."""
+    """The index of the first sample in the whole input."""
     count: int
     fields: Sequence[PackedValues]
     warnings: frozenset[str] = frozenset()
     """Warnings about how these samples were stored."""
 
     def digest(self, *, last: bool = False) -> bytes:
-        """A hash of the first sample, or of the last."""
+        """Hash the first sample, or the last one."""
         digest = xxhash.xxh3_64()
         for values in self.fields:
             total = len(values.data)
@@ -80,7 +80,7 @@ class _Body:
             view = view[room:]
 
     def append(self, spool: IO[bytes] | None) -> tuple[int, int]:
-        """Copy a spool into a region of its own; give its offset and size."""
+        """Copy a spool into a new region. Return the region's offset and size."""
         if spool is None:
             return 0, 0
         self.align()
@@ -94,7 +94,7 @@ class _Body:
         self.write(bytes(-self.size % ALIGN))
 
     def close(self) -> bytes:
-        """End the last page, and give the checksums of all."""
+        """End the last page, and return the checksums of all pages."""
         self.align()
         if self.size % self._page:
             self._end_page()
@@ -127,7 +127,7 @@ class _FieldBuilder:
             self._runs.write((row + self._run_starts(values)).data)
 
     def runs(self, count: int) -> IO[bytes] | None:
-        """The run starts, if they are worth storing."""
+        """Return the spool of run starts, if they are worth storing."""
         return self._runs if 0 < self._runs.tell() // 8 * _MEAN_RUN <= count else None
 
     def _run_starts(self, values: PackedValues) -> Ints:
@@ -146,7 +146,7 @@ class _FieldBuilder:
 
 
 def build_shard(path: Path, schema: Schema, blocks: Iterable[Block], largest: int) -> None:
-    """Write `blocks` to `path`. Field number `largest` goes straight there; the rest is spooled."""
+    """Write `blocks` to `path`. Field number `largest` is written directly, the others spooled."""
     with ExitStack() as stack:
         file = stack.enter_context(open(path, "wb"))
         room = max(_SPOOL_BYTES // len(schema.fields), 64 << 10)

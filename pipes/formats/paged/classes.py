@@ -23,13 +23,13 @@ def parse_classes(data: bytes) -> Names:
 
 
 def joined_classes(lists: Sequence[Names]) -> Names | None:
-    """The longest list if each of the others is the start of it, and else None."""
+    """Return the longest list if all others are prefixes of it, and else None."""
     longest = max(lists, key=len, default=())
     return longest if all(names == longest[: len(names)] for names in lists) else None
 
 
 def read_classes(shards: Iterable[Shard]) -> Names | None:
-    """The class names of the datasets that these shards belong to, one shard for each."""
+    """Read the class names of some datasets, given one shard of each."""
     files = [file for shard in shards if (file := sibling(shard, CLASSES)) and file.size]
     lists = [parse_classes(open_file(file).read(0, file.size).tobytes()) for file in files]
     if (names := joined_classes(lists)) is None:

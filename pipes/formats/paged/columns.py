@@ -38,7 +38,7 @@ _EXAMPLES = 256
 
 @dataclass(frozen=True)
 class Locator:
-    """Finds the bytes of one field. Its arrays are those of `Regions`, with a value a shard."""
+    """Finds the bytes of one field. It has the fields of `Regions`, as arrays by shard."""
 
     files: PagedFiles
     starts: Ints
@@ -67,7 +67,7 @@ class Locator:
         return Spans(self.files, shard, self.data[shard] + start, size)
 
     def read(self, sample: int) -> Bytes | None:
-        """Read the bytes of one sample's value. None if it is absent, or its index impossible."""
+        """Read the bytes of one sample's value. None if it is absent or its index is invalid."""
         shard = bisect_right(self.starts.data, sample) - 1
         row, first = sample - self.starts.item(shard), self.data.item(shard)
         if self.row_bytes:
@@ -79,7 +79,7 @@ class Locator:
         return self.files.read(shard, first + start, stop - start)
 
     def run_starts(self) -> Iterator[tuple[int, Ints | None]]:
-        """Each shard's number, with the rows at which its runs start if it has recorded them."""
+        """Yield each shard's number and the rows at which its runs start, if it recorded them."""
         spans = Spans(self.files, np.arange(len(self.runs)), self.runs, self.runs_size)
         self.files.request(spans)
         for shard, count in enumerate(np.diff(self.starts).tolist()):
@@ -120,7 +120,7 @@ class _VariableSizeColumn(BlobColumn):
             with contextlib.suppress(DataError, ValueError, RecursionError):
                 value = self.parse(data) if self.parse else data.tobytes()
                 return as_sample(value) if isinstance(value, np.ndarray) else value
-        return super().value(sample)  # which names the place in its error
+        return super().value(sample)  # the slow path names the file and sample in its error
 
     def take(self, ids: Ints, keys: Keys) -> Blobs:
         is_text = self.locate.field.type == "str"
@@ -136,7 +136,7 @@ class _VariableSizeColumn(BlobColumn):
 
 
 class _ColumnWithRuns(Column):
-    """Tells where the value changes without reading every value."""
+    """A column that finds where its value changes without reading every value."""
 
     def changes(self, count: int) -> Ints:
         locator: Locator = vars(self)["locate"]
@@ -193,7 +193,7 @@ class _RaggedParser:
         return value
 
     def lengths(self, sizes: Any) -> tuple[Any, Any]:
-        """The lengths of values of these stored sizes, and whether each is made of whole rows."""
+        """Compute lengths from stored sizes, and whether each size is a whole number of rows."""
         assert self.row is not None
         row_bytes = math.prod(self.row) * DTYPES[self._dtype].itemsize
         lengths, rest = divmod(sizes - 8 * (len(self.row) + 2), row_bytes)
@@ -201,15 +201,16 @@ class _RaggedParser:
 
 
 class _RaggedColumn(_VariableSizeColumn):
-    """The index holds a value's size in bytes; only the value itself holds its shape.
+    """A column of ragged arrays. The index stores their sizes in bytes, but not their shapes.
 
-    So in a large field, a few values show the shape of a row, and the parser checks the others.
+    For a large field, the shape of a row is inferred from a few values, and the parser checks the
+    others as they are read.
     """
 
     parse: _RaggedParser
 
     def view(self, data: Bytes) -> Any:
-        """Flat arrays of numbers are not copied: a packed row may need little of a long one."""
+        """Parse a value without copying a flat array: a packed row may need only part of it."""
         dtype: Any = self.spec.dtype
         count, rest = divmod(len(data) - 16, dtype.itemsize)
         flat = not rest and count >= 0 and struct.unpack_from("<qq", data.data) == (1, count)
@@ -273,7 +274,7 @@ def spec_of(field: Field, classes: Names | None) -> FieldSpec:
 
 
 def values_in_memory(field: Field, packed: PackedValues, count: int, spec: FieldSpec) -> Lazy:
-    """Read `count` stored values that are in no shard."""
+    """Make a `Lazy` of `count` encoded values that are in memory, not in a shard."""
     file = MemoryFile("memory", packed.data)
     sizes = np.full(count, field.row_bytes) if packed.sizes is None else packed.sizes
     files, offsets = Files([Shard(file.path, file.size)], lambda _: file), starts_of(sizes.clip(0))

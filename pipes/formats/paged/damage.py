@@ -1,4 +1,4 @@
-"""Checks every byte of a shard, and tells which samples the damage reaches."""
+"""Checks every byte of a shard, and tells which samples the damage affects."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Damage:
 
 
 def examine(shard: Shard, schema: Schema, entry: ShardEntry) -> list[Damage]:
-    """All that is wrong with `shard`, which `entry` should describe."""
+    """List all damage to `shard`, checking it against its manifest `entry`."""
     everything, faults = [(0, entry.count)], dict[int, str]()
     if shard.size != entry.size:
         return [Damage(f"it has {shard.size} bytes, not {entry.size}", everything)]
@@ -63,7 +63,7 @@ def _bad_pages(file: File, body: int, page: int, faults: dict[int, str]) -> Iter
 
 
 def _among(file: File, body: int, page: int, pages: range, faults: dict[int, str]) -> list[int]:
-    """The bad ones of these pages. Those that cannot be read are found by halving."""
+    """List the bad pages among `pages`. Unreadable ones are found by bisection."""
     try:
         return list(damaged_pages(file, body, page, pages))
     except DataError as error:
@@ -108,7 +108,7 @@ def _lost_samples(
 def _extents(
     file: File, field: Field, at: Regions, rows: Ints, bad: Ints, page: int
 ) -> Iterator[tuple[Ints, Ints, Ints]]:
-    """The rising byte ranges on which these rows depend, as rows, starts and stops."""
+    """Yield the byte ranges that these rows depend on, as ascending (rows, starts, stops)."""
     if field.type == "fixed":
         start = at.data + rows * field.row_bytes
         yield rows, start, start + field.row_bytes

@@ -15,7 +15,7 @@ _FIRST_BYTES = len(_FIRST_LINE % 0)
 
 
 class Damaged(DataError):
-    """The bytes are wrong, as opposed to out of reach or of a newer version."""
+    """The bytes are corrupt, as opposed to unreachable or of a newer version."""
 
 
 def seal(role: str, content: dict[str, Any]) -> bytes:

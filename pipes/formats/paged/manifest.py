@@ -15,7 +15,7 @@ from .shard import RESTORE, ShardEntry
 
 MANIFEST = "paged-manifest.json"
 UNFINISHED = "paged-unfinished.json"
-"""Exists in a folder from the start of a write to its end."""
+"""The marker file that exists in a folder while a write is unfinished."""
 MAX_MANIFEST = 256 << 20
 SHARD_NAME = re.compile(r"[^./\\\x00-\x1f\ud800-\udfff][^/\\\x00-\x1f\ud800-\udfff]{0,200}\.pages")
 _REBUILD = "Rebuild it from the shards with `shardpipes repair`."
@@ -32,14 +32,14 @@ class MissingShardsError(DataError):
 class Manifest:
     schema: Schema
     entries: Mapping[str, ShardEntry]
-    """By file name, in the order of the samples."""
+    """Each shard's entry by file name, in the order of the samples."""
 
     def to_bytes(self) -> bytes:
         shards = [{"name": name, **entry.to_json()} for name, entry in self.entries.items()]
         return seal("manifest", {**self.schema.to_json(), "shards": shards})
 
     @classmethod
-    @functools.lru_cache(1)  # listing a dataset and opening it both come here
+    @functools.lru_cache(1)  # both listing and opening a dataset call this
     def from_bytes(cls, data: bytes, path: str) -> Manifest:
         with unsealed("manifest", data, path, _REBUILD) as content:
             schema, shards = Schema.from_json(content), content["shards"]
@@ -61,7 +61,7 @@ def read_manifest(manifest: Shard) -> Manifest:
 
 
 def expand(manifest: Shard) -> list[Shard]:
-    """The shards that a manifest lists, in order."""
+    """Find the shards that a manifest lists, in order."""
     entries = read_manifest(manifest).entries
     found = {name: sibling(manifest, name, entry.size) for name, entry in entries.items()}
     shards = [shard for shard in found.values() if shard]

@@ -32,7 +32,7 @@ _NANOSECONDS = re.compile(r"\.\d{9}")
 
 
 def pack_nested(value: Any, convert: Callable[[Any], Any]) -> bytes:
-    """Store a value. `convert` turns any of another type into one of these, or raises."""
+    """Encode a value. `convert` must turn an unsupported type into a supported one, or raise."""
     attached = io.BytesIO()
 
     def attach(data: Any) -> list[int]:
@@ -76,7 +76,7 @@ def pack_nested(value: Any, convert: Callable[[Any], Any]) -> bytes:
 
 
 def parse_nested(data: Bytes) -> Any:
-    """Read a value. It raises ValueError if the bytes are none."""
+    """Decode a value. Raise ValueError if the bytes are not a valid one."""
     start = _SIZE.size + int.from_bytes(data[: _SIZE.size].tobytes(), "little")
 
     def untagged(tagged: dict[str, Any]) -> Any:

@@ -22,7 +22,7 @@ _WIDEST = 8
 
 
 def with_joined_numbers(dataset: Dataset, page: int) -> Dataset:
-    """The same samples. If many fields are single numbers, they are read as one table."""
+    """Wrap a dataset to read its single-number fields as one table, if it has many of them."""
     columns = dataset.columns.items()
     numbers = {n: c for n, c in columns if isinstance(c, ArrayColumn) and _is_number(c)}
     if len(numbers) < _FEWEST:
@@ -32,7 +32,7 @@ def with_joined_numbers(dataset: Dataset, page: int) -> Dataset:
 
 
 def _is_number(column: ArrayColumn) -> bool:
-    """Whether it can be gathered by address: that needs it aligned, and inside its files."""
+    """Whether a column is single numbers that can be gathered by address: aligned and in bounds."""
     size, where = column.dtype.itemsize, column.locate
     if column.shape or size > _WIDEST or not has_tensor_type(column.dtype):
         return False
@@ -46,7 +46,7 @@ class _WideDataset(Dataset):
     table: _PagedNumbers
 
     def take(self, ids: Ints, keys: Keys) -> Record:
-        own = self.table.columns  # others may have taken their place, as on a GPU
+        own = self.table.columns  # some columns may have been replaced, as on a GPU
         values = {
             name: TableField(self.table, name, ids, 0, len(ids))
             if own.get(name) is column

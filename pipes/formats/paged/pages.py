@@ -35,12 +35,12 @@ def _verified() -> Ints:
 
 
 def _known(tags: Ints) -> bool:
-    """True if all these pages were verified. Each field of each batch pays for this call."""
+    """Whether all these pages were verified. This runs for each field of each batch."""
     return _verified().take(tags & _MASK).tobytes() == tags.tobytes()
 
 
 def new_salt() -> int:
-    """Make a key under which the processes forked from this one share the pages found good."""
+    """Make a key under which this process and its forks share their verified pages."""
     _verified()
     return int.from_bytes(os.urandom(8))
 
@@ -55,7 +55,7 @@ class PagedFiles(Files):
         self._shift = page.bit_length() - 1
         self.bodies, self.sizes = np.array([(e.body, e.size) for e in entries], np.int64).T
         self._digests = [entry.digest for entry in entries]
-        # Timestamps are coarse and disks decay, so a dataset opened anew trusts nothing.
+        # Timestamps are coarse and disks decay, so a reopened dataset verifies its pages again.
         self._salt = salt or new_salt()
         self._stamps: dict[int, int] = {}
         self._whole: set[int] = set()
@@ -73,7 +73,7 @@ class PagedFiles(Files):
             self._hash(spans)
 
     def read(self, number: int, offset: int, size: int) -> Bytes:
-        """Read one range as `Spans.views` would, but with no arrays once its pages are verified."""
+        """Read one range like `Spans.views`, but skip building arrays if its pages are verified."""
         file = self[number]
         if file.address is not None:
             file.check()
@@ -91,11 +91,11 @@ class PagedFiles(Files):
         return tag > last
 
     def are_verified(self, numbers: Sequence[int]) -> bool:
-        """Whether these shards were found good as a whole, so that no span needs verifying."""
+        """Whether all pages of these shards are verified, so that no span needs checking."""
         return all(self._stamps.get(n) == self[n].stamp and self._is_whole(n) for n in numbers)
 
     def request_pages(self, spans: Spans) -> list[int]:
-        """The shards under `spans`. If one is new, all that they need is asked for together."""
+        """List the shards under `spans`. If one is new, request all needed bytes at once."""
         numbers = distinct(spans.file)
         if not all(map(self._stamps.__contains__, numbers)):
             self.request(spans)
@@ -105,7 +105,7 @@ class PagedFiles(Files):
         super().prefetch(self._needed(spans))
 
     def request(self, spans: Spans) -> None:
-        """Have remote storage get, in one round trip, all that verifying `spans` will read."""
+        """Request from remote storage, in one round trip, all that verifying `spans` will read."""
         if len(spans) and self[int(spans.file[0])].address is None:
             runs = self._needed(spans).coalesced(gap=ALIGN)
             for number, where in groups(runs.file):
@@ -128,20 +128,21 @@ class PagedFiles(Files):
         self._stamps[number] = stamp
 
     def _is_whole(self, number: int) -> bool:
-        """Whether every page of a shard was found good, so that no span needs looking up."""
+        """Whether every page of a shard is verified, so that no span needs looking up."""
         if number not in self._whole:
             first = self._first_tags.item(number)
             count = -(-self.bodies.item(number) >> self._shift)
-            # A few pages tell quickly that most shards are not.
+            # Probe a few pages first. That quickly rules out most shards.
             steps = (1 + count // _PROBES, 1)
             if all(_known(np.arange(first, first + count, step)) for step in steps):
                 self._whole.add(number)
         return number in self._whole
 
     def _tags(self, spans: Spans) -> tuple[Ints | None, Ints]:
-        """The tag of each page under `spans`, perhaps repeated, after the count for each span.
+        """Return the page count of each span, and the tags of those pages, perhaps repeated.
 
-        Spans of up to a page give their first tags and then their last, and no counts.
+        If no span is longer than a page, the counts are None, and the tags are those of all first
+        pages followed by those of all last pages.
         """
         base = self._first_tags.take(spans.file)
         first = (spans.offset >> self._shift) + base
@@ -153,7 +154,7 @@ class PagedFiles(Files):
         return count, np.arange(stop[-1]) + (last + 1 - stop).repeat(count)
 
     def _needed(self, spans: Spans) -> Spans:
-        """The pages under `spans`, their checksums, and the tails of shards not yet seen."""
+        """Return the spans of the pages under `spans`, their checksums, and new shards' tails."""
         pages = spans.coalesced(align=1 << self._shift)
         file, body = pages.file, self.bodies[pages.file]
         new = np.array([n for n in distinct(file) if n not in self._stamps], np.int64)
@@ -220,7 +221,7 @@ def _still_damaged(file: File, body: int, size: int, page: int) -> list[int]:
 
 
 def _neighbours(pages: Sequence[int], most: int) -> Iterator[Sequence[int]]:
-    """Runs of up to `most` consecutive numbers."""
+    """Split sorted page numbers into runs of up to `most` consecutive ones."""
     start = 0
     for stop in range(1, len(pages) + 1):
         if stop == len(pages) or pages[stop] != pages[stop - 1] + 1 or stop - start >= most:

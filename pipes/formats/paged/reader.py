@@ -1,4 +1,4 @@
-"""From paged shards to a Dataset."""
+"""Builds a `Dataset` from paged shards."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .shard import RESTORE, ShardEntry, read_footer
 def open_paged(
     shards: Sequence[Shard], fields: Sequence[str] | None = None, *, patch: Any = None
 ) -> Dataset:
-    """The samples of these shards: all or some of a dataset's, or those of several alike."""
+    """Open all or some shards of a dataset, or the shards of several with the same schema."""
     schemas, entries = zip(*_describe(shards), strict=True)
     for shard, schema in zip(shards, schemas, strict=True):
         if schema is not schemas[0] and schema != schemas[0]:
@@ -48,7 +48,7 @@ def open_paged(
 def assemble(
     files: PagedFiles, schema: Schema, entries: Sequence[ShardEntry], classes: Names | None
 ) -> Dataset:
-    """The Dataset of shards whose entries are known."""
+    """Build the `Dataset` of shards whose entries are known."""
     starts = starts_of([entry.count for entry in entries])
     regions = np.array([entry.regions for entry in entries], np.int64).transpose(1, 2, 0).copy()
     columns = {
@@ -64,7 +64,7 @@ def assemble(
 
 
 def _describe(shards: Sequence[Shard]) -> Iterator[tuple[Schema, ShardEntry]]:
-    """Each shard's schema and entry: from its folder's manifest, or else from its footer."""
+    """Yield each shard's schema and entry, from its folder's manifest or else from its footer."""
     folders = list(map(_folder, shards))
     manifests = {
         folder: _manifest_beside(shard)

@@ -34,11 +34,11 @@ class Regions(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardEntry:
-    """All that a reader needs to know of a shard. The footer and the manifest both tell it."""
+    """Everything that a reader needs to know about a shard. Both footer and manifest store it."""
 
     count: int
     body: int
-    """The bytes that pages cover. Their checksums follow."""
+    """The number of bytes that pages cover. The page checksums follow them."""
     regions: tuple[Regions, ...]
     size: int
     digest: int
@@ -80,13 +80,13 @@ def table_bytes(body: int, page: int) -> int:
 
 
 def pack_footer(schema: Schema, **content: Any) -> bytes:
-    """The footer and the trailer."""
+    """Encode the footer and the trailer."""
     footer = seal("footer", {**schema.to_json(), **content})
     return footer + TRAILER.pack(len(footer), xxhash.xxh3_64_intdigest(footer), MAGIC)
 
 
 def read_trailer(file: File) -> tuple[int, int]:
-    """The size of the footer, and the digest of the shard."""
+    """Read the size of the footer and the digest of the shard."""
     if file.size >= ALIGN + TRAILER.size:
         tail = file.read(file.size - TRAILER.size, TRAILER.size)
         size, digest, magic = TRAILER.unpack(tail.tobytes())
