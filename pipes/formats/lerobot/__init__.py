@@ -17,7 +17,7 @@ __all__ = ["LEROBOT", "decoders_of", "find_info"]
 
 
 def find_info(source: Any) -> list[Shard]:
-    """The file that stands for a dataset, from its folder or from itself."""
+    """Find a dataset's `meta/info.json`, given that file or the dataset's folder."""
     if isinstance(source, Shard) or not isinstance(source, str | os.PathLike):
         return list_files(source)
     path = os.fsdecode(source)

@@ -1,4 +1,4 @@
-"""Video cameras: which moment of which file each frame is."""
+"""Video cameras: maps each frame to a video file and a time in it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Videos(Sequence[Shard]):
 
     def __init__(self, info: Info, camera: str, places: Ints) -> None:
         self._info, self._camera, self._places = info, camera, places
-        self._name(0)  # a wrong template is no fault of one video
+        self._name(0)  # raise for a wrong template now, not as an error of one video
 
     def _name(self, number: int) -> str:
         return self._info.name("video_path", self._places[number].tolist(), self._camera)
@@ -42,7 +42,7 @@ class _Videos(Sequence[Shard]):
 
 
 class Camera(Column):
-    """A `Moment` for each frame of the episodes `which`."""
+    """A column with a `Moment` for each frame of the episodes `which`."""
 
     spec = FieldSpec(ragged=True)
 
@@ -61,26 +61,27 @@ class Camera(Column):
         for start in range(0, len(ids), _AT_ONCE):
             part = slice(start, start + _AT_ONCE)
             episodes, seconds = self._times(ids[part], keys[part])
-            if not self.is_local:  # or each of the decoder's threads would wait in turn
+            # Fetch together, or the decoder's threads would each wait in turn.
+            if not self.is_local:
                 self.fetch(episodes, seconds, urgent=True)
             yield from map(functools.partial(Moment, self), episodes.tolist(), seconds.tolist())
 
     def prefetch(self, ids: Ints, keys: Keys) -> bool:
         cached = self._timestamps.take(ids, keys).prefetch()
-        if self.is_local:  # a disk answers sooner than a frame is decoded
+        if self.is_local:  # reading from a disk is quicker than decoding a frame
             return cached
         with contextlib.suppress(PipeError):
             self.fetch(*self._times(ids, keys), urgent=False)
         return False
 
     def _times(self, ids: Ints, keys: Keys) -> tuple[Ints, NDArray[np.float64]]:
-        """Each frame's episode, and its second in that episode's video."""
+        """Return each frame's episode, and its time in seconds in that episode's video."""
         episodes = place(self._starts, ids)[0]
         stored = np.asarray(self._timestamps.take(ids, keys).stack(), np.float64).ravel()
         return episodes, self.seconds[episodes] + stored
 
     def open(self, episode: int) -> tuple[str, Source]:
-        """The path of an episode's video, and its bytes."""
+        """Open an episode's video. Return its path and a `Source` of its bytes."""
         try:
             file = self._files[self._file_of.item(episode)]
             file.check()
@@ -91,11 +92,11 @@ class Camera(Column):
         return file.path, Source._within(file, 0, file.size)
 
     def span(self, episode: int) -> tuple[float, float] | None:
-        """The seconds of its video that an episode takes, if videos hold several."""
+        """Return an episode's start and end time in its video, if videos hold several episodes."""
         return None if self._ends is None else (self.seconds[episode], self._ends[episode])
 
     def fetch(self, episodes: Ints, seconds: NDArray[np.float64], urgent: bool) -> None:
-        """Start to load the bytes of these frames. Errors wait for the decoder."""
+        """Start loading the bytes of these frames. Errors are left for the decoder to raise."""
         by_file = [where for _, where in groups(self._file_of[episodes])]
 
         def fetch_file(number: int) -> None:
@@ -107,7 +108,8 @@ class Camera(Column):
                     load = video._file.request if urgent else video._file.prefetch
                     load(*track.extents(np.unique(track.nearest(times))))
 
-        for_each(fetch_file, len(by_file), REMOTE_THREADS)  # an index takes a few round trips
+        # Each file's index takes a few round trips.
+        for_each(fetch_file, len(by_file), REMOTE_THREADS)
 
 
 class Moment(NamedTuple):

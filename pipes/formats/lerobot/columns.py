@@ -37,7 +37,7 @@ class OfEpisodes(Column):
 
 @dataclass(frozen=True)
 class _Changed(Lazy):
-    """The result of `fn(values, ids)`, which takes one value or a batch of them."""
+    """Applies `fn(values, ids)` lazily. `fn` takes one value or a batch of them."""
 
     values: Lazy
     ids: Ints
@@ -61,7 +61,7 @@ class _Changed(Lazy):
 
 @dataclass(frozen=True)
 class _Cast(Column):
-    """Numbers as the dtype of `spec`."""
+    """Casts a column's numbers to the dtype of `spec`."""
 
     column: Column
     spec: FieldSpec
@@ -88,7 +88,7 @@ def with_torch_dtype(column: Column) -> Column:
 
 @dataclass(frozen=True)
 class Padding(Column):
-    """True where a window's mask is false."""
+    """A column of padding masks: the inverse of a window's mask."""
 
     real: Column
     spec: FieldSpec

@@ -49,7 +49,7 @@ def decoders_of(
 
 @dataclass(frozen=True, repr=False)
 class Frames(Decoder):
-    """The pictures of a `Moment`, or of a window's list of them. One alone has no axis of time."""
+    """Decodes the frames of a `Moment` or of a window of them. A single frame has no time axis."""
 
     releases_gil = channels_last = True
 

@@ -30,7 +30,7 @@ class MissingFileError(DataError):
 
 @dataclass(frozen=True)
 class Info:
-    """What `meta/info.json` says."""
+    """The contents of `meta/info.json`."""
 
     folder: Shard
     """The folder `meta`. The dataset's other files are found from it."""
@@ -52,7 +52,7 @@ class Info:
         return shard
 
     def name(self, template: str, place: Sequence[int], camera: str = "") -> str:
-        """The path of a file, from the number of its chunk and its own."""
+        """Fill in a path template with a file's chunk number and file number."""
         keys = ("chunk_index", "file_index") if self.is_v3 else ("episode_chunk", "episode_index")
         values = {**dict(zip(keys, place, strict=True)), "video_key": camera}
         # Not `str.format`, with which a template could reach attributes or fill the memory.
@@ -75,14 +75,14 @@ class Feature:
 
 @dataclass(frozen=True)
 class Episodes:
-    """Arrays with a row for each episode. A place is the numbers of a chunk and of a file."""
+    """Arrays with a row for each episode. A place is a (chunk number, file number) pair."""
 
     numbers: Ints
     lengths: Ints
     data_places: Ints
     video_places: Mapping[str, Ints]
     video_starts: Mapping[str, NDArray[np.float64]]
-    """The second of its video file at which each episode starts."""
+    """The time in seconds at which each episode starts in its video file."""
 
 
 @contextlib.contextmanager
@@ -128,7 +128,7 @@ def _feature(stored: Mapping[str, Any]) -> Feature:
     is_depth = bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
     shape, size = tuple(map(int, stored["shape"])), (0, 0)
     if stored["dtype"] == "video":
-        # Writers measure these, whereas the shape is the user's, with its channels at either end.
+        # Prefer the measured size. The shape comes from the user, with channels first or last.
         height, width = shape[1:] if shape[0] <= 4 < shape[-1] else shape[:2]
         size = int(details.get("video.height", height)), int(details.get("video.width", width))
         if min(size) < 1 or math.prod(size) > MAX_PIXELS:
@@ -187,7 +187,7 @@ def _episodes_of_v3(info: Info, videos: Sequence[str]) -> Episodes:
 
 
 def numbered_files(info: Info, name: Callable[[Sequence[int]], str]) -> Iterator[Shard]:
-    """Find the files that `name` makes of a chunk and a number. A web server cannot list them."""
+    """Find files by trying `name((chunk, file))` in order, since a web server cannot list them."""
     chunk, file, seen = 0, 0, set()
     while True:
         path = name((chunk, file))

@@ -1,4 +1,4 @@
-"""From a LeRobot dataset's files to a Dataset of its frames."""
+"""Builds a `Dataset` of frames from a LeRobot dataset's files."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from .meta import (
 
 _ALWAYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _PIXELS_A_BYTE = 16  # in a video, roughly
-_FARTHEST = 1 << 31  # frames
+_FARTHEST = 1 << 31  # the largest offset, in frames
 
 
 class _MisplacedError(DataError):
@@ -90,7 +90,7 @@ def open_frames(
 
     files = (f"{name_of(shard)} {shard.size}" for shard in tables.shards)
     layout = xxhash.xxh3_64_intdigest(np.concatenate([starts, numbered]).astype("<i8").tobytes())
-    # Videos are not looked at yet, so their size is a guess. It tells how far to read ahead.
+    # Videos are not opened yet, so their size is a guess. It decides how far to read ahead.
     nbytes = sum(shard.size for shard in tables.shards) / len(tables)
     for name in videos:
         nbytes += math.prod(info.features[name].size) / _PIXELS_A_BYTE
@@ -200,7 +200,8 @@ def _listed_tables(
     held = held[np.argsort(file[held], kind="stable")]
     rows = np.empty(len(file), np.int64)
     rows[held] = starts_of(episodes.lengths[held])[:-1]
-    # Episodes of one length may be misplaced in every file but the first, with the counts right.
+    # If episodes have equal lengths, the counts can be right although episodes are listed under the
+    # wrong file. Only the first file is safe from that.
     if info.is_v3 and used[0]:
         (stored,) = tables.columns["episode_index"].read(rows[which[:1]]).ravel()
         if stored != (number := episodes.numbers[which[0]]):
