@@ -1,4 +1,4 @@
-"""What the bytes of each built-in MDS encoding mean. Bad bytes are a ValueError."""
+"""Parsers for the built-in MDS encodings. Bad bytes raise ValueError."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def value_type(text: str) -> object:
 
 
 def _numbers(data: Bytes, count: int, dtype: str = "<u4") -> tuple[list[int], Bytes]:
-    """The first `count` numbers, and the bytes after them."""
+    """Read the first `count` numbers. Return them and the remaining bytes."""
     size = count * np.dtype(dtype).itemsize
     if size > len(data):
         raise ValueError("the value is cut short")

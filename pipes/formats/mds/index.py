@@ -51,7 +51,7 @@ def expand_if_mds(index: Shard) -> list[Shard] | None:
 
 
 def expand(index: Shard) -> list[Shard]:
-    """The shards that `index` lists, in its order."""
+    """Find the shards that `index` lists, in its order."""
     shards = []
     for entry in _read(index):
         # Streaming unpacks in place and deletes the compressed file, so either may be there.
@@ -67,7 +67,7 @@ def expand(index: Shard) -> list[Shard]:
 
 
 def entries_of(shards: Sequence[Shard]) -> list[tuple[MdsEntry, ShardFile]]:
-    """Find each shard's entry in the nearest index, and whether it is the compressed form."""
+    """Find each shard's entry in the nearest index, and its form: compressed or plain."""
     indexes: dict[str, dict[str, tuple[MdsEntry, ShardFile]]] = {}
 
     def find(shard: Shard) -> tuple[MdsEntry, ShardFile]:

@@ -1,4 +1,4 @@
-"""Finds values in shards: a count, each sample's offset, a copy of the settings, the samples."""
+"""Finds values in MDS shards, which hold a count, offsets, the settings and the samples."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _BOUNDS = np.dtype(("<u4", (2,)))
 def open_mds(
     shards: Sequence[Shard], fields: Sequence[str] | None = None, *, allow_pickle: bool = False
 ) -> Dataset:
-    """The samples of MDS shards. No shard is opened until it is read.
+    """Open MDS shards as a dataset. No shard's file is opened until it is read.
 
     A column is refused, unless `fields` leaves it out, if it holds pickles, has an unknown
     encoding, or gives other values in some shards than in others.
@@ -91,13 +91,13 @@ def _column(name: str, layouts: list[_SampleLayout], layout_of: Ints, allow_pick
 
 
 class _ShardFiles(Files):
-    """The shards in their plain form."""
+    """Opens shards in their plain form, decompressing them if needed."""
 
     def __init__(self, shards: Sequence[Shard], listed: list[tuple[MdsEntry, ShardFile]]) -> None:
         super().__init__(shards, self._open_plain)
         self._listed = {shard.path: found for shard, found in zip(shards, listed, strict=True)}
         for shard, (entry, _) in zip(shards, listed, strict=True):
-            if not entry.samples:  # no read would ever find out that this is wrong
+            if not entry.samples:  # never read later, so check it against the index now
                 self._open_plain(shard)
 
     def _open_plain(self, shard: Shard) -> File:
@@ -114,7 +114,7 @@ class _ShardFiles(Files):
 
 
 class _SampleLayout:
-    """A sample is the lengths of its variable columns, followed by all its values."""
+    """Locates values in samples. A sample stores its variable columns' lengths, then all values."""
 
     def __init__(self, files: Files, starts: Ints, entries: list[MdsEntry], first: int) -> None:
         """Describe the shards that have the same columns as shard number `first`."""
@@ -159,7 +159,7 @@ class _SampleLayout:
         return Spans(self.files, file, edges[column], edges[column + 1] - edges[column])
 
     def _edges(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Each sample's shard, and for each column the offsets at which its values start."""
+        """Return each sample's shard, and for each column the offsets at which its values start."""
         file, row = place(self.starts, ids)
         start, stop = read_rows(self.files, file, 4 + 4 * row, _BOUNDS).T.astype(np.int64)
         head = 4 * len(self._variable)
