@@ -55,7 +55,7 @@ class FileColumn(Column):
 
     root: str
     names: NDArray[np.bytes_]
-    """The paths from `root`. Forked workers would copy a list of strings, but share an array."""
+    """The paths relative to `root`, as an array: forked workers would copy a list of strings."""
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
@@ -106,7 +106,7 @@ def label_column(labels: NDArray[Any], classes: Sequence[str] = ()) -> ValueColu
 def file_set(
     root: str, names: list[str], kind: str, columns: Mapping[str, Column], identity: int
 ) -> Dataset:
-    """The files `names` under `root`, in the field that `kind` names or else in "data"."""
+    """Make a dataset of the files `names` under `root`, in the field `kind` or else "data"."""
     spec = FieldSpec(ragged=True, kind=kind)
     files = FileColumn(root, np.array(list(map(os.fsencode, names))), spec)
     fields = {kind or "data": files, **columns}
@@ -116,7 +116,7 @@ def file_set(
 def from_paths(paths: list[str], columns: dict[str, ValueColumn]) -> Dataset:
     """Make a dataset of these files. Their field is "image" if most of them are images."""
     paths = list(map(os.path.abspath, paths))
-    # Whole paths may differ between the machines of one job.
+    # Hash relative paths, since absolute ones may differ between the machines of one job.
     shared = os.path.commonpath([min(paths), max(paths)])
     digest = xxhash.xxh3_64(ascii([path[len(shared) :].lstrip("/") for path in paths]).encode())
     for v in (column.held for column in columns.values()):

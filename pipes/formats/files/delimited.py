@@ -35,12 +35,12 @@ Rows = list[tuple[int, dict[str, Any]]]
 
 
 def plain(name: str) -> str:
-    """A column's name without what varies between "File Name" and "file_name"."""
+    """Normalise a column's name, so that "File Name" and "file_name" are equal."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 def read_text(path: Path, encoding: str | None = None, errors: str = "strict") -> str:
-    """The text of a file: UTF-8, UTF-16 or UTF-32, unless `encoding` names another."""
+    """Read a text file as UTF-8, UTF-16 or UTF-32, unless `encoding` names another."""
     if not path.exists():
         raise DataError(f"{path}: No such file")
     if path.stat().st_size > _MAX_BYTES:
@@ -59,14 +59,14 @@ def read_text(path: Path, encoding: str | None = None, errors: str = "strict") -
 def split_lines(
     path: Path, text: str, delimiter: str | None = None, headings: Collection[str] = FILE_COLUMNS
 ) -> Lines:
-    """The rows of delimited text that are not blank, without their trailing empty cells."""
+    """Split delimited text into rows, dropping blank rows and trailing empty cells."""
     delimiter = given_delimiter(delimiter)
     if stated := stated_delimiter(text):
         delimiter, text = delimiter or stated, text[text.index("\n") :]
     delimiter = delimiter or _delimiter(path, text[: 1 << 20], headings)
     try:
         return dict(_rows(path, text, delimiter))
-    except DataError:  # perhaps only for spaces after closing quotes
+    except DataError:  # the cause may be just spaces after closing quotes
         return dict(_rows(path, re.sub(rf'" +(?={re.escape(delimiter)}|\n)', '"', text), delimiter))
 
 
@@ -77,9 +77,10 @@ def read_table(
     file_column: str | None,
     exists: Callable[[str], Any],
 ) -> tuple[list[str], Rows]:
-    """The columns as they are written, or numbered from "1", and the rows that are samples.
+    """Parse a list into its column names and the rows that are samples.
 
-    A row's keys are `plain`. `exists` tells whether a cell is the name of a file.
+    Columns keep their written names, or are numbered from "1". A row's keys are normalised by
+    `plain`. `exists` tells whether a cell is the name of a file.
     """
     if _JSON_START.match(text) or ".json" in path.suffix.lower():
         return _from_json(path, text)
@@ -122,13 +123,13 @@ def read_table(
 
 
 def _possible_names(cells: list[str]) -> Iterator[str]:
-    """Split a line at every delimiter, in case its own was mistaken."""
+    """Split a row at every known delimiter, in case the wrong one was detected."""
     for part in re.split(f'[\n"{DELIMITERS}]', "\n".join(cells)):
         yield from filter(None, (part.strip(), part.strip().rpartition(" ")[0]))
 
 
 def _from_json(path: Path, text: str) -> tuple[list[str], Rows]:
-    """Objects one after another, or in one array, however they are spread over lines."""
+    """Parse JSON objects, one after another or in one array, however they are spread over lines."""
     if (bare := text.lstrip()).startswith("[") and bare.endswith("]"):
         text = text.replace("[", " ", 1)[:-1]
     decoder, rows = json.JSONDecoder(object_pairs_hook=_once), []
@@ -164,7 +165,7 @@ def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _rows(
     path: Path, text: str, delimiter: str, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    if delimiter == " ":  # file names may hold spaces, so only the last one divides
+    if delimiter == " ":  # file names may hold spaces, so split only at the last one
         rows = (row.strip(_INVISIBLE).rsplit(None, 1) for row in text.split("\n"))
         yield from ((n, [cell.strip('"') for cell in row]) for n, row in enumerate(rows, 1) if row)
         return
@@ -177,7 +178,7 @@ def _rows(
 
 
 def _delimiter(path: Path, top: str, headings: Collection[str]) -> str:
-    """The one that sets a heading or a file name apart in the earliest row."""
+    """Detect the delimiter: the one that splits off a heading or file name in the earliest row."""
     found: dict[int, list[str]] = {}
     for delimiter in DELIMITERS:
         for line, cells in islice(_rows(path, top, delimiter, strict=False), _TOP_ROWS):
@@ -199,7 +200,7 @@ def _delimiter(path: Path, top: str, headings: Collection[str]) -> str:
 
 
 def _header(lines: Lines, headings: Collection[str]) -> int:
-    """The line of the last heading above the files, since a title may look like one; or 0."""
+    """Find the header's line, or 0. Take the last match above the files: a title may match too."""
     found: list[int] = []
     for line, cells in islice(lines.items(), _TOP_ROWS):
         if _names_file(cells):
@@ -209,7 +210,7 @@ def _header(lines: Lines, headings: Collection[str]) -> int:
 
 
 def _without_titles(path: Path, rows: Lines, file_column: str | None) -> Lines:
-    """The rows of a list that has no header."""
+    """Drop the title lines from a list that has no header."""
     top = min(rows)
     if not file_column and any(len(cells) > 1 for cells in rows.values()):
         top = next(n for n, cells in rows.items() if len(cells) > 1 or _names_file(cells))

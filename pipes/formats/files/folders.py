@@ -26,7 +26,7 @@ _SNIFFED = ("JPEG", "PNG", "WEBP", "GIF", "TIFF")
 
 
 def is_image_file(path: str) -> bool:
-    """Tell an image that `decode` reads by its extension or, if it has none, by its header."""
+    """Whether `decode` can read a file, judged by its extension or, without one, by its header."""
     if is_image(extension := path.rpartition(".")[2]):
         return True
     if _EXTENSION.fullmatch(extension):
@@ -121,7 +121,7 @@ class ImageTree:
             if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 found.append((entry.name, False))
             elif not (folder and Path(path).resolve().is_relative_to(Path(entry).resolve())):
-                found.append((entry.name, True))  # unless a link leads back up
+                found.append((entry.name, True))  # skips a link to an ancestor folder
         return found
 
     def _entries(self, folder: str) -> tuple[list[str], list[str]]:

@@ -1,4 +1,4 @@
-"""From the labels that people write to numbers."""
+"""Converts written labels to numbers."""
 
 import math
 import os
@@ -21,7 +21,7 @@ LabelType = Literal["int", "float", "name"]
 ClassNames = Sequence[str] | str | os.PathLike[str]
 """The names of labels 0, 1, 2..., or a file that holds one on each line."""
 
-_INT = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")  # "3.0" is pandas's; "3.000" may be 3000
+_INT = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")  # pandas writes "3.0"; "3.000" may be 3000
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,30})?[eE]\+?0*[0-5]")  # larger ones lose digits
 _FLOAT = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NUMERIC = re.compile(r"""[-+−('="$€£ ]*\d[\d.,' \xa0\u202f]*(?:[eE][+-]?\d+)?[-)"%$€£ ]*""")  # noqa: RUF001
@@ -41,7 +41,7 @@ class Classes:
 
     @staticmethod
     def given(classes: ClassNames) -> "Classes":
-        """The classes that a user has named, which admit no others."""
+        """Parse the classes that a user named. No other labels are allowed."""
         source = option("classes")
         if isinstance(classes, str | os.PathLike):
             source, classes = str(classes), read_text(Path(classes).expanduser()).splitlines()
@@ -57,7 +57,7 @@ class Classes:
     def numbered(
         self, labels: Sequence[str], place: Callable[[int], str]
     ) -> tuple[Ints, list[str]]:
-        """Each label's number, and all names. New ones follow the known ones in sorted order."""
+        """Return each label's number, and all names. New names follow the known ones, sorted."""
         new = sorted(set(labels).difference(self.names))
         if new and self.closed:
             raise DataError(
@@ -81,7 +81,7 @@ def class_name(text: str) -> str:
 def parse_labels(
     values: Sequence[Any], type_: LabelType | None, classes: Classes, place: Callable[[int], str]
 ) -> ValueColumn:
-    """The labels as numbers, with their names if they have any. `place` says where a row is."""
+    """Parse labels into numbers, with class names if any. `place` describes a row for errors."""
     labels = [_text(value, row, place) for row, value in enumerate(values)]
     type_ = type_ or _type_of(labels, classes, place)
     if type_ == "name":

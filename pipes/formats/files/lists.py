@@ -1,4 +1,4 @@
-"""The dataset that a list of files and labels describes."""
+"""Builds a dataset from a list of files and labels."""
 
 import functools
 import os
@@ -33,7 +33,7 @@ def open_list(
     delimiter: str | None,
     encoding: str | None,
 ) -> Dataset:
-    """The files of a list, with its labels. The options are those of `file_list`."""
+    """Open the files of a list, with its labels. The options are those of `file_list`."""
     root = os.path.abspath(os.path.expanduser(root) if root else path.parent)
     if not os.path.isdir(root):
         raise UsageError(f"{option('root', root)} is not a folder")
@@ -113,7 +113,7 @@ def _paths(
 def _find(
     root: str, suffix: str, listing: Callable[[str], dict[str, list[str]]], name: str
 ) -> str | None:
-    """The file, or else the only one that Windows or macOS would take this name for."""
+    """Find a file by its name, or else the only file that Windows or macOS would match to it."""
     if os.path.isfile(path := os.path.join(root, os.path.expanduser(name + suffix))):
         return path
     name = (name + suffix).replace("\\", "/")

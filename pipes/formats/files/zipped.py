@@ -19,7 +19,7 @@ from ..zip import open_members
 from .folders import ImageTree
 
 IN_ZIP = re.compile(r"(.+?\.zip)(?:/(.*?)/?)?", re.IGNORECASE)
-"""A zip, and perhaps a folder inside it."""
+"""Matches the path of a zip, optionally followed by a folder inside it."""
 
 
 @dataclass(frozen=True)
