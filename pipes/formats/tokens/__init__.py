@@ -14,7 +14,7 @@ def _claims(shard: Shard, options: Mapping[str, Any]) -> bool:
     return options.get("dtype") is not None or shard.path.endswith(".npy") or bool(index_of(shard))
 
 
-# It has no suffix, since files of all kinds are called ".bin".
+# The format has no suffix, since files of all kinds are called ".bin".
 TOKENS = Format("tokens", [], LLMC_MAGIC, open_tokens, claims=_claims)
 
 __all__ = ["TOKENS"]

@@ -37,7 +37,7 @@ class MarkedDocuments:
 
 
 def _table(arrays: Mapping[Shard, StoredArray], token: int, ends: bool, shard: Shard) -> File:
-    """The offset at which each document of a file starts, followed by the end of the last."""
+    """Get a cached table of each document's start offset in a file, and the last one's end."""
     array = arrays[shard]
     itemsize = array.dtype.itemsize
     stop = array.offset + array.shape[0] * itemsize

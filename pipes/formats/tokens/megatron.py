@@ -27,7 +27,7 @@ _RESTORE = "Restore both from a copy."
 
 
 def index_of(shard: Shard) -> Shard | None:
-    """The `.idx` file beside a `.bin` file."""
+    """Find the `.idx` file beside a `.bin` file."""
     name = name_of(shard)
     return sibling(shard, name.removesuffix("bin") + "idx") if name.endswith(".bin") else None
 
@@ -37,7 +37,7 @@ class MegatronIndex(NamedTuple):
     dtype: np.dtype[Any]
     sequences: int
     documents: int
-    """0 if the writer ended no document. Each sequence then counts as one."""
+    """The number of documents. If the writer ended none, it is 0 and each sequence is one."""
 
 
 def read_index(index: Shard, data: Shard) -> MegatronIndex:
@@ -95,9 +95,9 @@ class Documents:
         return Spans(self._data, file, start, end - start)
 
     def lengths_of_run(self, ids: Ints) -> Ints | None:
-        """The lengths of documents that are close together in one file, and one sequence each.
+        """Read document lengths quickly, if they are close together in one file.
 
-        None for any others, and for a bad index.
+        Return None if they are not, if one is not exactly one sequence, or if the index is bad.
         """
         first = int(ids.min())
         number, low = (found.item() for found in place(self.starts, np.array([first])))
@@ -121,7 +121,7 @@ class Documents:
         return lengths.take(ids - first) if in_order else None
 
     def _in_file(self, number: int, documents: Ints) -> tuple[Ints, Ints]:
-        """Where these documents of one file start and end."""
+        """Return the start and end offsets of these documents in one file."""
         index, data = self._indexes[number], self._data.shards[number]
         self._files[number].check()
         count, itemsize = index.sequences, index.dtype.itemsize
@@ -147,7 +147,7 @@ class Documents:
         )
 
     def _entries(self, number: int, array: int, dtype: str, at: Ints) -> NDArray[Any]:
-        """Some entries of the array that starts at the byte `array`."""
+        """Read the entries `at` of the index array that starts at byte offset `array`."""
         file, out = self._files[number], np.empty(at.shape, dtype)
         low, size = int(at.min()), out.itemsize
         span = int(at.max()) + 1 - low

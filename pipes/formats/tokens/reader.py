@@ -1,4 +1,4 @@
-"""From token files to a dataset: of documents where they are marked, and else of single tokens."""
+"""Opens token files as a dataset of documents if those are marked, and else of single tokens."""
 
 from __future__ import annotations
 
