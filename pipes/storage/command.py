@@ -11,7 +11,7 @@ from ..errors import DataError
 
 
 class CommandStream(io.RawIOBase):
-    """A command's standard output. If the command fails, the end of it raises an error."""
+    """A command's standard output. If the command fails, reading to the end raises an error."""
 
     def __init__(self, command: str, name: str) -> None:
         self.name = name

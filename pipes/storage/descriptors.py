@@ -6,7 +6,7 @@ import os
 import resource
 
 _MOST = 4096
-_SHARE = 4  # of the process's limit
+_SHARE = 4  # keep at most a quarter of the process's limit
 _SELECTABLE = 1024  # `select` fails on higher numbers, so lower ones are left to other code
 
 
@@ -31,7 +31,7 @@ kept = _kept.get
 
 
 def most_kept() -> int:
-    """How many descriptors may be kept. A low soft limit is raised to make room for them."""
+    """Return how many descriptors may be kept. `keep` raises a low soft limit to fit them."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     return _MOST if hard < 0 else max(1, min(_MOST, hard // _SHARE))
 

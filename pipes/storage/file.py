@@ -19,7 +19,7 @@ class File(ABC):
     path: str
     size: int
     stamp: int
-    """A 64-bit key that changes whenever the bytes may have."""
+    """A 64-bit key that changes whenever the bytes may have changed."""
     address: int | None = None
     """The address of the whole file in memory, if it is mapped."""
 
@@ -34,21 +34,24 @@ class File(ABC):
         out[:] = self.read(offset, len(out))
 
     def read_once(self, offset: int, size: int) -> Bytes:
-        """Like `read`, for bytes that are not worth a place in the cache."""
+        """Read bytes without storing them in the cache."""
         return self.read(offset, size)
 
     @abstractmethod
     def _read(self, offset: int, size: int) -> Bytes: ...
 
     def prefetch(self, offsets: Ints, sizes: Ints) -> None:  # noqa: B027
-        """Start to load these ranges. Only a hint: errors wait for the read."""
+        """Start loading these ranges.
+
+        This is only a hint: errors are left for the read to raise.
+        """
 
     def is_cached(self, offset: int) -> bool:
-        """Whether this byte is known to have been in memory. Finding out may bring it there."""
+        """Whether this byte is known to be in memory already. The check itself may load it."""
         return False
 
     def request(self, offsets: Ints, sizes: Ints) -> None:  # noqa: B027
-        """Like `prefetch`, for ranges that are about to be read."""
+        """Start loading ranges that are about to be read. This is more urgent than `prefetch`."""
 
     def load(self, offset: int, size: int) -> None:  # noqa: B027
         """Page in these bytes of a mapped file. Raise a DataError where a read would crash."""
@@ -59,7 +62,7 @@ class File(ABC):
     def checked(self, read: Callable[[], T], *ranges: tuple[int, int]) -> T:
         """Call `read`. If it raises a DataError, fetch any cached copy anew and try once more.
 
-        `ranges` are the starts and stops of the bytes that it checks; by default all.
+        `ranges` are the starts and stops of the bytes that `read` checks; by default all.
         """
         return read()
 

@@ -25,11 +25,11 @@ class Folder(ABC):
 
     @abstractmethod
     def list(self) -> dict[str, int]:
-        """The size of each file directly inside, by name. A missing folder is empty."""
+        """Return the size of each file directly inside, by name. A missing folder is empty."""
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
-        """The whole file, or None if there is none."""
+        """Read a whole file. Return None if it does not exist."""
 
     @abstractmethod
     def put(self, name: str, data: bytes | Path, *, exclusive: bool = False) -> bool:
@@ -133,7 +133,7 @@ class RemoteFolder(Folder):
 def open_folder(
     location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
 ) -> Folder:
-    """The folder at a path or URL. It need not exist yet."""
+    """Open the folder at a path or URL. It need not exist yet."""
     text = os.fspath(location)
     if not is_url(text):
         return LocalFolder(local_path(text))
@@ -155,8 +155,8 @@ def _create(staged: Path, target: Path) -> None:
     except FileExistsError:
         raise
     except OSError:
-        # Mounts without hard links say so with any error. There the test and the move are two
-        # steps, and a real fault shows in the move.
+        # Mounts without hard links may raise any error here. On those, the test and the move are
+        # two steps, and a real fault shows in the move.
         if target.exists():
             raise FileExistsError(target) from None
         os.replace(staged, target)
@@ -174,7 +174,7 @@ def _sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts lack fsync
             raise
     finally:
         os.close(descriptor)

@@ -27,7 +27,10 @@ def joined(parts: Sequence[Spans]) -> Spans:
 
 
 class _JoinedFiles(Files):
-    """File `i` is file `numbers[i]` of `parts[owner[i]]`, which opens and verifies it."""
+    """The files of several `Files`. File `i` is `parts[owner[i]][numbers[i]]`.
+
+    Each part still opens and verifies its own files.
+    """
 
     def __init__(self, parts: Sequence[Files], owner: Ints, numbers: Ints) -> None:
         self._parts, self._owner, self._numbers = parts, owner, numbers

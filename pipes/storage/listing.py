@@ -17,14 +17,14 @@ from .shard import Shard, distant_shard, local_shard
 def list_files(
     source: Any, *, markers: Sequence[str] = (), storage: Mapping[str, Any] | None = None
 ) -> list[Shard]:
-    """The files that `source` names: a file, folder, glob, brace pattern, URL, or list of those.
+    """List the files that `source` names: a file, folder, glob, brace pattern, URL, or a list.
 
     Lists and braces keep the order written; folders and globs are in natural order. A folder that
     holds a file named in `markers`, such as a manifest, yields that file alone.
     """
     catalog = Catalog(settings_from(storage))
     shards: list[Shard] = []
-    urls: list[str] = []  # neighbours are looked up together
+    urls: list[str] = []  # consecutive URLs are looked up together
     for part in _flatten(source):
         if isinstance(part, str) and is_url(part):
             urls += expand_braces(part)

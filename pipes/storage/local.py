@@ -20,7 +20,7 @@ from .watch import Mark, changes, mark, watch, written_since
 
 _SAMPLE = 4096
 _WHOLE = 64 << 10  # files up to this size are sampled whole
-_ASK_SECONDS, _ASK_EVERY = 0.5, 16  # checks, of which a batch makes a few
+_ASK_SECONDS, _ASK_EVERY = 0.5, 16  # a batch makes a few checks
 _ASKED_AN_ITERATION = 8
 
 
@@ -36,12 +36,12 @@ class LastSeen:
     mark: Mark | None = None
     """Detects writes since then that the sampled bytes would miss."""
     path: str = ""
-    """The file that `mark` is of."""
+    """The path of the file that `mark` watches."""
     written: bool = False
-    """Whether the process that pickled this had seen such a write."""
+    """Whether the process that pickled this had detected a write since `mark`."""
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker that is not forked cannot ask its parent's queue, so it gets the answer.
+        # A spawned worker cannot use its parent's inotify queue, so pickle the result instead.
         state = vars(self).copy()
         if self.mark:
             with contextlib.suppress(OSError), open(self.path, "rb", buffering=0) as file:
@@ -78,7 +78,7 @@ class LocalFile(File):
     """The base of mapped and unmapped local files. It detects changes since the listing."""
 
     fragile = False
-    """Whether reading it after it was cut short would kill the process."""
+    """Whether reading the file after it was truncated would crash the process."""
 
     def __init__(self, listed: ListedFile, mount: Mount) -> None:
         self.path, self.size, self.mount = listed.path, listed.size, mount
@@ -94,7 +94,8 @@ class LocalFile(File):
     def examine(self, descriptor: int | None = None) -> None:
         """Check the file with `stat`, by its path or by a descriptor that was just opened."""
         count, self._asked = changes(), time.monotonic()
-        if descriptor is None:  # a watch that has not reported is still set, and costs a lookup
+        # A watch that has not fired is still set; setting it again costs a lookup.
+        if descriptor is None:
             watched = count == self._changes or watch(self.path)
         else:
             watched = watch(f"/proc/self/fd/{descriptor}")
@@ -124,10 +125,10 @@ class LocalFile(File):
         )
 
     def _forget(self) -> None:
-        """Drop what is cached of a file whose times have changed."""
+        """Drop everything cached for this file, since its times have changed."""
 
     def _compare(self, status: os.stat_result, descriptor: int | None) -> None:
-        """Raise unless the file still has its bytes. `chmod`, `rsync` and links change none."""
+        """Raise if the file's bytes have changed. `chmod`, `rsync` and new links do not count."""
         listed, seen = self._listed, self._listed.seen
         times = status.st_mtime_ns, status.st_ctime_ns
         if times == seen.times and not self._status:
@@ -149,7 +150,7 @@ class LocalFile(File):
         seen.sample, seen.times = sample, times
 
     def _keeps_times(self, status: os.stat_result) -> bool:
-        """False on a FUSE mount that gives a new time whenever it is asked."""
+        """Whether modification times are stable. Some FUSE mounts give a new one on each `stat`."""
         is_fuse = self.mount.kind.startswith("fuse")
         return not is_fuse or os.stat(self.path).st_mtime_ns == status.st_mtime_ns
 
@@ -178,7 +179,7 @@ def begin_iteration() -> None:
 
 
 def check_all(files: Collection[File]) -> None:
-    """`check` these files, with at most one `stat` unless something has happened to one."""
+    """Call `check` on these files, with at most one `stat` unless one of them has changed."""
     count, local = changes(), []
     for file in files:
         if not isinstance(file, LocalFile):

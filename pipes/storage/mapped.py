@@ -22,8 +22,8 @@ _MADV_POPULATE_READ = 22
 _PAGE_TABLE_KIB = 16 << 10  # enough for 8 GiB of files
 _TRIM_EVERY = 64
 _MOST_MAPS = 32_768  # half of what a process may hold
-_MOST_BYTES = 32 << 40  # a quarter of its addresses
-_LIMIT_SHARE = 8  # of `ulimit -v`
+_MOST_BYTES = 32 << 40  # a quarter of a process's address space
+_LIMIT_SHARE = 8  # map at most 1/8 of `ulimit -v`
 
 _mappings: weakref.WeakValueDictionary[int, MemoryMap] = weakref.WeakValueDictionary()
 _mapped_bytes = [0]
@@ -39,7 +39,7 @@ def advised_ranges(offsets: Ints, sizes: Ints) -> Iterator[tuple[int, int]]:
 
 
 def has_room(size: int) -> bool:
-    """Whether one more file fits into what the whole process may keep mapped."""
+    """Whether a file of `size` bytes fits within the process's limits on mapped files."""
     limit = address_limit()
     most = _MOST_BYTES if limit is None else min(_MOST_BYTES, limit // _LIMIT_SHARE)
     return len(_mappings) < _MOST_MAPS and _mapped_bytes[0] + size <= most
@@ -70,7 +70,7 @@ def trim() -> None:
 
 
 class MappedFile(LocalFile):
-    """A file whose bytes are used where the page cache holds them. It keeps no descriptor."""
+    """A memory-mapped file, read directly from the page cache. It keeps no descriptor."""
 
     fragile = True
 

@@ -18,7 +18,7 @@ _QUICK_SECONDS, _QUICK_RATE = 1e-4, 1e9  # a read from the page cache takes less
 
 @dataclass
 class Mount:
-    """One file system, and what this process has learnt of it."""
+    """One file system, and what this process has measured about it."""
 
     kind: str
     point: str
@@ -59,7 +59,7 @@ def _known(listing: str) -> dict[int, Mount]:
 
 
 def kind_of(path: str) -> tuple[str, str]:
-    """The type of the file system at `path`, and where it is mounted."""
+    """Return the type of the file system at `path`, and its mount point."""
     inside, found = os.path.realpath(path) + "/", ("unknown", "")
     with contextlib.suppress(OSError), open("/proc/self/mounts", "rb") as table:
         for line in table:

@@ -15,7 +15,7 @@ SIGNATURE = re.compile(
     r"|key-pair-id|sig|s[etpvr]|sk..?.?)=",
     re.IGNORECASE,
 )
-"""A part of a query that changes each time its URL is signed."""
+"""Matches a query parameter that changes each time a URL is signed."""
 SECRET_NAME = re.compile("key|token|secret|passw|sas|auth|connection_string|service_account", re.I)
 _WORD = re.compile(r"""(?:[^\s'"|;&]|'[^']*'?|"[^"]*"?)+|[|;&]+""")
 _FLAG = re.compile(r"-[A-Za-z]{0,4}|--[a-z-]+")
@@ -30,7 +30,7 @@ def is_url(location: str) -> bool:
 
 
 def is_web(url: str) -> bool:
-    """Whether `url` is percent-encoded and may carry a query. The keys of a bucket are literal."""
+    """Whether `url` is http(s), so percent-encoded with an optional query. Bucket keys are not."""
     return url[:8].lower().startswith(("http://", "https://"))
 
 
@@ -39,7 +39,7 @@ def is_hub(url: str) -> bool:
 
 
 def origin_of(url: str) -> str:
-    """The scheme and the server or bucket of `url`, without a login."""
+    """Return the scheme and the server or bucket of `url`, without a login."""
     scheme, _, rest = url.partition("://")
     server = rest.partition("/")[0].partition("?")[0].partition("#")[0]
     return f"{scheme}://{server.rpartition('@')[2]}".lower()
@@ -52,12 +52,12 @@ def redact(text: str) -> str:
 
 
 def without_queries(text: str) -> str:
-    """`text` without the logins and queries of the web URLs in it."""
+    """Remove the logins and queries from the web URLs in `text`."""
     return _WEB_URL.sub(r"\1\2", text)
 
 
 def _redact_command(text: str) -> str:
-    """Keep programs, subcommands, flags and the names of data. Any other word may be a secret."""
+    """Hide every word that may be a secret: all but programs, subcommands, flags and data names."""
     words: list[str] = []
     place = 0  # the word's index in its command; a flag adds 3
     for word in _WORD.findall(text.removeprefix(COMMAND)):
@@ -95,7 +95,7 @@ def join_url(folder: str, name: str) -> str:
 
 
 def local_path(location: str | os.PathLike[str]) -> str:
-    """An absolute path, which stays right if the working directory changes."""
+    """Make a path absolute, so that it stays valid if the working directory changes."""
     path = os.fspath(location)
     if path.startswith("file://"):
         path = unquote(urlsplit(path).path)

@@ -18,10 +18,10 @@ _LITTER = {"_SUCCESS", "__MACOSX", "Thumbs.db"}
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """The names that `{000..123}` and `{a,b}` stand for, in the order written. Braces may nest."""
+    """Expand `{000..123}` and `{a,b}` into names, in the order written. Braces may nest."""
     if pattern.count("{") > _MAX_GROUPS:
         raise UsageError(f"{redact(pattern):.200} has over {_MAX_GROUPS} braces; narrow it")
-    # No path holds a NUL. These keep the shell's rules for \{, ${ and empty names from applying.
+    # Insert NULs, which no path holds, to disable the shell's rules for \{, ${ and empty names.
     guarded = re.sub(r"^|(?<=[\\$])", "\0", pattern)
     try:
         names = bracex.expand(guarded, keep_escapes=True, limit=_MAX_NAMES)
@@ -38,7 +38,7 @@ def glob(
     names_in: Callable[[str], Iterable[str]],
     resolve: Callable[[str], str] = str,
 ) -> list[str]:
-    """The paths below `start` that fit `pattern`, in natural order. `**` spans any folders.
+    """Find the paths below `start` that match `pattern`, in natural order. `**` spans folders.
 
     Parts without a wildcard are not looked up, so the caller checks that each path exists.
     `names_in` lists a folder, and `resolve` follows links.
@@ -60,7 +60,7 @@ def glob(
 
 
 def tree_of(keys: Iterable[str]) -> dict[str, set[str]]:
-    """The names inside each folder that these keys imply."""
+    """Map each folder that these paths imply to the names inside it."""
     tree: dict[str, set[str]] = defaultdict(set)
     for key in keys:
         while key:
@@ -70,7 +70,7 @@ def tree_of(keys: Iterable[str]) -> dict[str, set[str]]:
 
 
 def visible(names: Iterable[str]) -> list[str]:
-    """The names that are not hidden or temporary, in natural order."""
+    """Drop hidden and temporary names, and sort the others in natural order."""
     return sorted((name for name in names if not _is_ignored(name)), key=natural)
 
 

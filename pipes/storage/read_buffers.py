@@ -19,8 +19,8 @@ from ..memory.memory_map import address_limit
 HELD_BYTES = 256 << 20
 THREADS = 16
 _RUN_BYTES = 1 << 20
-_OVERHEAD = 1024  # of the objects around a run
-_SPARE_BYTES = 1 << 30  # of addresses; each thread takes some 70 MB, for its stack and malloc
+_OVERHEAD = 1024  # bytes of Python objects for each buffered range
+_SPARE_BYTES = 1 << 30  # free address space needed; a thread's stack and malloc take some 70 MB
 
 
 class Task:
@@ -74,7 +74,7 @@ class BufferedRange(Task):
 
 
 class _State:
-    lock = threading.RLock()  # the collector may drop a file's runs at any moment
+    lock = threading.RLock()  # reentrant: the garbage collector may drop a file's runs at any time
     readers = Executor(THREADS)
     runs: OrderedDict[BufferedRange, ReadBuffers] = OrderedDict()  # noqa: RUF012
     size = 0
@@ -88,7 +88,7 @@ class ReadBuffers:
         self._runs: list[BufferedRange] = []
 
     def find(self, start: int, stop: int) -> list[BufferedRange] | None:
-        """The runs that cover a range, if they leave no gap."""
+        """Return the buffered ranges that cover a range, or None if they leave a gap."""
         if not self._runs:
             return None
         found = []
@@ -107,7 +107,7 @@ class ReadBuffers:
     def cover(
         self, start: int, stop: int, fetch: Callable[[int, int], Bytes]
     ) -> list[BufferedRange]:
-        """Add unread runs for the gaps in a range, and return the new runs."""
+        """Add unread buffered ranges for the gaps in a range, and return the new ones."""
         added = []
         with _State.lock:
             while start < stop:

@@ -25,11 +25,11 @@ from .read_buffers import HELD_BYTES, THREADS, ReadBuffers, Task
 T = TypeVar("T")
 
 SMALL = 1024
-"""Smaller values are mostly entries of a table, so their neighbours are read with them."""
+"""Reads below this size are mostly entries of a table, so their neighbours are read with them."""
 _GRAIN = 16 << 10
 _TASK_BYTES = 1 << 20
 _SPLICE_BYTES = 512 << 10
-_MOST_BUFFERS = 512  # one call takes 1,024
+_MOST_BUFFERS = 512  # one `preadv` takes at most 1,024
 
 _keys = itertools.count()
 
@@ -65,7 +65,7 @@ class ReadFile(LocalFile):
         return data
 
     def read_into(self, offset: int, buffers: list[memoryview], size: int) -> None:
-        """Fill buffers of `size` bytes in all, from held bytes or else straight from the file."""
+        """Fill `buffers`, `size` bytes in total, from read-ahead bytes or else from the file."""
         runs = self._held.find(offset, offset + size)
         if not runs:
             return self._pread(offset, buffers, size)
@@ -198,7 +198,7 @@ class LocalStream(io.FileIO):
 
     def close(self) -> None:
         super().close()
-        vars(self).pop("_file", None)  # it keeps a descriptor of its own
+        vars(self).pop("_file", None)  # the `File` holds a descriptor of its own
 
     def _checked(self, read: Callable[..., T], *arguments: Any) -> T:
         try:

@@ -18,7 +18,7 @@ KEYWORDS = ("storage_options", "cache_dir", "cache_bytes", "allow_commands", "ac
 
 @dataclass(frozen=True)
 class Settings:
-    """What the shards of one listing share."""
+    """The storage settings that the shards of one listing share."""
 
     _options: bytes | Secret[bytes] = field(default=b"", repr=False)
     cache_dir: str | None = None
@@ -27,7 +27,7 @@ class Settings:
     listing: str = ""
     """A unique id of this listing."""
     access: str = "auto"
-    """How files in the file system are read: "map", "read", or as suits their mount."""
+    """How local files are read: "map", "read", or "auto" to choose by their mount."""
 
     @property
     def options(self) -> bytes:
@@ -65,7 +65,7 @@ def settings_from(keywords: Mapping[str, Any] | None) -> Settings:
 def with_options(
     settings: Settings, change: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> Settings:
-    """`settings` with changed `storage_options`."""
+    """Copy `settings`, with `change` applied to its `storage_options`."""
     options = pickle.loads(settings.options) if settings.options else {}
     return replace(settings, _options=_pickled(change(options)))
 

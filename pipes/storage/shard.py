@@ -63,7 +63,7 @@ class Shard:
     _seen: LastSeen = field(default_factory=LastSeen, repr=False, compare=False)
 
     def open(self) -> BinaryIO:
-        """The file as a binary stream, wherever it is stored.
+        """Open the file as a binary stream, wherever it is stored.
 
         >>> import pathlib, shardpipes as sp
         >>> _ = pathlib.Path("note.txt").write_text("hello")
@@ -85,7 +85,7 @@ class Shard:
 
 
 def distant_shard(address: str, size: int, version: str | None, catalog: Catalog) -> Shard:
-    """The shard at a URL, or from a command."""
+    """Make the shard for a URL or a command."""
     return Shard(redact(address), size, version, catalog, _guarded(address))
 
 
@@ -94,7 +94,7 @@ def _guarded(address: str) -> str | Secret[str]:
 
 
 def address_of(shard: Shard) -> str:
-    """The shard's path, URL or command, with any secrets in it."""
+    """Return the shard's path, URL or command, including any secrets."""
     return revealed(shard._address) or shard.path
 
 
@@ -178,7 +178,7 @@ def _open_local(shard: Shard, checksummed: bool, mapped: bool) -> LocalFile:
 
 
 def _mount(shard: Shard) -> Mount:
-    if not shard._seen.device:  # it was not listed
+    if not shard._seen.device:  # the shard did not come from a listing
         with contextlib.suppress(OSError):
             shard._seen.device = os.stat(shard.path).st_dev
     listing = shard._catalog.settings.listing if shard._catalog else ""
@@ -193,13 +193,13 @@ def name_of(shard: Shard) -> str:
 
 
 def parent_of(shard: Shard) -> Shard:
-    """The shard's folder. It cannot be read, but has a name and siblings."""
+    """Return the shard's folder as a `Shard`. It cannot be read, but has a name and siblings."""
     address = _guarded(split_url(address_of(shard))[0]) if is_url(shard.path) else ""
     return replace(shard, path=shard.path.rpartition("/")[0], _address=address)
 
 
 def sibling(shard: Shard, name: str, size: int | None = None) -> Shard | None:
-    """The file `name`, relative to the folder of `shard`, or None if there is none.
+    """Find the file `name`, relative to the folder of `shard`. None if it does not exist.
 
     A name that leads out of the folder raises a DataError. If a manifest gives the `size`, no
     remote request is made.
@@ -215,7 +215,7 @@ def sibling(shard: Shard, name: str, size: int | None = None) -> Shard | None:
         return distant_shard(url, size, None, catalog)
     try:
         facts = catalog.find(url)
-    except RefusedError:  # the answer of a bucket that may be read but not listed
+    except RefusedError:  # a bucket that may be read but not listed refuses a missing file
         return None
     return distant_shard(url, *facts, catalog) if facts else None
 

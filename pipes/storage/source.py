@@ -73,7 +73,7 @@ class Source(FileStream):
         return (stamp, self._offset, self.size) if stamp else None
 
     def read_at(self, offset: int, size: int) -> Bytes:
-        """Up to `size` bytes from `offset` on, as a read-only uint8 array that may be a view.
+        """Read up to `size` bytes from `offset`, as a read-only uint8 array that may be a view.
 
         From remote storage this is one round trip. It does not move the position.
         """

@@ -25,11 +25,11 @@ from .patterns import tree_of, visible
 from .remote import link
 from .shard import Shard, address_of, catalog_of, distant_shard, open_file, sibling
 
-_REMOTE_COST = 64 << 10  # what an open remote file counts as, in the process's budget
+_REMOTE_COST = 64 << 10  # the bytes that an open remote file counts as in the process's budget
 
 
 class Tree:
-    """The folder that holds the file `marker`."""
+    """Opens files by name below the folder that holds the file `marker`."""
 
     def __init__(self, marker: Shard) -> None:
         self.marker, self.root = marker, marker.path.rpartition("/")[0]
@@ -39,10 +39,13 @@ class Tree:
         self._folder: Descriptor | None = None
 
     def near(self, folder: str) -> Self:
-        """The same tree, for a few opens in `folder`. A mount may look up each part of a path."""
+        """Return a copy that opens files in `folder` relative to that folder's descriptor.
+
+        That is quicker on a mount that looks up each part of a path.
+        """
         tree = copy.copy(self)
         if folder and not self._is_remote:
-            with contextlib.suppress(OSError):  # the opens will say why
+            with contextlib.suppress(OSError):  # opening a file there will report the error
                 tree._folder = Descriptor(self.path(folder), getattr(os, "O_PATH", 0))
                 tree._start = f"{folder}/"
         return tree
@@ -65,7 +68,8 @@ class Tree:
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ENOTDIR):
                     return None
-            # A broken link, as in an annex whose content was not fetched, is no absent file.
+            # A broken link, as in an annex whose content was not fetched, must raise and not count
+            # as a missing file.
             return _UnlistedFile(path, Descriptor(path))
         except OSError as error:
             raise unreadable(path, error) from error
@@ -77,18 +81,18 @@ class Tree:
         )
         if is_hub(url):
             facts = catalog.find(url)
-        else:  # the catalog would list a folder that it is often asked about
+        else:  # bypass the catalog, which would list the folder after many lookups
             facts = link.call("stat", url, catalog.settings.options, True)
         return [open_file(distant_shard(url, *facts, catalog))] if facts else []
 
     def shard(self, name: str) -> Shard:
-        """A file that exists, as a listing would give it."""
+        """Return an existing file as a `Shard`, as a listing would."""
         if (shard := sibling(self.marker, name)) is None:
             raise DataError(f"{self.path(name)} is gone. Restore it, or build the pipe again.")
         return shard
 
     def folders(self, name: str) -> list[str]:
-        """The names of the folders in a folder, in natural order."""
+        """List the names of the subfolders of a folder, in natural order."""
         if self._is_remote:
             tree = self._listing
             return visible(n for n in tree.get(name, ()) if f"{name}/{n}".lstrip("/") in tree)

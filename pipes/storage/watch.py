@@ -22,7 +22,7 @@ _MODIFY, _ATTRIB, _CLOSE_WRITE, _DELETE_SELF, _MOVE_SELF = 0x2, 0x4, 0x8, 0x400,
 _ONCE = 1 << 31
 _EVENTS = ctypes.c_uint32(_MODIFY | _ATTRIB | _CLOSE_WRITE | _DELETE_SELF | _MOVE_SELF | _ONCE)
 _LONGEST = 16 << 10  # bytes of events; the kernel walks through them to count them
-_SHARE = 16  # of the user's watches
+_SHARE = 16  # use at most 1/16 of the user's watches
 _RETRY_SECONDS = 60
 
 _libc = ctypes.CDLL(None)
@@ -69,7 +69,7 @@ def watch(path: str) -> bool:
     queue = _queue
     if queue is None or queue.full:
         if queue and queue.most and time.monotonic() - queue.made > _RETRY_SECONDS:
-            _queue = None  # most of its files are no longer read
+            _queue = None  # start a new queue: most of this one's files are no longer read
         return False
     number: int = _libc.inotify_add_watch(queue.descriptor, os.fsencode(path), _EVENTS)
     queue.full = number >= queue.most

@@ -51,7 +51,7 @@ class CacheEntry:
         self.on_disk = tag is not None
 
     def is_sound(self, start: int = 0, stop: int = sys.maxsize) -> bool:
-        """Whether these bytes match their checksums. A job hashes each part once."""
+        """Whether a byte range matches its checksums. A job hashes each part only once."""
         if self._tag is not None:
             for part in range(start // _PART, -(-min(stop, len(self.data)) // _PART)):
                 if _sound[(tag := self._tag + part) % _SLOTS] != tag:
@@ -140,7 +140,7 @@ def write(space: Space, key: int, make: Make, most: float) -> CacheEntry:
         entry = _opened(space, key, descriptor)
         if entry is None:
             raise space.unusable(OSError(errno.EIO, "it does not keep what is written"))
-        space.remove(stored)  # a damaged one
+        space.remove(stored)  # a damaged entry may be there
         with contextlib.suppress(OSError):
             os.replace(path, stored)
         return entry._trust()

@@ -31,7 +31,10 @@ def key_of(*parts: int | str) -> int:
 @dataclass(frozen=True)
 class Cache(Space):
     problem: str = ""
-    """Why nothing can be stored here, if that is so. Each process then makes its own entries."""
+    """The reason why nothing can be stored here, if any.
+
+    Each process then makes its own entries.
+    """
 
     @property
     def room(self) -> int:
@@ -54,8 +57,8 @@ class Cache(Space):
         """Get an entry, or create it with `make`. One process creates it while the others wait.
 
         Args:
-            key: Changes with all that decides the bytes, and with their layout.
-            accept: Tells whether a stored entry will do. Otherwise it is made again.
+            key: Must change with everything that decides the bytes, and with their layout.
+            accept: Tells whether a stored entry is usable. Otherwise it is made again.
             wait: If false, raise BlockingIOError where another process is making it.
             most: Raise TooLargeError once `make` has written more.
         """
@@ -73,7 +76,7 @@ class Cache(Space):
                 pass
             if (found := entry.read(self, key)) and accept(found):  # another process made it
                 return found
-            del found  # or it could not be evicted
+            del found  # an entry that is still mapped cannot be evicted
             return entry.write(self, key, make, most)
 
     def note(
@@ -82,7 +85,7 @@ class Cache(Space):
         ask: Callable[[], Any],
         accept: Callable[[Any], bool] = lambda value: True,
     ) -> Any:
-        """Like `get`, for a value that JSON can hold, such as the answer of a server."""
+        """Get or create an entry with a JSON value, such as the answer of a server."""
         found = self.get(
             key,
             lambda out: out.write(json.dumps(ask()).encode()),

@@ -1,4 +1,4 @@
-"""Locks on the cache's files: one for the process that writes, and one for those that map."""
+"""Locks on the cache's files: one for a process that writes a file, one for those that map it."""
 
 import contextlib
 import errno

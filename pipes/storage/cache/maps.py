@@ -17,12 +17,12 @@ from ...memory.memory_map import address_limit
 V = TypeVar("V")
 
 MEMORY_BYTES = 512 << 20
-"""How many bytes a process may keep of entries that did not fit on the disk."""
+"""The most bytes that a process may keep in memory, of entries that did not fit on the disk."""
 _MOST = 16_384  # a quarter of the maps that a process may hold
-_LOW_WATER = 0.75  # dropping many at once is worth the sorting
+_LOW_WATER = 0.75  # drop many values at once, since each sweep must sort them
 _TRIFLE = 1 / 64  # idle values below this share of the budget are kept
 _IDLE_SECONDS = 10.0
-_ADDRESS_SHARE = 3  # of what `ulimit -v` has left
+_ADDRESS_SHARE = 3  # maps may take a third of what `ulimit -v` has left
 
 _turns = count()
 _owners: dict[int, weakref.ref[Maps[Any]]] = {}
@@ -58,9 +58,10 @@ class Maps(Generic[V]):
         return None
 
     def put(self, key: Hashable, value: V, size: int, room: float | None) -> V:
-        """Keep a value of `size` bytes.
+        """Keep a value of `size` bytes, and return it.
 
-        `room` limits such values on the disk; None means memory.
+        `room` is the byte budget for values that map files on the disk. None means that this value
+        is in memory.
         """
         # A batch may need several entries that each exceed the memory budget.
         share = min(size / MEMORY_BYTES, 1 / 4) if room is None else size / max(room, 1)
@@ -76,7 +77,7 @@ class Maps(Generic[V]):
 
 
 class _Budget:
-    """An upper bound on what all `Maps` hold: what the last sweep left, and what was put since."""
+    """An upper bound on what all `Maps` hold: the total after the last sweep, plus later puts."""
 
     taken, count = 0.0, 0
     due, idle_before = 0.0, 0

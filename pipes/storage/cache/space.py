@@ -19,7 +19,7 @@ BLOCK = 4096
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(\d+|made|part)")
 _KINDS = {"made": "indexes and unpacked data", "part": "unfinished"}
-_LOW_WATER = 0.85  # evicting in bulk pays for the scan
+_LOW_WATER = 0.85  # evict in bulk, since each eviction must scan the cache
 _HIGH_WATER = 0.97  # the room above it is for those who write while eviction runs
 _UNCOUNTED = 1 << 62
 _UNFINISHED_NANOSECONDS = 600 * 10**9  # a younger file may have a writer without locks
@@ -66,7 +66,7 @@ class Space:
             if attempt():
                 return True
             with locked(f"{self.root}/evicting"):
-                if attempt():  # the last holder has made room
+                if attempt():  # the lock's previous holder has made room
                     return True
                 self._evict(size, full)
             return attempt()
@@ -88,7 +88,7 @@ class Space:
         return left >= size
 
     def remove(self, path: str, size: int | None = None) -> None:
-        """Delete a file, if there is one. `size` is what was admitted for it."""
+        """Delete a file, if it exists. `size` is the number of bytes that were reserved for it."""
         with contextlib.suppress(OSError):
             size = os.stat(path).st_blocks * 512 if size is None else size
             os.unlink(path)
@@ -96,12 +96,12 @@ class Space:
                 self._count(-size)
 
     def clear(self) -> int:
-        """Delete all that is not in use, and return its bytes."""
+        """Delete all entries that are not in use, and return the freed bytes."""
         with locked(f"{self.root}/evicting"):
             return self._evict(self.limit, full=False)
 
     def contents(self) -> dict[str, dict[str, int]]:
-        """The count of `files` and `bytes` for each kind of entry."""
+        """Count the `files` and `bytes` of each kind of entry."""
         found: dict[str, dict[str, int]] = {}
         for _, taken, path in self._entries():
             name = _KINDS.get(path.rpartition(".")[2], "remote data")
@@ -110,7 +110,7 @@ class Space:
         return dict(sorted(found.items()))
 
     def shrink(self) -> None:
-        """Give some room back to a disk that is full."""
+        """Evict some entries because the disk is full."""
         with contextlib.suppress(OSError), locked(f"{self.root}/evicting"):
             self._evict(0, full=True)
 
@@ -138,7 +138,7 @@ class Space:
                 self._evict(0, full=False)
 
     def _evict(self, size: int, full: bool) -> int:
-        """Delete the oldest entries that nobody writes or maps, and return their bytes.
+        """Delete the oldest entries that no process writes or maps, and return the freed bytes.
 
         Other processes keep writing meanwhile. Unfinished files of killed processes are always
         deleted.
@@ -174,7 +174,8 @@ class Space:
                             status = entry.stat(follow_symlinks=False)
                             used = max(status.st_atime_ns, status.st_mtime_ns)
                             size = max(status.st_blocks, 1) * 512
-                            if entry.name.endswith(".part"):  # it is as long as it will be
+                            # Count its full length, also the unwritten part.
+                            if entry.name.endswith(".part"):
                                 used, size = used * (used > left_before), max(size, status.st_size)
                             yield used, size, entry.path
 
@@ -190,6 +191,6 @@ def warn_full(root: str) -> None:
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
-    """Write all of `data`. A disk that fills up first takes a part, and only then raises."""
+    """Write all of `data`. On a filling disk, a short write comes before the error."""
     while (done := os.pwrite(descriptor, data, offset)) < len(data):
         data, offset = data[done:], offset + done

@@ -1,4 +1,4 @@
-"""From `storage_options` to a client of botocore. Only the fetcher process imports this."""
+"""Builds a botocore client from `storage_options`. Only the fetcher process imports this."""
 
 import base64
 import functools
@@ -26,7 +26,7 @@ _ALIASES = {
     "default_region": "region",
 }
 _KEYS = ("access_key_id", "secret_access_key", "session_token")
-_OPTIONS = re.compile(  # obstore's, of which the last line means nothing here
+_OPTIONS = re.compile(  # obstore's options; those on the last line are ignored here
     "access_key_id|secret_access_key|session_token|credential_provider|skip_signature|endpoint"
     "|region|request_payer|unsigned_payload|virtual_hosted_style_request|conditional_put"
     "|server_side_encryption|sse_(kms_key_id|bucket_key_enabled|customer_key_base64)"
@@ -35,7 +35,7 @@ _OPTIONS = re.compile(  # obstore's, of which the last line means nothing here
     "|client_options|retry_config|check_versions"
     r"|allow_http|bucket(_name)?|copy_if_not_exists|disable_\w+|imdsv1_fallback|s3_express"
 )
-_EARLY, _LATEST = 300, 10  # seconds before expiry: renew from then on, and at the latest
+_EARLY, _LATEST = 300, 10  # seconds before expiry when renewal is first tried, and required
 _NEVER = "9999-01-01T00:00:00Z"
 
 
@@ -70,7 +70,7 @@ class Account:
         return self.options.get(name, os.environ.get(f"AWS_{name.upper()}"))
 
     def credentials(self) -> Any:
-        """botocore's credentials, all parts from one source. None to go unsigned."""
+        """Get botocore's credentials, all parts from one source. None means unsigned requests."""
         options = self.options
         named = options.keys() & {*_KEYS, "credential_provider"}
         if is_on(options.get("skip_signature") if named else self.setting("skip_signature")):
@@ -104,7 +104,7 @@ class Account:
             access, secret, token = map(options.get, _KEYS)
             variables = [os.environ.get(f"AWS_{name.upper()}") or None for name in _KEYS]
             if named == {"access_key_id"} and variables[0] in (None, access):
-                _, secret, token = variables  # they can only be this key's
+                _, secret, token = variables  # the environment's secret must belong to this key
             if not (access and secret):
                 raise self._only_part("storage_options")
             return lambda: kinds.Credentials(access, secret, token or None)

@@ -125,7 +125,7 @@ class BucketStore:
 
 
 def _facts(meta: Any) -> SizeAndVersion:
-    # obstore gives 0 for no date.
+    # obstore gives the timestamp 0 if there is no date.
     return meta["size"], version_of(meta["e_tag"], int(meta["last_modified"].timestamp()))
 
 
@@ -163,7 +163,7 @@ def _reworded(error: Exception, url: str) -> Exception:
 
 
 def _cause(error: Exception) -> str:
-    """obstore's message without URLs, or the body of the answer, which may repeat a signature."""
+    """Return obstore's message without URLs or the response body, which may repeat a signature."""
     text = str(error).partition("\n\nDebug source")[0]
     if status := re.search(r"status code: \d+[ A-Za-z]*", text):
         code = re.search(r"<Code>(\w+)</Code>", text)

@@ -19,14 +19,14 @@ class Catalog:
         self._probes: Counter[str] = Counter()
 
     def list(self, folder: str) -> dict[str, SizeAndVersion]:
-        """The files directly inside a folder of a bucket."""
+        """List the files directly inside a folder of a bucket."""
         folder = folder.rstrip("/")
         if folder not in self._folders:
             self._folders[folder] = self._list_folder(folder, deep=False)
         return self._folders[folder]
 
     def walk(self, folder: str) -> dict[str, SizeAndVersion]:
-        """All files below a folder of a bucket."""
+        """List all files below a folder of a bucket."""
         return self._list_folder(folder, deep=True)
 
     def _list_folder(self, folder: str, deep: bool) -> dict[str, SizeAndVersion]:

@@ -33,8 +33,9 @@ _REDIRECTS = 10
 _SHORT_BODY = 64 << 10
 _FOR_ANY_SERVER = ("range", "if-none-match", "user-agent", "content-length", "content-md5")
 _UNITS = {"ms": 1e-3, "msec": 1e-3, "milli": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10  # bytes that a proxy may hold, and pass on a second
-_OPTIONS = re.compile(  # obstore's, of which those for its pool and HTTP/2 mean nothing here
+# How many bytes a proxy may buffer, and the fewest that it passes on in a second.
+_BUFFERED, _SLOWEST_RELAY = 16 << 20, 64 << 10
+_OPTIONS = re.compile(  # obstore's options; those for its pool and HTTP/2 are ignored here
     r"allow_(http|invalid_certificates)|(connect_|read_)?timeout|default_(headers|content_type)"
     r"|proxy_(url|excludes|ca_certificate)|root_certificate|user_agent|ca_file"
     r"|http[12]_\w+|pool_\w+|randomize_addresses"
@@ -117,7 +118,7 @@ class Client:
         """Rewind an upload's body, and return its timeouts. They apply to each block."""
         size, idle = body.seek(0, io.SEEK_END), self._timeout.read_timeout
         body.seek(0)
-        # urllib3 sends under the timeout for connecting.
+        # urllib3 applies the connect timeout while it sends.
         return urllib3.Timeout(connect=idle, read=idle + min(size, _BUFFERED) / _SLOWEST_RELAY)
 
     def _pool(self, origin: str) -> tuple[Any, bool]:
@@ -128,7 +129,7 @@ class Client:
 
 
 def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
-    """The connections to one server, and whether they lead through a proxy."""
+    """Open the connection pool for one server. Also return whether it uses a proxy."""
     scheme, _, host = origin.partition("://")
     tcp = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # or a slow upload would advance in megabytes
@@ -159,19 +160,19 @@ def _open_pool(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
 
 
 def _target(url: str) -> str:
-    """The path and query, untouched."""
+    """Return the path and query of `url`, without quoting them again."""
     target = re.sub("^[^/]*//[^/?#]*", "", url).partition("#")[0]
     return target if target.startswith("/") else f"/{target}"
 
 
 def login_of(url: str, prefix: str = "") -> dict[str, str]:
-    """The header for a name and password in the URL."""
+    """Make the authorization header for a name and password in the URL, if it has any."""
     login = unquote(urlsplit(url).netloc.rpartition("@")[0]).encode()
     return {f"{prefix}authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
 
 
 def _seconds(duration: str | timedelta) -> float:
-    """A duration as obstore takes it, such as "30s" or "1m 30s"."""
+    """Convert a duration in obstore's form, such as "30s" or "1m 30s", to seconds."""
     if isinstance(duration, timedelta):
         return duration.total_seconds()
     parts = re.findall(rf"([\d.]+) *({'|'.join(_UNITS)})", str(duration))
@@ -181,7 +182,7 @@ def _seconds(duration: str | timedelta) -> float:
 
 
 def _wait(headers: Mapping[str, str]) -> float:
-    """The seconds that `Retry-After` asks for, or else a `RateLimit` that is used up."""
+    """Return the seconds to wait, from `Retry-After` or else from an exhausted `RateLimit`."""
     after = headers.get("Retry-After", "").strip()
     if after.isdecimal():
         return float(after)
@@ -205,8 +206,8 @@ def body_of(answer: Any) -> bytes:
 
 
 def finish(answer: Any) -> None:
-    """Keep the connection if little of the body is left, and otherwise close it."""
-    if answer.connection is None:  # reading to the end has given it back
+    """Release a response's connection: for reuse if little of the body is left, else closed."""
+    if answer.connection is None:  # reading to the end has already released it
         return
     if answer.length_remaining is not None and answer.length_remaining <= _SHORT_BODY:
         answer.drain_conn()

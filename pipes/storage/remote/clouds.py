@@ -24,7 +24,7 @@ _AZURE_PARTS = {
 
 
 def resolved(root: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The options for obstore."""
+    """Complete the options for obstore with the credentials that it would not find itself."""
     return _google(options) if root.startswith("gs:") else _azure(options)
 
 
@@ -40,7 +40,8 @@ def _google(options: dict[str, Any]) -> dict[str, Any]:
         return options
     if any(map(_GOOGLE_OWN.search, options)):
         return options
-    if is_on(options.get("skip_signature")):  # with a provider, obstore leaves that file alone
+    # Given a provider, obstore does not read the credentials file.
+    if is_on(options.get("skip_signature")):
         return {**options, "credential_provider": lambda: {"token": "", "expires_at": None}}
     purpose = f"Logging in with {file}"
     auth = import_optional("google.auth", "gcs", purpose)

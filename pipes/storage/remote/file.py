@@ -22,11 +22,11 @@ T = TypeVar("T")
 
 _STRIDE = 32 * SEGMENT
 _MOST_GATHERED = 4096 * SEGMENT
-_MOST_DAMAGED = 16  # a file that is wrong in so many places is wrong at its source
+_MOST_DAMAGED = 16  # a file that is damaged in this many places is damaged at its source
 
 
 class RemoteFile(File):
-    """One version of an object. Hits are read here; misses wait for the fetcher process."""
+    """One version of a remote object. Cache hits are read directly; misses wait for the fetcher."""
 
     def __init__(self, source: Object) -> None:
         if source.cache.problem:
@@ -90,7 +90,7 @@ class RemoteFile(File):
             _send_hints()
 
     def hint(self, offsets: Ints, sizes: Ints) -> None:
-        """Like `prefetch`, but not held back by `joined_hints`."""
+        """Queue these ranges in the fetcher at once, even inside `joined_hints`."""
         with contextlib.suppress(PipeError, OSError):
             runs, known = self._runs(offsets, sizes), self._views
             if runs := [run for run in runs if not (known and known.segments.renew(*run))]:
@@ -111,13 +111,13 @@ class RemoteFile(File):
                 _send_hints()
                 link.call("fetch", self._source, *widen(low, stop, self.size))
                 part, fetched = views.view(low, high), True
-            if part is None:  # the cache is too small, or too busy, to have held it until now
+            if part is None:  # the cache is too small or too busy to have kept it
                 maps.release()
                 part = self.read_once(low, high - low)
             out[low - start : high - start] = part
 
     def _runs(self, offsets: Ints, sizes: Ints) -> list[Range]:
-        """These ranges in whole grains and in file order, joined where they touch."""
+        """Widen these ranges to whole grains, sort them, and merge those that touch."""
         return merge_ranges(
             widen(offset, offset + size, self.size)
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True)

@@ -1,7 +1,7 @@
 """The Hugging Face Hub, through huggingface_hub. Only the fetcher process imports this.
 
-The library builds and parses each request, and `Client` carries it. What a commit holds cannot
-change, so it is asked once and kept in the cache.
+The library builds and parses each request, and `Client` carries it. A commit's content cannot
+change, so it is requested once and kept in the cache.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ from .retry import Unavailable, retried
 from .web import MOST_ADDRESSES, Address, get_at, parts_of, range_of
 
 hf = import_optional("huggingface_hub", "hub", "Reading from hf://")
-# Its releases differ in which fork of httpx they use.
+# Releases of huggingface_hub differ in which fork of httpx they use.
 _httpx = importlib.import_module(type(hf.get_session()).__module__.partition(".")[0])
 
 _carrier: ContextVar[Callable[[Any], Any] | None] = ContextVar("carrier", default=None)
@@ -48,7 +48,8 @@ class _Transport(_httpx.BaseTransport):  # type: ignore[name-defined,misc]
         return carry(request) if carry else _usual.send(request)
 
 
-hf.constants.HF_HUB_DISABLE_TELEMETRY = True  # it would ask the default server, even for a mirror
+# Telemetry would go to the default server, even with a mirror.
+hf.constants.HF_HUB_DISABLE_TELEMETRY = True
 _usual = _httpx.Client()
 _downloads = Downloads(Path(hf.constants.HF_HUB_CACHE))
 hf.set_client_factory(lambda: _httpx.Client(transport=_Transport(), follow_redirects=True))
@@ -72,7 +73,7 @@ class HubStore:
         return commit
 
     def card_of(self, url: str, cache: Cache) -> dict[str, Any]:
-        """The YAML at the top of the repository's README."""
+        """Get the dataset card: the YAML at the top of the repository's README."""
 
         try:
             ask = partial(self._info, HubPath.parse(url), "cardData")
@@ -82,7 +83,7 @@ class HubStore:
             return (hf.metadata_load(readme) or {}) if readme.exists() else {}
 
     def files_of(self, url: str, deep: bool, cache: Cache) -> dict[str, SizeAndVersion]:
-        """`list`, through the cache."""
+        """List a folder's files, and cache the listing."""
         key = key_of("tree", self._endpoint, url, str(deep))
         try:
             files = cache.note(key, lambda: self.list(url, deep))
@@ -130,7 +131,7 @@ class HubStore:
     def _resolve(self, wanted: Object, refused: Address | None) -> Address:
         """Get a file's download address. It is cached, since the Hub limits these requests.
 
-        It is asked without a Range, since the address may be signed for that alone.
+        The request has no Range header, or the address might be signed for that range alone.
         """
         place = HubPath.parse(wanted.url)
 
@@ -149,7 +150,7 @@ class HubStore:
         return address
 
     def _info(self, place: HubPath, field: str) -> Any:
-        """One field of what the Hub says of a revision."""
+        """Get one field of the Hub's information about a revision."""
         route = f"api/datasets/{place.repository}/revision/{quote(place.revision, safe='')}"
         with self._asking(place):
             answer = hf.get_session().get(f"{self._endpoint}/{route}?expand=sha&expand={field}")
@@ -163,7 +164,8 @@ class HubStore:
         if origin_of(url) == origin_of(self._endpoint):
             token = options_of(self._options).get("token")
             if token is True or (token is None and not hf.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
-                token = Context().run(hf.get_token)  # its own requests are not ours to carry
+                # Use an empty context, so that `get_token` does not send through our client.
+                token = Context().run(hf.get_token)
             own = {"authorization": f"Bearer {token}"} if token else {}
             own |= self._client.headers
         return self._client.send(method, url, {**headers, **own}, follow=lambda _: follow)

@@ -62,7 +62,7 @@ class HubCatalog(Catalog):
         return f"{replace(root, revision=self._commits[root])}{ending}"
 
     def split(self, url: str, markers: Sequence[str]) -> Iterator[tuple[str, SizeAndVersion]]:
-        """The files of the split that a pinned `url` names. None if it names a path instead."""
+        """Yield the files of the split that a pinned `url` names, or nothing if it names a path."""
         address, query = _CHOICE.fullmatch(url).groups("")  # type: ignore[union-attr]
         place, choice = HubPath.parse(address), dict(parse_qsl(query[1:], keep_blank_values=True))
         if choice and (place.path or choice.keys() - {"split", "config"}):
@@ -79,7 +79,7 @@ class HubCatalog(Catalog):
         return any(root.pinned or root.revision == "refs/convert/parquet" for root in roots)
 
     def _agreed_commit(self, root: HubPath) -> str:
-        """The commit that the first rank saw. No rank waits for another."""
+        """Get the commit that the first rank saw. No rank waits for another."""
         commit: str = self._ask("commit_of", str(root))
         if (agreed := ranks.first_value(str(root), commit)) is None:
             warnings.warn(
@@ -95,7 +95,7 @@ class HubCatalog(Catalog):
 
 
 def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
-    """A catalog for the Hub. The fetcher finds the login, so that no pipe holds it."""
+    """Make a catalog for the Hub. The fetcher finds the login, so that no pipe holds it."""
 
     def resolved(options: dict[str, Any]) -> dict[str, Any]:
         if beside_buckets and options.keys() & {"token", "endpoint"}:
@@ -117,7 +117,7 @@ def open_hub(settings: Settings, beside_buckets: bool) -> HubCatalog:
 
 
 def commits_of(shards: Sequence[Shard]) -> dict[str, str]:
-    """For each commit among these files, a key for their content. Checkpoints store it."""
+    """Map each commit among these files to a hash of their content. Checkpoints store this."""
     files: dict[str, list[str]] = {}
     for shard in shards:
         if is_hub(shard.path):

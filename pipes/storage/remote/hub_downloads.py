@@ -17,7 +17,7 @@ _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})[^/]*")
 
 
 class OfflineError(PipeError):
-    """Only the Hub could answer, and HF_HUB_OFFLINE forbids asking it."""
+    """A request to the Hub is needed, but HF_HUB_OFFLINE forbids it."""
 
 
 def offline(place: HubPath, what: str = "it is") -> OfflineError:
@@ -43,14 +43,17 @@ class Downloads:
         raise offline(place)
 
     def files_of(self, place: HubPath, deep: bool) -> dict[str, SizeAndVersion]:
-        """The files in a folder, as the Hub would list them."""
+        """List the files in a folder, as the Hub would."""
         prefix = f"{place.path}/".lstrip("/")
         files = self._listed(place) or self._found(place)
         inside = {name[len(prefix) :]: files[name] for name in files if name.startswith(prefix)}
         return {name: facts for name, facts in inside.items() if deep or "/" not in name}
 
     def _listed(self, place: HubPath) -> dict[str, SizeAndVersion]:
-        """The listing that newer tools keep, which names files that were not downloaded too."""
+        """Read the listing that newer Hub tools save.
+
+        It includes files that were not downloaded.
+        """
         with contextlib.suppress(OSError, ValueError, LookupError):
             path = self._repository(place) / "trees" / f"{place.revision}.json"
             files = json.loads(path.read_bytes())["files"]
@@ -74,7 +77,7 @@ class Downloads:
         return files
 
     def read(self, place: HubPath, size: int, start: int, stop: int) -> bytes | None:
-        """These bytes of a file, if it is here and has its `size`."""
+        """Read a range of a downloaded file. None unless the file exists and has this `size`."""
         path = self.snapshot(place) / check_name(place.path, place.repository)
         with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size == size:

@@ -1,4 +1,4 @@
-"""Which files of a dataset on the Hub make up a split, by the rules of the `datasets` library."""
+"""Finds the files of a Hub dataset's split, by the rules of the `datasets` library."""
 
 import posixpath
 import re
@@ -25,7 +25,7 @@ _UNREAD = (
     "mp4 mkv avi mov mpeg webm",
 )
 _KINDS = {ending: kind for kind in (*_READ, *_UNREAD) for ending in kind.split()}
-"""The endings that `datasets` knows, each with all that it loads in the same way."""
+"""Maps each extension that `datasets` knows to the group of extensions that it loads alike."""
 _FAVOURED = ("csv", "json", "jsonl", "arrow", "parquet")  # a tie goes to the last
 _OURS = re.compile(r".*\.(npy|npz|bin|beton|tgz)")
 _ALTERING = {"filters", "columns", "field", "features", "sample_by", "skiprows", "usecols"}
@@ -46,7 +46,7 @@ def split_files(
     split: str | None = None,
     config: str | None = None,
 ) -> list[str]:
-    """The files of one split. Either name may be left out where there is no choice.
+    """List the files of one split. `split` and `config` may be None where there is no choice.
 
     With `converted`, the commit may be the Hub's own conversion to Parquet.
     """

@@ -1,4 +1,4 @@
-"""The client of this rank's fetcher process. That starts on first use, and serves workers too."""
+"""The client of this rank's fetcher process, which starts on first use and also serves workers."""
 
 import contextlib
 import json
@@ -50,7 +50,7 @@ class _Fetcher:
         try:
             connection.send((operation, arguments))
             while not poll.poll(_LOOK_UP_MILLISECONDS):
-                if is_abandoned():  # or it would wait out an outage, and hold up the exit
+                if is_abandoned():  # else this thread would wait out an outage and delay the exit
                     raise PipeError("the request was given up, since nobody waits for it")
             answer = connection.recv()
         except BaseException:

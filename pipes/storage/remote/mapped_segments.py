@@ -32,7 +32,7 @@ class _MappedSegment:
         grains = (1 << -(-high // GRAIN)) - (1 << low // GRAIN)
         while unchecked := grains & ~self.sound:
             lowest = unchecked & -unchecked
-            run = unchecked & ~(unchecked + lowest)  # the first stretch of them
+            run = unchecked & ~(unchecked + lowest)  # the first run of unchecked grains
             first, last = lowest.bit_length() - 1, run.bit_length()
             end = min(last * GRAIN, segments.size - base)
             table = bytes(self.table[8 * first : 8 * last])
@@ -53,7 +53,10 @@ class MappedSegments:
         self._maps: Maps[_MappedSegment] = Maps()
 
     def holds(self, start: int, stop: int) -> bool:
-        """Whether whole grains seem to be cached. It runs for every sample, and checks no bytes."""
+        """Whether a range of whole grains seems to be cached.
+
+        This runs for every sample, so it checks no bytes of segments that are already mapped.
+        """
         for number in range(start // SEGMENT, (stop - 1) // SEGMENT + 1):
             base = number * SEGMENT
             low, high = start - base if start > base else 0, stop - base

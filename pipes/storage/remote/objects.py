@@ -17,12 +17,12 @@ from .segments import Segments
 SizeAndVersion = tuple[int, str | None]
 """An object's size, and its version as `Object` holds it."""
 Sink = Callable[[int, memoryview], None]
-"""Takes the parts of a download, in order: the offset and bytes of each, in whole grains."""
+"""Receives the parts of a download in order, each as an offset and bytes, in whole grains."""
 
 
 @functools.lru_cache(32)
 def options_of(pickled: bytes) -> Mapping[str, Any]:
-    """The `storage_options`, with those that obstore takes under `config` among them."""
+    """Unpickle `storage_options`, and merge in those that obstore takes under `config`."""
     options = pickle.loads(pickled) if pickled else {}
     config = options.pop("config", None) or {}
     retry = options.get("retry_config") or {}
@@ -62,7 +62,7 @@ def refused(url: str, cause: str) -> RefusedError:
 
 @functools.lru_cache(1024)
 def version_of(etag: str | None, timestamp: int = 0) -> str:
-    """A digest of the ETag, or else of the date. Empty if there is neither."""
+    """Hash the ETag, or else the date. Return "" if there is neither."""
     version = (etag or "").removeprefix("W/").strip('"') or timestamp
     return f"{key_of(version):032x}" if version else ""
 
@@ -78,10 +78,10 @@ class Object:
     listing: str
 
     def __hash__(self) -> int:
-        return hash(self.url)  # the fetcher's queues ask often
+        return hash(self.url)  # kept cheap, since the fetcher's queues hash often
 
     def segments(self) -> Segments:
-        # Bytes of unknown version serve only the listing that fetched them.
+        # Without a version, cached bytes are valid only for the listing that fetched them.
         key = key_of(_identity(self.url), self.size, self.version or self.listing)
         return Segments(self.cache, key, self.size)
 
@@ -92,7 +92,7 @@ class Object:
                 f"{redact(self.url)} has changed since it was listed (then {self.size} bytes, now "
                 f"{size}). Restore it, or build the pipe again to read the new file."
             )
-        # A commit of the Hub cannot change, and the ETags of its file servers are their own.
+        # A Hub commit cannot change, and the Hub's file servers use other ETags than its listings.
         if self.version and version and version != self.version and not is_hub(self.url):
             raise DataError(
                 f"{redact(self.url)} has changed since it was listed: it has another ETag or date. "

@@ -19,7 +19,7 @@ _PATIENCE = timedelta(minutes=10)
 _BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=10), "base": 2}
 _FIRST_CONTACT = 60.0  # seconds for a server that has never answered: its address may be wrong
 _FIRST_REPORT, _NEXT_REPORT = 3.0, 30.0
-_STALE = 120.0  # an outage that no request has met for this long is taken to be over
+_STALE = 120.0  # seconds without a failed request after which an outage counts as over
 
 _log = logging.getLogger("shardpipes")
 
@@ -51,7 +51,7 @@ class _Outage:
 
 _outages: dict[str, _Outage] = {}
 _resting: dict[str, float] = {}
-_reported: dict[str, float] = {}  # it outlasts an outage, as a throttled server has many
+_reported: dict[str, float] = {}  # kept across outages, since a throttled server has many
 _known: set[str] = set()
 
 

@@ -40,7 +40,7 @@ _SIGNED_SECONDS = 240  # S3 takes a signature for 15 minutes
 
 
 class _Signed(NamedTuple):
-    """A request for a whole object. `Range` is not signed, so it serves for each part."""
+    """A signed request for a whole object. `Range` is not signed, so it can fetch any part."""
 
     url: str
     headers: dict[str, str]
@@ -147,7 +147,8 @@ class S3Store:
             except _Failed as error:
                 if exclusive and error.status in (304, 409, 412):
                     return False
-                if exclusive and error.status in (400, 501):  # any other cause will show again
+                # If the cause is not the condition, the retry without it will raise.
+                if exclusive and error.status in (400, 501):
                     return None
                 raise
         return True
@@ -160,7 +161,7 @@ class S3Store:
         return self._try(getattr(self._s3, operation), url, arguments)
 
     def _try(self, method: Any, url: str, arguments: dict[str, Any]) -> Any:
-        """One call of botocore. Its errors are reworded, since they may repeat a signature."""
+        """Make one botocore call. Reword its errors, since they may repeat a signature."""
         if self._credentials:
             with self._logging_in():
                 self._credentials.get_frozen_credentials()
@@ -182,7 +183,7 @@ class S3Store:
             raise
         except Exception as error:
             cause = f"no credentials: {type(error).__name__}: {error!s:.200}"
-            if self._had_keys or "Connect" in cause:  # their server has outages too
+            if self._had_keys or "Connect" in cause:  # the credentials' server has outages too
                 raise Unavailable(cause, absent=not self._had_keys) from None
             raise RefusedError(f"{self._root}: {cause}. Log in again.") from None
 
@@ -194,7 +195,7 @@ class S3Store:
         )
 
     def _complete(self, request: Any, **_: Any) -> None:
-        """Add what must be there before a request is signed."""
+        """Add the user's headers and fix the URL, before a request is signed."""
         for name, value in self._client.headers.items():
             if name not in request.headers:
                 request.headers[name] = value
@@ -230,7 +231,7 @@ def _key(url: str) -> str:
 
 
 def _is_web(redirect: Any) -> bool:
-    """Whether a redirect is a gateway's. S3's own are for botocore, which signs them anew."""
+    """Whether a redirect comes from a gateway. S3's own are left to botocore, which signs again."""
     return not any(name in redirect.headers for name in ("x-amz-bucket-region", "x-amz-request-id"))
 
 
@@ -248,7 +249,7 @@ def _reworded(response: dict[str, Any], url: str) -> Exception:
         return missing(url)
     if status in (401, 403) or code in _EXPIRED:
         return refused(url, cause)
-    if status in (200, 500):  # botocore's name for a success that it cannot parse
+    if status in (200, 500):  # botocore reports a success that it cannot parse as one of these
         return _not_s3(url)
     fix = "Write smaller shards" if code == "EntityTooLarge" else "Check the address and the region"
     error = _Failed(f"{url}: the request failed ({cause}). {fix}.")

@@ -21,10 +21,10 @@ from ..cache.space import is_full, write_at
 GRAIN = 8 << 10
 SEGMENT = 1 << 20
 PIECE = 4 * SEGMENT
-"""The longest request."""
+"""The most bytes in one request."""
 TABLE = 4096
 ABSENT = bytes(8)
-_BRIDGED = 64 << 10  # fetching this much again costs less than one more request
+_BRIDGED = 64 << 10  # fetching this many cached bytes again costs less than another request
 
 
 def widen(start: int, stop: int, size: int) -> Range:
@@ -33,7 +33,7 @@ def widen(start: int, stop: int, size: int) -> Range:
 
 
 def cut(start: int, stop: int, step: int) -> Iterator[Range]:
-    """A range in parts that end at multiples of `step`."""
+    """Split a range into parts that end at multiples of `step`."""
     while start < stop:
         end = min(stop, (start // step + 1) * step)
         yield start, end
@@ -65,7 +65,7 @@ class Segments:
 
     @contextlib.contextmanager
     def claim(self, start: int, stop: int, *, wait: bool = True) -> Iterator[dict[int, int]]:
-        """Lock a range for `gaps` and `write`. All take locks in rising order, so none deadlock."""
+        """Lock a range for `gaps` and `write`. Locks are taken in ascending order: no deadlock."""
         with contextlib.ExitStack() as stack:
             yield {
                 low // SEGMENT: stack.enter_context(locked(self.path(low), wait=wait))
@@ -99,7 +99,7 @@ class Segments:
         return runs
 
     def allocate(self, claim: dict[int, int], start: int, stop: int) -> bool:
-        """Take room in the cache for `write`, and tell whether there is any."""
+        """Reserve cache space for `write`. Return whether that worked."""
         parts = list(cut(start, stop, SEGMENT))
 
         def take_blocks() -> None:
@@ -133,7 +133,8 @@ class Segments:
         return self.cache.path(self.key, offset // SEGMENT)
 
     def checksums(self, start: int, data: memoryview) -> bytes:
-        # Setting both end bytes keeps eight zero bytes from standing anywhere in a full table.
+        # Set both end bytes of each checksum, so that a full table never has eight zero bytes in a
+        # row.
         seed = (self.key >> 65) + start
         sums = [
             xxh3_64_intdigest(data[at : at + GRAIN], seed + at) | 0x0100000000000001
@@ -146,7 +147,7 @@ def _allocate(descriptor: int, offset: int, size: int) -> None:
     """Allocate the blocks now, so that another process's eviction counts them."""
     try:
         os.posix_fallocate(descriptor, offset, size)
-    except (AttributeError, OSError) as error:  # not every system can
+    except (AttributeError, OSError) as error:  # not every system has fallocate
         if isinstance(error, OSError) and is_full(error):
             raise
 

@@ -15,15 +15,15 @@ class Store(Protocol):
     """
 
     def stat(self, url: str) -> SizeAndVersion:
-        """The size and version of a file."""
+        """Return the size and version of a file."""
 
     def get(self, wanted: Object, start: int, stop: int) -> Iterator[bytes]:
-        """These bytes of this version, in parts. They may end early."""
+        """Yield a byte range of this version of the object, in parts. They may end early."""
 
 
 class ListingStore(Store, Protocol):
     def list(self, url: str, deep: bool) -> dict[str, SizeAndVersion]:
-        """The files in a folder, or with `deep` all below it, by relative name.
+        """List the files in a folder, or with `deep` all below it, by relative name.
 
         Each page is `retried` by itself, so that a fault does not start a long listing again.
         """
@@ -31,9 +31,9 @@ class ListingStore(Store, Protocol):
 
 class WritableStore(ListingStore, Protocol):
     def read(self, url: str) -> bytes:
-        """A whole file, of whatever version."""
+        """Read a whole file, whatever its version."""
 
     def put(self, url: str, data: bytes | Path, exclusive: bool) -> bool | None:
-        """Whether it was stored, or None if the store cannot make a write `exclusive`."""
+        """Store a file, and return whether it was stored. None if `exclusive` is unsupported."""
 
     def delete(self, url: str) -> None: ...

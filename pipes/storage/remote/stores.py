@@ -52,7 +52,7 @@ def _ask(url: str, options: bytes, request: Callable[[Any], T]) -> T:
 
 
 def stat(url: str, options: bytes, strict: bool = False) -> SizeAndVersion | None:
-    """The facts of the file at `url`, or None if there is none.
+    """Return the size and version of the file at `url`, or None if it does not exist.
 
     With `strict`, a web page in its place, such as a login page, is an error.
     """

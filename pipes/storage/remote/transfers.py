@@ -51,7 +51,8 @@ class Transfers:
         self._executor = Executor(_THREADS)
         self._urgent: _Queue = OrderedDict()
         self._hints: _Queue = OrderedDict()
-        self._contested: _Queue = OrderedDict()  # hints that another thread or rank was near
+        # Hints whose segments another thread or rank had locked.
+        self._contested: _Queue = OrderedDict()
         self._places: dict[tuple[Object, int], dict[_Job, _Queue]] = {}
         self._owners: set[int] = set()
 
@@ -65,7 +66,7 @@ class Transfers:
                 self._remove(next(iter(self._hints)))
 
     def request(self, source: Object, ranges: list[Range]) -> None:
-        """Start on ranges that are about to be read, and on the whole of the hints around them."""
+        """Urgently queue ranges that are about to be read, and the hints that overlap them."""
         with self._lock:
             for wanted in _jobs(source, ranges):
                 for job in self._promote(wanted):
@@ -94,7 +95,7 @@ class Transfers:
                 self._remove(job)
 
     def _promote(self, wanted: _Job) -> list[_Job]:
-        """Take the jobs that overlap `wanted` off the queues, and add it unless one covers it."""
+        """Dequeue and return the jobs that overlap `wanted`, plus `wanted` unless one covers it."""
         queued = self._places.get(wanted.place, ())
         jobs = [job for job in queued if job.start < wanted.stop and wanted.start < job.stop]
         for job in jobs:
@@ -132,7 +133,8 @@ class Transfers:
         try:
             _fill(job, wait=queue is not self._hints)
         except BlockingIOError:
-            # Moving on keeps this thread at work, and spreads the ranks over the queue.
+            # Requeue the job and move on. That keeps this thread busy, and spreads the ranks over
+            # the queue.
             with self._lock:
                 self._add(job, self._contested)
         except PipeError:

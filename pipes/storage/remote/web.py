@@ -12,7 +12,7 @@ from .client import Client, finish, login_of, network_faults, status_of
 from .objects import Object, PageError, SizeAndVersion, missing, options_of, refused, version_of
 from .retry import Unavailable
 
-CHUNK = 512 << 10  # it stays in the processor's cache until it is stored
+CHUNK = 512 << 10  # small enough to stay in the processor's cache until it is stored
 MOST_ADDRESSES = 65_536
 _TRUSTED_SECONDS = 60  # after this, an address that fails is resolved again
 
@@ -25,7 +25,7 @@ class WebStore:
         self._client = Client(options_of(options).get("client_options", {}))
         self._home, self._headers = origin_of(root), login_of(root) | self._client.headers
         self._addresses: dict[tuple[str, str | None], Address] = {}
-        self._knows_head = False  # other servers may say 404 because they route only GET
+        self._knows_head = False  # until HEAD has worked, its 404 may mean that only GET is routed
 
     def _send(self, method: str, url: str, headers: Mapping[str, str]) -> Any:
         own = self._headers if origin_of(url) == self._home else {}
@@ -47,7 +47,7 @@ class WebStore:
         return size, _version(answer)
 
     def _head(self, url: str) -> Any:
-        """The answer to HEAD, or None if GET must be asked."""
+        """Send a HEAD request. Return its response, or None if a GET is needed instead."""
         if "?" in url:  # a signed URL is good for GET alone
             return None
         try:
@@ -74,7 +74,7 @@ class WebStore:
 
 
 def get_at(address: Address, get: Callable[[str], Any]) -> Any:
-    """The answer from a remembered address, or None if that should be looked up again."""
+    """Request a remembered address. Return None if the address should be resolved again."""
     try:
         answer = get(address[0])
     except Unavailable as fault:
@@ -93,7 +93,7 @@ def range_of(wanted: Object, start: int, stop: int) -> dict[str, str]:
 
 
 def parts_of(answer: Any, wanted: Object, start: int, stop: int) -> Iterator[bytes]:
-    """The body of `answer`, which must be this range of this version."""
+    """Check that `answer` is this range of this version, and yield its body in parts."""
     try:
         _check_part(answer, wanted, start, stop)
         with network_faults(wanted.url):
@@ -135,7 +135,7 @@ def _check_part(answer: Any, wanted: Object, start: int, stop: int) -> None:
 
 
 def _size(answer: Any) -> int | None:
-    """The size of the whole file, if `answer` tells it."""
+    """Return the size of the whole file, if `answer` gives it."""
     name = {200: "Content-Length", 206: "Content-Range", 416: "Content-Range"}.get(answer.status)
     found = re.search(r"\d+$", answer.headers.get(name, "")) if name else None
     return int(found[0]) if found else None
