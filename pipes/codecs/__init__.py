@@ -1,4 +1,4 @@
-"""What bytes mean: images and other encoded values."""
+"""Decoders for images and other encoded values."""
 
 from .audio import Audio
 from .decoder import Decoder

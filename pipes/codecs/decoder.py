@@ -65,8 +65,10 @@ class Decoder(ABC):
     is_random: bool = True
     functions: Sequence[Any] = ()
     measures: Mapping[str | None, Callable[[NDArray[Any]], NDArray[Any]]] = MappingProxyType({})
-    """By the key of a `Measure`: a function from its results for stored values to those for
-    decoded ones."""
+    """Maps the key of a `Measure` to a function that adapts the measure to this decoder.
+
+    The function converts the measure's results for stored values to those for decoded values.
+    """
 
     @abstractmethod
     def decode(self, source: Any, key: int, out: Any = None) -> Any:
@@ -103,7 +105,7 @@ class Decoder(ABC):
         return present(self, filled(out, result))
 
     def spec_for(self, source: Any) -> Spec:
-        """The spec of the result for one value. Override it if some values do not fit `spec`.
+        """Return the spec of the result for one value. Override it if some do not fit `spec`.
 
         >>> import shardpipes as sp
         >>> sp.Resize((4, 6)).spec_for(b"a file").shape
@@ -180,7 +182,7 @@ def present(decoder: Decoder, result: Any, batch_axes: int = 0) -> Any:
 
 
 def open_media(value: Any) -> Any:
-    """Like `as_source`, but also for Hugging Face's `{"bytes": ..., "path": ...}`."""
+    """Wrap a value with `as_source`. Also accept Hugging Face's `{"bytes": ..., "path": ...}`."""
     if (
         type(value) is not dict
         or not (value.get("bytes") or value.get("path"))
@@ -194,7 +196,7 @@ def open_media(value: Any) -> Any:
 
 
 def checked(source: Any, fn: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `fn`. If a read of `source` failed meanwhile, that is the error, whatever `fn` did."""
+    """Call `fn`. If a read of `source` failed meanwhile, raise that error, whatever `fn` did."""
     if type(source) is not Source:
         return fn(*arguments)
     try:
@@ -227,7 +229,7 @@ def filled(out: Any, result: Any) -> Any:
 
 
 class BytesDecoder(Decoder):
-    """A decoder with no randomness. A list of encoded values, as a window holds, gives a list."""
+    """A decoder with no randomness. It decodes a list of values, as in a window, to a list."""
 
     is_random = False
 
@@ -252,7 +254,7 @@ def is_encoded(value: Any, arrays: bool = False) -> bool:
 
 _NOT_THE_DATA = (MemoryError, torch.OutOfMemoryError, ImportError, NameError, SystemError)
 _EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN)
-# torch, OpenCV, libjpeg, Pillow and Python's threads say so only in their messages.
+# torch, OpenCV, libjpeg, Pillow and Python's threads report exhaustion only in their messages.
 _EXHAUSTED_TEXTS = (
     "can't allocate memory",
     "insufficient memory",

@@ -35,7 +35,7 @@ def is_image(name: str) -> bool:
 
 
 def decoder_for(name: str, *, allow_pickle: bool = False) -> Decoder | None:
-    """The decoder for a field name or a column's kind, or None if its bytes stay as they are."""
+    """Choose the decoder for a field name or a column's kind. None leaves the bytes as they are."""
     extension = _extension(name)
     if extension in _IMAGES:
         return FullImage()

@@ -1,4 +1,4 @@
-"""How the fields of one `decode` belong together: targets, paired images, clips and audio."""
+"""Links the fields of one `decode`: targets, paired images, clips and audio."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Links:
         return found
 
     def sources(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the sample with what must be decoded in place of its linked values."""
+        """Copy the sample, with each linked value wrapped in the object that its decoder takes."""
         sources = dict(sample)
         for group in self.pairs(sample):
             # Without a decoder of its own, a value that is decoded already stays as it is.
@@ -102,7 +102,7 @@ class Links:
 
 
 class LinkedSample:
-    """One sample's image and the fields that follow it. Each fact is worked out once."""
+    """One sample's image and the fields that follow it. It caches the placement and kept boxes."""
 
     def __init__(self, links: Links, image: str, sample: Mapping[str, Any]) -> None:
         self._links, self._image, self._sample = links, image, sample
@@ -183,7 +183,7 @@ def _placement(decoder: ImageDecoder, source: Any, key: int) -> ImagePlacement:
 
 
 def _history(image: Any) -> list[tuple[set[str], ImagePlacement]]:
-    """List the earlier decodes of an image: the fields that each moved along, and how."""
+    """List an image's earlier decodes, each as the fields that moved with it and its placement."""
     return getattr(unpaired(image), _HISTORY, [])
 
 
@@ -235,7 +235,7 @@ class TargetDecoder(Decoder):
 
 
 def _chosen(value: Any, stays: NDArray[np.bool_], boxes: str) -> Any:
-    """The entries of the boxes that stay."""
+    """Keep the entries of `value` whose boxes are still in the crop."""
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         raise DataError(f"it must be a list or an array, to be dropped with {boxes!r}")
     if len(value) != len(stays):

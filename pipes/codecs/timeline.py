@@ -27,12 +27,14 @@ class Timeline:
         return checked(self.video, self.clip._index, self.video)
 
     def start(self, key: int, duration: float, clock: float | None) -> float | None:
-        """Find the second of an audio file at which the clip starts. None if it is not the video's.
+        """Find the time in an audio file at which the clip starts.
+
+        Return None if the audio's duration does not match the video's.
 
         Args:
             key: The sample's key.
-            duration: Of the sound.
-            clock: When it starts on its container's clock, if it has one.
+            duration: The length of the audio in seconds.
+            clock: When the audio starts on its container's clock, if it has one.
         """
         times = self.track.times
         if abs(times[-1] - times[0] - duration) > max(1, duration / 10):
@@ -43,7 +45,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Timed:
-    """What is decoded in place of a video or an audio file that shares a `Timeline`."""
+    """Wraps a video or an audio file with the `Timeline` that it shares."""
 
     source: Any
     timeline: Timeline
@@ -52,7 +54,10 @@ class Timed:
 def on_one_timeline(
     clips: Mapping[str, Leader], sounds: Mapping[str, float], sample: Mapping[str, Any]
 ) -> dict[str, Timed]:
-    """Wrap the fields of `clips`, and those of `sounds`, which has their segments' seconds."""
+    """Wrap the fields of `clips` and `sounds` with one shared `Timeline`.
+
+    `sounds` maps each audio field to the length of its segment in seconds.
+    """
     names, (leader, clip) = [*clips, *sounds], next(iter(clips.items()))
     if any(name not in sample or isinstance(sample[name], list) for name in names):
         return {}

@@ -1,4 +1,4 @@
-"""torchvision's tensor classes. torchvision is imported only for those who ask for them."""
+"""Supports torchvision's tensor classes. torchvision is imported only when they are used."""
 
 import importlib
 from typing import Any

@@ -25,7 +25,7 @@ from .wav import Wav
 
 HEADERS = "sound-headers-v2"  # the key of the measure of each file's length and rate
 _QUICK_BYTES = 1 << 18
-_REACH = 128  # of the resampler's filter to each side, in samples of the lower rate
+_REACH = 128  # the resampler's filter radius, in samples of the lower rate
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,7 +120,7 @@ class Audio(Decoder):
         )
 
     def decode(self, source: Any, key: int, out: Samples | None = None) -> Any:
-        if isinstance(source, list):  # as a window holds
+        if isinstance(source, list):  # a window of files
             return [self(part, key) for part in source]
         if isinstance(source, Timed):
             return checked(source.source, self._decode, source.source, key, out, source.timeline)
@@ -175,7 +175,7 @@ class Audio(Decoder):
         return {HEADERS: self._measured}
 
     def _measured(self, files: Ints) -> Ints:
-        """The results' lengths and rates, from those of the files. Bad ones have zeros."""
+        """Compute the results' lengths and rates from those of the files. Bad files get zeros."""
         own_rate = np.maximum(1, files[:, 1])
         rate = np.full_like(own_rate, self._new_rate) if self._new_rate else own_rate
         size = np.rint((self.seconds or 0) * rate).astype(np.int64)
@@ -185,7 +185,7 @@ class Audio(Decoder):
         return np.where(((files[:, 1] > 0) & (size > 0))[:, None], np.stack([size, rate], 1), 0)
 
     def spec_for(self, source: Any) -> Spec:
-        """The spec of the result for one value. That of a list of files is not known.
+        """Return the spec of the result for one value. It is unknown for a list of files.
 
         >>> Audio(16_000, seconds=1).spec_for(b"a file").shape
         (1, 16000)
@@ -208,13 +208,13 @@ def _is_time(value: Any) -> bool:
 
 
 def _load_libraries() -> Any:
-    """Import the libraries early, so that no fork meets a thread's import. Return soxr."""
+    """Import the libraries early, so that no fork happens during a thread's import. Return soxr."""
     sound_file()
     return validate.import_optional("soxr", "audio", "Resampling audio")
 
 
 def _resample(sound: Sound, rate: int, start: int, out: Samples) -> None:
-    """Fill `out` with what resampling the whole file gives from sample `start` on."""
+    """Fill `out` from sample `start` on, with the same result as resampling the whole file."""
     # The excerpt starts where both rates have a sample, and holds all that the filter reaches.
     period = sound.rate // math.gcd(sound.rate, rate)
     reach = _REACH * -(-sound.rate // rate)

@@ -12,9 +12,9 @@ from ...storage.source import Source
 from ..video import containers
 from .sound import Samples, Sound, check_finite, cut_short, put_channels
 
-# None of these can name other files, as playlists do.
+# None of these formats can refer to other files, as playlists do.
 _FORMATS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,wav,mp3,aac,ac3,eac3,amr,wv,ape,tta"
-_LEAD_SECONDS = 1  # before a segment, in which the decoder settles
+_LEAD_SECONDS = 1  # decoded before a segment, so that the decoder settles
 
 
 class FfmpegSound(Sound):

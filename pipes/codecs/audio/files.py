@@ -16,7 +16,7 @@ from .wav import Wav
 
 MAX_SAMPLES = 1 << 28
 RATES = range(1_000, 768_001)
-_MAX_FRAMES = 1 << 36  # as in FLAC
+_MAX_FRAMES = 1 << 36  # FLAC's own limit
 
 
 def open_sound(value: Any, max_samples: int = MAX_SAMPLES) -> Sound:

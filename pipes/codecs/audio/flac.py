@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from .sound import AudioStream, Sound, cut_short
 
 _SYNC = re.compile(rb"\xff[\xf8\xf9]").finditer
-_TAILS = (1 << 14, 1 << 17, 1 << 22)  # the last frame is usually in the first of these
+_TAILS = (1 << 14, 1 << 17, 1 << 22)  # tail sizes to search; the last frame is usually in the first
 _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8)))
 
 
@@ -28,8 +28,8 @@ class Flac(Sound):
 
 
 def _last(ends: list[int], block: int, is_whole: bool) -> int:
-    """The length of a file that claims none, as those written to a pipe. 0 if it is not found."""
-    # Audio may look like a header, but hardly like the one that follows another.
+    """Find the length of a file whose header has none, as if written to a pipe. 0 if not found."""
+    # Audio data may look like one frame header, but hardly like two consecutive ones.
     for end, *earlier in (ends[n : n + 4] for n in range(len(ends))):
         if any(0 < end - other <= block for other in earlier):
             return end
@@ -37,7 +37,7 @@ def _last(ends: list[int], block: int, is_whole: bool) -> int:
 
 
 def _frame_ends(data: bytes, block: int) -> Iterator[int]:
-    """The sample after each frame whose header is in `data`, from the last frame backwards."""
+    """Yield the end sample of each frame whose header is in `data`, from the last one backwards."""
     for offset in reversed([found.start() for found in _SYNC(data)]):
         header = data[offset : offset + 16].ljust(16, b"\0")
         size_code, rate_code = divmod(header[2], 16)

@@ -22,7 +22,7 @@ _OVERLAP = 2  # frames whose audio reaches into the next
 _CYCLE = 8  # frames after which the decoder rounds in the same way again
 _PIECE = 1 << 16
 _PADDING = 4096
-_RUN = 4  # frames in a row, which other bytes hardly look like
+_RUN = 4  # frames in a row that are needed, so that other bytes hardly match
 _HEADER = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _TRAILER = re.compile(rb"\0*(?:TAG|APETAGEX|LYRICSBEGIN|\Z)").match
 
@@ -42,7 +42,7 @@ def after_tags(stream: AudioStream, offset: int) -> int:
 
 @functools.cache
 def _frame_sizes(version: int, rate_code: int) -> list[int]:
-    """The bytes of a frame, by the third byte of its header. 0 where that is not valid."""
+    """List the frame size for each value of a header's third byte. Invalid values get 0."""
     factor, kbps = (144_000, _MPEG1_KBPS) if version == 3 else (72_000, _MPEG2_KBPS)
     sizes = [factor * kbps[byte >> 4] // _RATES[version][rate_code] for byte in range(256)]
     return [
@@ -143,7 +143,7 @@ class Mp3(Sound):
             earlier += end - side - self._side
 
     def _step(self) -> float:
-        """The mean size of a frame, if the tag shows that the bit rate is constant. Else 0."""
+        """Return the mean frame size if the tag shows a constant bit rate, and else 0."""
         code = self._stream.at(self._first + 2, 1) or b"\0"
         kbps = (_MPEG1_KBPS if self._is_mpeg1 else _MPEG2_KBPS)[code[0] >> 4]
         step = self._samples * 125 * kbps / self.rate
@@ -189,7 +189,10 @@ class Mp3(Sound):
         yield offset
 
     def _ends_at(self, offset: int) -> bool:
-        """Whether only tags follow, or after counted frames a few stray bytes."""
+        """Whether the audio ends at `offset`.
+
+        Only tags may follow or, if the Xing tag counts the frames, a few stray bytes.
+        """
         offset = after_tags(self._stream, offset)
         found = _TRAILER(rest := self._stream.at(offset, _PADDING))
         if found and found[0].endswith(b"TAG"):  # Another file may follow these 128 bytes.

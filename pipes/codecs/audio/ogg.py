@@ -12,8 +12,8 @@ from .sound import AudioStream, Samples, Sound, UnsuitedError, cut_short
 
 _HEADER = struct.Struct("<4sxBqIIIB")
 _MAX_PAGE = 65_307
-_NEAR = 1 << 14  # bytes that are quicker to walk than to bisect
-_LEAD_SECONDS = 3  # before a segment, in which the decoder may start
+_NEAR = 1 << 14  # a range this short is quicker to walk than to bisect
+_LEAD_SECONDS = 3  # the decoder may start this long before a segment
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -22,7 +22,7 @@ class _Page(NamedTuple):
     end: int
     is_last: bool
     granule: int
-    """The time at its end, or -1 if no packet ends in it."""
+    """The time at the page's end, or -1 if no packet ends in the page."""
     serial: int
     number: int
 
@@ -64,10 +64,10 @@ class Ogg(Sound):
             if not page.is_last:
                 latest = max(latest, page.granule - self._granule(0) - 1)
         if self._is_opus:
-            # It takes a while to forget that it started in the middle. Even 0 is sought, or
-            # libsndfile keeps the encoder's delay in a file whose times start late.
+            # Opus needs a while to settle after a seek. Seek even to 0, or libsndfile keeps the
+            # encoder's delay in a file whose times start late.
             at = self._seek(max(0, start - self.rate // 2))
-        else:  # libsndfile misses a place in the last page by as much as that page is trimmed.
+        else:  # A libsndfile seek into the last page is off by as much as that page is trimmed.
             at = self._seek(min(start, latest))
         self.read_on(start - at, out)
 
@@ -91,7 +91,7 @@ def _vorbis_samples(stream: AudioStream, page: _Page) -> int:
 
 
 def _page(stream: AudioStream, offset: int) -> _Page | None:
-    """The page that starts here, if it is whole and has the right checksum."""
+    """Parse the page at `offset`. Return None unless it is whole and has the right checksum."""
     head = stream.at(offset, _HEADER.size + 255)
     if len(head) < _HEADER.size or not head.startswith(b"OggS"):
         return None
@@ -108,7 +108,7 @@ def _page(stream: AudioStream, offset: int) -> _Page | None:
 
 
 def _walk(stream: AudioStream, offset: int) -> Iterator[_Page]:
-    """The pages from here to the last, of which none may be missing."""
+    """Yield the pages from `offset` to the last one. Raise if one is damaged or missing."""
     before = None
     while not (before and before.is_last):
         page = _page(stream, offset)
@@ -121,7 +121,7 @@ def _walk(stream: AudioStream, offset: int) -> Iterator[_Page]:
 
 
 def _page_in(stream: AudioStream, start: int, stop: int) -> _Page | None:
-    """The first page with a time that starts between these offsets, and not far from the first."""
+    """Find the first page with a time that starts between these offsets, and close to `start`."""
     for offset in range(start, min(stop, start + 2 * _MAX_PAGE), _NEAR):
         data, at = stream.at(offset, min(_NEAR, stop - offset) + 3), -1
         while (at := data.find(b"OggS", at + 1)) >= 0:

@@ -20,8 +20,8 @@ Samples = NDArray[np.float32]
 _WINDOW, _MAX_WINDOW = 1 << 15, 1 << 22
 _NOT_RECOGNISED = 1  # libsndfile's number of that error
 _WRONG_SIZE = re.compile(r"(?:SSND|data|Data Size|riff) *: (\d+) \(should be (\d+)\)")  # in its log
-_UNKNOWN_SIZE = 0x7F000000  # What programs write to a pipe is larger.
-_BLOCK = 1 << 17  # values that are decoded at once, and mixed while the processor still has them
+_UNKNOWN_SIZE = 0x7F000000  # Programs that write to a pipe put a larger size in the header.
+_BLOCK = 1 << 17  # values decoded at once, so that they are mixed while still in the CPU cache
 
 
 class UnsuitedError(Exception):
@@ -64,7 +64,7 @@ class AudioStream:
             return 0
         try:
             buffer[:size] = self.view(self._position, size)
-        except BaseException as error:  # It cannot pass through C, so it is kept for later.
+        except BaseException as error:  # It cannot propagate through C, so it is raised later.
             self.error = error
             return 0
         self._position += size
@@ -92,7 +92,7 @@ class Sound:
         """The number of samples in one channel."""
 
     def read(self, start: int, out: Samples) -> None:
-        """Fill `out`, of (channels, samples), from sample `start` on. One row gets their mean."""
+        """Fill `out`, of (channels, samples), from sample `start`. A single row gets the mean."""
         self.read_on(start - self._seek(start) if start else 0, out)
 
     def _seek(self, sample: int) -> int:
@@ -183,6 +183,6 @@ def sound_file() -> Any:
         can_seek = base.seekable
 
         def seekable(self) -> bool:
-            return False  # or it seeks after each read, which is slow and disturbs lossy codecs
+            return False  # else soundfile seeks after each read: slow, and bad for lossy codecs
 
     return SoundFile

@@ -82,8 +82,9 @@ def _size_of_sound(stream: AudioStream, head: bytes, offset: int, size: int) -> 
     if head[12:16] == b"ds64":
         size = int.from_bytes(head[28:36], "little")
     elif 0x7FFF0000 <= size <= 0x80000000 or size >= 0xFFFF0000:
-        return available  # What programs write to a pipe, where they cannot go back.
-    if size == available or size in (stream.size, stream.size - 8):  # Some count the header too.
+        return available  # A placeholder size from a program that wrote to a pipe.
+    # Some writers count the header too.
+    if size == available or size in (stream.size, stream.size - 8):
         return available
     rest, whole = (
         available - size,

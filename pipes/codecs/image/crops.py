@@ -1,4 +1,4 @@
-"""The image decoders that crop and resize. Each only says where the pixels go."""
+"""The image decoders that crop and resize. Each only computes a `Geometry`."""
 
 import math
 import numbers
@@ -98,7 +98,7 @@ class RandomResizedCrop(ResizingDecoder):
         return self.flip and _heads(key)
 
     def box(self, height: int, width: int, key: int) -> Box:
-        """The (top, left, height, width) that `key` picks from an image of this size.
+        """Return the (top, left, height, width) that `key` picks from an image of this size.
 
         >>> RandomResizedCrop(224).box(375, 500, key=0)
         Box(top=19, left=3, height=350, width=364)
@@ -190,7 +190,7 @@ class _PaddedDecoder(ResizingDecoder):
         return _pair(self.size)
 
     def _fitting(self, height: int, width: int) -> float:
-        """The factor at which an image just fits."""
+        """Return the scale factor at which an image just fits the result."""
         return min(self.shape[0] / height, self.shape[1] / width)
 
     def _scaled(self, box: Box, factor: float, flip: bool = False) -> Geometry:

@@ -1,4 +1,4 @@
-"""The base of all image decoders, the whole image, and a decoder followed by operations."""
+"""The base of all image decoders, `FullImage`, and the decoder that `then` returns."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ class ImageDecoder(Decoder):
     _: KW_ONLY
     mode: Mode = "RGB"
     exif_transpose: bool | None = None
-    max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed job may raise it.
+    # Not in repr: a resumed job may raise it.
+    max_pixels: int = field(default=MAX_PIXELS, repr=False)
 
     def __post_init__(self) -> None:
         validate.check_choice("mode", self.mode, *get_args(Mode))
@@ -67,7 +68,7 @@ class ImageDecoder(Decoder):
         return FieldSpec(_UINT8, self.shape and (*self.shape, CHANNELS[self.mode]))
 
     def spec_for(self, source: Any) -> Spec:
-        """The spec of the result for one value. That of a list of frames is not known.
+        """Return the spec of the result for one value. It is unknown for a list of frames.
 
         >>> FullImage().spec_for([b"a file", b"another"]).dtype is None
         True
@@ -87,10 +88,10 @@ class ImageDecoder(Decoder):
 
     @abstractmethod
     def decode(self, source: Any, key: int | None = None, out: Bytes | None = None) -> Bytes:
-        """The (H, W, C) result, in `out` if given, which must be contiguous."""
+        """Decode to (H, W, C) pixels, in `out` if given, which must be contiguous."""
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
-        """The result as a (C, H, W) tensor, or (T, C, H, W) for the frames of a clip.
+        """Decode to a (C, H, W) tensor, or (T, C, H, W) for the frames of a clip.
 
         Args:
             source: A file's bytes, a PIL image, a uint8 array or tensor; or a list of frames.
@@ -110,7 +111,7 @@ class ImageDecoder(Decoder):
         return present(self, self.decode(source, key))
 
     def then(self, *operations: Any) -> ImageDecoder:
-        """A decoder that also applies these, in order, in the batch's memory.
+        """Return a decoder that also applies `operations`, in order, in the batch's memory.
 
         Args:
             operations: From `shardpipes.augment`; or functions of a (C, H, W) tensor, such as
@@ -142,7 +143,7 @@ class ImageDecoder(Decoder):
         return Geometry(Box(0, 0, height, width), (height, width), (height, width))
 
     def _geometry_of(self, source: Any, size: Shape, key: int) -> Geometry:
-        """Like `geometry`, but a paired image takes the crop of its partner."""
+        """Return the geometry for `source`. A paired image takes the crop of its partner."""
         source = source.source if type(source) is Shared else source
         if type(source) is Paired and source.reference:
             return self.geometry(*source.reference, key).rescaled(source.reference, size)
@@ -202,7 +203,7 @@ class FullImage(ImageDecoder):
 
 @dataclass(frozen=True, repr=False)
 class Augmented(ImageDecoder):
-    """What `decoder.then(*operations)` returns."""
+    """An image decoder followed by operations: the result of `decoder.then(*operations)`."""
 
     is_random = True
 

@@ -44,7 +44,7 @@ class Jpeg:
     max_side: int | None = None
     _: KW_ONLY
     exif_transpose: bool = False
-    # An interrupted write continues only with an encoder of the same repr.
+    # The next two are not in repr, since an interrupted write resumes only with the same repr.
     keep_metadata: bool = field(default=False, repr=False)
     max_pixels: int = field(default=MAX_PIXELS, repr=False)
 
@@ -96,7 +96,8 @@ class Pixels:
     max_side: int | None = None
     _: KW_ONLY
     exif_transpose: bool = False
-    max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed write may raise it.
+    # Not in repr: a resumed write may raise it.
+    max_pixels: int = field(default=MAX_PIXELS, repr=False)
 
     def __post_init__(self) -> None:
         _check_options(self)

@@ -1,4 +1,4 @@
-"""What an image file holds besides its pixels. None of it, however odd, is an error."""
+"""Image metadata, such as the EXIF orientation. Malformed metadata is never an error."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ _WHOLE_NUMBERS = {3: "H", 4: "I"}  # by their TIFF type
 @dataclass
 class Metadata:
     orientation: int = 1
-    """As EXIF numbers it, from 1 for upright to 8; 0 for any other value."""
+    """The EXIF orientation, from 1 for upright to 8; 0 for any other value."""
     exif: bytes = b""
     xmp: bytes = b""
     icc_profile: bytes = b""
@@ -34,7 +34,7 @@ class Metadata:
 
 
 def metadata_of(image: Image.Image) -> Metadata:
-    """The metadata of a PIL image that has been loaded."""
+    """Extract the metadata of a PIL image that has been loaded."""
     info = image.info
     exif, xmp, icc_profile = (_bytes(info.get(name)) for name in ("exif", "xmp", "icc_profile"))
     comments = [_bytes(info.get("comment"))]
@@ -81,7 +81,7 @@ def _valid(orientation: Any) -> int:
 
 
 def exif_with(orientation: int) -> bytes:
-    """EXIF data that holds nothing but an orientation."""
+    """Build EXIF data that holds only an orientation."""
     return struct.pack("<4sIHHHIII", b"II*\0", 8, 1, _TAG, 3, 1, orientation, 0)
 
 
@@ -92,7 +92,7 @@ def reset_orientation(exif: bytes, orientation: int) -> bytes:
 
 
 def _steps(orientation: int) -> tuple[bool, bool, bool]:
-    """Whether to swap the axes, then to reverse the rows, and then to reverse the columns."""
+    """Return an orientation's steps, in order: swap axes, reverse rows, reverse columns."""
     return orientation > 4, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
 
 

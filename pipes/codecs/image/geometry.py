@@ -1,4 +1,4 @@
-"""Where an image's pixels go: one description, which its masks, boxes and keypoints follow too."""
+"""The crop, resize, flip and padding of an image, which its masks, boxes and keypoints follow."""
 
 from typing import Any, NamedTuple
 
@@ -27,15 +27,15 @@ class Box(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A box of the image is resized, perhaps mirrored, and put on a canvas."""
+    """Describes how a box of an image is resized, perhaps mirrored, and placed on a canvas."""
 
     box: Box
     shape: Shape
-    """What the box is resized to."""
+    """The size that the box is resized to."""
     canvas: Shape
     flip: bool = False
     top: int = 0
-    """With `left`, where the resized box starts on the canvas. Negative if it overhangs."""
+    """`top` and `left` place the resized box on the canvas. They are negative if it overhangs."""
     left: int = 0
 
     @property
@@ -56,7 +56,7 @@ class Geometry(NamedTuple):
         return self._replace(box=Box(*starts, *sides))
 
     def pad(self, canvas: NDArray[Any], fill: Any) -> NDArray[Any]:
-        """Fill the padding, and return the rest."""
+        """Fill the canvas's padding, and return a view of the visible part."""
         if self.shape == self.canvas:
             return canvas
         top, left, height, width = visible = self.visible
@@ -65,12 +65,12 @@ class Geometry(NamedTuple):
         return visible.of(canvas)
 
     def trim(self, resized: NDArray[Any]) -> NDArray[Any]:
-        """The resized and mirrored box without its overhang."""
+        """Cut off the parts of the resized and mirrored box that overhang the canvas."""
         top, left, height, width = self.visible
         return Box(top - self.top, left - self.left, height, width).of(resized)
 
     def nearest(self, image: Shape, stored: Shape) -> tuple[Ints, Ints]:
-        """Find the rows and columns of a map that are under the centres of the visible ones.
+        """Find the row and column of a map, such as a mask, under each visible pixel's centre.
 
         Args:
             image: The image's size.

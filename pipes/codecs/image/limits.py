@@ -2,7 +2,7 @@
 
 from ...errors import DataError
 
-MAX_PIXELS = 178_956_970  # where Pillow refuses, too
+MAX_PIXELS = 178_956_970  # Pillow's limit too
 MAX_SIDE = 65_500  # as in libjpeg
 
 

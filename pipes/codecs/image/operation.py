@@ -18,7 +18,7 @@ T = TypeVar("T")
 Step = Bytes | Callable[[Bytes], Bytes | None]
 """A table of the 256 new values, as (256,) or as (256, C); or a function of (H, W, C) pixels.
 
-The function changes them in place, or returns a table. Tables in a row are applied as one.
+The function changes them in place, or returns a table. Consecutive tables are applied as one.
 """
 
 
@@ -60,7 +60,7 @@ class Operation(ABC):
 
     @property
     def _keeps_values(self) -> bool:
-        """Whether it makes no new values but its fill, and so suits a mask."""
+        """Whether the operation creates no new values except its fill, and so suits a mask."""
         return False
 
     @abstractmethod
@@ -112,10 +112,10 @@ def _look_up(table: Bytes | None, pixels: Bytes) -> None:
 
 
 def bands(pixels: Bytes, values: int = 3 << 16) -> list[slice]:
-    """Runs of rows with at most this many values.
+    """Split the rows into slices of at most `values` values each.
 
-    OpenCV hands more to a thread pool, which only a process-wide setting turns off. The default
-    suits its tables, sums, histograms and colour conversions.
+    OpenCV hands larger inputs to a thread pool, which only a process-wide setting turns off. The
+    default suits its tables, sums, histograms and colour conversions.
     """
     height = len(pixels)
     if pixels.size <= values:

@@ -77,7 +77,7 @@ def aligned(group: Mapping[str, ImageDecoder], sample: Mapping[str, Any]) -> dic
     names = [name for name in group if name in sample and not is_clip(sample[name])]
     try:
         headers = {name: read_header(sample[name], group[name].max_pixels) for name in names}
-    except DataError:  # The decoder meets it too, and names the field.
+    except DataError:  # The decoder raises this error too, and names the field.
         return {}
     own = {name: metadata.orientation for name, (_, metadata) in headers.items()}
     turns = {name: 1 if group[name].exif_transpose is False else own[name] for name in names}

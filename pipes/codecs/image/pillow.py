@@ -1,4 +1,4 @@
-"""Decoding with Pillow, with the same results whatever other code has made of its settings."""
+"""Decodes with Pillow, with the same results however other code has changed its settings."""
 
 import contextlib
 import io
@@ -21,8 +21,8 @@ from .geometry import Shape
 from .limits import check_size
 from .resize import _opencv
 
-# Pillow knows more, but some are little tested, one runs an outside program, and ICO decodes
-# before its size can be checked. The last two have no signature.
+# Pillow knows more formats, but some are little tested, one runs an outside program, and ICO
+# decodes before its size can be checked. The last two here have no signature.
 _FORMATS = "JPEG PNG WEBP GIF BMP TIFF PPM JPEG2000 AVIF DDS PCX SGI DIB TGA".split()  # noqa: SIM905
 _TIFF_BITS = 258
 
@@ -47,7 +47,7 @@ def _load(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
     except Exception as error:  # Pillow's plugins raise errors of every type.
         if isinstance(error, DataError) or not is_bad_data(error):
             raise
-        # A few plugins make this check themselves.
+        # A few plugins check the image's size themselves.
         is_too_large = isinstance(error, Image.DecompressionBombError)
         if is_too_large and 2 * (Image.MAX_IMAGE_PIXELS or 0) < max_pixels:
             fix = "Raise PIL.Image.MAX_IMAGE_PIXELS, or lower max_pixels to twice its value."
@@ -56,7 +56,7 @@ def _load(source: Image.Image | memoryview, max_pixels: int) -> Image.Image:
 
 
 def open_file(data: memoryview) -> Image.Image:
-    """Like `Image.open`, but without the limit of `Image.MAX_IMAGE_PIXELS`."""
+    """Open an image like `Image.open`, but without the limit of `Image.MAX_IMAGE_PIXELS`."""
     Image.init()
     file, start = io.BytesIO(data), bytes(data[:16])
     for plugin, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
@@ -124,7 +124,8 @@ def converted(image: Image.Image, mode: str) -> Bytes:
 
 
 def _over_white(image: Image.Image) -> Image.Image:
-    if isinstance(image.info.get("transparency"), str):  # a PNG's text of that name
+    # A PNG text chunk that is named "transparency".
+    if isinstance(image.info.get("transparency"), str):
         image = image.copy()
         del image.info["transparency"]
     image = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -134,7 +135,7 @@ def _over_white(image: Image.Image) -> Image.Image:
 
 
 def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
-    """The (H, W, C) values of a loaded image, as its file `data` holds them."""
+    """Return a loaded image's (H, W, C) values exactly as its file `data` stores them."""
     values: NDArray[Any] = np.atleast_3d(np.asarray(image))
     header = png.header_of(data) if data else None
     bits = header.bits if header else np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8))
@@ -151,19 +152,19 @@ def stored(image: Image.Image, data: memoryview | None) -> NDArray[Any]:
         if deep is None:
             raise DataError(f"this kind of {image.format} file cannot be read with all its bits")
         return deep[..., [2, 1, 0, 3][: deep.shape[2]]] if deep.ndim == 3 else deep[..., None]
-    if image.mode == "L" and bits < 8:  # It stretches these too.
+    if image.mode == "L" and bits < 8:  # Pillow also stretches grey values of under 8 bits.
         return np.asarray(values // (255 // (2 ** int(bits) - 1)))
     dtype = np.uint8 if image.mode == "1" else values.dtype.newbyteorder("=")
     return values.astype(dtype, copy=False)
 
 
 def size_and_orientation(data: memoryview) -> tuple[Shape, int] | None:
-    """Read these from a file's header. None if only decoding the file tells them."""
+    """Read the size and orientation from a file's header. None if that needs decoding."""
     if header := png.header_of(data):
         return None if png.may_be_turned(data) else ((header.height, header.width), 1)
     try:
         image = open_file(data)
-    except Exception:  # Decoding meets the same error, and explains it.
+    except Exception:  # Decoding raises the same error, with an explanation.
         return None
     # Pillow turns a TIFF upright as it loads it.
     return (image.height, image.width), 1 if image.format == "TIFF" else orientation_of(image)

@@ -17,7 +17,7 @@ _CHUNK = struct.Struct(">I4s")
 _HEADER = struct.Struct(">IIBB")
 _PIXELS = frozenset([b"IHDR", b"IDAT", b"IEND"])
 _IGNORED = frozenset([b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"tIME", b"bKGD", b"sBIT"])
-_METADATA = frozenset([b"eXIf", b"tEXt", b"zTXt", b"iTXt"])  # which may hold an orientation
+_METADATA = frozenset([b"eXIf", b"tEXt", b"zTXt", b"iTXt"])  # chunks that may hold an orientation
 _GREY, _RGB = 0, 2
 
 
@@ -47,7 +47,7 @@ def may_be_turned(data: memoryview) -> bool:
 
 
 def without_metadata(data: memoryview) -> bytes:
-    """Copy only the pixels, their transparency and their orientation."""
+    """Copy a PNG with only its pixels, transparency and orientation."""
     parts = [SIGNATURE]
     for name, chunk in chunks(data):
         if name == b"eXIf":

@@ -1,4 +1,4 @@
-"""From any image to all of its pixels, as Pillow decodes them."""
+"""Decodes any kind of image to all of its pixels, as Pillow does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Paired:
 
 
 class Shared:
-    """An image for several decoders. The first that asks decodes it for all."""
+    """An image that several decoders share, so that it is decoded only once."""
 
     def __init__(self, source: Any) -> None:
         self.source, self._read = source, dict[tuple[int, Mode], Read]()
@@ -75,7 +75,7 @@ def is_stored_decoded(source: Any) -> bool:
 
 
 def read_image(source: Any, max_pixels: int, mode: Mode = "RGB") -> Read:
-    """The (H, W, C) pixels of a file, PIL image, array or tensor, and a way to get its metadata.
+    """Read a file, PIL image, array or tensor. Return (H, W, C) pixels and a metadata getter.
 
     The pixels may be a view of `source`.
     """
@@ -119,13 +119,13 @@ def read_header(source: Any, max_pixels: int) -> tuple[Shape, Metadata]:
 
 
 def is_photo(source: Any) -> bool:
-    """Whether `source` is a JPEG or a file from `Pixels`, and so no mask or map of depths."""
+    """Whether `source` is a JPEG or a file from `Pixels`, and so not a mask or depth map."""
     data = file_bytes(source)
     return data is not None and (data[:2] == START or ppm.unpack(data) is not None)
 
 
 def _from_jpeg(data: memoryview, max_pixels: int, mode: Mode) -> NDArray[Any]:
-    pixels = decode_whole(data, max_pixels)  # It also finds the damage that Pillow skips.
+    pixels = decode_whole(data, max_pixels)  # This also finds the damage that Pillow ignores.
     if mode != "keep":
         return _from_array(pixels, max_pixels, mode)
     if layout := layout_of(data):

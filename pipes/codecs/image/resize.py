@@ -14,7 +14,7 @@ Interpolation = Literal["bilinear", "bicubic", "nearest"]
 
 # OpenCV hands larger outputs to a thread pool, which only a process-wide setting turns off.
 LINEAR_PIXELS = 3 << 15
-# By the code of `cv2.flip` that takes it to the top left: whether a corner is low, and right.
+# For each `cv2.flip` code, the corner that it moves to the top left, as (is_bottom, is_right).
 _CORNERS = {0: (True, False), 1: (False, True), -1: (True, True)}
 
 
@@ -61,7 +61,7 @@ def suits_quick(size: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _needed(side: int, target: int) -> int:
-    """How many pixels of a side make up one half of `target`, with the filter's reach."""
+    """Count the source pixels of a side that half of `target` needs, with the filter's reach."""
     return min(side, (target + 1) // 2 * side // target + 3)
 
 
@@ -72,7 +72,7 @@ def quick(pixels: Bytes, out: Bytes, interpolation: Interpolation = "bilinear") 
     if height * width < LINEAR_PIXELS:
         cv2.resize(pixels, (width, height), out, 0, 0, flag)
         return
-    # A quarter at a time. OpenCV aligns only the top left corner, so each is mirrored to there.
+    # Resize a quarter at a time. OpenCV aligns only the top left corner, so mirror each to there.
     factors = width / pixels.shape[1], height / len(pixels)
     needed = _needed(len(pixels), height), _needed(pixels.shape[1], width)
     rows, columns = (height + 1) // 2, (width + 1) // 2
@@ -92,7 +92,7 @@ def _corner(pixels: Bytes, corner: tuple[bool, bool], rows: int, columns: int) -
 
 
 def pick(pixels: NDArray[Any], rows: Ints, columns: Ints) -> NDArray[Any]:
-    """The pixels where these rows and columns meet."""
+    """Select the pixels at these rows and columns."""
     first = columns.min()
     band: NDArray[Any] = pixels[rows, first : columns.max() + 1]
     return np.asarray(band.take(columns - first, 1))

@@ -84,7 +84,7 @@ class ResizingDecoder(ImageDecoder):
         return partly
 
     def _layout(self, data: memoryview) -> JpegLayout | None:
-        """The layout of a JPEG of which only the crop needs decoding; None for other files."""
+        """Return a JPEG's layout if decoding only the crop is possible, and else None."""
         if self.is_exact or self.mode == "keep" or self.interpolation == "nearest":
             return None
         # A file that is cut short must fail even if the box is above the cut.

@@ -96,7 +96,7 @@ def _steps(operations: Labelled, key: int, height: int, width: int) -> list[Step
 
 
 def name_of(function: Any) -> str:
-    """A name that is the same in every process."""
+    """Return a name for `function` that is the same in every process."""
     if isinstance(function, functools.partial):
         return name_of(function.func)
     return str(getattr(function, "__name__", type(function).__name__))

@@ -1,4 +1,4 @@
-"""All pages and bands of a TIFF, with their stored type, where Pillow would change or drop some."""
+"""Decodes all pages and bands of a TIFF with their stored type, which Pillow may change or drop."""
 
 import io
 import math
@@ -23,10 +23,10 @@ _EXACT = {(1, 1), (1, 2), (1, 4), (1, 8), (1, 12), (1, 16), (2, 32), (3, 32)}  #
 
 
 def suits_pillow(data: memoryview) -> bool:
-    """Whether Pillow gives all that the file holds."""
+    """Whether Pillow decodes this TIFF without changing or dropping values."""
     try:
         image: Any = pillow.open_file(data)
-    except Exception:  # Its plugin raises errors of every type.
+    except Exception:  # Pillow's TIFF plugin raises errors of every type.
         return False
     tags = image.tag_v2
     kind = int(np.max(tags.get(_FORMAT, 1))), int(np.max(tags.get(_BITS, 1)))
@@ -35,8 +35,8 @@ def suits_pillow(data: memoryview) -> bool:
         not image.is_animated
         and kind in _EXACT
         and tags.get(_SAMPLES, 1) == Image.getmodebands(image.mode)
-        and tags.get(_PHOTOMETRIC) != 0  # Pillow inverts these,
-        and 1 not in np.ravel(tags.get(_EXTRA, ()))  # and divides these by their alpha.
+        and tags.get(_PHOTOMETRIC) != 0  # Pillow inverts white-is-zero images
+        and 1 not in np.ravel(tags.get(_EXTRA, ()))  # Pillow divides these by their alpha
         and not (is_deep_colour and (tags.get(_PLANAR) == 2 or tags.get(_SAMPLES) > 3))
     )
 
@@ -56,12 +56,12 @@ def decode_all(data: memoryview, max_pixels: int) -> NDArray[Any]:
                 raise DataError(
                     f"the TIFF holds {count:,} values. To allow that, raise max_pixels="
                 )
-            if first.compression not in (1, 8, 32946):  # tifffile itself only inflates
+            if first.compression not in (1, 8, 32946):  # tifffile alone decodes only deflate
                 import_optional("imagecodecs", "tiff", "Decoding this TIFF")
             _check_whole(file, data)
             parts = [each.asarray(maxworkers=1).reshape(-1, *first.shaped[2:]) for each in stacks]
             orientation = int(first.tags.valueof(_ORIENTATION, 1))
-    except Exception as error:  # So does tifffile.
+    except Exception as error:  # tifffile raises errors of every type.
         if isinstance(error, DataError) or not is_bad_data(error):
             raise
         raise DataError(f"the TIFF cannot be decoded: {error}") from error

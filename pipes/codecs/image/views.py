@@ -61,7 +61,7 @@ class Views(Decoder):
         self.functions = [fn for each in self.decoders.values() for fn in each.functions]
 
     def __call__(self, source: Any, key: int | None = None) -> Any:
-        """The views of one image as tensors. Equal keys give equal views.
+        """Decode the views of one image as tensors. Equal keys give equal views.
 
         >>> import shardpipes as sp
         >>> sp.Views(a=sp.Resize(3))(np.zeros((30, 40, 3), np.uint8), key=7)["a"].shape
@@ -97,7 +97,7 @@ class Views(Decoder):
         return job
 
     def spec_for(self, source: Any) -> Spec:
-        """The spec of the views of one value. That of a list of frames is not known.
+        """Return the spec of the views of one value. It is unknown for a list of frames.
 
         >>> import shardpipes as sp
         >>> sp.Views(a=[sp.Resize((3, 4))] * 2).spec_for(b"a file")["a"].shape
@@ -170,7 +170,7 @@ class ByEpoch:
         self.schedule = {start: schedule[start] for start in starts}
 
     def at(self, epoch: int) -> ImageDecoder | Views:
-        """The decoder of `epoch`.
+        """Return the decoder for `epoch`.
 
         >>> import shardpipes as sp
         >>> sp.ByEpoch({0: sp.Resize(8), 2: sp.Resize(16)}).at(5)

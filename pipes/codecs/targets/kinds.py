@@ -1,4 +1,4 @@
-"""Masks, boxes and keypoints, which go where the pixels of their image go."""
+"""Masks, boxes and keypoints, which are cropped, resized and flipped with their image."""
 
 import numbers
 from abc import ABC, abstractmethod
@@ -56,11 +56,11 @@ class Target(ABC):
         return False
 
     def _map_size(self, value: Any, max_pixels: int) -> Shape | None:
-        """The height and width of `value`, if it is a map with no orientation of its own."""
+        """Return the height and width of `value`, if it is a map with no orientation of its own."""
         return None
 
     def _again(self) -> "Target":
-        """The target that takes the results of this one, in a later `decode`."""
+        """Return the target that takes this one's results in a later `decode`."""
         return replace(self, canvas_size=None) if hasattr(self, "canvas_size") else self  # type: ignore[call-arg]
 
     @abstractmethod
@@ -224,7 +224,7 @@ class Boxes(Target):
     def _corners(
         self, value: Any, placement: ImagePlacement
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """The clipped boxes, and which of them are still in the crop."""
+        """Return the clipped boxes, and a mask of those that are still in the crop."""
         boxes = _numbers(value, "boxes")
         boxes = boxes.reshape(-1, 4) if boxes.shape in ((0,), (4,)) else boxes
         if boxes.shape[1:] != (4,):

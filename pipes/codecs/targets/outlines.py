@@ -15,7 +15,7 @@ def fill_polygon(mask: Bytes, corners: NDArray[np.float64]) -> None:
     """Set the pixels whose centres are inside. OpenCV and Pillow would add the outline's too."""
     (x0, y0), (x1, y1) = corners.T, np.roll(corners, -1, 0).T
     first, stop = np.ceil(np.sort([y0, y1], 0) - 0.5).clip(0, len(mask)).astype(int)
-    counts = stop - first  # of the rows that each edge crosses
+    counts = stop - first  # how many rows each edge crosses
     edge = np.repeat(np.arange(len(counts)), counts)
     if not len(edge):
         return
@@ -57,7 +57,10 @@ def fill_polygon_as_coco(mask: Bytes, corners: NDArray[np.float64]) -> None:
 
 
 def from_runs(code: Mapping[str, Any], max_pixels: int) -> Bytes:
-    """The (H, W) mask of `{"size": [H, W], "counts": ...}`. Runs go down the columns, from 0."""
+    """Decode `{"size": [H, W], "counts": ...}` to an (H, W) mask.
+
+    Runs go down the columns, and the first run is of zeros.
+    """
     (height, width), counts = code["size"], code["counts"]
     check_size(height, width, max_pixels, "the mask")
     runs = _unpacked(counts) if isinstance(counts, str | bytes) else counts

@@ -1,4 +1,4 @@
-"""What decoding did to an image, which its masks, boxes and keypoints must repeat."""
+"""Records how decoding moved an image, so that its masks, boxes and keypoints can follow."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from ..image.read import read_image
 
 
 class ImagePlacement(NamedTuple):
-    """An image was turned upright, and then `geometry` was applied to it."""
+    """How an image was decoded: first turned upright, then transformed by `geometry`."""
 
     decoder: ImageDecoder
     size: Shape
     """The size of the upright image."""
     geometry: Geometry
     orientation: int
-    """How targets must be turned to be upright too."""
+    """The EXIF orientation to apply to targets, so that they are upright too."""
     canvas_size: tuple[float, float]
     """The size in which the coordinates of targets are given."""
     is_stated: bool = False
     """Whether the user gave `canvas_size`."""
     earlier: ImagePlacement | None = None
-    """What an earlier `decode` did to the image, and not to the target."""
+    """The placement from an earlier `decode` that moved the image but not the target."""
 
     @property
     def first(self) -> ImagePlacement:

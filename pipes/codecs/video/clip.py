@@ -53,7 +53,8 @@ class Clip(Decoder):
     start: Literal["random", "center"] | int = "random"
     image: ImageDecoder | None = None
     mask: bool = False
-    max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed job may raise it.
+    # Not in repr: a resumed job may raise it.
+    max_pixels: int = field(default=MAX_PIXELS, repr=False)
 
     def __post_init__(self) -> None:
         whole = ["frames", "step", "max_pixels"]
@@ -115,7 +116,7 @@ class Clip(Decoder):
         return track_of(video_source(video), self.max_pixels)
 
     def _choose(self, track: Track, first: int) -> tuple[Ints, Any]:
-        """Number the frames of the clip, and tell which of them are not padding."""
+        """Return the clip's frame numbers, and a mask of those that are not padding."""
         if self.rate is None:
             wanted = first + self.step * np.arange(self.frames)
             return np.minimum(wanted, len(track) - 1), wanted < len(track)
@@ -140,7 +141,7 @@ class Clip(Decoder):
 
 
 def _end(track: Track, frames: float) -> float:
-    """The time of the last frame, plus that of so many more."""
+    """Return the time of the last frame, plus the duration of `frames` more frames."""
     times = track.times
     return float(times[-1] + (times[-1] - times[-2] if len(times) > 1 else 0) * frames + 1e-9)
 

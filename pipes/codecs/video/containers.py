@@ -1,4 +1,4 @@
-"""Which container some bytes are, whether it is whole, and how FFmpeg may open it."""
+"""Identifies a video's container, checks that it is whole, and opens it safely with FFmpeg."""
 
 import contextlib
 import functools
@@ -50,7 +50,7 @@ def is_container(source: Source) -> bool:
 
 
 def container_of(source: Source) -> str:
-    """Find FFmpeg's name for the container. None of these can name other files, as playlists do."""
+    """Find FFmpeg's name for the container. None that we accept can refer to other files."""
     if (name := _known_container(source)) is None:
         head = source.read_at(0, 12).tobytes()
         raise DataError(f"it is not an MP4, MOV, Matroska, WebM or AVI video: it starts {head!r}")
@@ -88,13 +88,13 @@ def _chunk(head: bytes) -> tuple[int, int, int] | None:
     """Read the sizes of an AVI chunk's header and content, and how many levels are in it."""
     size = int.from_bytes(head[4:8], "little")
     if head[:4] == b"RIFF" or (head[:4] == b"LIST" and head[8:12] in (b"movi", b"rec ")):
-        size = 0 if size == 0xFFFFFFFF else size  # as FFmpeg writes to a pipe
+        size = 0 if size == 0xFFFFFFFF else size  # FFmpeg writes this size to a pipe
         return 12, max(0, size - 4), 1 + (head[:4] == b"RIFF")
     return (8, size + size % 2, 0) if re.match(rb"[\w ]{4}", head) else None
 
 
 def top_boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
-    """The type of each outermost box of an mp4, and the offset and size of its content."""
+    """Yield the type of each top-level box of an mp4, and the offset and size of its content."""
     at = 0
     for _ in range(_MAX_BOXES):
         if len(head := source.read_at(at, 16).tobytes()) < 8:
@@ -113,12 +113,12 @@ def top_boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
 
 
 def open_file(source: Source, formats: str, options: dict[str, str] | None = None) -> Any:
-    """Check a file's structure, and open it with one of FFmpeg's demuxers, named with commas."""
+    """Check a file's structure, and open it with FFmpeg. `formats` lists the allowed demuxers."""
     _check_whole(source, name := _known_container(source))
     source.seek(0)
     allowed = {"protocol_whitelist": "none", "format_whitelist": formats}
     settings: dict[str, Any] = {"container_options": allowed, "buffer_size": _BUFFER}
-    if pyav_version() < 19:  # later ones take any bytes in metadata, and lack the option
+    if pyav_version() < 19:  # later versions accept any bytes in metadata, and lack the option
         settings["metadata_errors"] = "ignore"
     return pyav().open(source, "r", name, options or {}, **settings)
 
@@ -160,7 +160,7 @@ def as_data_errors() -> Iterator[None]:
     try:
         yield
     except pyav().FFmpegError as error:
-        # Its error numbers say nothing of the machine: an absurd size gives "out of memory".
+        # FFmpeg's error numbers do not show a machine fault: an absurd size gives "out of memory".
         raise DataError(
             f"the video is damaged, or too large for max_pixels= (FFmpeg: {error.strerror})"
         ) from error

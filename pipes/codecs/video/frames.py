@@ -32,14 +32,14 @@ def frames_at(
     max_pixels: int = MAX_PIXELS,
     span: tuple[float, float] | None = None,
 ) -> NDArray[Any]:
-    """The (T, H, W, C) frames nearest to `times`, which may repeat and come in any order.
+    """Decode the (T, H, W, C) frames nearest to `times`, which may repeat and be in any order.
 
     Args:
         video: A `Source`, or what one takes. Unless it is in memory, its index is cached.
         times: Seconds on the file's clock, which need not start at 0.
         tolerance: A frame further away than this many seconds is a `DataError`.
         image: Crops, resizes and augments every frame alike. By default they are whole, in RGB.
-        key: For the draws of `image`.
+        key: The key for the random numbers of `image`.
         out: Memory for the result. Each of its frames must be contiguous.
         max_pixels: Larger frames are a `DataError`.
         span: The seconds of a long video that later calls will ask for too, such as an episode's.

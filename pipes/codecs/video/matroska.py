@@ -1,4 +1,4 @@
-"""The elements of a Matroska or WebM file, as far as they show that it is intact."""
+"""Parses just enough of a Matroska or WebM file to check that it is intact."""
 
 import zlib
 
@@ -12,7 +12,10 @@ _ELEMENTS = {"18538067": 2, "1f43b675": 1} | dict.fromkeys(
 
 
 def is_intact(source: Source, head: bytes, at: int, size: int, tracks: set[int]) -> bool:
-    """Check a cluster's checksum, or that a block is of one of `tracks`, which this fills."""
+    """Check a cluster's checksum, or that a block belongs to one of `tracks`.
+
+    Given the file's list of tracks, add their numbers to `tracks`.
+    """
     name, header, _ = _header(head)
     if name == "1654ae6b":
         for entry in _children(source.read_at(at, size).tobytes(), "ae"):

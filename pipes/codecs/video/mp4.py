@@ -27,11 +27,11 @@ _CODECS = {
 _NESTED = (b"edts", b"mdia", b"minf", b"stbl")
 _MAX_INDEX_BYTES = 256 << 20
 _MAX_CHILDREN = 4096
-_ENTRY_BYTES = 78  # of a visual sample entry, before its own boxes
+_ENTRY_BYTES = 78  # bytes of a visual sample entry before its own boxes
 
 
 def read_tables(source: Source) -> Packets | None:
-    """The packets of the first video track, or None if FFmpeg must find them."""
+    """Read the packets of the first video track. Return None if FFmpeg must find them."""
     found = next((box for box in top_boxes(source) if box[0] == b"moov"), None)
     if found is None:
         raise DataError(f"it has no index, so {CUT_SHORT}")
@@ -64,7 +64,7 @@ def _children(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _leaves(data: memoryview, nested: tuple[bytes, ...] = _NESTED) -> Boxes:
-    """The boxes of a track by type. An outer one hides an inner one, such as a second `hdlr`."""
+    """Collect a track's boxes by type. An outer box hides an inner one, such as a second `hdlr`."""
     boxes = dict(_children(data))
     for at, kind in enumerate(nested):
         if kind in boxes:
@@ -77,14 +77,14 @@ def _timescale(header: memoryview) -> int:
 
 
 def _table(box: memoryview, dtype: str, columns: int = 1, start: int = 4) -> Ints:
-    """The columns of a table that starts with its count of rows."""
+    """Read the columns of a table that starts with its number of rows."""
     (count,) = struct.unpack_from(">I", box, start)
     values = np.frombuffer(box, dtype, count * columns, start + 4)
     return values.astype(np.int64).reshape(count, columns).T
 
 
 def _expanded(counts: Ints, values: Ints, total: int) -> Ints:
-    """The first `total` values of these runs."""
+    """Expand run-length coded values, and return the first `total`."""
     values = values.repeat(np.diff(np.minimum(starts_of(counts), total)))
     if len(values) < total:
         raise ValueError("a table is too short")
@@ -125,7 +125,10 @@ def _packets(track: Boxes, movie_scale: int, file_size: int) -> Packets | None:
 
 
 def _offsets(track: Boxes, size: Ints) -> Ints:
-    """Find each packet's offset. Packets are consecutive within chunks, whose lengths are runs."""
+    """Find each packet's offset.
+
+    Chunks hold consecutive packets; their counts are run-length coded.
+    """
     (chunks,) = _table(track[b"co64"], ">u8") if b"co64" in track else _table(track[b"stco"], ">u4")
     firsts, lengths, _ = _table(track[b"stsc"], ">u4", 3)
     lengths = _expanded(np.diff(firsts, append=len(chunks) + 1), lengths, len(chunks))
@@ -135,7 +138,7 @@ def _offsets(track: Boxes, size: Ints) -> Ints:
 
 
 def _edit(box: memoryview, to_media: Fraction) -> tuple[int, int, int] | None:
-    """The delay, start and duration of an edit list that shows one stretch at its own speed."""
+    """Parse an edit list into (delay, start, duration), if it plays one stretch at normal speed."""
     layout = struct.Struct(">Qqi" if box[0] else ">Iii")
     if not 1 <= (count := int.from_bytes(box[4:8])) <= 2:
         return None

@@ -1,4 +1,4 @@
-"""What a container tells of a video before any of it is decoded."""
+"""The facts that a container gives about a video before any of it is decoded."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,7 +11,7 @@ from ..._util.arrays import Ints
 
 
 class Turn(NamedTuple):
-    """What makes a stored frame upright, in this order."""
+    """The steps that make a stored frame upright, in the order of the fields."""
 
     transpose: bool = False
     mirror: bool = False
@@ -19,13 +19,13 @@ class Turn(NamedTuple):
 
     @staticmethod
     def of(matrix: Ints) -> "Turn":
-        """The nearest to a display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
+        """Find the turn nearest to a display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
         a, b, _, c, d = matrix[:5].tolist()
         return Turn(True, c < 0, b < 0) if abs(b) > abs(a) else Turn(False, a < 0, d < 0)
 
 
 class Coding(NamedTuple):
-    """What a decoder must be told."""
+    """The parameters that a video decoder needs."""
 
     codec: str
     extradata: bytes
@@ -33,7 +33,7 @@ class Coding(NamedTuple):
     width: int
     tag: str = ""
     colorspace: int = 2
-    """With `color_range`, in FFmpeg's numbers. The defaults mean unspecified."""
+    """`colorspace` and `color_range` use FFmpeg's numbers. The defaults mean unspecified."""
     color_range: int = 0
 
 

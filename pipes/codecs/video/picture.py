@@ -1,4 +1,4 @@
-"""From a decoded frame to pixels. Planes are cropped and resized first, and only then coloured."""
+"""Converts decoded frames to pixels. Planes are cropped and resized before conversion to RGB."""
 
 import functools
 import re
@@ -60,7 +60,7 @@ def _scaler_for(frame: Any) -> Scaler:
 
 
 def pixels_of(plane: Any, dtype: Any = np.uint8, channels: int = 1) -> NDArray[Any]:
-    """A view of a plane, without the padding of its rows."""
+    """View a plane as an array, without the padding of its rows."""
     return np.frombuffer(plane, dtype).reshape(plane.height, -1)[:, : channels * plane.width]
 
 
@@ -85,7 +85,7 @@ class FrameResizer:
         self._shrinkers: dict[tuple[Shape, Shape], tuple[Any, Bytes, Scaler]] = {}
 
     def __call__(self, frame: Any, out: Bytes | None) -> NDArray[Any]:
-        """The (H, W, C) result, in `out` if there is one."""
+        """Convert one frame to (H, W, C) pixels, in `out` if given."""
         size = (frame.height, frame.width)[:: -1 if self._turn.transpose else 1]
         if size != self._size:
             self._size, self._geometry = size, self._resizing(*size)
@@ -116,7 +116,7 @@ class FrameResizer:
         return None if is_plain else geometry
 
     def _resized(self, plane: NDArray[Any], bits: int, geometry: Geometry, size: Shape) -> Bytes:
-        """The visible part of one plane, at the result's resolution."""
+        """Crop and resize one plane to the visible part of the result."""
         base, cv2, box = self._base, _opencv(), geometry.box
         assert isinstance(base, ResizingDecoder)
         # A chroma plane is smaller, so the box may start and end within its pixels.
@@ -159,7 +159,7 @@ class FrameResizer:
 
 @functools.lru_cache(32)
 def _to_rgb(colorspace: int, is_full: bool) -> NDArray[np.float32]:
-    """The affine map from Y, U and V to R, G and B."""
+    """Build the affine map from Y, U and V to R, G and B."""
     red, blue = _LUMA[colorspace]
     v, u, green = 2 * (1 - red), 2 * (1 - blue), 1 - red - blue
     matrix = np.array([[1, 0, v], [1, -u * blue / green, -v * red / green], [1, u, 0]])

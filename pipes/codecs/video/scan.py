@@ -1,4 +1,4 @@
-"""The packets of a video that has no table of them, found by reading all of it once."""
+"""Finds the packets of a video that has no table of them, by reading all of it once."""
 
 from array import array
 from fractions import Fraction
@@ -42,7 +42,8 @@ def turn_of(frame: Any) -> Turn:
 
 def _coding(codec: Any) -> Coding:
     try:
-        tag = codec.codec_tag if codec.name in ("mpeg4", "prores") else ""  # their decoders heed it
+        # These decoders use the tag.
+        tag = codec.codec_tag if codec.name in ("mpeg4", "prores") else ""
     except UnicodeDecodeError as error:
         raise DataError("the video's header is damaged. Restore it.") from error
     extradata = codec.extradata or b""
@@ -56,7 +57,7 @@ def _row(source: Source, packet: Any, codec: str, last_pts: int) -> tuple[int, .
         raise DataError(CUT_SHORT)
     data, position = bytes(packet), packet.pos or 0
     skip = source.read_at(position, len(data) + _HEADER_BYTES).tobytes().find(data)
-    # Times that repeat are not trusted: a plain decode then tells the order.
+    # Repeated times are not trusted: `Track` then finds the order by decoding the whole video.
     pts = next(time for time in (packet.pts, packet.dts, last_pts) if time is not None)
     if skip < 0:
         raise DataError(f"the frames of the video are not stored plainly. {REENCODE}")

@@ -40,7 +40,8 @@ class Track:
         pts, keys = packets.pts[self._order], np.flatnonzero(packets.is_key)
         if len(pts) and (container == "avi" or not _is_regular(packets, pts)):
             self._order, intra = self._decoded_order(source)
-            keys = np.intersect1d(keys, intra)  # Xvid also marks the stand-ins of packed frames
+            # Xvid also marks packed frames' placeholders as keyframes.
+            keys = np.intersect1d(keys, intra)
             pts = np.sort(packets.pts[self._order])
         if not len(pts):
             raise DataError("the video has no frames")
@@ -48,7 +49,8 @@ class Track:
         """When each frame is shown, in seconds on the file's clock."""
         self._frame_of = np.full(len(packets.pts), -1)
         self._frame_of[self._order] = np.arange(len(pts))
-        # A keyframe serves the frames from its own on. Those shown before it need an earlier one.
+        # A keyframe can start the decoding of the frames that are shown from it on. Frames that are
+        # shown before it need an earlier keyframe.
         self._keys = np.union1d(keys, [0])
         own = np.where(self._frame_of < 0, len(pts), self._frame_of)
         own = np.where(own == len(pts), np.minimum.accumulate(own[::-1])[::-1], own)
@@ -58,7 +60,7 @@ class Track:
         return len(self.times)
 
     def nearest(self, times: Any) -> Ints:
-        """The numbers of the frames that are shown closest to `times`."""
+        """Return the numbers of the frames that are shown closest to `times`."""
         after = np.minimum(self.times.searchsorted(times), len(self) - 1)
         before = np.maximum(after - 1, 0)
         is_later = times - self.times[before] > self.times[after] - times
@@ -66,13 +68,13 @@ class Track:
         return numbers
 
     def extents(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """The offset and size of the bytes that each of these frames needs."""
+        """Return the offset and size of the bytes that each of these frames needs."""
         first, last = self._keys[self._keys_of(numbers)], self._order[numbers]
         offset = self.packets.offset
         return offset[first], offset[last] + self.packets.size[last] - offset[first]
 
     def part(self, start: float, stop: float) -> Track:
-        """The index of just the frames that are nearest to the seconds from `start` to `stop`."""
+        """Return an index of only the frames nearest to the times from `start` to `stop`."""
         low, high = self.nearest(np.array([start, stop])).tolist()
         numbers, part = np.arange(low, high + 1), copy.copy(self)
         keys = self._keys_of(numbers)
@@ -92,9 +94,9 @@ class Track:
         return np.minimum(by_time, self._keys.searchsorted(self._order[numbers], "right")) - 1
 
     def decode(self, source: Source, numbers: Ints) -> Iterator[tuple[int, Any]]:
-        """Yield each of the rising, distinct frames `numbers`, with its number."""
+        """Yield (number, frame) for each of `numbers`, which must be ascending and distinct."""
         packets, keys = self._order[numbers], self._keys_of(numbers)
-        # A run continues until the next keyframe that is needed is beyond what it has decoded.
+        # Start a new run only where the next needed keyframe is beyond the packets decoded so far.
         reach = np.maximum.accumulate(packets)
         starts = [0, *(np.flatnonzero(self._keys[keys[1:]] > reach[:-1] + 1) + 1).tolist()]
         with as_data_errors():
@@ -106,7 +108,8 @@ class Track:
         self, decoder: Any, source: Source, key: int, numbers: Ints
     ) -> Iterator[tuple[int, Any]]:
         waiting, wanted = numbers.tolist()[::-1], set(self._order[numbers].tolist())
-        # An index may list keyframes that are none, as that of a gradually refreshed video does.
+        # An index may list false keyframes, as in a gradually refreshed video. Then try earlier
+        # ones.
         for back in sorted({0, key, *(1 << n for n in range(key.bit_length()))}):
             first, latest = self._keys.item(key - back), -1
             is_sound = first == 0 and self._is_from_start
@@ -140,7 +143,10 @@ class Track:
         return bool(self._frame_of[packet] < self._serves[key])
 
     def _decoded_order(self, source: Source) -> tuple[Ints, Ints]:
-        """The packet of each frame, as a plain decode shows it; and those of true keyframes."""
+        """Decode the whole video. Return each frame's packet in display order, and the keyframes.
+
+        The keyframes are the packets whose frames really decode alone.
+        """
         everything = range(len(self.packets.pts))
         with as_data_errors():
             frames = self._frames(self._decoder(), source, everything, everything)
@@ -154,7 +160,8 @@ class Track:
         coding = self.packets.coding
         decoder = pyav().CodecContext.create(coding.codec, "r")
         decoder.thread_count, decoder.options = 1, containers.decoder_options(self._max_pixels)
-        if coding.codec == "h264":  # or it guesses how far frames are reordered, and drops some
+        # Without "strict", FFmpeg guesses how far frames are reordered, and drops some.
+        if coding.codec == "h264":
             decoder.options["strict"] = "1"
         decoder.height, decoder.width = coding.height, coding.width
         decoder.colorspace, decoder.color_range = coding.colorspace, coding.color_range
@@ -191,7 +198,7 @@ class Track:
         return frames
 
     def _read(self, source: Source, run: range) -> Iterator[tuple[int, memoryview]]:
-        """The packets that are not empty, fetched a few megabytes at a time."""
+        """Yield the non-empty packets of `run`, fetched a few megabytes at a time."""
         offsets, sizes = (
             each[run.start : run.stop] for each in (self.packets.offset, self.packets.size)
         )
@@ -221,7 +228,7 @@ def _is_regular(packets: Packets, pts: Ints) -> bool:
 
 
 class _Recent:
-    """The tracks that this process used lately. It has no lock, which a fork could inherit."""
+    """A cache of this process's recent tracks. It has no lock, which a fork could inherit held."""
 
     def __init__(self, make: Callable[..., Track]) -> None:
         self._make = make

@@ -33,7 +33,8 @@ from .scan import turn_of
 _X264 = (
     "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:ref=1:cabac=0:no-deblock=1:weightp=0:weightb=0"
 )
-_MP4 = {"fflags": "+bitexact", "strict": "experimental"}  # which allows any audio that it can hold
+# "experimental" allows any audio that mp4 can hold
+_MP4 = {"fflags": "+bitexact", "strict": "experimental"}
 _FULL_RANGE, _LIMITED_RANGE, _BT601 = 2, 1, 6
 
 
@@ -63,7 +64,8 @@ class Video:
     keyframes: int = 32
     audio: bool = True
     rate: float | None = None
-    max_pixels: int = field(default=MAX_PIXELS, repr=False)  # A resumed write may raise it.
+    # Not in repr: a resumed write may raise it.
+    max_pixels: int = field(default=MAX_PIXELS, repr=False)
 
     def __post_init__(self) -> None:
         whole = ["crf", "keyframes", "max_pixels"]
@@ -143,7 +145,7 @@ def _fraction(value: Any) -> Fraction:
 
 
 def _sound_writer(sound: Any, file: Any) -> Callable[[Any], list[Any]]:
-    """Add a stream to `file`, and return a function from a packet of `sound` to those of it."""
+    """Add an audio stream to `file`. Return a function that converts `sound`'s packets for it."""
     if (codec := sound.codec_context) is None:  # PyAV 15 would crash
         raise DataError(
             "FFmpeg does not know the codec of its sound. To drop it, pass audio=False."
@@ -164,7 +166,7 @@ def _sound_writer(sound: Any, file: Any) -> Callable[[Any], list[Any]]:
         return [each for frame in frames for each in stream.encode(frame)]
 
     if "pcm" not in codec.name:
-        with contextlib.suppress(ValueError):  # mp4 cannot hold it
+        with contextlib.suppress(ValueError):  # mp4 cannot hold this codec
             stream = file.add_stream_from_template(sound)
             return copied
     stream, origin = file.add_stream("flac", codec.sample_rate, layout=f"{codec.channels}c"), [0]
@@ -173,9 +175,9 @@ def _sound_writer(sound: Any, file: Any) -> Callable[[Any], list[Any]]:
 
 
 def _timed(stream: Any, sounds: dict[int, Any], rate: Fraction) -> Iterator[tuple[Any, int]]:
-    """The frames of a plain decode, with rising times. Audio is copied on the way."""
+    """Decode all frames, and yield them with increasing times. Copy the audio meanwhile."""
     latest, held = None, []
-    has_times = stream.container.format.name != "avi"  # its packets have only those of decoding
+    has_times = stream.container.format.name != "avi"  # AVI packets have only decoding times
     period = max(1, round(1 / (rate * _fraction(stream.time_base))))
     for packet in stream.container.demux():
         if packet.stream.index in sounds:

@@ -1,4 +1,4 @@
-"""Decoding little more of a JPEG than one box, ready for a quick resize.
+"""Decodes one box of a JPEG, and little more, ready for a quick resize.
 
 libjpeg is handed an edited copy of the file. The edits drop the tiles outside the box and make the
 decoder blur what is about to shrink.
@@ -17,9 +17,9 @@ from .. import resize
 from ..geometry import Box
 from .layout import END, SIZE, JpegLayout, intervals
 
-# Blurring within 8 x 8 blocks stands in for antialiasing up to this reduction.
+# Up to this reduction, blurring within 8 x 8 blocks replaces antialiasing.
 _MAX_LINEAR_SHRINK = 2
-# Large results are chosen for their detail, so they take that route only where little shrinks.
+# The largest reduction without antialiasing for large results, which are chosen for their detail.
 _MAX_LARGE_SHRINK = 1.35
 # Beyond this, the resize hides most of the error of libjpeg's quick inverse DCT and upsampling.
 _ROUGH_SHRINK = 1.6
@@ -59,11 +59,14 @@ class Excerpt(NamedTuple):
     columns: slice
     has_tail: bool  # data below the box that the decoder will skip
     is_softened: bool
-    is_rough: bool  # whether libjpeg may take its short cuts
+    is_rough: bool  # whether libjpeg may use its fast inverse DCT and upsampling
     interpolation: resize.Interpolation
 
     def resize_into(self, out: Bytes) -> bool:
-        """False if libjpeg complains. The caller then decodes the whole file, to find out why."""
+        """Decode the excerpt and resize it into `out`. Return False if libjpeg complains.
+
+        The caller then decodes the whole file, to find out why.
+        """
         jpeg, height, width, rows, columns, has_tail, is_softened, is_rough, interpolation = self
         channels = out.shape[2]
         size = height * width * channels
@@ -121,7 +124,7 @@ def excerpt(
 
 
 def pixels_decoded(layout: JpegLayout, box: Box) -> int:
-    """About how many pixels libjpeg decodes for the excerpt of `box`."""
+    """Estimate how many pixels libjpeg decodes for the excerpt of `box`."""
     if not layout.one_scan or layout.tiles[1] % (layout.interval or 1):
         return layout.height * layout.width
     if not layout.interval:
@@ -131,7 +134,7 @@ def pixels_decoded(layout: JpegLayout, box: Box) -> int:
 
 
 def _step(box: Box, down: float, across: float) -> int:
-    """The largest of libjpeg's quick reductions that suits the box."""
+    """Choose the largest of libjpeg's quick reductions (8, 4, 2 or 1) that suits the box."""
     shrink = min(down, across)
     if min(box.height, box.width) >= 64:
         edges = (box.top, box.left, box.top + box.height, box.left + box.width)
@@ -143,7 +146,7 @@ def _step(box: Box, down: float, across: float) -> int:
 
 
 def _cut(data: memoryview, layout: JpegLayout, box: Box) -> tuple[bytearray, Covered, bool]:
-    """Return a copy that covers `box`, the part that it covers, and whether unused data follow."""
+    """Return a JPEG that covers `box`, the area that it covers, and whether unused data follows."""
     if layout.one_scan:
         if not layout.interval:
             return bytearray(data), (0, 0, box.top + box.height, layout.width), True
@@ -204,7 +207,7 @@ def _gain(eighths: int, interpolation: str) -> NDArray[np.float64]:
 
 
 def _cubic(frequencies: NDArray[np.float64], a: float) -> NDArray[np.float64]:
-    """The frequency response of Keys's cubic filter, whose `a` differs between libraries."""
+    """Compute the frequency response of Keys's cubic filter. `a` differs between libraries."""
     x = (np.arange(128) + 0.5) / 64
     weights = np.where(x < 1, ((a + 2) * x - a - 3) * x * x + 1, a * (x - 1) * (x - 2) ** 2)
     response: NDArray[np.float64] = np.cos(2 * np.pi * frequencies[..., None] * x) @ weights / 32

@@ -17,7 +17,7 @@ _ORDINARY_FRAMES, _PROGRESSIVE = (0xC0, 0xC1, 0xC2), 0xC2
 _SCAN, _QUANTISATION, _RESTART_INTERVAL, _EXIF, _INDEX = 0xDA, 0xDB, 0xDD, 0xE1, 0xE9
 _WITH_LENGTH = frozenset([*range(0xC0, 0xD0), *range(0xDA, 0xFF)])
 _PASSED = _WITH_LENGTH - {*_ORDINARY_FRAMES, _SCAN, _QUANTISATION, _RESTART_INTERVAL, _EXIF, _INDEX}
-_SAMPLINGS = (0x11, 0x12, 0x21, 0x22)  # of brightness; colour must have one block a tile
+_SAMPLINGS = (0x11, 0x12, 0x21, 0x22)  # luma samplings; chroma must have one block a tile
 _MAX_SEGMENTS = 1024
 
 _SIGNATURE = b"shardpipes\0\x01"  # The last byte is the version.
@@ -49,7 +49,7 @@ class JpegLayout:
 
 
 def layout_of(data: memoryview) -> JpegLayout | None:
-    """The layout of an ordinary grey or colour JPEG; None for anything else, damaged or not."""
+    """Parse an ordinary grey or colour JPEG's header. None for anything else, damaged or not."""
     try:
         return _parse(data) if data[:2] == START else None
     except (struct.error, IndexError):
@@ -111,8 +111,8 @@ def _parse(data: memoryview) -> JpegLayout | None:
 def intervals(data: memoryview, layout: JpegLayout) -> tuple[Ints, Ints] | None:
     """Find the size of each restart interval, its marker included, and where it ends.
 
-    Both arrays start with one more value: where the scan starts. None unless every row of tiles is
-    a whole number of intervals and all of them are there.
+    Both arrays start with one more value: where the scan starts. Return None unless every row of
+    tiles is a whole number of intervals and all of them are there.
     """
     rows, columns = layout.tiles
     if not layout.interval or columns % layout.interval:

@@ -22,7 +22,7 @@ _XMP_START, _ICC_START = b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0"
 _SIZES_START = b"shardpipes size\0\1"  # The last byte is the version.
 _BODY_BYTES = 65_533
 _PIECE_BYTES = _BODY_BYTES - len(_ICC_START) - 2
-_MAX_PIECES = 255  # of a colour profile, and of comments
+_MAX_PIECES = 255  # the most segments for a colour profile, and for comments
 
 
 def read_metadata(data: memoryview) -> Metadata:
@@ -47,7 +47,7 @@ def read_metadata(data: memoryview) -> Metadata:
 
 
 def exif_and_xmp(app1: Iterable[bytes | memoryview]) -> tuple[bytes, bytes]:
-    """Gather these two from the bodies of a JPEG's APP1 segments."""
+    """Extract the EXIF and XMP data from the bodies of a JPEG's APP1 segments."""
     exif, xmp = [], b""
     for body in map(bytes, app1):
         if body.startswith(EXIF_START):
@@ -71,7 +71,7 @@ def first_size_segment(size: Shape, first_size: Shape) -> bytes:
 
 
 def metadata_segments(metadata: Metadata, is_turned: bool) -> bytes:
-    """Make the segments for an RGB copy of an image. `is_turned` if its pixels are upright."""
+    """Make the segments for an RGB copy of an image. `is_turned` says that it was made upright."""
     exif, xmp, orientation = metadata.exif, metadata.xmp, metadata.orientation
     if is_turned and orientation > 1:
         exif, xmp = reset_orientation(exif, orientation), XMP_ORIENTATION.sub(rb"\g<1>1", xmp)
@@ -84,7 +84,7 @@ def metadata_segments(metadata: Metadata, is_turned: bool) -> bytes:
             raise _too_large(name, "Leave out keep_metadata=True")
         parts += [segment(_APP1, start + body)] if body else []
 
-    # A profile of other colours does not describe the RGB pixels.
+    # A profile for another colour space does not describe the RGB pixels.
     if metadata.icc_profile[16:20] not in (b"CMYK", b"GRAY", b"Lab "):
         if len(pieces := _pieces([metadata.icc_profile])) > _MAX_PIECES:
             raise _too_large("colour profile", "Convert the image to sRGB")

@@ -54,13 +54,14 @@ def segments(data: memoryview, header_only: bool = False) -> Iterator[Segment]:
 
 
 def decode_whole(data: memoryview, max_pixels: int) -> Bytes:
-    """The (H, W, 3) pixels that Pillow gives, unless some of them are lost."""
+    """Decode a JPEG to the (H, W, 3) pixels that Pillow gives. Raise if pixels are missing."""
     pixels, complaint = _by_libjpeg(data, max_pixels)
     if pixels is not None:
         return pixels
     parts, has_end = _cleaned(data)
     jpeg = _joined(parts)
-    for _ in range(4 if complaint else 0):  # It reads ahead, so it may count too few at first.
+    # libjpeg reads ahead, so at first it may count too few unused bytes.
+    for _ in range(4 if complaint else 0):
         pixels, complaint = _by_libjpeg(jpeg, max_pixels)
         if not (unused := _UNUSED_BYTES.search(complaint)):
             break
@@ -74,8 +75,8 @@ def decode_whole(data: memoryview, max_pixels: int) -> Bytes:
     if pixels is not None:
         return pixels
     pixels = _by_pillow(jpeg, max_pixels)
-    # libjpeg gave no verdict. Bytes put after the coded pixels show only where those run short.
-    # An arithmetic code may run short by design.
+    # libjpeg could not tell whether pixels are missing. So append bytes to the coded pixels: they
+    # change the result only if those are cut short. Arithmetic coding may end short by design.
     if complaint and not any(p.marker in FRAMES and p.marker >= _FIRST_ARITHMETIC for p in parts):
         probed = _by_pillow(_joined(parts, _PROBE), max_pixels)
         if not np.array_equal(pixels, probed):
@@ -101,7 +102,10 @@ def _by_pillow(jpeg: bytes, max_pixels: int) -> Bytes:
 
 
 def _cleaned(data: memoryview) -> tuple[list[Segment], bool]:
-    """The segments that the pixels need, without harmless faults; and if the file has its end."""
+    """Return the segments that the pixels need, with harmless faults repaired.
+
+    Also return whether the file has its end marker.
+    """
     parts: list[Segment] = []
     frame, missing = 0, 1  # `missing` counts the coefficients of a pixel that are not yet final
     for marker, body, scan in segments(data):
@@ -122,7 +126,7 @@ def _cleaned(data: memoryview) -> tuple[list[Segment], bool]:
         elif marker == _JFIF and body.startswith(b"JFIF\0") and len(body) >= len(_PLAIN_JFIF):
             body = _PLAIN_JFIF
         elif marker >= _JFIF and not (marker == _ADOBE and len(body) >= 12):
-            continue  # Metadata. Those two tell the colour space.
+            continue  # Skip metadata, except JFIF and Adobe, which give the colour space.
         parts.append(Segment(marker, body, scan))
     if missing > 0:
         raise DataError("the JPEG is cut short or damaged: it ends before its last scan")
