@@ -51,7 +51,7 @@ def around(
 
 
 def channels(name: str, value: Any, most: float, counts: Sequence[int]) -> tuple[float, ...]:
-    """One number from 0 to `most`, or one for each channel."""
+    """Check a value that is one number from 0 to `most`, or one for each channel."""
     values = value if isinstance(value, Sequence) else [value]
     if len(values) not in counts:
         raise UsageError(f"{name} must be one number, or one for each channel, not {value!r}")
@@ -66,7 +66,7 @@ def fill(name: str, value: Any) -> Fill:
 
 
 def interpolation(value: Any) -> Any:
-    """The name of a filter, which may be given as torchvision's or Pillow's constant."""
+    """Return the name of a filter, which may be given as torchvision's or Pillow's constant."""
     name = getattr(value, "value", value)
     name = _PILLOW_FILTERS.get(name, name) if isinstance(name, int) else name
     validate.check_choice("interpolation", name, *_PILLOW_FILTERS.values())

@@ -29,7 +29,7 @@ class Normalize:
 
     Args:
         mean: One number, or one for each channel. For uint8 images, from 0 to 1.
-        std: The same, for the standard deviation.
+        std: The standard deviation, in the same form as `mean`.
         inplace: Has no effect. The batch that is passed in is never changed.
         dtype: Of the result. By default float32, or that of images which are floats already.
         field: The key or index of the images. By default "image", or else the one field that has
@@ -106,7 +106,7 @@ def _column(values: tuple[float, ...], factor: int, dtype: Any, device: torch.de
 
 @dataclass(kw_only=True)
 class _BatchMixer(ABC):
-    """Mixes each image and its label with those before it in the batch."""
+    """Mixes each image and its label with the previous ones in the batch."""
 
     alpha: float = 1.0
     num_classes: int | None = None
@@ -307,7 +307,7 @@ def _holds_images(value: Any) -> bool:
 
 
 def _with_images(batch: Any, field: str | int | None, fn: Callable[[Tensor], Tensor]) -> Any:
-    """The batch with `fn` applied to each tensor in its field of images."""
+    """Return the batch with `fn` applied to each tensor in its field of images."""
 
     def apply(value: Any) -> Any:
         if isinstance(value, Mapping | list | tuple):

@@ -31,7 +31,7 @@ def _axes(name: str, axes: Any, count: int | None = None) -> tuple[int, ...]:
 
 
 def _aligned(batch: Any, field: Field) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
-    """The images, and the other fields that have their batch size and their last three axes."""
+    """Return the images, and the other fields with the same batch size and last three axes."""
     images = volumes_in(batch, field)
     shape = next(iter(images.values())).shape
     others = {}
@@ -211,7 +211,7 @@ class RandomWarp:
     def _draw(
         self, extents: Sequence[int], size: Sequence[int], rng: Rng
     ) -> tuple[NDArray[Any], NDArray[Any] | None]:
-        """The matrix from the target's indexes to the source's, and the deformation."""
+        """Draw the matrix from the target's indexes to the source's, and the deformation."""
         linear, shifts = np.eye(_AXES), None
         for axis in self.flips:
             linear[axis] *= rng.choice([-1, 1])
@@ -219,7 +219,7 @@ class RandomWarp:
             linear = (
                 _rotation(self.turns[0], self.turns[1], 90 * int(rng.integers(4))).round() @ linear
             )
-        # The middle of a crop is on a voxel's centre or edge as the crop's own is: no blur.
+        # Align the crop with the source's voxels, so that cropping alone does not blur.
         centre = np.subtract(extents, np.abs(linear) @ size) // 2 + (np.abs(linear) @ size - 1) / 2
         if rng.random() < self.p:
             free = np.array([not self.planar, True, True])

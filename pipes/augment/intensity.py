@@ -17,13 +17,13 @@ from .batch import Rng, described, fields_of, generator, image_key, replaced
 
 Field = str | int | Sequence[str | int] | None
 
-_TRUNCATE = 4  # standard deviations, as in scipy
+_TRUNCATE = 4  # the blur's radius in standard deviations, as in scipy
 _TINY = 1e-30
 _CPU_RUN = 1 << 18  # voxels that stay in the processor's cache
 
 
 def volumes_in(batch: Any, field: Field) -> dict[Any, Tensor]:
-    """The fields of images, each with an axis of samples and at least three more."""
+    """Return the batch's image fields. Each must have a batch axis and at least three more."""
     fields, found = fields_of(batch), {}
     names: Sequence[Any] = field if isinstance(field, list | tuple) and field else [field]
     for name in names:
@@ -221,7 +221,7 @@ class RandomBlur(_Intensity):
 
 
 def _extended(values: Tensor, axis: int, count: int) -> Tensor:
-    """A copy in which the first and the last entry of an axis repeat."""
+    """Pad an axis at both ends by repeating its first and last entry `count` times."""
     shape = list(values.shape)
     shape[axis] = count
     first, last = (values.narrow(axis, at, 1).expand(shape) for at in (0, -1))

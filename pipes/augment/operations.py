@@ -24,8 +24,8 @@ class ColorJitter(Operation):
 
     Args:
         brightness: The (least, greatest) factor, or a number `x` for (1 - x, 1 + x).
-        contrast: The same, for contrast.
-        saturation: The same, for saturation.
+        contrast: The factor for contrast, in the same form as `brightness`.
+        saturation: The factor for saturation, in the same form as `brightness`.
         hue: The (least, greatest) share of a full turn, from -0.5 to 0.5; or `x` for (-x, x).
         p: The chance that an image is changed.
 
@@ -212,7 +212,7 @@ class RandomErasing(Operation):
             once it is normalized with `mean` and `std`, but clipped: timm's "pixel" mode.
         inplace: Has no effect. The source of an image is never changed.
         mean: For "random": one number from 0 to 1, or one for each colour. By default ImageNet's.
-        std: The same, for the standard deviation.
+        std: The standard deviation, in the same form as `mean`.
 
     >>> import numpy as np, shardpipes as sp
     >>> erase = sp.FullImage().then(RandomErasing(1, (0.25, 0.25), (1, 1), value=9))
@@ -257,6 +257,6 @@ class RandomErasing(Operation):
 
 
 def _twice(value: Any) -> Sequence[Any]:
-    """One value, alone or in a sequence, as a pair."""
+    """Repeat a single value, bare or in a sequence, to make a pair."""
     values = value if isinstance(value, Sequence) else [value]
     return [*values, *values] if len(values) == 1 else values

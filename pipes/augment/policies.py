@@ -19,7 +19,7 @@ _NAMES = (
 
 
 class _Limits(NamedTuple):
-    """What the greatest magnitude means in one of torchvision's policies."""
+    """The strength of each operation at the greatest magnitude of a torchvision policy."""
 
     shear: float
     x: float

@@ -19,7 +19,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def movable(values: Tensor) -> Tensor:
-    """View the same bits as a dtype that torch can index. It has few unsigned kernels."""
+    """View the same bits as a dtype that torch can index, since it has few unsigned kernels."""
     return values.view(_SIGNED.get(values.dtype, values.dtype))
 
 
@@ -38,9 +38,9 @@ def resample(
 
     Args:
         pairs: Each source with its contiguous target.
-        images: So many of the first are interpolated. The others take their nearest value.
+        images: How many leading pairs are interpolated. The others take their nearest value.
         matrix: From a target's indexes, followed by 1, to those of the source.
-        shifts: For each axis, a coarse grid of B-spline coefficients that are added to those.
+        shifts: For each axis, a coarse grid of B-spline coefficients, added to source indexes.
         fill: The value outside images, where labels are 0. By default the edges repeat.
     """
     axes, device = len(matrix), pairs[0][0].device
@@ -80,7 +80,7 @@ def _planes(rows: Tensor) -> Sequence[Tensor]:
 def _coordinates(
     matrix: NDArray[Any], shifts: NDArray[Any] | None, size: Sequence[int], device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of the flattened target, each with the source's coordinates for it."""
+    """Yield slices of the flattened target, each with its coordinates in the source."""
     axes, area = len(size), math.prod(size[1:])
     indexes = np.indices(size[1:]).reshape(axes - 1, area)
     first = uploaded(matrix[:, 1:-1] @ indexes + matrix[:, -1:], device)[:, None]
@@ -100,7 +100,7 @@ def _coordinates(
 
 
 def _spline(size: int, points: int) -> NDArray[Any]:
-    """The weight of each control point at each index. The first and last are outside."""
+    """Compute each control point's weight at each index. The first and last points are outside."""
     distance = np.abs(np.linspace(1, points - 2, size)[:, None] - np.arange(points))
     weights: NDArray[Any] = ((2 - distance).clip(0) ** 3 - 4 * (1 - distance).clip(0) ** 3) / 6
     return weights
@@ -109,7 +109,7 @@ def _spline(size: int, points: int) -> NDArray[Any]:
 def _split(
     coordinates: Tensor, extents: Sequence[int], steps: Sequence[int]
 ) -> tuple[Tensor, list[Tensor]]:
-    """The flat index of the first voxel around each point, and the way from there on each axis."""
+    """Split coordinates into the lower corner voxel's flat index and a fraction for each axis."""
     dtype = torch.int32 if math.prod(extents) < 1 << 31 else torch.int64
     corner = torch.zeros_like(coordinates[0], dtype=dtype)
     for along, extent, step in zip(coordinates, extents, steps, strict=True):

@@ -33,7 +33,10 @@ def affine(
     scale: float = 1,
     shear: tuple[float, float] = (0, 0),
 ) -> Matrix:
-    """The matrix for the arguments of torchvision's `affine`. Angles are degrees, clockwise."""
+    """Build the matrix for the arguments of torchvision's `affine`.
+
+    Angles are clockwise degrees.
+    """
     turn, tan_x, tan_y = math.radians(angle), *(math.tan(math.radians(s)) for s in shear)
     cos, sin = math.cos(turn) / scale, math.sin(turn) / scale
     d, e = tan_y * cos - sin, tan_y * sin + cos  # Undo the turn, the shear in y, and that in x.
@@ -106,7 +109,7 @@ class Warp(Spatial):
             cv2.remap(source, places, None, cv2.INTER_CUBIC, row, cv2.BORDER_REPLICATE)
 
     def _from_row(self, top: int) -> np.ndarray:
-        """OpenCV's matrix for the rows from `top` on. It counts from the centre of a pixel."""
+        """Build OpenCV's matrix for the rows from `top` on. OpenCV counts from pixel centres."""
         a, b, c, d, e, f = self.matrix
         y, origin = top + 0.5, 0.5 - _NUDGE
         return np.array(((a, b, a / 2 + b * y + c - origin), (d, e, d / 2 + e * y + f - origin)))
@@ -114,7 +117,7 @@ class Warp(Spatial):
 
 @functools.lru_cache(8)
 def _grid(height: int, width: int) -> np.ndarray:
-    """The (x, y) of every pixel, in one row."""
+    """Return the (x, y) of every pixel, in one row."""
     return np.indices((height, width), np.float32)[::-1].reshape(2, 1, -1).transpose(1, 2, 0).copy()
 
 
@@ -138,7 +141,7 @@ def _slid(pixels: Bytes, slope: float, start: float, interpolation: Interpolatio
 
 
 def _weights(move: float, interpolation: Interpolation) -> np.ndarray:
-    """Pillow's filter for a move of at most half a pixel."""
+    """Return the weights of Pillow's filter for a move of at most half a pixel."""
     distances = [abs(tap - move) for tap in range(-2, 3)]
     if interpolation == "bilinear":
         return np.array([[max(0, 1 - d) for d in distances]], np.float32)
@@ -201,7 +204,7 @@ class Noise(Spatial):
 
 @functools.lru_cache(16)
 def _quantiles(mean: tuple[float, ...], std: tuple[float, ...], channels: int) -> Bytes:
-    """The table that turns uniform bytes into normal ones."""
+    """Build the lookup table that turns uniform bytes into normally distributed ones."""
     normal = [[statistics.NormalDist().inv_cdf((value + 0.5) / 256)] for value in range(256)]
     table = (np.array(normal) * std + mean) * 255
     table = table.mean(1) if channels == 1 else np.broadcast_to(table, (256, 3))

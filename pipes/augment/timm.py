@@ -32,7 +32,7 @@ class Policy:
     """The sections of a policy string. Magnitudes are on timm's scale, from 0 to 10."""
 
     names: tuple[str, ...]
-    """What an operation is drawn from. A name stands as often as its weight says."""
+    """The operations to draw from. Each name is repeated as often as its weight says."""
     repeats: bool
     """Whether an image may draw an operation twice."""
     count: int
@@ -71,7 +71,7 @@ class Policy:
         return steps
 
     def _level(self, draws: Draws) -> float:
-        """A magnitude, divided by 10."""
+        """Draw a magnitude, and divide it by 10."""
         if self.deviation > 100:
             magnitude = draws.uniform(0, self.magnitude)
         else:
