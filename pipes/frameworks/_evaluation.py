@@ -14,10 +14,10 @@ from ..errors import UsageError
 
 
 class EvaluationLoader:
-    """Yields until every rank has ended, and gathers only the results of real samples.
+    """Yields batches until every rank has ended, and gathers only the results of real samples.
 
-    A rank that has ended runs another rank's batch, since a sharded model needs all ranks in
-    every step. Its results are left out.
+    A rank that has ended runs another rank's batch, since a sharded model needs all ranks in every
+    step. The results of that batch are left out.
     """
 
     # Accelerate's GradientState reads these two from the active loader.
@@ -27,12 +27,12 @@ class EvaluationLoader:
     def __init__(
         self, batches: Iterable[Any], prune: Callable[[Any], Any], accelerator: Any, counts: bool
     ) -> None:
-        """`counts` is true on one of the ranks that share a model, and so get equal batches."""
+        """Wrap `batches`. Of ranks that share a model and its batches, one must have `counts`."""
         self._batches, self._prune, self._accelerator = batches, prune, accelerator
         self._counts = counts
         self.samples = 0
         """How many samples all ranks have yielded."""
-        self._size = 0  # of this rank's current batch; 0 for a borrowed one
+        self._size = 0  # size of this rank's current batch; 0 for a borrowed one
         self._loss_is_next = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,7 +76,7 @@ class EvaluationLoader:
             trainer.gather_function = self._accelerator.gather_for_metrics
 
     def _gather(self, results: Any) -> Any:
-        if self._loss_is_next:  # Trainer has repeated it for a full batch
+        if self._loss_is_next:  # Trainer has repeated the loss to fill a whole batch
             self._loss_is_next = False
             results = results.mean().repeat(max(1, self._size))
         return recursively_apply(self._gather_rows, results, error_on_other_type=True)

@@ -30,20 +30,20 @@ def takes(model: Any, name: str) -> bool:
 
 
 class Separator:
-    """Gives packed batches what one model needs, and tests that model at its first step."""
+    """Adds document boundaries to a model's packed batches, and tests it at its first step."""
 
     def __init__(self, model: Any, scatters: bool) -> None:
-        """`scatters` means that DataParallel splits each tensor, so lengths cannot be passed."""
+        """Wrap `model`. With `scatters`, DataParallel splits tensors, so lengths are not passed."""
         self._model, self._cause = model, ""
-        self._tested = not hasattr(model, "get_input_embeddings")  # others are the user's own
+        self._tested = not hasattr(model, "get_input_embeddings")  # skip the test for custom models
         names = boundaries(starts_in(torch.zeros(1)))
         self._names = [n for n in names if takes(model, n) and (n == "use_cache" or not scatters)]
 
     def inputs(self, wrapped: Any, batch: Any, device: torch.device) -> Any:
-        """The batch for one step of `wrapped`, which is the model as the trainer calls it."""
+        """Prepare a batch for one step of `wrapped`, the model as the trainer calls it."""
         if not (isinstance(batch, Mapping) and has_positions(batch) and "input_ids" in batch):
             return batch
-        if not self._tested:  # on every rank at once, whatever its rows hold
+        if not self._tested:  # all ranks test at once, even if their rows are not packed
             self._tested, self._cause = True, self._test(wrapped, batch, device)
         # A mask for each pair of tokens keeps the documents apart by itself.
         if not has_packed_rows(batch) or getattr(batch.get("attention_mask"), "ndim", 0) > 2:

@@ -29,10 +29,11 @@ class Rest(NamedTuple):
 
 
 class TrainingLoader:
-    """The epochs that Trainer asks for.
+    """The training loader for Trainer. It sets the pipe's epoch, and resumes it.
 
     An indexed pipe is restored from its own position. For a stream, and for checkpoints without a
-    position, Trainer finds the place from its count of steps, so that count must mean the same.
+    position, Trainer resumes from its count of steps, so a step must cover the same samples as
+    before.
     """
 
     def __init__(
@@ -89,15 +90,15 @@ class TrainingLoader:
         try:
             self._pipe.restore(position)
         except UsageError as error:
-            if step:  # else the next epoch may well have other data
+            if step:  # at an epoch's start, the data may well have changed
                 error.add_note(_ADVICE)
                 raise
         self._is_restored = True
         if not has_length(self):  # all of `max_steps` is one epoch
             return values
-        if step and step >= self._pipe._steps_in(epoch, step):  # a change has left nothing of it
+        if step and step >= self._pipe._steps_in(epoch, step):  # a change left this epoch empty
             epoch, step = epoch + 1, 0
-        # Trainer steps the optimizer at multiples of this, counted from the epoch's start.
+        # Trainer steps the optimizer every `every` batches, counted from the epoch's start.
         every, left = args.gradient_accumulation_steps, self._pipe._steps_in(epoch, step) - step
         skipped = -(-step // every) * every
         self.rest = Rest(epoch, skipped, skipped + left, -(-(skipped + left) // every))
@@ -111,7 +112,7 @@ class TrainingLoader:
         return epochs, updates, *others, max_steps
 
     def _check_and_record_layout(self) -> None:
-        """Keep in Trainer's state what its count of steps means, and refuse another meaning."""
+        """Record the settings that define a step in Trainer's state. Raise if they changed."""
         args, pipe = self._trainer.args, self._given
         start = pipe.checkpoint(0, 0)
         sizes = contents(start)["layout"] if pipe._traits.batched else args.train_batch_size

@@ -74,10 +74,10 @@ class PreparedPipe(IterableDataset):
         )
 
     def prepared(self, samples: list[Sample]) -> list[Sample]:
-        """The samples of a batch after TRL's steps.
+        """Apply TRL's steps to the samples of a batch.
 
-        TRL filters out samples whose answer is truncated away. If no other sample remains they
-        stay, with no gradient, since a step cannot be left out on one rank alone.
+        TRL filters out samples whose answer is truncated away. If that would leave none, all are
+        kept, with no gradient, since one rank alone cannot skip a step.
         """
         if not self._maps:
             return samples
@@ -88,10 +88,10 @@ class PreparedPipe(IterableDataset):
 
 
 def _unpickled(data: bytes) -> PreparedPipe:
-    """TRL's steps are closures, which reach a spawned worker only through cloudpickle."""
+    """Rebuild a `PreparedPipe`. TRL's steps are closures, so spawned workers need cloudpickle."""
     return PreparedPipe(*cloudpickle.loads(data))
 
 
 def _plain(value: Any) -> Any:
-    """Token ids as a list, as `datasets` gives them."""
+    """Convert a 1-D array, such as token ids, to a list, as `datasets` gives it."""
     return value.tolist() if getattr(value, "ndim", None) == 1 else value

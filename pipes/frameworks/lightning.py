@@ -62,7 +62,7 @@ class PipeDataModule(LightningDataModule):
                 setattr(self, hook, None)
 
     def train_dataloader(self) -> Any:
-        """The batches of `train`, whose position Lightning keeps in its checkpoints."""
+        """Return the loader of `train`, whose position Lightning keeps in its checkpoints."""
         if self._training is None or self._training.trainer is not self.trainer:
             self._training = _FitLoader(self._loader("train"), self.trainer)
         if self._loaded and self.trainer:
@@ -73,19 +73,19 @@ class PipeDataModule(LightningDataModule):
         return self._training if self.trainer else self._training.loader
 
     def val_dataloader(self) -> Any:
-        """The batches of `val`."""
+        """Return the loader of `val`."""
         return self._batches("val")
 
     def test_dataloader(self) -> Any:
-        """The batches of `test`."""
+        """Return the loader of `test`."""
         return self._batches("test")
 
     def predict_dataloader(self) -> Any:
-        """The batches of `predict`."""
+        """Return the loader of `predict`."""
         return self._batches("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of training. Lightning calls this when it saves a checkpoint."""
+        """Return the position of training. Lightning calls this when it saves a checkpoint."""
         return self._training.state_dict() if self._training is not None and self.trainer else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -123,7 +123,7 @@ class _LoaderWithoutDataset:
 
 
 class _FitLoader(_LoaderWithoutDataset):
-    """Epochs of a pipe, with a position that counts the batches trained on, not those read."""
+    """The training loader. Its position counts the batches trained on, not those read."""
 
     def __init__(self, loader: DataLoader[Any], trainer: Any) -> None:
         super().__init__(loader)
@@ -137,12 +137,12 @@ class _FitLoader(_LoaderWithoutDataset):
         """The trainer's own `reload_dataloaders_every_n_epochs`, while that is overridden."""
 
     def __len__(self) -> int:
-        """The steps of the coming epoch, of which a restore on other ranks has its own number."""
+        """Count the steps of the coming epoch. A restore on other ranks may change that number."""
         length = len(self.loader)
         return self._pipe._steps_in(*self._position()) if self._seeks else length
 
     def keep_length_true(self) -> None:
-        """Make Lightning ask again for the length after an epoch that has another one."""
+        """Make Lightning read the length again after an epoch of unusual length."""
         trainer = self.trainer
         if self._reloads is not None:
             trainer.reload_dataloaders_every_n_epochs, self._reloads = self._reloads, None
@@ -188,13 +188,13 @@ class _FitLoader(_LoaderWithoutDataset):
         return int(self._progress.total.processed - self._trained_before)
 
     def _position(self) -> tuple[int, int]:
-        """The epoch and step of the next batch to train on."""
+        """Return the epoch and step of the next batch to train on."""
         if self._start is None:
             return self.trainer.fit_loop.epoch_progress.current.processed, 0
         (epoch, step), trained = self._start, self._trained()
         progress = self._progress
         if step and self.trainer.fit_loop.epoch_progress.current.processed > epoch:
-            return epoch + 1, 0  # a change of the data may have left nothing of it
+            return epoch + 1, 0  # a change of the data may have left this epoch empty
         last = progress.is_last_batch and progress.current.processed == progress.current.ready
         if trained and (last or step + trained >= self.trainer.num_training_batches):
             return epoch + 1, 0

@@ -63,7 +63,7 @@ class PipeTrainer(Trainer):
         super().__init__(*map(self._for_trl, args), **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        """This rank's batches of `train_dataset`."""
+        """Return the loader of this rank's batches of `train_dataset`."""
         if (pipe := _pipe_of(self.train_dataset)) is None:
             return super().get_train_dataloader()
         place = self._place()
@@ -93,14 +93,14 @@ class PipeTrainer(Trainer):
         return TrainingLoader(loader, prune, self, _pipe_of(self.train_dataset))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """`dataloader` without the first `num_batches` batches of its next epoch."""
+        """Make `dataloader` skip the first `num_batches` batches of its next epoch."""
         if not isinstance(dataloader, TrainingLoader):
             return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.skip(num_batches)
         return dataloader
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        """`Trainer`'s counts of epochs and steps, which follow the pipe's position on a resume."""
+        """Compute `Trainer`'s epoch and step counts, from the pipe's position on a resume."""
         values = super().set_initial_training_values(args, dataloader)
         self._training = dataloader if isinstance(dataloader, TrainingLoader) else None
         return values if self._training is None else dataloader.resume(self._folder, values)
@@ -129,7 +129,7 @@ class PipeTrainer(Trainer):
         return super()._save_checkpoint(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """This rank's batches of `eval_dataset`: a dataset, its name, or by default the given."""
+        """Return this rank's loader for a dataset, a dataset's name, or `self.eval_dataset`."""
         dataset: Any = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
@@ -138,27 +138,27 @@ class PipeTrainer(Trainer):
         return self._evaluation_loader(dataset, "Evaluation")
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """This rank's batches of `test_dataset`."""
+        """Return the loader of this rank's batches of `test_dataset`."""
         if not isinstance(test_dataset, Pipe):
             return super().get_test_dataloader(test_dataset)
         return self._evaluation_loader(test_dataset, "Prediction")
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """`Trainer`'s method, with its arguments. The dataset may be a pipe."""
+        """Run `Trainer.evaluate`, with the same arguments. The dataset may be a pipe."""
         return super().evaluate(self._for_trl(eval_dataset), *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """`Trainer`'s step, with its arguments. Packed documents stay apart."""
+        """Run `Trainer.training_step`, and keep packed documents apart."""
         inputs = self._separator.inputs(model, inputs, self.args.device)
         return super().training_step(model, inputs, *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """`Trainer`'s step, with its arguments. Packed documents stay apart."""
+        """Run `Trainer.prediction_step`, and keep packed documents apart."""
         inputs = self._separator.inputs(model, inputs, self.args.device)
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        """`Trainer`'s loop, with its arguments. For a pipe, ranks may have unequal batches."""
+        """Run `Trainer.evaluation_loop`. For a pipe, ranks may have unequal batches."""
         if not isinstance(dataloader, EvaluationLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         with dataloader.gathering_for(self):
@@ -166,7 +166,7 @@ class PipeTrainer(Trainer):
         return output._replace(num_samples=dataloader.samples)
 
     def num_examples(self, dataloader: Any) -> int:
-        """For logs, the samples in an epoch of `dataloader`. A pipe's batches count as full."""
+        """Count the samples in an epoch of `dataloader`, for logs. Batches count as full."""
         if not isinstance(dataloader, TrainingLoader):
             return int(super().num_examples(dataloader))
         return int(len(dataloader) * self._train_batch_size * self._place()["world_size"])
@@ -176,7 +176,7 @@ class PipeTrainer(Trainer):
         return Separator(self.model, scatters=self.args.n_gpu > 1)
 
     def _for_trl(self, value: Any) -> Any:
-        """A pipe, or a dict of them, as a trainer of TRL takes it. Any other value as it is."""
+        """Wrap a pipe, or a dict of pipes, for a TRL trainer. Return other values as they are."""
         if type(value) is dict and any(isinstance(part, Pipe) for part in value.values()):
             return {name: self._for_trl(part) for name, part in value.items()}
         if isinstance(value, Pipe) and hasattr(self, "_prepare_dataset"):
@@ -213,7 +213,7 @@ class PipeTrainer(Trainer):
         return int(self.get_tp_size() * self.get_cp_size())
 
     def _place(self) -> dict[str, Any]:
-        """This data-parallel rank and their number. A plain `split_by_rank()` follows them too."""
+        """Return the data-parallel rank and world size. A plain `split_by_rank()` will use them."""
         rank, world = (
             self.args.process_index // self._peers(),
             self.args.world_size // self._peers(),
@@ -222,7 +222,7 @@ class PipeTrainer(Trainer):
         return {"rank": rank, "world_size": world}
 
     def _collators(self, dataset: Any, purpose: str) -> tuple[Any, Callable[[Any], Any]]:
-        """The function that makes batches of a pipe's items, and one to apply to each batch."""
+        """Return the collate function for a pipe's items, and a function to apply to each batch."""
         pipe = _pipe_of(dataset)
         assert pipe is not None
         if any(isinstance(stage, Pack) and stage.shift for stage in pipe._chain.nodes()):
@@ -249,7 +249,7 @@ class PipeTrainer(Trainer):
 
     def _loader(self, pipe: Pipe, persistent: bool, **batching: Any) -> Loader:
         args = self.args
-        # A pipe of its own, since its epochs are set from here.
+        # Use a copy of the pipe, since the trainer sets its epochs.
         pipe = copy.copy(pipe) if pipe._traits.by_worker else pipe.split_by_worker()
         pipe.set_epoch(0)
         return pipe.loader(
@@ -264,13 +264,13 @@ class PipeTrainer(Trainer):
 
 
 def _pipe_of(dataset: Any) -> Pipe | None:
-    """The dataset if it is a pipe, or the pipe for which it stands in."""
+    """Return the dataset if it is a pipe, the pipe that it wraps, or else None."""
     pipe = dataset.pipe if hasattr(dataset, "prepared") else dataset
     return pipe if isinstance(pipe, Pipe) else None
 
 
 def _needed_by(model: Any) -> list[str]:
-    """The fields without which a batch would be wrong, though the trainer may not know them."""
+    """List the fields that a correct batch needs, though the trainer may not know them."""
     return ["position_ids", *["attention_mask"] * hasattr(model, "get_input_embeddings")]
 
 
@@ -291,7 +291,7 @@ class _Collate:
 
     def __call__(self, samples: list[Any]) -> Any:
         samples = list(map(self.prune, self.prepare(samples)))
-        # Those of the libraries would label the first token of each document, or drop positions.
+        # The libraries' own collators would label each document's first token, or drop positions.
         is_stock = getattr(self.collator, "__module__", "").startswith(("transformers.", "trl."))
         replaceable = is_stock and not getattr(self.collator, "mlm", False)
         if replaceable and (self.packed or any(map(_is_packed, samples))):
@@ -342,7 +342,8 @@ def _for_evaluation(pipe: Pipe, world: int, purpose: str) -> Pipe:
         pipe = _edited(pipe, "rank", "worker")
     if world == 1 or not pipe._traits.by_rank:
         return _edited(pipe)
-    if purpose == "Prediction" and not (limited or traits.own_splits):  # in the order of the data
+    # Predictions must keep the data's order.
+    if purpose == "Prediction" and not (limited or traits.own_splits):
         return _edited(type(pipe)(rewrite(chain, _unsplit), pipe._calls), "worker")
     splits = _rank_splits((pipe := _edited(pipe))._chain)
     if purpose == "Prediction" or (
