@@ -33,7 +33,7 @@ _PACKAGE = __name__.partition(".")[0]
 
 @dataclass(frozen=True)
 class Check:
-    """What `Pipe.check` found. Print it. Figures that a stream cannot know are None."""
+    """The result of `Pipe.check`. Print it. Figures that a stream cannot know are None."""
 
     steps: list[int | None]
     """The number of steps on each rank."""
@@ -89,7 +89,7 @@ def check(chain: Node, ctx: Context, pass_index: int, world: int, workers: int) 
             for start, stop in pairwise(bounds[: max(0, _MIXING_BATCHES + 1 - len(batches))]):
                 batches.append(places[start:stop])
     total = len(seen)
-    if len(times):  # judge the order within what was chosen, in which a repeat is one more sample
+    if len(times):  # judge mixing among the chosen samples; a repeat counts as one more
         firsts, total = starts_of(times), delivered
         batches = [
             firsts[b] + (uniform(np.arange(len(b)), 0) * times[b]).astype(int) for b in batches
@@ -115,7 +115,7 @@ def _layout_problems(chain: Node, ctx: Context, world: int) -> Iterator[str]:
 
 
 def _complaints(action: Callable[[], object]) -> list[str]:
-    """The warnings and the error that `action` gives."""
+    """Run `action`, and return the texts of its warnings and its error."""
     errors = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
@@ -132,7 +132,7 @@ def _complaints(action: Callable[[], object]) -> list[str]:
 def _trial(chain: Node, epoch: int, workers: int) -> list[str]:
     """Compute the first items of a chain that runs user code, and list what goes wrong.
 
-    They are made in forked workers, so that the code leaves no trace in this process.
+    The items are computed in forked workers, so that the code leaves no trace in this process.
     """
     while chain.traits.on_device and len(chain.inputs) == 1:
         (chain,) = chain.inputs

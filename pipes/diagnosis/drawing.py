@@ -1,4 +1,4 @@
-"""Drawing samples with their masks, boxes, keypoints and captions, for `show` and `preview`."""
+"""Draws samples with their masks, boxes, keypoints and captions, for `show` and `preview`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Tile = tuple[Image.Image, list[str]]
 CAPTION_LINES = 3
 _GAP, _LINE = 8, 15
 _PAPER, _INK, _ALARM = (32, 32, 36), (230, 230, 230), (170, 30, 30)
-_SMALLEST = 8  # pixels of a side; smaller arrays are rather features than pictures
+_SMALLEST = 8  # the shortest side; smaller arrays are probably features, not pictures
 _MOST_VIEWS = 16
 _PICTURE_NAMES = ("image", "img", "pixel_values", "0")
 _MASK_WORDS = ("mask", "seg", "label", "target", "annotation")
@@ -33,9 +33,10 @@ _MASK_WORDS = ("mask", "seg", "label", "target", "annotation")
 def tiles_of(
     sample: Mapping[Any, Any], title: str, classes: Sequence[str], side: int
 ) -> list[Tile]:
-    """Draw each picture of a sample, under its targets. A sample without any has no tiles."""
+    """Draw a tile for each picture in a sample, with the sample's targets on top."""
     fields = {str(name): value for name, value in sample.items()}
-    if isinstance(fields.get("target", fields.get("1")), Mapping):  # as torchvision has detection
+    # torchvision's layout for detection
+    if isinstance(fields.get("target", fields.get("1")), Mapping):
         fields |= fields.pop("target" if "target" in fields else "1")
     found = {name: list(_views(value, name)) for name, value in fields.items()}
     names = [name for name, views in found.items() if views]
@@ -51,7 +52,7 @@ def tiles_of(
 
 
 def alarm(side: int) -> Image.Image:
-    """The picture that stands for one that does not decode."""
+    """Make the red placeholder for an image that does not decode."""
     return Image.new("RGB", (side, side), _ALARM)
 
 
@@ -61,7 +62,7 @@ def _is_mask(name: str, value: Any) -> bool:
 
 
 def _views(value: Any, field: str, name: str = "") -> Iterator[tuple[str, NDArray[Any] | None]]:
-    """Find the (H, W, 3) pictures in a value, such as views or frames. None is a bad file."""
+    """Yield the (H, W, 3) pictures in a value, such as views or frames, or None for a bad file."""
     if isinstance(value, Image.Image) or (isinstance(value, bytes) and looks_like_image(value)):
         try:
             yield name, FullImage().decode(value)
@@ -81,7 +82,7 @@ def _as_array(value: Any) -> NDArray[Any]:
 
 
 def _pixels(array: NDArray[Any], is_named: bool) -> NDArray[Any] | None:
-    """Make an array that looks like a picture one. Other types are stretched over all values."""
+    """Convert an image-like array to uint8 RGB, or return None. Other dtypes are rescaled."""
     if array.ndim == 2 and is_named:
         array = array[..., None]
     elif array.ndim == 3 and len(array) in (1, 3) and array.shape[2] not in (1, 3):
@@ -97,7 +98,7 @@ def _pixels(array: NDArray[Any], is_named: bool) -> NDArray[Any] | None:
 
 
 def _annotated(pixels: NDArray[Any], fields: dict[str, Any], side: int) -> Image.Image:
-    """Draw an image under its masks, boxes and keypoints, and take those out of `fields`."""
+    """Draw masks, boxes and keypoints on an image, and remove those from `fields`."""
     painted = pixels.copy()
     for name, value in list(fields.items()):
         if (masks := _masks(name, value, pixels.shape[:2])) is not None:
@@ -137,7 +138,7 @@ def _masks(name: str, value: Any, size: tuple[int, ...]) -> NDArray[Any] | None:
 
 
 def _boxes(name: str, value: Any) -> NDArray[Any] | None:
-    """Find corners. "bbox" is COCO's name, which has widths and heights in their place."""
+    """Return a field's boxes as corners, if it has any. "bbox" is read as COCO's x, y, w, h."""
     format = getattr(getattr(value, "format", None), "name", "XYWH" if name == "bbox" else "XYXY")
     is_boxes = "box" in name.lower() or type(value).__name__ == "BoundingBoxes"
     if (boxes := _numbers(value, is_boxes, (4,))) is not None and format != "XYXY":
@@ -147,7 +148,7 @@ def _boxes(name: str, value: Any) -> NDArray[Any] | None:
 
 
 def _numbers(value: Any, is_named: bool, widths: tuple[int, ...]) -> NDArray[Any] | None:
-    """Make rows of one of these widths from a field that has the right name."""
+    """Reshape a value into rows, if `is_named` and its last axis has one of these widths."""
     with contextlib.suppress(TypeError, ValueError):
         if is_named and (array := _as_array(value).astype(float)).shape[-1:] in zip(widths):
             return np.asarray(np.nan_to_num(array.reshape(-1, array.shape[-1])))
@@ -155,7 +156,7 @@ def _numbers(value: Any, is_named: bool, widths: tuple[int, ...]) -> NDArray[Any
 
 
 def _color(number: float) -> tuple[int, ...]:
-    """Steps of the golden angle keep neighbouring numbers apart. 255, for ignored, is white."""
+    """Pick a colour. Golden-angle steps keep neighbours apart; 255, the ignore label, is white."""
     return ImageColor.getrgb(f"hsv({number * 137.5 % 360:.0f}, {80 * (number != 255)}%, 100%)")
 
 
@@ -166,13 +167,13 @@ def fitted(image: Image.Image, side: int) -> Image.Image:
 
 
 def captions(fields: Mapping[str, Any], classes: Sequence[str]) -> Iterable[str]:
-    """A line for each field, with labels first and names like `__key__` last."""
+    """Yield a line for each field, with labels first and names like `__key__` last."""
     for name in sorted(fields, key=lambda name: (name.startswith("__"), "label" not in name)):
         yield f"{name}: {as_text(name, fields[name], classes)}"
 
 
 def as_text(name: str, value: Any, classes: Sequence[str]) -> str:
-    """A value in one short line."""
+    """Format a value as one short line."""
     if isinstance(value, bytes):
         is_text = len(value) < 4096 and name.endswith(("cls", "txt", "json"))
         value = value.decode(errors="replace") if is_text else counted(len(value), "byte")

@@ -29,10 +29,10 @@ from ..writing.npy import write_npy
 
 PINNED_COPY, WORKERS, DEFAULT = "to_device", "loader, 2 workers", "read_npy_gds"
 _CHUNK = 16  # volumes in a file
-_CHECKED = 12  # batches
+_CHECKED = 12  # batches compared with the host's
 _MATRIX = 2048
 _BUSY = 50  # matrix products before a batch is used
-_CAPTURE = 0.1  # seconds, in which the next batch loads
+_CAPTURE = 0.1  # seconds that a capture lasts, while the next batch loads
 _BLOCK = 4 << 20
 
 
@@ -45,7 +45,8 @@ class GpuTrial:
         noise = np.random.default_rng(0).random((_CHUNK, side, side, side), np.float32)
         for start in range(0, count, _CHUNK):
             chunk = noise[: count - start]
-            chunk[:, 0, 0, 0] = np.arange(start, start + len(chunk))  # so that an epoch is checked
+            # Number the volumes, so that an epoch can be checked.
+            chunk[:, 0, 0, 0] = np.arange(start, start + len(chunk))
             write_npy(folder / f"{start}.npy", chunk)
         rows = _MATRIX if device.type == "cuda" else _MATRIX // 16
         self._weights = torch.empty(2, rows, rows, device=device).normal_()
@@ -68,7 +69,7 @@ class GpuTrial:
         return ["torch", "cupy"] if cupy else ["torch"]
 
     def check(self, route: str, output: str) -> str:
-        """Raise unless the route gives the host's bytes. Returns how they travelled."""
+        """Raise unless the route gives the host's bytes. Return a text on how they travelled."""
         host = self._shards().read_npy().batch(self.batch)
         expected = [batch["data"] for batch in islice(host, _CHECKED)]
         before = Counter(driver.carried)
@@ -101,7 +102,9 @@ class GpuTrial:
     def measure(
         self, prepare: Callable[[Path], None], rounds: int, limit: float = math.inf
     ) -> dict[str, Any]:
-        """Median rates of interleaved epochs, each after `prepare` and cut after `limit` seconds.
+        """Measure each route's median rate, over interleaved epochs.
+
+        Each epoch starts after a call of `prepare`, and is cut after `limit` seconds.
 
         A model step lasts about as long as `to_device` takes to load a batch, so that a route
         which does not overlap it leaves the GPU idle half of the time.
@@ -157,14 +160,14 @@ class GpuTrial:
             yield pipe.loader(2, device=self.device) if route == WORKERS else pipe
 
     def _copies(self, batches: Any, output: str, stream: Any) -> list[torch.Tensor]:
-        """Copy an epoch's first batches, all but one on a busy `stream`, and leave the epoch."""
+        """Copy an epoch's first batches, all but one on a busy `stream`, then stop early."""
         copies = []
         with torch.cuda.stream(torch.cuda.current_stream()):
             for batch in islice(batches, _CHECKED):
                 data = batch.pop("data")
                 if isinstance(data, torch.Tensor) != (output == "torch"):
                     raise PipeError(f"a batch is a {type(data).__name__}")
-                self._compute(_BUSY)  # memory that is lent again too soon changes meanwhile
+                self._compute(_BUSY)  # memory that is reused too soon would change meanwhile
                 copies.append((data if output == "torch" else dlpack.from_dlpack(data)).clone())
                 del data
                 torch.cuda.set_stream(stream)
@@ -205,7 +208,7 @@ def drop_from_cache(folder: Path) -> None:
 
 
 def table(measured: dict[str, Any]) -> list[list[str]]:
-    """The result of `GpuTrial.measure`, as rows of text."""
+    """Format the result of `GpuTrial.measure` as rows of text."""
     step = f"with a step of {measured['step_seconds'] * 1e3:.1f} ms"
     return [["", "alone", step, "GPU busy"]] + [
         [

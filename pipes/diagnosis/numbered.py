@@ -16,7 +16,7 @@ from ..stages.zip import Zip
 
 
 def numbered(stage: Node, ctx: Context, sizes: list[int]) -> Node:
-    """Leave out the user's code, and add the length of each source to `sizes`."""
+    """Rebuild a chain to yield sample ids, without user code. Append source lengths to `sizes`."""
     if not stage.inputs:
         sizes.append(stage.plan(ctx).length)
         return _SampleIds(stage, sum(sizes[:-1]))

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Profile:
-    """What `Pipe.profile` measured. Print it."""
+    """The result of `Pipe.profile`. Print it."""
 
     items: int
     stages: list[tuple[str, float]]
@@ -61,7 +61,7 @@ class _Watch:
         self._current: Node | None = None
 
     def run(self, stage: Node, fn: Callable[..., T], *arguments: Any) -> T:
-        if get_ident() != self._thread:  # its stage is charged for the wait
+        if get_ident() != self._thread:  # the stage that waits for this thread is charged instead
             return fn(*arguments)
         outer = self._switch(stage)
         try:

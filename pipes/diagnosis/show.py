@@ -26,7 +26,7 @@ _WIDTH = 60  # of a column in the text
 
 @dataclass(frozen=True)
 class Shown:
-    """What `Pipe.show` found. A notebook draws it, and `print` gives its table."""
+    """The result of `Pipe.show`. A notebook draws it, and `print` gives its table."""
 
     rows: list[dict[str, str]]
     """The fields of each sample, as text."""
@@ -101,6 +101,6 @@ def samples_in(items: Iterable[Any], batched: bool) -> Iterator[Mapping[Any, Any
 
 
 def _printable(text: str) -> str:
-    """Shorten a cell, and keep its control characters from the terminal."""
+    """Shorten a cell, and escape its control characters."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."

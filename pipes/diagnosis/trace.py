@@ -19,13 +19,13 @@ class Location:
     """Where a sample or a packed document is stored."""
 
     path: str | None
-    """Its file. None for data in memory."""
+    """The file that holds the sample. None for data in memory."""
     index: int
-    """Its position in its dataset, as `index_field` gives it."""
+    """The sample's position in its dataset, as `index_field` gives it."""
     row: int
-    """Its position in its file."""
+    """The sample's position in its file."""
     source: str | None = None
-    """The name of its input in a `mix`."""
+    """The name of the sample's input in a `mix`."""
 
 
 def trace(chain: Node, ctx: Context, start: Start) -> list[Location]:
