@@ -57,7 +57,7 @@ def _dispatch(argv: Sequence[str] | None) -> int:
         parser.print_help(sys.stderr)
         return 2
     with warnings.catch_warnings():
-        # What a source leaves out is part of the command's report, whatever Python's filters say.
+        # Warnings about what a source leaves out are part of the report, whatever the filters say.
         warnings.filterwarnings("default", category=UserWarning)
         warnings.showwarning = lambda message, *_, **__: note(f"shardpipes: warning: {message}")
         return int(args.run(args))

@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int]:
-    """The samples to write, and how many processes should make them."""
+    """Return the pipe of samples to write, and the number of worker processes."""
     encode = args.jpeg or args.pixels or args.quality or args.max_side or args.exif_transpose
     if not encode and (not args.skip_bad or source.format == "jsonl"):
         return source.pipe, args.workers or 0
@@ -123,7 +123,7 @@ def _prepared(source: inputs.Input, args: argparse.Namespace) -> tuple[Pipe, int
     codecs: dict[str, Any] = dict.fromkeys(source.examples)
     codecs[source.image_field(args.image_field)] = encoder if encode else partial(_checked, **limit)
     workers = fair_share() if args.workers is None else args.workers
-    # Samples that come only in order cannot be dealt to processes, so threads encode them.
+    # Samples that can only be read in order cannot be split among processes, so use threads.
     in_order = args.skip_bad or source.count is None or args.to == "tar"
     # Unlike the writer's `encode`, this stage knows which file a bad image came from.
     pipe = source.pipe.decode(
@@ -163,7 +163,7 @@ def _to_paged(
     if not written.finished:
         print(f"This part is done. The part that ends last finishes {folder.url}.")
         return 0
-    if classes:  # names that the source does not know, so neither did the writer
+    if classes:  # names that the source lacks, so the writer has not stored them
         folder.put(CLASSES, pack_classes(classes))
     print(
         f"{folder.url} holds {counted(written.samples, 'sample')} in "

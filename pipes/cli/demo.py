@@ -95,7 +95,7 @@ def _draw(shape: str, rng: np.random.Generator) -> Image.Image:
 
 
 def _photos(root: Path) -> tuple[Samples, Samples]:
-    """A few of the user's photos to train on and, if classes are large enough, some to test on."""
+    """Load a few of the user's photos for training and, if classes are large enough, testing."""
     if not inputs.holds_images(root):
         raise UsageError(f"--images: {root} is not a folder with images in it, or in its folders")
     warnings.filterwarnings("ignore", ".* left out ")  # the demo takes only a few photos anyway
@@ -122,7 +122,7 @@ def _photos(root: Path) -> tuple[Samples, Samples]:
 
 
 def _load(dataset: Dataset, groups: list[Any]) -> Samples:
-    """Each group as a class. Photos are shrunk here, where a bad one can be named."""
+    """Load each group of ids as one class. Shrink photos here, where a bad one can be named."""
     ids, shrink = np.concatenate(groups), Jpeg(max_side=128)
     labels = np.repeat(np.arange(len(groups)), [len(group) for group in groups]).tolist()
 

@@ -20,7 +20,7 @@ from ..storage.read_buffers import THREADS
 from ..storage.shard import local_shard, open_file, settings_of
 from .report import in_bytes
 
-_LOOKED_AT = 256  # files, of which the largest is measured
+_LOOKED_AT = 256  # how many files are looked at; the largest is measured
 _SMALL, _LARGE = 4096, 1 << 20
 _TRIES, _SECONDS, _MOST_BYTES = 32, 0.5, 256 << 20
 
@@ -35,7 +35,7 @@ def examine(source: str) -> dict[str, Any]:
     shard = max(itertools.islice(shards, _LOOKED_AT), key=lambda each: each.size, default=None)
     if shard is None or not shard.size:
         return facts
-    file = open_file(*list_files(shard.path))  # a listing of its own asks about the mount anew
+    file = open_file(*list_files(shard.path))  # a new listing looks up the mount again
     assert isinstance(file, LocalFile)
     facts |= {"file": shard.path, "direct_io": file.mount.direct}
     facts |= {"access": "map" if file.address else "read", "reason": _reason(shard, file)}
@@ -66,7 +66,7 @@ def _reason(shard: Shard, file: LocalFile) -> str:
 
 
 def _measure(shard: Shard) -> dict[str, Any]:
-    """Time a few reads. They may hit the page cache, which a running job may need kept."""
+    """Time a few reads. The page cache is not dropped, since a running job may need it."""
     rng = random.Random()
     with open(shard.path, "rb", buffering=0) as file:
 

@@ -22,7 +22,7 @@ _SETTINGS = ("KVIKIO_", "CUFILE_", "PYTORCH_", "CUDA_VISIBLE_DEVICES")
 
 
 def examine(source: str | None) -> dict[str, Any]:
-    """Facts about the routes to the GPU. One that fails does not keep the others from running."""
+    """Check and time each route to the GPU. A failed check does not stop the other checks."""
     place = Path(source or tempfile.gettempdir())
     if not place.exists():
         raise UsageError(f"{source} is not a local file or folder; name one on the disk to try")
@@ -31,7 +31,7 @@ def examine(source: str | None) -> dict[str, Any]:
             f"--gpu needs a CUDA device, and torch {torch.__version__} sees none. Check nvidia-smi "
             "and CUDA_VISIBLE_DEVICES."
         )
-    # The last, and never made current, so that a stray context on the first would show.
+    # Use the last GPU and never make it current, so that a stray context on the first shows.
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     place = place if place.is_dir() else place.parent
     facts: dict[str, Any] = {
@@ -55,7 +55,8 @@ def examine(source: str | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="shardpipes-", dir=place) as folder:
         trial = GpuTrial(Path(folder), device, **_SIZES)
         status = facts["status"] = gds_status(folder, device=device)
-        if status.path == "unavailable":  # it could hang or end this process, and lose the report
+        # cuFile could hang or end this process, and lose the report.
+        if status.path == "unavailable":
             facts["failures"][DEFAULT] = f"{status.reason}\n"
             trial.avoid_cufile()
         for route in trial.routes:

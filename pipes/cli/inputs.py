@@ -49,7 +49,7 @@ class Input:
 
     @property
     def pipe(self) -> Pipe:
-        """All samples, even under torchrun, where the writer divides the work."""
+        """The pipe of all samples, also under torchrun, where the writer divides the work."""
         return self.reader.split_by_rank(rank=0, world_size=1)
 
     @property
@@ -151,7 +151,7 @@ def open_input(args: argparse.Namespace, classes: Classes | None = None) -> Inpu
 
 
 def holds_images(folder: Path) -> bool:
-    """True if the first data files in the folder, or a little below it, are images."""
+    """Whether the first data files in the folder, or a little below it, are images."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         # A table beside images holds their labels, and a TIFF file may be one of them.
         if any(is_shard_name(name) and not name.lower().endswith(_BESIDE_IMAGES) for name in files):
@@ -214,7 +214,7 @@ def _open_shards(args: argparse.Namespace) -> Input:
 
 
 def _by_field(sources: list[str]) -> dict[str, list[str]]:
-    """Aligned npy files, given as FIELD=SOURCE."""
+    """Group sources that are given as FIELD=SOURCE, such as aligned npy files, by field."""
     named = [m for s in sources if not os.path.exists(s.split("/")[0]) and (m := _NAMED.match(s))]
     if 0 < len(named) < len(sources):
         raise UsageError(f"{named[0][0]} names a field, so every source must: FIELD=FILES")

@@ -28,7 +28,8 @@ def size(text: str) -> int:
 def pair(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
     if not name or not value:
-        raise argparse.ArgumentTypeError("needs the form NAME=VALUE")  # the text may be a secret
+        # Do not repeat the text, since it may be a secret.
+        raise argparse.ArgumentTypeError("needs the form NAME=VALUE")
     return name, value
 
 

@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _stored(args: argparse.Namespace) -> tuple[list[Tile], int, int]:
-    """The tiles, how many belong to one sample, and how many did not decode."""
+    """Draw stored samples. Return the tiles, the tiles per sample, and the count of bad images."""
     source = inputs.open_input(args)
     fields = (not args.image_field and source.image_fields) or [
         source.image_field(args.image_field)
@@ -113,7 +113,7 @@ def _picture(value: Any, key: int, args: argparse.Namespace) -> Image.Image:
 
 
 def _augmented(args: argparse.Namespace) -> tuple[list[Tile], int, int]:
-    """Like `_stored`, for the samples that a recipe trains on."""
+    """Draw the samples that a recipe trains on. The result has the form of `_stored`'s."""
     pipe = _recipe_pipe(args)
     samples = enumerate(islice(samples_in(pipe, batched=True), args.count))
     classes = getattr(pipe, "classes", None) or []

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _read_through(args: argparse.Namespace, format: str) -> dict[str, Any]:
     samples, problems = 0, []
-    # What the usual cache holds would not be read again.
+    # Use an empty cache, or cached bytes would not be read from the source again.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         storage = {"storage_options": args.storage_options, "cache_dir": cache}
         for shard in (shards := find_shards(args.dataset, storage=storage)):
@@ -72,7 +72,7 @@ def _read_through(args: argparse.Namespace, format: str) -> dict[str, Any]:
             except DataError as error:
                 problems.append({"file": shard.path, "cause": str(error), "samples": []})
         if not problems:
-            open_any(shards, format)  # the files must also agree
+            open_any(shards, format)  # checks that the files agree with each other
     return {"ok": not problems, "shards": len(shards), "samples": samples, "problems": problems}
 
 
