@@ -60,7 +60,7 @@ class Mover:
                 item = next(items, _END)
             if item is _END:
                 return
-            item = self._moved(item)  # frees the host's memory for the next
+            item = self._moved(item)  # frees the host memory for the next item
             yield item
 
     def _moved(self, item: Any) -> Any:
@@ -78,7 +78,7 @@ class Mover:
                 self._registrations.add(item)
             moved = pinned.upload(item, self._device)
         elif _moves_itself(item):
-            moved = copy.copy(item)  # some do it in place
+            moved = copy.copy(item)  # some objects move in place
             moved = moved if (result := moved.to(self._device)) is None else result
         else:
             return map_parts(lambda part: self._move(part, user), item)

@@ -1,6 +1,7 @@
-"""Pinned host memory, which a GPU reads while it computes.
+"""Pinned host memory, from which a GPU can copy while it computes.
 
-A batch is built in it, or its worker's memory is registered as such. Any other is copied into it.
+A batch is built in pinned memory, or its worker's memory is registered as pinned. Any other batch
+is copied into pinned memory first.
 """
 
 from __future__ import annotations
@@ -19,14 +20,14 @@ from .._util.arrays import Bytes
 from ..memory import handover, pool
 from .streams import libcuda, side_stream, working_on
 
-_MOST_BYTES = 4 << 30  # of a pool, or of a loader's workers; the system cannot swap them out
+_MOST_BYTES = 4 << 30  # the most pinned by a pool or a loader; it cannot be swapped out
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-"""For each width, a type that numpy has too."""
+"""For each item size in bytes, a torch dtype that numpy has too."""
 
 
 def empty(size: int, device: torch.device) -> torch.Tensor:
-    """Pinned bytes, allocated in the context of `device`."""
+    """Allocate `size` pinned bytes, in the context of `device`."""
     with working_on(device):
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
@@ -74,8 +75,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return not (lazy or tensor.is_quantized or tensor.is_nested)
 
 
-# A registered address must stay mapped, or the GPU would read the old pages in place of whatever
-# is mapped there next. So a slot leaves this only once it is unregistered.
+# A registered address must stay mapped, or the GPU would read the old pages in place of whatever is
+# mapped there next. So a slot stays in this dict until it is unregistered.
 registered: dict[int, handover.SharedSlot] = {}
 
 
@@ -117,9 +118,9 @@ def _unregister(addresses: set[int], device: torch.device, owner: int) -> None:
 
 
 def _call_driver(device: torch.device, name: str, *arguments: Any) -> bool:
-    """Call the CUDA driver, and tell if it succeeded.
+    """Call the CUDA driver API, and return whether the call succeeded.
 
-    A runtime call's failure would reach torch.
+    The runtime API is avoided, since its failures would surface in torch.
     """
     try:
         with side_stream(device) as stream:

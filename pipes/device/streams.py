@@ -17,7 +17,7 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 @functools.cache
 def libcuda() -> Any:
-    """NVIDIA's driver, or None, as with another maker's GPU."""
+    """Load NVIDIA's driver library. Return None if it is missing, as with another maker's GPU."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -32,7 +32,7 @@ def numbered(device: torch.device) -> torch.device:
 
 
 def started(device: torch.device) -> torch.device:
-    """Start CUDA if `device` needs it, and name the device so that every thread means the same."""
+    """Start CUDA if `device` needs it. Return the device with an index, valid on any thread."""
     if device.type == "cuda":
         torch.cuda.init()  # type: ignore[no-untyped-call]
     return numbered(device)

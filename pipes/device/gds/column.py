@@ -1,4 +1,4 @@
-"""Columns whose batches are read onto a device, each while the one before it is in use."""
+"""Columns that read each batch onto a device while the previous batch is in use."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def on_device(
     fallback: bool = True,
     verify: bool = True,
 ) -> Dataset:
-    """The same samples, with numeric array fields read into the memory of `device`.
+    """Return a dataset whose numeric array fields are read into the memory of `device`.
 
     Args:
         output: "torch" for tensors, or "cupy".
@@ -76,7 +76,7 @@ def _has_ranges(column: BoxColumn, dataset: Dataset) -> bool:
 
 
 def _sample_bytes(column: Column, dataset: Dataset) -> int | None:
-    """About how large a value is (at least 1), or None if it cannot be a tensor."""
+    """Estimate a value's bytes (at least 1). Return None if it cannot be a tensor."""
     if isinstance(column, ArrayColumn):
         dtype, shape = column.dtype, column.shape
     elif isinstance(column, BoxColumn):
@@ -88,7 +88,9 @@ def _sample_bytes(column: Column, dataset: Dataset) -> int | None:
 
 
 class DeviceColumn(Column):
-    """Guesses that batches are stacked in order and in one size, and starts the next one early.
+    """A column that is read onto a device. It starts the next batch's reads early.
+
+    It guesses that batches are stacked in order and have one size.
 
     A wrong guess costs only its reads.
     """
@@ -120,7 +122,7 @@ class DeviceColumn(Column):
         return self.source.changes(count)
 
     def read_batch(self, take: _PlannedBatches, start: int, stop: int, size: int) -> Any:
-        """The samples from `start` to `stop`, of a caller that takes `size` at a time."""
+        """Read the samples from `start` to `stop`, and start reading the next `size`."""
         self.reader.check_process()
         finish = take.early.pop((start, stop), None) or self.reader.start(take.plan(start, stop))
         take.early.clear()
@@ -141,7 +143,7 @@ class _Latest(threading.local):
 
 
 class _PlannedBatches:
-    """The samples of many batches. Batches that were started early are dropped with it."""
+    """The samples of many batches, and the reads started early for them, which it keeps alive."""
 
     def __init__(self, source: Column, ids: Ints, keys: Keys) -> None:
         self.source, self.ids, self.keys = source, ids, keys

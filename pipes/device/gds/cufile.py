@@ -75,7 +75,7 @@ class Reading(NamedTuple):
 
 
 class DirectFile:
-    """Reads as a `kvikio.CuFile` does. It closes when the last reference to it is dropped."""
+    """A file for direct reads, like `kvikio.CuFile`. It closes with its last reference."""
 
     def __init__(self, path: str, threads: int) -> None:
         self._handle, self._threads = c_void_p(), threads

@@ -1,4 +1,4 @@
-"""kvikio in this process: its open files, and the route that their bytes really take."""
+"""Manages kvikio in this process: its open files, and the route that their bytes really take."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ carried: Counter[Route] = Counter()
 """The bytes that each route has delivered in this process."""
 
 _lock = threading.Lock()
-_opening = threading.Lock()  # apart, so that a slow open does not hold up the training thread
+_opening = threading.Lock()  # separate, so that a slow open does not hold up the training thread
 _files: OrderedDict[tuple[str, int, Route], tuple[Any, Route]] = OrderedDict()
 _started_in: int | None = None
 
@@ -71,7 +71,7 @@ def obstacle() -> str | None:
 
 
 def threshold() -> int:
-    """The size under which kvikio takes a direct read to be slower than one through the host."""
+    """Return the size under which kvikio expects a direct read to be slower than a host read."""
     return int(start().defaults.get("gds_threshold"))
 
 
@@ -82,7 +82,7 @@ def has_expandable_segments() -> bool:
 
 
 def open_handle(file: File, device: torch.device) -> tuple[Any, Route]:
-    """A handle for `file` on the best route. It closes when its last reference is dropped."""
+    """Open `file` on the best route. The handle closes when its last reference is dropped."""
     with _opening, working_on(device) if device.type == "cuda" else nullcontext():
         kvikio = start()
         try:
@@ -124,7 +124,8 @@ def _open(kvikio: Any, path: str, route: Route) -> tuple[Any, Route]:
         except (OSError, RuntimeError) as error:
             cause = getattr(error, "strerror", error)
             route = Route("compat", f"cuFile refused the file or its file system: {cause}")
-    if kvikio.defaults.is_compat_mode_preferred():  # then another thread's setting is left alone
+    # Avoid changing a setting that other threads use.
+    if kvikio.defaults.is_compat_mode_preferred():
         return kvikio.CuFile(path, "r"), route
     with kvikio.defaults.set("compat_mode", kvikio.CompatMode.ON):
         return kvikio.CuFile(path, "r"), route

@@ -12,17 +12,17 @@ from ...storage import Spans
 from ..pinned import WORDS
 
 ALIGN = 4096
-_GAP = 16 << 10  # reading this much in vain costs less than another request
+_GAP = 16 << 10  # reading this many unwanted bytes costs less than another request
 
 
 @dataclass(frozen=True)
 class ReadPlan:
     reads: Spans
-    """In file order. Each starts on a 4 KiB boundary, and ends on one or with its file."""
+    """The reads, in file order. Each starts on a 4 KiB boundary, and ends on one or at EOF."""
     targets: Ints
-    """Where each read goes in the buffer, followed by the buffer's size."""
+    """The offset of each read in the buffer, followed by the buffer's size."""
     rows: Ints
-    """Where each wanted range then starts in the buffer."""
+    """The offset of each wanted range in the filled buffer."""
     width: int
 
     @classmethod
@@ -37,7 +37,7 @@ class ReadPlan:
             file = spans.files[int(spans.file[bad])]
             raise file.out_of_bounds(int(spans.offset[bad]), int(spans.size[bad]))
         targets = starts_of(runs.size)
-        # kvikio takes a read past the end of a file for an error.
+        # kvikio treats a read past the end of a file as an error.
         reads = Spans(
             runs.files, runs.file, runs.offset, np.minimum(runs.size, limit - runs.offset)
         )
@@ -45,7 +45,7 @@ class ReadPlan:
         return cls(reads, targets, rows, int(spans.size[0]))
 
     def gather(self, buffer: torch.Tensor) -> torch.Tensor:
-        """The wanted bytes, in order, copied out of the filled buffer on its own device."""
+        """Copy the wanted bytes, in order, out of the filled buffer, on its own device."""
         word = int(np.gcd.reduce(self.rows, initial=np.gcd(self.width, 8)))
         # A view in which a row starts at every word makes this a single indexing kernel.
         matrix = buffer.view(WORDS[word]).unfold(0, self.width // word, 1)

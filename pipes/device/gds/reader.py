@@ -1,4 +1,4 @@
-"""From planned values to a batch on the device, by the best route that is open."""
+"""Reads planned values into a batch on the device, by the best available route."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _Loaded = tuple[torch.Tensor | list[torch.Tensor], Counter[Route]]
 
 
 class Reader:
-    """The settings of one dataset. It starts CUDA and kvikio on first use, in the using process.
+    """Reads one dataset's batches. It starts CUDA and kvikio on first use, in the using process.
 
     One thread issues reads and another finishes batches, so the drive works on the next batch
     meanwhile, and the caller waits for no stream.
@@ -88,7 +88,7 @@ class Reader:
         driver.refuse_fork(self._owner)
 
     def start(self, values: Lazy) -> Callable[[], Any]:
-        """Start to read. The function that is returned waits, once, and gives the batch."""
+        """Start reading. Return a function, to be called once, that waits and returns the batch."""
         self.check_process()
         issued = self._issuer.start(self._issue, values, self._device)
         return functools.partial(self._deliver, self._finisher.start(self._finish, issued, values))

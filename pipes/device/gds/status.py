@@ -1,4 +1,4 @@
-"""Which route GPU reads take, and why."""
+"""Reports which route GPU reads take, and why."""
 
 from __future__ import annotations
 
@@ -28,11 +28,14 @@ _PROBE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class GdsStatus:
-    """How bytes reach the GPU."""
+    """The route by which bytes reach the GPU, and the reason for it."""
 
     path: str
-    """One of "direct", "compat" (kvikio reads into pinned memory), "host" (a host read and a
-    pinned copy) and "unavailable". Of several, the one that carried the most."""
+    """The route's name. If several routes were used, the one that carried the most bytes.
+
+    It is "direct", "compat" (kvikio reads into pinned memory), "host" (a host read and a pinned
+    copy) or "unavailable".
+    """
     reason: str
     carried: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """The bytes that this process has read, by path and reason. Empty after a trial."""

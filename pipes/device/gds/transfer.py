@@ -38,8 +38,8 @@ class Transfer:
     """The reads of `plan`. `admit(route, path)` may raise to refuse a file.
 
     What cannot be read directly is read into pinned memory and copied on the side stream: kvikio's
-    own copies would wait for the model. Its futures keep neither their buffer nor their file alive,
-    so a transfer that is dropped first waits for its reads.
+    own copies would wait for the model. kvikio's futures keep neither their buffer nor their file
+    alive, so a dropped transfer waits for its reads.
     """
 
     def __init__(
@@ -54,8 +54,8 @@ class Transfer:
 
     @functools.cached_property
     def _buffer(self) -> torch.Tensor:
-        # torch lends freed memory at once, and cuFile writes outside any stream. So the work that
-        # last used this memory must end first, as it does on leaving the side stream.
+        # torch reuses freed memory at once, and cuFile writes outside any stream. So the work that
+        # last used this memory must end first, which leaving the side stream ensures.
         size = int(self._plan.targets[-1])
         with side_stream(self._device):
             memory = torch.empty(size + ALIGN, dtype=torch.uint8, device=self._device)
@@ -107,7 +107,7 @@ class Transfer:
         size, direct = piece.stop - piece.start, route.path == "direct"
         out = self._buffer[piece] if direct else self._on_host[piece].numpy()
         try:
-            # One task a future: when it fails, no other is still writing.
+            # Use one task for each future, so that when it fails, no other task is still writing.
             future = handle.pread(out, size, offset, _PIECE)
         except RuntimeError as error:
             raise _failed(path, offset, error) from error
@@ -134,7 +134,7 @@ class Transfer:
 
 def _cuts(address: int, size: int) -> list[int]:
     """Cut a read to `address` into aligned pieces of about equal size."""
-    if driver.has_expandable_segments():  # cuFile is told of one mapping only
+    if driver.has_expandable_segments():  # one read must stay within one mapping
         return [0, *range(-address % _SEGMENT or _SEGMENT, size, _SEGMENT), size]
     blocks, count = -(-size // ALIGN), -(-size // _PIECE)
     return [*(number * blocks // count * ALIGN for number in range(count)), size]
