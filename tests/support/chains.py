@@ -2,14 +2,13 @@
 
 import copy
 import json
+import warnings
 from itertools import zip_longest
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
-
-from shardpipes.core.plan import Context
-from shardpipes.epochs.counter import Start
-from shardpipes.epochs.iteration import IterationState, iterate
 
 _END = object()
 
@@ -31,18 +30,29 @@ def flat(batches, field=None):
     return [value for batch in batches for value in plain(batch[field] if field else batch)]
 
 
+def _as_worker(pipe, worker, workers):
+    """Run a pipe in this process, while torch's `get_worker_info` says that it is a worker."""
+    info = SimpleNamespace(id=worker, num_workers=workers, seed=worker, dataset=pipe)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.setattr("torch.utils.data._utils.worker._worker_info", info)
+        patch.setenv("SHARDPIPES_TORCH_PICKLING", "1")  # ours would stay after the test
+        warnings.filterwarnings("ignore", "this DataLoader starts its workers in a way")
+        return run(pipe)
+
+
 def on_workers(pipe, workers, epoch=0, step=0, restored=None):
-    """What a DataLoader with this many workers yields, without the cost of starting them."""
-    shares = [
-        run(
-            iterate(
-                pipe._chain,
-                pipe._chain.seeded(Context(worker=worker, workers=workers)),
-                IterationState(Start(epoch, step, restored)),
-            )
-        )
-        for worker in range(workers)
-    ]
+    """What a DataLoader with this many workers yields, without the cost of starting them.
+
+    They start at `epoch` and `step`, or at the checkpoint `restored`.
+    """
+    shares = []
+    for worker in range(workers):
+        twin = copy.copy(pipe)
+        if restored:
+            twin.restore(restored)
+        else:
+            twin.resume(epoch, step)
+        shares.append(_as_worker(twin, worker, workers))
     return [
         item for turn in zip_longest(*shares, fillvalue=_END) for item in turn if item is not _END
     ]
