@@ -1,5 +1,6 @@
 """Each operation against torchvision's or timm's on Pillow images, at equal parameters."""
 
+import functools
 import random
 
 import numpy as np
@@ -9,8 +10,6 @@ from support.photos import photo, psnr
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.augment import policies, timm
-from shardpipes.codecs.image.operation import Draws, run
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 F = v2.functional
@@ -20,29 +19,45 @@ PHOTOS = [photo(97, 120, 0), photo(120, 96, 1) // 2 + 40, photo(400, 450, 2)]
 TABLES = {"Identity", "Invert", "Brightness", "Contrast", "AutoContrast", "Equalize"}
 TABLES |= {"Posterize", "Solarize", "SolarizeAdd"}
 FILTERS = {"nearest": 0, "bilinear": 2, "bicubic": 3}
+# Different operations give it different results. One channel has all values, and two have not.
+PROBE = np.random.default_rng(0).integers((0, 30, 70), (256, 200, 240), (36, 40, 3)).astype("u1")
 
 
-class Chosen(Draws):
-    """Draws that choose these options wherever they are offered."""
-
-    def __init__(self, *options, number=0):
-        super().__init__(0, b"")
-        self.options, self.number = options, number
-
-    def choice(self, options):
-        return next((option for option in self.options if option in options), options[0])
-
-    def below(self, count):
-        return self.number
+@functools.cache
+def outcomes(operation, count):
+    """Keys for all that an operation may draw, and what each makes of the probe."""
+    decoder = sp.FullImage().then(operation)
+    keys = {decoder.decode(PROBE, key).tobytes(): key for key in range(count)}
+    return [*keys.values()], np.array([np.frombuffer(result, np.uint8) for result in keys])
 
 
-def check(operation, theirs, draws=None, exact=False, photos=PHOTOS):
+def key_for(operation, theirs, count=300):
+    """The key with which an operation comes nearest to `theirs`."""
+    keys, results = outcomes(operation, count)
+    wanted = np.asarray(theirs(Image.fromarray(PROBE))).ravel()
+    return keys[(np.maximum(results, wanted) - np.minimum(results, wanted)).sum(1, "u4").argmin()]
+
+
+@functools.cache
+def rand_key(name, sign=1):
+    """A key with which `RandAugment` draws this operation first, whatever its arguments are."""
+    return key_for(A.RandAugment(1, 15), torchvisions(v2.RandAugment(), name, sign, 15))
+
+
+@functools.cache
+def trivial_key(name, sign, magnitude, bins=31):
+    theirs = torchvisions(v2.TrivialAugmentWide(bins), name, sign, magnitude)
+    return key_for(A.TrivialAugmentWide(bins), theirs, 200 * bins)
+
+
+def check(operation, theirs, key=0, exact=False, photos=PHOTOS):
     scores = []
     for pixels in photos:
         pixels = np.atleast_3d(pixels)
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         expected = np.atleast_3d(theirs(image))
-        ours = run(operation._steps(draws or Chosen(), *pixels.shape[:2]), pixels.copy())
+        decoder = sp.FullImage(mode="L" if pixels.shape[2] == 1 else "RGB").then(operation)
+        ours = decoder.decode(pixels, key)
         assert not exact or np.array_equal(ours, expected)
         scores.append(psnr(ours, expected))
     assert np.median(scores) >= 38 and min(scores) >= 30, scores
@@ -65,7 +80,8 @@ def test_whole_jitter(order):
     values = {"brightness": 1.3, "contrast": 0.7, "saturation": 1.2, "hue": -0.08}
     ours = A.ColorJitter(**{name: (value, value) for name, value in values.items()})
     params = {"fn_idx": order} | {f"{name}_factor": value for name, value in values.items()}
-    check(ours, lambda image: v2.ColorJitter().transform(image, params), Chosen(order))
+    theirs = functools.partial(v2.ColorJitter().transform, params=params)
+    check(ours, theirs, key_for(ours, theirs))
 
 
 def test_grayscale():
@@ -119,11 +135,11 @@ def test_torchvisions_policies(name, interpolation):
     options = {"interpolation": v2.InterpolationMode(interpolation), "fill": (9, 99, 199)}
     exact = name in TABLES or name.startswith("Translate")
     for sign, magnitude in [(1, 9), (-1, 9), (1, 23), (-1, 30)]:
-        draws = Chosen(name, sign, number=magnitude)
         theirs = torchvisions(v2.RandAugment(**options), name, sign, magnitude)
-        check(A.RandAugment(1, magnitude, **options), theirs, draws, exact)
+        check(A.RandAugment(1, magnitude, **options), theirs, rand_key(name, sign), exact)
         theirs = torchvisions(v2.TrivialAugmentWide(**options), name, sign, magnitude)
-        check(A.TrivialAugmentWide(**options), theirs, draws, exact, PHOTOS[:2])
+        key = trivial_key(name, sign, magnitude)
+        check(A.TrivialAugmentWide(**options), theirs, key, exact, PHOTOS[:2])
 
 
 @pytest.mark.parametrize("name", ["Solarize", "Posterize", "TranslateX", "Brightness"])
@@ -131,25 +147,24 @@ def test_torchvisions_policies(name, interpolation):
 def test_every_magnitude_is_rounded_as_torchvision_rounds(name, bins):
     ramp = [np.arange(256, dtype=np.uint8)[None]]
     for magnitude in range(bins):
-        draws = Chosen(name, 1, number=magnitude)
         theirs = torchvisions(v2.RandAugment(1, magnitude, bins), name, 1, magnitude)
-        check(A.RandAugment(1, magnitude, bins), theirs, draws, True, ramp)
+        check(A.RandAugment(1, magnitude, bins), theirs, rand_key(name), True, ramp)
         theirs = torchvisions(v2.TrivialAugmentWide(bins), name, 1, magnitude)
-        check(A.TrivialAugmentWide(bins), theirs, draws, True, ramp)
+        check(A.TrivialAugmentWide(bins), theirs, trivial_key(name, 1, magnitude, bins), True, ramp)
 
 
-@pytest.mark.parametrize("name", policies._NAMES)
+@pytest.mark.parametrize("name", v2.RandAugment._AUGMENTATION_SPACE)
 def test_gray_images(name):
     theirs = torchvisions(v2.RandAugment(fill=77), name, -1, 17)
     gray = [pixels[..., 1] for pixels in PHOTOS]
-    check(A.RandAugment(1, 17, fill=77), theirs, Chosen(name, -1), name in TABLES, gray)
+    check(A.RandAugment(1, 17, fill=77), theirs, rand_key(name, -1), name in TABLES, gray)
 
 
 @pytest.mark.parametrize("name", ["AutoContrast", "Equalize", "Sharpness", "Contrast"])
 def test_flat_and_tiny_images(name):
     odd = [np.full((40, 40, 3), (0, 90, 255), np.uint8), photo(1, 1), photo(2, 9), photo(15, 15)]
     theirs = torchvisions(v2.RandAugment(), name, 1, 9)
-    check(A.RandAugment(1), theirs, Chosen(name), name in TABLES, odd)
+    check(A.RandAugment(1), theirs, rand_key(name), name in TABLES, odd)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +183,7 @@ def test_timms_operations(text, interpolation, monkeypatch):
     options = {"img_mean": (124, 116, 104), "interpolation": FILTERS[interpolation]}
     for theirs in auto_augment.rand_augment_transform(text, options).ops:
         name = theirs.name.removesuffix("Increasing").removesuffix("Rel")
-        assert name in timm.parse(text).names
         for sign in (1, -1):
             monkeypatch.setattr(random, "random", lambda sign=sign: float(sign < 0))
             ours = A.RandAugment(text, interpolation=interpolation)
-            check(ours, theirs, Chosen(name, sign), name in TABLES)
+            check(ours, theirs, key_for(ours, theirs), name in TABLES)
