@@ -1,3 +1,4 @@
+import functools
 import io
 import struct
 from pathlib import Path
@@ -7,21 +8,39 @@ import pytest
 import simplejpeg
 import torch
 from PIL import Image
+from simplejpeg import decode_jpeg
 from support.photos import opened, photo, psnr, saved
 
 from shardpipes import DataError, FullImage, Jpeg, RandomResizedCrop, Resize
-from shardpipes.codecs.image import decoder as images
-from shardpipes.codecs.image.jpeg import layout as jpeg_layout
-from shardpipes.codecs.image.jpeg.crop import Box, excerpt
-from shardpipes.codecs.image.jpeg.layout import layout_of
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "jpeg_v1.jpg"
 PHOTO = photo(150, 215)
 
 
-def part_of(data, box, shape=None):
-    data = memoryview(data)
-    return excerpt(data, layout_of(data), box, shape or (box.height, box.width))
+def crop_of(size, height, width):
+    """A decoder that cuts this many pixels out of an image of this size, and does not resize."""
+    share = height * width / (size[0] * size[1])
+    return RandomResizedCrop((height, width), (share, share), (width / height, width / height))
+
+
+@functools.cache
+def key_for(size, box, slack=0):
+    """A key for which the crop is `box`: (top, left, height, width)."""
+    crop = crop_of(size, *box[2:])
+    for key in range(1_000_000):
+        top, left, *_ = crop.box(*size, key)
+        if abs(top - box[0]) <= slack >= abs(left - box[1]):
+            return key
+    pytest.fail(f"no key gives {box}")
+
+
+def cut(data, whole, box, slack=0):
+    """The pixels of about this box: as we decode them, and as they are in `whole`."""
+    size = whole.shape[:2]
+    crop, key = crop_of(size, *box[2:]), key_for(size, box, slack)
+    top, left, height, width = crop.box(*size, key)
+    assert (height, width) == box[2:]
+    return crop.decode(data, key), whole[top : top + height, left : left + width]
 
 
 def index_as_documented(data):
@@ -32,10 +51,23 @@ def index_as_documented(data):
     return np.frombuffer(b"".join(part[16:] for part in parts), ">u2").astype(int)
 
 
+def with_a_false_marker(data):
+    """Spoil the first piece, so that the others can be found only by the index."""
+    at = len(data) - index_as_documented(data).sum()
+    return data[:at] + b"\xff\xd3" + data[at + 2 :]
+
+
 @pytest.fixture
-def no_search(monkeypatch):
-    """Call it to forbid finding markers any other way than by the index."""
-    return lambda: monkeypatch.delattr(jpeg_layout, "_search_ends")
+def decoded(monkeypatch):
+    """The size of each excerpt that libjpeg was given, or None for a plain decode."""
+    sizes, decode = [], simplejpeg.decode_jpeg
+
+    def watched(*arguments, **options):
+        sizes.append((options["min_height"], options["min_width"]) if options else None)
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", watched)
+    return sizes
 
 
 @pytest.mark.parametrize("shape", [(150, 215), (33, 47), (16, 16), (1, 1)])
@@ -49,12 +81,11 @@ def test_the_result_is_an_ordinary_jpeg_with_the_documented_index(shape):
     assert [data[end - 2 : end] for end in ends] == [*markers, b"\xff\xd9"]
 
 
-def test_the_golden_file_is_still_read_by_its_index(no_search):
-    no_search()
-    data, box = GOLDEN.read_bytes(), Box(20, 35, 25, 20)
-    part, out = part_of(data, box), np.empty((25, 20, 3), np.uint8)
-    assert (part.height, part.width) == (31, 25) and part.resize_into(out)
-    assert psnr(out, box.of(np.asarray(opened(data)))) > 38
+def test_the_golden_file_is_still_read_by_its_index(decoded):
+    data = GOLDEN.read_bytes()
+    for file in (data, with_a_false_marker(data)):
+        assert psnr(*cut(file, np.asarray(opened(data)), (20, 35, 25, 20))) > 38
+    assert decoded == [(31, 25)] * 2
     assert len(index_as_documented(data)) == 12
 
 
@@ -75,10 +106,11 @@ def test_max_side_only_shrinks():
         Jpeg()(np.zeros((1, 70_000), np.uint8))
 
 
-def test_noise_at_the_highest_quality_fits_the_index(no_search):
+def test_noise_at_the_highest_quality_fits_the_index(decoded):
     data = Jpeg(100)(np.random.default_rng(0).integers(0, 2, (64, 64, 3), np.uint8) * 255)
-    no_search()
     assert Resize((50, 50)).decode(data).shape == (50, 50, 3)
+    assert np.array_equal(*cut(with_a_false_marker(data), decode_jpeg(data), (40, 40, 20, 20)))
+    assert None not in decoded
 
 
 @pytest.mark.parametrize(
@@ -96,17 +128,18 @@ def test_noise_at_the_highest_quality_fits_the_index(no_search):
     ],
     ids=range(9),
 )
-def test_an_excerpt_has_exactly_the_pixels_of_a_full_decode(data):
-    whole = simplejpeg.decode_jpeg(data)
+def test_an_excerpt_has_exactly_the_pixels_of_a_full_decode(data, decoded):
+    whole = decode_jpeg(data)
     height, width, _ = whole.shape
-    corners = [Box(0, 0, 1, 1), Box(height - 1, width - 1, 1, 1), Box(0, 0, height, width)]
+    corners = [(0, 0, 1, 1), (height - 1, width - 1, 1, 1), (0, 0, height, width)]
     crop = RandomResizedCrop(224, scale=(0.001, 1))
-    for box in corners + [crop.box(height, width, key) for key in range(60)]:
-        out = np.empty((box.height, box.width, 3), np.uint8)
-        assert part_of(data, box).resize_into(out)
+    boxes = [tuple(crop.box(height, width, key)) for key in range(60)]
+    for box in corners + boxes:
+        out, expected = cut(data, whole, box, slack=0 if box in corners else 5)
         # The outermost pixels may lack the neighbour from which their colour is interpolated.
-        assert np.array_equal(out[1:-1, 1:-1], box.of(whole)[1:-1, 1:-1])
-        assert np.abs(out - box.of(whole).astype(int)).max() < 16
+        assert np.array_equal(out[1:-1, 1:-1], expected[1:-1, 1:-1])
+        assert np.abs(out - expected.astype(int)).max() < 16
+    assert len(decoded) == 63 and None not in decoded
 
 
 @pytest.mark.parametrize("shape", [(384, 384), (333, 501), (600, 600), (900, 900)])
@@ -131,32 +164,33 @@ def test_an_end_marker_in_the_header_is_not_taken_for_the_unused_tail():
         Resize((100, 120)).decode(data[:20] + b"\xff\xd0\0\4\xff\xd9" + data[20:])
 
 
-def test_little_more_than_the_box_is_decoded():
-    box = Box(40, 70, 30, 50)
-    assert part_of(Jpeg()(PHOTO), box)[1:3] == (40, 58)
-    assert part_of(saved(PHOTO, restart_marker_rows=1), box)[1:3] == (40, 209)
-    assert part_of(saved(PHOTO), box)[1:3] == (70, 215)
-    assert part_of(saved(PHOTO), Box(0, 0, 128, 128), (32, 32))[1:3] == (32, 54)
+def test_little_more_than_the_box_is_decoded(decoded):
+    for data in [Jpeg()(PHOTO), saved(PHOTO, restart_marker_rows=1), saved(PHOTO)]:
+        cut(data, PHOTO, (40, 70, 30, 50))
+    assert decoded == [(40, 58), (40, 209), (70, 215)]
+    share = 128 * 128 / (150 * 215)
+    quarter = RandomResizedCrop(32, (share, share), (1, 1))
+    quarter.decode(saved(PHOTO), key_for((150, 215), (0, 0, 128, 128)))
+    assert decoded[3:] == [(32, 54)]
 
 
-def test_sound_jpegs_never_fall_back_to_the_plain_route(monkeypatch):
+def test_sound_jpegs_never_fall_back_to_the_plain_route(decoded):
     files = [Jpeg()(PHOTO), saved(PHOTO), saved(PHOTO, progressive=True), saved(PHOTO[..., 0])]
-    monkeypatch.delattr(images, "read_image")
     for data in files:
         for key in range(40):
             RandomResizedCrop(20 + 3 * key).decode(data, key)
+    assert len(decoded) == 160 and None not in decoded
 
 
-def test_an_index_may_span_several_segments(no_search):
+def test_an_index_may_span_several_segments(decoded):
     pixels = np.zeros((2900, 2890), np.uint8)
     pixels[-150:, -215:] = PHOTO[..., 0]
     data = Jpeg()(pixels)
     assert len(index_as_documented(data)) == 182 * 181 > 32_000
-    no_search()
-    whole = simplejpeg.decode_jpeg(data, fastupsample=True)
-    for box in [Box(2500, 2400, 400, 490), Box(1600, 1500, 1300, 1390)]:
-        out = np.empty((box.height, box.width, 3), np.uint8)
-        assert part_of(data, box).resize_into(out) and np.array_equal(out, box.of(whole))
+    whole = decode_jpeg(data, fastupsample=True)
+    for box in [(2500, 2400, 400, 490), (1600, 1500, 1300, 1390)]:
+        assert np.array_equal(*cut(with_a_false_marker(data), whole, box, slack=15))
+    assert len(decoded) == 2 and None not in decoded
 
 
 @pytest.mark.parametrize("axis", [0, 1])
