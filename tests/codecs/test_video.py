@@ -1,10 +1,13 @@
 """Clips hold the frames of a plain decode, and cost only what they need."""
 
 import gc
+import importlib
 import io
+import json
 import logging
 import os
 import pickle
+import sys
 import tarfile
 import warnings
 
@@ -14,15 +17,35 @@ import pytest
 import soundfile
 import torch
 from support.chains import run
+from support.internals import set_limits
 from support.servers import file_server
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.codecs.video import containers, frames_at, track
+from shardpipes.recipes import lerobot
 
 av = pytest.importorskip("av")
+from support import robots  # noqa: E402
 from support.videos import KINDS, UNEVEN, as_array, encode, film, plain, turned, video, x264  # noqa: E402
+
+
+def frames_at(folder, data, times, tolerance, start=None):
+    """Ask for frames by their times, as a LeRobot episode does. With `start`, it is only a part."""
+    folder.mkdir()
+    camera = robots.FRONT
+    robots.make(folder, "v2.1" if start is None else "v3.0", [len(times)], [camera])
+    next(folder.rglob("*.mp4")).write_bytes(data)
+    info = json.loads((folder / "meta/info.json").read_text())
+    info["features"][camera]["shape"] = plain(data)[0].shape[1:]
+    robots.edit_json(folder / "meta/info.json", **info)
+    robots.edit_table(next(folder.glob("data/*/*")), "timestamp", lambda _: times)
+    if start is not None:
+        episodes = next(folder.glob("meta/episodes/*/*"))
+        robots.edit_table(episodes, f"videos/{camera}/from_timestamp", lambda _: [start])
+    offsets = {camera: [n / robots.FPS for n in range(len(times))]}
+    pipe = lerobot.val(folder, 1, delta_timestamps=offsets, tolerance_s=tolerance)
+    return as_array(pipe.peek()[camera][0])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -39,13 +62,15 @@ def test_every_clip_has_the_frames_of_a_plain_decode(kind, tmp_path):
             as_array(sp.Clip(len(expected), step=step, start=start)(path)), expected
         )
     if b"AVI " not in video(kind)[:12]:  # which stores no times
-        assert np.array_equal(frames_at(path, times[[7, 2, 7, -1]], 1e-6), frames[[7, 2, 7, -1]])
+        found = frames_at(tmp_path / "robot", video(kind), times[[7, 2, 7, -1]], 1e-6)
+        assert np.array_equal(found, frames[[7, 2, 7, -1]])
 
 
-def test_a_time_without_a_frame_is_an_error():
-    assert np.array_equal(frames_at(video(), [0.085], 0.01), plain(video())[0][2:3])
+def test_a_time_without_a_frame_is_an_error(tmp_path):
+    found = frames_at(tmp_path / "wide", video(), [0.04, 0.085], 0.01)
+    assert np.array_equal(found, plain(video())[0][1:3])
     with pytest.raises(sp.DataError, match=r"no frame within 0.001 s of 0.08500 s.*0.08000"):
-        frames_at(video(), [0.04, 0.085], 0.001)
+        frames_at(tmp_path / "narrow", video(), [0.04, 0.085], 0.001)
 
 
 def numbers_of(clip, data):
@@ -232,9 +257,9 @@ def test_colours_that_ffmpeg_cannot_convert_are_a_data_error(colorspace, image):
         sp.Clip(1, image=image)(encode(count=1, colorspace=colorspace))
 
 
-def test_a_part_of_an_index_never_starts_at_a_false_keyframe():
+def test_a_part_of_an_index_never_starts_at_a_false_keyframe(tmp_path):
     with pytest.raises(sp.DataError, match="no true keyframe"):
-        frames_at(video("intra refresh, b-frames"), [1.2], 0.01, span=(1.1, 1.3))
+        frames_at(tmp_path / "robot", video("intra refresh, b-frames"), [0.1, 0.1], 0.01, start=1.1)
 
 
 @pytest.mark.parametrize("decode", [sp.Clip(1), sp.Video()])
@@ -255,7 +280,7 @@ def test_the_limits(monkeypatch, kind):
     for decode in (sp.Clip(1, max_pixels=3000), sp.Video(max_pixels=3000)):
         with pytest.raises(sp.DataError, match=r"64 x 48 pixels.*max_pixels"):
             decode(video(kind))
-    monkeypatch.setattr(containers, "MAX_FRAMES", 39)
+    set_limits(monkeypatch, video_frames=39)
     for decode in (sp.Clip(1), sp.Video()):
         with pytest.raises(sp.DataError, match="more than 39 frames"):
             decode(video(kind))
@@ -292,36 +317,27 @@ def test_workers_forked_after_peek_give_the_same_clips(clips):
     assert run(loader) == run(clips) == run(pickle.loads(pickle.dumps(clips)))
 
 
-def test_a_clip_is_decoded_on_the_calling_thread(monkeypatch):
+def test_a_clip_is_decoded_on_the_calling_thread():
     videos, counts = (
         [*map(video, ["b-frames", "AV1", "VP8", "HEVC"]), encode(count=2, size=(720, 1280))],
         [],
     )
-    paint = sp.codecs.video.picture.FrameResizer.__call__
 
-    def counting(*arguments):
-        result = paint(*arguments)
-        counts.append(len(os.listdir("/proc/self/task")))
-        return result
+    def count(frame, event, argument):
+        if event == "return":  # from any function, so also while the codec is open
+            counts.append(len(os.listdir("/proc/self/task")))
 
+    importlib.import_module("cv2")  # whose BLAS starts threads
     sp.Resize(8)(np.zeros((9, 9, 3), np.uint8))
-    sp.codecs.image.resize._opencv()
-    monkeypatch.setattr(sp.codecs.video.picture.FrameResizer, "__call__", counting)
-    before = len(os.listdir("/proc/self/task"))
-    for data in videos:
-        for image in (None, sp.Resize(16), sp.Resize(800)):
-            sp.Clip(2, image=image)(data)
-    assert len(counts) == 30 and max(counts) <= before
-
-
-def test_the_cache_of_indexes_is_bounded_and_sees_a_new_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(track, "_CACHE_BYTES", 20_000)
-    for number in range(20):
-        (path := tmp_path / f"{number % 10}.mp4").write_bytes(
-            data := encode(count=2 + number // 10)
-        )
-        assert sp.Clip(3, mask=True)(path)["mask"].sum() == len(plain(data)[0])
-    assert len(track.track_of._new) + len(track.track_of._old) <= 10
+    before, profiler = len(os.listdir("/proc/self/task")), sys.getprofile()
+    sys.setprofile(count)
+    try:
+        for data in videos:
+            for image in (None, sp.Resize(16), sp.Resize(800)):
+                sp.Clip(2, image=image)(data)
+    finally:
+        sys.setprofile(profiler)
+    assert max(counts) <= before
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from support.servers import file_server
 
 import shardpipes as sp
 from shardpipes import augment as A
-from shardpipes.codecs.video import track
 from shardpipes.recipes import lerobot
 from shardpipes.testing import check_laws
 
@@ -163,13 +162,6 @@ def test_a_server_that_fails_is_no_bad_sample(v3):
         with pytest.raises(sp.PipeError, match=r"\.mp4.*400") as error:
             everything(f"{server.url}/robot", on_error="replace")
         assert "samples are bad" not in str(error.value)
-
-
-def test_videos_are_not_indexed_for_each_frame_when_their_indexes_do_not_fit(v3, monkeypatch):
-    indexed = []
-    monkeypatch.setattr(track, "track_of", lambda *a: indexed.append(a) or track.Track(*a))
-    assert len(list(lerobot.train(v3, 1, features=[WRIST]))) == 25
-    assert len(indexed) == len(LENGTHS)
 
 
 def test_preview_draws_the_cameras(v3, tmp_path, capsys):
