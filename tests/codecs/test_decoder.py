@@ -10,7 +10,6 @@ from support.chains import run
 from support.photos import photo
 
 import shardpipes as sp
-from shardpipes.codecs import extensions
 from shardpipes.extend import Decoder, FieldSpec
 
 
@@ -147,13 +146,21 @@ def test_without_a_key_a_random_decoder_draws_from_torch_and_others_draw_nothing
     ],
     ids=lambda error: type(error).__name__,
 )
-def test_faults_of_the_code_or_the_machine_are_no_bad_samples(sounds, monkeypatch, on_error, error):
+def test_faults_of_the_code_or_the_machine_are_no_bad_samples(
+    tmp_path, monkeypatch, on_error, error
+):
     def fail(*_):
         raise type(error)(*error.args)
 
-    monkeypatch.setitem(extensions._LOADERS, "json", fail)
-    for decoder in [fail, returning(fail, Excerpt.spec), extensions.decoder_for("json")]:
-        pipe = sounds.decode({"sound": decoder}, on_error=on_error).batch(4)
-        with pytest.raises(type(error), match=r"decoding .*sample 0.*field 'sound'") as caught:
+    sp.write_paged([{"sound.npy": bytes(99), "n": n} for n in range(12)], tmp_path)
+    sounds, by_extension = sp.list_shards(tmp_path).read_paged(), None
+    monkeypatch.setattr(np.lib.format, "read_magic", fail)
+    for decoders in [
+        {"sound.npy": fail},
+        {"sound.npy": returning(fail, Excerpt.spec)},
+        by_extension,
+    ]:
+        pipe = sounds.decode(decoders, on_error=on_error).batch(4)
+        with pytest.raises(type(error), match=r"decoding .*sample 0.*'sound.npy'") as caught:
             run(pipe)
         assert caught.type is type(error) and pipe.bad_samples() == 0

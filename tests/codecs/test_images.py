@@ -135,17 +135,17 @@ def test_threads_and_prepared_jobs_do_not_disturb_each_other():
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_decoding_starts_no_threads():
     script = """
-import os, sys, numpy as np, shardpipes.codecs as c
+import os, sys, numpy as np, shardpipes as sp
 assert "cv2" not in sys.modules
 import cv2
 before = len(os.listdir("/proc/self/task")), cv2.getNumThreads()
 pixels = np.zeros((900, 1100, 3), np.uint8)
 for source in [pixels, pixels[:400, :500]]:
-    jpeg = c.Jpeg(max_side=1000)(source)
+    jpeg = sp.Jpeg(max_side=1000)(source)
     for size in [224, 313, 314, 1024]:
         for key in range(4):
-            c.RandomResizedCrop(size, flip=True).decode(jpeg, key)
-    c.CenterCrop(224, resize=256).decode(source)
+            sp.RandomResizedCrop(size, flip=True).decode(jpeg, key)
+    sp.CenterCrop(224, resize=256).decode(source)
 assert (len(os.listdir("/proc/self/task")), cv2.getNumThreads()) == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)

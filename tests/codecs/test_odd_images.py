@@ -11,7 +11,6 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin, features
 from support.photos import opened, photo, psnr, saved
 
 import shardpipes as sp
-from shardpipes.codecs.image import pillow
 
 PHOTO = photo(64, 96)
 IMAGE = Image.fromarray(PHOTO)
@@ -126,17 +125,18 @@ def test_pillows_flag_for_truncated_images_is_neither_obeyed_nor_changed(format,
 
 def test_other_threads_still_load_truncated_images(monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    cut, sizes, check = saved(PHOTO, "PNG")[:2000], [], pillow.check_size
+    cut, sizes = saved(PHOTO, "PNG")[:2000], []
+    load = (image := Image.open(io.BytesIO(cut))).load
 
-    def meanwhile(*arguments):
+    def meanwhile():
         other = threading.Thread(target=lambda: sizes.append(opened(cut).size))
         other.start()
         other.join()
-        check(*arguments)
+        return load()
 
-    monkeypatch.setattr(pillow, "check_size", meanwhile)
+    image.load = meanwhile
     with pytest.raises(sp.DataError, match="truncated"):
-        FULL(Image.open(io.BytesIO(cut)))
+        FULL(image)
     assert sizes == [(96, 64)]
 
 

@@ -5,12 +5,11 @@ from functools import partial
 import pytest
 import simplejpeg
 import torch
-from support.photos import photo, psnr, saved
+from support.photos import opened, photo, psnr, saved
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import augment
-from shardpipes._util.randomness import derive
 
 BIG = sp.RandomResizedCrop(32, scale=(0.4, 1), flip=True).then(augment.RandomSolarize(128))
 SMALL = sp.RandomResizedCrop(16, scale=(0.05, 0.1))
@@ -53,14 +52,14 @@ def test_views_are_the_same_by_every_route(stored):
     ids=["small crops", "large crops", "no index"],
 )
 def test_an_image_is_decoded_once_or_by_parts(views, data, decodes, monkeypatch):
-    alone = [view(data, derive(7, "v", number)) for number, view in enumerate(views)]
+    of_pixels = sp.Views(v=views)(opened(data), key=7)["v"]
     calls, decode = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(
         simplejpeg, "decode_jpeg", lambda *a, **k: calls.append(1) or decode(*a, **k)
     )
     together = sp.Views(v=views)(data, key=7)["v"]
     assert len(calls) == decodes
-    assert psnr(together.numpy(), torch.stack(alone).numpy()) > 38
+    assert psnr(together.numpy(), of_pixels.numpy()) > 38
 
 
 def test_views_of_unknown_shape_and_of_clips():
