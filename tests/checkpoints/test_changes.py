@@ -10,7 +10,6 @@ import pytest
 from support.chains import flat, run
 
 import shardpipes as sp
-from shardpipes.checkpoints.state import contents
 
 
 def numbers(first, count=300):
@@ -205,8 +204,10 @@ def test_a_new_pass_may_have_any_files_and_forgets_the_history(data, tmp_path):
         sp.list_shards(data).read_paged().checkpoint(1, 0)
     )
     assert len(run(pipe)) == 100
-    assert changed(kept([1, 5, 7]), 1, pipe := kept([1, 7])) == ([1], [7])
-    assert [len(contents(pipe.checkpoint(epoch, 1))["history"]) for epoch in (0, 1)] == [1, 0]
+    pipe = kept([1, 7])
+    assert changed(kept([1, 5, 7]), 1, pipe) == ([1], [7])
+    states = [json.loads(pipe.checkpoint(epoch, 1)["pipe"]) for epoch in (0, 1)]
+    assert [len(state["history"]) for state in states] == [1, 0]
 
 
 def test_a_state_dict_holds_the_history():

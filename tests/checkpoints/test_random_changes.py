@@ -10,11 +10,10 @@ from itertools import islice
 import numpy as np
 import pytest
 from support.chains import run
+from support.internals import set_limits
 from support.tokens import write_megatron
 
 import shardpipes as sp
-from shardpipes.checkpoints import inventory
-from shardpipes.stages import segments
 
 SEEDS = range(10 * int(os.environ.get("FUZZ_SCALE", "1")))
 NAMES, FILES, LONGEST = ("a", "b", "c"), 6, 32
@@ -41,13 +40,13 @@ def files(tmp_path_factory):
 class Corpus:
     """The files and documents that a corpus has in each job."""
 
-    def __init__(self, files, rng):
+    def __init__(self, files, rng, short_segments):
         self.files, self.rng = files, rng
         self.listed, self.unused, self.dropped = [0, 1, 2, 3], [4, 5], set()
         self.pack = rng.choice([None, "best_fit", "concat"])
         self.block, self.buffer = rng.choice([None, 3]), rng.choice([None, 10, 1000])
         # A lost file is refused if it shared rows with others, and their lengths are unknown.
-        self.loses_files = not self.pack or (segments.ROWS > 100 and rng.random() < 0.7)
+        self.loses_files = not self.pack or (not short_segments and rng.random() < 0.7)
         self.loses_documents = not (self.loses_files and self.pack == "concat")
         self.first = self.tokens()
 
@@ -100,16 +99,19 @@ def job(build, world, state, steps):
 
 
 @pytest.fixture
-def rng(seed, monkeypatch):
-    if seed % 5 == 0:
-        monkeypatch.setattr(segments, "ROWS", 11)
-        monkeypatch.setattr(inventory, "ROWS", 11)
+def rng(seed):
     return random.Random(seed)
 
 
+@pytest.fixture
+def corpora(seed, rng, files, monkeypatch):
+    if short_segments := seed % 5 == 0:
+        set_limits(monkeypatch, segment_rows=11, inventory_rows=11)
+    return {name: Corpus(files[name], rng, short_segments) for name in NAMES}
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_pass_has_each_remaining_token_once(seed, rng, files):
-    corpora = {name: Corpus(files[name], rng) for name in NAMES}
+def test_a_pass_has_each_remaining_token_once(seed, rng, corpora):
     kind, names = rng.choice(["alone", "mix", "split batches", "split inputs"]), ["a", "b"]
     buffer = rng.choice([None, 20])
 
@@ -141,8 +143,7 @@ def test_a_pass_has_each_remaining_token_once(seed, rng, files):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_token_comes_twice_before_all_have_come_once(seed, rng, files):
-    corpora = {name: Corpus(files[name], rng) for name in NAMES}
+def test_no_token_comes_twice_before_all_have_come_once(seed, rng, corpora):
     kind = rng.choice(["limited", "repeated", "length", "epochs", "endless inputs", "repeated mix"])
     weights, buffer = {"a": 2, "b": 1}, rng.choice([None, 8])
 

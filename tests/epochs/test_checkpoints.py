@@ -16,7 +16,6 @@ from support.peer_writers import make_tar
 from torch.utils.data import Subset, TensorDataset
 
 import shardpipes as sp
-from shardpipes.stages.sources import Items
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "checkpoint-v2.json"
 NUMBERS = sp.from_iterable(range(40))
@@ -224,12 +223,16 @@ def test_a_later_stage_that_counts_other_steps_is_refused(derive):
 
 
 @pytest.mark.parametrize("times", [None, 2])
-def test_many_changes_of_layout_in_one_pass_cost_the_sum_of_their_ranks(times, monkeypatch):
-    plans, plan = [], Items.plan
-    monkeypatch.setattr(Items, "plan", lambda *arguments: plans.append(1) or plan(*arguments))
+def test_many_changes_of_layout_in_one_pass_cost_the_sum_of_their_ranks(times):
+    plans = []
+
+    class Numbers(list):
+        def __len__(self):  # which each plan of the chain asks for
+            plans.append(1)
+            return 700
 
     def build(rank, world):
-        pipe = sp.from_iterable(range(700)).shuffle_shards()
+        pipe = sp.from_iterable(Numbers(range(700))).shuffle_shards()
         pipe = pipe.split_by_rank(remainder="keep", rank=rank, world_size=world).shuffle(50)
         return (pipe.repeat(times) if times else pipe).batch(2)
 
