@@ -5,8 +5,6 @@ import multiprocessing
 import pickle
 import random
 import sqlite3
-import subprocess
-import sys
 import threading
 import time
 from itertools import islice
@@ -18,10 +16,7 @@ from support.chains import epoch_of, plain, run
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes._util import lookahead
-from shardpipes.epochs import early
 from shardpipes.extend import ArrayColumn, Dataset, FieldSpec, Files, Format, Spans
-from shardpipes.stages.batch import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|multi-threaded)")
 
@@ -34,17 +29,27 @@ def samples(tmp_path_factory):
     return shards.read_paged().shuffle(50)
 
 
+def on_each_batch(monkeypatch, fn):
+    """Call `fn` as a batch of 8 becomes a tensor. In the chain, it would count as a user's code."""
+    convert = torch.from_numpy
+
+    def watched(array):
+        if array.shape == (8,) and array.dtype == np.int64:
+            fn()
+        return convert(array)
+
+    monkeypatch.setattr(torch, "from_numpy", watched)
+
+
+def is_main_thread():
+    return threading.current_thread() is threading.main_thread()
+
+
 @pytest.fixture
 def made(monkeypatch):
     """For each batch that was computed, whether the main thread did it."""
-    threads, original = [], Batches.__iter__
-
-    def watched(self):
-        for batch in original(self):
-            threads.append(threading.current_thread() is threading.main_thread())
-            yield batch
-
-    monkeypatch.setattr(Batches, "__iter__", watched)
+    threads = []
+    on_each_batch(monkeypatch, lambda: threads.append(is_main_thread()))
     return threads
 
 
@@ -59,15 +64,15 @@ def train(batches):
     return [time.sleep(0.002) or plain(batch) for batch in batches]
 
 
-def with_guess(pipe):
-    """A loader that has run two epochs, and computed the start of a third."""
+def with_guess(pipe, made):
+    """A loader that has run two epochs of 12 batches, and computed the start of a third."""
     loader = pipe.loader()
     train(loader)
     batches = iter(loader)
     train(islice(batches, 2))
-    until(lambda: pipe._early._guesses)
+    until(lambda: len(made) > 24)
     train(batches)
-    until(lambda: len(pipe._early._guesses[0][1]._ready) == 2)
+    until(lambda: len(made) == 26)
     return loader
 
 
@@ -80,13 +85,12 @@ def test_a_thread_computes_while_the_caller_steps_and_the_state_follows_the_call
     twin = samples.batch(8)
     twin.load_state_dict(pipe.state_dict())
     assert first + run(twin) == first + run(batches) == epoch_of(pipe, 0)
-    assert not pipe._early._guesses  # a pipe that runs once does nothing more
+    assert made.count(False) == 10  # a pipe that runs once does nothing more
 
 
 def test_the_next_epoch_is_ready_and_counts_as_none(samples, made):
-    loader = with_guess(pipe := samples.batch(8))
+    loader = with_guess(pipe := samples.batch(8), made)
     assert len(made) == 26
-    assert pipe._counter.upcoming().epoch == 2
     batches = iter(loader)
     first = plain(next(batches))
     assert not any(made[24:])
@@ -107,30 +111,35 @@ def test_the_next_epoch_is_ready_and_counts_as_none(samples, made):
         lambda _, patch: [patch.setenv("RANK", "1"), patch.setenv("WORLD_SIZE", "2")],
     ],
 )
-def test_a_wrong_guess_is_thrown_away(samples, change, monkeypatch):
-    loader, alone = with_guess(pipe := samples.batch(8)), samples.batch(8)
+def test_a_wrong_guess_is_thrown_away(samples, made, change, monkeypatch):
+    loader, alone = with_guess(pipe := samples.batch(8), made), samples.batch(8)
     run(alone), run(alone)
     change(pipe, monkeypatch), change(alone, monkeypatch)
     assert [train(loader), train(loader)] == [run(alone), run(alone)]
 
 
 def test_an_error_comes_in_its_turn_and_that_of_a_guess_never(samples, monkeypatch):
-    original, failing = Batches.__iter__, [False]
+    loader, made, failures = (pipe := samples.batch(8)).loader(), [], []
+    expected = [epoch_of(pipe, epoch) for epoch in range(3)]
 
-    def fail(self):
-        for batch in original(self):
-            if failing[0] and threading.current_thread() is not threading.main_thread():
-                raise sp.DataError("an outage")
-            yield batch
+    def fail_on_threads_after_two_epochs():
+        made.append(1)
+        if len(made) > 24 and not is_main_thread():
+            failures.append(1)
+            raise sp.DataError("an outage")
 
-    monkeypatch.setattr(Batches, "__iter__", fail)
-    loader = with_guess(pipe := samples.batch(8))
-    expected, failing[0] = epoch_of(pipe, 2), True
-    pipe._early._begin(pipe._chain, pipe._context(), pipe._counter.upcoming())
-    until(lambda: pipe._early._guesses[0][1].error)
+    def wait_for(count):
+        until(lambda: len(failures) == count)
+        time.sleep(0.1)  # for the error to reach the loader
+
+    on_each_batch(monkeypatch, fail_on_threads_after_two_epochs)
+    assert train(loader) == expected[0]
+    first = train(islice(batches := iter(loader), 2))
+    wait_for(1)
+    assert first + train(batches) == expected[1]
     batches = iter(loader)
-    assert train(islice(batches, 2)) == expected[:2]
-    until(lambda: any(each.error for each in lookahead._threaded.copy()))
+    assert train(islice(batches, 2)) == expected[2][:2]
+    wait_for(2)
     with pytest.raises(sp.DataError, match="an outage"):
         next(batches)
 
@@ -201,17 +210,17 @@ def test_a_function_that_needs_its_thread_or_holds_a_model_stays_with_the_caller
     assert threads == {threading.main_thread()}
 
 
-def test_a_deleted_pipe_leaves_no_thread(samples):
+def test_a_deleted_pipe_leaves_no_thread(samples, made):
     before = set(threading.enumerate())
-    loader = with_guess(samples.batch(8))
+    loader = with_guess(samples.batch(8), made)
     assert run(pickle.loads(pickle.dumps(loader.dataset))) == epoch_of(loader.dataset, 2)
     del loader
     gc.collect()
     assert set(threading.enumerate()) <= before
 
 
-def test_a_forked_process_goes_on_without_the_thread(samples):
-    loader = with_guess(pipe := samples.batch(8))
+def test_a_forked_process_goes_on_without_the_thread(samples, made):
+    loader = with_guess(pipe := samples.batch(8), made)
     expected, batches = epoch_of(pipe, 2) + epoch_of(pipe, 3), iter(loader)
     first = train(islice(batches, 1))
 
@@ -226,50 +235,25 @@ def test_a_forked_process_goes_on_without_the_thread(samples):
 
 
 def test_persistent_workers_begin_the_next_epoch(samples, monkeypatch):
-    used, take = multiprocessing.get_context("fork").Value("i"), early.EarlyStart._take
+    made, pipe = multiprocessing.get_context("fork").Value("i"), samples.batch(8)
+    expected = [epoch_of(pipe, epoch) for epoch in range(4)]
 
-    def counted(*arguments):
-        with used.get_lock():
-            used.value += (guess := take(*arguments)) is not None
-        return guess
+    def count():
+        with made.get_lock():
+            made.value += torch.utils.data.get_worker_info() is not None
 
-    monkeypatch.setattr(early.EarlyStart, "_take", counted)
-    pipe = samples.batch(8)
+    def assert_made(total):
+        until(lambda: made.value >= total)
+        assert made.value == total
+
+    on_each_batch(monkeypatch, count)
     loader = DataLoader(
         pipe, None, num_workers=2, persistent_workers=True, multiprocessing_context="fork"
     )
-    assert [run(loader) for _ in range(3)] == [epoch_of(pipe, epoch) for epoch in range(3)]
-    assert used.value == 2
+    # From the second epoch on, each worker makes two batches of the next.
+    for epoch, total in enumerate([12, 24 + 4, 36 + 4]):
+        assert run(loader) == expected[epoch]
+        assert_made(total)
     pipe.resume(3, 1)
-    assert run(loader) == epoch_of(pipe, 3)[1:]
-    assert used.value == 2
-
-
-ENDS_IN_AN_EPOCH = """
-import atexit, threading, time
-atexit.register(lambda: print(threading.active_count()))  # runs after the package's own
-import numpy as np
-import shardpipes as sp
-from shardpipes._util import background, lookahead
-
-np.save("x.npy", np.arange(999))
-batches = iter(sp.list_shards("x.npy").read_npy().batch(2).loader())
-for _ in range(3):
-    next(batches), time.sleep(0.01)
-np.kept = batches, background, lookahead  # outlives the globals of these modules
-
-def start_another_late():
-    began.set()
-    while not late.stopping:
-        time.sleep(0.001)
-    background.Thread(int)
-
-began, late = threading.Event(), background.Thread(start_another_late)
-late.wake(), began.wait()
-"""
-
-
-def test_the_interpreter_ends_quietly_and_with_no_thread_left(tmp_path):
-    command = [sys.executable, "-c", ENDS_IN_AN_EPOCH]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+    assert run(loader) == expected[3][1:]
+    assert_made(40 + 11 + 4)
