@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch.distributed as dist
 from support.chains import flat, run
 from support.peer_writers import tar_bytes
 
 import shardpipes as sp
-from shardpipes._util import ranks
 
 
 @pytest.fixture
@@ -97,10 +97,17 @@ def test_parquet_and_streamed_tars(tmp_path):
 
 
 def test_all_files_damaged_and_ranks_that_differ_are_errors(paths, monkeypatch):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    torchrun = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port, "WORLD_SIZE": 2, "RANK": 0}
     with monkeypatch.context() as patch:
-        patch.setattr(ranks, "first_value", lambda name, value: "other.pages")
-        with pytest.raises(sp.DataError, match="another finds other"):
-            build(paths)
+        for name, value in (torchrun | {"TORCHELASTIC_USE_AGENT_STORE": True}).items():
+            patch.setenv(name, str(value))
+        os.truncate(paths[0], 10)
+        build(paths, 0, 2)
+        os.truncate(paths[1], 10)
+        patch.setenv("RANK", "1")
+        with pytest.raises(sp.DataError, match=f"another finds {os.path.basename(paths[0])}, so"):
+            build(paths, 1, 2)
     for path in paths:
         os.truncate(path, 10)
     with pytest.raises(sp.DataError, match="has 10 bytes"):

@@ -9,7 +9,7 @@ from PIL import Image
 from support.chains import on_workers, run
 
 import shardpipes as sp
-from shardpipes.core.columns import Arrays
+from shardpipes.extend import Column, Dataset, FieldSpec, Format
 
 
 def png(value, size=(6, 4)):
@@ -154,10 +154,32 @@ def test_replacing_in_the_batch_equals_replacing_one_by_one(unsplit, decoder, th
     assert run(pipe) == run(decoded.filter(len).batch(4)) and pipe.bad_samples() == 3
 
 
-def test_replacing_leaves_other_fields_to_be_gathered_whole(unsplit, monkeypatch):
-    taken, one_by_one = [], Arrays.__iter__
-    monkeypatch.setattr(Arrays, "__iter__", lambda s: taken.append(len(s)) or one_by_one(s))
-    unsplit.decode(CROP, on_error="replace").batch(11).peek()
+def test_replacing_leaves_other_fields_to_be_gathered_whole(tmp_path):
+    taken = []
+
+    class Images(Column):
+        spec = FieldSpec(kind="image")
+
+        def values(self, ids, keys):
+            return (b"junk" if n in (3, 8) else png(n) for n in ids.tolist())
+
+    class Numbers(Column):
+        spec = FieldSpec(np.dtype("int64"), ())
+
+        def values(self, ids, keys):
+            taken.append(len(ids))
+            return iter(ids.tolist())
+
+        def stack(self, ids, keys):
+            return torch.tensor(ids)
+
+    def open_both(shards):
+        return Dataset(shards, [0, 11], {"image": Images(), "n": Numbers()})
+
+    (tmp_path / "a.raw").write_bytes(bytes(11))
+    samples = sp.list_shards(tmp_path / "a.raw").read(Format("raw", [], None, open_both))
+    batch = samples.decode(CROP, on_error="replace").batch(11).peek()
+    assert batch["n"].tolist() == batch["image"][:, 0, 0, 0].tolist()
     assert set(taken) == {1}  # the replacements alone
 
 

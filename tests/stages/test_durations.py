@@ -4,13 +4,12 @@ import pickle
 
 import numpy as np
 import pytest
+import soundfile
 from support.servers import file_server
 from support.sounds import plain, sound
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.codecs.audio.sound import Sound
-from shardpipes.stages import durations
 
 KINDS = ["wav", "flac", "mp3", "ogg", "opus"]
 SECONDS = [(1 + n * 7 % 12) / 10 for n in range(30)]
@@ -58,11 +57,12 @@ def test_durations_need_no_decoding_and_plain_decode_leaves_bytes(name, tmp_path
     found = [sample[field] for sample in pipe.decode({field: sp.Audio("keep")})]
     for samples, data in zip(found, FILES, strict=True):
         np.testing.assert_allclose(samples, plain(data), atol=1e-6)
-    monkeypatch.delattr(Sound, "read_on")
+    monkeypatch.setattr(soundfile.SoundFile, "buffer_read_into", lambda *_: pytest.fail("decoded"))
     assert pipe.durations(field).tolist() == SECONDS
     if name != "datasets":
-        monkeypatch.delattr(durations, "open_sound")
-        assert pipe.select([7, 2]).durations(field).tolist() == [SECONDS[7], SECONDS[2]]
+        monkeypatch.setattr(soundfile.SoundFile, "__init__", lambda *_, **__: pytest.fail("opened"))
+        some = [7, 2, 1, 3]
+        assert pipe.select(some).durations(field).tolist() == [SECONDS[n] for n in some]
 
 
 def test_kept_durations_follow_changed_files(tmp_path):

@@ -1,5 +1,6 @@
 """Plans for many items: the same as ever, in little memory, and made once for a machine."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -36,7 +37,9 @@ PLANS = {
 
 
 def chosen(pipe):
-    return pipe._chain.details["the samples that it chooses"]
+    """The key of the choice, of which a checkpoint holds the first 48 bits."""
+    details = json.loads(pipe.checkpoint(0, 0)["pipe"])["details"]
+    return int(details[-1]["the samples that it chooses"], 16)
 
 
 def with_peak(fn):
@@ -52,7 +55,7 @@ def test_one_process_plans_and_the_next_maps_its_plan(name, values, tmp_path, mo
     monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(tmp_path))
     (plan, key), items = PLANS[name], sp.from_iterable(range(COUNT))
     (first, made), (second, mapped) = (with_peak(lambda: plan(items, values)) for _ in range(2))
-    assert chosen(first) == chosen(second) == key
+    assert chosen(first) == chosen(second) == key >> 16
     assert made < 13 and mapped < 2.5  # bytes an item, of which a fixed part still weighs here
 
 
@@ -61,7 +64,7 @@ def test_groups_and_strata_of_text(values):
     parts = sp.from_iterable(range(COUNT)).random_split(
         [0.7, 0.3], by=values["user"], stratify=names
     )
-    assert chosen(parts[1]) == 3325251921211447952
+    assert chosen(parts[1]) == 3325251921211447952 >> 16
 
 
 def test_other_values_get_another_plan(values):

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import xxhash
 from support.chains import run
+from support.internals import set_limits
 from support.servers import file_server
 from support.tokens import documents_of, pieces_of, write_megatron
 
 import shardpipes as sp
-from shardpipes._util.randomness import derive, scramble
-from shardpipes.stages import packing
 from shardpipes.testing import check_laws
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "pack-v1.json"
@@ -23,9 +23,16 @@ FIELDS = ["input_ids", "position_ids", "labels"]
 MODES = ["best_fit", "concat"]
 
 
+def split_mix(count, seed):
+    x = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    for shift, factor in np.array([(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)], np.uint64):
+        x = (x ^ x >> shift) * factor
+    return x ^ x >> np.uint64(31)
+
+
 def some_lengths(count, longest):
     """Mostly short ones, and the same with any numpy."""
-    a, b = (scramble(np.arange(count), key) % np.uint64(longest) for key in (1, 2))
+    a, b = (split_mix(count, key) % np.uint64(longest) for key in (1, 2))
     return (1 + a * b // np.uint64(longest)).astype(int)
 
 
@@ -45,8 +52,7 @@ def tokens_of(rows):
 
 @pytest.fixture
 def in_small_parts(monkeypatch):
-    for name, value in {"_SECTION": 70, "_UNCACHED": 10, "_GROUP_ROWS": 4}.items():
-        monkeypatch.setattr(packing, name, value)
+    set_limits(monkeypatch, pack_section=70, pack_uncached=10, pack_group_rows=4)
 
 
 @pytest.mark.usefixtures("in_small_parts")
@@ -71,8 +77,13 @@ def test_every_token_once(mode, length, tmp_path):
 @pytest.mark.parametrize("in_runs", [False, True])
 @pytest.mark.parametrize("length", [64, 50_000])
 def test_each_group_is_packed_as_a_plain_loop_does(length, in_runs, monkeypatch):
-    monkeypatch.setattr(packing, "_FEW", 0 if in_runs else 300)
-    sizes, firsts = some_lengths(300, length).astype(np.uint32), np.array([0, 90, 91, 210, 300])
+    set_limits(monkeypatch, pack_few_pieces=0 if in_runs else 300, pack_group_rows=12)
+    sizes = some_lengths(300, length)
+    documents = [{"input_ids": np.ones(size, "i4"), "n": n} for n, size in enumerate(sizes)]
+    found = [list(row["n"]) for row in sp.from_iterable(documents).pack(length, keep="n")]
+    # A group starts where no row has documents on both sides.
+    firsts = [n for n in range(301) if not any(min(row) < n <= max(row) for row in found)]
+    assert 4 <= len(firsts) <= 8
     expected = []
     for first, stop in pairwise(firsts):
         rows, row = [], None
@@ -84,14 +95,15 @@ def test_each_group_is_packed_as_a_plain_loop_does(length, in_runs, monkeypatch)
                 row = max(fits, key=lambda row: sizes[row].sum())
             row.append(piece)
         expected += sorted(rows)
-    order, bounds = packing._best_fit(sizes, firsts, length)
-    assert [row.tolist() for row in np.split(order, bounds[1:-1])] == expected
+    assert found == expected
 
 
 @pytest.mark.parametrize("longest", [100, 4000])
-def test_best_fit_fills_its_rows(longest):
+def test_best_fit_fills_its_rows(longest, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(tmp_path))
     lengths = some_lengths(50_000, longest)
-    rows = len(packing.Rule(2048, "best_fit", "split").section(lengths, 0).rows) - 1
+    tokens = np.ones(longest, "i4")
+    rows = len(sp.from_iterable([{"input_ids": tokens[:n]} for n in lengths]).pack(2048))
     assert lengths.sum() / (rows * 2048) > 0.995
 
 
@@ -103,7 +115,8 @@ def test_the_rows_never_change(mode, tmp_path):
     found = {"rows": len(pipe), "checkpoint": pipe.state_dict()["data"], "keys": []}
     for step in range(0, len(pipe), len(pipe) // 12):
         pipe.resume(0, step)
-        found["keys"].append(f"{derive(*next(iter(pipe))['input_ids'].tolist()):016x}")
+        text = "\0".join(map(str, next(iter(pipe))["input_ids"].tolist()))
+        found["keys"].append(xxhash.xxh3_64_hexdigest(text.encode()))
     assert found == json.loads(GOLDEN.read_text())[mode]
 
 
@@ -358,21 +371,23 @@ def test_processes_share_one_plan_and_outlast_its_eviction(tmp_path, monkeypatch
     expected, pickled = run(pipe), pickle.dumps(pipe)
     assert len(pickled) < 3000 * 8
     with monkeypatch.context() as patch:
-        patch.delattr(packing, "_best_fit")
+        set_limits(patch, pack_few_pieces=0)  # a plan that was made anew would have other rows
+        anew = sp.list_shards(tmp_path / "a.bin", cache_dir=tmp_path / "other cache")
+        assert run(anew.read_tokens().pack(256)) != expected
         assert run(pickle.loads(pickled)) == run(shards.read_tokens().pack(256)) == expected
     shutil.rmtree(tmp_path / "cache")
     assert run(pickle.loads(pickled)) == run(pipe) == expected
 
 
 def test_check_tells_how_rows_are_mixed(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_GROUP_ROWS", 8)
+    set_limits(monkeypatch, pack_group_rows=8)
     rows = stored(tmp_path, some_lengths(6000, 16)).shuffle_shards().read_tokens().pack(32)
     assert rows.shuffle(500).batch(8).check().problems == []
     assert "poorly mixed" in rows.batch(8).check().problems[0]
 
 
 def test_a_rank_fetches_little_more_than_its_share(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_GROUP_ROWS", 32)
+    set_limits(monkeypatch, pack_group_rows=32)
     local = stored(tmp_path, some_lengths(12_000, 4000))
 
     def share(shards):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import shardpipes as sp
-from shardpipes.stages.placement import fixed_part, read_field, read_lengths
 
 ROWS = [{"n": n, "ids": np.arange(n % 4), "name": f"s{n}"} for n in range(10)]
 
@@ -23,9 +22,11 @@ def test_a_column_and_its_lengths_come_by_every_route(shards, tmp_path):
         sp.concat([paged.take(3), sp.from_iterable(ROWS[3:])]),
         sp.zip([sp.from_iterable([{"other": 1}] * 10), paged]),
     ):
-        fixed, _ = fixed_part(pipe._chain, "pack")
-        assert read_field(fixed, "n").tolist() == list(range(10))
-        assert read_lengths(fixed, "ids").joined().tolist() == [n % 4 for n in range(10)]
+        assert pipe.column("n").tolist() == list(range(10))
+        tokens = pipe.pack(1, field="ids", keep="n")
+        assert sorted(n for row in tokens for n in row["n"]) == [
+            n for n in range(10) for _ in range(n % 4)
+        ]
 
 
 def test_what_moves_or_changes_samples_is_named(shards):
@@ -41,9 +42,9 @@ def test_what_moves_or_changes_samples_is_named(shards):
         (sp.from_iterable([{"m": 1}]), "item 0 has no field 'n'"),
     ]:
         with pytest.raises(sp.UsageError, match=text):
-            read_field(fixed_part(pipe._chain, "pack")[0], "n")
+            pipe.pack(4, field="n")
     for pipe in (paged, shards.read_paged(["ids"])):
         with pytest.raises(sp.UsageError, match="choose from"):
-            read_field(pipe._chain, "m")
+            pipe.column("m")
     with pytest.raises(sp.UsageError, match="must hold sequences"):
-        read_lengths(paged._chain, "n")
+        sp.from_iterable([{"n": None}]).bucket("n", max_tokens=4)

@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support.chains import epoch_of, flat, on_workers, run
+from support.internals import set_limits
 
 import shardpipes as sp
 
@@ -206,7 +207,7 @@ def test_late_epochs_of_an_endless_chain_hold_the_right_items():
 
 @pytest.mark.parametrize("stage", ["filter", "flat_map"])
 def test_an_endless_chain_that_keeps_nothing_is_an_error_not_a_hang(stage, monkeypatch):
-    monkeypatch.setattr("shardpipes.stages.functions._MOST_DROPPED", 100)
+    set_limits(monkeypatch, most_dropped=100)
     with pytest.raises(sp.DataError, match="filtered away"):
         run(getattr(numbers.repeat(), stage)(lambda _: []).limit_epoch(1))
 
