@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from support.chains import flat, run
 from support.servers import file_server
 
 import shardpipes as sp
-from shardpipes.storage import spans
 from shardpipes.testing import check_laws
 
 
@@ -44,10 +44,11 @@ def test_inputs_of_other_types_are_not_read_as_one(tmp_path):
 
 
 def test_a_field_is_copied_once_for_many_batches_of_many_inputs(tmp_path, monkeypatch):
-    folder, calls, copier = write(tmp_path, 0), [], spans.copier
-    monkeypatch.setattr(spans, "copier", lambda *a, **k: calls.append(1) or copier(*a, **k))
+    folder, calls, copy = write(tmp_path, 0), [], torch.index_select
     pipe = sp.mix([sp.list_shards(folder).read_paged(["x"]) for _ in range(20)]).batch(50)
-    assert len(list(pipe)) == 120 and len(calls) <= 3
+    pipe.peek()  # the first copy of a process also tries torch out
+    monkeypatch.setattr(torch, "index_select", lambda *a, **k: calls.append(1) or copy(*a, **k))
+    assert len(list(pipe)) == 120 and 1 <= len(calls) <= 3
 
 
 def test_errors_name_the_input_that_they_come_from(tmp_path):

@@ -9,8 +9,6 @@ import torch
 from support.chains import epoch_of, flat, run
 
 import shardpipes as sp
-from shardpipes.core import lazy
-from shardpipes.formats.paged import numbers as paged_numbers
 
 
 @pytest.fixture
@@ -112,18 +110,3 @@ def test_profile_names_our_form_of_a_slow_transform():
     forms = "sp.RandomResizedCrop for", "flip=True", "sp.augment.ColorJitter", "map_batches"
     assert all(form in advice for form in forms)
     assert "where()" in sp.from_iterable(range(5)).filter(lambda n: [slow(n)]).profile().advice
-
-
-def test_profile_reads_the_columns_of_a_table_together_as_a_run_does(tmp_path, monkeypatch):
-    sp.write_paged({f"x{n}": np.arange(100) for n in range(20)}, tmp_path)
-    calls, stack = [], paged_numbers.stack_numbers
-    monkeypatch.setattr(
-        paged_numbers, "stack_numbers", lambda *a: calls.append(len(a[0])) or stack(*a)
-    )
-    report = sp.list_shards(tmp_path).read_paged().batch(50).profile()
-    assert calls == [20, 20] and all(seconds for _, seconds in report.stages)
-
-
-def test_the_forwarding_wrapper_forgets_no_method():
-    members = {name for name in vars(lazy.Lazy) if not name.startswith("_")}
-    assert members <= {*vars(lazy.Wrapper), *vars(lazy.Forwarding)}

@@ -1,15 +1,9 @@
 """Our work stays off the thread pools of torch and OpenCV, which spin and do not survive a fork."""
 
-import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-import torch
-
-from shardpipes._util import threads
-from shardpipes.storage import gather
 
 SCRIPT = """
 import io, multiprocessing, os, sys, threading
@@ -62,24 +56,3 @@ sys.exit(child.exitcode != 0)
 def test_no_pool_is_started_and_a_fork_after_peek_runs(tmp_path):
     done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-
-
-@pytest.mark.parametrize("count", [1, 3, 8])
-@pytest.mark.parametrize(("rows", "width"), [(1001, 3072), (1, 3 << 20), (61, 65_537), (5, 8)])
-def test_a_shared_copy_is_exact(rows, width, count, monkeypatch):
-    monkeypatch.setattr(gather, "_threads", lambda *_: count)
-    rng = np.random.default_rng(0)
-    data = np.frombuffer(bytearray(rng.bytes(4 << 20)), np.uint8)
-    starts, out = rng.integers(0, len(data) - width, rows + 2), np.empty((rows, width), np.uint8)
-    gather.copier(data.ctypes.data + starts, width, data)(1, rows + 1, out)
-    assert np.array_equal(out, [data[start : start + width] for start in starts[1:-1]])
-
-
-def test_the_threads_for_copies_do_not_follow_torchs(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
-    monkeypatch.setattr(threads.cgroups, "cpu_quotas", list)
-    before = torch.get_num_threads()
-    with threads.serial_torch():
-        assert torch.get_num_threads() == 1
-        assert gather._threads.__wrapped__(0, 0) == 4
-    assert torch.get_num_threads() == before

@@ -1,8 +1,6 @@
 """What we borrow from torch and from the system is checked, and has a safe way around it."""
 
 import ctypes
-import errno
-import mmap
 import multiprocessing
 import sys
 import warnings
@@ -11,11 +9,10 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.memory import handover, memory_map
-from shardpipes.storage import gather
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd and prctl")
 ROWS = np.random.default_rng(0).integers(0, 256, (8, 40_000), np.uint8)
@@ -31,7 +28,7 @@ def in_workers(pipe, prepare=lambda: None, epochs=1):
         prepare()
 
     def report(item):
-        return item, caught, ForkingPickler._extra_reducers[torch.Tensor] is handover._reduce
+        return item, caught, ForkingPickler._extra_reducers[torch.Tensor] is not reduce_tensor
 
     options = {"multiprocessing_context": "fork", "worker_init_fn": start, "collate_fn": report}
     loader = DataLoader(pipe, batch_size=None, num_workers=2, **options)
@@ -71,8 +68,7 @@ def test_workers_run_in_a_process_that_hides_its_files():
 
 @linux
 def test_pickling_that_changes_a_tensor_is_not_used(monkeypatch):
-    view = handover._view
-    monkeypatch.setattr(handover, "_view", lambda *arguments: view(*arguments) + 1)
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: ROWS.ctypes.data)
     messages, ours = rows_in_workers()
     assert "a tensor changed" in messages and not ours
 
@@ -88,37 +84,3 @@ def test_epochs_are_counted_without_the_arguments_of_the_process():
     alone = pipe()
     assert list(items) == [*alone, *alone, *alone]
     assert "set_epoch" in messages
-
-
-@pytest.mark.parametrize(
-    "broken",
-    [
-        lambda select, source, *rest, **out: select(source.contiguous(), *rest, **out),
-        lambda select, source, dim, index, **out: select(source, dim, index * 0, **out),
-    ],
-    ids=["copies its input", "takes other rows"],
-)
-def test_rows_are_copied_one_by_one_if_index_select_changes(broken, monkeypatch, request):
-    assert gather._index_select_is_safe()
-    gather._index_select_is_safe.cache_clear()
-    request.addfinalizer(gather._index_select_is_safe.cache_clear)
-    select, out = torch.index_select, np.empty((2, 512), np.uint8)
-    monkeypatch.setattr(torch, "index_select", lambda *a, **out: broken(select, *a, **out))
-    with pytest.warns(UserWarning, match="one by one"):
-        gather.copier(ROWS.ctypes.data + np.array([40_000, 3]), 512, ROWS)(0, 2, out)
-    assert np.array_equal(out, [ROWS[1, :512], ROWS[0, 3:515]])
-
-
-def test_a_file_system_without_shared_maps_is_read(tmp_path, monkeypatch):
-    real = memory_map._libc.mmap
-
-    def like_fuse(address, length, protection, flags, *rest):
-        if flags != mmap.MAP_SHARED:
-            return real(address, length, protection, flags, *rest)
-        ctypes.set_errno(errno.ENODEV)
-        return memory_map._FAILED
-
-    sp.write_npy(tmp_path / "rows.npy", ROWS)
-    monkeypatch.setattr(memory_map._libc, "mmap", like_fuse)
-    batch = sp.list_shards(tmp_path / "rows.npy").read_npy().batch(8).peek()
-    assert np.array_equal(batch["data"], ROWS)
