@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import shardpipes as sp
-from shardpipes._util.tensor_tree import tensors_in
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -34,6 +33,16 @@ class Wrapper(collections.abc.MutableSequence):
 
     def __setitem__(self, index, value):
         self.parts[index] = value
+
+
+def tensors_in(item):
+    if isinstance(item, torch.Tensor):
+        return [item]
+    if isinstance(item, Frozen | Pinnable):
+        return [item.x]
+    parts = item.values() if isinstance(item, collections.abc.Mapping) else item
+    is_nested = isinstance(parts, collections.abc.Iterable)
+    return [tensor for part in parts for tensor in tensors_in(part)] if is_nested else []
 
 
 def moved(item):
