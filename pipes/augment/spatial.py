@@ -11,7 +11,7 @@ import numpy as np
 from .._util.arrays import Bytes
 from .._util.randomness import scramble
 from ..codecs.image.geometry import Box
-from ..codecs.image.operation import Spatial, bands, run
+from ..codecs.image.operation import WARP_VALUES, Spatial, bands, run
 from ..codecs.image.resize import _opencv
 from .arguments import Fill, Interpolation
 from .color import luma
@@ -95,7 +95,7 @@ class Warp(Spatial):
 
     def _warp(self, source: Bytes, out: Bytes, flags: int, *border: object) -> None:
         cv2 = _opencv()
-        for rows in bands(out, 1 << 16):
+        for rows in bands(out, WARP_VALUES):
             band, matrix = out[rows], self._from_row(rows.start)
             size = band.shape[1::-1]
             cv2.warpAffine(source, matrix, size, band, flags | cv2.WARP_INVERSE_MAP, *border)

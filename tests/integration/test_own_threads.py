@@ -24,6 +24,7 @@ stored, listed = sp.list_shards("a.npy").read_npy(), sp.from_iterable([{"data": 
 images = sp.from_iterable([{"image": jpeg.getvalue()}, {"image": pixels}])
 floats = sp.from_iterable([{"image": pixels.astype("f4")}])
 tokens = sp.from_iterable([{"input_ids": np.arange(1 << 16)}] * 2)
+videos = sp.from_iterable([{"clip": sp.Video(rate=25)(np.zeros((2, 48, 64, 3), np.uint8))}])
 jitter = A.ColorJitter(0.4, 0.4, 0.4, 0.1), A.GaussianBlur(9), A.RandAugment(8)
 pipes = [
     stored.batch(4),
@@ -34,6 +35,7 @@ pipes = [
     tokens.pack(1 << 16).batch(2).map(sp.flatten_packed),
     images.decode({"image": sp.RandomResizedCrop(512).then(*jitter)}, threads=0).batch(2),
     floats.decode({"image": sp.Resize(300, mode="keep")}, threads=0).batch(1),
+    videos.decode({"clip": sp.Clip(2, image=sp.Resize(224))}, threads=0).batch(1),
 ]
 torch.set_num_threads(2)
 before = foreign()

@@ -111,6 +111,10 @@ def _look_up(table: Bytes | None, pixels: Bytes) -> None:
             _opencv().LUT(pixels[rows], table, pixels[rows])
 
 
+WARP_VALUES = 1 << 16
+"""The largest result that OpenCV's `warpAffine` computes on the calling thread."""
+
+
 def bands(pixels: Bytes, values: int = 3 << 16) -> list[slice]:
     """Split the rows into slices of at most `values` values each.
 

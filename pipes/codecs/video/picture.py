@@ -13,8 +13,8 @@ from ..._util.arrays import Bytes
 from ...errors import DataError
 from ..image.decoder import Augmented, FullImage, ImageDecoder
 from ..image.geometry import Geometry, Shape
-from ..image.operation import bands
-from ..image.resize import LINEAR_PIXELS, _opencv, mirror
+from ..image.operation import WARP_VALUES, bands
+from ..image.resize import _opencv, mirror
 from ..image.resizing import UNSOFTENED_SHRINK, ResizingDecoder
 from .containers import pyav, pyav_version
 from .packets import Turn
@@ -139,7 +139,7 @@ class FrameResizer:
         top += (visible.top - geometry.top + 0.5) * down - 0.5 - y
         left += (visible.left - geometry.left + 0.5) * across - 0.5 - x
         out, flags = np.empty(visible[2:], np.uint8), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        for rows in bands(out, LINEAR_PIXELS - 1):
+        for rows in bands(out, WARP_VALUES):
             matrix = np.array([[across, 0, left], [0, down, top + rows.start * down]])
             cv2.warpAffine(
                 plane, matrix, out[rows].shape[::-1], out[rows], flags, cv2.BORDER_REPLICATE
