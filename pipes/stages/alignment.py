@@ -1,4 +1,4 @@
-"""How a chain reorders its samples, so that `zip` can tell whether its inputs stay aligned."""
+"""Describes how a chain reorders samples, so that `zip` can check that its inputs are aligned."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Reordering(NamedTuple):
 
     call: str
     unit: str
-    """What it works on, such as samples or whole files."""
+    """What the stage reorders, such as samples or whole files."""
     is_random: bool = False
     seed: int | None = None
 
@@ -53,7 +53,7 @@ def _reordering(stage: Node, chain: Node, ctx: Context) -> Reordering | None:
     match stage:
         case Shuffle() | ShuffleShards():
             unit = _unit(stage.upstream, ctx)
-            if not traits.indexed:  # the order then depends on the keys, and on what made those
+            if not traits.indexed:  # a stream's order depends on the stages that made its keys
                 makers = (s.name for s in stage.upstream.nodes() if not s.facts.one_to_one)
                 unit += " of " + ", ".join(makers)
             call = stage.call(lambda f: f.compare and f.name != "seed")
@@ -68,7 +68,7 @@ def _reordering(stage: Node, chain: Node, ctx: Context) -> Reordering | None:
             unit = f"the shares that a {type(stage.items).__name__} makes itself"
             return Reordering(_BY_RANK if traits.by_rank else _BY_WORKER, unit)
         case Take() if chain.traits.shuffled > traits.shuffled and count_ranks(stage, ctx) > 1:
-            return Reordering("take()", "a rank's first samples")  # which keeps the rank's range
+            return Reordering("take()", "a rank's first samples")  # take() fixes a rank's range
         case RepeatEach():
             return Reordering(stage.call(), _unit(stage.upstream, ctx, in_turn=True))
         case SamplerStage(text=None):

@@ -19,7 +19,10 @@ from .sources import Read
 
 
 def without_bad_rows(chain: Node, method: str, replacing: bool) -> Node:
-    """Remove known bad rows before the stage `method`. `replacing`: it can follow "replace"."""
+    """Remove known bad rows before the stage `method`.
+
+    `replacing` is true if that stage can follow `on_error="replace"`.
+    """
 
     def change(stage: Node) -> Node:
         if not isinstance(stage, Decode) or stage.on_error == "raise":

@@ -1,4 +1,4 @@
-"""From samples to batches and back."""
+"""The stages `batch`, `batch_by_length` and `unbatch`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .shuffle import shuffled
 from .split import PaddingOrigin, SplitByRank, evaluated_split
 from .traits import Facts, Traits
 
-_LEAST_KEPT = 4  # samples kept for each one that a worker drops
+_LEAST_KEPT = 4  # a worker must keep at least this many samples for each one it drops
 
 
 def batch_traits(traits: Traits) -> Traits:
@@ -62,7 +62,7 @@ class Batch(Stage):
         return samples // self.size if self.drop_last else -(-samples // self.size)
 
     def inputs_used(self, count: int, ctx: Context) -> int:
-        """How many samples the first `count` batches of a pass hold."""
+        """Count the samples in the first `count` batches of a pass."""
         last, start = self._last_batch(ctx) or (-1, 0)
         return start if count == last else count * self.size
 
@@ -175,7 +175,7 @@ def batcher(chain: Node) -> Batch | None:
 
 @dataclass(frozen=True)
 class Grouped(Lazy):
-    """Items that are each made of the samples between two adjacent `bounds`."""
+    """Lazy items, each made of the samples between two adjacent `bounds`."""
 
     samples: Rows
     bounds: list[int]
@@ -236,7 +236,7 @@ class BatchByLength(Stage):
         yield group
 
     def _measure(self, element: Element, index: int) -> tuple[int, int, int]:
-        """An item's length and index, by which it is sorted, and its length after padding."""
+        """Return an item's length and index, which sort it, and its length after padding."""
         if self.length is len and isinstance(element.item, Mapping):
             raise DataError('batch_by_length() needs to know what to measure: pass length="FIELD"')
         if callable(self.length) and self.length is not len:
@@ -294,7 +294,7 @@ class Unbatch(Stage):
 
 
 def _member(batch: Origin, index: int) -> Origin:
-    """The origin of one sample of a batch."""
+    """Return the origin of sample `index` of a batch."""
     if not isinstance(batch.describe, DerivedOrigins):
         return batch
     inputs = batch.describe.inputs(batch.number)

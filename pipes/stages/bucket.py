@@ -23,8 +23,8 @@ from .placement import labels_of, length_of, parts_of, read_at, read_headers, re
 from .samplers import BatchSampler, Pass
 from .shared_plans import Arrays, shared_plan
 
-_SHORTEST = 0.95  # of a bucket's longest sample, where there are enough samples
-_FEWEST_BATCHES = 2  # in a bucket of similar lengths, so that its batches can differ
+_SHORTEST = 0.95  # least fraction of a bucket's longest length, given enough samples
+_FEWEST_BATCHES = 2  # per bucket of similar lengths, so that its batches vary between passes
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +33,14 @@ class Bucket(BatchSampler):
 
     distinct = True
     members: Ints
-    """The samples of one bucket after another."""
+    """The indexes of all samples, grouped by bucket."""
     starts: Ints
-    """Where each bucket starts in `members`, followed by the count of all."""
+    """The start of each bucket in `members`, followed by the total length."""
     sizes: Ints
     """The size of each bucket's batches."""
 
     def _firsts(self) -> Ints:
-        """Number the first batch of each bucket, and count all batches."""
+        """Return the index of each bucket's first batch, followed by the number of batches."""
         return starts_of(-(-np.diff(self.starts) // self.sizes))
 
     def length(self, count: int) -> int:
@@ -65,7 +65,7 @@ class Bucket(BatchSampler):
         return choose
 
     def peers(self, index: int) -> Ints:
-        """The samples of the bucket that holds sample `index`."""
+        """Return the samples in the same bucket as sample `index`."""
         (bucket,), _ = place(self.starts, np.flatnonzero(self.members == index))
         return self.members[self.starts[bucket] : self.starts[bucket + 1]].astype(np.int64)
 
@@ -85,7 +85,7 @@ def equal_buckets(fixed: Node, by: Any, size: int) -> Bucket:
 def similar_buckets(
     fixed: Node, by: Any, max_tokens: float, size: int | None, collate: Collate | None
 ) -> Bucket:
-    """Like `equal_buckets`, for similar lengths. Only the last bucket has a short batch."""
+    """Make buckets of samples with similar lengths. Only the last bucket has a short batch."""
     multiple = collate.multiple if isinstance(collate, Pad) else 1
     lengths = _lengths(fixed, by, collate).map(functools.partial(_padded, multiple))
     count = len(lengths)
@@ -125,12 +125,13 @@ def _padded(multiple: int, lengths: NDArray[Any]) -> NDArray[Any]:
 
 
 def _lengths(fixed: Node, by: Any, collate: Collate | None) -> Parts:
-    """The numbers that `by` gives, or the lengths of the sequences in that field."""
+    """Return the numbers that `by` gives, or the lengths if it names a field of sequences."""
     is_field = isinstance(by, str | int) and length_of(fixed) > 0
     spec = fixed.traits.fields.get(by, UNKNOWN) if is_field else UNKNOWN
-    if spec.kind == "audio" and spec.dtype is not None:  # decoded, so `Audio` tells the lengths
+    if spec.kind == "audio" and spec.dtype is not None:  # decoded audio: use the headers
         samples = read_headers(fixed, by)[:, 0]
-        # A bad file is for decode(on_error=) to deal with, which needs good ones around it.
+        # Give bad files the lengths of good ones: decode(on_error=) needs good samples in their
+        # buckets.
         good = samples[samples > 0]
         return Parts.of(np.where(samples > 0, samples, np.resize(good, len(samples))))
     if is_field and not _are_numbers(first := read_at(fixed, by, np.zeros(1, np.int64))):
@@ -144,7 +145,7 @@ def _lengths(fixed: Node, by: Any, collate: Collate | None) -> Parts:
 
 
 def _narrow_permutation(size: int, key: int) -> Callable[[Ints], Ints]:
-    """Like `permutation`, with a small dtype, since the tables of all buckets are held at once."""
+    """Make a `permutation` with a small dtype, since all buckets' tables are in memory at once."""
     order = permutation(size, key)
     return order if size > LARGEST_TABLE else narrowed(order(np.arange(size))).take
 

@@ -1,4 +1,4 @@
-"""Calls and their arguments as text, for `repr(pipe)`, errors and checkpoints."""
+"""Formats calls and their arguments, for `repr(pipe)`, errors and checkpoints."""
 
 import dataclasses
 import functools
@@ -26,7 +26,10 @@ def call_text(name: str, stage: Any, shown: Callable[[dataclasses.Field[Any]], b
 
 
 def is_ours(value: Any) -> bool:
-    """Tell whether a value's class is ours, so its `repr` is complete. Checkpoints rely on this."""
+    """Whether a value's class is from shardpipes, so its `repr` is complete.
+
+    Checkpoints rely on this result.
+    """
     return type(value).__module__.partition(".")[0] == __name__.partition(".")[0]
 
 

@@ -50,7 +50,7 @@ class Collator:
             return map(self._finish, batches) if self._watches or self._packed else batches
         if isinstance(self._fn, SequenceCollate) and isinstance(items, Record):
             return map(self._finish, self._by_columns(self._fn, items, bounds))
-        # One iterator for all, so that threads upstream keep working between batches.
+        # Use one iterator for all batches, so that upstream threads keep working between them.
         source = iter(items.slice(bounds[0], bounds[-1]))
         return (
             self._seeder.call(int(samples.keys[a]), self._collate, list(islice(source, b - a)))
@@ -87,14 +87,14 @@ class Collator:
             yield batch | self._of_columns(fn, columns)
 
     def _column(self, name: Any, values: Lazy, bounds: list[int]) -> Iterator[Any]:
-        """The values of one field in each batch: None if no sample has it."""
+        """Yield one field's values for each batch, or None if no sample of the batch has it."""
         spec = self._specs.get(name, UNKNOWN)
         if spec.dtype is None or spec.shape == () or spec.kind:
             return _lists(iter(values.slice(bounds[0], bounds[-1])), bounds)
         return self._flats(name, values, bounds)
 
     def _flats(self, name: Any, values: Lazy, bounds: list[int]) -> Iterator[Any]:
-        """Each batch as a `Flat`. Small ones are read together, as a read has a cost."""
+        """Yield each batch as a `Flat`. Small batches are read together, to save reads."""
         at = 0
         while len(group := bounds[at : at + self._together.get(name, 1) + 1]) > 1:
             if (flat := values.slice(group[0], group[-1]).flat()) is None:
@@ -113,7 +113,7 @@ class Collator:
     def _watch(self, batch: Any) -> Any:
         for path, new in _types_in(batch):
             if (old := self._types.setdefault(path, new)) not in (new, None):
-                self._types[path] = None  # once is enough
+                self._types[path] = None  # warn only once per field
                 warnings.warn(_type_change(path, old, new), stacklevel=2)
         return batch
 

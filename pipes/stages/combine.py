@@ -72,7 +72,7 @@ class Combined(Node):
 
     @property
     def labels(self) -> Sequence[int | str]:
-        """A label for each input, from which its random keys are derived."""
+        """A label for each input, from which that input's random keys are derived."""
         return range(len(self.sources))
 
     def _plans(self, ctx: Context) -> list[Plan]:

@@ -28,7 +28,7 @@ def successive(ctx: Context, first: int = 0) -> Passes:
 
 
 def forked(ctx: Context, pass_index: int) -> Passes:
-    """Repeat one pass, with other random keys each time."""
+    """Return `Passes` that repeat one pass, with different random keys each time."""
     return lambda turn: (ctx.forked("cycle", turn) if turn else ctx, pass_index)
 
 
@@ -64,7 +64,10 @@ def quota_of(stage: Node, ctx: Context, total: int) -> int:
 def continuing(
     stage: Node, ctx: Context, pass_index: int, state: Any, run: Run
 ) -> Iterator[Element]:
-    """Yield a pass from where the last one ended. Without a bookmark, replay to find that point."""
+    """Yield a pass that starts where the previous pass ended.
+
+    Without a bookmark of that point, replay the earlier passes to find it.
+    """
     name = _name(stage, ctx)
 
     def bookmark(number: int) -> Callable[[Any], None]:

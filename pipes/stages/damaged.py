@@ -35,12 +35,12 @@ from .traits import Facts
 T = TypeVar("T")
 
 _NO_DAMAGE = (RefusedError, TooLargeError)
-_TRIES = 256  # to find a replacement
+_TRIES = 256  # attempts to find an undamaged replacement
 _log = logging.getLogger("shardpipes")
 
 
 def damage_in(action: Callable[[], object]) -> DataError | None:
-    """Return the error of `action` if it is due to damage. Raise outages and refusals."""
+    """Run `action`, and return its error if that is due to damage. Raise any other error."""
     try:
         action()
     except _NO_DAMAGE:
@@ -53,7 +53,7 @@ def damage_in(action: Callable[[], object]) -> DataError | None:
 def open_undamaged(
     open_all: Callable[[list[Shard]], T], shards: list[Shard]
 ) -> tuple[T, list[str]]:
-    """Open those of the shards that can be opened. Return the result and the others' paths."""
+    """Open the undamaged shards. Return the result, and the paths of the damaged shards."""
 
     def damaged(some: list[Shard]) -> Iterator[tuple[Shard, DataError]]:
         if (error := damage_in(lambda: opened.append(open_all(some)))) and len(some) > 1:
@@ -72,7 +72,7 @@ def open_undamaged(
 
 
 def _left_out(shards: Sequence[Shard], found: dict[Shard, DataError]) -> list[str]:
-    """Log the damage, and refuse it if it differs from what another rank has found."""
+    """Log the damaged files and return their paths. Raise if another rank found different ones."""
     ours = ", ".join(map(name_of, found)) or "no file"
     name = ranks.restart_key(f"damaged/{derive(*(shard.path for shard in shards)):x}")
     if (theirs := ranks.first_value(name, ours)) not in (None, ours):
@@ -86,7 +86,7 @@ def _left_out(shards: Sequence[Shard], found: dict[Shard, DataError]) -> list[st
 
 
 def without_unreadable(fixed: Node, read: Callable[[Ints], object]) -> Node:
-    """Leave out the segments of the files on whose samples `read` meets damage."""
+    """Drop each segment of a file in which `read` finds damage."""
     source, selects = linearize(fixed)[0], selections(fixed)
     if selects is None or not isinstance(source, Read):
         return fixed
@@ -104,7 +104,7 @@ def without_unreadable(fixed: Node, read: Callable[[Ints], object]) -> Node:
 
 
 def up_to_damage(read: Callable[[Shard], Iterator[T]], shard: Shard, ctx: Context) -> Iterator[T]:
-    """The samples of a streamed file, as far as it can be read."""
+    """Yield the samples of a streamed file, and stop with a warning at the first damage."""
     try:
         yield from read(shard)
     except _NO_DAMAGE:
@@ -182,7 +182,7 @@ class _DamageReplacer:
 
 @dataclass(frozen=True)
 class _Replaced(Lazy):
-    """Items that are read as usual. Only after an error is each of them tried alone."""
+    """Items in which damaged ones are replaced. Items are read one by one only after an error."""
 
     items: Lazy
     positions: Ints

@@ -29,7 +29,7 @@ class Document:
     kept: dict[str, Any]
 
     def labels_of(self, start: int, stop: int) -> NDArray[Any]:
-        """The labels of some tokens, with -100 wherever a mask is 0."""
+        """Return the labels of tokens `start` to `stop`, with -100 wherever a mask is 0."""
         labels = self.labels[start:stop]
         for mask in self.masks:
             labels = np.where(mask[start:stop], labels, np.int64(IGNORED))
@@ -37,7 +37,7 @@ class Document:
 
     @property
     def has_prompt(self) -> bool:
-        """Whether tokens with labels follow some without, as an answer follows its question."""
+        """Whether labelled tokens follow unlabelled ones, as an answer follows its prompt."""
         learned = self.labels_of(1, len(self.tokens)) != IGNORED
         return bool((learned[1:] > learned[:-1]).any())
 
@@ -59,7 +59,7 @@ class DocumentReader:
     def read(self, samples: Rows) -> Iterator[Document]:
         items, number = self.narrowed(samples).items, 0
         if isinstance(items, Record):
-            listed = set(self.keep) - set(self.per_token)  # these outlive the making of the row
+            listed = set(self.keep) - set(self.per_token)  # these outlive the read buffer
             columns = [iter(v) if n in listed else v.borrow() for n, v in items.fields.items()]
             layout = self._layout(tuple(items.fields))
             rows: Iterator[Any] = zip(repeat(layout), zip(*columns, strict=True))
@@ -176,7 +176,7 @@ class RecentDocuments:
         self._tokens, self._lock = 0, threading.Lock()
 
     def get(self, position: int, samples: Rows, number: int) -> Document:
-        """The document at `position` of the chain, which is sample `number` of `samples`."""
+        """Return the document at `position`, from the cache or row `number` of `samples`."""
         with self._lock:
             if position not in self._held:
                 (document,) = self._reader.read(samples.slice(number, number + 1))

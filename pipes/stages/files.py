@@ -53,18 +53,18 @@ def _of_files(split: SplitByRank) -> SplitByRank:
             "mask= cannot mark the samples of streamed files that are split whole. Index "
             "them, or put split_by_rank() after the reader."
         )
-    # Padding with a file would repeat all its samples, and still not keep ranks in step.
+    # Padding with a file would repeat all its samples, and still not give ranks equal steps.
     return replace(split, remainder="keep") if split.remainder == "pad" else split
 
 
 @node
 class ReadStreamed(Stage):
-    """The samples of files that can only be read from front to back."""
+    """Streams the samples of files that can only be read sequentially."""
 
     name = "read"
     files: Streamed = field(repr=False, compare=False)
     skips: bool = field(default=False, repr=False, compare=False)
-    """Whether damage ends a file, and is no error."""
+    """Whether damage skips the rest of a file instead of raising."""
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, fields=self.files.specs)
@@ -92,7 +92,8 @@ class WholeFiles(PassThrough):
         return replace(self.upstream.traits, whole_files=True)
 
     def _details(self) -> dict[str, int]:
-        # Tars of one name often have one size too, since they are padded to 10 KiB.
+        # Hash some content too: tars are padded to 10 KiB, so different ones often have the same
+        # size.
         shards = self.upstream.items
         ends = [shard for shard in (shards[0], shards[-1]) if not is_command(shard)]
         heads = [open_file(shard).read(0, min(shard.size, _HEAD_BYTES)).tobytes() for shard in ends]

@@ -47,18 +47,18 @@ def column_of(items: Any, name: Any) -> Column:
 
 
 def classes_of(dataset: Any) -> tuple[str, ...] | None:
-    """Get a dataset's class names, if it has any. ImageNet's several names are joined."""
+    """Return a dataset's class names, if any. Synonyms, as in ImageNet, are joined by commas."""
     classes = getattr(dataset, "classes", label_names(dataset))
     if not isinstance(classes, list | tuple | np.ndarray) or not np.iterable(classes):
         return None
-    if getattr(dataset, "target_transform", None) is not None:  # it may number them anew
+    if getattr(dataset, "target_transform", None) is not None:  # it may renumber classes
         return None
     names = tuple(", ".join(map(str, c)) if isinstance(c, tuple) else c for c in classes)
     return names if all(isinstance(name, str) for name in names) else None
 
 
 def _has_plain_targets(items: Any) -> bool:
-    """Whether it is one of torchvision's datasets of (image, label), which list their labels."""
+    """Whether `items` is a torchvision dataset whose `targets` are its untransformed labels."""
     return (
         getattr(type(items).__getitem__, "__module__", "").startswith("torchvision.")
         and hasattr(items, "targets")

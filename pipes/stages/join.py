@@ -25,14 +25,14 @@ from .placement import length_of, read_at
 from .sources import Items, Read
 from .traits import Facts, Traits
 
-_GROUP = 64  # samples that are looked up together where no batch tells
+_GROUP = 64  # samples looked up together if the batch size is unknown
 
 
 @node
 class Join(Stage):
-    """Adds the fields of another chain.
+    """Adds the fields of the chain `other` to each sample.
 
-    That is not an input: it affects neither order nor length.
+    `other` is not one of the node's inputs: it affects neither order nor length.
     """
 
     name = "join"
@@ -63,13 +63,13 @@ class Join(Stage):
         if ours.lacks(self.on):
             raise UsageError(f"join() finds no field {self.on!r}; choose from {list(ours.fields)}")
         added = self._added(ours.fields if ours.closed and theirs.closed else {}, theirs.fields)
-        if self.missing == "keep":  # batches list a field that samples may lack
+        if self.missing == "keep":  # a field that samples may lack is batched as a list
             added = {name: replace(spec, ragged=True) for name, spec in added.items()}
         closed, by_epoch = ours.closed and theirs.closed, ours.by_epoch or theirs.by_epoch
         return replace(ours, fields={**ours.fields, **added}, closed=closed, by_epoch=by_epoch)
 
     def _added(self, ours: Mapping[Any, Any], theirs: Any) -> dict[Any, Any]:
-        """Choose the other sample's fields to add: all but its key, and names like `__key__`."""
+        """Choose the fields of `theirs` to add: all but the key and duplicates like `__key__`."""
         if not isinstance(theirs, Mapping):
             raise UsageError(f"join() needs dicts, not {type(theirs).__name__}; use map()")
         added = {n: v for n, v in theirs.items() if n != self.index.name}
@@ -85,7 +85,7 @@ class Join(Stage):
     def scan(self, name: Any, ids: Ints, measure: Measure) -> NDArray[Any]:
         ours, theirs = self.upstream.traits, self.other.traits
         if ours.lacks(name) and theirs.lacks(name):
-            with contextlib.suppress(UsageError):  # the reader may have left it out
+            with contextlib.suppress(UsageError):  # the reader's fields= may exclude it
                 return self.upstream.scan(name, ids, measure)
             raise UsageError(f"there is no field {name!r}; choose from {list(self.traits.fields)}")
         if name == self.on or theirs.lacks(name) or (name in ours.fields and ours.closed):
@@ -93,7 +93,7 @@ class Join(Stage):
         if not (ours.lacks(name) or name in theirs.fields):
             try:
                 return self.upstream.scan(name, ids, measure)
-            except UsageError:  # neither chain tells its fields
+            except UsageError:  # the fields of both chains are unknown
                 pass
         if ((found := self.index.find(self.upstream.scan(self.on, ids, HASHES))) < 0).any():
             raise UsageError(f"some samples lack {name!r}. Pass missing='drop' to join().")
@@ -107,7 +107,7 @@ class Join(Stage):
             ours = rows.items
             if isinstance(ours, Record) and self.on in ours.fields:
                 found = self._find(keys := list(ours.fields[self.on]), rows.origins)
-                if ours.fields[self.on].listed:  # texts are not read twice
+                if ours.fields[self.on].listed:  # reuse the text keys that were just read
                     read = Listed(Computed(Numbers(np.arange(len(keys))), keys.__getitem__))
                     ours = Record({**ours.fields, self.on: read}, len(ours))
                 if isinstance(other := _take(theirs, found, passes), Record):
@@ -139,7 +139,7 @@ class Join(Stage):
         return self.other.plan(self.other.seeded(own.forked(self.name, self.key(ctx, 0))))
 
     def joined(self, items: Any, origins: Any, theirs: Plan, passes: Ints) -> Iterator[Any]:
-        """Join samples that have been read."""
+        """Yield each of the already loaded `items` with the fields of its match added."""
         if not all(isinstance(item, Mapping) for item in items):
             raise UsageError("join() needs samples that are dicts; make them so with map()")
         found = self._find([item.get(self.on) for item in items], origins)
@@ -161,7 +161,7 @@ def _take(theirs: Plan, found: Ints, passes: Ints) -> Lazy:
 
 
 def _with_gaps(values: Lazy, found: Ints) -> Lazy:
-    """Spread the values over the samples that have a match."""
+    """Return `values` with `MISSING` inserted for each sample that has no match."""
     gaps = Computed(Numbers(found[found < 0]), lambda _: MISSING)
     parts = {number: part for number, part in enumerate([values, gaps]) if len(part)}
     return merge(parts, (found < 0).astype(np.int64)) if parts else values
@@ -169,7 +169,7 @@ def _with_gaps(values: Lazy, found: Ints) -> Lazy:
 
 @dataclass(frozen=True)
 class _JoinedSamples(Lazy):
-    """Samples whose keys are known only once they have been computed."""
+    """Samples that are joined while they are iterated, since their keys are not known earlier."""
 
     rows: Rows
     passes: Ints

@@ -23,15 +23,15 @@ from .shared_plans import Arrays, shared_plan
 
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _FACTORS = np.array([[1], [0xD6E8FEB86659FD93]], np.uint64)
-_MOST_TWINS = 64  # different keys with the same top bits
+_MOST_TWINS = 64  # most different keys expected to share the top bits of their hashes
 _UNSHARED = 1 << 17
-_NARROW = 1 << 26  # up to so many keys, checks of 32 bits leave 70 bits of hash in all
+_NARROW = 1 << 26  # below this many keys, 32-bit checks still give 70 bits of hash in total
 
 
 def hashes_of_keys(keys: NDArray[Any] | Sequence[Any]) -> NDArray[np.uint64]:
     """Give each key two hashes. A key that is None gets zeros, and matches nothing."""
     if isinstance(keys, np.ndarray) and keys.dtype.kind in "iu" and keys.ndim == 1:
-        mixed = scramble(keys, 1)  # one to one, so different integers never match
+        mixed = scramble(keys, 1)  # a bijection, so different integers never collide
         return np.stack([mixed, mixed], 1)
     values = keys.tolist() if isinstance(keys, np.ndarray) else keys
     if (kinds := set(map(type, values))) == {int} and max(map(abs, values)) < 2**63:
@@ -75,7 +75,7 @@ def _plain(key: Any) -> int | str | bytes | None:
         return None
     if isinstance(key, str | bytes):
         return str.__str__(key) if isinstance(key, str) else bytes(key)
-    # pandas makes floats of integers among which some are null.
+    # pandas stores an integer column with nulls as floats.
     if isinstance(key, int | float) and -(2**63) <= key < 2**64 and key == int(key):
         return int(key)
     raise DataError(f"a key must be a text or an integer of 64 bits, not {key!r:.80}")
@@ -111,7 +111,7 @@ class KeyIndex:
         _ = self._arrays
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker maps a large index from the machine's cache."""
+        """Omit a large index from the pickle. A spawned worker maps it from the cache."""
         return {n: v for n, v in vars(self).items() if n != "_arrays" or self.count <= _UNSHARED}
 
     @property
@@ -120,11 +120,11 @@ class KeyIndex:
         return len(self._arrays[1])
 
     def find(self, hashes: NDArray[np.uint64]) -> Ints:
-        """The position of each key, or -1."""
+        """Return the position of each key, or -1 if it is absent."""
         checks, order = self._arrays
         found = np.full(len(hashes), -1)
         tops = hashes[:, 0] & ~self._low
-        asked = tops.argsort()  # a search in this order is several times as quick
+        asked = tops.argsort()  # searching in sorted order is several times faster
         asked = asked[hashes[asked, 0] != 0]
         slots = order.searchsorted(tops[asked])
         while len(asked):  # a few keys share their top bits with others
@@ -158,7 +158,7 @@ class KeyIndex:
         yield [order[:filled]]
 
     def _refuse_repeats(self, order: Keys) -> None:
-        """Compare the keys of the entries that have the same top bits."""
+        """Raise if a key occurs twice. Only entries with equal top bits need to be compared."""
         for start in range(0, len(order), PART):
             part = order[start : start + PART + _MOST_TWINS]
             twins = np.flatnonzero((part[1:] ^ part[:-1]) <= self._low)

@@ -1,4 +1,4 @@
-"""How many items a chain yields, where that is known without running it."""
+"""Computes how many items a chain yields, where that is known without running it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .split import SplitByRank
 
 
 def output_length(chain: Node, ctx: Context) -> int | None:
-    """How many items all workers of this rank yield together, if that is known."""
+    """Count the items that all workers of this rank yield together. None if unknown."""
     if chain.traits.endless:
         return None
     if chain.traits.indexed:
@@ -35,7 +35,7 @@ def output_length(chain: Node, ctx: Context) -> int | None:
 
 
 def _length_from(stage: Stage, count: int, ctx: Context) -> int | None:
-    """The length of a stream whose input has `count` items."""
+    """Return a stream stage's output length for `count` input items, or None if unknown."""
     match stage:
         case Take():
             return min(count, stage.n)
@@ -58,7 +58,7 @@ def has_equal_steps(chain: Node, ctx: Context) -> bool:
             return True
         case SplitByRank() if "rank" not in chain.upstream.traits.own_splits:
             return True
-        case Iterated():  # it splits itself, and has a length if it pads as a sampler does
+        case Iterated():  # it splits itself; assume that a sized one pads like a sampler
             return isinstance(chain.items, Sized)
         case Stage() if _length_from(chain, 1, ctx) is None:
             return False

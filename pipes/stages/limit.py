@@ -35,7 +35,7 @@ class LimitEpoch(Stage):
 
     @property
     def facts(self) -> Facts:
-        return Facts(keeps_lanes=self.upstream.traits.batched)  # a count of samples is one rank's
+        return Facts(keeps_lanes=self.upstream.traits.batched)  # ranks count samples separately
 
     def _traits(self) -> Traits:
         return replace(self.upstream.traits, endless=False)
@@ -54,7 +54,7 @@ class LimitEpoch(Stage):
                 on_end((0, inner))
             for number in range(done + 1, quota + 1):
                 element = next(cursor)
-                if number == quota:  # a loop that knows the length never asks for more
+                if number == quota:  # a caller that knows the length may not call next() again
                     on_end((0, element.state))
                     cursor.leave(self.upstream, ctx)
                 yield element._replace(state=(number, element.state))
@@ -111,7 +111,7 @@ class Repeat(Stage):
         plan = replace(plan, hints=replace(plan.hints, window=0))
         if self.times:
             return replace(plan, length=plan.length * self.times, padding=0)
-        ranks = count_ranks(self, ctx) if self.traits.lanes else 1  # as many passes on any number
+        ranks = count_ranks(self, ctx) if self.traits.lanes else 1  # same passes on any world size
         length = endless_length(not_empty(plan, self).length, ranks)
 
         def select(positions: Ints) -> Rows:
@@ -123,18 +123,18 @@ class Repeat(Stage):
         return cycle(self.upstream, self._passes(ctx, pass_index), state, self, self.times)
 
     def _passes(self, ctx: Context, pass_index: int) -> Passes:
-        if pass_index and not self.times:  # the first epoch never ends, so none can follow it
+        if pass_index and not self.times:  # the first epoch never ends, so there is no next pass
             return forked(ctx, pass_index)
         return successive(ctx, pass_index * (self.times or 0))
 
 
 def endless_length(length: int, ranks: int = 1) -> int:
-    """The length of an epoch that repeats passes of `length` without an end."""
+    """Return the finite length that stands for endlessly repeated passes of `length`."""
     return length * max(1, ENDLESS // ranks // max(1, length))
 
 
 def endless_positions(positions: Ints, length: int, ranks: int = 1) -> Ints:
-    """Map positions in such endless epochs to positions in the passes."""
+    """Map positions in epochs of `endless_length` to positions in the repeated passes."""
     epochs, indexes = divide(positions, endless := endless_length(length, ranks))
     return epochs * min(endless, _PASSES_APART * length) + indexes
 

@@ -25,7 +25,7 @@ from .node import Stage, node, seeder_of
 from .traits import Facts, Traits
 
 DEFAULT_SIZE = 256
-_PYTHON_TYPES = (torch.int64, torch.float64, torch.bool)  # these survive as Python's scalars
+_PYTHON_TYPES = (torch.int64, torch.float64, torch.bool)  # Python scalars keep these dtypes
 
 
 @node
@@ -143,7 +143,7 @@ class _BatchFunction:
 
 @dataclass(frozen=True)
 class MappedColumns(Lazy):
-    """The function's results for some rows. A batch of them needs no object for each sample."""
+    """The lazy results of `map_batches`. Batching them needs no object for each sample."""
 
     rows: Rows
     caller: _BatchFunction
@@ -220,7 +220,7 @@ class MappedColumns(Lazy):
 
 
 def _cut(bounds: Sequence[int], size: int) -> list[int]:
-    """Add bounds, so that none is more than `size` after the one before it."""
+    """Insert bounds so that no interval is longer than `size`."""
     return [*chain.from_iterable(range(a, b, size) for a, b in pairwise(bounds)), bounds[-1]]
 
 
@@ -263,7 +263,7 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def samples_of(batch: Any, count: int) -> list[Any]:
-    """Like `uncollate`, but keep dtypes that Python's scalars lack, such as float32."""
+    """Split a batch into samples, keeping dtypes that Python's scalars lack, such as float32."""
     if type(batch) is dict:
         rows = zip(*(samples_of(column, count) for column in batch.values()), strict=True)
         return [dict(zip(batch, row, strict=True)) for row in (rows if batch else [()] * count)]

@@ -17,7 +17,7 @@ from ..formats.files.columns import FileColumn
 from ..storage.cache import Cache, key_of
 from ..storage.shard import open_file
 
-_FILES = 4096  # of a list, in one entry of the cache
+_FILES = 4096  # files of a file list per cache entry
 
 
 def measured(

@@ -1,4 +1,4 @@
-"""Items drawn from several pipes by weight."""
+"""The stage `mix`, which samples items from several pipes by weight."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _plain_weights(name: str, weights: Any, inputs: int) -> Weights:
 
 
 def _whole(weights: Sequence[float]) -> list[int]:
-    """The smallest whole numbers in the same proportion."""
+    """Scale the weights to the smallest integers with the same ratios."""
     exact = [Fraction(str(weight)) for weight in weights]
     scale = math.lcm(*(weight.denominator for weight in exact))
     scaled = [int(weight * scale) for weight in exact]
@@ -193,7 +193,7 @@ class Mix(Combined):
         return Rows(items, rows.keys, Computed(Numbers(np.arange(len(which))), origin))
 
     def common_start(self, other: Mix, ctx: Context) -> int:
-        """Count the leading items that are equal in a mix of the same inputs and seed."""
+        """Count the leading items shared with `other`, a mix of the same inputs and seed."""
         plans = self._plans(ctx)
         ours, theirs = self._phases(plans), other._phases(plans)
         changes = [start for start in {*ours, *theirs} if ours.get(start) != theirs.get(start)]
@@ -234,7 +234,8 @@ class Mix(Combined):
 
         def end() -> None:
             if on_end:
-                # An input that is within a pass finishes that one, and is then seen whole.
+                # An input in the middle of a pass counts as finished only after that pass and one
+                # more full pass.
                 on_end(
                     (0, states, [1 if s is None else s[0] + 1 + (s[1] is not None) for s in states])
                 )
@@ -249,7 +250,7 @@ class Mix(Combined):
                     states[number] = (element.state[0], None)
                     break
             states[number], done = element.state, done + 1
-            if done == quota:  # a loop that knows the length never asks for more
+            if done == quota:  # a caller that knows the length may not call next() again
                 end()
             state = (done, tuple(states), *later)
             item = element.item
@@ -272,7 +273,7 @@ def _with_source(item: Any, name: str, source: Any) -> Any:
 
 @dataclass(frozen=True)
 class _WithSource(Wrapper):
-    """Dicts with one more field, which are otherwise stacked as `source` stacks them."""
+    """The dicts of `source`, with the name of each one's input added as the field `name`."""
 
     name: str
     sources: NDArray[Any]

@@ -1,4 +1,4 @@
-"""Decides which input gives each item of a mix, and which of its items."""
+"""Maps each position of a mix to an input, and to an item of that input."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 from .._util.arrays import Ints, divide, groups, place, ranges, sort_order, starts_of
 from .._util.randomness import derive, permutation
 
-ROUND = 1024  # a mix meets its weights to within an item at the end of every round
+ROUND = 1024  # items per round; after each round, the counts match the weights to within one item
 
 
 def item_counts(weights: list[int], total: int) -> Ints:
-    """How many of `total` items each input gives. No count falls as the total rises."""
+    """Divide `total` items among the inputs. No input's count falls when `total` rises."""
     counts, weight_left = [], sum(weights)
     for weight in weights:
         counts.append(weight and total * weight // weight_left)
@@ -36,7 +36,7 @@ class Schedule:
         self._weights, self._key, self._exact_end = list(phases.values()), key, exact_end
         self._counts = functools.lru_cache(2)(lambda n, total: item_counts(self._weights[n], total))
         self.starts = np.array([*phases, length])
-        # How many items each input has given before each phase, and in the end.
+        # The number of items taken from each input before each phase, and after the last.
         self.given = [np.zeros(len(self._weights[0]), np.int64)]
         for phase, size in enumerate(np.diff(self.starts).tolist()):
             last = size - size % ROUND
@@ -45,14 +45,14 @@ class Schedule:
             self.given.append(self.given[-1] + counts + np.bincount(inputs, minlength=len(counts)))
 
     def round(self, pass_index: int, start: int, phase: int) -> tuple[Ints, Ints]:
-        """For each item of the round that begins at `start`, the input and the index in it."""
+        """Return the input, and the index in that input, of each item of the round at `start`."""
         first, stop = self.starts[phase : phase + 2].tolist()
         size = min(ROUND, stop - start)
         drawn = size if self._exact_end else ROUND
         before = self._counts(phase, start - first)
         counts = self._counts(phase, start - first + drawn) - before
         inputs = np.repeat(np.arange(len(counts)), counts)
-        if size < drawn:  # every pass keeps the items that the first one kept
+        if size < drawn:  # a cut round has the same counts in every pass as in the first
             inputs = self._shuffled(inputs, 0, start)[:size]
             counts = np.bincount(inputs, minlength=len(counts))
         if size == drawn or pass_index:
@@ -66,7 +66,7 @@ class Schedule:
         return inputs[order(np.arange(len(inputs)))]
 
     def inputs(self, pass_index: int, done: int) -> Iterator[int]:
-        """The input of each item after the first `done`."""
+        """Yield the input number of each item after the first `done`."""
         for phase in range(len(self._weights)):
             first, stop = self.starts[phase : phase + 2].tolist()
             for start in range(first + max(0, done - first) // ROUND * ROUND, stop, ROUND):
@@ -82,9 +82,9 @@ class MixOrder:
     key: int
     exact_end: bool
     units: list[int]
-    """Each pass advances an input by a multiple of this."""
+    """For each input, a unit: one pass advances the input by a multiple of it."""
     bases: list[int]
-    """Where pass 0 starts in each input."""
+    """The position in each input at which pass 0 starts."""
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
@@ -101,7 +101,7 @@ class MixOrder:
         return strides
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The input of each item, and its position there."""
+        """Return the input of each position, and the position within that input."""
         starts = self._schedule.starts
         passes, within = divide(positions, self.length)
         if len(self.phases) > 1:
@@ -119,7 +119,7 @@ class MixOrder:
         return which, passes * self.strides[which] + indexes
 
     def round_start(self, position: int) -> tuple[int, Ints]:
-        """Where the round of `position` starts: in the mix, and in each input."""
+        """Return the start of the round that holds `position`, in the mix and in each input."""
         if not self.length:
             return 0, np.array(self.bases)
         (pass_index, index), schedule = divmod(position, self.length), self._schedule

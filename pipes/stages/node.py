@@ -77,20 +77,20 @@ class Node:
 
     @property
     def functions(self) -> list[Any]:
-        """The user's own code that runs for the items."""
+        """The user's callables that this stage runs on its items."""
         values = [getattr(self, f.name) for f in dataclasses.fields(self) if f.compare]
         values += [part for value in values if isinstance(value, dict) for part in value.values()]
         return [value for value in values if callable(value) and not is_ours(value)]
 
     def _details(self) -> dict[str, int]:
-        """Hash, by name, what the output depends on but `call` does not show."""
+        """Return named hashes of whatever affects the output but is not shown by `call`."""
         return details_of(self.functions, chooses=not self.facts.one_to_one)
 
     def call(self, shown: Callable[[dataclasses.Field[Any]], bool] = lambda f: f.repr) -> str:
         """Format this stage as the user typed it."""
         return call_text(self.name, self, shown)
 
-    # No stage overrides the rest.
+    # Subclasses do not override the members below.
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -142,7 +142,7 @@ class Stage(Node):
 
     upstream: Node = field(repr=False, compare=False)
     from_shards: bool = field(default=False, repr=False, compare=False, kw_only=True)
-    """Whether it was typed before the reader. It then runs after `where`, `pack` and the like."""
+    """Whether this stage was typed before the reader. If so, it runs after `where` or `pack`."""
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -176,7 +176,7 @@ class Stage(Node):
 
 @node
 class PassThrough(Stage):
-    """A stage that hands its items on unchanged."""
+    """A stage that yields its input unchanged."""
 
     facts = Facts.per_item()
 
@@ -200,7 +200,7 @@ def allows_changes(chain: Node) -> bool:
 
 
 def linearize(end: Node) -> tuple[Node, list[Stage]]:
-    """The source of a chain, and the stages that follow it up to `end`."""
+    """Return the source of a chain, and the stages that follow it up to `end`."""
     stages: list[Stage] = []
     while isinstance(end, Stage):
         stages.insert(0, end)
@@ -214,7 +214,7 @@ def rewrite(chain: Node, change: Callable[[Node], Node]) -> Node:
 
 
 def rebase(source: Node, stages: list[Stage]) -> Node:
-    """Chain the same stages onto another source."""
+    """Rebuild `stages` on top of `source`."""
     for stage in stages:
         source = replace(stage, upstream=source)
     return source

@@ -1,4 +1,4 @@
-"""The stage that plans rows of one length from the pieces of several documents."""
+"""The stage `pack`, which plans fixed-length rows from pieces of documents."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ class Pack(Stage):
     )
     """The rows of the layout that are left out, since none of their tokens has a label."""
     has_prompts: bool = dataclasses.field(default=False, repr=False, compare=False)
-    """Whether the rows were searched for unlabelled ones."""
+    """Whether long documents have prompts, so that rows were checked for having no labels."""
     lengths: Any = dataclasses.field(default=None, repr=False, compare=False)
     dropped: Ints | None = dataclasses.field(default=None, repr=False, compare=False)
-    """Documents that were dropped after their rows were planned, in rising order."""
+    """The sorted indexes of documents that were dropped after their rows were planned."""
 
     def planned(self, lengths: Any, may_truncate: bool) -> Pack:
         """Return a copy of this stage with its rows planned.
@@ -157,7 +157,7 @@ class Pack(Stage):
         return list(self.reader.read(samples))
 
     def _cuts_prompts(self) -> bool:
-        """Whether the documents that are longer than a row have questions and answers."""
+        """Whether a probe finds prompts in the documents that are longer than a row."""
         traits = self.upstream.traits
         if traits.closed and not self.reader.labelling(traits.fields):
             return False
@@ -248,7 +248,7 @@ def lengths_from(documents: Node, field: str, lengths: Any) -> Callable[[Ints], 
         return partial(np.take, values_of(documents, lengths))
     while (
         documents.facts.one_to_one
-    ):  # maps may make the tokens; each length is checked when it is used
+    ):  # maps may create the tokens, so each length is checked on use
         (documents,) = documents.inputs
     return partial(read_at, documents, lengths)
 
@@ -271,7 +271,11 @@ def _patched(lengths_of: Callable[[Ints], Ints], known: dict[int, Ints], ids: In
 
 @dataclass(frozen=True)
 class _RowNumbers:
-    """For `check`: the documents that start in a row, and its first one, to place it by."""
+    """A packed row as `check` sees it.
+
+    `samples` holds the documents that start in the row. `place` holds the document of its first
+    piece, which locates the row in the data.
+    """
 
     samples: Ints
     place: Ints
@@ -279,7 +283,7 @@ class _RowNumbers:
 
 @node
 class PackedNumbers(Pack):
-    """For `check`: the same rows, holding the indexes of their documents and no tokens."""
+    """A `Pack` for `check`, whose rows hold the indexes of their documents instead of tokens."""
 
     def _traits(self) -> Traits:
         return self.upstream.traits

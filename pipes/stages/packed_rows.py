@@ -54,13 +54,13 @@ class RowFormat:
 
 @dataclass(frozen=True)
 class PackedRows(Grouped):
-    """Rows of the pieces between each two `bounds`. `samples` has the document of each."""
+    """Lazy packed rows. `bounds` delimits their pieces; `samples` has each piece's document."""
 
     by_field = True
 
     form: RowFormat
     pieces: Ints
-    """For each piece: its document's position, its start there, its size, and the document's."""
+    """For each piece: its document's position, its offset, its size, and the document's length."""
     recent: RecentDocuments
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,7 +76,7 @@ class PackedRows(Grouped):
             yield batch | tensors | boundaries(np.array(starts))
 
     def _batches(self, cuts: Sequence[int]) -> Iterator[tuple[dict[str, Any], list[int]]]:
-        """Yield the batch between each two `cuts`, and where its documents start."""
+        """Yield a batch for each pair of adjacent `cuts`, with its documents' start offsets."""
         form = self.form
         specs, ramp = form.arrays, np.arange(form.length)
         listed = [name for name in form.keep if name not in specs]
@@ -105,13 +105,16 @@ class PackedRows(Grouped):
         counts: list[int],
         ramp: Ints,
     ) -> list[int]:
-        """Write `counts` pieces into each row. Return where pieces and padding start, and end."""
+        """Write `counts[i]` pieces into row `i`.
+
+        Return the start offset of each piece and each run of padding, followed by the total length.
+        """
         form, starts, at = self.form, [], 0
         ids, positions, labels, *others = flat.values()
         shift, per_token = form.shift, form.reader.per_token
         for values in others:
             values.fill(0)
-        own: list[tuple[int, int, Any]] = []  # labels that are not just the tokens
+        own: list[tuple[int, int, Any]] = []  # spans whose labels differ from their tokens
         pairs = zip(documents, pieces, strict=True)
         for row, count in enumerate(counts, 1):
             for document, (start, size, length) in islice(pairs, count):
@@ -141,7 +144,7 @@ class PackedRows(Grouped):
             if first + len(targets) < end:
                 labels[first + len(targets) : end] = IGNORED
         if not shift:
-            labels[starts] = IGNORED  # or the document before would have to predict them
+            labels[starts] = IGNORED  # a piece must not predict the next one's first token
         return [*starts, at]
 
     def _documents(self, first: int, stop: int) -> Iterator[Document]:

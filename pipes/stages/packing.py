@@ -1,4 +1,4 @@
-"""Which pieces of which documents make up each packed row. It needs only their lengths.
+"""Assigns pieces of documents to packed rows, using only the documents' lengths.
 
 Documents are planned a section at a time, so planning takes little memory. A section of a large
 dataset is kept in the machine's cache, under a hash of its lengths, where all ranks and workers map
@@ -23,24 +23,24 @@ from .._util.randomness import derive
 from ..errors import DataError
 from ..storage.cache import Cache, key_of
 
-_VERSION = 1  # of the cached form
-_SECTION = 1 << 17  # documents
+_VERSION = 1  # of the cache entries' format
+_SECTION = 1 << 17  # most documents in a section
 _SCAN = 1 << 14  # lengths read at once
-_RUN_ROWS = (8, 4096)  # smaller files are packed together; the bound grows with their number
-_UNCACHED = 1 << 15  # so few documents are planned by each rank, and pickled to its workers
-_FEW = 1 << 13  # pieces
+_RUN_ROWS = (8, 4096)  # limits on the minimum rows of a run of files; it grows with the file count
+_UNCACHED = 1 << 15  # up to this many documents, each rank plans and pickles to its workers
+_FEW = 1 << 13  # up to this many pieces are packed one at a time
 _GROUP_ROWS = 512  # enough to fill rows well, and few enough to read their documents together
 
 Table = NDArray[np.uint32]
 
 
 class Section(NamedTuple):
-    """The rows of some neighbouring documents."""
+    """The packed rows of a range of adjacent documents."""
 
     pieces: Table
-    """For each piece: its document, its first token there, its size, and the document's length."""
+    """For each piece: its document, its offset there, its size, and the document's length."""
     rows: NDArray[Any]
-    """The first piece of each row, followed by the count of all."""
+    """The index of each row's first piece, followed by the number of pieces."""
     blocks: NDArray[Any]
     """The first row of each group of rows whose documents are stored together."""
 
@@ -64,17 +64,17 @@ class Rule:
     overflow: str
 
     def sizes(self, lengths: Table) -> Ints:
-        """How many tokens of each document are packed."""
+        """Return the number of tokens to pack from each document."""
         sizes = lengths.astype(np.int64)
         if self.overflow != "split":
             sizes[sizes > self.length] = self.length if self.overflow == "truncate" else 0
         return sizes
 
     def section(self, lengths: Table, skip: int) -> Section:
-        """The rows of these documents, without the first `skip` tokens."""
+        """Pack documents of these lengths into rows, skipping the first `skip` tokens."""
         sizes = self.sizes(lengths)
         sizes[0] -= skip
-        # How far into a row each document starts, and so where it must be cut.
+        # The offset in its row at which each document starts, which decides where it is cut.
         phase = (np.cumsum(sizes) - sizes) % self.length if self.mode == "concat" else 0
         counts = -(-(phase + sizes) // self.length) * (sizes > 0)
         pieces = np.empty((counts.sum(), 4), np.uint32)
@@ -140,10 +140,10 @@ def _singly(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]
 
 
 def _in_runs(sizes: NDArray[Any], firsts: Ints, length: int) -> tuple[Ints, Ints]:
-    """Like `_singly`, but faster for many pieces: pack all groups at once.
+    """Pack by best-fit decreasing, all groups at once. This is faster for many pieces.
 
-    In a step, each group's next piece goes into the fullest bin that has room for it, and so do as
-    many of the following pieces as fit there. Returns the bin and the count of each such run.
+    In each step, each group's next piece goes into the fullest bin that has room for it, and so do
+    as many of the following pieces as fit there. Return the bin and the length of each such run.
     """
     ends, at, stop = starts_of(sizes), firsts[:-1], firsts[1:]
     # No two bins are both half empty, so there are fewer than twice the ideal count.
@@ -197,7 +197,7 @@ class PackLayout:
         """How many documents have no tokens."""
         self.tokens = np.zeros(len(cuts) - 1, np.int64)
         """The number of tokens in each segment, for `mode="concat"`."""
-        self._runs = [0]  # the first of each run of sections that no other one affects
+        self._runs = [0]  # the first section of each independently packed run
         counts: list[int] = []
         blocks: list[Ints] = []
         ends = np.unique(cuts if rule.mode == "best_fit" else cuts[[0, -1]])
@@ -230,9 +230,9 @@ class PackLayout:
         return int(self._starts[-1])
 
     def _read_section(self, first: int, ends: Ints, room: int) -> tuple[Table, int]:
-        """Read lengths up to the first of `ends` that fills `room`, or else to a section's size.
+        """Read documents' lengths up to the first of `ends` that fills `room`, or a full section.
 
-        Returns them, and the room that is left in their run: 0 if that has ended.
+        Return the lengths, and the room that is left in their run: 0 if the run has ended.
         """
         found, stop = [], first
         while stop < first + _SECTION:
@@ -255,7 +255,7 @@ class PackLayout:
         return self._others[key]
 
     def runs(self) -> tuple[list[int], Ints, list[int]]:
-        """Where the runs start among the documents and among the rows, and a key for each."""
+        """Return each independently packed run's first document, first row and key."""
         firsts = [self._sources[number].documents.start for number in self._runs[:-1]]
         keys = [derive(*(s.key for s in self._sources[a:b])) >> 32 for a, b in pairwise(self._runs)]
         return [*firsts, int(self._cuts[-1])], self._starts[self._runs], keys
@@ -280,7 +280,7 @@ class PackLayout:
         return pieces, bounds
 
     def rows_of_cut_documents(self) -> Iterator[Ints]:
-        """For each section, the rows that hold no whole document."""
+        """Yield, for each section, the rows that hold no whole document."""
         for number, (first, stop) in enumerate(pairwise(self._starts.tolist())):
             pieces, rows, _ = self._section(number)
             whole = starts_of(pieces[:, 2] == pieces[:, 3])[rows[: stop - first + 1]]

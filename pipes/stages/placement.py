@@ -20,7 +20,7 @@ from .durations import SOUND_HEADERS
 from .node import Node, Stage, linearize, rebase
 from .sources import ShardList
 
-_LOOKED_UP = 1 << 18  # smaller integers are numbered through a table
+_LOOKED_UP = 1 << 18  # integer labels below this are numbered with a lookup table
 
 
 def fixed_part(chain: Node, method: str, replacing: bool = False) -> tuple[Node, list[Stage]]:
@@ -64,7 +64,7 @@ def read_field(fixed: Node, name: Any) -> NDArray[Any]:
 
 
 def read_at(fixed: Node, name: Any, ids: Ints) -> NDArray[Any]:
-    """Like `read_field`, for the items `ids`."""
+    """Read one field of the items `ids`, as an array."""
     return fixed.scan(name, ids, Measure(_read))
 
 
@@ -93,14 +93,14 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def parts_of(fixed: Node, given: Any) -> Parts:
-    """Like `values_of`, a part at a time."""
+    """Get a value for every item, in parts. `given` is a field's name, or the values themselves."""
     if isinstance(given, str | int):
         return _measured(fixed, given, Measure(_read))
     return Parts.of(values_of(fixed, given))
 
 
 def labels_of(fixed: Node, given: Any) -> Parts:
-    """Like `parts_of`, with the distinct values numbered from 0."""
+    """Get a label for every item, in parts, by numbering the distinct values of `given` from 0."""
     values = parts_of(fixed, given)
     first = next(iter(values), np.empty(0))
     if first.dtype == object and isinstance(first[0], list | torch.Tensor):
@@ -130,7 +130,7 @@ def _sorted_values(values: Parts) -> NDArray[Any] | None:
         if part.dtype == object:
             return None
         found.append(np.unique(part))
-        if sum(map(len, found)) > 2 * len(found[0]):  # so that each is merged a few times only
+        if sum(map(len, found)) > 2 * len(found[0]):  # merge rarely, to bound the total work
             found = [np.unique(np.concatenate(found))]
     return np.unique(np.concatenate(found)) if found else np.empty(0)
 
@@ -151,7 +151,7 @@ def read_lengths(fixed: Node, name: Any) -> Parts:
 
 
 def lengths_at(fixed: Node, name: Any, ids: Ints) -> Ints:
-    """`read_lengths` for the items `ids` alone."""
+    """Get `len(item[name])` for the items `ids`."""
     return fixed.scan(name, ids, Measure(partial(_lengths, name)))
 
 

@@ -42,7 +42,7 @@ def split_parts(
 
 
 def _of_first(labels: Parts, groups: Array, count: int) -> Array:
-    """For each group, the label of its first sample."""
+    """Return the label of each group's first sample."""
     found, done = np.full(count, -1), 0
     for part in labels:
         some, firsts = np.unique(groups[done : done + len(part)], return_index=True)
@@ -61,7 +61,7 @@ def _sorted(order: Array, keys: Callable[[Ints], Array]) -> Array:
 
 
 def _places(order: Array, strata: Array, sizes: Ints | None, key: int) -> Callable[[Ints], Array]:
-    """Spread each stratum evenly from 0 to 1, so that any cut takes a fair share of it."""
+    """Make sort keys that spread each stratum evenly over 0 to 1, so any cut gets a fair share."""
     totals = count_each(strata, sizes)
     firsts, starts = starts_of(totals), None if sizes is None else starts_of(sizes[order])
 
@@ -85,7 +85,7 @@ def _cut(order: Array, sizes: Ints | None, bounds: Array) -> Array:
 
 
 def hashed_parts(fractions: list[float], key: int, values: Parts) -> Array:
-    """The part that each sample falls in, by a hash of its value alone."""
+    """Assign each sample to a part by a hash of its value alone."""
     bounds, dtype = np.cumsum(fractions[:-1]), np.min_scalar_type(len(fractions))
 
     def parts(some: Array) -> Array:

@@ -23,7 +23,7 @@ from .samplers import BatchSampler, IndexedStage, Pass, Sampler
 from .traits import Traits
 
 _PASSES = 8_388_593  # a prime that leaves room in 64 bits for the length of any pass
-_BATCH_BITS = 20  # numbers the items within a batch
+_BATCH_BITS = 20  # bits for an item's index within its batch
 
 
 def drawn_rows(
@@ -46,7 +46,7 @@ class SamplerStage(Stage):
     stage: Any
     seed: int | None = None
     text: str | None = field(default=None, repr=False, compare=False, kw_only=True)
-    """The call of `sample`, `balance` or `bucket` that made the sampler. Checkpoints hold it."""
+    """The typed call of `sample`, `balance` or `bucket`, if any. Checkpoints store it."""
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -154,7 +154,7 @@ class Rebatch(SamplerStage):
 
 @dataclass(frozen=True)
 class _Listed(Sampler):
-    """Adapts an `IndexedStage`, which lists each pass whole."""
+    """Adapts an `IndexedStage`, which lists all indexes of a pass at once, to a `Sampler`."""
 
     stage: IndexedStage
     call: str
@@ -178,7 +178,7 @@ class _Listed(Sampler):
 def _checked(
     call: str, given: ArrayLike, end: int, size: int | None = None, least: int = 0
 ) -> Ints:
-    """Check that a sampler gave `size` whole numbers, from `least` up to `end`."""
+    """Check that a sampler gave `size` integers in `range(least, end)`, and return them."""
     values = np.asarray(given)
     fits = not values.size or (
         values.dtype.kind in "iu" and least <= values.min() and values.max() < end

@@ -81,7 +81,7 @@ class Sample(Sampler):
         return self.n
 
     def order(self, this: Pass) -> Callable[[Ints], Ints]:
-        # With more slots than samples, the line is gone through several times.
+        # With more slots than samples, the slots wrap around the line several times.
         rounds, whole = -(-self.n // this.count), self.n // this.block
         shuffled = permutation(whole, derive(this.key, this.number))
 
@@ -91,7 +91,7 @@ class Sample(Sampler):
             slots[where] = shuffled(blocks[where]) * this.block + within[where]
             points = (slots + uniform(this.number * self.n + places, this.key)) * (rounds / self.n)
             points -= np.floor(points)
-            rising = np.argsort(points)  # a search in this order is several times as quick
+            rising = np.argsort(points)  # searching in sorted order is several times faster
             indexes = np.empty_like(places)
             indexes[rising] = self.owners[np.searchsorted(self.ends, points[rising], "right")]
             return indexes
@@ -131,7 +131,7 @@ def _in_turns(count: int, pieces: Callable[[Ints], NDArray[Any]]) -> Iterator[ND
         if not kept:
             return
         left, together = left[:kept], max(1, PART // kept)
-        while turn < fewest:  # the same samples have all these turns
+        while turn < fewest:  # no sample runs out of pieces before turn `fewest`
             turns = int(min(together, fewest - turn))
             yield from (np.tile(left[at : at + PART], turns) for at in range(0, kept, PART))
             turn += turns

@@ -1,6 +1,6 @@
 """Cuts a dataset into segments, which do not change when other files are added or removed.
 
-A segment is a file, or `ROWS` samples of a long one. Checkpoints count on these cuts.
+A segment is a file, or `ROWS` samples of a long file. Checkpoints depend on these cuts.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ def selections(fixed: Node) -> list[Select] | None:
 
 
 def file_starts(source: Node) -> Ints:
-    """The first sample of each file, and the count of all. Other data counts as one file."""
+    """Return each file's first sample, then the total. Data without files counts as one file."""
     if isinstance(source, Read) and len(source.dataset.starts) == len(source.shards) + 1:
         return source.dataset.starts
     return np.array([0, source.plan(Context()).length])
 
 
 def segment_starts(source: Node, selects: list[Select]) -> Ints:
-    """Where each segment starts among the samples that `selects` keep, and the count of all."""
+    """Return each segment's start among the samples that `selects` keep, then their total."""
     files = file_starts(source)
     counts = -(-np.diff(files) // ROWS)
     within = ROWS * ranges(np.zeros_like(counts), starts_of(counts))

@@ -25,12 +25,12 @@ from .traits import Facts, Traits
 
 @node
 class Select(Stage):
-    """The items at `indexes`, in every pass."""
+    """Yields the input's items at `indexes`, in every pass."""
 
     name = "select"
     facts = Facts(fixed=True)
     text: str
-    """The stage as it was typed. Checkpoints hold it."""
+    """The call as the user typed it. Checkpoints store it."""
     indexes: NDArray[Any] = field(compare=False)
     distinct: bool
     """Whether `indexes` is known to hold no item twice."""
@@ -82,7 +82,7 @@ class Select(Stage):
 
 
 def _true_at(fixed: Node, mask: NDArray[Any]) -> NDArray[Any]:
-    """Like `np.flatnonzero`, in the smallest dtype, and computed once for each machine."""
+    """Return `np.flatnonzero(mask)` in the smallest dtype, computed once for each machine."""
 
     def parts() -> Iterator[NDArray[Any]]:
         for start in range(0, len(mask) or 1, PART):

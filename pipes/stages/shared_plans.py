@@ -1,4 +1,4 @@
-"""Large planning arrays, which one process computes and the machine's others map from the cache."""
+"""Shares large planning arrays: one process computes them, and others map them from the cache."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ Arrays = Iterable[Iterable[NDArray[Any]]]
 """Flat arrays, each in one or more parts."""
 
 _VERSION = "shared plan 1"
-UNSHARED = 1 << 20  # items
+UNSHARED = 1 << 20  # up to this many items, each process computes its own arrays
 _ALIGN = 8
 
 

@@ -16,7 +16,7 @@ from .buffered import buffered
 from .node import Stage, node
 from .traits import Facts, Traits
 
-_LEAST_IN_LANE = 64  # lanes share a buffer, but a small one must still shuffle
+_LEAST_IN_LANE = 64  # minimum buffer per lane, so that a small shared buffer still shuffles
 
 
 @node

@@ -36,12 +36,12 @@ from .node import Node, node, seeder_of
 from .traits import Facts, Traits
 
 _PLAIN = (list, tuple, range, np.ndarray, torch.Tensor)
-_GROUP = 32  # items asked for at once where no batch follows
+_GROUP = 32  # items fetched at once if no batch() follows
 
 
 @node
 class Items(Node):
-    """The items of a sequence or a map-style dataset."""
+    """A source that yields the items of a sequence or a map-style dataset."""
 
     name = "from_iterable"
     facts = Facts(fixed=True, side_effects=True)  # the items may be changed between two steps
@@ -81,7 +81,7 @@ class Items(Node):
             raise
 
     def _items(self, seeder: Seeder, indexes: list[int], keys: list[int]) -> Iterable[Any]:
-        """Fetch the items in one call if that works and is not random; else one at a time."""
+        """Fetch the items with `__getitems__` if that works and is not random; else one by one."""
         if _reads_batches(self.items) and not seeder.draws:
             with contextlib.suppress(Exception):  # the fallback names the item that fails
                 items = seeder.call(keys[0], self.items.__getitems__, indexes)
@@ -110,7 +110,7 @@ def _labelled(items: Any) -> dict[str, FieldSpec]:
 
 
 def _reads_batches(dataset: Any) -> bool:
-    """Tell whether a dataset has `__getitems__`, and no subclass has only a new `__getitem__`."""
+    """Whether a dataset has a `__getitems__` that no subclass's `__getitem__` makes outdated."""
     for cls in type(dataset).__mro__:
         if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
             return vars(cls).get("__getitems__") is not None
@@ -119,7 +119,7 @@ def _reads_batches(dataset: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Fetched(Lazy):
-    """The items that `fetch` gives, asked for `size` at a time."""
+    """Lazy items that are loaded by calling `fetch` on `size` ids at a time."""
 
     ids: Ints
     keys: Keys
@@ -163,7 +163,7 @@ class ShardList(Items):
     name = "list_shards"
     by_field: Mapping[str, list[Shard]] | None = field(default=None, repr=False, compare=False)
     missing: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
-    """The files that a manifest lists in vain. None unless damaged files are to be skipped."""
+    """The files that a manifest lists but that do not exist. None unless `on_error="skip"`."""
 
     @property
     def shards(self) -> Sequence[Shard]:
@@ -181,7 +181,7 @@ class ShardList(Items):
 
 @node
 class Iterated(Node):
-    """The items of an iterable. Resuming reads and skips the earlier ones."""
+    """A source that yields the items of an iterable. Resuming reads and skips the earlier items."""
 
     name = "from_iterable"
     items: Iterable[Any] = field(repr=False, compare=False)
@@ -220,7 +220,7 @@ class Iterated(Node):
     def _of_pass(self, pass_index: int) -> Iterable[Any]:
         """Return the iterable, after calling `set_epoch` on it or on its sampler."""
         items = self.items
-        if is_stream(items):  # its epoch is shared among the workers
+        if is_stream(items):  # copy it, since workers share its epoch
             items = copy.deepcopy(items)
         for part in (items, getattr(items, "sampler", None)):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
@@ -240,7 +240,7 @@ class Iterated(Node):
 
 @node
 class Read(Node):
-    """The samples of an indexed format."""
+    """A source that yields the samples of an indexed `Dataset`."""
 
     name = "read"
     dataset: Dataset = field(repr=False, compare=False)

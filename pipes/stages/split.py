@@ -24,7 +24,7 @@ from ..errors import UsageError
 from .node import Node, PassThrough, Stage, node
 from .traits import Facts, Traits
 
-MOST_LANES = 1 << 17  # planning takes some time and memory for each
+MOST_LANES = 1 << 17  # each lane costs planning time and memory
 
 
 class PaddingOrigin(Origin):
@@ -47,7 +47,7 @@ class SplitByRank(Stage):
     any number of ranks.
     """
     by_default: bool = field(default=False, repr=False, compare=False)
-    """Whether the user gave no `remainder`. It is then padded only where that helps."""
+    """Whether the user gave no `remainder`. If so, ranks are padded only where that helps."""
 
     def _traits(self) -> Traits:
         traits = self.upstream.traits
@@ -85,12 +85,12 @@ class SplitByRank(Stage):
 
     @property
     def takes_turns(self) -> bool:
-        """Whether ranks take items in turn. Else each takes one range, and reads only that."""
+        """Whether ranks take items round-robin. Otherwise each reads one contiguous range."""
         traits = self.upstream.traits
         return traits.batched or traits.endless or traits.scheduled
 
     def place(self, ctx: Context) -> tuple[int, int]:
-        """This process's rank and the number of ranks."""
+        """Return this process's rank and the number of ranks."""
         if ctx.rank is not None:
             return ctx.rank
         if self.rank is not None and self.world_size is not None:
@@ -98,11 +98,11 @@ class SplitByRank(Stage):
         return (self.group is not None and ranks.of_group(self.group)) or ctx.placement.ranks
 
     def keeping_remainder(self) -> SplitByRank:
-        """Return a copy that neither pads nor drops items to keep ranks in step."""
+        """Return a copy that neither pads nor drops items to give ranks equal steps."""
         return replace(self, remainder="keep", by_default=False)
 
     def turn(self, ctx: Context) -> tuple[int, int]:
-        """Like `place`, but (0, 1) if the source splits itself by rank."""
+        """Return (rank, number of ranks), or (0, 1) if the source splits itself by rank."""
         return (0, 1) if "rank" in self.upstream.traits.own_splits else self.place(ctx)
 
     def shares(self, total: int, world: int, in_turn: bool) -> tuple[Ints, Ints, int]:
@@ -129,7 +129,7 @@ class SplitByRank(Stage):
         plan, traits = self.upstream.plan(ctx), self.upstream.traits
         if shares == 1 or traits.permuted or not (traits.shuffled or ctx.shuffled):
             return plan
-        if ctx.window and not traits.shuffled:  # with a fixed key: later seeds may differ by rank
+        if ctx.window and not traits.shuffled:  # fixed key: later seeds may differ by rank
             return shuffle_blocks(plan, ctx, derive(self.name))
         return rotate(plan, -(-plan.length // shares))
 
@@ -142,15 +142,15 @@ class SplitByRank(Stage):
         if world == 1 and self.mask is None and not self.lanes:
             return plan
         total = self.lanes or world
-        mine = range(rank % total, total, world)  # without lanes, the rank is its only one
+        mine = range(rank % total, total, world)  # this rank's lanes; by default, just one
         length = self.length_of(plan.length, rank, total) * len(mine)
         firsts, counts, stride = self.shares(plan.length, total, in_turn)
         firsts, counts = firsts[mine], counts[mine]
         repeated = np.where(counts, firsts, np.array(mine) % max(plan.length, 1))
         salt = derive("repeat", "lanes") if self.lanes else derive("repeat", rank, world)
-        # A rank's one repeat of its own sample keeps its random key, as in stored checkpoints.
-        # Repeats get new keys where they can be much of the data: on ranks with no sample, and
-        # among patches.
+        # A rank's single padding repeat of its own sample keeps its random key, as stored
+        # checkpoints expect. Repeats get new keys where they can be much of the data: on ranks with
+        # no sample, and among patches.
         reads_patches = any(stage.facts.draws for stage in self.nodes() if not stage.inputs)
         draws_anew = self.lanes or not counts.all() or reads_patches
 
@@ -263,12 +263,12 @@ def evaluated_split(chain: Node, ctx: Context) -> SplitByRank | None:
 
 
 def rank_split(chain: Node) -> SplitByRank | None:
-    """The first stage of the chain that splits it by rank."""
+    """Find the chain's first `split_by_rank` stage, if any."""
     return next((stage for stage in chain.nodes() if isinstance(stage, SplitByRank)), None)
 
 
 def count_ranks(chain: Node, ctx: Context) -> int:
-    """Among how many ranks the chain is split."""
+    """Count the ranks among which the chain is split."""
     return split.place(ctx)[1] if (split := rank_split(chain)) else 1
 
 

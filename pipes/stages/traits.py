@@ -1,4 +1,4 @@
-"""What is known while a chain is built: of each stage, and of the items that it yields."""
+"""`Facts` about a stage and `Traits` of its output, both known while the chain is built."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ class Facts:
     one_to_one: bool = False
     """Whether item `i` comes from item `i` of the input, for every `i`."""
     fixed: bool = False
-    """Whether it puts the same items at the same positions in every pass and on every rank."""
+    """Whether the stage puts the same items at the same positions in all passes and ranks."""
     keeps_lanes: bool = False
-    """Whether it gives the same global steps on any number of ranks, if its input does."""
+    """Whether the stage gives the same global steps on any number of ranks, if its input does."""
     replaces: bool = False
-    """Whether it may yield a repeat of one sample in place of another."""
+    """Whether the stage may yield a repeat of one sample in place of another."""
     draws: bool = False
-    """Whether it changes each item at random, or reads a random part of it."""
+    """Whether the stage changes each item at random, or reads a random part of each."""
     side_effects: bool = False
-    """Whether it has side effects. If not, it may run ahead on items that are never used."""
+    """Whether the stage has side effects. If not, it may run ahead on items that are never used."""
     before_reader: bool = False
-    """Whether it may be typed between `list_shards` and a reader, to work on the samples."""
+    """Whether the stage may stand between `list_shards` and a reader, to apply to samples."""
     in_fingerprint: bool = True
-    """Whether a checkpoint is refused by a chain that differs in this stage."""
+    """Whether restoring a checkpoint requires this stage to be unchanged."""
     allows_changes: bool = False
-    """Whether a restore may find other files or samples than its checkpoint."""
+    """Whether a checkpoint may be restored after the files or samples have changed."""
 
     @staticmethod
     def per_item(**others: bool) -> Facts:
@@ -47,7 +47,7 @@ class Traits:
     by_rank: bool = False
     by_worker: bool = False
     own_splits: frozenset[str] = frozenset()
-    """Which of "rank" and "worker" the source splits by itself, so that no stage must do it."""
+    """The splits ("rank", "worker") that the source does itself, so no stage repeats them."""
     repeats: bool = False
     """Whether one pass holds several passes of the source."""
     replays: bool = False
@@ -75,9 +75,9 @@ class Traits:
     """Whether `to_device` moves the items, which it cannot do in a worker."""
     seed: int | None = None
     fields: Mapping[str, FieldSpec] = field(default_factory=dict)
-    """The fields of which something is known."""
+    """The specs of the known fields."""
     closed: bool = False
-    """Whether items have no other fields than these."""
+    """Whether `fields` lists every field of the items."""
 
     def lacks(self, name: str) -> bool:
         """Whether items are known not to have this field."""

@@ -12,7 +12,7 @@ _BATCHING = Batch | BatchByLength | Rebatch
 
 
 def without_order(chain: Node) -> Node:
-    """Leave those stages out, unless a `take` chooses among what they give."""
+    """Remove ordering and batching stages, unless a `take` follows one and so depends on it."""
     takes = (stage for stage in chain.nodes() if isinstance(stage, Take))
     if any(isinstance(each, _ORDERING | _BATCHING) for take in takes for each in take.nodes()):
         return chain

@@ -1,4 +1,4 @@
-"""Fields that a reader was told to leave out, for stages that plan from them."""
+"""Opens fields that a reader's `fields=` left out, for stages that plan from them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Reopener:
     options: Mapping[str, Any]
     window: Window | None
     fields: Sequence[str]
-    """Those that are read. Patches are placed in them."""
+    """The fields that the reader loads. They determine where patches are placed."""
     opened: dict[Any, Dataset] = field(default_factory=dict)
 
     def __call__(self, name: Any) -> Dataset:

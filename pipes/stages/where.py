@@ -49,7 +49,7 @@ def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) 
     """Call `fn` on the columns. Do so in parts if they are long and it works row by row."""
     if (count := length_of(fixed)) > _WHOLE:
         mask = np.empty(count, bool)
-        # Any error comes again below, unless `fn` only failed because it needs whole columns.
+        # Ignore errors here: the call below raises them again, unless `fn` needs whole columns.
         with contextlib.suppress(Exception):
             for start in range(0, count, _PART):
                 ids = np.arange(start, min(start + _PART, count))
@@ -59,7 +59,7 @@ def mask_of(fixed: Node, fn: Callable[[dict[Any, Any]], Any], names: list[Any]) 
                     break
                 mask[start : start + _PART] = part
             else:
-                if mask.any() and not mask.all():  # else `_compares` had nothing to tell apart
+                if mask.any() and not mask.all():  # `_compares` needs both kept and dropped rows
                     return mask
     columns = {name: _as_numbers(measure_all(fixed, name, _NANS)) for name in names}
     try:
@@ -85,7 +85,7 @@ def _compares(fn: Callable[[Any], Any], columns: dict[Any, Any], mask: NDArray[A
 
 
 class _StrictBytes(bytes):
-    """Bytes that refuse to be compared with text or numbers, to which they are never equal."""
+    """Bytes that raise when compared with text or numbers, which they can never equal."""
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str | int | float):

@@ -126,7 +126,7 @@ class Zip(Combined):
         return replace(joint_plan(plans, length, select), padding=min(p.padding for p in plans))
 
     def _stride(self, plan: Plan, length: int) -> int:
-        """Return how far one pass advances an input. An endless one continues where it stopped."""
+        """Return how far one pass advances an input. An endless input resumes where it stopped."""
         return length
 
     def _stream(self, ctx: Context, pass_index: int, state: Any) -> Iterator[Element]:
@@ -163,7 +163,7 @@ def _paired_item(items: list[Any], paired: list[int]) -> Any:
 
 
 def _common_key(keys: Mapping[Any, Any]) -> Any:
-    """Return the first input's key, or raise if another input's names another sample."""
+    """Return the first input's key. Raise if another input's key names a different sample."""
     first, *others = keys.values()
     for other in others:
         if isinstance(first, list):  # batches, or windows
