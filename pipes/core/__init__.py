@@ -1,1 +1,1 @@
-"""What every stage and format is made of: plans, lazy values, columns and batches."""
+"""The building blocks of stages and formats: plans, lazy values, columns and batches."""

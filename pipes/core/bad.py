@@ -10,7 +10,7 @@ from ..errors import DataError
 from .lazy import Wrapper
 
 BAD: Any = object()
-"""The one key of a bad sample, which holds its message. No stored field can have this name."""
+"""The only key of a bad sample; its value is the error message. No stored field has this name."""
 
 
 class BadSampleError(DataError):

@@ -31,9 +31,10 @@ from .field import FieldSpec
 from .lazy import Lazy
 from .tables import read_rows, spans_of
 
-_PLACE = np.dtype(("<i8", (2,)))  # the offset and size of a value of varying size
+_PLACE = np.dtype(("<i8", (2,)))  # the offset and size of a variable-length value
 _LAYOUT = "chunk 1"
-# A chunk may always unpack to the first size, and up to the second within this ratio to its file.
+# A chunk may always unpack to `_ANY_RATIO_BYTES`, and to `_MOST_BYTES` if that is at most
+# `_MOST_RATIO` times the size of its file.
 _ANY_RATIO_BYTES, _MOST_BYTES, _MOST_RATIO = 2 << 30, 64 << 30, 1000
 
 
@@ -140,7 +141,7 @@ class _ChunkedSelection(Selection):
 
 
 class Chunks(Files, ABC):
-    """Each chunk of some shards as a file, which one process unpacks into the machine's cache.
+    """Presents each chunk of some shards as a file, which one process unpacks into the cache.
 
     Args:
         what: What is unpacked, for messages.
@@ -180,7 +181,7 @@ class Chunks(Files, ABC):
         files = list(map(self._maps.get, numbers))
         if all(files):
             return files
-        # Chunks that others are unpacking are waited for last, so that the work is shared.
+        # Wait last for chunks that other processes are unpacking, so that the work is shared.
         files = [f or self._load_unless_busy(n) for f, n in zip(files, numbers, strict=True)]
         return [file or self[number] for file, number in zip(files, numbers, strict=True)]
 
@@ -226,7 +227,7 @@ class Chunks(Files, ABC):
         except Exception as error:
             error.add_note(f"while unpacking {where}")
             raise
-        original.check()  # a newer file's values must not be kept under the older one's key
+        original.check()  # do not cache a changed file's values under its old key
 
 
 def _aligned(data: memoryview) -> Bytes:

@@ -1,4 +1,4 @@
-"""From a list of samples to a batch, and back."""
+"""Collates a list of samples into a batch, and splits a batch into samples."""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -142,7 +142,7 @@ def _stack(tensors: list[torch.Tensor]) -> Any:
     """Stack tensors, keeping their class and metadata. If those differ, return the list."""
     batch = torch.stack(tensors, out=empty_like_rows(tensors[0], len(tensors)))
     kinds = set(map(type, tensors))
-    if kinds <= _PLAIN or (type(batch) in kinds - _PLAIN and vars(batch)):  # it stacks itself
+    if kinds <= _PLAIN or (type(batch) in kinds - _PLAIN and vars(batch)):  # subclass kept by stack
         return batch
     if same_metadata(tensors):
         return wrap_like(batch, tensors[0])
@@ -156,7 +156,7 @@ def same_metadata(tensors: Sequence[torch.Tensor]) -> bool:
         return kinds <= _PLAIN or (
             len(kinds) == 1 and all(vars(t) == vars(tensors[0]) for t in tensors)
         )
-    except (RuntimeError, ValueError):  # attributes that are arrays do not compare as one value
+    except (RuntimeError, ValueError):  # array attributes cannot be compared with ==
         return False
 
 
@@ -198,7 +198,10 @@ def alike(tensors: Sequence[torch.Tensor], axis: int) -> bool:
 
 
 def empty_like_rows(row: torch.Tensor, count: int) -> torch.Tensor | None:
-    """Allocate a batch of `count` tensors like `row`, in its memory format. None off the CPU."""
+    """Allocate a batch of `count` tensors like `row`, in its memory format.
+
+    Return None unless `row` is a dense CPU tensor without gradients.
+    """
     if row.device.type != "cpu" or row.requires_grad or row.layout != torch.strided:
         return None
     channels_last = row.ndim >= 3 and row.stride(-3) == 1 and not row.is_contiguous()

@@ -111,7 +111,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Selection(Lazy):
-    """Some samples of a column, not yet read."""
+    """The lazy values of one column for some samples."""
 
     column: Column
     ids: Ints
@@ -208,7 +208,7 @@ class Dataset:
         """Estimate the number of byte ranges and of bytes that one sample takes to read."""
         unpacked = sum(column.unpacked_bytes for column in self.columns.values())
         size = max(1, self.nbytes // max(len(self), 1), unpacked)
-        # A large sample may be read as a patch, row by row.
+        # Count more ranges for a large sample, since it may be read as a patch, row by row.
         return 1 + size // (64 << 10) + self._fields_alone() // _FEW_FIELDS, size
 
     def _fields_alone(self) -> int:
@@ -233,7 +233,7 @@ class Dataset:
         hints = replace(hints, stored_bytes=max(1, self.nbytes // max(len(self), 1)))
         if not self.shards:
             return hints
-        # A chunk is fetched whole in any case.
+        # Chunked columns fetch whole chunks in any case, so they do not count as remote.
         in_place = all(column.cache_bytes == math.inf for column in self.columns.values())
         remote = in_place and is_url(self.shards[0].path)
         return replace(hints, held_bytes=held_bytes_of(self.shards[0]), remote=remote)
@@ -258,6 +258,6 @@ class Streamed:
     shards: Sequence[Shard]
     read: Callable[[Shard], Iterator[dict[str, Any]]]
     why: str
-    """Why they have no index and how to make one, for messages."""
+    """Why the shards have no index and how to make one, for error messages."""
     specs: Mapping[str, FieldSpec] = field(default_factory=dict)
-    """What is known of some fields."""
+    """The specs of the known fields."""

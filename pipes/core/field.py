@@ -38,7 +38,7 @@ class FieldSpec:
     categories: tuple[Any, ...] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.dtype is not None:  # np.float32 and "float32" are as good as a dtype
+        if self.dtype is not None:  # also accept np.float32 or "float32"
             object.__setattr__(self, "dtype", np.dtype(self.dtype))
 
 
@@ -59,7 +59,7 @@ def common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
 
 
 def classes_in(specs: Iterable[FieldSpec]) -> list[str] | None:
-    """The names of the labels, if one of these fields has any."""
+    """Return the class names of the first spec that has any, or None."""
     return next((list(spec.classes) for spec in specs if spec.classes), None)
 
 
@@ -69,14 +69,14 @@ def is_pattern(name: Any) -> bool:
 
 @lru_cache(4096)
 def is_chosen(name: str, wanted: str) -> bool:
-    """Whether `wanted` is this name or a pattern for it. "*.jpg" takes "jpg" and "left.jpg"."""
+    """Whether `name` equals or matches `wanted`. "*.jpg" matches "jpg" and "left.jpg"."""
     if name == wanted or not is_pattern(wanted) or str(name).startswith("__"):
         return name == wanted
     return any(fnmatchcase(f"{dot}{name}".lower(), wanted.lower()) for dot in ("", "."))
 
 
 def chosen_fields(wanted: Iterable[str], names: Iterable[str]) -> list[str]:
-    """Put the names that each pattern takes in its place. What takes none stays as it is."""
+    """Expand each pattern in `wanted` to the matching `names`. Keep one that matches none."""
     known = dict.fromkeys(names)
 
     def taken(each: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Points in the foreground of a mask, found once for each machine."""
+"""Finds points in the foreground of a mask, and caches them on the machine."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SLAB = 32 << 20  # voxels that are in memory at a time
 
 
 class Foreground:
-    """For each sample, up to 1,000 points spread evenly over its voxels above 0."""
+    """Maps a sample to at most 1,000 points, spread evenly over its mask's voxels above 0."""
 
     def __init__(self, mask: ArrayBoxes, axes: int, cache: Cache) -> None:
         self._mask, self._axes, self._cache = mask, axes, cache
@@ -56,7 +56,7 @@ class Foreground:
 
 
 def _spread_over(mask: NDArray[np.bool_], count: int) -> Ints:
-    """The coordinates of `count` true voxels at even steps, without listing them all."""
+    """Return the coordinates of `count` evenly spaced true voxels, without listing them all."""
     rows = mask.reshape(-1, mask.shape[-1])
     ends = np.count_nonzero(rows, axis=1).cumsum()
     wanted = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)

@@ -1,4 +1,4 @@
-"""`Jagged`, a collate function that lays sequences end to end."""
+"""`Jagged`, a collate function that concatenates sequences."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Jagged(SequenceCollate):
 
 
 def _joined(job: str, values: list[Any] | Flat, required: bool) -> tuple[Any, Any] | None:
-    """All values as one tensor, and their offsets. None if they are not sequences."""
+    """Concatenate values into one tensor, and add their offsets. None if they are not sequences."""
     if isinstance(values, Flat):
         return torch.from_numpy(values.joined()), torch.from_numpy(values.offsets)
     present = [value for value in values if value is not None]

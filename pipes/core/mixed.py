@@ -18,7 +18,7 @@ from .lazy import Lazy, Wrapper, merge
 
 
 def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
-    """The type that holds all these without loss, if they differ only in width or byte order."""
+    """Find a dtype that holds all `dtypes` exactly, if they differ only in width or byte order."""
     native = {dtype.newbyteorder("=") for dtype in dtypes}
     if len(native) == 1:
         return native.pop()
@@ -31,14 +31,14 @@ def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:
 
 @dataclass(frozen=True)
 class MixedColumn(Column):
-    """Reads each sample from the part for its file, and converts it to `spec.dtype` if set."""
+    """Reads each sample from its file's column in `parts`, and converts to `spec.dtype` if set."""
 
     spec: FieldSpec
     parts: Sequence[Column]
     starts: Ints
-    """The first sample of each file, followed by the count of all."""
+    """The first sample of each file, followed by the number of samples."""
     part_of: Ints
-    """For each file, the number of its part."""
+    """For each file, the index of its column in `parts`."""
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
         which = self.part_of[place(self.starts, ids)[0]]

@@ -62,7 +62,8 @@ class Pad(SequenceCollate):
         super().__post_init__()
 
     def _stacks_as_usual(self, name: Any, spec: FieldSpec) -> bool:
-        # Narrower numbers reach `collate` as Python's, and so become 64 bits wide.
+        # Only 64-bit scalars qualify: narrower ones reach `collate` as Python numbers, and are
+        # widened.
         return (
             spec.shape == ()
             and spec.dtype in ("int64", "float64")
@@ -96,14 +97,14 @@ class Pad(SequenceCollate):
         return (self._pad_arrays(None, rows) if rows else self._pad(None, values))[0]
 
     def __repr__(self) -> str:
-        # Checkpoints hold this text, so later arguments show only if they are set.
+        # Checkpoints store this text, so arguments that were added later appear only if set.
         later = f", axis={self.axis}" * bool(self.axis) + ", side='left'" * (self.side == "left")
         return (
             f"Pad(fields={self.fields!r}, value={self.value!r}, multiple={self.multiple!r}{later})"
         )
 
     def _fill(self, name: Any, dtype: torch.dtype) -> Any:
-        """The value with which to pad a field."""
+        """Return the padding value for a field."""
         if isinstance(self.value, Mapping) and name in self.value:
             return _number(self.value[name])
         if str(name).endswith("labels") and not (dtype.is_floating_point or dtype == torch.bool):
@@ -126,13 +127,13 @@ class Pad(SequenceCollate):
         return -(-length // self.multiple) * self.multiple
 
     def _mask(self, lengths: Ints, width: int, dtype: str) -> NDArray[Any]:
-        """Mark where padded rows hold values."""
+        """Make a mask of shape (rows, `width`) that is 1 on values and 0 on padding."""
         left = self.side == "left"
         windows = _windows(left, 1 << width.bit_length(), dtype)
         return windows[len(windows) - 1 - (width - lengths if left else lengths), :width]
 
     def _pad_arrays(self, name: Any, rows: list[NDArray[Any]] | Flat) -> tuple[Any, torch.Tensor]:
-        """`_pad` for flat arrays of one type, without a tensor for each."""
+        """Pad 1-D arrays of one dtype, with no tensor for each. Also return the lengths."""
         if isinstance(rows, Flat):
             stored, lengths = rows.dtype, rows.offsets[1:] - rows.offsets[:-1]
         else:
@@ -202,14 +203,14 @@ def padded_length(pad: Pad, item: Any, measure: Any, length: int) -> int:
 
 
 def length_along(collate: Any, value: Any) -> int:
-    """`len(value)`, or the length of its last axis if that is the one that `collate` pads."""
+    """Return `len(value)`, or the length of its last axis if `collate` pads that axis."""
     is_last = isinstance(collate, Pad) and collate.axis and getattr(value, "ndim", 0)
     return int(value.shape[-1]) if is_last else len(value)
 
 
 @functools.lru_cache(16)
 def _windows(left: bool, size: int, dtype: str) -> NDArray[Any]:
-    """Every row of a mask, as a window on a run of ones and one of zeros, which copies fastest."""
+    """Make every possible mask row, as sliding windows over ones and zeros, which copy fastest."""
     return sliding_window_view(np.repeat(np.array([not left, left], dtype), size), size)
 
 
@@ -224,13 +225,13 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 @functools.lru_cache(64, typed=True)
 def _array_dtype_for(fill: Any, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """Like `dtype_holding`, for numpy. Return None if the values might not fit the result."""
+    """Choose a numpy dtype that holds `fill` and `dtype`'s values. None if those might not fit."""
     wanted = torch.empty(0, dtype=dtype_holding(fill, _torch_dtype(dtype))).numpy().dtype
     return wanted if wanted == dtype or dtype.itemsize < 8 else None
 
 
 def dtype_holding(fill: Any, dtype: torch.dtype) -> torch.dtype:
-    """`dtype` if it holds `fill`, or else a wider one. It does not depend on a batch's values."""
+    """Return `dtype` if it holds `fill`, or else a wider one. A batch's values do not affect it."""
     if dtype.is_complex:
         return dtype
     wider = torch.float32 if dtype.is_floating_point else torch.int64

@@ -1,4 +1,4 @@
-"""The description of patches, and blending their predictions."""
+"""`Patch`, which describes patches and blends their predictions."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .._util.validate import check_choice, check_int
 from ..errors import UsageError
 
 _MOST_PATCHES = 1 << 32
-_SIGMA = 1 / 8  # of the patch's size
+_SIGMA = 1 / 8  # the Gaussian's width, as a fraction of the patch size
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,7 +160,7 @@ def _places(index: Any, count: int, samples: int) -> list[tuple[int, ...]]:
 
 
 def _shares(start: int, extent: int, size: int, stride: int, weights: str) -> NDArray[np.float64]:
-    """Along one axis, a patch's share of the weights of all patches that overlap it."""
+    """Compute a patch's blending weights along one axis, normalised over overlapping patches."""
     starts = grid_starts(np.arange(grid_counts(extent, size, stride)), extent, size, stride)
     if start not in starts:
         raise UsageError(
@@ -181,7 +181,7 @@ def grid_counts(extents: Any, size: Any, stride: Any) -> Any:
 
 
 def grid_starts(numbers: Ints, extents: Any, size: Any, stride: Any) -> Ints:
-    """Where these patches of an axis start. The last one ends with the sample."""
+    """Return the starts of the grid patches `numbers`. The last patch ends at the sample's end."""
     starts: Ints = np.minimum(numbers * stride, np.maximum(np.subtract(extents, size), 0))
     return starts
 
@@ -192,7 +192,7 @@ def sizes_of(name: str, sizes: Any) -> tuple[int, ...]:
 
 
 def patch_from(patch: Any, around: Any = None) -> Patch | None:
-    """The `patch` argument of a reader."""
+    """Convert a reader's `patch` and `around` arguments to a `Patch`, or None."""
     if patch is None:
         if around is not None:
             raise UsageError("around= places patches; give patch= with it")
@@ -202,7 +202,7 @@ def patch_from(patch: Any, around: Any = None) -> Patch | None:
 
 
 def patches_in(patch: Patch, shape: Sequence[int]) -> float:
-    """About how many patches a pass takes of a sample."""
+    """Estimate how many patches one pass takes from a sample of this shape."""
     if patch.stride is not None:
         return math.prod(grid_counts(shape[-len(patch.size) :], patch.size, patch.stride).tolist())
     if patch.centers is not None and len(patch.centers):
@@ -211,7 +211,7 @@ def patches_in(patch: Patch, shape: Sequence[int]) -> float:
 
 
 def fields_to_cut(fields: Sequence[str] | None, patch: Patch | None) -> Sequence[str] | None:
-    """The fields asked for, and the mask that places the patches."""
+    """Return the requested fields, plus the foreground mask that places the patches."""
     if fields is None or patch is None or patch.foreground in (None, *fields):
         return fields
     return [*fields, str(patch.foreground)]

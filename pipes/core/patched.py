@@ -32,7 +32,7 @@ _RANGES = 16  # a patch takes about as long to plan as this many ranges
 
 
 class Places:
-    """Places the patches of a dataset. `boxes` holds the fields that are cut."""
+    """Chooses the positions of a dataset's patches. `boxes` holds the fields that are cut."""
 
     def __init__(self, patch: Patch, boxes: Mapping[str, ArrayBoxes], dataset: Dataset) -> None:
         self.patch, self._boxes = replace(patch, around=None, centers=None), boxes
@@ -41,7 +41,7 @@ class Places:
         self._points: Ints | None = None
         self._foreground: Foreground | None = None
         self.key = str(patch.size)
-        """A text of everything that determines the patches. Checkpoints store a hash of it."""
+        """A string of all that determines the patches. Checkpoints store a hash of it."""
         if (points := patch.centers if patch.around is None else patch.around) is not None:
             self._list(points, "centers" if patch.around is None else "around")
         if patch.foreground is not None:
@@ -73,7 +73,7 @@ class Places:
         self.key += "".join(f" {digest(part)}" for part in parts)
 
     def extents(self, ids: Ints) -> Ints:
-        """The size of these samples along the patch's axes, which all fields must agree in."""
+        """Return the samples' sizes along the patch's axes. Raise if their fields disagree."""
         axes = len(self._size)
         first, *others = self._boxes.values()
         extents = first.shapes(ids)[:, -axes:]
@@ -101,7 +101,7 @@ class Places:
         return self.patch.count if self.is_random else np.diff(self._firsts)
 
     def __call__(self, ids: Ints, keys: Keys) -> Ints:
-        """The corner of each patch."""
+        """Return the start coordinates of each patch."""
         extents, size = self.extents(ids), self._size
         if self.patch.stride is not None:
             numbers, rest = grid_counts(extents, size, self.patch.stride), keys.astype(np.int64)
@@ -121,7 +121,7 @@ class Places:
         return np.asarray(corners)
 
     def _held_points(self, ids: Ints, keys: Keys) -> Ints | None:
-        """The point that each patch must hold. A negative one stands for anywhere."""
+        """Choose the point that each patch must contain. A negative point allows any position."""
         if self._foreground is None and self._points is None:
             return None
         points, choices = np.full((len(ids), len(self._size)), -1), scramble(keys, derive("around"))
@@ -147,14 +147,14 @@ def _described(boxes: ArrayBoxes, sample: int) -> str:
 class CutDataset(Dataset):
     places: Places
     patch_bytes: int
-    """About what a patch takes to read: its rows are fetched whole."""
+    """Roughly the bytes read for one patch, whose rows are fetched whole."""
 
     def cost(self) -> tuple[int, int]:
         return _RANGES, min(super().cost()[1], self.patch_bytes)
 
 
 def cut(dataset: Dataset, patch: Patch, boxes: Mapping[str, ArrayBoxes]) -> CutDataset:
-    """Cut those of the fields `boxes` that have enough axes."""
+    """Make each field in `boxes` that has enough axes read a patch instead of the whole sample."""
     filled = dataset.starts[:-1][np.diff(dataset.starts) > 0]
     spread = np.arange(0, len(dataset), len(dataset) // _PROBED + 1)
     axes = len(patch.size)
@@ -222,7 +222,7 @@ class _PatchCorners(Column):
 
 
 def repeated(items: Dataset, samples: Dataset) -> Dataset:
-    """An item for each patch of `items`, which are `samples` or windows of them."""
+    """Make a dataset with one item per patch of `items`, which are `samples` or their windows."""
     if not isinstance(samples, CutDataset):
         return items
     places = samples.places
@@ -251,17 +251,17 @@ def repeated(items: Dataset, samples: Dataset) -> Dataset:
 
 @dataclass(frozen=True)
 class _Numbering:
-    """The patches of all samples, laid end to end."""
+    """Numbers the patches of all samples consecutively."""
 
     counts: Ints | int
-    """The number of patches per sample or, if that varies, where the patches of each start."""
+    """The number of patches per sample or, if that varies, each sample's first patch number."""
     is_random: bool
 
     def firsts(self, samples: Ints) -> Ints:
         return samples * self.counts if isinstance(self.counts, int) else self.counts[samples]
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Each patch's sample, and its number there."""
+        """Return each patch's sample, and its index within that sample."""
         return divide(ids, self.counts) if isinstance(self.counts, int) else place(self.counts, ids)
 
 

@@ -1,4 +1,4 @@
-"""What stages hand to each other: plans and rows when indexed, elements when streamed."""
+"""The types that stages exchange: `Plan` and `Rows` if indexed, `Element` if streamed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .readahead import Job, ReadHints
 
 @dataclass(frozen=True)
 class Context:
-    """Everything but the chain that the output depends on. It is passed from the last stage up."""
+    """The settings that affect a chain's output, passed from the last stage to the sources."""
 
     seed: int = 0
     """The seed for stages that have none of their own."""
@@ -39,11 +39,11 @@ class Context:
     window: int = 0
     """The buffer size of a later `shuffle` of the same items."""
     shares: int = 1
-    """Into how many ranges a later `split_by_rank` cuts the items."""
+    """The number of ranges into which a later `split_by_rank` cuts the items."""
     uneven: bool = False
     """Whether ranks may have unequal steps anyway, which makes padding pointless."""
     full_batches: bool = False
-    """Whether a later stage counts on every batch but the last being full."""
+    """Whether a later stage requires every batch but the last to be full."""
     mask: str | None = None
     """The mask of a later `split_by_rank`, which a stage that repeats samples must set."""
     salt: int = 0
@@ -59,7 +59,7 @@ class Context:
     worker: int = 0
     workers: int = 1
     split_by_loader: bool = False
-    """Whether the workers may share out an indexed chain that has no `split_by_worker`."""
+    """Whether workers may split an indexed chain that has no `split_by_worker`."""
     read_ahead: Callable[[Job], None] | None = None
     """Runs a read-ahead job. None if the planned items may never be read."""
     prefetch: bool = True
@@ -69,9 +69,9 @@ class Context:
     seeks: frozenset[str] = frozenset()
     """The fields that a later `decode` takes as a `Source`, so that a reader need not read them."""
     followed: frozenset[str] = frozenset()
-    """The image fields whose masks, boxes or keypoints a later `decode` will move."""
+    """The image fields whose masks, boxes or keypoints a later `decode` transforms with them."""
     masks: frozenset[str] = frozenset()
-    """The fields that a later `decode` takes as masks, so that none may become RGB on the way."""
+    """The fields that a later `decode` treats as masks, and that must not be converted to RGB."""
     drawn: frozenset[str] = frozenset()
     """The global generators that users' code is known to use."""
     bookmarks: Bookmarks = field(default_factory=Bookmarks, compare=False)
@@ -80,7 +80,7 @@ class Context:
     """Returns the value that the first worker of this iteration stored under a name."""
 
     def keys(self, positions: Ints) -> Ints | Keys:
-        """The keys of a source's items."""
+        """Return the random keys of a source's items at `positions`."""
         return scramble(positions, self.salt) if self.salt else positions
 
     def forked(self, *parts: int | str) -> Context:
@@ -88,7 +88,7 @@ class Context:
 
 
 class Origin(NamedTuple):
-    """Where an item came from, put into words only if an error needs it."""
+    """The source of an item. It is formatted as text only if an error needs it."""
 
     describe: Callable[[int], str]
     number: int
@@ -122,7 +122,7 @@ class DerivedOrigins:
 
 
 class Element(NamedTuple):
-    """One item of a stream, with what stages need to know about it."""
+    """One item of a stream, with its random key, its origin and the stream's state."""
 
     item: Any
     key: int
@@ -180,7 +180,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Applied(Lazy):
-    """`fn(item, key, origin)` for each of some rows."""
+    """The lazy results of `fn(item, key, origin)` for each of `rows`."""
 
     rows: Rows
     fn: Callable[[Any, int, Origin], Any]
@@ -216,7 +216,7 @@ class Plan:
     length: int
     select: Callable[[Ints], Rows]
     padding: int = 0
-    """How many items at the end of a pass are repeats that keep ranks in step."""
+    """How many items at the end of a pass are repeats that give ranks equal steps."""
     rank: int = 0
     """The rank whose share this plan is."""
     hints: ReadHints = field(default_factory=ReadHints)
@@ -225,7 +225,7 @@ class Plan:
 
 
 def gather(which: Ints, positions: Ints, select: Callable[[int, Ints], Rows]) -> Rows:
-    """Rows from several sources: row `i` is at `positions[i]` of source `which[i]`."""
+    """Select rows from several sources: row `i` is at `positions[i]` of source `which[i]`."""
     if len(which) and (which == which[0]).all():
         return select(int(which[0]), positions)
     keys = np.empty(len(which), np.uint64)

@@ -30,18 +30,18 @@ MAX_BLOCK = 1024
 
 # Planning costs much the same for one item as for thousands, so it is done for many at a time.
 _CHUNK_RANGES = 1 << 14
-_CHUNK_INPUTS = 16  # a chunk of more inputs is larger,
-_LARGEST_CHUNK = 16  # up to this many times
+_CHUNK_INPUTS = 16  # the chunk size grows by its base size for every this many inputs
+_LARGEST_CHUNK = 16  # the largest chunk, as a multiple of the base size
 _CHUNK_BYTES = 256 << 20
 _FIRST_CHUNK = 32  # the first chunk is this much smaller, for a quick first item
 _CACHE_SHARE = 16  # each reader has two chunks in flight; most of the cache is for shuffle windows
-_HELD_CHUNKS = 3  # the one in use, the next, and the last, which must make room first
-_RANGE_BYTES = 32 << 10  # about what comes with a scattered range, to verify it
+_HELD_CHUNKS = 3  # the current chunk, the next, and the previous one until it is freed
+_RANGE_BYTES = 32 << 10  # roughly the extra bytes read to verify a scattered range
 
 _CACHED_WINDOWS = 2  # the one in use, and the next
 _LONGEST_WINDOW = 1 << 21
-_PROBES = 8  # samples that tell whether a window is already in memory
-_HEAD_START = 1.0  # seconds, at most
+_PROBES = 8  # samples probed to see whether a window is already in memory
+_HEAD_START = 1.0  # most seconds to wait for the first read-ahead job
 _PASS_BYTES, _PASS_RANGES = 2 << 30, 1 << 18
 _REQUEST_RANGES = 1 << 15
 _REQUEST_BYTES = 64 << 20
@@ -60,7 +60,7 @@ class ReadHints:
     block: int = 1
     """How many neighbouring items are best read together."""
     block_starts: Ints | None = None
-    """Where each block starts, followed by the count of all items, if blocks are uneven."""
+    """The start of each block, followed by the number of items, if blocks are uneven."""
     ranges: int = 1
     """Roughly how many byte ranges an item takes to plan."""
     nbytes: int = 1
@@ -68,7 +68,7 @@ class ReadHints:
     cache_bytes: float = math.inf
     """The size of the cache that must hold what is read ahead."""
     requested: bool = False
-    """Whether a stage already requests the items ahead."""
+    """Whether a stage already reads the items ahead."""
     prefetch: float = 0
     """How many items to compute ahead on a thread."""
     inputs: int = 1
@@ -87,7 +87,7 @@ class ReadHints:
         return replace(self, block=1, block_starts=None, window=0)
 
     def grouped(self, size: int) -> ReadHints:
-        """Adapt the hints to items that each consist of about `size` of these, such as batches."""
+        """Adapt the hints to groups of about `size` items, such as batches."""
         return replace(
             self.scattered(),
             ranges=self.ranges * size,
@@ -164,7 +164,7 @@ class ReadHints:
 
 
 def start_first(read_ahead: Callable[[Job], None], job: Job) -> None:
-    """Start `job`, and wait briefly for it. Earlier reads would split up its large requests."""
+    """Start `job` and wait briefly for it, so that early reads do not split its large requests."""
     done = threading.Event()
 
     def noted() -> Job:

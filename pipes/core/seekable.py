@@ -1,4 +1,4 @@
-"""Stored values for a decoder that seeks: each is a `Source`, and little of it is read ahead."""
+"""Gives stored values to seeking decoders as `Source`s, and prefetches little of each."""
 
 from __future__ import annotations
 

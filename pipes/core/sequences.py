@@ -1,4 +1,4 @@
-"""What `Pad` and `Jagged` share: finding the fields that hold sequences, and converting them."""
+"""The base of `Pad` and `Jagged`, and helpers that detect and convert sequences."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _integers(lists: list[list[Any]]) -> list[NDArray[Any]] | None:
 
 
 def tensors_of(job: str, values: Sequence[Any]) -> list[torch.Tensor]:
-    """Any sequences as tensors. If one list holds a float, all lists become floats."""
+    """Convert sequences to tensors. If one list holds a float, all lists become floats."""
     if not all(map(is_sequence, values)):
         raise DataError(f"cannot {job}: each value must be an array or a list of numbers")
     try:

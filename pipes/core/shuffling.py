@@ -27,10 +27,10 @@ from .blocks import (
 from .plan import Context, Plan, Rows
 from .readahead import BLOCK_BYTES, MAX_BLOCK, ReadHints, request_window, start_first
 
-_FEWEST_BLOCKS = 256  # blocks in a window or in a rank's share: at least,
-_MOST_BLOCKS = 1024  # and at most
-_WINDOW_BYTES = 256 << 20  # limits the blocks of a window beyond the fewest
-_BAND_BYTES = 2 << 30  # of large blocks, such as row groups, that are in use at a time
+_FEWEST_BLOCKS = 256  # the fewest blocks in a window or in a rank's share
+_MOST_BLOCKS = 1024  # the most blocks in a window
+_WINDOW_BYTES = 256 << 20  # limits a window's size once it has `_FEWEST_BLOCKS`
+_BAND_BYTES = 2 << 30  # most bytes of large blocks, such as row groups, in use at a time
 
 
 def shuffle_blocks(plan: Plan, ctx: Context, key: int, block: int | None = None) -> Plan:
@@ -53,10 +53,7 @@ def _whole_blocks(count: int, hints: ReadHints, key: int, permute: Permutation) 
 
 
 def _spread(count: int, hints: ReadHints, shares: int, key: int) -> tuple[Order, int, int]:
-    """Choose a block order for a later window shuffle.
-
-    Return it, the block size and the window size.
-    """
+    """Choose a block order for a later window shuffle. Also return the block and window sizes."""
     stored = hints.stored_bytes
     usual = max(1, min(hints.block, MAX_BLOCK, 2 * BLOCK_BYTES // stored))
     window = usual * min(max(_WINDOW_BYTES // (usual * stored), _FEWEST_BLOCKS), _MOST_BLOCKS)
@@ -65,7 +62,7 @@ def _spread(count: int, hints: ReadHints, shares: int, key: int) -> tuple[Order,
         order = _whole_blocks(count, hints, key, stratified)
     elif usual == hints.block or count * stored <= _BAND_BYTES:
         order = even_blocks(count, piece, key, stratified)
-    else:  # large blocks are unpacked whole, so only as many are cut at once as a cache can keep
+    else:  # large blocks are unpacked whole, so interleave only as many as a cache can hold
         most = max(hints.block, min(_FEWEST_BLOCKS * hints.block, _BAND_BYTES // stored))
         bands = shares * -(-count // (shares * most))
         whole = _whole_blocks(count, hints, key, stratified)
@@ -122,7 +119,7 @@ def shuffle_windows(plan: Plan, ctx: Context, size: int, key: int) -> Plan:
         nonlocal latest
         if not read_ahead or window * size >= count or (pass_index, window) <= latest:
             return
-        # A window alone has few neighbours, so the rest of a short pass is requested with it.
+        # One window has few adjacent samples, so request the rest of a short pass with it.
         last = (count - 1) // size if plan.hints.suit_pass(count - window * size) else window
         latest, first = (pass_index, last), pass_index * plan.length
         job = request_window(

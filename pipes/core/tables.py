@@ -1,4 +1,4 @@
-"""Rows of the tables that formats keep in their files, read only where they are needed."""
+"""Reads rows of the tables that formats store in their files, without loading whole tables."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ def read_rows(files: Files, file: Ints, offset: Ints, dtype: np.dtype[Any]) -> N
     out = np.empty((len(file), dtype.itemsize), np.uint8)
     spans = spans_of(files, file, offset, dtype.itemsize)
     if out.size and not files[int(file[0])].is_mapped:
-        spans.prefetch()  # puts the requests in flight together
+        spans.prefetch()  # sends the requests concurrently
     spans.gather(out)
     return np.frombuffer(out, dtype) if dtype.itemsize else np.zeros(len(file), dtype)
 

@@ -1,4 +1,4 @@
-"""Stored texts, decoded many at a time."""
+"""Decodes stored texts many at a time."""
 
 from __future__ import annotations
 

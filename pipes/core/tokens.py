@@ -1,4 +1,4 @@
-"""The field names and conventions of language models, as transformers has them."""
+"""The field names and conventions that transformers uses for language models."""
 
 from __future__ import annotations
 
