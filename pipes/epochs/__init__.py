@@ -1,1 +1,1 @@
-"""Which epoch an iteration is, where it starts, and how that is saved."""
+"""Tracks which epoch an iteration is and where it starts, and saves that position."""

@@ -20,7 +20,7 @@ from ..stages.node import Node
 from ..stages.sources import ShardList
 from ..stages.split import rank_split
 
-_MOST_ORDERS = 256  # that ranks compare in one job
+_MOST_ORDERS = 256  # most orders that ranks compare in one job
 
 
 def check_split(chain: Node, ctx: Context) -> None:
@@ -94,7 +94,7 @@ def compared(
 def _exchange(
     name: str, rank: int, world: int, order: str, count: int
 ) -> tuple[dict[str, int], dict[str, int]]:
-    """Add to this rank's log, and return it with the next rank's."""
+    """Record `count` for `order` in this rank's log. Return that log and the next rank's."""
     if (store := ranks.store()) is None:
         return {}, {}
     keys = [ranks.store_key(f"{name}/{number}") for number in (rank, (rank + 1) % world)]

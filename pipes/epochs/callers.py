@@ -80,7 +80,7 @@ def observe(pipe: Observed) -> None:
 
 
 def speed_up_conversion(pipe: Observed) -> None:
-    """If a stock DataLoader is about to convert this pipe's batches, give it our quicker form."""
+    """Replace `default_convert` with the faster `convert` in a DataLoader that runs `pipe`."""
     for names in _frames(("torch.utils.data._utils.fetch",), "__init__"):
         state = getattr(names.get("self"), "__dict__", {})
         if state.get("dataset") is pipe and state.get("collate_fn") is default_convert:
@@ -184,7 +184,7 @@ def _follow_lightning(pipe: Observed, loop: Any) -> Iterator[str]:
         )
     _advance(pipe, epoch, step * (loader.batch_size or 1))
     if loop.trainer.reload_dataloaders_every_n_epochs and counter.upcoming().epoch <= epoch:
-        # It then also makes iterators that it never uses, which must not count as epochs.
+        # Lightning then also makes iterators that it never uses, which must not count as epochs.
         counter.pin(epoch)
         loader.sampler.set_epoch = counter.pin
 
@@ -194,7 +194,7 @@ def _batches_in_workers(loader: Any) -> bool:
 
 
 def _lightning_position(loop: Any) -> tuple[int, int]:
-    """The epoch and step of the next batch that Lightning trains on."""
+    """Return the epoch and step of the next batch that Lightning trains on."""
     # `estimated_stepping_batches` starts the loader before the loop has its saved state.
     saved = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
     epochs, batches = (
@@ -209,7 +209,7 @@ def _lightning_position(loop: Any) -> tuple[int, int]:
 
 
 def _advance(pipe: Observed, epoch: int, step: int) -> None:
-    """Start the next iteration there, unless the pipe is past it or the user set a position."""
+    """Start the next iteration at (epoch, step), unless the pipe is past it or the user set one."""
     start = pipe._counter.upcoming()
     if (epoch, step) > start[:2] and not pipe._counter.placed():
         pipe._counter.resume(epoch, step, start.restored)
@@ -225,7 +225,7 @@ def _frames(packages: tuple[str, ...], function: str | None = None) -> Iterator[
 
 
 def _dataset(loader: Any) -> Any:
-    """The dataset of a DataLoader, without Accelerate's wrapper. None for any other object."""
+    """Return a DataLoader's dataset, without Accelerate's wrapper. None for any other object."""
     if not isinstance(loader, DataLoader):
         return None
     dataset: Any = getattr(loader, "dataset", None)  # a loader under construction has none

@@ -23,7 +23,7 @@ def convert(batch: Any) -> Any:
 
 
 def _is_plain(values: list[Any]) -> bool:
-    """Look at one level of nesting at a time, so that no Python runs for most values."""
+    """Whether a list holds nothing to convert. For speed, check a nesting level at a time."""
     kinds = set(map(type, values))
     if kinds <= _LEAVES:
         return True

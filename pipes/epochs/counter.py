@@ -27,7 +27,7 @@ _counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
 
 
 class Start(NamedTuple):
-    """Where an iteration begins."""
+    """The epoch and step at which an iteration begins."""
 
     epoch: int
     step: int
@@ -57,7 +57,7 @@ class EpochCounter:
                 state["pinned"] = None
 
     def skip_past(self, start: Start) -> None:
-        """Count an iteration that a loader has resumed from its own state."""
+        """Advance the count past an iteration that a loader has resumed from its own state."""
         with self._edit() as state:
             state.update(next=start.epoch + 1, resume=None, restored=start.restored)
 
@@ -66,7 +66,7 @@ class EpochCounter:
             return _upcoming(state)
 
     def begin(self) -> Start:
-        """Count an iteration, once for all its workers."""
+        """Return the start of a new iteration, and count it once for all its workers."""
         name, bit = None, 0
         if worker := get_worker_info():
             self._iterations += 1
@@ -74,7 +74,7 @@ class EpochCounter:
             bit = 1 << worker.id
         with self._edit() as state:
             latest = next((e for e in reversed(state["begun"]) if name and e[0] == name), None)
-            # A worker whose number has already joined belongs to a new iteration of that name.
+            # If this worker id has already joined, this is a new iteration with the same name.
             if latest and not latest[3] & bit:
                 latest[3] |= bit
                 return Start(latest[1], latest[2], state["restored"])
@@ -94,7 +94,7 @@ class EpochCounter:
             return bool(state["resume"])
 
     def first_value(self, name: str, value: int) -> int:
-        """The value that the first worker of this iteration gave for `name`."""
+        """Return the first value that any worker of this iteration stored under `name`."""
         with self._edit() as state:
             firsts = state["firsts"]
             return int(firsts.setdefault(name, value)) if len(firsts) < _REMEMBERED else value

@@ -1,4 +1,4 @@
-"""The position of a loader: it counts the items handed over, and not those that are prefetched."""
+"""Tracks a loader's position by the items it has yielded, not by those it has prefetched."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ class Position:
         self._pipe = pipe
         seeks = num_workers < 2 or (pipe._traits.indexed and batch_size is None)
         self.unit = (seeks and batch_size) or 1
-        """The steps in one item of the loader."""
+        """The number of steps that one item of the loader counts for."""
         self._settings = None if seeks else [num_workers, batch_size]
         self._latest: _Iteration | None = None
         self._skipped = (0, 0)
 
     def now(self) -> tuple[int, int]:
-        """The epoch and the step of the next item."""
+        """Return the epoch and the step of the next item."""
         counter, latest = self._pipe._counter, self._latest
         pinned = counter.placed()
         if not latest or counter.is_resuming() or (pinned and pinned.epoch != latest.epoch):

@@ -48,7 +48,7 @@ def _nameless_file() -> int:
 
 
 _own: _StateFile | None = None
-_lock = threading.RLock()  # file locks keep out other processes only
+_lock = threading.RLock()  # file locks exclude other processes, but not other threads
 
 
 def _after_fork() -> None:

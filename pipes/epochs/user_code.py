@@ -61,7 +61,7 @@ class DrawWatch:
         self, chain: Node, ctx: Context, iteration: IterationState, early: bool
     ) -> Generator[Element, None, None]:
         """Yield the elements. Recompute one that used an unseeded generator."""
-        own = replace(iteration)  # it may be ahead of the caller's
+        own = replace(iteration)  # a copy, since it may run ahead of the caller's state
         while True:
             with closing(elements(chain, replace(ctx, drawn=self._drawn), own)) as found:
                 if (yield from self._until_drawn(found, own, early)):

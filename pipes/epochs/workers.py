@@ -23,7 +23,7 @@ class WorkerSettings(NamedTuple):
     """The settings that `pipe.loader()` gives to the copies of its pipe in its workers."""
 
     in_message: int = 1
-    """Send lists of this many items. A message takes as long as copying a megabyte."""
+    """The items sent in one message. Each message costs as much as copying a megabyte."""
     split: bool = False
     """Split an indexed chain as if it had `split_by_worker()`."""
 
@@ -40,7 +40,7 @@ def suitable_workers(chain: Node) -> int:
 
 
 def items_in_message(chain: Node, ctx: Context) -> int:
-    """Choose how many items to send together: several only if they are small and only read."""
+    """Choose how many items to send together: several only if they are small and not computed."""
     sources = [stage for stage in chain.nodes() if not stage.inputs]
     is_sized = all(isinstance(stage, Read) and stage.dataset.nbytes for stage in sources)
     if not (chain.traits.indexed and is_sized) or chain.traits.on_device or _computes(chain):
@@ -53,7 +53,7 @@ def _computes(chain: Node) -> bool:
 
 
 def in_messages(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    """Yield a worker's items in lists of `size`. An error follows the items before it."""
+    """Yield a worker's items in lists of `size`. On an error, yield the earlier items first."""
     while True:
         message: list[Any] = []
         try:
@@ -73,7 +73,7 @@ def from_messages(messages: Iterator[list[Any]], workers: int, size: int) -> Ite
             if step < workers:
                 latest.append(next(messages, [])[::-1])
             if not latest[step % workers]:
-                for _ in messages:  # the epoch has ended, or else an error is on its way
+                for _ in messages:  # the epoch has ended, or this raises a worker's error
                     pass
                 return
             yield latest[step % workers].pop()
