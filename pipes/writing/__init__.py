@@ -1,4 +1,4 @@
-"""Writing paged datasets, and looking after them."""
+"""Writing, inspecting and repairing paged datasets."""
 
 from .health import info, repair, verify
 from .paged import Written, write_paged

@@ -77,7 +77,7 @@ def has_open_split(samples: Any) -> bool:
 def _epoch_of(
     pipe: Runner, part: Part | None, workers: int, pools: ExitStack
 ) -> ChainSource | StreamSource:
-    """Open the epoch that `set_epoch` chose, or else epoch 0. It counts as no iteration."""
+    """Open the epoch that `set_epoch` chose, or else epoch 0, without counting an iteration."""
     placed = pipe._counter.placed()
     epoch = placed.epoch if placed else 0
     if pipe._chain.traits.endless:

@@ -28,25 +28,25 @@ from .values import FieldError, as_array
 from .workers import worker_map
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES, _SAMPLES_AN_EXAMPLE = 8, 64, 128
-_FEWEST_SHARDS = 32  # so that all ranks have work, and a kill loses little
+_FEWEST_SHARDS = 32  # so that all ranks have work, and a crash loses little
 _TOLERANCE = 0.05  # of a field's norm; bfloat16 on another GPU stays well within it
 
 
 def group_size(chain: Node) -> int:
-    """How many samples the chain's functions compute at a time: 0 if it has no such function."""
+    """Return how many samples the chain's batch functions take at a time, or 0 if it has none."""
     sizes = [stage.size or DEFAULT_SIZE for stage in chain.nodes() if isinstance(stage, MapBatches)]
     return _batch_size(chain) or max(sizes, default=0)
 
 
 def _batch_size(chain: Node) -> int:
-    """The size of the batches in `batch().map().unbatch()`, which are only computed whole."""
+    """Return the batch size of a `batch().map().unbatch()`, whose batches are computed whole."""
     ends = (stage for stage in chain.nodes() if isinstance(stage, Unbatch))
     makers = (batcher(end.upstream) for end in ends if any(s.functions for s in end.nodes()))
     return max((maker.size for maker in makers if maker), default=0)
 
 
 class ComputedSource(ChainSource):
-    """A source that is read in whole groups, and reuses its examples in their shards."""
+    """A source that is computed in whole groups, and reuses its examples when writing shards."""
 
     def __init__(self, chain: Node, epoch: int, identity: str) -> None:
         self.group = group_size(chain)
@@ -78,7 +78,10 @@ class ComputedSource(ChainSource):
         ]
 
     def shard_size(self, wanted: int) -> int:
-        """Choose a power of two of whole groups, which stays when rounding changes some sizes."""
+        """Choose a shard size that is a power of two of whole groups.
+
+        It then stays the same when rounding changes the sizes of some samples.
+        """
         groups = min(wanted, self.count // _FEWEST_SHARDS) // self.group
         if not groups and wanted < self.group and not _batch_size(self._chain):
             return 1 << wanted.bit_length() - 1
@@ -101,7 +104,7 @@ def check_finished(
     per_shard: int,
     examples: Mapping[int, Mapping[str, Any]],
 ) -> None:
-    """Raise unless the examples that are in finished shards are about what those hold."""
+    """Raise unless the recomputed examples roughly equal their stored values in finished shards."""
     ids = np.array([number for number in examples if number // per_shard in finished], np.int64)
     footers = {number: finished[number] for number in sorted({*(ids // per_shard).tolist()})}
     sizes = {transaction.marker.name(number): f.entry.size for number, f in footers.items()}
@@ -117,7 +120,10 @@ def check_finished(
 
 
 def _about_equal(stored: Iterable[Any], computed: Iterable[Any]) -> bool:
-    """Compare floats by their norm. Rounding may also flip some classes, tokens or texts."""
+    """Whether stored and recomputed values are equal up to rounding.
+
+    Floats are compared by their norm. Some classes, tokens or texts may differ too.
+    """
     error = norm = 0.0
     differing: list[float] = []
     for old, new in zip(stored, computed, strict=True):

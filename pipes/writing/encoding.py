@@ -1,4 +1,4 @@
-"""From pieces of the input to blocks of stored bytes."""
+"""Encodes pieces of the writer's input as blocks of stored bytes."""
 
 from __future__ import annotations
 
@@ -177,7 +177,7 @@ def with_origin(piece: Piece, current: SampleNumber | None = None) -> Iterator[S
 
 
 def wrong_type(field: Field, value: Any, description: str) -> FieldError:
-    """The error for a value that `field` cannot hold, with the type that would."""
+    """Make the error for a value that `field` cannot hold, suggesting a type that can."""
     name, arrays = field.name, bool(field.shape) or field.type == "ragged"
     numbers = value if isinstance(value, list | tuple) else [value]
     floats = any(isinstance(number, float | np.floating) for number in numbers)

@@ -164,7 +164,7 @@ class DatasetStatus:
         shards = {name_of(file): file for file in files if name_of(file).endswith(".pages")}
         if not shards and not marker and self.manifest == "missing":
             raise UsageError(f"{source} is not a paged dataset: it has no manifest and no shards")
-        if marker and self.manifest == "damaged":  # its shards are not yet part of the dataset
+        if marker and self.manifest == "damaged":  # skip the unfinished write's shards
             begun = Marker.from_bytes(open_file(marker).read(0, marker.size).tobytes(), marker.path)
             shards = {name: shard for name, shard in shards.items() if not begun.owns(name)}
         for name, footer in zip(shards, map_shards(footer_of, shards.values()), strict=True):
@@ -241,7 +241,7 @@ def _rebuild(found: DatasetStatus, output: Output) -> None:
 
 
 class _Examined(PagedFiles):
-    """Shards that `examine` has identified, if need be without their footers."""
+    """Shards that `examine` has already identified, so that a damaged footer is no error."""
 
     def identify(self, number: int) -> None:
         pass

@@ -1,4 +1,4 @@
-"""From a PIL image to the bytes of an image file."""
+"""Converts a PIL image to the bytes of an image file."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _ENCODED_AGAIN = (
 
 
 def image_extension(data: bytes) -> str | None:
-    """The usual extension of the image file that `data` starts like."""
+    """Return the usual extension of the image format whose signature starts `data`, or None."""
     if data[:2] == b"BM" and data[2:6] == len(data).to_bytes(8, "little")[:4]:
         return "bmp"
     return match.lastgroup if (match := _IMAGE_MAGIC.match(data)) else None
@@ -49,11 +49,11 @@ def looks_like_image(data: bytes) -> bool:
 
 
 def image_file(image: Image.Image) -> tuple[bytes, list[str]]:
-    """The image's own file if it is untouched, or else a lossless one; and what to warn of."""
+    """Return an unmodified image's own file, or else a lossless encoding, and any warnings."""
     data = _original_file(image)
     if data is not None and _decodes(data, image):
         return data, []
-    # Encoding loads the pixels. The user's image must stay as it is, since it may come again.
+    # Encoding loads the pixels. Leave the user's image unloaded, since it may be passed again.
     image = image if data is None else _reopen(data)
     photo = image.format in _LOSSY or image.info.keys() & {"jfif", "adobe", "exif"}
     return _lossless_file(image), [_ENCODED_AGAIN] if photo else []
@@ -90,7 +90,7 @@ def _rebuild(mode: str, size: Any, pixels: bytes, palette: Any, facts: Any) -> I
 
 
 def _original_file(image: Image.Image) -> bytes | None:
-    """The file that `image` was opened from, if opening it again gives the very same image."""
+    """Return the bytes of the file that `image` came from, if they still give the same image."""
     # Every change of pixels loads them first. Should Pillow drop `_im`, all images are compared.
     loaded = getattr(image, "_im", True) is not None
     with contextlib.suppress(Exception):  # the file is gone, or is no longer an image
@@ -127,10 +127,10 @@ def _header(image: Image.Image) -> tuple[Any, ...]:
 
 
 def _exif(image: Image.Image) -> bytes:
-    """The EXIF block: as it was stored, unless it was changed through `getexif()`."""
+    """Return the EXIF block as stored, or re-encoded if it was changed through `getexif()`."""
     stored: bytes = image.info.get("exif") or b""
     with contextlib.suppress(Exception):  # Pillow cannot parse or write every block
-        before, now = Image.Exif(), Image.Image.getexif(image)  # a PNG's own would load it
+        before, now = Image.Exif(), Image.Image.getexif(image)  # PNG's getexif loads pixels
         before.load(stored)
         if now.tobytes() != before.tobytes():
             return now.tobytes()
@@ -138,7 +138,7 @@ def _exif(image: Image.Image) -> bytes:
 
 
 def _decodes(data: bytes, image: Image.Image) -> bool:
-    """Whether our decoders take this file, given a high enough limit on pixels."""
+    """Whether our decoders can read this file, given a high enough limit on pixels."""
     decode = read_image if data.startswith(START) else pillow.loaded
     try:
         decode(memoryview(data), max(MAX_PIXELS, image.width * image.height))
@@ -152,7 +152,7 @@ def _lossless_file(image: Image.Image) -> bytes:
     if image.mode not in _PNG_MODES + _TIFF_MODES:
         raise ValueError(f"no format holds the mode {image.mode}; convert it to RGB")
     bare, metadata = image.copy(), metadata_of(image)  # Pillow would save a TIFF's own tags.
-    if image.mode == "I;16N":  # which no format has, and Pillow's `convert` clips
+    if image.mode == "I;16N":  # no format stores this mode, and Pillow's `convert` clips it
         bare = Image.fromarray(np.frombuffer(image.tobytes(), np.uint16).reshape(image.size[::-1]))
     bare.info = {key: image.info[key] for key in _COLOUR_INFO if key in image.info}
     is_turned, file = metadata.orientation > 1, io.BytesIO()

@@ -1,4 +1,4 @@
-"""Looks at a few samples, to fix the schema and the size of shards before anything is written.
+"""Infers the schema and the shard size from a few samples, before anything is written.
 
 Nothing here depends on workers, machines or earlier runs, so any shard can be made on its own.
 """
@@ -61,13 +61,13 @@ class Inferred:
 @dataclass(frozen=True)
 class Examples:
     samples: dict[int, dict[str, Any]]
-    """By number, after the user's encoders."""
+    """The samples by number, after the user's encoders."""
     memory_size: float
-    """The mean bytes of one in memory."""
+    """The mean bytes of a sample in memory."""
 
 
 def parse_types(types: Mapping[str, str] | None) -> dict[str, tuple[str, bool]]:
-    """Each declared field's type, and whether it is optional."""
+    """Parse `types=` into each field's type, and whether the field is optional."""
     if not isinstance(types, Mapping | None):
         raise UsageError(f"types maps field names to types, as in {{'x': 'ragged'}}: not {types!r}")
     parsed = {}
@@ -140,7 +140,7 @@ def infer(
 def _examine(
     prepare: Preparer, piece: Piece, current: SampleNumber
 ) -> tuple[int, dict[str, Any], int]:
-    """A sample's number, its values and its size in memory."""
+    """Read and encode one sample. Return its number, its values and its size in memory."""
     with with_origin(piece, current):
         (raw,) = rows_of(piece, *piece.source.read(piece.start, piece.stop))
         sample = snapshot(prepare(raw))
@@ -150,7 +150,7 @@ def _examine(
 
 
 def _check_storable(name: str, value: Any) -> None:
-    """Refuse what no type of field holds, before it has to be pickled."""
+    """Raise for a value that no field type can store, before the value has to be pickled."""
     try:
         if not isinstance(value, Image.Image):
             packer(field_for(name, value))(value)
@@ -194,7 +194,7 @@ def _infer_schema(
             word = "image"  # a beton may hold raw pixels among its JPEGs
         field = _declared(name, word, values) if word else _common(name, values)
         if field.type == "fixed" and (optional or (source.sparse and len(values) < len(samples))):
-            field = Field(name, "ragged", field.dtype)  # only an index can say "absent"
+            field = Field(name, "ragged", field.dtype)  # fixed fields cannot mark absence
         if field.type == "nested" and any(map(is_image_list, values.values())):
             kind = kind or "image"
         fields.append(replace(field, kind=field.kind or kind))
@@ -224,7 +224,7 @@ def _declared(name: str, word: str, values: dict[int, Any]) -> Field:
 
 
 def _common(name: str, values: dict[int, Any], *, numeric: bool = False) -> Field:
-    """The field of the first value, widened for other shapes and for floats among ints."""
+    """Infer a field from the first value, widened for other shapes and for floats among ints."""
     field = None
     # An empty list has no dtype of its own, so it must not come first.
     for index, value in sorted(values.items(), key=lambda item: numeric and _is_empty(item[1])):
@@ -261,7 +261,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _mark_images(schema: Schema, blocks: list[Block]) -> Schema:
-    """Give the kind "image" to bytes that mostly are images: a few may be corrupt."""
+    """Set the kind "image" on bytes fields that mostly hold images. A few may be corrupt."""
     fields = list(schema.fields)
     for number, field in enumerate(fields):
         if field.type == "bytes" and not field.kind:

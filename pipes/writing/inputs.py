@@ -36,7 +36,7 @@ Columns = dict[str, NDArray[Any]]
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _SMALL_SAMPLE = 16 << 10
-_HASHED_BYTES = 1 << 30  # of each array; about a tenth of a second
+_HASHED_BYTES = 1 << 30  # most bytes hashed per array; about a tenth of a second
 
 
 class IndexedSource(ABC):
@@ -45,12 +45,12 @@ class IndexedSource(ABC):
     count: int
     schema: Schema | None = None
     names: Sequence[str] = ()
-    """The fields, where they are known without reading."""
+    """The field names, if they are known without reading."""
     kinds: Mapping[str, str] = {}
     classes: Sequence[str] | None = None
     """The names of the values of the field "label"."""
     nullable: Collection[str] = ()
-    """The fields of single numbers that are known to hold None somewhere."""
+    """The scalar fields that are known to contain None."""
     sparse = False
     """True if samples may lack fields that are not declared optional, as those of tars do."""
     by_block = False
@@ -60,22 +60,22 @@ class IndexedSource(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> tuple[Columns, Iterable[Any] | None]:
-        """The fields that come as whole arrays, and the samples with their other fields."""
+        """Read a range. Return the whole-array fields, and samples with the other fields."""
 
     def narrow(self, start: int, stop: int) -> IndexedSource:
-        """A source that can read at least this range, and is cheap to send elsewhere."""
+        """Return a source that can read at least this range, and is cheap to pickle."""
         return self
 
     def fingerprint(self) -> str:
-        """Text that identifies the input, beyond its examples. Unfinished writes store it."""
+        """Return text that identifies the input beyond its examples, for unfinished writes."""
         return ""
 
     def examples(self) -> Iterator[Piece]:
-        """Single samples from all over the input, ordered so that any prefix is spread too."""
+        """Yield single samples from all over the input. Any prefix of them is spread too."""
         return (Piece(self, index, index + 1) for index in spread(self.count, 64))
 
     def pieces(self, size: int, per_shard: int) -> Iterator[Piece]:
-        """All samples, in pieces of at most `size` that never cross the end of a shard."""
+        """Yield all samples, in pieces of at most `size` that never cross the end of a shard."""
         for start, stop in _ranges(size, per_shard):
             if start >= self.count:
                 return
@@ -92,7 +92,7 @@ class Piece:
 
     @staticmethod
     def of(samples: list[Any], start: int) -> Piece:
-        """A piece that brings its samples with it."""
+        """Make a piece that holds `samples` itself, numbered from `start`."""
         return Piece(ListSource(samples, start), start, start + len(samples))
 
 
@@ -110,7 +110,7 @@ class ListSource(IndexedSource):
 
 
 class ArraySource(IndexedSource):
-    """A dict of arrays or lists, each with one value a sample."""
+    """A dict of arrays or lists, each with one value per sample."""
 
     def __init__(self, columns: Mapping[str, Any], first: int = 0) -> None:
         self._columns = {
@@ -179,7 +179,7 @@ class ChainSource(IndexedSource):
 
     def examples(self) -> Iterator[Piece]:
         if self.is_stored and self._plan.hints.nbytes <= _SMALL_SAMPLE:  # one read is much quicker
-            with contextlib.suppress(DataError):  # single reads name the sample
+            with contextlib.suppress(DataError):  # retry singly to name the bad sample
                 ids = [piece.start for piece in super().examples()]
                 return map(Piece.of, ([sample] for sample in self.samples_at(np.array(ids))), ids)
         return super().examples()
@@ -204,7 +204,7 @@ class ChainSource(IndexedSource):
 
 
 class StreamSource:
-    """Samples that come only in order. The first few are its examples, and are kept."""
+    """Samples that can only be read in order. The first few serve as examples, and are buffered."""
 
     count = schema = None
     names: Sequence[str] = ()
@@ -217,7 +217,7 @@ class StreamSource:
         traits: Traits | None = None,
         classes: Sequence[str] | None = None,
     ) -> None:
-        """A pipe has `traits`; any other iterable may have `classes`."""
+        """Wrap an iterable. Pass `traits` for a pipe, or optionally `classes` for any other."""
         self.kinds, self.sparse = traits.kinds if traits else {}, traits is not None
         self.classes = _classes(traits) if traits else classes
         self._samples = _snapshots(samples)
@@ -248,7 +248,7 @@ class StreamSource:
 
 
 def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> Iterator[Any]:
-    """What a source has read, sample by sample."""
+    """Combine the `columns` and `samples` that a source's `read` returned into single samples."""
     if samples is None:
         samples = ({} for _ in range(piece.start, piece.stop))
     if not columns:
@@ -261,13 +261,13 @@ def rows_of(piece: Piece, columns: Columns, samples: Iterable[Any] | None) -> It
 
 def spread(count: int, most: int) -> list[int]:
     """Choose up to `most` of `count` samples, in an order of which any prefix is spread out."""
-    # Steps of the golden ratio fall in with no period that the data may have.
+    # Golden-ratio steps do not align with any period that the data may have.
     steps = [(n * _GOLDEN % 2**64) * count >> 64 for n in range(most if count else 0)]
     return list(dict.fromkeys([*steps, *range(min(count, most))]))[:most]
 
 
 def memory_size(value: Any) -> int:
-    """Roughly the bytes that a value holds in memory."""
+    """Estimate the bytes that a value takes in memory."""
     if isinstance(value, Mapping | tuple):
         return sum(map(memory_size, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, Image.Image):
@@ -305,7 +305,7 @@ def _is_block(values: Lazy) -> bool:
 
 
 def _block(values: Lazy) -> NDArray[Any] | None:
-    """Numbers as one array of their stored dtype, unless some are None."""
+    """Read a numeric field as one array of its stored dtype. None if that is not possible."""
     if not _is_block(values):
         return None
     if isinstance(values, Arrays | Numbers):
@@ -319,7 +319,7 @@ def _is_numeric(values: Any) -> bool:
 
 
 def sample_error(number: int, error: Exception) -> DataError:
-    """The error to raise for one that occurred while reading or encoding a sample."""
+    """Wrap an error from reading or encoding sample `number` in one that names the sample."""
     if isinstance(error, DecodeError):  # it names the sample's own file
         return DecodeError(str(error))
     kind = "" if isinstance(error, DataError) else f"{type(error).__name__}: "
@@ -327,7 +327,7 @@ def sample_error(number: int, error: Exception) -> DataError:
 
 
 def _snapshots(samples: Iterable[Any]) -> Iterator[Any]:
-    """Copies of the samples, since a generator may refill one buffer."""
+    """Yield a copy of each sample, since a generator may reuse one buffer."""
     count = 0
     try:
         for sample in samples:
@@ -338,7 +338,7 @@ def _snapshots(samples: Iterable[Any]) -> Iterator[Any]:
 
 
 def snapshot(value: Any) -> Any:
-    """A copy that later changes to `value` do not reach."""
+    """Copy `value`, so that later changes to it do not affect the result."""
     if isinstance(value, bytes | str | int | float):
         return value
     if isinstance(value, Mapping):

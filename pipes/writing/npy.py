@@ -1,4 +1,4 @@
-"""npy files whose data starts on a page, as direct and GPU reads want it."""
+"""Writes npy files with page-aligned data, for direct and GPU reads."""
 
 import os
 import secrets
@@ -66,7 +66,7 @@ def _header(array: NDArray[Any]) -> bytes:
 
 
 def _blocks(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Views of bounded size that make up `array` in C order."""
+    """Yield views of bounded size that make up `array` in C order."""
     if array.nbytes <= _BLOCK_BYTES or not array.ndim:
         yield array
     elif rows := _BLOCK_BYTES // (array.nbytes // len(array)):

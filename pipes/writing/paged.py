@@ -1,4 +1,4 @@
-"""`write_paged`."""
+"""`write_paged`, which writes samples as a paged dataset."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def write_paged(
         fingerprint = _fingerprint(source, inferred, per_shard, append)
         per_piece = _piece_size(source, inferred, workers)
         share = _Share(source.pieces(per_piece, per_shard), per_shard, mine)
-        # A part without a shard may come after the end, and must not start the write again.
+        # A part with no shard may run after the write has finished, and must not restart it.
         if (first := next(share.pieces, None)) is None:
             return Written(False)
         classes = _classes(source, inferred, output, appends=old is not None)
@@ -195,7 +195,7 @@ def _write_shards(
 
 
 class _Share:
-    """The pieces of this part's shards. Once they are used up, `shards` is the total count."""
+    """Selects the pieces of this part's shards. At the end, `shards` is the total count."""
 
     def __init__(self, pieces: Iterator[Piece], per_shard: int, mine: range) -> None:
         self.shards = 0
@@ -220,7 +220,7 @@ def _preparer(fields: Sequence[str] | None, encode: Mapping[str, Any] | None) ->
 
 
 def _share(part: Any) -> range:
-    """The numbers of the shards that this call writes."""
+    """Convert `part=` to the range of shard numbers that this call writes."""
     if part == "rank":
         part = ranks.of_job() or ranks.of_environment()
     part = (0, 1) if part is None else part
@@ -235,7 +235,7 @@ def _share(part: Any) -> range:
 def _classes(
     source: IndexedSource | StreamSource, inferred: Inferred, output: Output, *, appends: bool
 ) -> Names:
-    """The class names that the dataset will have after this write."""
+    """Return the class names that the dataset will have after this write."""
     encoder = inferred.encoder
     labelled = any(field.name == LABEL for field in encoder.schema.fields)
     known = source.classes if labelled and LABEL not in encoder.prepare.encode else None
@@ -272,7 +272,7 @@ def _piece_size(source: IndexedSource | StreamSource, inferred: Inferred, worker
 def _fingerprint(
     source: IndexedSource | StreamSource, inferred: Inferred, per_shard: int, append: bool
 ) -> str:
-    """A hash that differs, as far as can be told without reading it all, for other input."""
+    """Hash the input and the options, as far as that is possible without reading all samples."""
     # Users' functions have no stable description. The examples' digest shows their effect.
     encoders = sorted(
         (name, repr(fn) if isinstance(fn, Jpeg | Pixels | Video | ImageDecoder) else "")

@@ -32,7 +32,7 @@ from .workers import dumps, worker_map
 
 ItemFunction = Callable[[Any, int, Origin], Any]
 Work = Callable[[Iterable[Element]], Iterator[Element]]
-"""Gives one element for each element that it takes, in order."""
+"""A function that yields one output element for each input element, in order."""
 
 _TASK_SECONDS = 0.05
 _TASK_BYTES = 2 << 20
@@ -40,7 +40,7 @@ _TASK_ITEMS = 1024
 
 
 def with_parallel_maps(chain: Node, workers: int, pools: ExitStack) -> Node:
-    """The same chain, with its maps on `workers` processes. Closing `pools` stops those."""
+    """Rebuild a chain so that its maps run on `workers` processes. Closing `pools` stops those."""
     if not any(isinstance(stage, Map) for stage in chain.nodes()):
         return chain
     if chain.traits.indexed:
@@ -55,7 +55,7 @@ def with_parallel_maps(chain: Node, workers: int, pools: ExitStack) -> Node:
 
 @node
 class _Parallel(PassThrough):
-    """Runs the last `maps` stages before it on workers, or all of them if they are indexed."""
+    """Runs the last `maps` upstream stages on workers, or all stages of an indexed upstream."""
 
     name = "parallel"
     workers: int
@@ -63,7 +63,7 @@ class _Parallel(PassThrough):
     maps: int
 
     def stream(self, ctx: Context, pass_index: int, state: Any = None) -> Iterator[Element]:
-        # Seeding takes time, so a worker does it for every call only once it has seen a draw.
+        # Seeding is slow, so a worker seeds every call only after random numbers have been used.
         contexts = [replace(ctx, read_ahead=None, drawn=drawn) for drawn in (ctx.drawn, ALL)]
         source = self.upstream
         works: list[Work]
@@ -147,12 +147,12 @@ class _TaskCutter:
                     self._rest = itertools.chain([element], self._rest)
                 if self.problem or (total := total + len(task[-1].item)) > _TASK_BYTES:
                     break
-        except Exception as error:  # it must come after the items before it
+        except Exception as error:  # raised later, after the items before it
             self._error = error
         return task
 
     def unfinished(self) -> Iterator[Element]:
-        """The elements for which no result was taken."""
+        """Yield the elements whose results were not received, and then the rest of the stream."""
         for task in self.sent:
             yield from (element._replace(item=pickle.loads(element.item)) for element in task)
         if self._error:
@@ -163,7 +163,7 @@ class _TaskCutter:
 def _on_workers(
     works: list[Work], elements: Iterator[Element], workers: int, pools: ExitStack
 ) -> Iterator[Element]:
-    """Do the first of `works` on workers, or the second once that has drawn unseeded numbers.
+    """Run `works[0]` on workers, or the seeded `works[1]` if it uses unseeded random numbers.
 
     From the first task that workers cannot do, this process does the rest, so an error in a
     function is raised just as it is without workers.
@@ -183,11 +183,11 @@ def _on_workers(
                 tasks.size = max(1, min(int(len(task) / load), 4 * len(task), _TASK_ITEMS))
                 for element, item in zip(task, result.items, strict=True):
                     yield element._replace(item=pickle.loads(item))
-    except UsageError as error:  # a function cannot be sent
+    except UsageError as error:  # a function cannot be pickled
         tasks.problem = str(error.__cause__)
     failed = len(tasks.sent[0]) if tasks.sent else 1
     for count, element in enumerate(works[0](tasks.unfinished()), 1):
-        if count == failed:  # so the problem is with the workers, and not with the data
+        if count == failed:  # it works here, so the workers were at fault and not the data
             warnings.warn(f"map() runs without the writer's workers: {tasks.problem}", stacklevel=1)
         yield element
 

@@ -40,7 +40,7 @@ class ProgressBar:
 
 
 Running = dict[Future[set[str]], tuple[int, int, int]]
-"""The tasks of an executor, each with its first sample, its end and its pickled size."""
+"""The running tasks of an executor, each with its range of samples and its pickled size."""
 
 _MAX_TASKS = 1024
 _MAX_TASK_BYTES = 1 << 30  # of pickled input that waits for an executor
@@ -55,12 +55,12 @@ class ShardWriter:
     per_shard: int
     per_piece: int
     largest: int
-    """The number of the field that stores the most."""
+    """The index of the field that stores the most bytes."""
 
     def missing(
         self, pieces: Iterable[Piece], finished: dict[int, Footer], progress: ProgressBar
     ) -> Iterator[Piece]:
-        """The pieces of shards that are yet to be written. The others must match their input."""
+        """Yield the pieces of unwritten shards. Raise if a finished one differs from its input."""
         for number, group in itertools.groupby(pieces, self.shard_of):
             if number not in finished:
                 yield from group
@@ -103,7 +103,7 @@ class ShardWriter:
     def submit(
         self, pieces: Iterable[Piece], executor: futures.Executor, progress: ProgressBar
     ) -> None:
-        """Have `executor` write the shards, each from the input to the output on its own."""
+        """Give `executor` one task per shard, which reads the input and stores the shard."""
         running: Running = {}
         try:
             for _, group in itertools.groupby(pieces, self.shard_of):
@@ -141,7 +141,7 @@ def _ends(pieces: Iterator[Piece]) -> tuple[Piece, Piece]:
 
 
 def _run(task: bytes) -> set[str]:
-    """Write one shard, and return the warnings for the process that the user sees."""
+    """Write one shard in an executor, and return its warnings for the main process to show."""
     writer, whole = pickle.loads(task)
     starts = range(whole.start, whole.stop, writer.per_piece)
     pieces = (Piece(whole.source, n, min(n + writer.per_piece, whole.stop)) for n in starts)

@@ -42,7 +42,7 @@ from .values import is_image_list
 _OURS = re.compile(rf"shard-\d{{6,}}\.tar(?:{re.escape(SUFFIX)})?").fullmatch
 _IMAGES = ("jpg", "png", "webp")
 _READ_BYTES = 1 << 20
-_HELD_SAMPLES, _HELD_BYTES = 10_000, 64 << 20  # a field's extension may change within these
+_HELD_SAMPLES, _HELD_BYTES = 10_000, 64 << 20  # buffered, so extensions can still change
 # webdataset encodes these by name, but they are more often plain field names than extensions.
 _PLAIN_NAMES = ("image", "img", "id", "index", "count", "class")
 
@@ -208,7 +208,7 @@ class _Encoder:
             extension = self._agree(name, gz, value)
             name = f"{name}.{extension}" if extension else name
             if extension in _IMAGES:
-                extension = "png"  # without loss, whatever the field's first image was
+                extension = "png"  # lossless, whatever the field's first image was
         if isinstance(value, bytes):
             return name, value
         if isinstance(value, str) and (known or extension != "json"):
@@ -221,10 +221,10 @@ class _Encoder:
         return name, self._handlers[extension](np.asarray(value) if extension == "npy" else value)
 
     def _agree(self, name: str, gz: str, value: Any) -> str:
-        """The extension of the field `name + gz`, which must suit `value` and those before it."""
+        """Choose the extension of the field `name + gz`, to suit `value` and all earlier values."""
         wanted = "" if isinstance(value, bytes) and "." in name else _extension_for(value)
         has = self._extensions.setdefault(name + gz, wanted)
-        # Decoders go by an image's bytes, so a stray PNG among JPEGs stays in their field.
+        # Decoders detect an image's format from its bytes, so a PNG may stay in a field of JPEGs.
         if has == wanted or (has in _IMAGES and wanted in _IMAGES):
             return has
         if isinstance(value, bytes) and has in ("", *_IMAGES):
@@ -261,7 +261,7 @@ def _members_of(sample: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _for_json(value: Any) -> Any:
-    """Convert what JSON lacks to what other tools expect in it."""
+    """Convert a value that JSON cannot hold to the form that other tools expect."""
     match value:
         case datetime.date() | datetime.time():
             return value.isoformat()

@@ -60,7 +60,7 @@ class Output:
         return parse_classes(self.folder.read(CLASSES) or b"")
 
     def shards(self, sizes: Mapping[str, int]) -> dict[str, Shard]:
-        """The named files, as readers take them. Missing ones are left out."""
+        """Return the named files as `Shard`s for a reader, leaving out missing ones."""
         if not sizes:
             return {}
         anchor = list_files(self._location, markers=(MANIFEST,), storage=self._storage)[0]
@@ -87,7 +87,7 @@ class Output:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
         finally:
-            with contextlib.suppress(OSError):  # a process forked meanwhile would hold on to it
+            with contextlib.suppress(OSError):  # a child forked meanwhile would keep the lock
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
@@ -100,13 +100,13 @@ class Marker:
     """The hash of the input and the options."""
     key: str
     first: int
-    """The number of its first shard: above 0 when it appends."""
+    """The number of the write's first shard: above 0 when appending."""
     is_outdated: bool = False
     """True if a version that stored images without their orientation began the write."""
 
     @classmethod
     def new(cls, fingerprint: str, present: Iterable[str], *, append: bool) -> Marker:
-        """A marker whose names differ from those `present`, and are the same on every machine."""
+        """Make a marker whose shard names differ from `present`, and agree on every machine."""
         names = sorted(name for name in present if append or _ours(name))
         key = xxhash.xxh3_64_hexdigest(repr([fingerprint, names]).encode())[:12]
         numbers = [int(match[1]) + 1 for match in map(OUR_SHARD.fullmatch, names) if match]
@@ -176,7 +176,7 @@ class Transaction:
             raise self.taken_over()
 
     def leave(self) -> None:
-        """Remove the scratch folder, if this writer made it again after another had cleaned up."""
+        """Remove the scratch folder, if this writer recreated it after another had cleaned up."""
         with self.output.locked(), contextlib.suppress(OSError):
             if self.output.folder.local and self.output.folder.read(UNFINISHED) is None:
                 (self.output.folder.local / _SCRATCH).rmdir()
@@ -187,7 +187,7 @@ class Transaction:
     def is_committed(self) -> bool:
         try:
             manifest = self.output.manifest()
-        except Damaged:  # and about to be overwritten
+        except Damaged:  # a damaged manifest is about to be overwritten
             return False
         return manifest is not None and self.marker.name(0) in manifest.entries
 
@@ -260,7 +260,7 @@ class Transaction:
 def begin(
     output: Output, fingerprint: str, classes: Names, *, overwrite: bool, append: bool, part: bool
 ) -> Transaction | None:
-    """Start or join the write with this fingerprint. None if it turns out to be complete."""
+    """Start or join the write with this fingerprint. Return None if it is already complete."""
     with output.locked():
         present = output.folder.list()
         marker = output.marker()

@@ -1,4 +1,4 @@
-"""From one Python value to its stored bytes."""
+"""Converts single Python values to their stored bytes."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ class FieldError(Exception):
 
 
 def field_for(name: str, value: Any) -> Field:
-    """The narrowest field that holds `value`."""
+    """Infer the narrowest field that holds `value`."""
     if isinstance(value, str):
         return Field(name, "str")
     if isinstance(embedded_bytes(value), bytes | bytearray | memoryview | Image.Image):
@@ -44,7 +44,7 @@ def field_for(name: str, value: Any) -> Field:
 
 
 def packer(field: Field) -> Callable[[Any], bytes]:
-    """The function that gives a value's bytes in `field`, or raises FieldError."""
+    """Return a function that packs a value for `field` into bytes, or raises FieldError."""
     if field.type == "fixed" and not field.shape and field.dtype in _PLAIN:
         plain, layout = _PLAIN[field.dtype]
         return partial(_pack_plain, field, plain, struct.Struct(layout).pack)
@@ -86,7 +86,7 @@ def pack_column(field: Field, values: list[Any]) -> list[bytes]:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """A number, array or tensor, as an array of a dtype that can be stored."""
+    """Convert a number, array or tensor to an array of a dtype that can be stored."""
     try:
         array = to_array(value.cpu()) if isinstance(value, torch.Tensor) else np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -152,7 +152,7 @@ def _convert(array: NDArray[Any], dtype: np.dtype[Any], value: Any) -> NDArray[A
 
 
 def as_image(value: Any) -> Any:
-    """An array of pixels as a PIL image. Any other value is left as it is."""
+    """Convert an array of pixels to a PIL image. Return any other value unchanged."""
     if not (isinstance(value, np.ndarray) and value.size and value.ndim > 1):
         return value
     deep = value.dtype in (np.uint16, np.int32, np.float32) and value.ndim == 2
@@ -161,7 +161,7 @@ def as_image(value: Any) -> Any:
 
 
 def pack_image(value: Any) -> bytes:
-    """An image file: the one given, or a lossless one of an array of pixels."""
+    """Return an image file's bytes as given, or encode pixels losslessly."""
     image = as_image(value)
     return image_file(image)[0] if isinstance(image, Image.Image) else _pack_bytes(image)
 
@@ -180,7 +180,7 @@ def _pack_str(value: Any) -> bytes:
 
 def _pack_json(value: Any) -> bytes:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = value.tolist()  # as among a table's lists, which are arrays unless they hold nulls
+        value = value.tolist()  # a table gives lists as arrays unless they hold nulls
     return _pack_str(json.dumps(_plain(value, 0), ensure_ascii=False, separators=(",", ":")))
 
 

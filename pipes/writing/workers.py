@@ -41,7 +41,7 @@ def worker_map(
     source: IndexedSource | StreamSource | None,
     workers: int,
 ) -> Iterator[Callable[[Iterable[Piece]], Iterator[T]]]:
-    """A function that maps `fn` over pieces of `source`, on `workers` processes or in this one."""
+    """Provide a function that maps `fn` over pieces, on `workers` processes or in this one."""
     if not workers:
         yield lambda pieces: (fn(piece, SampleNumber()) for piece in pieces)
         return
@@ -54,7 +54,7 @@ def worker_map(
 
 
 class _ProcessPool:
-    """Processes that hold the source, unless its pieces bring their own samples."""
+    """Worker processes that each hold the source, unless its pieces carry their own samples."""
 
     def __init__(self, source: IndexedSource | None) -> None:
         self._source = source
@@ -72,13 +72,13 @@ class _ProcessPool:
             worker.stop()
 
     def map(self, pieces: Iterable[Piece]) -> Iterator[Any]:
-        """The result for each piece, in order. Errors surface in order, too."""
+        """Yield the result for each piece, in order. Errors are raised in order too."""
         waiting = iter(pieces)
         idle, busy = list(self._workers), dict[_Worker, int]()
         results: dict[int, Any] = {}
         sent = given = 0
         while True:
-            # One piece a worker, since a second could fill its pipe while it is sending back.
+            # Send one piece per worker: a second could fill its pipe while it sends a result.
             while idle and sent - given < 2 * len(self._workers):
                 try:
                     piece = next(waiting, None)
@@ -111,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Image.Image):
             return reduce_image(value)
         if isinstance(value, torch.Tensor) and not value.requires_grad:
-            # torch's own pickle is slow, differs each time, and gives a row its whole table.
+            # torch's pickle is slow, differs each time, and stores a view's whole storage.
             with contextlib.suppress(TypeError, RuntimeError):  # numpy cannot hold every tensor
                 axes = np.argsort(value.stride(), kind="stable")[::-1]  # keeps channels last
                 return _tensor, (to_array(value).transpose(axes), axes, type(value), vars(value))
@@ -127,7 +127,7 @@ def _tensor(
 
 
 def dumps(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
-    """A pickle that can hold lambdas, and in which PIL images keep their files."""
+    """Pickle a value, supporting lambdas and keeping the files of PIL images."""
     file = io.BytesIO()
     with sending_secrets():
         _Pickler(file, 5, None if buffers is None else buffers.append).dump(value)
@@ -163,7 +163,7 @@ class _Worker:
             self.pipe.send_bytes(pickled((source, piece.start, piece.stop)))
 
     def receive(self) -> Any:
-        """The worker's result, or the error that takes its place."""
+        """Return the worker's result, or an error if the worker failed or died."""
         with contextlib.suppress(EOFError, OSError):
             if self.pipe.poll():
                 return _receive(self.pipe)
@@ -182,7 +182,7 @@ class _Worker:
 
 
 def _serve(work: Any, pipe: Connection, others: list[Connection], current: SampleNumber) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and stops us
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and stops us
     for other in others:
         other.close()
     torch.set_num_threads(1)
@@ -198,7 +198,7 @@ def _serve(work: Any, pipe: Connection, others: list[Connection], current: Sampl
 
 
 def _send(pipe: Connection, result: Any) -> None:
-    """Send arrays apart from the pickle, which spares each end two copies of them."""
+    """Send a result with its arrays outside the pickle, which saves two copies at each end."""
     buffers: list[pickle.PickleBuffer] = []
     head = dumps(result, buffers)
     pipe.send((head, [len(buffer.raw()) for buffer in buffers]))
