@@ -97,6 +97,6 @@ def exact_floats(numbers: NDArray[Any]) -> NDArray[np.float64] | None:
 
 
 def divide(values: Ints, divisor: int) -> tuple[Ints, Ints]:
-    """`np.divmod`, several times as quick: numpy vectorises only the floor division."""
+    """Compute `np.divmod`, several times faster: numpy vectorises only the floor division."""
     quotient = values // divisor
     return quotient, values - quotient * divisor

@@ -87,7 +87,7 @@ class BackgroundJobs:
     """Runs read-ahead jobs. It ignores their errors, which the real read will raise again."""
 
     def __init__(self) -> None:
-        self._jobs: deque[Iterator[None]] = deque(maxlen=16)  # older ones come too late to help
+        self._jobs: deque[Iterator[None]] = deque(maxlen=16)  # older jobs are too late to help
         self._thread: Thread | None = None
         self._closed = False
 

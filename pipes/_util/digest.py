@@ -26,11 +26,11 @@ from .threads import serial_torch
 _PROBES = 1024  # samples taken of one value, divided among its parts
 _FEWEST_PROBES = 4
 _KEYS = 64  # dicts and sets up to this size are always hashed whole
-_RUN = 64  # an array's values for each probe
+_RUN = 64  # array values hashed per probe
 _DEPTH = 6
 _ROWS = 64  # rows sampled from an attribute of a dataset
 _CONTAINERS = (data.Subset, data.ConcatDataset, data.TensorDataset, data.StackDataset)
-# These differ between the ranks and the runs of one job.
+# Names of values that differ between the ranks or runs of one job, and so are not hashed.
 _INCIDENTAL = re.compile(
     r"(^|_)(rank|world|devices?|workers?|threads?|token|key|secret|password|verbose|dir|root)($|_)"
 )
@@ -97,9 +97,9 @@ def details_of_plan(plan: Any) -> dict[str, int]:
 def details_of(functions: Iterable[Any], chooses: bool) -> dict[str, int]:
     """Hash the arguments that distinguish each function from others of the same name.
 
-    Args:
-        chooses: Whether they decide which items there are. Then the numbers and texts that they
-            hold count too, and a partial's lists, dicts and sets, which are else taken for caches.
+    If `chooses`, the functions decide which items exist. Then the numbers and strings that they
+    capture are hashed too, and so are a partial's lists, dicts and sets, which are otherwise
+    assumed to be caches.
     """
     return {
         name + (f" (function {number + 1})" if number else ""): digest(value)

@@ -1,4 +1,4 @@
-"""The random number generators of users' code: the global ones, and those that it owns."""
+"""Finds, locks and seeds the random generators of users' code: global ones and its own."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ import torch
 from .randomness import combine, seed_sequence
 
 _MT19937_BYTES = 625 * 4
-_MOST_OBJECTS = 1000  # that are searched for generators
-_MOST_MEMBERS = 64  # a larger container holds data
+_MOST_OBJECTS = 1000  # most objects searched for generators
+_MOST_MEMBERS = 64  # a larger container is assumed to be data, and is not searched
 _ENTRIES = ("__call__", "__getitem__", "__iter__", "forward")
 
 _lock = threading.RLock()
-_holder: list[int] = []  # the thread that holds it, once for each time
+_holder: list[int] = []  # the id of the thread that holds `_lock`, once per acquisition
 
 
 def acquire() -> None:

@@ -92,7 +92,7 @@ def _file_bytes(value: dict[str, Any], **_: Any) -> bytes:
 
 def _open_image(feature: Any, value: Any, **options: Any) -> Any:
     """Open an image as `feature` would, without loading it: that would drop its file."""
-    with contextlib.suppress(OSError, TypeError, ValueError):  # `feature` may know what to do
+    with contextlib.suppress(OSError, TypeError, ValueError):  # fall back to `feature`
         data = _file_bytes(value)
         probe = Image.open(io.BytesIO(data))  # reading a PNG's EXIF loads it
         upright = probe.getexif().get(ExifTags.Base.Orientation, 1) == 1

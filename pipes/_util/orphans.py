@@ -24,10 +24,11 @@ def _watch(process: int) -> None:
     first = os.getppid()  # under forkserver this is the server, which outlives the parent
 
     def watch() -> None:
-        # Later workers keep the parent's end of its pipe open, so `is_alive` alone comes late.
+        # Later workers keep the parent's end of the pipe open, so `is_alive` alone notices too
+        # late.
         while parent.is_alive() and os.getppid() == first:
             parent.join(_LOOK_UP_SECONDS)
         os._exit(1)
 
-    with contextlib.suppress(RuntimeError):  # no more threads may be started
+    with contextlib.suppress(RuntimeError):  # the thread limit was reached
         threading.Thread(target=watch, name="shardpipes-orphan", daemon=True).start()

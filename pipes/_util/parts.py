@@ -1,4 +1,4 @@
-"""Arrays with a value for each of very many items, worked on a part at a time."""
+"""Processes very long arrays in parts, to bound memory."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EDGES, _PROBES = 127, 32  # bin edges of a sort, and keys sampled for each edge
 
 
 def id_parts(count: int) -> Iterator[Ints]:
-    """`np.arange(count)` in parts."""
+    """Yield `np.arange(count)` in parts."""
     return (np.arange(start, min(start + PART, count)) for start in range(0, count, PART))
 
 
@@ -78,7 +78,7 @@ def narrowed(counts: NDArray[Any]) -> NDArray[Any]:
 
 
 def count_each(labels: NDArray[Any], weights: NDArray[Any] | None = None) -> Ints:
-    """`np.bincount`, without its wide copy of the labels."""
+    """Compute `np.bincount`, without its 64-bit copy of the labels."""
     totals = np.zeros(int(labels.max()) + 1 if len(labels) else 0, np.int64)
     for ids in id_parts(len(labels)):
         np.add.at(totals, labels[ids].astype(np.int64), 1 if weights is None else weights[ids])
@@ -86,7 +86,7 @@ def count_each(labels: NDArray[Any], weights: NDArray[Any] | None = None) -> Int
 
 
 def running_sums(parts: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
-    """`np.cumsum` of all parts, with the very same rounding."""
+    """Yield the `np.cumsum` of all parts, part by part, with identical rounding."""
     total = 0
     for part in parts:
         sums = np.append(total, part).cumsum()
@@ -95,7 +95,7 @@ def running_sums(parts: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
 
 
 def stable_order(count: int, keys: Callable[[Ints], NDArray[Any]]) -> NDArray[Any]:
-    """`np.argsort(keys(np.arange(count)), kind="stable")`, in 5 bytes an item in place of 24.
+    """Compute a stable argsort of `keys(np.arange(count))`, in 5 bytes per item instead of 24.
 
     Items are dealt into bins by a sample of their keys, and each bin is sorted by itself. Keys that
     equal an edge get a bin of their own, which needs no sorting however large it is.

@@ -37,7 +37,7 @@ def derive_each(key: int, indexes: Iterable[int]) -> Iterator[int]:
 
 
 def combine(root: int, key: int) -> int:
-    """Make a key of two keys, in a fraction of the time that `derive` takes."""
+    """Hash two keys into one, much faster than `derive`."""
     return xxhash.xxh3_64_intdigest(_PAIR.pack(root, key))
 
 
@@ -80,12 +80,12 @@ def scramble(values: NDArray[Any], key: int) -> Keys:
 
 
 def uniform(values: NDArray[Any], key: int) -> NDArray[np.float64]:
-    """A random number from 0 up to 1 for each integer."""
+    """Hash each integer to a uniform random float in [0, 1)."""
     return (scramble(values, key) >> np.uint64(11)).view(np.int64).astype(np.float64) / (1 << 53)
 
 
 def permutation(size: int, key: int) -> Callable[[Ints], Ints]:
-    """A random permutation of `range(size)`, as a function of positions, in bounded memory."""
+    """Make a random permutation of `range(size)`, as a function of positions, in bounded memory."""
     if size <= LARGEST_TABLE:
         # Sorting hashes with the index in their low bits is much quicker than argsort.
         low, indexes = np.uint64(LARGEST_TABLE - 1), np.arange(size, dtype=np.uint64)
@@ -103,7 +103,8 @@ def permutation(size: int, key: int) -> Callable[[Ints], Ints]:
         return np.asarray((left << half) | right, np.int64)
 
     def permute(positions: Ints) -> Ints:
-        # The network permutes a power of four; applying it again walks back into range.
+        # The network permutes a range whose size is a power of four. Reapply it until results are
+        # in range.
         result = feistel(positions)
         while len(outside := np.flatnonzero(result >= size)):
             result[outside] = feistel(result[outside])

@@ -97,10 +97,10 @@ def own() -> tuple[int, int]:
 
 
 def store_address() -> tuple[Any, ...] | None:
-    """The host and port, or the path, of the job's key-value store, if it is known to run."""
+    """Return the (host, port) or path of the job's key-value store, if it is known to run."""
     host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and host and port:
-        return host, port  # torchrun's, which is there before the group is
+        return host, port  # torchrun's store, which exists before the process group
     if not of_job():
         return _parent.store
     found: Any = dist.distributed_c10d._get_default_store()
@@ -174,7 +174,7 @@ def of_scheduler() -> int | None:
 
 
 class Placement:
-    """A process's rank and its neighbours on the machine. Each is looked up once, on first use."""
+    """A process's rank and the number of ranks on its machine, each looked up on first use."""
 
     @functools.cached_property
     def ranks(self) -> tuple[int, int]:

@@ -82,7 +82,7 @@ class Seeder:
         return self.active and bool(self._used)
 
     def call(self, key: int, fn: Callable[..., T], *arguments: Any) -> T:
-        """`fn(*arguments)`, with the generators seeded for the item `key`."""
+        """Call `fn(*arguments)`, with the generators seeded for the item `key`."""
         if not self.active:
             return fn(*arguments)
         if self._watched <= 0:
@@ -155,7 +155,7 @@ class Seeder:
             pause()
 
     def map(self, fn: Callable[[T], Any], items: Iterable[T], threads: int) -> Iterator[Any]:
-        """Like `ordered_map`, but run on this thread if the functions use a shared generator."""
+        """Map `fn` in order on `threads`, or on this thread if a shared generator is used."""
         source = iter(items)
         if threads and self.active:
             self._watched = min(self._watched, 1)

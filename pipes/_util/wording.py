@@ -1,4 +1,4 @@
-"""Pieces of messages that read well from Python and from a command."""
+"""Words error messages to suit either a Python call or the command line."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 IN_COMMAND = "SHARDPIPES_IN_COMMAND"
-"""Is set in the environment while a command runs, so that its threads and processes see it."""
+"""An environment variable that is set while a command runs, so its subprocesses see it too."""
 
 _FLAGS = {"types": "type", "storage_options": "storage-option", "no-stacked": "file-per-sample"}
 
@@ -17,7 +17,7 @@ def in_command() -> bool:
 
 
 def call_or_command() -> str:
-    """Name what the user would have to repeat."""
+    """Return "command" or "call", whichever the user would have to repeat."""
     return "command" if in_command() else "call"
 
 
