@@ -53,7 +53,8 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     global _lock
-    # The parent's garbage is not the child's to free: FFmpeg's would wait for ever for its threads.
+    # Never collect the parent's garbage in the child: FFmpeg's objects would wait forever for
+    # threads.
     gc.freeze()
     _lock = threading.RLock()
     _child_ends.clear()  # left open until this process ends

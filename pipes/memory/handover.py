@@ -1,9 +1,9 @@
-"""Batches cross from a worker to its parent in shared memory that is reused.
+"""Passes batches from a worker to its parent through reused shared memory.
 
 torch makes a new shared segment for every tensor and passes its descriptor through a socket. Here a
-worker builds its batches in slots of one nameless file, which the parent maps once, and a tensor
-travels as an offset. Each slot counts how often it was sent and how often the parent release it,
-and is lent again only when the two agree. The file does not count against /dev/shm.
+worker builds its batches in slots of one nameless file, which the parent maps once, and a tensor is
+sent as an offset. Each slot counts how often it was sent and how often the parent released it, and
+is reused only when the two agree. The file does not count against /dev/shm.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from .memory_map import MemoryMap, address_limit
 _SLAB_BYTES = 256 << 20  # of address space; few maps, even for a caller who keeps every batch
 _TIGHT_SLAB_BYTES = 16 << 20  # under `ulimit -v`: the main process maps every worker's slabs
 _KEPT_SLABS = 32
-_SEARCHED = 256  # slots
+_SEARCHED = 256  # most idle slots searched for reuse, and most slots that the parent caches
 _HEADER = mmap.PAGESIZE
 _PR_GET_DUMPABLE = 3
 _MFD_CLOEXEC = 1
@@ -41,7 +41,7 @@ _SENT, _RELEASED, _RETIRED = range(3)
 
 
 class _Address(NamedTuple):
-    """Where another process finds a slot."""
+    """The location of a slot, from which another process can map it."""
 
     worker: int
     fd: int
@@ -99,7 +99,7 @@ class _WorkerPool(pool.Pool):
             if self._idle[0].size >= size and self._idle[0].is_free():
                 return self._idle.popleft()
             self._idle.rotate(-1)
-        return self._cut(1 << (size - 1).bit_length())  # so that few are outgrown
+        return self._cut(1 << (size - 1).bit_length())  # round up, so slots stay reusable
 
     def _cut(self, size: int) -> SharedSlot:
         if self._slab is None or self._used + _HEADER + size > self._slab.size:
@@ -179,7 +179,7 @@ def install() -> None:
 
 def _check_assumptions() -> None:
     """Raise unless the parent may open this worker's file, and tensors arrive unchanged."""
-    # A process may always open its own files in /proc, so the trip below cannot tell this.
+    # A process may always open its own files in /proc, so the round trip below cannot test this.
     if _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) != 1:
         raise PermissionError("this process hides its files in /proc, as after setuid()")
     for size in (8, pool.SMALL):
@@ -260,7 +260,7 @@ def _slot_at(address: _Address) -> SharedSlot:
 
 
 def slot_of(tensor: torch.Tensor) -> SharedSlot | None:
-    """The slot in which a worker sent this tensor, if one did."""
+    """Find the slot in which a worker sent this tensor, if any."""
     pointer = tensor.data_ptr()
     with _lock:
         return next((s for s in _received if 0 <= pointer - s.pointer < s.address.size), None)

@@ -22,7 +22,7 @@ _FAILED = ctypes.c_void_p(-1).value
 
 
 def address_limit() -> int | None:
-    """The bytes that `ulimit -v` allows this process, if it is set."""
+    """Return the bytes that `ulimit -v` allows this process, or None if unlimited."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
 
@@ -49,12 +49,12 @@ class MemoryMap:
         weakref.finalize(self, _libc.munmap, self.address, length).atexit = False
 
     def array(self) -> Bytes:
-        import numpy as np  # not before, so that the fetcher process starts without it
+        import numpy as np  # imported late, so that the fetcher process starts without it
 
         return np.asarray(self)
 
     def advise(self, advice: int, offset: int, size: int) -> bool:
-        """Call madvise on the pages that hold these bytes; tell whether the kernel agreed."""
+        """Call madvise on the pages that hold these bytes. Return whether it succeeded."""
         slack = offset % mmap.PAGESIZE
         size = min(size, self.size - offset)
         return bool(_libc.madvise(self.address + offset - slack, size + slack, advice) == 0)
