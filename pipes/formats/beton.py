@@ -49,7 +49,7 @@ _IDENTITY_BYTES = 64 << 10
 
 
 def open_beton(shards: Sequence[Shard]) -> Dataset:
-    """The samples of beton files that have the same fields."""
+    """Open beton files that have the same fields as one dataset."""
     parts = [_BetonFile(open_file(shard)) for shard in shards]
     for shard, part in zip(shards, parts, strict=True):
         if part.fields != parts[0].fields:
@@ -108,7 +108,7 @@ def _parse_field(path: str, type: int, label: bytes, arguments: bytes) -> _Beton
 
 
 class _BetonFile:
-    """The layout of one file. Its size does not grow with the samples."""
+    """The layout of one beton file. This object's size does not grow with the number of samples."""
 
     def __init__(self, file: File) -> None:
         header = _HEADER.unpack(file.read(0, _HEADER.size).tobytes())
@@ -145,7 +145,7 @@ class _BetonFile:
         return f"f{self.fields.index(field)}"
 
     def _image_sizes(self, file: File, field: _BetonField) -> set[tuple[int, int] | None]:
-        """A few of the sizes that an image field takes, with None for JPEG."""
+        """Return an image field's smallest and largest sizes, or {None} if it has a JPEG."""
         kinds: set[tuple[int, int] | None] = set()
         for _, rows in scan_rows(file, self.rows, self.count, self.row):
             pictures = rows[self.entry(field)]
@@ -156,9 +156,9 @@ class _BetonFile:
         return kinds
 
     def _map_allocations(self, file: File) -> Ints:
-        """The first pointer, first row and last row of each page's stretch of allocations.
+        """Return the first pointer, first row and last row of each page's run of allocations.
 
-        The table as a whole is unsorted, but one writer fills a page, so each stretch rises.
+        The table as a whole is unsorted, but one writer fills a page, so each run is sorted.
         """
         found = [np.empty((3, 0), np.int64)]
         for start, rows in scan_rows(file, self.allocations, self.allocation_count, _ALLOCATION):
@@ -181,7 +181,7 @@ class _BetonFile:
 
 
 class _FileTables:
-    """Finds values through the files' own tables, which stay where they are."""
+    """Locates values through the files' own tables, without loading those into memory."""
 
     def __init__(self, shards: Sequence[Shard], parts: list[_BetonFile]) -> None:
         self.files, self.parts = Files(shards), parts
@@ -240,7 +240,7 @@ class _FileTables:
         return self._in_pages(field, ids, Spans(self.files, file, pointer, size))
 
     def _allocated(self, number: int, samples: Ints, pointers: Ints) -> Ints:
-        """The size of the allocation at each pointer, or -1. Nothing else gives a JPEG's length."""
+        """Return the allocation size at each pointer, or -1. Nothing else gives a JPEG's length."""
         part, file = self.parts[number], np.full(len(pointers), number)
 
         def at(rows: Ints) -> NDArray[Any]:

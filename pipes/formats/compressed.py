@@ -28,14 +28,14 @@ _ERRORS: tuple[Any, ...] = (OSError, EOFError, MemoryError, isal_zlib.error, lzm
 
 
 def codec_of(head: bytes) -> str | None:
-    """The compression that a file's first six bytes announce."""
+    """Detect the compression from a file's first six bytes. None if it is not compressed."""
     return match.lastgroup if (match := _MAGIC.match(head)) else None
 
 
 def decompressed(
     stream: BinaryIO | io.BufferedIOBase, codec: str, path: str = "data"
 ) -> tuple[Any, tuple[type[Exception], ...]]:
-    """The library's reader for a stream, and the errors by which it reports damage."""
+    """Return a decompressing reader for a stream, and the errors by which it reports damage."""
     if codec != "zstd":
         openers: dict[str, Any] = {"gz": igzip.open, "bz2": bz2.open, "xz": _Xz, "zlib": _Zlib}
         return openers[codec](stream), _ERRORS
@@ -55,7 +55,7 @@ def open_inflated(shard: Shard) -> Iterator[Any]:
 
 
 class Inflated(io.RawIOBase):
-    """The bytes inside a gz, bz2, xz or zstd stream, of any number of parts."""
+    """Decompresses a gz, bz2, xz or zstd stream, which may have several concatenated parts."""
 
     def __init__(self, stream: BinaryIO | io.BufferedIOBase, codec: str, path: str) -> None:
         self._codec, self._path = codec, path
@@ -78,7 +78,7 @@ class Inflated(io.RawIOBase):
 
 
 class _Xz:
-    """xz streams end to end. `lzma.open` fails or stops at the zeros that may follow each."""
+    """Reads concatenated xz streams. `lzma.open` fails or stops at the zeros between them."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream, self._part = stream, lzma.LZMADecompressor(lzma.FORMAT_XZ)
@@ -99,7 +99,7 @@ class _Xz:
 
 
 class _Zlib:
-    """A zlib stream. Like gzip's reader, it gives less than was asked only at the end."""
+    """Reads a zlib stream. Like gzip's reader, it returns a short read only at the end."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream, self._inner = stream, isal_zlib.decompressobj()

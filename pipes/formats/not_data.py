@@ -44,7 +44,7 @@ def check_no_pointers(shards: Sequence[Shard]) -> None:
 
 def check_no_table_log(parquet: Sequence[Shard], storage: Mapping[str, Any] | None) -> None:
     """Raise if Parquet files belong to a table whose log says which of their rows still exist."""
-    # These formats put a UUID into each name. Other remote files are spared the requests.
+    # These formats put a UUID into each name. Skip other remote files, to save requests.
     likely = (shard for shard in parquet if is_local(shard) or _UUID.search(name_of(shard)))
     folders = dict.fromkeys(_PARTITIONS.sub("", posixpath.dirname(s.path)) for s in likely)
     for folder in islice(folders, _PROBED_FILES):

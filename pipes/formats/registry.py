@@ -64,7 +64,7 @@ _BUILT_IN = {
     format.name: format
     for format in (TAR, _PAGED, NPY, mds.MDS, BETON, PARQUET, ARROW, JSONL, TOKENS, CSV, LINES, ZIP)
 }
-# Users' formats may take the name of these, and are detected before them.
+# Users may register formats with these names, and users' formats are detected first.
 _ARRAYS = {format.name: format for format in (ZARR, HDF5, TIFF, NIFTI)}
 _BUILT_IN |= _ARRAYS
 _formats = dict(_BUILT_IN)
@@ -119,7 +119,7 @@ def find_sources(
 def find_shards(
     source: Any, *, storage: Mapping[str, Any] | None = None, missing: list[str] | None = None
 ) -> list[Shard]:
-    """The data files of `source`: those that a manifest lists, or else all but side files.
+    """List the data files of `source`: those that a manifest lists, or else all but side files.
 
     Args:
         missing: Gets the paths of paged shards that are gone, which are then no error.
@@ -161,7 +161,7 @@ def find_shards(
         raise DataError(f"{files[0].path} lists no shards. Write the dataset again.")
     found = _without_side_files(found)
     check_no_pointers(found)
-    named = set(_last_parts(source))  # a table's own library may have chosen these
+    named = set(_last_parts(source))  # a Delta or similar library may have listed these
     matched = [f for f in found if name_of(f).endswith(".parquet") and name_of(f) not in named]
     check_no_table_log(matched, storage)
     return found
@@ -175,7 +175,7 @@ def _last_parts(source: Any) -> Iterator[str]:
 
 
 def _split_lists(source: Any) -> Any:
-    """WebDataset joins tars, or commands, with "::". Elsewhere that is part of a name."""
+    """Split WebDataset's "::" lists of tars or commands. Elsewhere "::" is part of a name."""
     if isinstance(source, list | tuple):
         return [_split_lists(part) for part in source]
     if isinstance(source, str) and "::" in source and not os.path.lexists(source):
@@ -187,7 +187,7 @@ def _split_lists(source: Any) -> Any:
 
 
 def format_of(shard: Shard) -> str | None:
-    """The format that the file's first bytes show, or else the one that its name does."""
+    """Detect a file's format from its first bytes, or else from its name."""
     head = _read(shard, 0, _MAGIC_BYTES)
     for name, format in _formats.items():
         magic = format.magic
@@ -198,7 +198,7 @@ def format_of(shard: Shard) -> str | None:
 
 
 def detect(shards: Shards, options: Mapping[str, Any]) -> Format:
-    """The format of the first file, or else one that claims it with these options."""
+    """Detect the first file's format, or else find one that claims it with these options."""
     if isinstance(shards, Mapping):
         files = next(iter(shards.values()), None)
         found = _formats.get((format_of(files[0]) if files else "") or "", NPY)
@@ -222,7 +222,7 @@ def expect(shards: Sequence[Shard], format: str) -> None:
 
     Of many files, those with the right name are not opened: this rank may never read them.
     """
-    if format not in _BUILT_IN:  # it may be built on another, as NetCDF is on HDF5
+    if format not in _BUILT_IN:  # a user's format may extend another, as NetCDF does HDF5
         return
     for number, shard in enumerate(shards):
         named = _by_name(shard)
@@ -290,7 +290,7 @@ def _starts(format: Format, name: str, given: Any) -> Ints:
 
 
 def _arguments(format: Format, shared: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """The options, and those of the `shared` arguments that the format asks for."""
+    """Check the options, and add those `shared` arguments that the format's `open` takes."""
     parameters = list(inspect.signature(format.open).parameters.values())[1:]
     known = [p.name for p in parameters]
     unknown = [name for name in options if name not in known]
@@ -301,7 +301,7 @@ def _arguments(format: Format, shared: dict[str, Any], options: dict[str, Any]) 
 
 
 def _identity(format: Format, shards: Sequence[Shard], options: Mapping[str, Any]) -> int:
-    """A key for the files' names and sizes, some of their bytes, and the plain options."""
+    """Hash the files' names and sizes, some of their bytes, and the plain options."""
     probes = [
         _read(shard, max(0, shard.size - _PROBE_BYTES) * half // 2, _PROBE_BYTES)
         for shard in shards[:: -(-len(shards) // _PROBED_FILES)]
@@ -318,7 +318,7 @@ def _folder(shard: Shard) -> str:
 
 
 def _suffix(name: str) -> tuple[str, Format | None]:
-    """The longest known suffix of a file name, and its format."""
+    """Return the longest known suffix of a file name, and its format."""
     name = name.lower()
     found = [(s, f) for f in _formats.values() for s in f.suffixes if name.endswith(s.lower())]
     return max(found, key=lambda pair: len(pair[0]), default=("", None))
@@ -334,16 +334,16 @@ def _by_name(shard: Shard) -> Format | None:
 
 
 def _read(shard: Shard, offset: int, size: int) -> bytes:
-    if is_command(shard):  # a command is not run just to look
+    if is_command(shard):  # do not run a command just to probe it
         return b""
     try:
         return open_file(shard).read(offset, min(size, shard.size - offset)).tobytes()
     except DataError:
-        return b""  # its reader will say why, or stream it
+        return b""  # the reader will report the error, or stream the file
 
 
 def _without_notes(files: Sequence[Shard], is_bare: bool) -> Sequence[Shard]:
-    """The files that may be data. Bare numbers have no header, so only names tell them apart."""
+    """Drop files whose names mark them as notes. Headerless data can only be told by name."""
     notes = {f for f in files if _BESIDE_NUMBERS.fullmatch(name_of(f))}
     data = [f for f in files if f not in notes or (_by_name(f) and not is_bare)] or files
     kinds = {re.sub(r"^[^.]*$|.*\.|\d+$", "", name_of(f)): f for f in data if not _by_name(f)}
@@ -357,7 +357,7 @@ def _without_notes(files: Sequence[Shard], is_bare: bool) -> Sequence[Shard]:
 
 
 def _without_side_files(files: list[Shard]) -> list[Shard]:
-    """Files of no known format stay, for users' own readers, unless they describe the others."""
+    """Drop indexes, sidecars and notes. Keep other unknown files, for users' own readers."""
     data = [file for file in files if not name_of(file).endswith(".idx")] or files
     names = [name_of(file) for file in data]
     suffixes = [_suffix(name) for name in names]

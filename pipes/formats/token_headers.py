@@ -1,4 +1,4 @@
-"""The headers of token files, which no reader may take for tokens."""
+"""Recognises the headers of token files, so that no reader mistakes them for tokens."""
 
 import re
 import struct
@@ -19,7 +19,7 @@ LLMC_MAGIC = re.compile(b"|".join(re.escape(struct.pack("<i", m)) for m, _ in _L
 
 
 def llmc_dtype(file: File) -> np.dtype[Any]:
-    """The type of the tokens behind llm.c's header, once the file's size agrees with it."""
+    """Return the token dtype from llm.c's header. Raise if the file's size disagrees with it."""
     if file.size < LLMC_BYTES:
         raise DataError(f"{file.path} ends within llm.c's header. Restore it from a copy.")
     magic, version, count = struct.unpack("<iiI", file.read(0, 12).tobytes())
@@ -37,7 +37,7 @@ def llmc_dtype(file: File) -> np.dtype[Any]:
 
 
 def refuse_header(path: str, head: bytes) -> None:
-    """Raise if a file that is about to be read as bare numbers starts with one of these headers."""
+    """Raise if a file that would be read as bare numbers has a Megatron or llm.c header."""
     if head.startswith(MEGATRON_MAGIC):
         raise DataError(f"{path} is Megatron's index. List its .bin file, and use read_tokens().")
     if LLMC_MAGIC.match(head):

@@ -44,14 +44,14 @@ KeyEnd = Literal["first dot", "last dot", "end"]
 _CELL = np.dtype(
     [(name, "<i8") for name in ("offset", "span", "packed", "size", "crc", "method", "name_crc")]
 )
-"""A member: its local header and the bytes up to the next, then what the directory says of it."""
+"""A member's index entry: the span from its local header to the next, and its directory data."""
 _ABSENT = (0, -1, 0, 0, 0, 0, 0)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8 = 1, 1 << 11
 _END = b"PK\5\6"
 _END_BYTES = 22 + 0xFFFF  # the last record, with the longest comment
 _ERRORS: tuple[Any, ...] = (struct.error, zlib.error)
-_MAX_RATIO = 1040  # what deflate can reach
+_MAX_RATIO = 1040  # the highest compression ratio that deflate can reach
 
 
 def open_zip(
@@ -184,7 +184,7 @@ def _split(name: str, key_end: KeyEnd) -> tuple[str, str] | None:
 
 
 def _check_count(tail: bytes, found: int) -> None:
-    """Raise if the last record counts other members: zipfile takes damage for the end."""
+    """Raise if the end record counts other than `found`: zipfile takes damage for the end."""
     at = tail.rfind(_END) + 10
     if (stated := int.from_bytes(tail[at : at + 2], "little")) not in (found & 0xFFFF, 0xFFFF):
         raise ValueError(f"its directory lists {found} of {stated} members")
@@ -195,7 +195,7 @@ def _stored_name(member: zipfile.ZipInfo) -> bytes:
 
 
 def _name(member: zipfile.ZipInfo) -> str:
-    """Decode a name as UTF-8 if it can be, since macOS and Linux do not always say that it is."""
+    """Decode a name as UTF-8 if possible: macOS and Linux do not always set the UTF-8 flag."""
     try:
         return _stored_name(member).decode().replace("\\", "/")
     except UnicodeError:
@@ -211,7 +211,7 @@ class _ZipIndex:
     files: Files
     starts: Ints
     fields: Sequence[Sequence[str]]
-    """Those of each file, in the order of their cells."""
+    """The field names of each file, in the order of their cells."""
 
     def cells(self, field: str, ids: Ints) -> tuple[Ints, Any]:
         """Find each sample's file, and its cell for this field."""
@@ -234,7 +234,7 @@ class _ZipColumn(Column):
     archives: Files
     index: _ZipIndex
     fields: list[str]
-    """Each sample gives the first of these that it has."""
+    """The stored fields to try in order. Each sample uses the first one that it has."""
     spec: FieldSpec
 
     def take(self, ids: Ints, keys: Keys) -> Lazy:
@@ -282,7 +282,7 @@ class _Members(Blobs):
         )
 
 
-# Zips of other things, such as npz files, start with the same bytes. So this goes by the name.
+# Other zips, such as npz files, start with the same bytes, so detect this format by name.
 ZIP = Format(
     "zip", [], None, open_zip, claims=lambda shard, _: name_of(shard).lower().endswith(".zip")
 )

@@ -49,7 +49,7 @@ def open_arrow(
 
 
 def _listed(manifest: Shard, key: str) -> list[object] | None:
-    """A list in a JSON file of `save_to_disk`, or None if the file is another tool's."""
+    """Read the list `key` from a JSON file of `save_to_disk`. None for another tool's file."""
     try:
         found = json.loads(open_file(manifest).read(0, manifest.size).tobytes())[key]
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -58,7 +58,7 @@ def _listed(manifest: Shard, key: str) -> list[object] | None:
 
 
 def _saved_files(state: Shard) -> list[Shard] | None:
-    """The files of a `save_to_disk` folder, which may also hold those of later `map` calls."""
+    """List the data files of a `save_to_disk` folder, without the cache files of later `map`s."""
     if (entries := _listed(state, "_data_files")) is None:
         return None
     shards = []

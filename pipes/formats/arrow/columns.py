@@ -1,4 +1,4 @@
-"""From the Arrow arrays of groups to the values of samples and batches."""
+"""Converts the Arrow arrays of row groups to the values of samples and batches."""
 
 from __future__ import annotations
 
@@ -40,9 +40,9 @@ from .json_values import json_parser
 from .panels import PanelNumbers
 from .schema import as_arrow, as_numbers, is_bytes, is_list, offset_type, stored_numbers
 
-_STEP_ROWS, _STEP_BYTES = 4096, 256 << 10  # how much is looked up at once for single samples
-_FEW_ROWS, _OBJECT_BYTES = 16, 1 << 20  # the least and the most that become objects at once
-_LONG_LIST = 32  # numbers, from which a slice for each list is faster than an index for each number
+_STEP_ROWS, _STEP_BYTES = 4096, 256 << 10  # limits on one lookup for unbatched samples
+_FEW_ROWS, _OBJECT_BYTES = 16, 1 << 20  # fewest rows, most bytes converted to objects at once
+_LONG_LIST = 32  # above this mean length, slicing each list is faster than indexing each number
 
 
 class ArrowColumn(Column):
@@ -106,7 +106,7 @@ class ArrowValues(Table):
         return chain.from_iterable(self._many_at_once(name, ids))
 
     def _many_at_once(self, name: str, ids: Ints) -> Iterator[Iterable[Any]]:
-        """Let pyarrow make the values of all rows that are in one piece."""
+        """Yield lists of values, converting all rows of one piece in one pyarrow call."""
         start, step = 0, _FEW_ROWS
         while len(some := ids[start : start + step]):
             start += step
@@ -122,7 +122,7 @@ class ArrowValues(Table):
                     )
                     values[where] = np.fromiter(found, object, len(where))
             except ERRORS:
-                yield self._one_by_one(name, some, None)  # which names the sample
+                yield self._one_by_one(name, some, None)  # its error names the sample
             else:
                 step = max(_FEW_ROWS, min(_STEP_ROWS, _OBJECT_BYTES * len(some) // size))
                 yield values.tolist()
@@ -156,7 +156,7 @@ class ArrowValues(Table):
                 yield value
 
     def _files(self, arrays: Mapping[int, pa.ChunkedArray]) -> dict[int, File]:
-        """The files of the groups that hold ranges in place of values."""
+        """Return the files of the groups that store byte ranges instead of values."""
         files = {n: self.groups.source(n) for n, array in arrays.items() if array.type == RANGE}
         for file in set(files.values()):
             file.check()
@@ -184,7 +184,8 @@ class ArrowValues(Table):
 
     def prefetch(self, names: Sequence[str], ids: Ints) -> bool:
         cached = self.groups.read_ahead(ids)
-        # Groups that another process is still scanning are not waited for: it reads their bytes.
+        # Do not wait for groups that another process is still scanning: that process reads their
+        # bytes.
         if not (self._bytes or self.specs[names[0]].kind) or not self.groups.read_ahead(ids):
             return cached
         group, row = place(self.groups.starts, ids)
@@ -215,7 +216,7 @@ def _media(value: pa.StructScalar, spec: FieldSpec) -> Any:
 
 
 def _numbers(value: pa.Scalar, spec: FieldSpec) -> Any:
-    """A list of numbers as an array of its own, unless it holds nulls."""
+    """Copy a list of numbers to an array, or to a list if it holds nulls."""
     if not value.is_valid:
         return None
     items = (value if is_list(value.type) else value.value).values
@@ -229,7 +230,7 @@ class _Addressed(ArrowValues):
 
     @abstractmethod
     def _addresses(self, group: Group) -> Ints:
-        """A matrix with a column for each piece."""
+        """Return a group's memory addresses, as a matrix with a column for each piece."""
 
     def _locate(self, ids: Ints) -> tuple[list[Group], Ints, Ints, Ints]:
         """Give the samples' groups, the pieces' addresses, and each sample's piece and row."""
@@ -281,7 +282,7 @@ class ArrowSequences(_Addressed):
         if self._dtype or not (len(ids) and (found := self.runs(ids))):
             return None
         buffers, part, (first, stop) = found
-        # Neighbours are cut out together.
+        # Copy adjacent values as one slice.
         lasts = np.flatnonzero(np.append((first[1:] != stop[:-1]) | (part[1:] != part[:-1]), True))
         bounds = np.array([first[np.append(0, lasts[:-1] + 1)], stop[lasts]])
         data = bytearray().join(_slices(buffers, part[lasts], bounds))
@@ -300,7 +301,10 @@ class ArrowSequences(_Addressed):
         return runs if self._bytes or self._dtype else self._texts(name, ids, runs)
 
     def runs(self, ids: Ints) -> tuple[list[Any], Ints, Ints] | None:
-        """Some buffers, each sample's buffer, and its start and stop there. None among nulls."""
+        """Return buffers, each sample's buffer index, and its start and stop there.
+
+        Return None if a piece of these samples holds a null.
+        """
         opened, bases, part, row = self._locate(ids)
         if not bases.all():
             return None
@@ -312,7 +316,7 @@ class ArrowSequences(_Addressed):
         try:
             return iter(list(map(str, runs, repeat("utf-8"))))
         except UnicodeDecodeError:
-            return self._one_by_one(name, ids, None)  # which names the sample
+            return self._one_by_one(name, ids, None)  # its error names the sample
 
     def _addresses(self, group: Group) -> Ints:
         """Find the address of each piece's offsets, or 0 if the piece holds a null."""
@@ -377,7 +381,7 @@ class Numbers(_Addressed):
         return batches
 
     def _gather(self, names: Sequence[str], ids: Ints) -> list[Any]:
-        """A tensor for each field, or None if these samples are among nulls."""
+        """Gather a tensor for each field, or None where a piece of these samples holds a null."""
         opened, addresses, part, row = self._locate(ids)
         bases = addresses[[self._order[name] for name in names]]
         whole = bases.min(axis=1) > 0

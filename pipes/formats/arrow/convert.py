@@ -1,4 +1,4 @@
-"""Fills nulls, numbers categories and counts time, once, as a column is unpacked into the cache."""
+"""Fills nulls, encodes categories and converts times to integers as a column is unpacked."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _TEXT, _BYTES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary(
 def conversion_of(
     name: str, column: CommonColumn, options: TableOptions, read: Callable[[], list[Any]]
 ) -> Conversion | None:
-    """What `options` do to a column. `read` finds its distinct values."""
+    """Return the conversion that `options` apply to a column, if any.
+
+    `read` returns the column's distinct values.
+    """
     leaf, spec = leaf_type(column.type), column.spec
     fill, categories = options.fills.get(name), options.categories.get(name)
     unit = options.timestamps if is_time(leaf) else None
@@ -51,7 +54,7 @@ def conversion_of(
 class Conversion:
     name: str
     fill: Any
-    """For nulls. With [], only null lists are filled."""
+    """The value that replaces nulls. With [], only null lists are filled."""
     categories: tuple[Any, ...] | None
     unit: str | None
     shape: tuple[int, ...]
@@ -104,7 +107,7 @@ class Conversion:
         return array.cast(pa.from_numpy_dtype(fill.dtype)).fill_null(pa.scalar(fill[0]))
 
     def _counted(self, array: pa.Array) -> pa.Array:
-        """Count time in `unit`, rounding down."""
+        """Convert times to integer counts of `unit`, rounding down."""
         if self.unit is None:
             return array
         is_days = array.type == pa.date32()
@@ -117,7 +120,7 @@ class Conversion:
         return pc.if_else(counts.is_null(), None, rounded)
 
     def _ids(self, array: pa.Array) -> pa.Array:
-        """Look each distinct value up once."""
+        """Map values to category ids, looking up each distinct value once."""
         encoded = array.dictionary_encode(null_encoding="encode")
         values = encoded.dictionary.to_pylist()
         if self.fill not in (None, []):

@@ -1,4 +1,4 @@
-"""The footer of a Parquet file: reading it whole, and cutting out the part of one row group.
+"""Reads a Parquet file's footer, either whole or only the part for one row group.
 
 pyarrow parses a footer whole, so a shuffled epoch would take time in the square of a file's row
 groups. Each group's description is found once, and pyarrow is then given a footer of two groups.
@@ -19,7 +19,7 @@ _FILE_OFFSET = b"\x26"  # how the description of a column chunk starts
 
 
 def read_footer(file: File, once: bool = False) -> bytes:
-    """The footer's Thrift. With `once`, remote bytes are not kept in the cache."""
+    """Read the footer's Thrift bytes. With `once`, remote bytes are not kept in the cache."""
     read = file.read_once if once else file.read
     tail = read(max(0, file.size - _TAIL_BYTES), min(file.size, _TAIL_BYTES)).tobytes()
     if tail.endswith(b"PARE"):
@@ -54,7 +54,7 @@ def group_metadata(file: File, offsets: Sequence[int], group: int) -> tuple[pq.F
     """Parse a footer that holds this row group, and give its number there."""
     if not offsets:
         return parse_footer(read_footer(file)), group
-    # The last group stays, since nothing marks where it ends and the rest of the footer starts.
+    # Always keep the last group, since nothing marks where it ends and the footer's tail starts.
     is_last = group == len(offsets) - 3
     ranges = [offsets[:2], *[offsets[group + 2 : group + 4]] * (not is_last)]
     ranges.append((offsets[-1], file.size - 8))
@@ -63,7 +63,7 @@ def group_metadata(file: File, offsets: Sequence[int], group: int) -> tuple[pq.F
 
 
 def _list_header(count: int) -> bytes:
-    """Thrift's compact header for a list of `count` structs."""
+    """Encode Thrift's compact header for a list of `count` structs."""
     if count < 15:
         return bytes([count << 4 | 0x0C])
     digits = [count >> shift & 127 for shift in range(0, count.bit_length(), 7)]

@@ -29,19 +29,19 @@ ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 """What pyarrow raises for bad data."""
 Opener = Callable[[Shard], File]
 Piece = tuple[int, int, list[pa.Array]]
-"""The number of a bundle of columns, the first of some rows, and their values in each column."""
+"""The index of a bundle of columns, a first row, and each column's values from that row on."""
 RANGE = pa.struct([("offset in file", pa.int64()), ("size", pa.int64())])
-"""Stands for bytes that are read from the Parquet file itself, not from the cache."""
+"""The type that locates a value in the Parquet file, for bytes that are not copied to the cache."""
 _LARGE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class TableFooter:
-    """The facts about a file that are read before its rows."""
+    """The metadata of a table file, which is read before its rows."""
 
     schema: bytes
     counts: list[int]
-    """The rows of each group."""
+    """The number of rows in each group."""
     nulls: list[str]
     """The columns of numbers, or of arrays of one shape, that hold a null."""
     offsets: list[int]
@@ -53,11 +53,11 @@ class TableFooter:
 
 
 class TableFiles(Files, ABC):
-    """The files of one dataset, in one of the two formats."""
+    """The Parquet, Arrow or CSV files of one dataset."""
 
     name: str
     variant = ""
-    """Options that change what `cast` gives, for the keys of the cache."""
+    """Options that change the result of `cast`. They are part of the cache keys."""
 
     def __init__(
         self, shards: Sequence[Shard], footers: Sequence[TableFooter], opener: Opener = open_file
@@ -65,9 +65,9 @@ class TableFiles(Files, ABC):
         super().__init__(shards, opener)
         self.footers = footers
         self.casts: Mapping[str, pa.DataType] = {}
-        """The common type of each column that some file stores in another, or lacks."""
+        """The common type of each column that some file lacks or stores in another type."""
         self.conversions: Mapping[str, Callable[[pa.Array], pa.Array]] = {}
-        """What the reader's options do to some columns. Their `repr` goes into the cache's keys."""
+        """Each column's conversion, from the reader's options. Cache keys include its `repr`."""
 
     def cast(self, array: pa.Array, type: pa.DataType) -> pa.Array:
         return as_type(array, type)
@@ -81,7 +81,7 @@ class TableFiles(Files, ABC):
     def read(
         self, shard: int, group: int, bundles: Sequence[Mapping[str, FieldSpec]]
     ) -> Iterator[Iterator[list[pa.Array]]]:
-        """Each of these bundles of a group's columns, in pieces of some rows."""
+        """Yield, for each bundle of a group's columns, an iterator over its pieces of rows."""
 
 
 class Group(MemoryFile):
@@ -91,13 +91,13 @@ class Group(MemoryFile):
         super().__init__(path, data)
         self.columns = columns
         self.starts = starts_of(list(map(len, next(iter(columns.values())).chunks)))
-        """The first row of each piece, followed by the count of all."""
+        """The first row of each piece, followed by the number of rows."""
         self.addresses: Ints | None = None
         """The memory address of each piece, once a column has looked it up."""
         self.buffers: list[Any] = []
 
     def numbers(self, specs: Mapping[str, FieldSpec]) -> Ints:
-        """Each column's address in each piece: 0 if it holds a null."""
+        """Return each column's memory address in each piece, or 0 if the piece holds a null."""
         pairs = ((self.columns[name].chunks, spec) for name, spec in specs.items())
         return np.array([[self._address(p, spec) for p in pieces] for pieces, spec in pairs])
 
@@ -122,7 +122,7 @@ class Groups(Protocol):
     def open(self, numbers: Sequence[int]) -> list[Group]: ...
 
     def source(self, number: int) -> File:
-        """The file that a group is from."""
+        """Return the file that holds a group."""
 
     def read_ahead(self, ids: Ints) -> bool:
         """Start to load the groups of these samples. True if they were available."""
@@ -223,7 +223,7 @@ class Unpacked(Unpacking):
 
 
 class InMemory:
-    """The record batches of a table."""
+    """The `Groups` of an in-memory table, one for each record batch."""
 
     cache_bytes = math.inf
 
@@ -236,7 +236,7 @@ class InMemory:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InMemory, (self._batches, self._specs)  # addresses are those of one process
+        return InMemory, (self._batches, self._specs)  # drop per-process addresses
 
     def open(self, numbers: Sequence[int]) -> list[Group]:
         return [self._groups[number] for number in numbers]
@@ -253,7 +253,7 @@ def parse_schema(stored: bytes) -> pa.Schema:
 
 
 def fixed_size_columns(schema: pa.Schema, fields: Sequence[str] | None) -> list[str]:
-    """The columns among `fields` that a batch can hold as one tensor, unless they have nulls."""
+    """List the columns among `fields` that batch as one tensor, unless they have nulls."""
     chosen = pa.schema([f for f in schema if fields is None or f.name in fields], schema.metadata)
     specs, counts = specs_of(chosen), Counter(chosen.names)
     fixed = (f.name for f in chosen if specs[f.name].shape is not None or is_time(f.type))
@@ -261,7 +261,7 @@ def fixed_size_columns(schema: pa.Schema, fields: Sequence[str] | None) -> list[
 
 
 def value_bytes(spec: FieldSpec) -> int:
-    """The size of an array or a number, and 0 for values of any size."""
+    """Return the bytes of one fixed-size value, or 0 if values vary in size."""
     return 0 if spec.shape is None else np.dtype(spec.dtype).itemsize * math.prod(spec.shape)
 
 
@@ -274,7 +274,7 @@ def as_data_error(path: str, problem: str) -> Iterator[None]:
 
 
 def as_stream(file: File) -> pa.NativeFile:
-    """A file as pyarrow takes it. Only the bytes that it asks for are fetched."""
+    """Wrap a file for pyarrow. Only the bytes that pyarrow asks for are fetched."""
     if file.address is not None:
         return pa.BufferReader(pa.py_buffer(file.read(0, file.size)))
     return pa.PythonFile(FileStream(file), "r")

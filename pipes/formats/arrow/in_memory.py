@@ -26,7 +26,7 @@ class _TableRows(Dataset):
 
 
 def rows_of_table(table: Any) -> Dataset | None:
-    """The rows of an Arrow table or a DataFrame. None for anything else."""
+    """Make a dataset of the rows of an Arrow table or a DataFrame. None for anything else."""
     table = table.table if is_a(table, "datasets.table", "Table") else table
     if is_a(table, "pandas", "DataFrame"):
         named = [name for name in table.index.names if name is not None and name not in table]

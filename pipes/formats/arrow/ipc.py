@@ -44,7 +44,7 @@ class ArrowFiles(TableFiles):
         footer = TableFooter(schema, counts, list(filter(nulls.get, nulls)), [], plain)
         if not is_stream:
             return footer
-        # Cut between two batches, a stream would pass for a shorter one.
+        # A stream that was truncated between two batches would otherwise look complete.
         if not (offsets[-1] < stream.tell() == file.size and _ends(file)):
             raise ValueError("it does not end with an end-of-stream marker, so it may be cut short")
         dictionaries = dictionary_messages(file) if reader.stats.num_dictionary_batches else []
@@ -116,7 +116,7 @@ class MappedBatches:
             with as_data_error(file.path, f"is damaged in its record batch {group}"):
                 batch = self._files.batch(shard, group)
                 columns = {name: pa.chunked_array([_checked(batch, name)]) for name in self._names}
-            # With no room left for maps, the columns are copies.
+            # If the file could not be mapped, the columns are copies.
             data = file.read(0, file.size) if file.address else b""
             copied = 0 if file.address else batch.nbytes
             found = self._maps.put(key, Group(file.path, data, columns), copied, None)

@@ -47,7 +47,7 @@ def _dictionary_header(metadata: bytes) -> tuple[int, bool]:
         return struct.unpack_from(f"<{kind}", metadata, at)[0]
 
     def field(table: int, slot: int) -> int:
-        """Where a table's field is stored, or 0 if it has its default."""
+        """Return the offset of a table's field, or 0 if the field has its default."""
         slots, entry = table - number("i", table), 4 + 2 * slot
         offset = number("H", slots + entry) if entry < number("H", slots) else 0
         return int(offset and table + offset)

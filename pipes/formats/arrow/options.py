@@ -20,9 +20,9 @@ Timestamps = Literal["s", "ms", "us", "ns"]
 class TableOptions:
     fills: Mapping[str, Any]
     default_fill: float | None
-    """For all columns of numbers."""
+    """The fill value for numeric columns that have no entry in `fills`."""
     categories: Mapping[str, tuple[Any, ...] | None]
-    """The values of ids 0, 1, 2..., or None where the files' own values are to be found."""
+    """For each column, the values of ids 0, 1, 2..., or None to collect them from the files."""
     timestamps: Timestamps | None
 
     @staticmethod

@@ -1,6 +1,6 @@
 """Locates the values of a plain, uncompressed Parquet column of bytes in its file.
 
-This only spares a copy. Whatever it does not understand, damage included, is left to pyarrow.
+This only saves a copy. Anything that it cannot parse, including damage, is left to pyarrow.
 """
 
 import struct
@@ -10,7 +10,7 @@ from typing import Any
 from ...storage import File
 
 LONG_VALUE = 1 << 20
-"""Values of this size are found by their lengths alone: a decoder may need little of them."""
+"""For values this large, only the length prefixes are read, since a decoder may need little."""
 _DATA_PAGE, _DATA_PAGE_V2 = 0, 3
 _PLAIN, _RLE = 0, 3
 _TRUE, _FALSE, _BINARY, _STRUCT = 1, 2, 8, 12
@@ -22,9 +22,9 @@ _LENGTH = struct.Struct("<I")
 
 
 def value_ranges(file: File, start: int, size: int, optional: bool) -> list[tuple[int, int]] | None:
-    """The offset and size of each value in a column chunk, or None if it must be unpacked.
+    """Find the offset and size of each value in a column chunk. None if it must be unpacked.
 
-    `optional` columns have definition levels. Nulls make the answer None.
+    `optional` columns have definition levels. A chunk with nulls gives None.
     """
     ranges: list[tuple[int, int]] = []
     stop = start + size
@@ -57,7 +57,7 @@ def value_ranges(file: File, start: int, size: int, optional: bool) -> list[tupl
 
 
 def dictionary_size(file: File, start: int) -> tuple[int, int]:
-    """The count of values and the unpacked bytes of the dictionary page at `start`, or zeros."""
+    """Return the value count and unpacked size of the dictionary page at `start`, or zeros."""
     try:
         header = _struct(file.read(start, min(_DICTIONARY_HEADER, file.size - start)).data, 0, 0)[0]
         return int(header[7][1]), int(header[2])
@@ -80,7 +80,7 @@ def _first_value(header: dict[int, Any], page: memoryview, optional: bool) -> tu
 
 
 def _struct(data: memoryview, at: int, depth: int) -> tuple[dict[int, Any], int]:
-    """The integers and inner structs of a struct in Thrift's compact protocol, and its end."""
+    """Parse a compact Thrift struct. Return its integers and inner structs, and its end offset."""
     fields: dict[int, Any] = {}
     number = 0
     while tag := data[at]:

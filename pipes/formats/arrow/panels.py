@@ -23,9 +23,9 @@ from .groups import TableFiles, Unpacking
 from .schema import bits, stored_numbers
 
 _WIDEST = 64
-_TOGETHER = 1 << 16  # small batches and single samples are gathered so many values at a time
-_FEWEST_ROWS = 1024  # that are gathered at once for single samples
-_BLOCK_ROWS = 4096  # so many rows of a panel are transposed within the processor's cache
+_TOGETHER = 1 << 16  # values gathered at once for small batches and single samples
+_FEWEST_ROWS = 1024  # fewest rows gathered at once for single samples
+_BLOCK_ROWS = 4096  # rows of a panel transposed at once, to stay in the CPU cache
 
 
 class _Panel(NamedTuple):
@@ -37,9 +37,9 @@ class _Panel(NamedTuple):
 
 
 class Panels(Unpacking):
-    """An entry holds the panels, widest first so that each is aligned.
+    """Unpacks scalar columns as panels. A cache entry holds them widest first, for alignment.
 
-    If its group has nulls, a boolean for each value follows, column by column: true for a null.
+    If the group has nulls, a boolean for each value follows, column by column: true for a null.
     """
 
     def __init__(self, files: TableFiles, specs: Mapping[str, FieldSpec]) -> None:
@@ -52,7 +52,7 @@ class Panels(Unpacking):
                 self.panels.append(_Panel(size << (len(some) - 1).bit_length(), size, some))
         self.panels.sort(key=lambda panel: -panel.width)
         self.offsets = starts_of([panel.width for panel in self.panels])
-        """Where each panel starts, divided by the rows of the group."""
+        """The byte offset of each panel in an entry, divided by the group's number of rows."""
 
     def unpack(self, number: int, out: BinaryIO) -> None:
         rows = len(self.place(number)[2])
@@ -99,7 +99,7 @@ class PanelNumbers(Table):
             elif sum(isinstance(values, list) for values in joined) > len(self._listed & {*names}):
                 yield from super().stacks(
                     names, ids, some
-                )  # there are nulls that no footer told of
+                )  # there are nulls that no footer reported
             else:
                 columns = [values if type(values) is list else values.numpy() for values in joined]
                 for start, stop in pairwise(bound - some[0] for bound in some):
@@ -107,7 +107,7 @@ class PanelNumbers(Table):
                     yield [p if isinstance(p, list) else to_tensor(p.copy()) for p in parts]
 
     def stack(self, names: Sequence[str], ids: Ints) -> list[Any]:
-        """A tensor for each field, or a list if the column has a null anywhere."""
+        """Return a tensor for each field, or a list if the column has a null anywhere."""
         if not len(ids):
             return [[] for _ in names]
         batches, nulls = self.read(names, ids)
@@ -121,7 +121,7 @@ class PanelNumbers(Table):
         return batches
 
     def read(self, names: Sequence[str], ids: Ints) -> tuple[list[Any], NDArray[np.bool_] | None]:
-        """Give a tensor for each field and, if these groups have nulls, a row that marks them."""
+        """Return a tensor per field, and a (fields, rows) mask if these groups have nulls."""
         starts = self.groups.starts
         part, row = place(starts, ids)
         numbers = distinct(part)
@@ -158,7 +158,7 @@ class PanelNumbers(Table):
                     gather_columns(bases[panel, None], part[some], row[some], rows)
                     columns = rows[0, :, None].view(out.dtype).T
                     target[:, some] = columns[: len(wanted)] if in_order else columns[wanted]
-            small = len(row) * size < pool.SMALL  # a kept label must not keep all the others
+            small = len(row) * size < pool.SMALL  # copy, so a kept field holds no others
             for number, values in zip(alike.tolist(), out, strict=True):
                 dtype = np.dtype(self.specs[names[number]].dtype)
                 batches[number] = to_tensor((values.copy() if small else values).view(dtype))

@@ -1,4 +1,4 @@
-"""Parquet files: their footers, and a row group's columns a few megabytes at a time."""
+"""Reads Parquet footers, and a row group's columns a few megabytes at a time."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from .schema import as_arrow, has_nulls, is_bytes
 
 _PIECE_BYTES = 4 << 20
 _VARYING_ROWS = 1 << 13
-_WIDE = 32  # columns
-_REPEATED_BYTES = 16 << 20  # of a piece, if all its values are the longest of their dictionary
-_RANGE_BYTES = 1024  # smaller values are quicker to copy than to find
+_WIDE = 32  # with this many columns, the last opened group is kept for reuse
+_REPEATED_BYTES = 16 << 20  # most bytes of a piece if every value is its dictionary's longest
+_RANGE_BYTES = 1024  # smaller values are faster to copy than to locate
 
 
 class _OpenGroup:
@@ -42,7 +42,7 @@ class ParquetFiles(TableFiles):
 
     @staticmethod
     def read_footer(file: File, fields: Sequence[str] | None) -> TableFooter:
-        stored = read_footer(file, once=True)  # most files are other ranks' to read
+        stored = read_footer(file, once=True)  # other ranks will read most files
         metadata = parse_footer(stored)
         groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
         counts = [group.num_rows for group in groups]
@@ -74,7 +74,7 @@ class ParquetFiles(TableFiles):
 
     @cached_property
     def _idle(self) -> dict[tuple[File, int], _OpenGroup]:
-        """The group that was read last, while no thread uses it."""
+        """The last opened row group, kept for reuse while no thread uses it."""
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class ParquetFiles(TableFiles):
             numbers = [number for name in specs for number in leaves[name].values()]
             rows = _PIECE_BYTES // max(1, sum(map(value_bytes, specs.values())))
             name, spec = next(iter(specs.items()))
-            if spec.shape is None:  # such a column stands alone
+            if spec.shape is None:  # a variable-size column has its own bundle
                 size = sum(chunks[n].total_uncompressed_size for n in numbers) // row_group.num_rows
                 rows = min(_VARYING_ROWS, _PIECE_BYTES // max(size, 1))
                 if size >= _RANGE_BYTES and (
@@ -109,7 +109,7 @@ class ParquetFiles(TableFiles):
                     if (ranges := _ranges(file, chunks[leaf], optional)) is not None:
                         yield iter([[ranges]])
                         continue
-            # Categories are numbers only once they are converted.
+            # Category columns are variable-size text until they are converted.
             varying = [
                 n for n in numbers if spec.shape is None or chunks[n].physical_type == "BYTE_ARRAY"
             ]
@@ -140,7 +140,7 @@ def _with_nulls(parquet: pq.ParquetFile, groups: Sequence[Any], names: Container
 
 
 def _repeated_bytes(opened: _OpenGroup, leaf: int) -> int:
-    """At most how much a column grows by repeating values, which its stated size hides."""
+    """Bound the bytes that repeated dictionary values add to a column's stated size."""
     file, group, chunk = opened.file, opened.group, opened.metadata.column(leaf)
     if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
         return 8 * int(chunk.num_values)
@@ -170,7 +170,7 @@ def _open(file: File, metadata: pq.FileMetaData, **options: Any) -> pq.ParquetFi
 
 
 def _extent(chunk: Any) -> tuple[int, int]:
-    """The offset and size of a column chunk. Some writers put an absent dictionary at 0."""
+    """Return a column chunk's offset and size. Some writers put an absent dictionary at 0."""
     first = chunk.data_page_offset
     return min(chunk.dictionary_page_offset or first, first), chunk.total_compressed_size
 

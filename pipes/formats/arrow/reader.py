@@ -1,4 +1,4 @@
-"""From Parquet or Arrow files to a Dataset."""
+"""Opens Parquet or Arrow files as a `Dataset`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def open_tables(
     declared: Mapping[str, Feature] | None = None,
     options: TableOptions = NO_OPTIONS,
 ) -> Dataset:
-    """Open the files of one table. `declared` has features for columns that are stored without."""
+    """Open the files of one table. `declared` gives features for columns that store none."""
     files = format(shards, read_footers(format, shards, fields))
     return dataset_of(files, fields, declared, options)
 
@@ -93,7 +93,7 @@ def dataset_of(
         columns = _columns(types, specs, partial(MappedBatches, files))
     else:
         columns = _columns(types, specs, partial(Unpacked, files), partial(Panels, files))
-    # Also for mapped files, since the order must not depend on where the files are.
+    # Use groups as blocks for mapped files too: the order must not depend on where the files are.
     blocks = starts_of([count for footer in files.footers for count in footer.counts])
     for name, values in partitions.items():
         if name not in columns:
@@ -104,7 +104,7 @@ def dataset_of(
 def _convert(
     files: TableFiles, common: Mapping[str, CommonColumn], options: TableOptions
 ) -> dict[str, CommonColumn]:
-    """Have the files convert columns as `options` say, and describe those columns anew."""
+    """Set the conversions that `options` ask for, and describe the converted columns."""
     from .convert import conversion_of  # pyarrow.compute is slow to import
 
     conversions = {
@@ -203,9 +203,9 @@ def read_footers(
         ]
         out.write(json.dumps([[schema.hex() for schema in schemas], rows]).encode())
 
-    asks = any(s._version is None and not is_local(s) for s in shards)  # else stamps are available
+    asks = any(s._version is None and not is_local(s) for s in shards)  # stamps need requests
     stamps = ordered_map(lambda file: file.stamp, files, REMOTE_THREADS * asks)
-    mapped = all(file.address for file in files)  # only then is it seen whether they are plain
+    mapped = all(file.address for file in files)  # only mapped files can be found `plain`
     choices = repr([format.name, variant, mapped, fields and sorted(fields)])
     key = key_of(_LAYOUT, pa.__version__, choices, *stamps)
     stored = settings_of(shards[0]).cache().get(key, write).data
@@ -276,7 +276,7 @@ class _Partition(Column):
 
 
 def _partitions(shards: Sequence[Shard]) -> dict[str, list[Any]]:
-    """For each key of the KEY=VALUE folders right above the files, its value for each file."""
+    """Parse the KEY=VALUE folders right above the files into each key's value for each file."""
     folders = (map(_PARTITION.fullmatch, shard.path.split("/")[-2::-1]) for shard in shards)
     found = [{unquote(m[1]): m[2] for m in [*takewhile(bool, f)][::-1] if m} for f in folders]
     partitions: dict[str, list[Any]] = {}

@@ -1,4 +1,4 @@
-"""What an Arrow type, and Hugging Face's description of it, make of a column's values."""
+"""Derives field specs from Arrow types and Hugging Face features, and views Arrow buffers."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _TENSORS = ("Array2D", "Array3D", "Array4D", "Array5D")
 
 
 Feature = Mapping[str, Any]
-"""What `datasets` says of a column beyond its type, in the form of its metadata."""
+"""The metadata in which `datasets` describes a column beyond its type."""
 
 
 def features_of(schema: pa.Schema) -> dict[str, Feature]:
-    """The feature of each column, with the shape of Arrow's own tensors in the same form."""
+    """Return each column's feature. Arrow's own tensor types get an equivalent feature."""
     stored = _features(schema)
     features: dict[str, Feature] = {}
     for field in schema:
@@ -99,7 +99,7 @@ def is_bytes(type: pa.DataType) -> bool:
 
 
 def offset_type(type: pa.DataType) -> str | None:
-    """The dtype of the offsets of text, bytes or lists of any length. None for other types."""
+    """Return the offsets' dtype for text, bytes or variable-length lists, and else None."""
     if type in (pa.string(), pa.binary()) or pa.types.is_list(type):
         return "i4"
     large = type in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(type)
@@ -113,7 +113,7 @@ def has_nulls(array: pa.Array) -> bool:
 
 
 def as_numbers(array: pa.Array, shape: tuple[int, ...]) -> NDArray[Any] | None:
-    """Numbers, or lists of them, as one read-only array. None if some are null."""
+    """Convert numbers, or lists of them, to one read-only array. None if some are null."""
     count, array = len(array), getattr(array, "storage", array)
     is_even = True
     while is_list(array.type) and not array.null_count:
@@ -147,7 +147,7 @@ def as_arrow(numbers: NDArray[Any]) -> pa.Array:
 
 
 def bits(array: pa.Array, buffer: int) -> NDArray[np.uint8]:
-    """One of an array's bitmaps, unpacked."""
+    """Unpack one of an array's bitmaps to a byte per value."""
     first, stop = array.offset, array.offset + len(array)
     packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first // 8 : -(-stop // 8)]
     return np.unpackbits(packed, bitorder="little")[first % 8 :][: len(array)]

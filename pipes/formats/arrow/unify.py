@@ -1,4 +1,4 @@
-"""One schema for files that differ harmlessly, as when several libraries wrote them."""
+"""Finds one schema for files that differ harmlessly, as when several libraries wrote them."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class CommonColumn:
     type: pa.DataType
     spec: FieldSpec
     cast: bool
-    """Whether some file stores it in another type, or lacks it."""
+    """Whether some file lacks the column or stores it in another type."""
     has_nulls: bool
-    """Whether it is known to hold a null. Only columns of a fixed size are searched."""
+    """Whether the column is known to hold a null. Only columns of a fixed size are searched."""
 
 
 def check_one_table(files: Mapping[str, Described]) -> None:
@@ -55,7 +55,7 @@ def common_column(name: str, files: Mapping[str, Described], has_nulls: bool) ->
                 f"{path} differs from {first}: the column {name!r} is {other} there, not {type}. "
                 + _fix()
             ) from None
-    # A file that another library rewrote has lost its features, so the others' count.
+    # A file that another library rewrote has lost its features, so use those of the other files.
     bare = spec_of(type, {})
     specs = {path: spec for path, (_, f) in found.items() if (spec := spec_of(type, f)) != bare}
     first, spec = next(iter(specs.items()), (first, bare))

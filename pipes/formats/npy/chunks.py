@@ -1,4 +1,4 @@
-"""One field's arrays in many files, as tables that place any sample."""
+"""Locates any sample of a field whose arrays are spread over many files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .header import StoredArray
 
 @dataclass(frozen=True)
 class ArrayChunks:
-    """Tables with a row for each chunk. `shape` and `strides` are those of one sample."""
+    """The layout of a field's arrays, a row per array. `shape` and `strides` are one sample's."""
 
     files: Files
     dtypes: tuple[np.dtype[Any], ...]
@@ -30,7 +30,7 @@ class ArrayChunks:
     starts: Ints
     file: Ints
     origin: Ints
-    """The offset that the dataset's sample 0 would have if the chunk started with it."""
+    """For each chunk, the offset such that sample `i` of the dataset is at `origin + i * step`."""
     step: Ints
     shape: Ints
     strides: Ints
@@ -39,7 +39,7 @@ class ArrayChunks:
     def of(
         cls, name: str, files: Files, arrays: Sequence[tuple[int, StoredArray]], stacked: bool
     ) -> ArrayChunks:
-        """Tabulate arrays, each with its file's number, and refuse those that do not fit."""
+        """Build the tables from (file number, array) pairs. Raise if arrays are incompatible."""
         counts = [_count(a, files.shards[n].path) if stacked else 1 for n, a in arrays]
         used = [pair for pair, count in zip(arrays, counts, strict=True) if count] or arrays[:1]
         _check_alike(name, files, used, stacked)
@@ -61,13 +61,13 @@ class ArrayChunks:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of all chunks, or else the one that holds them all."""
+        """The dtype of all chunks or, if they differ, one that holds them all."""
         dtype = self.dtypes[0] if len(self.dtypes) == 1 else common_dtype(self.dtypes)
         assert dtype is not None
         return dtype
 
     def of_dtype(self, number: int) -> ArrayChunks:
-        """The chunks of one of `dtypes`. Their samples keep their numbers."""
+        """Select the chunks whose dtype is `dtypes[number]`. Their samples keep their numbers."""
         rows = np.flatnonzero(self.dtype_of == number)
         tables = {n: getattr(self, n)[rows] for n in ("file", "origin", "step", "shape", "strides")}
         starts = np.append(0, self.starts[rows + 1])
@@ -91,7 +91,7 @@ class ArrayChunks:
         return True
 
     def __call__(self, ids: Ints, keys: Keys) -> Spans:
-        """The one range of each sample, if they are in C order."""
+        """Return the byte range of each sample. The samples must be in C order."""
         size = np.broadcast_to(self.shape[0].prod() * self.dtype.itemsize, len(ids))
         if len(self.file) == 1:  # tokens come by the million, so skip the search
             offset = ids * self.step[0]
@@ -112,7 +112,7 @@ class ArrayChunks:
         return StridedBoxes(self.files, self.layout, self.dtype, self.dtypes)
 
     def column(self) -> Column:
-        """Whole samples. Those of one shape and in C order are gathered in one call."""
+        """Make a column of whole samples. Equal shapes in C order are gathered in one call."""
         spec = spec_of(self.dtype, self.shape)
         if spec.ragged or not all(self.of_dtype(n).in_c_order() for n in range(len(self.dtypes))):
             return BoxColumn(self.boxes(), spec)

@@ -36,7 +36,7 @@ class StoredArray:
     strides: tuple[int, ...]
 
     def fields(self, name: str = "") -> Iterator[tuple[str, StoredArray]]:
-        """The plain arrays inside a structured one, by dotted name; or else this array."""
+        """Yield the plain arrays inside a structured one, by dotted name, or else this array."""
         if self.dtype.subdtype:
             dtype, shape = self.dtype.subdtype
             strides = self.strides + c_strides(shape, dtype.itemsize)
@@ -55,7 +55,7 @@ def dotted(*names: str) -> str:
 
 
 def read_npy(file: File, start: int, stop: int, where: str) -> StoredArray:
-    """The npy array between two offsets of `file`. Messages call it `where`."""
+    """Parse the npy header between two offsets of `file`. Errors name the array as `where`."""
     lead = file.read(start, min(12, stop - start)).tobytes()
     if not lead.startswith(MAGIC):
         raise DataError(
@@ -91,7 +91,7 @@ def read_npy(file: File, start: int, stop: int, where: str) -> StoredArray:
 
 
 def bare_dtype(dtype: Any) -> np.dtype[Any] | None:
-    """The argument that names the type of files without a header."""
+    """Check and parse the `dtype` argument for files without a header."""
     if dtype is None:
         return None
     try:
@@ -104,7 +104,7 @@ def bare_dtype(dtype: Any) -> np.dtype[Any] | None:
 
 
 def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> StoredArray:
-    """A file from `offset` on, as rows of `shape`."""
+    """Describe a headerless file, from `offset` on, as an array with rows of `shape`."""
     row, size = math.prod(shape) * dtype.itemsize, file.size - offset
     if size < 0:
         raise DataError(f"{file.path} has {file.size} bytes, fewer than offset={offset}. Lower it.")
@@ -119,7 +119,7 @@ def read_bare(file: File, dtype: np.dtype[Any], shape: tuple[int, ...], offset: 
 
 
 def npz_members(file: Shard) -> dict[str, zipfile.ZipInfo]:
-    """The arrays of an npz file, under the names that `np.load` gives them."""
+    """List the arrays of an npz file, under the names that `np.load` gives them."""
     try:
         with _Bounded(cast(Any, file.open())) as stream, zipfile.ZipFile(stream) as archive:
             entries = archive.infolist()

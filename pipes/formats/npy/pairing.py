@@ -14,7 +14,7 @@ _WORDS = re.compile(r"[0-9]+|[^\W\d_]+")
 
 
 def check_aligned(fields: Mapping[str, tuple[Ints, Sequence[str]]], hint: str = "") -> None:
-    """Check fields, each given by where its files' samples start and by their paths."""
+    """Raise unless the fields are aligned. Each is given as (its files' starts, their paths)."""
     (name, (starts, paths)), *others = fields.items()
     for other, (other_starts, other_paths) in others:
         if other_starts[-1] != starts[-1]:
@@ -29,7 +29,7 @@ def check_aligned(fields: Mapping[str, tuple[Ints, Sequence[str]]], hint: str = 
 
 
 def _check_paired(first: Sequence[str], second: Sequence[str]) -> None:
-    """Raise if two lists of paths name cases in one style, but differ in the case at some place."""
+    """Raise if paired paths are named in one style but have different ids, such as case numbers."""
     if not set(first).isdisjoint(second):  # pairs made of one set of files, as for registration
         return
     ours, theirs = _cases(first), _cases(second)

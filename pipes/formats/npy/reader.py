@@ -1,4 +1,4 @@
-"""From npy files to a dataset."""
+"""Opens npy files as a `Dataset`."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def open_npy(
 
 
 class _FileArrays:
-    """The arrays in each file."""
+    """Reads the files' headers, and collects the arrays in each file."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class _FileArrays:
         return derive(*self._keys, *filter(None, [self._offset]))
 
     def arrays(self) -> dict[str, dict[int, StoredArray]]:
-        """For each field, its arrays by file number."""
+        """Return each field's arrays, by file number."""
         fields: dict[str, dict[int, StoredArray]] = {}
         models: dict[str, int] = {}
         filled = {source for n, source in enumerate(self._source) if n not in self._empty}
@@ -196,6 +196,6 @@ class _FileArrays:
 
 
 def probe(file: File) -> bytes:
-    """Bytes from the middle and the end, which tell other data under the same header."""
+    """Read bytes from the middle and the end, to distinguish files with equal headers."""
     size = min(file.size, _PROBE_BYTES)
     return b"".join(file.read((file.size - size) // part, size).tobytes() for part in (2, 1))

@@ -42,6 +42,6 @@ def _open_lines(shards: Sequence[Shard], *, encoding: str | None = None) -> Data
     return open_lines(without_notes(shards, _TEXT_ENDINGS), encoding)
 
 
-# Such files often describe the shards beside them, so they claim a name and have no `suffixes`.
+# These files often only describe shards beside them, so use `claims` and not `suffixes`.
 CSV = Format("csv", [], None, open_csv, claims=lambda shard, _: named(shard, _TABLE_ENDINGS))
 LINES = Format("lines", [], None, _open_lines, claims=lambda shard, _: named(shard, _TEXT_ENDINGS))

@@ -43,7 +43,7 @@ def _number_patterns(mark: str) -> dict[str, str]:
 
 
 _READINGS = {"bool": "(?i)^(true|false)$", **_number_patterns("."), **_number_patterns(",")}
-"""Ways to read a cell. A column's facts name those that some cell rules out."""
+"""A pattern for each way to parse a cell. A column's facts list those that some cell fails."""
 
 
 def open_rows(
@@ -77,7 +77,7 @@ def open_rows(
     files.casts, files.variant = chosen, decimal
     dataset = dataset_of(files, fields, options=table_options)
     size = sum(shard.size for shard in shards)
-    # In step with the batches, yet the same whatever pyarrow does.
+    # Blocks have about the size of record batches, but do not depend on how pyarrow cuts those.
     return replace(dataset, block_starts=None, block=max(1, _BATCH_BYTES * len(dataset) // size))
 
 
@@ -155,7 +155,7 @@ class CsvFiles(ArrowFiles):
 
     @staticmethod
     def read_footer(file: File, fields: Sequence[str] | None) -> TableFooter:
-        """Note the facts of each column in the schema."""
+        """Describe the file, and store the facts about each column's cells in the schema."""
         reader = pa.ipc.open_stream(as_stream(file))
         facts: dict[str, set[str]] = {name: set() for name in reader.schema.names}
         for batch in reader:

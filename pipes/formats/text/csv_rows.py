@@ -14,7 +14,7 @@ _STATED = re.compile(r'\ufeff?"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
 def given_delimiter(word: str | None) -> str | None:
-    """The character that a user means by the option `delimiter`."""
+    """Convert the option `delimiter`, such as "tab", to one character."""
     delimiter = {"tab": "\t", r"\t": "\t", "space": " "}.get(word or "", word)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise UsageError(f"{option('delimiter', delimiter)}: give one character, tab or space")
@@ -22,7 +22,7 @@ def given_delimiter(word: str | None) -> str | None:
 
 
 def stated_delimiter(text: str) -> str | None:
-    """The delimiter that Excel's first line, such as "sep=;", names."""
+    """Return the delimiter that an Excel first line such as "sep=;" names, or None."""
     return match[1] if (match := _STATED.match(text)) else None
 
 

@@ -33,7 +33,7 @@ class CsvOptions:
 
 
 class CsvRows:
-    """The names of a file's columns, and its rows as lists of as many cells."""
+    """Reads a CSV file's column names, and iterates its rows as lists with a cell per column."""
 
     def __init__(self, path: str, text: TextIO, options: CsvOptions) -> None:
         self._path, self._options = path, options
@@ -60,7 +60,8 @@ class CsvRows:
         marked = header and ["\ufeff" + header[0], *header[1:]]
         try:
             for line, cells in self._rows:
-                # Files that were joined repeat their header. One column may well hold its name.
+                # Concatenated files repeat their header. With one column, a value may equal the
+                # header.
                 if not any(cells) or (width > 1 and cells in (header, marked)):
                     continue
                 if len(cells) != width and not (cells := self._fitted(line, cells)):
@@ -75,7 +76,7 @@ class CsvRows:
             raise DataError(f"{error} {_no_quotes()}") from None
 
     def _fitted(self, line: int, cells: list[str]) -> list[str]:
-        """Cut a row's empty cells past the last column. A blank line or a comment gives none."""
+        """Drop empty cells past the last column. Return [] for a blank line or a comment."""
         width = len(self.names)
         if len(cells) > width and not "".join(cells[width:]).strip():
             return cells[:width]
@@ -94,7 +95,7 @@ class CsvRows:
         return Counter(len(cells) for _, cells in rows if "".join(cells).strip())
 
     def _likeliest_delimiter(self) -> str:
-        """Choose the delimiter that gives the most rows one width, and the first line several."""
+        """Choose the delimiter that splits the first line, and gives most rows one width."""
         first = next((line for line in self._top if line.strip()), "")
         scores = {}
         for delimiter in DELIMITERS:

@@ -37,7 +37,7 @@ def open_lines(shards: Sequence[Shard], encoding: str | None) -> Dataset:
 
 @dataclass(frozen=True)
 class _LineLocator:
-    """Finds lines through the indexes."""
+    """Maps line numbers to byte ranges, using each file's line index."""
 
     texts: Files
     indexes: Files
@@ -73,17 +73,17 @@ def _text(line: Bytes) -> str:
 
 
 def _as_utf8(encoding: str | None, shard: Shard) -> File:
-    """Open the file itself if it is plain UTF-8 with line feeds, and else such a copy of it."""
+    """Open the file if it is plain UTF-8 with line feeds, and else a converted, cached copy."""
     file = open_file(shard)
     head = file.read(0, min(file.size, _HEAD_BYTES)).tobytes()
     is_utf8 = encoding_of(head, encoding).startswith("utf-8") and not codec_of(head)
-    # Elsewhere a CR is part of its line, or the lines of a parallel corpus would shift.
+    # In other files a CR does not end a line, or the lines of a parallel corpus would shift.
     old_mac = is_utf8 and b"\r" in head and b"\n" not in head
     if is_utf8 and not old_mac:
         return file
 
     def write(out: BinaryIO) -> None:
-        out.write(codecs.BOM_UTF8)  # the cache holds no empty entry
+        out.write(codecs.BOM_UTF8)  # so that the cache entry is never empty
         with open_text(shard, encoding, None if old_mac else "\n") as text:
             out.writelines(part.encode() for part in iter(partial(text.read, _STEP), ""))
 
@@ -91,7 +91,7 @@ def _as_utf8(encoding: str | None, shard: Shard) -> File:
 
 
 def _index(encoding: str | None, shard: Shard) -> File:
-    """Open the offset of each line, followed by the end of the last."""
+    """Open a file's cached index: the offset of each line, followed by the end of the last."""
 
     def write(out: BinaryIO) -> None:
         file = _as_utf8(encoding, shard)

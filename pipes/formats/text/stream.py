@@ -29,7 +29,7 @@ def without_notes(shards: Sequence[Shard], endings: Sequence[str]) -> Sequence[S
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
-    """The given encoding, or else UTF-8, UTF-16 or UTF-32 by a file's first four bytes."""
+    """Return the given encoding, or detect UTF-8, UTF-16 or UTF-32 from the first four bytes."""
     try:
         return codecs.lookup(given or json.detect_encoding(head[:4])).name
     except LookupError:
