@@ -4,12 +4,18 @@ import importlib
 
 LIMITS = {
     "dali_budget": "formats.tar.catalog._DALI_BUDGET",
+    "doctor_crop_seconds": "cli.doctor._TRIAL_SECONDS",
+    "doctor_read_seconds": "cli.doctor_files._SECONDS",
+    "held_read_bytes": "storage.read_buffers.HELD_BYTES",
     "join_timeout": "_util.background.JOIN_TIMEOUT",
+    "jsonl_line_bytes": "formats.jsonl.lines.MAX_LINE",
+    "npy_block_bytes": "writing.npy._BLOCK_BYTES",
     "paged_examples": "formats.paged.columns._EXAMPLES",
     "paged_small_field": "formats.paged.columns._SMALL_FIELD",
     "parquet_block_rows": "formats.arrow.panels._BLOCK_ROWS",
     "parquet_large_bytes": "formats.arrow.groups._LARGE_BYTES",
     "parquet_piece_bytes": "formats.arrow.parquet._PIECE_BYTES",
+    "read_ahead_window": "core.readahead._LONGEST_WINDOW",
     "table_scan_bytes": "core.tables._SCAN_BYTES",
     "tar_file_cost": "formats.tar.catalog._FILE_COST",
     "tar_local_gaps": "formats.tar.gaps._LOCAL_GAPS",
