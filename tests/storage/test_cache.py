@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import resource
 import shutil
 import signal
 import threading
@@ -13,16 +14,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from support.paged import flip
+from support.peer_writers import make_mds
 from support.servers import file_server
+from support.storage import count_cache_entries
 
+import shardpipes as sp
 from shardpipes import PipeError
-from shardpipes.storage import list_files
-from shardpipes.storage.derived import derived_file
-from shardpipes.storage.remote.transfers import _THREADS
-from shardpipes.storage.shard import open_file
+from shardpipes.extend import Files, Source, Spans
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(32 * MIB)
+IN_FLIGHT = 48  # requests of one rank, as docs/reference/storage.md says
 FORK = multiprocessing.get_context("fork")
 
 
@@ -31,7 +34,7 @@ def www(tmp_path_factory):
     root = tmp_path_factory.mktemp("www")
     (root / "data").write_bytes(DATA)
     with (root / "holes").open("wb") as holes:
-        holes.truncate(_THREADS * MIB)
+        holes.truncate(IN_FLIGHT * MIB)
     return root
 
 
@@ -44,18 +47,20 @@ def server(www):
 @pytest.fixture
 def remote(server, tmp_path):
     def remote(limit=None, name="data"):
-        storage = {"cache_dir": tmp_path, "cache_bytes": limit}
-        return open_file(list_files(f"{server.url}/{name}", storage=storage)[0])
+        shards = sp.list_shards(f"{server.url}/{name}", cache_dir=tmp_path, cache_bytes=limit)
+        return Files(list(shards))
 
     return remote
 
 
-def check(file, offset, size):
-    assert bytes(file.read(offset, size)) == DATA[offset : offset + size]
+def check(files, offset, size):
+    assert bytes(files[0].read(offset, size)) == DATA[offset : offset + size]
 
 
-def blocks(*numbers):
-    return np.array(numbers) * MIB, np.full(len(numbers), MIB)
+def blocks(files, *numbers, size=MIB):
+    return Spans(
+        files, np.zeros(len(numbers), int), np.array(numbers) * MIB, np.full(len(numbers), size)
+    )
 
 
 def entries(root):
@@ -84,10 +89,10 @@ def in_children(count, work):
 
 def test_processes_share_every_byte(remote, server):
     def work(number):
-        file, rng = remote(), random.Random(number)
-        file.prefetch(*blocks(*range(32)))
+        files, rng = remote(), random.Random(number)
+        blocks(files, *range(32)).prefetch()
         for offset in rng.sample(range(0, len(DATA), MIB // 4), 128):
-            check(file, offset, MIB // 4)
+            check(files, offset, MIB // 4)
 
     in_children(3, work)
     assert server.fetched() == len(DATA)
@@ -96,11 +101,10 @@ def test_processes_share_every_byte(remote, server):
 
 
 def test_wanted_ranges_are_in_flight_together(remote, server):
-    file, together = remote(), threading.Barrier(8, timeout=30)
+    files, together = remote(), threading.Barrier(8, timeout=30)
     server.fault = lambda method, path: together.wait() * 0 or None
-    file.request(np.arange(8) * 2 * MIB, np.full(8, 100))
-    for number in range(8):
-        check(file, number * 2 * MIB, 100)
+    views = blocks(files, *range(0, 16, 2), size=100).views()
+    assert list(map(bytes, views)) == [DATA[n * MIB : n * MIB + 100] for n in range(0, 16, 2)]
     assert not together.broken
     assert server.fetched() == 8 * 8192
 
@@ -116,23 +120,25 @@ def busy(remote, server):
             free.wait(60)
 
     server.fault = hold
-    remote(name="holes").request(np.arange(_THREADS) * MIB, np.full(_THREADS, 1))
-    until(lambda: len(held) == _THREADS)
+    holes = Source(remote(name="holes").shards[0])
+    for number in range(IN_FLIGHT):
+        holes.prefetch(number * MIB, 1)
+    until(lambda: len(held) == IN_FLIGHT)
     yield free
     free.set()
 
 
 def test_a_read_does_not_queue_and_takes_its_whole_hint(remote, server, busy):
-    file = remote()
-    file.prefetch(*blocks(0, 2, 4))
-    check(file, 2 * MIB + 5000, 10)
+    files = remote()
+    blocks(files, 0, 2, 4).prefetch()
+    check(files, 2 * MIB + 5000, 10)
     assert [(r.start, r.size) for r in server.log if r.method == "GET"] == [(2 * MIB, MIB)]
 
 
 def test_hints_that_touch_share_a_request(remote, server, busy):
-    file = remote()
+    files = remote()
     for block in (2, 0, 1, 7):
-        file.prefetch(*blocks(block))
+        blocks(files, block).prefetch()
     busy.set()
     until(lambda: server.fetched("data") >= 4 * MIB)
     asked = [(r.start, r.size) for r in server.log if r.method == "GET" and r.path.endswith("data")]
@@ -140,67 +146,67 @@ def test_hints_that_touch_share_a_request(remote, server, busy):
 
 
 def test_the_prefetches_of_an_ended_thread_give_way(remote, server, busy):
-    file = remote()
+    files = remote()
     (fetcher,) = [p for p in psutil.Process().children() if "fetcher.py" in " ".join(p.cmdline())]
     with ThreadPoolExecutor(1) as epoch:
-        epoch.submit(file.prefetch, *blocks(0, 2, 4)).result()
+        epoch.submit(blocks(files, 0, 2, 4).prefetch).result()
         serving = fetcher.num_threads()
     until(lambda: fetcher.num_threads() < serving)  # it has seen the thread's connection close
-    file.prefetch(*blocks(6))
+    blocks(files, 6).prefetch()
     busy.set()
     until(lambda: server.fetched("data") >= MIB)
-    check(file, 4 * MIB, 10)
+    check(files, 4 * MIB, 10)
     assert server.fetched("data") == MIB + 8192
 
 
 @pytest.mark.parametrize("limit", [0, 100_000, 10 * MIB])
 def test_a_small_cache_keeps_to_its_limit(remote, server, tmp_path, limit):
-    file = remote(limit)
+    files = remote(limit)
     for number in range(64):
-        file.prefetch(*blocks(min(number // 4 + 1, 15)))
-        check(file, number * MIB // 4, MIB // 4)
+        blocks(files, min(number // 4 + 1, 15)).prefetch()
+        check(files, number * MIB // 4, MIB // 4)
     assert server.fetched() <= 1.2 * 16 * MIB
     assert used(tmp_path) <= limit + 4096 * len(entries(tmp_path))
-    check(file, 3, 20 * MIB)
+    check(files, 3, 20 * MIB)
 
 
 def test_eviction_spares_what_is_not_ours(remote, tmp_path):
-    file = remote(4 * MIB)
-    check(file, 0, 10)
+    files = remote(4 * MIB)
+    check(files, 0, 10)
     stranger = entries(tmp_path)[0].with_name("notes.txt")
     stranger.write_text("mine")
     for number in range(8):
-        check(file, number * MIB, MIB)
+        check(files, number * MIB, MIB)
     assert stranger.exists()
     assert used(tmp_path) <= 4 * MIB
 
 
 @pytest.mark.parametrize("damage", ["flip", "table", "cut", "remove"])
 def test_damage_is_fetched_again(remote, server, tmp_path, damage):
-    file = remote(8 * MIB)  # too small for segments to stay mapped, and so trusted
-    check(file, 0, MIB)
+    files = remote(8 * MIB)  # too small for segments to stay mapped, and so trusted
+    check(files, 0, MIB)
     [path] = entries(tmp_path)
     stored = bytearray(path.read_bytes())
     stored[{"flip": 500_000, "table": 11}.get(damage, 4095)] ^= 1
     path.write_bytes(stored[:300_000] if damage == "cut" else stored)
     if damage == "remove":
         shutil.rmtree(tmp_path)
-    check(file, 0, MIB)
+    check(files, 0, MIB)
     fetched = server.fetched()
     assert fetched > MIB
-    check(file, 0, MIB)
+    check(files, 0, MIB)
     assert server.fetched() == fetched
 
 
 def test_a_killed_reader_blocks_nobody(remote, server):
-    file = remote()
+    files = remote()
     server.fail("stall")
-    child = FORK.Process(target=check, args=(file, 0, MIB), daemon=True)
+    child = FORK.Process(target=check, args=(files, 0, MIB), daemon=True)
     child.start()
     until(server.fetched)
     child.kill()
     child.join()
-    check(file, 0, MIB)
+    check(files, 0, MIB)
     assert [request.method for request in server.log].count("GET") == 2
 
 
@@ -218,64 +224,58 @@ def test_a_killed_fetcher_is_replaced(remote):
 
 def test_an_unusable_cache_names_the_fix(server, tmp_path):
     (tmp_path / "file").touch()
-    [shard] = list_files(f"{server.url}/data", storage={"cache_dir": tmp_path / "file"})
+    [shard] = sp.list_shards(f"{server.url}/data", cache_dir=tmp_path / "file")
     with pytest.raises(PipeError, match="SHARDPIPES_CACHE_DIR"):
-        open_file(shard)
+        Source(shard)
 
 
-@pytest.fixture
-def local(tmp_path):
-    (tmp_path / "shard").write_bytes(b"abc")
-    storage = {"cache_dir": tmp_path, "cache_bytes": 3 * MIB}
-    return lambda: list_files(tmp_path / "shard", storage=storage)[0]
+def packed(folder, *values):
+    """Compressed MDS shards of one value each, which are unpacked into the cache."""
+    return make_mds(folder, {"x": ("bytes", None)}, [[(v,)] for v in values], "zstd", ["sha1"])
 
 
-def test_a_derived_file_is_made_once_for_each_version(local, tmp_path):
-    def make(out):
-        with (tmp_path / "made").open("a") as log:
-            log.write("x")
-        time.sleep(0.05)
-        out.write((tmp_path / "shard").read_bytes().upper())
+def test_a_derived_file_is_made_once_for_each_version(tmp_path, monkeypatch):
+    def rows():
+        return list(sp.list_shards(path, cache_dir=tmp_path).read_jsonl())
 
     def work(_):
-        assert bytes(derived_file(local(), "upper", make).read(0, 3)) == b"ABC"
+        assert rows() == [{"n": 1}]
 
+    (path := tmp_path / "a.jsonl").write_text('{"n": 1}\n')
+    made = count_cache_entries(monkeypatch, pause=0.2)
     in_children(3, work)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, range(2)))
-    assert (tmp_path / "made").read_text() == "x"
-    (tmp_path / "shard").write_bytes(b"defg")
-    assert bytes(derived_file(local(), "upper", make).read(0, 4)) == b"DEFG"
+    assert made.value == 1
+    path.write_text('{"n": 22}\n{"n": 3}\n')
+    assert rows() == [{"n": 22}, {"n": 3}]
 
 
-def test_a_failed_or_killed_maker_leaves_nothing(local, tmp_path):
-    def fail(out):
-        out.write(b"half")
-        raise ZeroDivisionError
+def test_a_failed_or_killed_maker_leaves_nothing(tmp_path):
+    def read(folder):
+        return sp.open_dataset(folder, cache_dir=tmp_path)[0]["x"]
 
-    def die(out):
-        out.write(b"half of it")
-        out.flush()
-        os.kill(os.getpid(), signal.SIGKILL)
+    def die_half_way():
+        signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+        read(sound)
 
-    with pytest.raises(ZeroDivisionError):
-        derived_file(local(), "../label", fail)
+    sound, damaged = (packed(tmp_path / name, DATA[: 2 * MIB]) for name in ("sound", "damaged"))
+    flip(next(damaged.glob("shard.*")), MIB)
+    with pytest.raises(sp.DataError, match="cannot be decompressed"):
+        read(damaged)
     assert not entries(tmp_path)
-    child = FORK.Process(target=derived_file, args=(local(), "../label", die))
+    child = FORK.Process(target=die_half_way)
     child.start()
     child.join()
-    assert derived_file(local(), "../label", lambda out: out.write(b"all")).size == 3
+    assert child.exitcode == -signal.SIGKILL and used(tmp_path)
+    assert read(sound) == DATA[: 2 * MIB]
 
 
-def test_evicted_derived_files_are_released_and_made_again(local, tmp_path):
-    made = []
-
-    def make(out):
-        made.append(out.write(DATA[:MIB]))
-
-    files = [derived_file(local(), str(number), make) for number in range(8)]
+def test_evicted_derived_files_are_released_and_made_again(tmp_path, monkeypatch):
+    folder, made = packed(tmp_path / "mds", *[DATA[:MIB]] * 8), count_cache_entries(monkeypatch)
+    dataset = sp.open_dataset(folder, cache_dir=tmp_path, cache_bytes=3 * MIB)
+    assert all(dataset[number]["x"] == DATA[:MIB] for number in range(8))
     assert used(tmp_path) <= 3 * MIB
-    check(files[-1], 0, MIB)
-    assert len(made) == 8
-    check(files[0], 0, MIB)
-    assert len(made) == 9
+    assert dataset[7]["x"] == DATA[:MIB] and made.value == 8
+    assert dataset[0]["x"] == DATA[:MIB] and made.value == 9

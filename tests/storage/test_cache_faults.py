@@ -1,25 +1,16 @@
-"""The cache with bad answers, a full disk, and locks that are missing or reach no other machine."""
+"""The cache with bad answers and a full disk."""
 
-import contextlib
-import errno
-import fcntl
-import gzip
 import io
 import os
 import subprocess
 import tarfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.peer_writers import make_mds, numbered_mds
 from support.servers import FileHandler, file_server
 
 import shardpipes as sp
-from shardpipes.storage import list_files
-from shardpipes.storage.cache import Cache
-from shardpipes.storage.derived import derived_file
-from shardpipes.storage.shard import open_file
 
 MIB = 1 << 20
 ROWS = np.random.default_rng(0).integers(0, 255, (512, 16_384), np.uint8)
@@ -91,17 +82,10 @@ def test_a_stream_that_met_a_wrong_answer_does_not_fail_the_next(server):
 
 
 def test_a_derived_file_is_made_again_from_a_new_answer(server, www):
+    numbered_mds(www / "mds", [500], compression="gz")
     server.wrong, server.times = (".gz", -6), 1
-    [shard] = list_files(f"{server.url}/a.tar.gz")
-
-    def unpack(out):
-        try:
-            out.write(gzip.decompress(open_file(shard).read(0, shard.size)))
-        except gzip.BadGzipFile as error:
-            raise sp.DataError(error) from None
-
-    file = derived_file(shard, "unpacked", unpack)
-    assert bytes(file.read(0, file.size)) == gzip.decompress((www / "a.tar.gz").read_bytes())
+    samples = sp.list_shards(f"{server.url}/mds").read_mds()
+    assert list(samples) == [{"id": n, "text": f"text {n}"} for n in range(500)]
     assert not server.times
 
 
@@ -129,62 +113,17 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.parametrize("left", [0, 8192, 3 * MIB])
-def test_a_disk_that_fills_up_is_survived(server, small_disk, left, capfd):
+def test_a_disk_that_fills_up_is_survived(server, small_disk, left, capfd, tmp_path):
     disk, leave = small_disk
     shards = sp.list_shards(f"{server.url}/paged", cache_dir=disk, cache_bytes=1 << 30)
     leave(left)
     assert (rows(shards) == ROWS).all()
     assert capfd.readouterr().err.count("is full") == 1
-    made = derived_file(shards.peek(), "big", lambda out: out.write(ROWS.data))
-    assert (made.read(0, made.size) == ROWS.ravel()).all()
+    packed = make_mds(tmp_path / "mds", {"x": ("bytes", None)}, [[(ROWS.tobytes(),)]], "zstd")
+    assert sp.open_dataset(packed, cache_dir=disk, cache_bytes=1 << 30)[0]["x"] == ROWS.tobytes()
 
 
 def test_a_disk_that_is_full_from_the_start(server, small_disk):
     disk, leave = small_disk
     leave(0)
     assert (rows(sp.list_shards(f"{server.url}/paged", cache_dir=disk)) == ROWS).all()
-
-
-def test_others_write_while_eviction_scans(tmp_path, monkeypatch):
-    cache, scanning, go_on = Cache(str(tmp_path), 8 * MIB), threading.Event(), threading.Event()
-
-    def add(key, size):
-        return len(cache.get(key, lambda out: out.write(bytes(size - 4096))).data)
-
-    def slow_entries(self, entries=Cache._entries):
-        scanning.set()
-        go_on.wait(60)
-        return entries(self)
-
-    cache.admit(1, lambda: None)  # the first call counts what is there
-    for key in range(7):
-        add(key, MIB)
-    monkeypatch.setattr(Cache, "_entries", slow_entries)
-    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
-        stack.callback(go_on.set)
-        pool.submit(add, 7, MIB - 65_536).result(30)
-        assert scanning.wait(30)
-        pool.submit(add, 8, 4096).result(30)
-    add(9, MIB)  # there is no room for this one until eviction has ended
-    kept = {key for key in range(10) if os.path.exists(cache.path(key, "made"))}
-    assert 0 not in kept and {6, 7, 8, 9} < kept
-
-
-@pytest.mark.parametrize("error", [None, errno.ENOLCK, errno.ENOSYS])
-def test_two_makers_that_no_lock_keeps_apart(tmp_path, monkeypatch, error):
-    def flock(descriptor, operation):
-        if error:
-            raise OSError(error, "no locks")
-
-    monkeypatch.setattr(fcntl, "flock", flock)
-    cache, seen = Cache(str(tmp_path), MIB), []
-
-    def interrupted(out):
-        out.write(b"first half, ")
-        out.flush()
-        seen.append(cache.get(1, lambda out: out.write(b"first half, second half")))
-        out.write(b"second half")
-
-    seen += [cache.get(1, interrupted), cache.get(1, None)]
-    assert [bytes(entry.data) for entry in seen] == [b"first half, second half"] * 3
-    assert [path.suffix for path in tmp_path.glob("*/*")] == [".made"]
