@@ -1,5 +1,7 @@
 """Buckets on loopback: what goes on the wire, outages, odd listings and poor stores."""
 
+import base64
+import hashlib
 import json
 import os
 import re
@@ -15,8 +17,6 @@ from support.servers import BucketHandler, file_server, s3_options, secured
 
 import shardpipes as sp
 from shardpipes import extend
-from shardpipes.storage.folder import open_folder
-from shardpipes.storage.remote import clouds
 
 DATA = bytes(range(256)) * 100
 BRIEF = timedelta(milliseconds=1)
@@ -64,6 +64,15 @@ def profile(home, **settings):
 def read(url="s3://bucket/data", **options):
     with sp.list_shards(url, storage_options=options).peek().open() as stream:
         return stream.read()
+
+
+def write(url="s3://bucket/set", size=5, **options):
+    """Three uploads: the marker of the write, one shard and the manifest."""
+    return sp.write_paged({"x": np.arange(size)}, url, storage_options=options).finished
+
+
+def written(source, **storage):
+    return sp.list_shards(source, **storage).read_paged().batch(1 << 20).peek()["x"].tolist()
 
 
 def gs_options(url):
@@ -191,8 +200,8 @@ def test_an_endpoint_that_holds_the_name_of_its_bucket(server):
 @pytest.mark.parametrize(
     ("options", "header", "value", "methods"),
     [
-        ({}, "content-md5", "kAFQmDzST7DWlj99KOF/cg==", "PUT"),
-        ({"checksum_algorithm": "sha256"}, "x-amz-checksum-sha256", "ungWv48Bz+pB", "PUT"),
+        ({}, "content-md5", hashlib.md5, "PUT"),
+        ({"checksum_algorithm": "sha256"}, "x-amz-checksum-sha256", hashlib.sha256, "PUT"),
         ({"unsigned_payload": True}, "x-amz-content-sha256", "UNSIGNED-PAYLOAD", "GET PUT"),
         ({"request_payer": "requester"}, "x-amz-request-payer", "requester", "GET PUT"),
         ({"sse_kms_key_id": "k"}, "x-amz-server-side-encryption-aws-kms-key-id", "k", "PUT"),
@@ -204,9 +213,12 @@ def test_an_endpoint_that_holds_the_name_of_its_bucket(server):
 )
 def test_options_reach_the_wire(server, options, header, value, methods):
     options = {"aws_server_side_encryption": "aws:kms", **s3_options(server.url), **options}
-    folder = open_folder("s3://bucket", options)
-    assert folder.put("new", b"abc") and folder.read("new") == b"abc"
-    told = {r.method for r in server.log if r.headers.get(header, "").startswith(value)}
+    assert write(**options) and written("s3://bucket/set", storage_options=options) == [*range(5)]
+    if callable(value):
+        [shard] = server.root.glob("bucket/set/*.pages")
+        value = base64.b64encode(value(shard.read_bytes()).digest()).decode()
+    sent = [r for r in server.log if r.path.endswith(".pages")]
+    told = {r.method for r in sent if r.headers.get(header, "").startswith(value)}
     assert told == set(methods.split())
 
 
@@ -241,14 +253,16 @@ def test_signatures_fit_what_is_sent(server):
 
     options = {**s3_options(server.url), "session_token": "t", "request_payer": True}
     options["client_options"] = {"default_headers": {"X-Amz-Meta-A": b"1"}}
-    folder = open_folder("s3://bucket/é +%20=&~", options)
-    assert folder.put("a b", DATA, exclusive=True) and folder.read("a b") == DATA
-    assert folder.list() == {"a b": len(DATA)}
+    assert write("s3://bucket/é +%20=&~", **options)
+    assert written(server.root / "bucket/é +%20=&~") == [*range(5)]
+    assert {"GET", "PUT"} <= {r.method for r in server.log} and any(r.query for r in server.log)
+    (server.root / "bucket/é +%20=&~/a b").write_bytes(DATA)
+    before = len(server.log)
     signer = S3SigV4Auth(Credentials("dummy-key", "dummy-secret", "t"), "s3", "us-east-1")
     shard = sp.list_shards("s3://bucket/é +%20=&~/a b", storage_options=options).peek()
     for offset in (0, 20_000):  # the second range goes under the signature of the first
         assert extend.Source(shard).read_at(offset, 9).tobytes() == DATA[offset : offset + 9]
-    assert len(server.log) == 6
+    assert len(server.log) == before + 3
     for sent in server.log:
         names, signature = re.search("Headers=(.*), Signature=(.*)", sent.authorization).groups()
         assert {name for name in sent.headers if name.startswith("x-amz")} < {*names.split(";")}
@@ -263,16 +277,15 @@ def test_signatures_fit_what_is_sent(server):
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_listing_reading_and_writing_outlast_faults(server, fault, scheme):
     options = {**(s3_options(server.url) if scheme == "s3" else gs_options(server.url)), **QUICK}
-    folder = open_folder(f"{scheme}://bucket", options)
-    for method, act in [
-        ("GET", lambda: folder.list() == {"data": len(DATA)}),
-        ("GET", lambda: read(f"{scheme}://bucket/data", **options) == DATA),
-        ("PUT", lambda: folder.put("new", DATA, exclusive=True) is not None),
+    for method, needed, act in [
+        ("GET", 1, lambda: names(f"{scheme}://bucket/*", **options) == ["data"]),
+        ("GET", 1, lambda: read(f"{scheme}://bucket/data", **options) == DATA),
+        ("PUT", 3, lambda: write(f"{scheme}://bucket/set", **options)),
     ]:
         server.log.clear()
         server.fail(*[fault] * 20, method=method)
-        assert act() and sum(request.method == method for request in server.log) == 21
-    assert (server.root / "bucket/new").read_bytes() == DATA
+        assert act() and sum(request.method == method for request in server.log) == 20 + needed
+    assert written(server.root / "bucket/set") == [*range(5)]
 
 
 def test_a_cut_body_from_google_goes_on_from_its_offset(server):
@@ -284,19 +297,25 @@ def test_a_cut_body_from_google_goes_on_from_its_offset(server):
 
 
 def test_a_bucket_is_left_alone_as_long_as_it_asks(server, capfd):
-    folder = open_folder("s3://bucket", s3_options(server.url))
+    options = s3_options(server.url)
     server.fail((503, {"Retry-After": "3"}), method="PUT")
     began = time.monotonic()
-    assert folder.put("new", b"x") and time.monotonic() - began >= 3
+    assert write(**options) and time.monotonic() - began >= 3
     said = capfd.readouterr().err
-    assert "s3://bucket/new is unavailable (status code: 503" in said and "answers again" in said
+    assert (
+        "s3://bucket/set/paged-unfinished.json is unavailable (status code: 503" in said
+        and "answers again" in said
+    )
     server.fail((429, {"Retry-After": "9999"}))
     with pytest.raises(sp.PipeError, match="asks to wait 9999 s"):
-        folder.list()
+        names("s3://bucket/*", **options)
 
 
 class SlowReceiver(BucketHandler):
     def receive(self, size):
+        if not (size and self.path.endswith(".pages")):
+            return super().receive(size)
+        self.server.uploads += 1
         parts = []
         while size and (part := self.rfile.read(min(size, 32 << 10))):
             parts.append(part)
@@ -307,14 +326,14 @@ class SlowReceiver(BucketHandler):
 
 @pytest.mark.parametrize(("pauses", "uploads"), [([], 1), ([60], 2)], ids=["slow", "stalled"])
 def test_an_upload_times_out_only_when_it_stops(server, pauses, uploads):
-    slow, started = file_server(server.root, SlowReceiver), []
+    slow = file_server(server.root, SlowReceiver)
     slow.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
-    slow.pauses, slow.verify_request = iter(pauses), lambda *_: not started.append(1)
+    slow.pauses, slow.uploads = iter(pauses), 0
     with slow:
         options = {**s3_options(slow.url), "client_options": {"read_timeout": "1s"}}
-        assert open_folder("s3://bucket", options).put("new", 150 * DATA, exclusive=True)
-        assert (server.root / "bucket/new").read_bytes() == 150 * DATA
-        assert len(started) == uploads
+        assert write(size=480_000, **options)
+        assert written(server.root / "bucket/set") == [*range(480_000)]
+        assert slow.uploads == uploads
 
 
 def page(*keys, more=""):
@@ -379,10 +398,30 @@ def test_a_store_without_conditional_writes(server, told):
         assert sp.write_paged(
             {"x": np.arange(5)}, "s3://bucket/set", storage_options=options
         ).finished
-        assert not open_folder("s3://bucket", options).put("data", b"new", exclusive=True)
     assert [sample["x"] for sample in sp.open_dataset(server.root / "bucket/set")] == list(range(5))
-    assert (server.root / "bucket/data").read_bytes() == DATA
     assert any("If-None-Match" in request.headers for request in poor.log) == (not told)
+
+
+@pytest.mark.parametrize("told", [{}, {"conditional_put": "disabled"}])
+def test_without_conditional_writes_a_rivals_marker_is_kept(server, told, tmp_path):
+    sp.write_paged({"x": np.arange(999)}, tmp_path / "rival", shard_bytes=800, part=(0, 2))
+    rival = (tmp_path / "rival/paged-unfinished.json").read_bytes()
+    marker = server.root / "bucket/set/paged-unfinished.json"
+
+    class Overtaken(Unconditional):
+        def answer(self, path, sent):
+            answer = super().answer(path, sent)
+            if path.endswith(marker.name) and answer[0] == 404:
+                marker.parent.mkdir(exist_ok=True)
+                marker.write_bytes(rival)
+            return answer
+
+    with (
+        file_server(server.root, Overtaken) as poor,
+        pytest.raises(sp.UsageError, match="other input"),
+    ):
+        write(**s3_options(poor.url), **told)
+    assert marker.read_bytes() == rival
 
 
 def test_a_google_federation(server, monkeypatch, tmp_path):
@@ -409,11 +448,3 @@ def test_an_azure_connection_string(server, monkeypatch):
     setenv(monkeypatch, AZURE_STORAGE_CONNECTION_STRING=text)
     assert read("az://bucket/data") == DATA
     assert {request.authorization.partition(":")[0] for request in server.log} == {"SharedKey me"}
-
-
-def test_az_login_counts_when_nothing_else_is_given(server, monkeypatch, tmp_path):
-    (tmp_path / "az").touch(0o755)
-    (tmp_path / "azureProfile.json").write_text('{"subscriptions": [{"id": "1"}]}')
-    setenv(monkeypatch, PATH=tmp_path, AZURE_CONFIG_DIR=tmp_path)
-    assert clouds.resolved("az://c", {"account_name": "me"})["use_azure_cli"]
-    assert "use_azure_cli" not in clouds.resolved("az://c", {"sas_key": "sig=1"})

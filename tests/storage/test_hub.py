@@ -2,6 +2,7 @@
 
 import io
 import json
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -20,7 +21,6 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes.recipes import hub_images
-from shardpipes.storage.remote import link
 
 REPO = "hf://datasets/me/pets"
 ROW = 4096
@@ -226,9 +226,17 @@ def test_a_machine_resolves_each_file_once_until_it_expires(hub):
 def test_an_expired_address_is_renewed_once(hub):
     dataset = sp.open_dataset(f"{REPO}?split=test")
     hub.expire()
-    for index in (3, 7, 15):
+
+    def check(index):
         assert dataset[index]["data"][-1] == 60 + index
-        link._retire(link._fetcher)  # as in another process
+
+    for index in (3, 7, 15):  # each in a process that makes its own requests
+        child = multiprocessing.get_context("fork").Process(
+            target=check, args=(index,), daemon=True
+        )
+        child.start()
+        child.join(100)
+        assert child.exitcode == 0
     assert len(hub.resolved()) == 2
 
 

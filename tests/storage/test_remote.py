@@ -10,17 +10,16 @@ import socket
 import time
 import traceback
 from datetime import timedelta
-from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
+from support.peer_writers import numbered_mds
 from support.servers import FileHandler, file_server, proxy, secured
+from support.storage import write_mds_index, write_saved_state
 
+import shardpipes as sp
 from shardpipes import DataError, PipeError, UsageError
-from shardpipes.storage import list_files
-from shardpipes.storage.folder import open_folder
-from shardpipes.storage.remote import retry
-from shardpipes.storage.shard import name_of, open_file, sibling
+from shardpipes.extend import Files, Source
 
 DATA = random.Random(0).randbytes(3_000_001)
 BRIEF = timedelta(milliseconds=2)
@@ -36,7 +35,7 @@ IMPATIENT = {
 def server(tmp_path):
     (tmp_path / "www/set").mkdir(parents=True)
     (tmp_path / "www/set/data").write_bytes(DATA)
-    (tmp_path / "www/set/manifest").write_bytes(b"{}")
+    write_mds_index(tmp_path / "www/set", {"data": len(DATA)})
     with file_server(tmp_path / "www") as server:
         yield server
 
@@ -45,13 +44,13 @@ def server(tmp_path):
 def find(server, tmp_path):
     def find(path="set/data", options=IMPATIENT, url=server.url):
         storage = {"cache_dir": tmp_path / "cache", "storage_options": options}
-        return list_files(f"{url}/{path}", markers=["other", "manifest"], storage=storage)
+        return list(sp.list_shards(f"{url}/{path}", **storage))
 
     return find
 
 
 def read(shard, offset=1000, size=2_000_000):
-    return bytes(open_file(shard).read(offset, size))
+    return bytes(Files([shard])[0].read(offset, size))
 
 
 def gets(server):
@@ -61,7 +60,7 @@ def gets(server):
 def test_ranges_and_streams(find):
     [shard] = find()
     assert shard.size == len(DATA)
-    file, rng = open_file(shard), random.Random(1)
+    file, rng = Files([shard])[0], random.Random(1)
     for offset in [0, 8191, (1 << 20) - 1, len(DATA) - 1, len(DATA), *rng.sample(range(2**21), 9)]:
         size = min(rng.choice([0, 1, 9000, 1_100_000]), len(DATA) - offset)
         assert bytes(file.read(offset, size)) == DATA[offset : offset + size]
@@ -73,29 +72,37 @@ def test_ranges_and_streams(find):
 
 
 def test_a_folder_is_found_through_its_manifest(find, server):
-    assert find("set") == find("set/") == find("set/manifest")
-    [manifest] = find("set")
-    server.log.clear()
-    shard = sibling(manifest, "data", len(DATA))
-    assert not server.log
+    assert find("set") == find("set/") == find("set/index.json")
+    [shard] = find("set")
+    assert not any(request.path == "/set/data" for request in server.log)
     assert read(shard) == DATA[1000:2_001_000]
-    assert sibling(manifest, "data").size == len(DATA)
-    assert sibling(manifest, "gone") is None
-    with pytest.raises(DataError, match="gone was not found"):
-        read(sibling(manifest, "gone", 10), 0, 1)
-    with pytest.raises(DataError, match="manifest lists it with 10"):
-        read(sibling(manifest, "data", 10), 0, 1)
+    for name, message in [("gone", "gone was not found"), ("data", "manifest lists it with 10")]:
+        write_mds_index(server.root / "set", {name: 10})
+        with pytest.raises(DataError, match=message):
+            read(find("set")[0], 0, 1)
     with pytest.raises(UsageError, match="cannot list a folder"):
         find("")
+
+
+def test_a_manifest_without_sizes(find, server):
+    write_saved_state(server.root / "set", "data")
+    assert [shard.size for shard in find("set/state.json")] == [len(DATA)]
+    write_saved_state(server.root / "set", "data", "gone")
+    with pytest.raises(DataError, match="'gone', which is missing"):
+        find("set/state.json")
 
 
 def test_braces_and_odd_names(find, server):
     for name in ["é #1?%.x", "é #2?%.x", "empty"]:
         (server.root / "set" / name).write_text(name.removeprefix("empty"))
-    shards = find("set/é %23{1..2}%3F%25.x")
-    assert [name_of(shard) for shard in shards] == ["é #1?%.x", "é #2?%.x"]
-    with sibling(shards[0], "é #2?%.x").open() as stream:
-        assert stream.read().decode() == "é #2?%.x"
+    write_saved_state(server.root / "set", "é #1?%.x", "é #2?%.x")
+    for source in ("set/é %23{1..2}%3F%25.x", "set/state.json"):
+        assert [Source(shard).read().decode() for shard in find(source)] == ["é #1?%.x", "é #2?%.x"]
+    folder = numbered_mds(server.root / "mds", [2])  # its index knows a shard by the plain name
+    (folder / "shard.00000.mds").rename(folder / "é #?%.mds")
+    index = folder / "index.json"
+    index.write_text(index.read_text().replace("shard.00000", "é #?%"))
+    assert len(sp.open_dataset(find("mds/é %23%3F%25.mds"))) == 2
     for source in ("set/empty", "set/empty?sig=1"):
         with find(source)[0].open() as stream:
             assert stream.read() == b""
@@ -155,8 +162,7 @@ def test_a_server_that_is_down(find):
 
 @pytest.mark.parametrize("fault", [403, 404, 500, "drop"])
 def test_secrets_are_sent_but_never_shown(find, server, fault):
-    [manifest] = find("set?sig=hush", url=server.url.replace("//", "//me:hush@"))
-    shard = sibling(manifest, "data")
+    [shard] = find("set?sig=hush", url=server.url.replace("//", "//me:hush@"))
     assert {request.query for request in server.log} == {"sig=hush"}
     assert "hush" not in repr(shard)
     server.fault = lambda method, path: fault
@@ -166,8 +172,8 @@ def test_secrets_are_sent_but_never_shown(find, server, fault):
 
 
 def test_a_new_signature_finds_the_same_cache(find, server):
-    stamps = [open_file(find(f"set/data?{q}")[0]).stamp for q in ("sig=1", "sig=2", "id=1")]
-    assert stamps[0] == stamps[1] != stamps[2]
+    identities = [Source(find(f"set/data?{q}")[0]).identity for q in ("sig=1", "sig=2", "id=1")]
+    assert identities[0] == identities[1] != identities[2]
 
 
 def test_a_server_that_ignores_ranges(find, server):
@@ -186,33 +192,33 @@ def test_a_changed_object_is_never_served_stale(find, server, validators):
     os.utime(server.root / "set/data", (1e9, 1e9))
     [new] = find()
     assert read(new, 0, 10) == DATA[::-1][:10]
-    assert open_file(new).stamp != open_file(old).stamp
+    assert Source(new).identity != Source(old).identity
     if validators:
         with pytest.raises(DataError, match="has changed since it was listed"):
             read(old)
 
 
 def test_a_shard_of_a_manifest_keeps_its_first_version(find, server):
-    shard = sibling(find("set")[0], "data", len(DATA))
+    shard = find("set")[0]
     assert read(shard, 0, 10) == DATA[:10]
     (server.root / "set/data").write_bytes(DATA[::-1])
     with pytest.raises(DataError, match="has changed"):
         read(pickle.loads(pickle.dumps(shard)))
-    assert read(sibling(find("set")[0], "data", len(DATA)), 0, 10) == DATA[::-1][:10]
+    assert read(find("set")[0], 0, 10) == DATA[::-1][:10]
 
 
-def check(shard, offset, stamp):
+def check(shard, offset, identity):
     assert read(shard, offset, 100) == DATA[offset : offset + 100]
-    assert open_file(shard).stamp == stamp
+    assert Source(shard).identity == identity
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_children_read_after_the_parent_has(find, method):
     [shard] = find()
     for offset in (100_000, 200_000):
-        check(shard, offset, stamp := open_file(shard).stamp)
+        check(shard, offset, identity := Source(shard).identity)
         context = multiprocessing.get_context(method)
-        child = context.Process(target=check, args=(shard, 10 * offset, stamp), daemon=True)
+        child = context.Process(target=check, args=(shard, 10 * offset, identity), daemon=True)
         child.start()
         child.join(100)
         assert child.exitcode == 0
@@ -220,15 +226,15 @@ def test_children_read_after_the_parent_has(find, method):
 
 def test_wrong_places(server, monkeypatch, tmp_path):
     with pytest.raises(UsageError, match="cannot be opened"):
-        list_files("nonsense://bucket/x")
+        sp.list_shards("nonsense://bucket/x")
     with pytest.raises(UsageError, match="cannot be listed or written"):
-        open_folder(server.url)
+        sp.write_paged([{"n": 1}], server.url)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     options = {"endpoint": server.url, "access_key_id": "a", "secret_access_key": "b", "typo": "c"}
     with pytest.raises(UsageError, match="typo"):
-        list_files("s3://bucket/x", storage={"storage_options": options})
+        sp.list_shards("s3://bucket/x", storage_options=options)
 
 
 @pytest.mark.parametrize("name", ["refs%2Fconvert%2Fx", "a%2Bb%3D", "a+b=", "/twice"])
@@ -244,12 +250,12 @@ def test_urls_go_out_as_given(find, server, name):
 def test_servers_without_head(find, server, answer):
     server.fault = lambda method, path: answer if method == "HEAD" else None
     assert read(find()[0]) == DATA[1000:2_001_000]
-    assert find("set") == find("set/manifest")
+    assert find("set") == find("set/index.json")
 
 
 def test_a_server_that_knows_head_is_believed_about_a_missing_file(find, server):
     find()
-    assert find("set") and not gets(server)
+    assert find("set") and {request.path for request in gets(server)} == {"/set/index.json"}
 
 
 @pytest.mark.parametrize(
@@ -350,44 +356,3 @@ def test_retry_after_is_honoured(find, server):
     server.fail((503, {"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}))
     with pytest.raises(PipeError, match="asks to wait"):
         read(shard, 2_500_000, 9)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    clock.monotonic = lambda: clock.now
-    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(retry, "time", clock)
-    return clock
-
-
-def test_steady_throttling_is_reported_every_30_seconds(clock, caplog):
-    def attempt():
-        if clock.now == began:
-            raise retry.Unavailable("slow down", wait=3)
-
-    while (began := clock.now) < 60:
-        retry.retried(attempt, "s3://throttled/data", b"")
-    assert caplog.text.count("is unavailable") == caplog.text.count("answers again") == 2
-
-
-@pytest.mark.parametrize(
-    ("known", "outage", "given_up"), [(True, 595, None), (True, 9999, 600), (False, 9999, 60)]
-)
-def test_ten_minutes_of_outage_are_ridden_out(clock, caplog, known, outage, given_up):
-    url = f"http://127.0.0.1:{outage + known}/data?sig=hush"
-
-    def attempt():
-        if clock.now < outage:
-            raise retry.Unavailable("no answer", absent=not known)
-        return "bytes"
-
-    if given_up:
-        for _ in range(2):  # a request that had to queue behind the first does not wait anew
-            with pytest.raises(PipeError, match=f"no answer.* for {given_up} s"):
-                retry.retried(attempt, url, b"")
-    else:
-        assert retry.retried(attempt, url, b"") == "bytes"
-        assert "answers again" in caplog.messages[-1]
-        assert 10 < len(caplog.messages) < 25
-    assert "/data is unavailable (no answer)" in caplog.text and "hush" not in caplog.text

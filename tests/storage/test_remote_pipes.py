@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support.buckets import s3_client
 from support.peer_answers import FILES, unpack_beton
 from support.servers import file_server, proxy, s3_options, seaweedfs
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from shardpipes.storage.folder import open_folder
 
 COUNT, ROW = 1024, 64_000
 TOTAL = COUNT * ROW
@@ -49,9 +49,11 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def weed(data, tmp_path_factory):
     with seaweedfs(tmp_path_factory.mktemp("weed")) as url:
-        bucket = open_folder("s3://bucket", s3_options(url))
+        client = s3_client(url)
         for path in data.glob("*/*"):
-            bucket.put(str(path.relative_to(data)), path.read_bytes())
+            client.put_object(
+                Bucket="bucket", Key=str(path.relative_to(data)), Body=path.read_bytes()
+            )
         yield url
 
 
