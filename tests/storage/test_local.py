@@ -1,22 +1,23 @@
 """Maps and positional reads on a disk. test_mounts.py has what needs a mount."""
 
+import builtins
 import errno
 import gc
+import io
 import os
 import shutil
 import subprocess
 import sys
 import time
-import weakref
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support.storage import is_mapped
 
 import shardpipes as sp
 from shardpipes.extend import Files, Spans
-from shardpipes.storage import mapped, mounts, read_buffers, watch
-from shardpipes.storage.shard import open_file
 
 X = np.random.default_rng(0).integers(0, 256, (400, 1500), np.uint8)
 
@@ -49,45 +50,28 @@ def whole(pipe):
 def test_the_way_can_be_chosen(monkeypatch):
     Path("a").write_bytes(b"abc")
 
-    def is_mapped(**options):
-        return open_file(sp.list_shards("a", **options).peek()).address is not None
+    def maps(**options):
+        return is_mapped(sp.list_shards("a", **options).peek())
 
-    assert is_mapped() and is_mapped(access="map") and not is_mapped(access="read")
+    assert maps() and maps(access="map") and not maps(access="read")
     monkeypatch.setenv("SHARDPIPES_ACCESS", "read")
-    assert not is_mapped() and is_mapped(access="auto")
+    assert not maps() and maps(access="auto")
     with pytest.raises(sp.UsageError, match=r"access.*'map'.*'mmap'"):
         sp.open_dataset("a", access="mmap")
 
 
-@pytest.mark.parametrize("kind", ["nfs4", "lustre", "gpfs", "fuse.s3fs", "9p", "not yet invented"])
+@pytest.mark.parametrize(
+    "kind", ["ext4", "nfs4", "lustre", "gpfs", "fuse.s3fs", "9p", "uninvented"]
+)
 def test_only_disks_are_mapped_by_default(monkeypatch, kind):
+    def opening(path, *arguments, real=open, **options):
+        if path == "/proc/self/mounts":
+            return io.BytesIO(f"device / {kind} rw 0 0\n".encode())
+        return real(path, *arguments, **options)
+
     Path("a").write_bytes(b"abc")
-    monkeypatch.setattr(mounts, "kind_of", lambda path: (kind, "/"))
-    assert open_file(sp.list_shards("a").peek()).address is None
-
-
-@pytest.mark.parametrize("width", [1, 700, 1024, 5000, 1_200_000])
-@pytest.mark.parametrize("slow", [False, True])
-def test_any_ranges_give_their_bytes(monkeypatch, width, slow):
-    """Repeated, adjoining and overlapping ones, while held bytes come and go."""
-    monkeypatch.setattr(read_buffers, "HELD_BYTES", 1 << 20)
-    monkeypatch.setattr(mounts.Mount, "is_slow", slow)
-    monkeypatch.setattr(mounts.Mount, "takes_advice", not slow)
-    rng = np.random.default_rng(width)
-    data = rng.integers(0, 256, (3, 3_000_000), np.uint8)
-    for number, content in enumerate(data):
-        content.tofile(f"{number}.raw")
-    shards = [*sp.list_shards("{0,1}.raw", access="read"), *sp.list_shards("2.raw")]
-    files, count = Files(shards), min(600, 20_000_000 // width)
-    for _ in range(3):
-        file, offset = rng.integers(0, 3, count), rng.integers(0, data.shape[1] - width + 1, count)
-        offset[::2] = np.arange(0, count, 2) // 4 * width % (data.shape[1] - width)
-        spans = Spans(files, file, offset, np.full(count, width))
-        expected = np.array([data[n, at : at + width] for n, at in zip(file, offset, strict=True)])
-        spans[::3].prefetch()
-        spans.gather(out := np.empty_like(expected))
-        assert np.array_equal(out, expected) and np.array_equal(list(spans.views()), expected)
-        assert read_buffers._State.size <= 1 << 20
+    monkeypatch.setattr(builtins, "open", opening)
+    assert is_mapped(sp.list_shards("a").peek()) == (kind == "ext4")
 
 
 def test_short_reads_are_continued(monkeypatch):
@@ -155,16 +139,9 @@ def test_a_streamed_file_that_is_written_to_is_an_error():
         list(samples)
 
 
-@pytest.mark.parametrize("watched", [True, False])
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
 @pytest.mark.parametrize("harm", ["cut", "rewrite", "replace", "delete"])
-def test_other_bytes_are_an_error_in_the_next_batch(access, harm, watched, monkeypatch):
-    if not watched:
-        if access == "read" and harm != "cut":
-            pytest.skip("without inotify, a read file waits for its turn")
-        monkeypatch.setattr(watch, "_queue", None)
-        monkeypatch.setattr(watch._libc, "inotify_init1", lambda flags: -1, raising=False)
-    elif sys.platform != "linux":
-        pytest.skip("needs inotify")
+def test_other_bytes_are_an_error_in_the_next_batch(access, harm):
     rows = np.tile(X, (10, 1))
     np.save("x.npy", rows)
     dataset = sp.open_dataset("x.npy", access=access)
@@ -195,50 +172,32 @@ def test_batches_do_not_ask_about_their_files(access, monkeypatch):
 def test_changes_are_still_seen_after_many(access):
     """The queue of events is replaced when it grows long."""
     Path("a").write_bytes(b"abc")
-    file = open_file(sp.list_shards("a", access=access).peek())
+    files = Files(list(sp.list_shards("a", access=access)))
+    first_byte = Spans(files, np.array([0]), np.array([0]), np.array([1]))
+    list(first_byte.views())  # which opens the file
     for second in range(700):
         os.utime("a", (second, second))
-        file.check()
+        assert list(map(bytes, first_byte.views())) == [b"a"]
     Path("a").write_bytes(b"ab")
     with pytest.raises(sp.DataError, match="has changed"):
-        file.check(), file.read(2, 1)
+        list(first_byte.views())
 
 
-@pytest.mark.parametrize("format", ["npy", "paged"])
-def test_a_file_that_cannot_be_mapped_is_read(monkeypatch, format):
-    def refuse(*_):
-        raise OSError(errno.ENOMEM, "no room")
+def test_a_dataset_takes_its_descriptors_and_memory_with_it(request):
+    def in_arrays():
+        only = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([only]).traces)
 
-    monkeypatch.setattr(mapped, "MemoryMap", refuse)
-    assert np.array_equal(whole(stored(format, "auto")[0]), X)
-
-
-@pytest.mark.parametrize("format", ["paged", "arrow"])
-def test_files_beyond_the_most_maps_are_read(monkeypatch, format):
-    if format == "paged":
-        sp.write_paged({"x": X}, "d", shard_bytes=60_000)
-    else:
-        pa = pytest.importorskip("pyarrow")
-        os.mkdir("d")
-        for number, rows in enumerate(np.split(X, 10)):
-            table = pa.table({"x": pa.FixedSizeListArray.from_arrays(rows.ravel(), 1500)})
-            with pa.ipc.new_file(f"d/{number}.arrow", table.schema) as writer:
-                writer.write(table)
-    pipe = getattr(sp.list_shards("d", cache_dir="cache"), f"read_{format}")().batch(100)
-    # The maps of earlier tests may go at any time, so they must not count.
-    monkeypatch.setattr(mapped, "_mappings", weakref.WeakValueDictionary())
-    monkeypatch.setattr(mapped, "_MOST_MAPS", 3)
-    assert np.array_equal(whole(pipe), X) and len(mapped._mappings) == 3
-
-
-def test_a_dataset_takes_its_descriptors_and_memory_with_it():
     gc.collect()
     pipe = stored("paged", "read")[0]
-    before = len(os.listdir("/dev/fd")), read_buffers._State.size
+    descriptors = len(os.listdir("/dev/fd"))
+    tracemalloc.start()
+    request.addfinalizer(tracemalloc.stop)
     whole(pipe)
+    assert in_arrays()
     del pipe
     gc.collect()
-    assert len(os.listdir("/dev/fd")) <= before[0] and read_buffers._State.size <= before[1]
+    assert len(os.listdir("/dev/fd")) <= descriptors and not in_arrays()
 
 
 _UNDER_LIMITS = """

@@ -1,24 +1,24 @@
 """Reading and writing on a real FUSE mount."""
 
-import argparse
 import json
 import os
+import re
 import shutil
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.cli import photos, run
+from support.internals import set_limits
 from support.mount import mounted
 from support.paged import shard_paths
 from support.peer_answers import unpack_beton
+from support.storage import is_mapped
 from support.tokens import write_megatron
 
 import shardpipes as sp
-from shardpipes import cli
-from shardpipes.storage import read_buffers, splice
-from shardpipes.storage.shard import open_file
 
 pytestmark = pytest.mark.fuse
 
@@ -93,7 +93,7 @@ def test_every_format_gives_what_it_gives_on_a_disk(mount, format):
     pipe = chain(mount.path, format)
     pipe.peek()  # workers are forked while reads are in flight
     same(pipe.loader(2), chain("source", format))
-    assert open_file(sp.list_shards(mount.path / format).peek()).address is None
+    assert not is_mapped(sp.list_shards(mount.path / format).peek())
 
 
 def test_streams_and_folders_of_files(mount):
@@ -105,7 +105,7 @@ def test_streams_and_folders_of_files(mount):
 def test_maps_can_be_forced(mount):
     write("npy")
     shards = sp.list_shards(mount.path / "npy", access="map")
-    assert open_file(shards.peek()).address
+    assert is_mapped(shards.peek())
     assert np.array_equal(shards.read_npy().batch(600).peek()["data"], X)
 
 
@@ -141,7 +141,7 @@ def test_verify_reports_an_io_error_and_repair_saves_the_rest(mount, monkeypatch
 def test_reads_are_ahead_in_parallel_and_not_repeated(mount, monkeypatch):
     rows = np.tile(X.reshape(60, -1), (8, 1))
     sp.write_paged({"x": rows}, "source/paged")
-    monkeypatch.setattr(sp.core.readahead.ReadHints, "suit_window", lambda self, size: False)
+    set_limits(monkeypatch, read_ahead_window=0)
     mount.latency_us = 2000
     batches = iter(chain(mount.path, "paged"))
     next(batches)
@@ -154,11 +154,10 @@ def test_reads_are_ahead_in_parallel_and_not_repeated(mount, monkeypatch):
 
 
 def test_a_warm_epoch_on_many_shards_asks_little(mount, monkeypatch):
-    if not (mount.direct_io or splice.AVAILABLE):
+    kernel = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+    if not mount.direct_io and kernel < [6, 5]:
         pytest.skip("this kernel asks before each cached read")
-    monkeypatch.setattr(
-        read_buffers, "HELD_BYTES", 4 << 20
-    )  # as with data that is larger than memory
+    set_limits(monkeypatch, held_read_bytes=4 << 20)  # as with data that is larger than memory
     sp.write_paged({"x": np.tile(X, (7, 1))}, "source/paged", shard_bytes=21_000)
     shards = sp.list_shards(mount.path / "paged")
     pipe = shards.shuffle_shards().read_paged().shuffle(50_000).batch(256)
@@ -205,8 +204,7 @@ def test_writing_without_hard_links(mount):
 
 
 def test_doctor(mount, monkeypatch):
-    status = argparse.Namespace(path="compat", reason="no driver")
-    monkeypatch.setattr(cli.doctor, "gds_status", lambda source: status)
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))  # a GDS trial takes seconds
     write("npy")
     mount.latency_us = 2000
     found = json.loads(run(f"doctor --json {mount.path}").out)["files"]
