@@ -2,23 +2,25 @@
 
 import ast
 import importlib
+import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import time
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import torch
 from support.cli import main
 from support.servers import file_server
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import extend
-from shardpipes.formats import registry
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hdf5_reader.py"
 X = np.arange(200 * 6, dtype=">f4").reshape(200, 2, 3)
@@ -26,11 +28,30 @@ NUMBERS = extend.FieldSpec(np.dtype("i8"), ())
 
 
 @pytest.fixture(autouse=True)
-def hdf5(monkeypatch, tmp_path):
+def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(registry, "_formats", dict(registry._formats))
-    monkeypatch.syspath_prepend(EXAMPLE.parent)
-    importlib.reload(importlib.import_module(EXAMPLE.stem))
+
+
+def with_the_example(test):
+    """Run the test in a forked process, since a format stays registered for good."""
+
+    def in_child(**arguments):
+        torch.set_num_threads(1)
+        sys.path.insert(0, str(EXAMPLE.parent))
+        importlib.import_module(EXAMPLE.stem)
+        test(**arguments)
+
+    @wraps(test)
+    def in_parent(**arguments):
+        child = multiprocessing.get_context("fork").Process(target=in_child, kwargs=arguments)
+        child.start()
+        try:
+            child.join()
+        finally:
+            child.kill()
+        assert child.exitcode == 0, "its traceback is in the captured stderr"
+
+    return in_parent
 
 
 @pytest.fixture
@@ -66,6 +87,7 @@ def test_the_example_is_short_and_uses_public_names_only():
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@with_the_example
 def test_hdf5_in_workers_with_exact_splits_and_resume(data, start):
     shares = [ids_of(chain(data, rank, 2)) for rank in range(2)]
     assert sorted(shares[0] + shares[1]) == list(range(200)) and len(chain(data, 1, 2)) == 10
@@ -76,6 +98,7 @@ def test_hdf5_in_workers_with_exact_splits_and_resume(data, start):
     assert ids_of(loader) == shares[1][30:]
 
 
+@with_the_example
 def test_hdf5_is_known_to_open_dataset_and_the_commands(data, tmp_path):
     shutil.copy(data / "0.h5", tmp_path / "plain")
     assert len(sp.open_dataset(tmp_path / "plain")) == 90
@@ -87,11 +110,13 @@ def test_hdf5_is_known_to_open_dataset_and_the_commands(data, tmp_path):
         sp.list_shards(data).read_npy()
 
 
+@with_the_example
 def test_hdf5_from_a_web_server(data):
     with file_server(data) as server:
         assert sorted(ids_of(chain(f"{server.url}/{{0..3}}.h5"))) == list(range(200))
 
 
+@with_the_example
 def test_a_checkpoint_follows_a_copy_and_refuses_other_data(data, tmp_path):
     state, copy = chain(data).checkpoint(0, 3), shutil.copytree(data, tmp_path / "copy")
     chain(copy).restore(state)
@@ -113,6 +138,7 @@ def test_read_is_the_path_of_the_built_in_readers(tmp_path):
     assert repr(general).endswith(".read(format='npy', seed=3, patch=(2,))")
 
 
+@with_the_example
 def test_mistakes_in_a_format_are_named(data):
     shards = sp.list_shards(data / "0.h5")
 

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import io
 import json
 import lzma
 import shutil
@@ -13,10 +12,11 @@ import torch
 import zstandard
 from PIL import Image
 from support.cli import main
+from support.internals import set_limits
 from support.servers import file_server, s3_options
+from support.storage import count_cache_entries
 
 import shardpipes as sp
-from shardpipes.formats.jsonl import index, lines
 from shardpipes.testing import check_laws
 
 GOLDEN = Path(__file__).parents[1] / "golden/jsonl-v1"
@@ -138,7 +138,7 @@ def test_bad_lines_follow_on_error(indexed, caplog):
 
 
 def test_limits_and_other_kinds_of_file(monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE", 1 << 20)
+    set_limits(monkeypatch, jsonl_line_bytes=1 << 20)
     for data, message in [
         (TEXT.decode().encode("utf-16"), "UTF-16"),
         (json.dumps(ROWS).encode(), "one JSON array"),
@@ -151,10 +151,9 @@ def test_limits_and_other_kinds_of_file(monkeypatch):
 
 
 def test_the_index_is_kept_until_the_file_changes(monkeypatch):
-    scans, write = [], index.write_index
-    monkeypatch.setattr(index, "write_index", lambda *both: scans.append(write(*both)))
+    scans = count_cache_entries(monkeypatch)
     old = read(TEXT)
-    assert len(sp.list_shards("a.jsonl").read_jsonl()) == 150 and len(scans) == 1
+    assert len(sp.list_shards("a.jsonl").read_jsonl()) == 150 and scans.value == 1
     assert [path.name for path in Path().glob("a*")] == ["a.jsonl"]
     shutil.rmtree(".cache")
     assert list(old) == ROWS
@@ -180,11 +179,9 @@ def test_a_bucket_is_scanned_once_and_never_written():
 
 def test_the_golden_index():
     [shard], stored = sp.list_shards(GOLDEN / "rows.jsonl"), (GOLDEN / "index").read_bytes()
-    index.write_index(shard, out := io.BytesIO())
-    assert out.getvalue() == stored
-    index.open_index(shard)
+    sp.list_shards(shard).read_jsonl()
     [kept] = Path(".cache").rglob("*.made")
-    kept.write_bytes(stored)
+    assert kept.read_bytes()[:-24] == stored  # the cache adds a checksum and a trailer
     rows = list(sp.list_shards(shard).read_jsonl().decode(on_error="skip"))
     assert [(row["id"], row["score"]) for row in rows] == [(1, 1), (2**53 + 1, 0.5), (3, 2)]
 

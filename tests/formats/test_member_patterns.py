@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 from PIL import Image
+from support.cli import main
 
 import shardpipes as sp
-from shardpipes.cli import main
 
 MEMBERS = ["README.txt", "a.JPG", "a.cls", "b.left.jpg", "b.right.jpg", "b.cls", "c.png"]
 

@@ -7,13 +7,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support.internals import set_limits
 from support.npy import chunks, open_npy, take, values
+from support.servers import file_server
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from shardpipes import DataError, UsageError, write_npy
 from shardpipes.extend import ArrayColumn
-from shardpipes.storage.reads import ReadFile
 
 
 def opened(path, **options):
@@ -37,17 +38,9 @@ def assert_reads_as(dataset, expected, field="data"):
 
 @pytest.fixture(params=["mapped", "ranges"])
 def reads(request, monkeypatch):
-    """Local files, and files that have no address, as remote ones. Lists the sizes read."""
-    sizes, original = [], ReadFile.read
-
-    def read(self, offset, size):
-        sizes.append(size)
-        return original(self, offset, size)
-
+    """Local files, and files that have no address, as remote ones."""
     if request.param == "ranges":
         monkeypatch.setenv("SHARDPIPES_ACCESS", "read")
-        monkeypatch.setattr(ReadFile, "read", read)
-    return sizes
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -220,7 +213,16 @@ def test_a_row_of_a_long_fortran_array_is_read_in_pieces(tmp_path, reads):
     array = values((100_000, 5))
     np.save(tmp_path / "a.npy", np.asfortranarray(array))
     np.testing.assert_array_equal(take(opened(tmp_path), [7]).stack()["data"], array[[7]])
-    assert sum(reads) < 4096
+
+
+def test_a_row_of_a_long_fortran_array_costs_a_grain_for_each_column(tmp_path):
+    array = values((100_000, 5))
+    np.save(tmp_path / "a.npy", np.asfortranarray(array))
+    with file_server(tmp_path) as server:
+        dataset = sp.open_dataset(f"{server.url}/a.npy", cache_dir=tmp_path / "cache")
+        server.log.clear()
+        np.testing.assert_array_equal(dataset[7]["data"], array[7])
+        assert 0 < server.fetched() <= 5 * 8192
 
 
 @pytest.mark.usefixtures("mapped")
@@ -334,7 +336,7 @@ def test_identity_follows_content_not_place(tmp_path):
     ],
 )
 def test_write_npy_aligns_data_and_numpy_loads_it(tmp_path, monkeypatch, array):
-    monkeypatch.setattr("shardpipes.writing.npy._BLOCK_BYTES", 1000)
+    set_limits(monkeypatch, npy_block_bytes=1000)
     write_npy(tmp_path / "new" / "a.npy", array)
     assert os.listdir(tmp_path / "new") == ["a.npy"]
     assert (tmp_path / "new" / "a.npy").stat().st_size == 4096 + array.nbytes

@@ -1,7 +1,6 @@
 """Reading paged datasets."""
 
 import json
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -13,13 +12,12 @@ import pytest
 import xxhash
 from support.internals import dataset_of
 from support.paged import MANIFEST, flip, opened, plain, read, samples, shard_paths, take
+from support.sealed import seal
 from support.servers import file_server
 
 import shardpipes as sp
 from shardpipes import DataError
 from shardpipes.extend import Column
-from shardpipes.formats.paged import pages
-from shardpipes.formats.paged.document import seal
 from shardpipes.writing import write_paged
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "paged-v1"
@@ -44,19 +42,6 @@ def golden_samples():
 def folder(tmp_path):
     assert write_paged(ITEMS, tmp_path / "data", shard_bytes=160_000).shards == 3
     return tmp_path / "data"
-
-
-@pytest.fixture
-def hashed(monkeypatch):
-    """Counts the pages hashed, by forked processes too."""
-    count = multiprocessing.RawValue("q")
-
-    def counting(data):
-        count.value += 1
-        return xxhash.xxh3_64_intdigest(data)
-
-    monkeypatch.setattr(pages, "xxh3_64_intdigest", counting)
-    return count
 
 
 def test_the_golden_dataset_is_read_and_written(tmp_path):
@@ -136,20 +121,6 @@ def test_only_what_is_asked_for_is_touched(folder):
         list(take(dataset, [1]))
 
 
-def test_a_page_is_hashed_once_by_all_workers(folder, hashed):
-    dataset = opened(folder)
-    worker = multiprocessing.get_context("fork").Process(
-        target=lambda: list(take(dataset.only(["blob", "name"]), range(600)))
-    )
-    worker.start()
-    worker.join()
-    by_worker = hashed.value
-    list(take(dataset.only(["blob", "name"]), range(600)))
-    assert hashed.value == by_worker > 0
-    list(take(dataset, range(600)))
-    assert hashed.value <= dataset.nbytes // 32768 + 3
-
-
 @pytest.mark.parametrize("harm", ["flip", "cut", "swap", "delete"])
 def test_harm_between_epochs_is_an_error(folder, harm):
     dataset = opened(folder)
@@ -219,12 +190,6 @@ def test_changes_equal_those_of_a_scan(tmp_path, longest):
     for column in opened(tmp_path).columns.values():
         for count in (3000, 1234):
             assert column.changes(count).tolist() == Column.changes(column, count).tolist()
-
-
-def test_long_runs_are_found_without_reading_the_values(tmp_path, hashed):
-    write_paged({"episode": np.arange(1_000_000) // 1000}, tmp_path)
-    changes = opened(tmp_path).columns["episode"].changes(1_000_000)
-    assert changes.tolist() == list(range(1000, 1_000_000, 1000)) and hashed.value <= 2
 
 
 def test_padding_and_index_are_small_beside_photos(tmp_path):

@@ -17,7 +17,7 @@ import pytest
 import torch
 from PIL import Image
 from support.cli import main
-from support.internals import set_limits
+from support.internals import dataset_of, set_limits
 from support.servers import file_server, s3_options
 from torch.utils.data import DataLoader
 
@@ -117,7 +117,7 @@ def test_every_type_has_pyarrows_values(tmp_path, name):
     assert batch["ids"][2].dtype == torch.int16
     dataset = sp.open_dataset(path, fields=["ids", "a.b"])
     assert plain(dataset[[59, 3]]) == table.select(["ids", "a.b"]).take([59, 3]).to_pylist()
-    lengths = dataset._dataset.columns["ids"].lengths(np.arange(ROWS)[::-1])
+    lengths = dataset_of(read(path)).columns["ids"].lengths(np.arange(ROWS)[::-1])
     assert lengths.tolist() == [len(ids or ()) for ids in table["ids"].to_pylist()[::-1]]
 
 
@@ -188,9 +188,9 @@ def test_reading_does_not_import_pandas(tmp_path):
     table = table.append_column("flags", [[[True]] * ROWS])
     WRITERS["plain.parquet"](table, tmp_path / "a.parquet")
     script = """if True:
-        import sys, numpy as np, shardpipes as sp
-        data = sp.open_dataset("a.parquet")._dataset.take(np.arange(60), np.arange(60))
-        data.stack(), data.prefetch(), list(data)
+        import sys, shardpipes as sp
+        rows = sp.list_shards("a.parquet").read_parquet()
+        list(rows.batch(60)), list(rows.shuffle(20).batch(7)), list(rows)
         sys.exit("pandas" in sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

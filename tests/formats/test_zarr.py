@@ -10,10 +10,10 @@ import pytest
 import zarr
 from support.arrays import assert_reads, box, edit_json, noise, write_image, write_plate
 from support.servers import file_server
+from support.storage import count_cache_entries
 from zarr import codecs
 
 import shardpipes as sp
-from shardpipes.storage.cache import entry
 from shardpipes.testing import check_laws
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
@@ -300,14 +300,14 @@ def test_chunks_are_cached_once_unless_they_do_not_stay(
     tmp_path, monkeypatch, cache_bytes, least, most
 ):
     values = np.arange(40, dtype="u1")[:, None, None] + np.zeros((1024, 1024), "u1")
-    path, made, write = stored(tmp_path / "a.zarr", values, chunks=(1, 1024, 1024)), [], entry.write
-    monkeypatch.setattr(entry, "write", lambda *given: made.append(1) or write(*given))
+    path = stored(tmp_path / "a.zarr", values, chunks=(1, 1024, 1024))
+    made = count_cache_entries(monkeypatch)
     shards = sp.list_shards(path, cache_dir=tmp_path / "cache", cache_bytes=cache_bytes)
     pipe = shards.shuffle_shards(block=1).read_zarr(
         patch=sp.Patch((2, 2), count=8), index_field="id"
     )
     assert all((item["data"] == item["id"]).all() for item in pipe)
-    assert least <= len(made) <= most
+    assert least <= made.value <= most
 
 
 def test_a_link_is_followed_and_a_broken_one_is_no_fill(tmp_path):
