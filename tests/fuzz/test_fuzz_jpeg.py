@@ -8,11 +8,7 @@ import pytest
 from PIL import Image
 from support.photos import photo, saved
 
-from shardpipes import DataError, FullImage, Jpeg, RandomResizedCrop, Resize
-from shardpipes.codecs import decoder_for
-from shardpipes.codecs.image.geometry import Box
-from shardpipes.codecs.image.jpeg.crop import excerpt
-from shardpipes.codecs.image.jpeg.layout import layout_of
+from shardpipes import DataError, FullImage, Jpeg, RandomResizedCrop, Resize, from_iterable
 
 pytestmark = [pytest.mark.fuzz, pytest.mark.filterwarnings("ignore")]
 
@@ -63,20 +59,18 @@ def test_damaged_images_decode_or_raise_data_errors(name):
 
 @pytest.mark.parametrize("name", ["stored", "plain", "restarts", "grey"])
 def test_no_pixel_of_an_earlier_image_shows_through_a_damaged_one(name):
-    rng, box = random.Random(name), Box(20, 30, 40, 40)
+    rng, crop = random.Random(name), RandomResizedCrop(40, scale=(0.2, 0.3))
+    whole = RandomResizedCrop(200, scale=(1, 1), ratio=(1, 1))
 
-    def decode(data):
-        data, out = memoryview(data), np.zeros((40, 40, 3), np.uint8)
-        layout = layout_of(data)
-        if layout and 70 <= layout.height < 500 and 90 <= layout.width < 500:
-            excerpt(data, layout, box, (40, 40)).resize_into(out)
-        return out
+    def decode_after(earlier, data, key):
+        whole.decode(earlier, key)
+        with contextlib.suppress(DataError):
+            return crop.decode(data, key)
 
     earlier = [saved(np.full((200, 200), shade, np.uint8)) for shade in (0, 255)]
-    for _ in range(ROUNDS // 2):
+    for key in range(ROUNDS // 2):
         data = mutated(FILES[name], rng)
-        _, first, _, second = map(decode, [earlier[0], data, earlier[1], data])
-        assert np.array_equal(first, second)
+        assert np.array_equal(*(decode_after(image, data, key) for image in earlier))
 
 
 @pytest.mark.parametrize("extension", ["npy", "npz", "json", "ten"])
@@ -88,6 +82,9 @@ def test_damaged_fields_decode_or_raise_data_errors(extension):
         file.write(b'{"a": [1, 2.5, "three", {"b": null}]}')
     else:
         (np.save if extension == "npy" else np.savez_compressed)(file, np.arange(30))
+    assert not isinstance(
+        from_iterable([{extension: file.getvalue()}]).decode().peek()[extension], bytes
+    )
     for _ in range(ROUNDS):
         with contextlib.suppress(DataError):
-            decoder_for(extension)(mutated(file.getvalue(), rng))
+            list(from_iterable([{extension: mutated(file.getvalue(), rng)}]).decode())

@@ -5,11 +5,10 @@ import struct
 import numpy as np
 import pytest
 from support.peer_answers import FILES
-from support.peer_writers import SCALE, cap_memory, mutated, numbered_mds, replace
+from support.peer_writers import SCALE, cap_memory, make_mds, mutated, numbered_mds, replace
 from support.reading import shards_of
 
-from shardpipes import DataError, PipeError
-from shardpipes.formats.mds.encodings import encoding_named
+from shardpipes import DataError, PipeError, open_dataset
 
 pytestmark = pytest.mark.fuzz
 memory_cap = pytest.fixture(cap_memory, autouse=True)
@@ -86,9 +85,11 @@ PIXELS = struct.pack("<3I", 2, 2, 1) + b"L" + bytes(4)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_values(encoding, data):
-    rng, parse = np.random.default_rng(3), encoding_named(encoding).parse
-    parse(np.frombuffer(data, np.uint8))
-    for _ in range(500 * SCALE):
-        with contextlib.suppress(ValueError):  # which the column turns into a DataError
-            parse(np.frombuffer(mutated(mutated(data, rng) or data, rng), np.uint8))
+def test_values(encoding, data, tmp_path):
+    rng = np.random.default_rng(3)
+    values = [data, *(mutated(mutated(data, rng) or data, rng) for _ in range(500 * SCALE))]
+    dataset = open_dataset(make_mds(tmp_path, {"x": (encoding, None)}, [[(v,) for v in values]]))
+    dataset[0]
+    for index in range(1, len(values)):
+        with contextlib.suppress(DataError):
+            dataset[index]

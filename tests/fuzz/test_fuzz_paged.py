@@ -14,11 +14,10 @@ import pytest
 import torch
 import xxhash
 from support.paged import MANIFEST, contents, flip, opened, plain, read, shard_paths, take
+from support.sealed import MAGIC, seal
 
 from shardpipes import DataError
 from shardpipes.extend import Column
-from shardpipes.formats.paged import MAGIC
-from shardpipes.formats.paged.document import seal
 from shardpipes.writing import verify, write_paged
 
 pytestmark = pytest.mark.fuzz

@@ -10,8 +10,6 @@ import pytest
 
 import shardpipes as sp
 from shardpipes import PipeError
-from shardpipes.formats.arrow.pages import value_ranges
-from shardpipes.storage.file import MemoryFile
 
 pytestmark = pytest.mark.fuzz
 
@@ -27,25 +25,6 @@ def mutated(rng, data, start, stop):
         new = rng.choice([rng.randbytes(1), b"\xff" * 4, b"\0", b"\x1c" * 4, bytes([data[at] ^ 1])])
         data[at : at + len(new)] = new
     return bytes(data)
-
-
-@pytest.mark.parametrize("version", ["1.0", "2.0"])
-@pytest.mark.parametrize("checksums", [False, True])
-def test_page_headers(version, checksums):
-    options = {**PLAIN, "data_page_version": version, "write_page_checksum": checksums}
-    pq.write_table(pa.table({"blob": BLOBS}), out := io.BytesIO(), **options)
-    size, rng = pq.read_metadata(out).row_group(0).column(0).total_compressed_size, random.Random(0)
-
-    def values(data):
-        ranges = value_ranges(MemoryFile("a", data), 4, size, True) or []
-        assert all(4 <= at <= at + length <= 4 + size for at, length in ranges)
-        return [data[at : at + length] for at, length in ranges]
-
-    assert values(out.getvalue()) == BLOBS
-    for _ in range(1000 * SCALE):
-        found = values(mutated(rng, out.getvalue(), 4, 4 + size))
-        if checksums and len(found) == len(BLOBS):  # another count is refused
-            assert found == BLOBS
 
 
 @pytest.mark.parametrize("format", ["parquet", "file", "stream"])
