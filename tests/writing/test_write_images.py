@@ -1,19 +1,18 @@
 """What write_paged stores for PIL images."""
 
 import io
+import json
 import multiprocessing
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 from support.paged import read
+from support.sealed import seal
 
 import shardpipes as sp
-from shardpipes.writing import paged
-from shardpipes.writing.transaction import Output
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (24, 48, 3), np.uint8)
 
@@ -46,9 +45,6 @@ def test_untouched_images_keep_their_files(tmp_path, monkeypatch, route):
     samples = [{"image": image} for image in opened]
     if route == "spawn":
         monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: route)
-        monkeypatch.setattr(
-            paged, "read_examples", lambda s, p, _, f=paged.read_examples: f(s, p, 0)
-        )
     source = {"stream": iter(samples), "map": sp.from_iterable(samples).filter(len).map(dict)}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the field|map")
@@ -145,9 +141,9 @@ def test_a_late_photo_is_reported_from_any_process(tmp_path):
 def test_a_write_that_lost_orientations_cannot_go_on_but_is_salvaged(tmp_path):
     samples, begun = [{"image": file_of(quality=q)} for q in range(50, 60)], tmp_path / "begun"
     assert not sp.write_paged(samples, begun, shard_bytes=3000, part=(0, 2)).finished
-    marker = replace(Output(begun, None).marker(), is_outdated=True).to_bytes()
-    assert b"metadata" not in marker
-    (begun / "paged-unfinished.json").write_bytes(marker)
+    plan = json.loads((marker := begun / "paged-unfinished.json").read_bytes())
+    del plan["checksum"], plan["metadata"]
+    marker.write_bytes(seal("plan", plan))
     with pytest.raises(sp.UsageError, match="repair --salvage"):
         sp.write_paged(samples, begun, shard_bytes=3000)
 

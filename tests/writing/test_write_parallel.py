@@ -1,9 +1,7 @@
 """The maps of a stream run on the writer's workers, and give the same bytes."""
 
-import contextlib
 import multiprocessing
 import os
-import pickle
 import threading
 
 import numpy as np
@@ -12,8 +10,6 @@ import torch
 from support.paged import contents, read
 
 import shardpipes as sp
-from shardpipes.writing.chains import source_of
-from shardpipes.writing.workers import dumps
 
 
 def lines(count):
@@ -72,19 +68,32 @@ def test_spawned_workers_need_no_picklable_source(tmp_path, monkeypatch):
         .flat_map(lambda n: lock and lines(n))
         .map(lambda sample: {"pid": os.getpid()})
     )
-    stream = source_of(pipe, contextlib.ExitStack(), workers=1)
-    pids = {
-        sample["pid"] for piece in stream.pieces(20, 20) for sample in piece.source.read(0, 20)[1]
-    }
+    sp.write_paged(pipe, tmp_path, workers=1)
+    pids = {sample["pid"] for sample in read(tmp_path)}
     assert len(pids) == 1 and os.getpid() not in pids
 
 
-def test_tensors_reach_workers_as_they_are():
+@pytest.mark.filterwarnings("error:map")
+def test_tensors_reach_workers_as_they_are(tmp_path):
+    def facts(tensor):
+        return {
+            "values": str(tensor.tolist()),
+            "dtype": str(tensor.dtype),
+            "shape": str(tensor.shape),
+        }
+
+    def describe(sample):
+        held, stride = sample["x"].untyped_storage().nbytes(), str(sample["x"].stride())
+        return {**facts(sample["x"]), "held": held, "stride": stride, "pid": os.getpid()}
+
     image = torch.arange(24.0).reshape(2, 4, 3).permute(2, 0, 1)
-    for tensor in (image, image.bfloat16(), image[0, 0, 0], torch.ones(1 << 20, 2)[5], image[:0]):
-        back = pickle.loads(data := dumps(tensor))
-        assert back.equal(tensor) and back.dtype == tensor.dtype and len(data) < 1000
-    assert pickle.loads(dumps(image)).stride() == image.stride()
+    tensors = [image, image.bfloat16(), image[0, 0, 0], torch.ones(1 << 20, 2)[5], image[:0]]
+    pipe = sp.from_iterable([{"x": tensor} for tensor in tensors]).filter(len).map(describe)
+    sp.write_paged(pipe, tmp_path, workers=1)
+    for tensor, seen in zip(tensors, read(tmp_path), strict=True):
+        assert facts(tensor).items() < seen.items()
+        assert seen["held"] < 1000 and seen["pid"] != os.getpid()
+    assert read(tmp_path)[0]["stride"] == str(image.stride())
 
 
 @pytest.mark.filterwarnings("error:map")

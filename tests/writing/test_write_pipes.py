@@ -1,11 +1,12 @@
 """Converting pipes, to folders and to object storage."""
 
+import cProfile
 import io
 import json
 import os
 import pickle
+import pstats
 import tarfile
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,13 +14,12 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import unfinished
+from support.buckets import s3_client
 from support.paged import MANIFEST, contents, opened, plain, read, samples, shard_paths
 from support.servers import s3_options, seaweedfs
 
 import shardpipes as sp
 from shardpipes import UsageError
-from shardpipes.core.columns import Arrays
-from shardpipes.storage.folder import open_folder
 from shardpipes.writing import info, repair, verify
 
 
@@ -59,13 +59,16 @@ def test_another_setting_of_an_encoder_is_another_write(photos, tmp_path):
         sp.write_paged(pipe, out, encode={"image": sp.Jpeg(max_side=400)}, **options)
 
 
-def test_stored_arrays_are_copied_without_an_object_a_sample(tmp_path, monkeypatch):
-    x = np.arange(30_000, dtype=np.int16).reshape(-1, 3)
+def test_stored_arrays_are_copied_without_an_object_a_sample(tmp_path):
+    x = np.arange(300_000).astype(np.int16).reshape(-1, 3)
     np.save(tmp_path / "x.npy", x)
     sp.write_paged({"data": x, "n": np.arange(len(x))}, tmp_path / "arrays")
-    monkeypatch.setattr(Arrays, "__iter__", None)
-    sp.write_paged(sp.list_shards(tmp_path / "x.npy").read_npy(index_field="n"), tmp_path / "npy")
-    sp.write_paged(sp.list_shards(tmp_path / "npy").read_paged(), tmp_path / "paged")
+    with cProfile.Profile() as profile:
+        sp.write_paged(
+            sp.list_shards(tmp_path / "x.npy").read_npy(index_field="n"), tmp_path / "npy"
+        )
+        sp.write_paged(sp.list_shards(tmp_path / "npy").read_paged(), tmp_path / "paged")
+    assert pstats.Stats(profile).total_calls < len(x)
     shards = {shard_paths(tmp_path / name)[0].read_bytes() for name in ("arrays", "npy", "paged")}
     assert len(shards) == 1
 
@@ -166,17 +169,21 @@ def test_object_storage(tmp_path_factory, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("SHARDPIPES_CACHE_DIR", str(tmp_path / "cache"))
-    items, url = samples(300), f"s3://bucket/{uuid.uuid4().hex}"
+    items, url = samples(300), "s3://bucket/set"
     sp.write_paged(items, tmp_path / "local", shard_bytes=60_000)
     with seaweedfs(tmp_path_factory.mktemp("weed")) as endpoint:
         options = {"storage_options": s3_options(endpoint)}
-        folder = open_folder(url, s3_options(endpoint))
+        client = s3_client(endpoint)
 
         def write(source, **more):
             return sp.write_paged(source, url, shard_bytes=60_000, **options, **more)
 
         def stored():
-            return {name: folder.read(name) for name in folder.list()}
+            keys = [entry["Key"] for entry in client.list_objects_v2(Bucket="bucket")["Contents"]]
+            return {
+                key.removeprefix("set/"): client.get_object(Bucket="bucket", Key=key)["Body"].read()
+                for key in keys
+            }
 
         def served():
             return plain(list(sp.list_shards(url, **options).read_paged()))
@@ -190,7 +197,7 @@ def test_object_storage(tmp_path_factory, tmp_path, monkeypatch):
         with ThreadPoolExecutor(2) as executor:
             assert write(items, executor=executor).finished
         assert stored() == contents(tmp_path / "local") and served() == plain(items)
-        folder.delete(MANIFEST)
+        client.delete_object(Bucket="bucket", Key=f"set/{MANIFEST}")
         assert repair(url, **options)["rebuilt"] and stored() == contents(tmp_path / "local")
         write(items[:5], overwrite=True)
         write(items[5:9], append=True)

@@ -4,16 +4,19 @@ import collections
 import io
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support.paged import contents, opened, plain, read, samples, take
+from support.peer_writers import beton_sample, make_beton
 
-from shardpipes import DataError, FullImage, UsageError, from_iterable, open_dataset
-from shardpipes.formats.paged.schema import DTYPES
+from shardpipes import DataError, FullImage, UsageError, from_iterable, list_shards, open_dataset
 from shardpipes.writing import info, write_paged
-from shardpipes.writing.inputs import ListSource
+
+CODES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
+DTYPES = {dtype.name: dtype for dtype in map(np.dtype, [ml_dtypes.bfloat16, *CODES])}
 
 
 def descriptions(folder):
@@ -248,12 +251,13 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch):
 
 
 def test_a_rare_file_among_raw_images_names_the_type_to_declare(tmp_path):
-    pixels = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
-    source = ListSource([{"image": b"file" if n == 1501 else pixels} for n in range(3000)])
-    source.kinds = {"image": "image"}
+    pixels, out = beton_sample(4)["image"], tmp_path / "out"
+    # In a beton, odd numbers are files and even ones raw pixels.
+    beton = make_beton(tmp_path / "a.beton", [1 if n == 1501 else 4 for n in range(3000)])
+    source = list_shards(beton).read_beton(["image"])
     with pytest.raises(DataError, match=r"sample 1501.*\{'image': 'image'\}"):
-        write_paged(source, tmp_path)
-    write_paged(source, tmp_path, types={"image": "image"}, overwrite=True)
-    stored = open_dataset(tmp_path)
-    assert stored[1501]["image"] == b"file"
+        write_paged(source, out)
+    write_paged(source, out, types={"image": "image"}, overwrite=True)
+    stored = open_dataset(out)
+    assert stored[1501]["image"] == beton_sample(1)["image"]
     assert np.array_equal(FullImage()(stored[0]["image"]).permute(1, 2, 0), pixels)
