@@ -1,11 +1,12 @@
 """The command line as a whole, and the commands that only look."""
 
-import argparse
 import contextlib
 import json
 import os
 import pty
 import re
+import resource
+import shutil
 import subprocess
 import sys
 import termios
@@ -14,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support.cli import column, files, photos, run
+from support.cli import column, files, main, photos, run
+from support.internals import set_limits
 
 import shardpipes as sp
-from shardpipes import cli
 from shardpipes.recipes import imagenet
 
 
@@ -85,7 +86,7 @@ def test_progress_shows_only_on_a_terminal():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
-        assert cli.main(["convert", "photos", "loud"]) == 0
+        assert main(["convert", "photos", "loud"]) == 0
         assert b"writing" in os.read(screen, 4096)
     os.close(screen)
 
@@ -206,22 +207,21 @@ def test_preview_marks_a_bad_image():
     assert tiles("preview.png") == [0, 0, 2]
 
 
-def test_doctor(monkeypatch):
-    status = argparse.Namespace(path="compat", reason="no driver")
-    monkeypatch.setattr(cli.doctor, "gds_status", lambda source: status)  # a trial takes seconds
-    monkeypatch.setattr(cli.doctor, "_TRIAL_SECONDS", 0.01)
-    monkeypatch.setattr(cli.doctor.resource, "getrlimit", lambda which: (100, 200))
-    told = run("doctor").out
-    assert "compat: no driver" in told and "ulimit -n" in told
+@pytest.fixture
+def quick_trials(monkeypatch):
+    set_limits(monkeypatch, doctor_crop_seconds=0.01, doctor_read_seconds=0.01)
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))  # a GDS trial takes seconds
+
+
+def test_doctor(monkeypatch, quick_trials):
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (100, 200))
+    told, status = run("doctor").out, sp.gds_status()
+    assert f"{status.path}: {status.reason}".strip() in told and "ulimit -n" in told
     facts = json.loads(run("doctor --json").out)
     assert facts["cores"] >= 1 and facts["crops_a_second"] > 0 and facts["open_files"] == 100
 
 
-def test_doctor_says_how_files_will_be_read(monkeypatch, mapped):
-    status = argparse.Namespace(path="compat", reason="no driver")
-    monkeypatch.setattr("shardpipes.device.gds.status._run_trial", lambda *_: status)
-    monkeypatch.setattr(cli.doctor, "_TRIAL_SECONDS", 0.01)
-    monkeypatch.setattr(cli.doctor_files, "_SECONDS", 0.01)
+def test_doctor_says_how_files_will_be_read(monkeypatch, mapped, quick_trials):
     assert "there is no file or folder" in run("doctor photos", 2).err
     assert "not measured" in run("doctor .").out
     photos()

@@ -18,7 +18,6 @@ from support.peer_writers import make_mds
 from support.servers import file_server, s3_options, seaweedfs
 
 import shardpipes as sp
-from shardpipes.writing.transaction import Transaction
 
 PEERS = Path(__file__).parents[1] / "peer_files"
 
@@ -132,15 +131,15 @@ def test_every_kind_of_image_is_taken(source):
 
 
 def interrupted(command, monkeypatch):
-    store = Transaction.store
+    """Press Ctrl-C as the third shard is about to get its name."""
 
-    def store_two(job, number, path):
-        if number == 2:
+    def link_two(source, target, link=os.link):
+        if Path(target).match("00002-*.pages"):
             raise KeyboardInterrupt
-        store(job, number, path)
+        link(source, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Transaction, "store", store_two)
+        patch.setattr(os, "link", link_two)
         return run(command, 130)
 
 
