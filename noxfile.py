@@ -135,7 +135,10 @@ def fuse(session: nox.Session) -> None:
     """A real FUSE mount, then formats without maps. Needs cc, fuse3, libfuse3-dev and strace."""
     install(session, *TESTING, "torchvision")
     pytest(session, "-m", "fuse")
-    pytest(session, "tests/formats", "tests/fuzz", "tests/writing", SHARDPIPES_ACCESS="read")
+    inner = map(str, Path("tests/inner").glob("test_f*.py"))  # formats and fuzzers
+    pytest(
+        session, "tests/formats", "tests/fuzz", "tests/writing", *inner, SHARDPIPES_ACCESS="read"
+    )
 
 
 @nox.session

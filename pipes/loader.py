@@ -118,7 +118,7 @@ def _apply(
 
 
 def _locked(items: Iterator[Any], lock: threading.Lock) -> Iterator[Any]:
-    """The same items, each fetched while holding `lock`."""
+    """Yield the items, and hold `lock` while each is fetched."""
     while True:
         with lock:
             try:

@@ -104,7 +104,7 @@ class MapDataset(torch.utils.data.Dataset[Sample]):
 
     @property
     def _columns(self) -> dict[str, Column]:
-        """For stages that plan from one field of `from_iterable(self)`."""
+        """The columns, from which stages after `from_iterable(self)` read single fields."""
         return self._dataset.columns
 
     @property

@@ -58,15 +58,21 @@ def ranges(firsts: Ints, bounds: Ints) -> Ints:
     return np.repeat(firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
 
 
-def merge_ranges(pairs: Iterable[Range]) -> list[Range]:
-    """Sort (start, stop) pairs, and join those that touch. For arrays, see `Spans.coalesced`."""
-    merged: list[Range] = []
-    for start, stop in sorted(pairs):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
-        else:
-            merged.append((start, stop))
-    return merged
+def merged(starts: Ints, stops: Ints, gap: int = 0) -> tuple[Ints, Ints]:
+    """Sort ranges, and join those that are at most `gap` apart. Return their starts and stops."""
+    if not len(starts):
+        return starts, stops
+    # Sorting both alone is quicker than `argsort`, and leaves the same stretches uncovered.
+    starts, stops = np.sort(starts), np.sort(stops)
+    apart = starts[1:] > stops[:-1] + gap
+    return starts[np.append(True, apart)], stops[np.append(apart, True)]
+
+
+def merge_ranges(pairs: Iterable[Range] | Ints) -> list[Range]:
+    """Like `merged`, for (start, stop) pairs."""
+    given = pairs if isinstance(pairs, np.ndarray) else np.array(list(pairs), np.int64)
+    starts, stops = merged(*given.reshape(-1, 2).T)
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:

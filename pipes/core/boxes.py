@@ -58,7 +58,7 @@ class ArrayBoxes(ABC):
 
     @abstractmethod
     def prefetch(self, ids: Ints, corners: Ints, shapes: Ints) -> bool:
-        """As `Column.prefetch`."""
+        """Start to load the bytes of these boxes. Return True if they were cached already."""
 
     @abstractmethod
     def stamp(self, sample: int) -> int:
@@ -182,7 +182,7 @@ class PlannedBoxes(Lazy):
         return to_tensor(batch)
 
     def ranges(self) -> Arrays | None:
-        """The same values as byte ranges, which a GPU can read too."""
+        """Describe these boxes as byte ranges, which a GPU can read too."""
         shape = self.column.spec.shape
         if shape is None or not len(self) or not all(shape) or self._is_padded():
             return None

@@ -228,7 +228,7 @@ class Dataset:
         return self.block or max(1, min(by_bytes, MAX_BLOCK, len(self) // _MIN_BLOCKS))
 
     def read_hints(self) -> ReadHints:
-        """What shuffling and reading ahead need to know about the layout of the files."""
+        """Describe the layout of the files, for shuffling and reading ahead."""
         hints = ReadHints(self.block_size(), self.block_starts, *self.cost(), self.cache_bytes)
         hints = replace(hints, stored_bytes=max(1, self.nbytes // max(len(self), 1)))
         if not self.shards:
@@ -239,7 +239,7 @@ class Dataset:
         return replace(hints, held_bytes=held_bytes_of(self.shards[0]), remote=remote)
 
     def only(self, fields: Sequence[str] | None) -> Dataset:
-        """The same samples with just these fields."""
+        """Return a dataset of the same samples that has only these fields."""
         if fields is None:
             return self
         fields = chosen_fields(fields, self.columns)

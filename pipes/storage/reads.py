@@ -52,7 +52,8 @@ class ReadFile(LocalFile):
         stop = offset + size
         runs = self._held.find(offset, stop)
         if runs is None and 0 < size < SMALL:
-            self._held.cover(*self._widened(offset, size), self._fetch)
+            low, high = self._widened(offset, size)
+            self._held.cover(low, min(high, self.size), self._fetch)
             runs = self._held.find(offset, stop)
         if not runs:
             return _fetch(self, offset, stop)
@@ -86,17 +87,18 @@ class ReadFile(LocalFile):
                 os.posix_fadvise(descriptor.number, start, length, os.POSIX_FADV_WILLNEED)
 
     def _begin(self, offsets: Ints, sizes: Ints) -> None:
-        room, ranges = HELD_BYTES // 4, []
-        for offset, size in sorted(zip(offsets.tolist(), sizes.tolist(), strict=True)):
-            if size > 0 and 0 <= offset < self.size and (room := room - size) >= 0:
-                ranges.append(self._widened(offset, size))
-        for start, stop in merge_ranges(ranges):
+        kept = np.flatnonzero((sizes > 0) & (offsets >= 0) & (offsets < self.size))
+        kept = kept[np.argsort(offsets[kept], kind="stable")]
+        kept = kept[np.cumsum(sizes[kept]) <= HELD_BYTES // 4]
+        starts, stops = self._widened(offsets[kept], sizes[kept])
+        for start, stop in merge_ranges(np.column_stack([starts, stops.clip(max=self.size)])):
             for run in self._held.cover(start, stop, self._fetch):
                 run.begin()
 
-    def _widened(self, offset: int, size: int) -> tuple[int, int]:
-        grain = _GRAIN if size < SMALL else 1
-        return offset - offset % grain, min(self.size, -(-(offset + size) // grain) * grain)
+    def _widened(self, offset: Any, size: Any) -> tuple[Any, Any]:
+        """Widen small ranges to whole grains. The arguments are numbers or arrays."""
+        grain = 1 + (_GRAIN - 1) * (size < SMALL)
+        return offset - offset % grain, -(-(offset + size) // grain) * grain
 
     def _pread(self, offset: int, buffers: list[memoryview], size: int) -> None:
         began, stop = time.perf_counter(), offset + size

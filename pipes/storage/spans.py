@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import Bytes, Ints, distinct, groups, place
+from .._util.arrays import Bytes, Ints, distinct, groups, merged, place
 from .file import File
 from .gather import Copy, copier
 from .local import check_all
@@ -208,12 +208,8 @@ class Spans:
         # One axis for all files, with room between them, lets one sort and one scan do the work.
         stride = (int((spans.offset + spans.size).max()) + gap) // align * align + 2 * align
         start = spans.file * stride + spans.offset
-        order = np.argsort(start, kind="stable")
-        stop = np.maximum.accumulate(-(-(start + spans.size)[order] // align) * align)
-        start = start[order] // align * align
-        first = np.flatnonzero(np.concatenate([[True], start[1:] > stop[:-1] + gap]))
-        last = np.append(first[1:], len(start)) - 1
-        return Spans(self.files, *np.divmod(start[first], stride), stop[last] - start[first])
+        start, stop = merged(start // align * align, -(-(start + spans.size) // align) * align, gap)
+        return Spans(self.files, *np.divmod(start, stride), stop - start)
 
     def _validate(self, *, request: bool) -> dict[int, File]:
         """Open and verify the files. Without `request`, do not buffer the bytes of local ones."""

@@ -11,14 +11,9 @@ import pytest
 import torch
 from support.cli import run
 from support.kvikio import build_stand_ins
-from support.npy import chunks, take, values
+from support.npy import chunks, values
 
-from shardpipes import DataError, PipeError, UsageError, gds_status
-from shardpipes.device.gds import driver, on_device
-from shardpipes.device.gds.plan import ReadPlan
-from shardpipes.extend import Files, Spans
-from shardpipes.formats.npy import open_npy
-from shardpipes.storage import list_files
+from shardpipes import PipeError, UsageError, gds_status, list_shards
 
 
 @pytest.fixture(scope="module")
@@ -115,51 +110,24 @@ def test_a_trial_read_names_its_path_and_leaves_nothing(tmp_path, libcuda, monke
     assert os.listdir() == ["0.npy"]
 
 
-def test_a_trial_without_the_gpu_or_out_of_time_says_so(monkeypatch):
-    monkeypatch.setattr(driver, "carried", {})
-    status = gds_status(device=99)
+def test_a_trial_without_the_gpu_or_out_of_time_says_so(tmp_path):
+    chunks(tmp_path, values((100, 100)), [100])
+    status = gds_status(tmp_path, device=99)
     assert status.path == "unavailable" and "cuda:99 needs that GPU" in status.reason
-    assert "did not finish" in gds_status(timeout=0).reason
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_plans_are_aligned_and_cover_their_ranges(tmp_path, seed):
-    rng = np.random.default_rng(seed)
-    width = int(rng.choice([1, 6, 512, 4096, 9001]))
-    data = [rng.bytes(int(size)) for size in rng.integers(width, 300_000, 3)]
-    for number, content in enumerate(data):
-        (tmp_path / str(number)).write_bytes(content)
-    file = rng.integers(3, size=12)
-    offset = (
-        np.array([rng.integers(len(data[n]) - width + 1) for n in file]) >> seed % 4 << seed % 4
-    )
-    plan = ReadPlan.of(Spans(Files(list_files(tmp_path)), file, offset, np.full(12, width)))
-    buffer = np.zeros(plan.targets[-1], np.uint8)
-    for at, view in zip(plan.targets, plan.reads.views(), strict=False):
-        buffer[at : at + len(view)] = view
-    wanted = b"".join(data[n][at : at + width] for n, at in zip(file, offset, strict=True))
-    assert plan.gather(torch.from_numpy(buffer)).numpy().tobytes() == wanted
-    assert not (plan.reads.offset % 4096).any() and not (plan.targets % 4096).any()
-    assert plan.reads.size.sum() <= 12 * (width + (24 << 10))
-
-
-def test_a_range_outside_its_file_is_refused(tmp_path):
-    (tmp_path / "a").write_bytes(bytes(5000))
-    spans = Spans(Files(list_files(tmp_path)), *np.array([[0], [4990], [20]]))
-    with pytest.raises(DataError, match="outside the file"):
-        ReadPlan.of(spans)
+    assert "did not finish" in gds_status(tmp_path, timeout=0).reason
 
 
 def test_without_kvikio_the_host_reads_or_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kvikio.defaults", None)
-    monkeypatch.setattr(driver, "carried", type(driver.carried)())
-    host = open_npy({"x": chunks(tmp_path, values((4, 3)), [4])})
+    chunks(tmp_path, values((4, 3)), [4])
+    shards = list_shards(tmp_path)
     with pytest.raises(PipeError, match=r"fallback=False.*\.\[gds\]"):
-        on_device(host, device="cpu", fallback=False)
+        shards.read_npy_gds(device="cpu", fallback=False)
     with pytest.warns(UserWarning, match=r"\.\[gds\]"):
-        device = on_device(host, device="cpu")
-    np.testing.assert_array_equal(take(device, [3, 1]).stack()["x"], values((4, 3))[[3, 1]])
-    assert str(gds_status()).startswith("host, 24 bytes: ")
+        pipe = shards.read_npy_gds(device="cpu")
+    (batch,) = pipe.select([3, 1]).batch(2)
+    np.testing.assert_array_equal(batch["data"], values((4, 3))[[3, 1]])
+    assert re.search(r"^host, 24 bytes: .*\.\[gds\]", str(gds_status()), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -174,5 +142,6 @@ def test_without_kvikio_the_host_reads_or_the_extra_is_named(tmp_path, monkeypat
     ],
 )
 def test_bad_arguments(tmp_path, options, cause):
+    chunks(tmp_path, values((4,), "U1"), [4])
     with pytest.raises(UsageError, match=cause):
-        on_device(open_npy({"x": chunks(tmp_path, values((4,), "U1"), [4])}), **options)
+        list_shards(tmp_path).read_npy_gds(**options)

@@ -59,7 +59,7 @@ def test_another_setting_of_an_encoder_is_another_write(photos, tmp_path):
         sp.write_paged(pipe, out, encode={"image": sp.Jpeg(max_side=400)}, **options)
 
 
-def test_stored_arrays_are_copied_without_an_object_a_sample(tmp_path, mapped):
+def test_stored_arrays_are_copied_without_an_object_a_sample(tmp_path):
     x = np.arange(900_000).astype(np.int16).reshape(-1, 3)
     np.save(tmp_path / "x.npy", x)
     sp.write_paged({"data": x, "n": np.arange(len(x))}, tmp_path / "arrays")

@@ -76,7 +76,7 @@ def parse(line: Any) -> dict[str, Any]:
 
 
 def _parse_leniently(line: bytes) -> dict[str, Any]:
-    """Also take what only Python's json writes, such as NaN and lone surrogates."""
+    """Parse a line that may hold what only Python's json writes, such as NaN or lone surrogates."""
     try:
         row = _decode(line.decode())
     except json.JSONDecodeError as error:
