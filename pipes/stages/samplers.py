@@ -24,6 +24,11 @@ class Pass:
         rank: The rank whose share the input is, or 0 before `split_by_rank`.
         block: How many neighbouring places a later `shuffle_shards` keeps together, if the
             sampler `shuffles`. Reading is quicker if they hold neighbouring items.
+
+    >>> import numpy as np
+    >>> this = Pass(count=5, number=0, key=7)
+    >>> sorted(np.random.default_rng([this.key, this.number]).permutation(this.count).tolist())
+    [0, 1, 2, 3, 4]
     """
 
     count: int

@@ -148,12 +148,15 @@ def test_the_loop_runs_while_storage_stalls_on_the_next_batch(shards):
 def test_a_direct_read_starts_only_once_its_memory_is_idle(shards):
     next(iter(chain(shards, "direct")))
     wait_until(lambda: len(calls("gather")) == 2)
-    issuer, idle = calls("allocate")[0].thread, []
+    allocating, idle = set(), 0  # the threads that have yet to wait, and the buffers that are ready
     for call in calls("allocate", "synchronize", "cuFileRead"):
-        if call.name == "cuFileRead":
-            assert idle.pop(0) == "allocate" and idle.pop(0) == "synchronize"
-        elif call.thread == issuer:
-            idle.append(call.name)
+        if call.name == "allocate":
+            allocating.add(call.thread)
+        elif call.name == "cuFileRead":
+            assert (idle := idle - 1) >= 0
+        elif call.thread in allocating:
+            allocating.remove(call.thread)
+            idle += 1
     assert len(calls("cuFileRead")) == 2
 
 
