@@ -153,7 +153,8 @@ def test_a_direct_read_starts_only_once_its_memory_is_idle(shards):
         if call.name == "allocate":
             allocating.add(call.thread)
         elif call.name == "cuFileRead":
-            assert (idle := idle - 1) >= 0
+            assert idle
+            idle -= 1
         elif call.thread in allocating:
             allocating.remove(call.thread)
             idle += 1
