@@ -90,40 +90,44 @@ def ordered_map(fn: Callable[[T], U], items: Iterable[T], threads: int) -> Itera
 def for_each(fn: Callable[[int], None], count: int, threads: int) -> None:
     """Call `fn(0)` to `fn(count - 1)` on `threads` threads, the caller's among them.
 
+    Each thread starts with its own range of the indexes, and then helps with the longest other one.
+    So it writes the same part of a reused batch each time, which its core still has in its cache.
     Of several errors the first by index is raised, so timing cannot change it.
     """
     if threads < 2 or count < 2 or global_rng.is_held():
         for index in range(count):
             fn(index)
         return
-    indexes: Iterator[int] = iter(range(count))
-    lock = threading.Lock()  # without the GIL, a shared iterator may repeat or skip values
+    threads = min(threads, count)
+    todo = [deque(range(count * n // threads, count * (n + 1) // threads)) for n in range(threads)]
     errors: dict[int, BaseException] = {}
-    to_call = [fn]
+    to_call, end = [fn], [count]  # no index from `min(end)` on is called
 
-    def take() -> int | None:
-        with lock:
-            return next(indexes, None) if not errors else None
-
-    def work(working: threading.Lock) -> None:
+    def work(own: deque[int], working: threading.Lock) -> None:
         with working:
-            for index in iter(take, None):
+            while any(todo):
                 try:
-                    to_call[0](index)
+                    index = own.popleft() if own else max(todo, key=len).pop()
+                except IndexError:  # another thread was quicker
+                    continue
+                try:
+                    if index < min(end):
+                        to_call[0](index)
                 except BaseException as error:
                     errors[index] = error
+                    end.append(index if isinstance(error, Exception) else 0)
 
-    own, *others = (threading.Lock() for _ in range(min(threads, count)))
+    own, *others = (threading.Lock() for _ in todo)
     executor = Executor(len(others))
     try:
-        for working in others:
-            executor.submit(functools.partial(work, working))
-        work(own)
+        for indexes, working in zip(todo[1:], others, strict=True):
+            executor.submit(functools.partial(work, indexes, working))
+        work(todo[0], own)
     except BaseException:
         executor.close()
+        end.append(0)
         raise
     finally:
-        indexes = iter(())
         for working in others:  # wait only for helpers that have started
             with working:
                 pass

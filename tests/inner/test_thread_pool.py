@@ -4,6 +4,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 from shardpipes._util import threads
 
 
@@ -47,3 +49,17 @@ def test_the_interpreter_ends_quietly_and_with_no_thread_left(tmp_path):
     command = [sys.executable, "-c", ENDS_IN_AN_EPOCH]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+
+
+def test_for_each_raises_the_first_error_by_index_although_it_comes_last():
+    failed = threading.Event()
+
+    def fail(index):
+        if index == 0:
+            failed.wait(60)
+        elif index in (3, 5):
+            failed.set()
+            raise ValueError(index)
+
+    with pytest.raises(ValueError, match="3"):
+        threads.for_each(fail, 10, 2)
