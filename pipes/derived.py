@@ -19,10 +19,10 @@ from .lookup import Lookup
 from .map_style import MapDataset
 from .planning import PlanningMethods
 from .stages.calls import typed_call
+from .stages.fixed_input import fixed_part, length_of, read_at, read_field
 from .stages.join import Join, check_matches, has_match
 from .stages.key_index import KeyIndex
 from .stages.node import Node
-from .stages.placement import fixed_part, length_of, read_at, read_field
 from .stages.selection import Select
 from .stages.sources import Items, Read
 from .stages.unordered import without_order

@@ -21,9 +21,7 @@ from .stages.bucket import equal_buckets, similar_buckets
 from .stages.calls import typed_call
 from .stages.damaged import ReplaceDamaged, without_unreadable
 from .stages.durations import seconds_of
-from .stages.node import Node, Stage, rebase
-from .stages.pack import Pack, lengths_from
-from .stages.placement import (
+from .stages.fixed_input import (
     as_array,
     fixed_part,
     labels_of,
@@ -31,6 +29,8 @@ from .stages.placement import (
     parts_of,
     read_headers,
 )
+from .stages.node import Node, Stage, rebase
+from .stages.pack import Pack, lengths_from
 from .stages.random_split import hashed_parts, split_parts
 from .stages.reindex import Rebatch, Reindex
 from .stages.sample import Sample

@@ -26,9 +26,9 @@ from ..core.plan import Context, Origin, Plan, Rows, StoredOrigins
 from ..core.readahead import ReadHints
 from ..errors import PipeError, UsageError
 from ..formats.paged.columns import spec_of, values_in_memory
+from ..stages.fixed_input import length_of
 from ..stages.map_batches import DEFAULT_SIZE, MapBatches
 from ..stages.node import Node, allows_changes, node
-from ..stages.placement import length_of
 from ..stages.segments import file_starts, selections
 from ..stages.sources import Read, cache_of
 from ..stages.traits import Facts, Traits

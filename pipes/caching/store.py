@@ -20,8 +20,8 @@ from ..formats.paged.builder import Block
 from ..formats.paged.classes import LABEL
 from ..formats.paged.pages import PagedFiles, new_salt
 from ..formats.paged.reader import assemble
+from ..stages.fixed_input import length_of
 from ..stages.node import Node
-from ..stages.placement import length_of
 from ..storage import Spans
 from ..storage.cache import key_of
 from ..storage.cache.locks import locked

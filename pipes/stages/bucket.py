@@ -18,8 +18,8 @@ from ..core.collate import Collate
 from ..core.field import UNKNOWN
 from ..core.pad import Pad
 from ..errors import UsageError
+from .fixed_input import labels_of, length_of, parts_of, read_at, read_headers, read_lengths
 from .node import Node
-from .placement import labels_of, length_of, parts_of, read_at, read_headers, read_lengths
 from .samplers import BatchSampler, Pass
 from .shared_plans import Arrays, shared_plan
 

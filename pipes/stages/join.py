@@ -19,9 +19,9 @@ from ..core.dataset import Measure
 from ..core.lazy import MISSING, Computed, Lazy, Listed, Numbers, Record, merge
 from ..core.plan import Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
+from .fixed_input import length_of, read_at
 from .key_index import HASHES, KeyIndex, hashes_of_keys
 from .node import Node, Stage, node
-from .placement import length_of, read_at
 from .sources import Items, Read
 from .traits import Facts, Traits
 

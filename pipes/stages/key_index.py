@@ -17,8 +17,8 @@ from ..core.dataset import Column, Measure
 from ..core.lazy import MISSING
 from ..core.plan import Context
 from ..errors import DataError
+from .fixed_input import length_of, read_at
 from .node import Node
-from .placement import length_of, read_at
 from .shared_plans import Arrays, shared_plan
 
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)

@@ -22,10 +22,10 @@ from ..core.plan import Context, Plan, Rows
 from ..core.tokens import IGNORED
 from ..errors import UsageError
 from .documents import Document, DocumentReader, RecentDocuments, per_token_fields
+from .fixed_input import length_of, lengths_at, read_at, values_of
 from .node import Node, Stage, node
 from .packed_rows import FIELDS, PackedRows, RowFormat
 from .packing import PackLayout, Rule
-from .placement import length_of, lengths_at, read_at, values_of
 from .segments import segment_starts, selections
 from .sources import cache_of
 from .traits import Facts, Traits

@@ -13,8 +13,8 @@ from .._util.arrays import Ints, starts_of
 from .._util.parts import Parts, count_each, id_parts, stable_order
 from .._util.randomness import derive, scramble, uniform
 from ..errors import UsageError
+from .fixed_input import length_of
 from .node import Node
-from .placement import length_of
 from .shared_plans import Arrays, shared_plan
 
 Array = NDArray[Any]

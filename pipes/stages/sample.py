@@ -15,8 +15,8 @@ from .._util.arrays import Ints, divide
 from .._util.parts import PART, count_each, id_parts, index_type, running_sums
 from .._util.randomness import derive, permutation, uniform
 from ..errors import UsageError
+from .fixed_input import labels_of, parts_of
 from .node import Node
-from .placement import labels_of, parts_of
 from .samplers import Pass, Sampler
 from .shared_plans import Arrays, shared_plan
 

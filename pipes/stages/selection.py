@@ -16,8 +16,8 @@ from ..core.dataset import Measure
 from ..core.plan import Context, Plan, Rows
 from ..core.readahead import ReadHints
 from ..errors import UsageError
+from .fixed_input import as_array
 from .node import Node, Stage, node
-from .placement import as_array
 from .reindex import drawn_rows
 from .shared_plans import shared_plan
 from .traits import Facts, Traits

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from .._util.arrays import exact_floats
 from ..core.dataset import Measure
 from ..errors import UsageError
+from .fixed_input import as_array, length_of, measure_all, read_at
 from .node import Node
-from .placement import as_array, length_of, measure_all, read_at
 
 _WHOLE = 1 << 22  # longer columns are processed in parts, if possible
 _PART = 1 << 18

@@ -7,6 +7,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.damage import mutated
 
 from shardpipes.formats.arrow.pages import value_ranges
 from shardpipes.storage.file import MemoryFile
@@ -16,15 +17,6 @@ pytestmark = pytest.mark.fuzz
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))
 BLOBS = [bytes([n]) * n for n in range(12)]
 PLAIN = {"compression": "none", "use_dictionary": False, "write_batch_size": 4, "data_page_size": 1}
-
-
-def mutated(rng, data, start, stop):
-    data = bytearray(data)
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(start, stop - 4)
-        new = rng.choice([rng.randbytes(1), b"\xff" * 4, b"\0", b"\x1c" * 4, bytes([data[at] ^ 1])])
-        data[at : at + len(new)] = new
-    return bytes(data)
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])

@@ -349,7 +349,7 @@ def _slices(buffers: list[Any], part: Ints, bounds: Ints) -> Iterator[Any]:
     return map(getitem, map(buffers.__getitem__, part.tolist()), map(slice, *bounds.tolist()))
 
 
-class Numbers(_Addressed):
+class ArrowNumbers(_Addressed):
     """Columns of single numbers, or one of arrays of one shape, gathered a batch at a time."""
 
     def __init__(self, groups: Groups, specs: Mapping[str, FieldSpec], type: pa.DataType) -> None:

@@ -25,7 +25,7 @@ from ...storage import Shard
 from ...storage.cache import key_of
 from ...storage.shard import REMOTE_THREADS, is_local, map_shards, open_file, settings_of
 from ..files.columns import ValueColumn
-from .columns import ArrowColumn, ArrowSequences, ArrowValues, Numbers
+from .columns import ArrowColumn, ArrowNumbers, ArrowSequences, ArrowValues
 from .groups import (
     Groups,
     InMemory,
@@ -168,7 +168,7 @@ def _columns(
 
 def _table_for(type: pa.DataType, spec: FieldSpec) -> Callable[..., ArrowValues]:
     if spec.shape is not None:
-        return Numbers
+        return ArrowNumbers
     return (
         ArrowSequences if offset_type(type) and (spec.dtype or not is_list(type)) else ArrowValues
     )
