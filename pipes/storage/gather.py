@@ -22,7 +22,6 @@ Copy = Callable[[int, int, Bytes], None]
 _WIDEST = 32_767  # torch copies narrower rows with memcpy, which is quicker than its own loop
 _NARROW = 256
 _SHARE = 512 << 10  # the least that is worth waking a thread for
-_TURNS = 2  # shares for each thread, so that others can take a late one's work
 _MOST_THREADS = 8  # more would only wait for memory
 
 
@@ -46,7 +45,7 @@ def copier(addresses: Ints, width: int, owner: object) -> Copy:
     def copy(start: int, stop: int, out: Bytes) -> None:
         wanted, rows = index[start * each : stop * each], out.reshape(-1, piece)
         threads = copying_threads(out.size)
-        shares = min(out.size // _SHARE, _TURNS * threads, len(rows)) if threads > 1 else 1
+        shares = max(1, min(out.size // _SHARE, threads, len(rows)))
 
         def copy_share(number: int) -> None:
             part = slice(len(rows) * number // shares, len(rows) * (number + 1) // shares)
