@@ -68,11 +68,15 @@ def merged(starts: Ints, stops: Ints, gap: int = 0) -> tuple[Ints, Ints]:
     return starts[np.append(True, apart)], stops[np.append(apart, True)]
 
 
-def merge_ranges(pairs: Iterable[Range] | Ints) -> list[Range]:
-    """Like `merged`, for (start, stop) pairs."""
-    given = pairs if isinstance(pairs, np.ndarray) else np.array(list(pairs), np.int64)
-    starts, stops = merged(*given.reshape(-1, 2).T)
-    return list(zip(starts.tolist(), stops.tolist(), strict=True))
+def merge_ranges(pairs: Iterable[Range]) -> list[Range]:
+    """Like `merged`, for a few (start, stop) pairs, on which arrays would be slower."""
+    joined: list[Range] = []
+    for start, stop in sorted(pairs):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return joined
 
 
 def place(starts: Ints, positions: Ints) -> tuple[Ints, Ints]:

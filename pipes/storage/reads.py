@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._util.arrays import Bytes, Ints, merge_ranges
+from .._util.arrays import Bytes, Ints, merged
 from ..errors import DataError
 from . import descriptors, splice
 from .descriptors import Descriptor
@@ -91,7 +91,8 @@ class ReadFile(LocalFile):
         kept = kept[np.argsort(offsets[kept], kind="stable")]
         kept = kept[np.cumsum(sizes[kept]) <= HELD_BYTES // 4]
         starts, stops = self._widened(offsets[kept], sizes[kept])
-        for start, stop in merge_ranges(np.column_stack([starts, stops.clip(max=self.size)])):
+        starts, stops = merged(starts, stops.clip(max=self.size))
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             for run in self._held.cover(start, stop, self._fetch):
                 run.begin()
 
