@@ -342,9 +342,15 @@ class Pipe(DerivedMethods):
         >>> list(sp.from_iterable(range(5)).reindex(EveryOther()))
         [0, 2, 4]
         """
+        seed, collate = check_seed(seed), collate and check_callable("collate", collate)
         if isinstance(stage, BatchSampler):
-            collate = collate and check_callable("collate", collate)
-            return self._then(Rebatch(self._chain, stage, check_seed(seed), collate))
+            replacing = type(stage).peers is not BatchSampler.peers
+            if not replacing and any(each.facts.replaces for each in self._chain.nodes()):
+                raise UsageError(
+                    f"{type(stage).__name__} follows a stage that replaces bad samples. Give it a "
+                    "method peers(), which names the samples that may stand in for each."
+                )
+            return self._planned("reindex", lambda f: Rebatch(f, stage, seed, collate), replacing)
         if not isinstance(stage, IndexedStage | Sampler):
             raise UsageError(
                 "reindex() takes an IndexedStage, a Sampler or a BatchSampler of "
@@ -352,7 +358,9 @@ class Pipe(DerivedMethods):
             )
         if collate is not None:
             raise UsageError("only a BatchSampler makes batches; give collate= to batch()")
-        return self._then(Reindex(self._chain, stage, check_seed(seed)))
+        if isinstance(stage, Sampler):
+            return self._planned("reindex", lambda fixed: Reindex(fixed, stage, seed))
+        return self._then(Reindex(self._chain, stage, seed))
 
     def map(
         self,

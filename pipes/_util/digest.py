@@ -88,9 +88,13 @@ def digest_whole(array: np.ndarray[Any, Any], dtype: type[np.generic] | None = N
 
 def details_of_plan(plan: Any) -> dict[str, int]:
     """Hash all the arrays of a stage or sampler that was planned while the chain was built."""
-    arrays = (item for item in sorted(vars(plan).items()) if type(item[1]) is np.ndarray)
+    values = sorted(getattr(plan, "__dict__", {}).items())
+    arrays = ((n, a) for n, a in values if type(a) is np.ndarray and not a.dtype.hasobject)
     # Checkpoints hold the digest of a bucket's members as int64.
-    digests = (digest_whole(a, np.int64 if name == "members" else None) for name, a in arrays)
+    digests = (
+        digest_whole(a, np.int64 if n == "members" and a.dtype.kind in "iu" else None)
+        for n, a in arrays
+    )
     return {"the samples that it chooses": derive(*digests)}
 
 

@@ -25,6 +25,8 @@ class _Task(Future[T]):
         self._call = [call]
 
     def __call__(self) -> None:
+        if not self.set_running_or_notify_cancel():
+            return
         try:
             self.set_result(self._call.pop()())  # so that a kept future does not keep the arguments
         except BaseException as error:

@@ -18,10 +18,9 @@ class Pass:
 
     Attributes:
         count: How many items the input has.
-        number: The number of the pass, from 0.
+        number: The number of the pass, from 0. Under `limit_epoch` it is not the epoch's.
         key: A 64-bit number from the seed, the same in every pass and on every rank. All
             randomness must come from it and from `number`.
-        rank: The rank whose share the input is, or 0 before `split_by_rank`.
         block: How many neighbouring places a later `shuffle_shards` keeps together, if the
             sampler `shuffles`. Reading is quicker if they hold neighbouring items.
 
@@ -34,7 +33,6 @@ class Pass:
     count: int
     number: int
     key: int
-    rank: int = 0
     block: int = 1
 
 
@@ -64,6 +62,9 @@ class IndexedStage(ABC):
 
 class Sampler(ABC):
     """Like `IndexedStage`, but computes any part of a pass without the rest, as `sample` does.
+
+    Its input has the same item at each position in every pass, so it may hold a value for each.
+    Make it a frozen dataclass, and checkpoints know its arguments.
 
     Attributes:
         shuffles: Whether each pass is a random sample, in which any item may come anywhere.
@@ -120,5 +121,8 @@ class BatchSampler(ABC):
         """
 
     def peers(self, index: int) -> Ints | None:
-        """The items that may replace item `index` if it is bad. By default, any item may."""
+        """The positions of the items that may replace item `index`, or None if any may.
+
+        Define it to let the sampler follow `decode(on_error="replace")`.
+        """
         return None

@@ -150,16 +150,58 @@ def test_a_batch_sampler_names_the_items_that_may_replace_a_bad_one():
 @pytest.mark.parametrize(
     ("kind", "answer", "message"),
     [
-        (Sampler, lambda places: places + 19, "from 0 to 19"),
-        (Sampler, lambda places: places[1:], r"list of \d+ whole numbers"),
-        (BatchSampler, lambda places: (places, 0 * places), "numbers from 1 to"),
-        (BatchSampler, lambda places: (places, 0 * places + 2), r"list of \d+ whole numbers"),
+        (Sampler, lambda places: places + 20, "position 20. .* from 0 to 19"),
+        (Sampler, lambda places: places[1:], r"gave \d+ positions, where \d+ were needed"),
+        (Sampler, [1, 2], "must return a function"),
+        (BatchSampler, lambda places: (places, 0 * places), "size of at least 1"),
+        (BatchSampler, lambda places: [[place] for place in places], "must give a tuple"),
+        (BatchSampler, lambda places: (places, 0 * places + 2), "were needed"),
     ],
 )
 def test_wrong_answers_of_a_sampler_are_refused(kind, answer, message):
     wrong = type("Wrong", (kind,), {"length": lambda _, n: n, "order": lambda _, this: answer})
     with pytest.raises(sp.UsageError, match=message):
         run(NUMBERS.reindex(wrong()))
+
+
+@pytest.mark.parametrize("length", [5.0, None, -1])
+def test_a_wrong_length_names_its_sampler(length):
+    wrong = type("Wrong", (Stride,), {"length": lambda *_: length})
+    with pytest.raises(sp.UsageError, match=r"the length of reindex\(Wrong\)"):
+        len(NUMBERS.reindex(wrong(1)))
+
+
+class ByLabel(BatchSampler):
+    def __init__(self, labels):
+        self.labels = labels
+
+    def length(self, count):
+        return 4
+
+    def order(self, this):
+        def batches(places):
+            found = [np.flatnonzero(self.labels == place) for place in places]
+            return np.concatenate(found), list(map(len, found))
+
+        return batches
+
+
+def test_a_sampler_finds_each_sample_at_its_position(tmp_path):
+    sp.write_paged({"y": np.arange(40) % 4}, tmp_path)
+    stored = sp.list_shards(tmp_path).read_paged()
+    sampler = ByLabel(stored.column("y"))
+    shards = sp.list_shards(tmp_path).shuffle_shards(block=1).split_by_rank(rank=1, world_size=2)
+    assert [len(set(b["y"])) for b in run(shards.read_paged().reindex(sampler))] == [1, 1]
+    for moved in (stored.shuffle(9), stored.split_by_rank()):
+        for stage in (sampler, Stride(1)):
+            with pytest.raises(sp.UsageError, match="same sample at each position"):
+                moved.reindex(stage)
+    with pytest.raises(sp.UsageError, match=r"method peers\(\)"):
+        stored.decode(on_error="replace").reindex(sampler)
+    with pytest.raises(sp.UsageError, match="the samples that it chooses"):
+        stored.reindex(ByLabel(sampler.labels[::-1])).restore(
+            stored.reindex(sampler).checkpoint(0, 1)
+        )
 
 
 def test_only_a_batch_sampler_takes_a_collate_function():

@@ -107,7 +107,7 @@ class Transfers:
         queued = self._places.setdefault(job.place, {})
         if job not in queued:
             queued[job], queue[job] = queue, None
-            self._executor.submit(self._run_next)
+            self._executor.start(self._run_next)
 
     def _remove(self, job: _Job) -> None:
         queued = self._places[job.place]
