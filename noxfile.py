@@ -29,11 +29,21 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # every spawned worker would compile torch anew
 
 
-def install(session: nox.Session, *packages: str, torch: str | None = "newest") -> None:
+def install(
+    session: nox.Session, *packages: str, torch: str | None = "newest", extras: str = EXTRAS
+) -> None:
     """Install the project as users do, from a wheel built anew."""
     shutil.rmtree("build/lib", ignore_errors=True)  # it would keep deleted modules alive
     pins = [TORCH[torch]] if torch else []
-    session.install("--reinstall-package=shardpipes", EXTRAS, *pins, *packages)
+    session.install("--reinstall-package=shardpipes", extras, *pins, *packages)
+
+
+def install_peers(session: nox.Session, *packages: str) -> None:
+    """Install the project beside the peers. Streaming needs an older huggingface-hub than `hub`."""
+    extras = EXTRAS.replace("hub,", "")
+    install(
+        session, *packages, "-r", "benchmarks/requirements-peers.txt", torch=None, extras=extras
+    )
 
 
 def pytest(session: nox.Session, *arguments: str, **env: str) -> None:
@@ -151,7 +161,7 @@ def gpu(session: nox.Session) -> None:
 @nox.session(python="3.11", reuse_venv=True)
 def peers(session: nox.Session) -> None:
     """Fresh files from FFCV, Streaming and WebDataset, read by them and by us."""
-    install(session, *TESTING, "-r", "benchmarks/requirements-peers.txt", torch=None)
+    install_peers(session, *TESTING)
     pytest(session, "-m", "peers")
 
 
@@ -179,7 +189,7 @@ def bench(session: nox.Session) -> None:
     if "--quick" in session.posargs:
         install(session, "-r", "benchmarks/requirements.txt", torch=None)
     else:
-        install(session, "-r", "benchmarks/requirements-peers.txt", torch=None)
+        install_peers(session)
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
