@@ -39,3 +39,21 @@ def test_whole_files(tmp_path, format):
             assert path.name in str(error)
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize(
+    ("values", "stored", "damaged", "cause"),
+    [
+        (range(12), b"\x25\x02", b"\x25\x00", "histogram"),  # optional becomes required
+        (BLOBS, b"\x25\x02", b"\x25\x00", "histogram"),
+        (range(12), b"\x04\x25\x02", b"\x0a\x25\x02", "two types"),  # int64 becomes double
+    ],
+    ids=["numbers", "bytes", "type"],
+)
+def test_a_schema_that_contradicts_its_chunks_is_an_error_and_no_abort(
+    tmp_path, values, stored, damaged, cause
+):
+    pq.write_table(pa.table({"b": values}), path := tmp_path / "a.parquet", store_schema=False)
+    path.write_bytes(path.read_bytes().replace(stored + b"\x18\x01b", damaged + b"\x18\x01b"))
+    with pytest.raises(PipeError, match=rf"a\.parquet.*{cause}"):
+        list(sp.list_shards(path, cache_dir=tmp_path / "cache").read_parquet())

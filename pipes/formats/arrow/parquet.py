@@ -85,7 +85,8 @@ class ParquetFiles(TableFiles):
     ) -> Iterator[Iterator[list[pa.Array]]]:
         file, parquet, group, leaves = opened.file, opened.parquet, opened.group, opened.leaves
         row_group = opened.metadata
-        wanted_leaves = (n for specs in bundles for name in specs for n in leaves[name].values())
+        wanted_leaves = [n for specs in bundles for name in specs for n in leaves[name].values()]
+        _check_chunks(parquet, group, wanted_leaves)
         chunks = {n: row_group.column(n) for n in wanted_leaves}
         extents = np.array([_extent(chunk) for chunk in chunks.values()], np.int64).reshape(-1, 2)
         if (extents < 0).any() or (extents.sum(axis=1) > file.size).any():
@@ -125,18 +126,30 @@ def _with_nulls(parquet: pq.ParquetFile, groups: Sequence[Any], names: Container
     """Find the columns among `names` that hold a null. Those without statistics are read."""
 
     def has_null(leaf: int, group: int) -> bool:
-        stated = groups[group].column(leaf).statistics
+        chunk = groups[group].column(leaf)
+        if chunk.physical_type != types[leaf]:  # pyarrow would abort on its statistics
+            raise ValueError(f"its footer gives column {chunk.path_in_schema!r} two types")
+        stated = chunk.statistics
         if stated is not None and stated.has_null_count:
             return bool(stated.null_count)
         batches = parquet.reader.iter_batches(_VARYING_ROWS, [group], [leaf], use_threads=False)
         return any(has_nulls(batch.column(0)) for batch in batches)
 
-    return [
-        path[0]
+    paths = {
+        leaf: path
         for leaf, path in enumerate(parquet.reader.column_paths)
         if path[0] in names and parquet.schema.column(leaf).max_definition_level
-        if any(has_null(leaf, n) for n, group in enumerate(groups) if group.num_rows)
-    ]
+    }
+    types = {leaf: parquet.schema.column(leaf).physical_type for leaf in paths}
+    filled = [number for number, group in enumerate(groups) if group.num_rows]
+    for number in filled if paths else ():
+        _check_chunks(parquet, number, list(paths))
+    return [path[0] for leaf, path in paths.items() if any(has_null(leaf, n) for n in filled)]
+
+
+def _check_chunks(parquet: pq.ParquetFile, group: int, leaves: list[int]) -> None:
+    """Raise if these chunks have damaged metadata, on which `column()` would abort the process."""
+    next(parquet.reader.iter_batches(0, [group], leaves, use_threads=False), None)  # reads no page
 
 
 def _repeated_bytes(opened: _OpenGroup, leaf: int) -> int:
