@@ -38,6 +38,12 @@ def test_damaged_files(name):
         assert found.isfinite().all()
         if kind in ("ogg", "opus") or (first and name == "flac"):
             assert found.equal(decoder(data))
-        elif first and name in FORMATS:
+        elif first and name in FORMATS and name != "low.mp3":  # whose frames have no room for a tag
             assert found.shape == decoder(data).shape
     assert 0 < refused < ROUNDS
+
+
+def test_an_mp3_that_lost_its_last_frame_to_a_missing_byte_is_refused():
+    data = sound("cbr.mp3", 6.0, 8000)
+    with pytest.raises(sp.DataError, match="cut short or damaged"):
+        sp.Audio()(data[:-300] + data[-299:])

@@ -88,10 +88,11 @@ class Mp3(Sound):
         self._end = size
         if not (self._count and self._first < size <= stream.size and self._ends_at(size)):
             self._known = array("q", self._walk(self._first))
-            if len(self._known) < self._count:  # some encoders count the tag's frame too
-                found = len(self._known) - 1
+            # Some encoders count the tag's frame too, but then no bytes are missing either.
+            found, is_whole = len(self._known) - 1, self._known[-1] >= min(size, stream.size)
+            if found + is_whole < self._count:
                 raise cut_short(f"it has {found:,} of its {self._count:,} frames")
-            self._count = len(self._known) - 1
+            self._count = found
         self.frames = self._count * self._samples - self._delay - max(0, padding - _DELAY)
 
     def _read_tag(self, tag: bytes) -> tuple[int, int]:
