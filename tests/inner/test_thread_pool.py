@@ -22,7 +22,7 @@ def test_for_each_runs_side_by_side_also_when_nested():
 
 
 ENDS_IN_AN_EPOCH = """
-import atexit, threading, time
+import atexit, contextlib, threading, time
 atexit.register(lambda: print(threading.active_count()))  # runs after the package's own
 import numpy as np
 import shardpipes as sp
@@ -38,7 +38,8 @@ def start_another_late():
     began.set()
     while not late.stopping:
         time.sleep(0.001)
-    background.Thread(int)
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread this late
+        background.Thread(int)
 
 began, late = threading.Event(), background.Thread(start_another_late)
 late.wake(), began.wait()
