@@ -185,7 +185,8 @@ def test_changes_are_still_seen_after_many(access):
 
 def test_a_dataset_takes_its_descriptors_and_memory_with_it(request):
     def in_arrays():
-        only = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        """Count the arrays of storage alone: other pipes may keep the pool of batch memory."""
+        only = tracemalloc.Filter(True, "*/storage/*", domain=np.lib.tracemalloc_domain)
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([only]).traces)
 
     gc.collect()
