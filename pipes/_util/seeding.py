@@ -135,7 +135,8 @@ class Seeder:
 
         def resume() -> None:
             nonlocal session
-            session = self._enter(key, states)
+            # The first few calls may have shown that the function draws nothing.
+            session = self._enter(key, states) if self.active else None
 
         def inputs() -> Iterator[Any]:
             pause()

@@ -36,7 +36,10 @@ class _DerivedFile(File):
         self.stamp, self.size = self._key >> 64, len(self._sound([(0, 1)]))
 
     def _read(self, offset: int, size: int) -> Bytes:
-        return self._sound([(offset, offset + size)])[offset : offset + size]
+        kept, stop = self._maps.get(0), offset + size
+        if kept and kept[0].is_sound(offset, stop):  # the usual case, for each sample
+            return kept[1][offset:stop]
+        return self._sound([(offset, stop)])[offset:stop]
 
     def mapping(self, offsets: Ints, ends: Ints) -> Bytes:
         if self.size <= len(offsets) * PART // 4:  # these ranges touch nearly all parts
