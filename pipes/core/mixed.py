@@ -14,7 +14,8 @@ from .._util.threads import serial_torch
 from .collate import has_tensor_type, to_tensor
 from .dataset import Column
 from .field import FieldSpec
-from .lazy import Lazy, Wrapper, merge
+from .interleave import merge
+from .lazy import Lazy, Wrapper
 
 
 def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any] | None:

@@ -15,7 +15,8 @@ from .._util.randomness import derive, scramble
 from .._util.ranks import Placement
 from .._util.threads import ordered_map
 from .bookmarks import Bookmarks
-from .lazy import Lazy, Numbers, Wrapper, merge
+from .interleave import merge
+from .lazy import Lazy, Numbers, Wrapper
 from .readahead import Job, ReadHints
 
 

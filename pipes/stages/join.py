@@ -16,7 +16,8 @@ from .._util.arrays import Ints
 from .._util.parts import id_parts
 from .._util.randomness import derive
 from ..core.dataset import Measure
-from ..core.lazy import MISSING, Computed, Lazy, Listed, Numbers, Record, merge
+from ..core.interleave import merge
+from ..core.lazy import MISSING, Computed, Lazy, Listed, Numbers, Record
 from ..core.plan import Context, Element, Origin, Plan, Rows
 from ..errors import DataError, UsageError
 from .fixed_input import length_of, read_at
