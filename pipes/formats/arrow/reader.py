@@ -25,7 +25,8 @@ from ...storage import Shard
 from ...storage.cache import key_of
 from ...storage.shard import REMOTE_THREADS, is_local, map_shards, open_file, settings_of
 from ..files.columns import ValueColumn
-from .columns import ArrowColumn, ArrowNumbers, ArrowSequences, ArrowValues
+from .buffers import ArrowNumbers, ArrowSequences
+from .columns import ArrowColumn
 from .groups import (
     Groups,
     InMemory,
@@ -51,6 +52,7 @@ from .schema import (
     storage_type,
 )
 from .unify import CommonColumn, Described, check_one_table, common_column
+from .values import ArrowValues
 
 _LAYOUT = "arrow footers 3"
 _PARTITION = re.compile(r"([^=]+)=(.*)")
