@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from support.internals import set_limits
+from support.storage import assert_harm_is_an_error
 
 import shardpipes as sp
 from shardpipes.extend import Files, Spans
@@ -52,20 +53,7 @@ def test_any_ranges_give_their_bytes(monkeypatch, width, slow):
 def test_without_inotify_other_bytes_are_an_error_in_the_next_batch(access, harm, monkeypatch):
     monkeypatch.setattr(watch, "_queue", None)
     monkeypatch.setattr(watch._libc, "inotify_init1", lambda flags: -1, raising=False)
-    rows = np.tile(X, (10, 1))
-    np.save("x.npy", rows)
-    dataset = sp.open_dataset("x.npy", access=access)
-    assert np.array_equal(dataset[0]["data"], X[0])
-    if harm == "cut":
-        os.truncate("x.npy", 4096)
-    elif harm == "delete":
-        os.remove("x.npy")
-    else:
-        np.save("x.npy" if harm == "rewrite" else "y.npy", rows[::-1])
-        os.replace("x.npy" if harm == "rewrite" else "y.npy", "x.npy")
-        os.utime("x.npy", (1e9, 1e9))
-    with pytest.raises(sp.DataError, match=r"x\.npy (has changed|cannot be read)"):
-        dataset[3999]
+    assert_harm_is_an_error(X, access, harm)
 
 
 @pytest.mark.parametrize("format", ["npy", "paged"])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.storage import is_mapped
+from support.storage import assert_harm_is_an_error, is_mapped
 
 import shardpipes as sp
 from shardpipes.extend import Files, Spans
@@ -142,20 +142,7 @@ def test_a_streamed_file_that_is_written_to_is_an_error():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
 @pytest.mark.parametrize("harm", ["cut", "rewrite", "replace", "delete"])
 def test_other_bytes_are_an_error_in_the_next_batch(access, harm):
-    rows = np.tile(X, (10, 1))
-    np.save("x.npy", rows)
-    dataset = sp.open_dataset("x.npy", access=access)
-    assert np.array_equal(dataset[0]["data"], X[0])
-    if harm == "cut":
-        os.truncate("x.npy", 4096)
-    elif harm == "delete":
-        os.remove("x.npy")
-    else:
-        np.save("x.npy" if harm == "rewrite" else "y.npy", rows[::-1])
-        os.replace("x.npy" if harm == "rewrite" else "y.npy", "x.npy")
-        os.utime("x.npy", (1e9, 1e9))
-    with pytest.raises(sp.DataError, match=r"x\.npy (has changed|cannot be read)"):
-        dataset[3999]
+    assert_harm_is_an_error(X, access, harm)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")

@@ -6,8 +6,10 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import shardpipes as sp
 from shardpipes.extend import Source
 
 
@@ -55,3 +57,21 @@ def count_cache_entries(monkeypatch, pause=0):
 
     monkeypatch.setattr(os, "replace", counting)
     return count
+
+
+def assert_harm_is_an_error(array, access, harm):
+    """Cut, rewrite, replace or delete an open file, and expect its next read to raise."""
+    rows = np.tile(array, (10, 1))
+    np.save("x.npy", rows)
+    dataset = sp.open_dataset("x.npy", access=access)
+    assert np.array_equal(dataset[0]["data"], array[0])
+    if harm == "cut":
+        os.truncate("x.npy", 4096)
+    elif harm == "delete":
+        os.remove("x.npy")
+    else:
+        np.save("x.npy" if harm == "rewrite" else "y.npy", rows[::-1])
+        os.replace("x.npy" if harm == "rewrite" else "y.npy", "x.npy")
+        os.utime("x.npy", (1e9, 1e9))
+    with pytest.raises(sp.DataError, match=r"x\.npy (has changed|cannot be read)"):
+        dataset[3999]
